@@ -1,0 +1,1 @@
+"""The model shard of Shardline. Its public surface is the `text-generation-server` command."""

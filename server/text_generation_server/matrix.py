@@ -1,0 +1,226 @@
+"""The weight matrices that every checkpoint format is translated into.
+
+Both types are seen as [inputs, outputs]: a row belongs to an input, and a column to an output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_server.bits import unpack
+
+BLOCK_ROWS = 32
+"""Groups hold whole blocks of this many rows, so that each starts on a word at any width."""
+
+WIDTHS = (2, 3, 4, 5, 6, 8)
+
+
+class Group(NamedTuple):
+    """Consecutive stored rows that share a bit width, and a scale and zero in each column."""
+
+    rows: int
+    bits: int
+
+    @property
+    def words(self) -> int:
+        return self.rows // BLOCK_ROWS * self.bits
+
+
+@dataclass(frozen=True, eq=False)
+class CodedScales:
+    """Scales kept as 4-bit codes: scale = fp16((code + 1)^2 * unit)."""
+
+    codes: Tensor
+    """uint8 [groups, columns], from 0 to 15."""
+    units: Tensor
+    """float16 [groups, columns]. Usually one value per group, expanded without a copy."""
+
+    def __getitem__(self, index: slice | tuple[slice, slice | Tensor]) -> CodedScales:
+        return CodedScales(self.codes[index], self.units[index])
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def float(self) -> Tensor:
+        return ((self.codes.float() + 1).square() * self.units.float()).half().float()
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A quantized matrix: `y = x[:, permutation] @ ((values - zeros) * scales)`."""
+
+    words: Tensor
+    """int32 [packed rows, columns]: each group's values in turn, packed as in `bits.py`."""
+    groups: tuple[Group, ...]
+    scales: Tensor | CodedScales
+    """[groups, columns], in the floating-point type that the checkpoint stores."""
+    zeros: Tensor | None
+    """uint8 [groups, columns]. None means 2^(bits - 1) throughout."""
+    permutation: Tensor | None
+    """int64 [stored rows]: the input that each stored row multiplies. None means in order.
+
+    A group that is not whole blocks is padded with rows whose values equal the zero point. Those
+    repeat one of the group's inputs, so there can be more stored rows than inputs.
+    """
+    in_features: int
+
+    def __post_init__(self) -> None:
+        if any(g.bits not in WIDTHS or g.rows <= 0 or g.rows % BLOCK_ROWS for g in self.groups):
+            raise ValueError(f"groups must be whole blocks with a width in {WIDTHS}")
+        if len(self.words) != sum(group.words for group in self.groups):
+            raise ValueError("the groups do not cover the packed rows")
+        for table in (self.scales, self.zeros):
+            if table is not None and table.shape != (len(self.groups), self.out_features):
+                raise ValueError("scales and zeros must be [groups, columns]")
+        inputs = self.in_features if self.permutation is None else len(self.permutation)
+        if inputs != self.stored_rows:
+            raise ValueError("the groups do not cover the inputs")
+
+    @property
+    def out_features(self) -> int:
+        return self.words.shape[1]
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(group.rows for group in self.groups)
+
+    def dequantize(self) -> Tensor:
+        """float32 [inputs, outputs]. Products of 16-bit scales are exact."""
+        scales = self.scales.float()
+        parts = []
+        for index, (group, _, word) in enumerate(self._placed_groups()):
+            values = unpack(self.words[word : word + group.words], group.bits).float()
+            zero = 1 << (group.bits - 1) if self.zeros is None else self.zeros[index]
+            parts.append((values - zero) * scales[index])
+        stored = torch.cat(parts)
+        if self.permutation is None:
+            return stored
+        dense = stored.new_zeros(self.in_features, self.out_features)
+        return dense.index_add_(0, self.permutation, stored)
+
+    def select_columns(self, columns: slice | Tensor) -> PackedMatrix:
+        return replace(
+            self,
+            words=self.words[:, columns],
+            scales=self.scales[:, columns],
+            zeros=None if self.zeros is None else self.zeros[:, columns],
+        )
+
+    def slice_rows(self, start: int, stop: int) -> PackedMatrix:
+        """Stored rows `start` to `stop`, whole blocks, as a matrix over the same inputs.
+
+        The products of slices that cover the matrix add up to its product.
+        """
+        if start % BLOCK_ROWS or stop % BLOCK_ROWS or not 0 <= start < stop <= self.stored_rows:
+            raise ValueError(f"rows {start} to {stop} are not whole blocks of this matrix")
+        indices, groups, words = [], [], []
+        for index, (group, row, word) in enumerate(self._placed_groups()):
+            skipped = Group(max(start - row, 0), group.bits)
+            kept = Group(min(stop - row, group.rows) - skipped.rows, group.bits)
+            if kept.rows > 0:
+                indices.append(index)
+                groups.append(kept)
+                words.append(self.words[word + skipped.words :][: kept.words])
+        touched = slice(indices[0], indices[-1] + 1)
+        order = torch.arange(self.in_features) if self.permutation is None else self.permutation
+        return replace(
+            self,
+            words=torch.cat(words),
+            groups=tuple(groups),
+            scales=self.scales[touched],
+            zeros=None if self.zeros is None else self.zeros[touched],
+            permutation=order[start:stop],
+        )
+
+    def without_permutation(self) -> PackedMatrix:
+        """The matrix for an input that is already in the order of `permutation`."""
+        return replace(self, permutation=None, in_features=self.stored_rows)
+
+    def shares_input_order(self, other: PackedMatrix) -> bool:
+        if self.permutation is None or other.permutation is None:
+            return self.permutation is other.permutation
+        return torch.equal(self.permutation, other.permutation)
+
+    def lines_up_with(self, other: Matrix) -> bool:
+        """Whether the two can be concatenated without changing any stored number."""
+        return (
+            isinstance(other, PackedMatrix)
+            and self.groups == other.groups
+            and self.shares_input_order(other)
+            and isinstance(self.scales, CodedScales) == isinstance(other.scales, CodedScales)
+            and (self.zeros is None) == (other.zeros is None)
+        )
+
+    def concatenate(self, others: Sequence[Matrix]) -> PackedMatrix:
+        """This matrix's columns, followed by those of the others."""
+        _require_lined_up(self, others)
+        parts = [self, *(other for other in others if isinstance(other, PackedMatrix))]
+        plain = [part.scales for part in parts if isinstance(part.scales, Tensor)]
+        coded = [part.scales for part in parts if isinstance(part.scales, CodedScales)]
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        scales: Tensor | CodedScales
+        if coded:
+            codes, units = [part.codes for part in coded], [part.units for part in coded]
+            scales = CodedScales(torch.cat(codes, dim=1), torch.cat(units, dim=1))
+        else:
+            scales = torch.cat(plain, dim=1)
+        return replace(
+            self,
+            words=torch.cat([part.words for part in parts], dim=1),
+            scales=scales,
+            zeros=torch.cat(zeros, dim=1) if zeros else None,
+        )
+
+    def _placed_groups(self) -> Iterator[tuple[Group, int, int]]:
+        """Each group with its first stored row and its first row of `words`."""
+        row = word = 0
+        for group in self.groups:
+            yield group, row, word
+            row += group.rows
+            word += group.words
+
+
+@dataclass(frozen=True, eq=False)
+class DenseMatrix:
+    """An unquantized matrix: `y = x @ weight.T`."""
+
+    weight: Tensor
+    """[outputs, inputs] as in `nn.Linear`, in the type that the checkpoint stores."""
+
+    @property
+    def in_features(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.shape[0]
+
+    def dequantize(self) -> Tensor:
+        """float32 [inputs, outputs]."""
+        return self.weight.float().T
+
+    def select_columns(self, columns: slice | Tensor) -> DenseMatrix:
+        return DenseMatrix(self.weight[columns])
+
+    def lines_up_with(self, other: Matrix) -> bool:
+        return isinstance(other, DenseMatrix) and self.weight.dtype == other.weight.dtype
+
+    def concatenate(self, others: Sequence[Matrix]) -> DenseMatrix:
+        """This matrix's columns, followed by those of the others."""
+        _require_lined_up(self, others)
+        weights = [other.weight for other in others if isinstance(other, DenseMatrix)]
+        return DenseMatrix(torch.cat([self.weight, *weights]))
+
+
+Matrix = PackedMatrix | DenseMatrix
+
+
+def _require_lined_up(first: Matrix, others: Sequence[Matrix]) -> None:
+    if not all(first.lines_up_with(other) for other in others):
+        raise ValueError("matrices whose row groups do not line up cannot be concatenated")

@@ -4,10 +4,18 @@ Value i of a column occupies bits `i * bits` to `i * bits + bits - 1` of that co
 There are no gaps, so values may straddle two words, and 32 values fill exactly `bits` words.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 WORD_BITS = 32
+
+CHUNK_WORDS = 16_384
+"""Repacking makes many passes over its data, in pieces of this size so that they hit the cache."""
+
+
+def word_count(values: int, bits: int) -> int:
+    return -(-values * bits // WORD_BITS)
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
@@ -28,7 +36,7 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 
 def pack(values: Tensor, bits: int) -> Tensor:
     """Integers below `2 ** bits`, [K, N], to int32 [ceil(K * bits / 32), N]."""
-    count = -(-len(values) * bits // WORD_BITS)
+    count = word_count(len(values), bits)
     words = values.new_zeros((count, values.shape[1]), dtype=torch.int32)
     for index in range(min(WORD_BITS, len(values))):
         word, shift = divmod(index * bits, WORD_BITS)
@@ -37,3 +45,40 @@ def pack(values: Tensor, bits: int) -> Tensor:
         if shift + bits > WORD_BITS:
             words[word + 1 :: bits][: len(field)] |= field >> (WORD_BITS - shift)
     return words
+
+
+def unpack_columns(words: Tensor, bits: int) -> Tensor:
+    """`unpack` for streams that run along the second axis."""
+    return unpack(words.T.contiguous(), bits).T.contiguous()
+
+
+def pack_columns(values: Tensor, bits: int) -> Tensor:
+    """`pack` for streams that run along the second axis."""
+    return pack(values.T.contiguous(), bits).T.contiguous()
+
+
+def gather(words: Tensor, bits: int, rows: Tensor) -> Tensor:
+    """`pack(unpack(words)[rows])` for a multiple of 32 rows, on the CPU, with no unpacked copy."""
+    source = words.numpy().view(np.uint32)
+    columns = source.shape[1]
+    first_words, shifts = np.divmod(rows.numpy().reshape(-1, WORD_BITS) * bits, WORD_BITS)
+    shifts = shifts.astype(np.uint32)[:, :, None]
+    result = np.empty((len(shifts), bits, columns), np.uint32)
+    step = max(1, 2 * CHUNK_WORDS // columns)
+    for start in range(0, len(result), step):
+        blocks = slice(start, start + step)
+        planes = np.zeros((bits, len(result[blocks]), columns), np.uint32)
+        for index in range(WORD_BITS):
+            first, shift = first_words[blocks, index], shifts[blocks, index]
+            field = source.take(first, axis=0)
+            field >>= shift
+            if WORD_BITS % bits:  # The mask drops these bits unless the value straddles words.
+                field |= source.take(first + 1, axis=0, mode="clip") << (WORD_BITS - shift)
+            field &= (1 << bits) - 1
+            word, offset = divmod(index * bits, WORD_BITS)
+            if offset + bits > WORD_BITS:
+                planes[word + 1] |= field >> (WORD_BITS - offset)
+            field <<= offset
+            planes[word] |= field
+        result[blocks] = planes.transpose(1, 0, 2)
+    return torch.from_numpy(result.view(np.int32)).flatten(0, 1)

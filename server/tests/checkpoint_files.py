@@ -1,0 +1,48 @@
+"""Reading, writing and editing checkpoint directories in tests, without the code under test."""
+
+import json
+import shutil
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def fixture_path(name):
+    """The directory of a fixture checkpoint such as `qwen2-exl2`."""
+    return FIXTURES / name.rpartition("-")[2] / name
+
+
+def copy_fixture(name, parent):
+    return Path(shutil.copytree(fixture_path(name), parent / name))
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(read_json(path) | changes))
+
+
+def read_tensors(directory):
+    files = sorted(directory.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def edit_tensors(directory, changes):
+    """Rewrites the weights as one file. A change to None removes the tensor."""
+    tensors = read_tensors(directory) | changes
+    kept = {
+        name: tensor.clone().contiguous() for name, tensor in tensors.items() if tensor is not None
+    }
+    for file in directory.glob("*.safetensors"):
+        file.unlink()
+    save_file(kept, directory / "model.safetensors")
+
+
+def write_checkpoint(directory, tensors, **config):
+    (directory / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
+    edit_tensors(directory, tensors)
+    return str(directory)

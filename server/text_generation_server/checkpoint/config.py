@@ -1,0 +1,119 @@
+"""JSON settings, read through typed getters whose errors name the key and the file."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from text_generation_server.errors import UserError
+
+T = TypeVar("T")
+
+# Top-level keys of transformers 4.x, and their names in 5.x's `rope_parameters`. Later ones win.
+_TOP_LEVEL_ROPE_KEYS = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+    "original_max_position_embeddings": "original_max_position_embeddings",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """A JSON object. A getter without a default requires its key, and null counts as absent."""
+
+    values: Mapping[str, Any]
+    origin: str = "config.json"
+    """Where the values come from, for error messages."""
+
+    @classmethod
+    def read(cls, path: Path) -> Config:
+        try:
+            values = json.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON ({error}); fix or replace it") from error
+        if not isinstance(values, dict):
+            raise UserError(f"{path} must hold a JSON object; fix or replace it")
+        return cls(values, str(path))
+
+    @property
+    def model_type(self) -> str:
+        return self.text("model_type")
+
+    @property
+    def rope(self) -> Config:
+        """The rotary settings as in 5.x's `rope_parameters`, whichever spelling the file uses."""
+        merged: dict[str, Any] = {"rope_type": "default"}
+        merged |= {
+            new: self.values[old] for old, new in _TOP_LEVEL_ROPE_KEYS.items() if old in self
+        }
+        for section in (self.section("rope_parameters"), self.section("rope_scaling")):
+            if section is not None:
+                merged |= {key: value for key, value in section.values.items() if key in section}
+                older_type = section.text("type", merged["rope_type"])
+                merged["rope_type"] = section.text("rope_type", older_type)
+        return Config(merged, f"the RoPE settings of {self.origin}")
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default, (int, float), "a whole number")
+        if isinstance(value, float) and not value.is_integer():
+            raise self.invalid(key, "a whole number")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = float(self._get(key, default, (int, float), "a number"))
+        if math.isnan(value):
+            raise self.invalid(key, "a number")
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, (bool,), "true or false")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, (str,), "a string")
+
+    def optional_integer(self, key: str, default: int | None = None) -> int | None:
+        """An absent key gives the default, and an explicit null gives None."""
+        return self.integer(key) if key in self else self.values.get(key, default)
+
+    def optional_number(self, key: str, default: float | None = None) -> float | None:
+        """An absent key gives the default, and an explicit null gives None."""
+        return self.number(key) if key in self else self.values.get(key, default)
+
+    def texts(self, key: str) -> list[str] | None:
+        if key not in self:
+            return None
+        value = self.values[key]
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise self.invalid(key, "a list of strings")
+        return value
+
+    def section(self, key: str) -> Config | None:
+        if key not in self:
+            return None
+        return Config(self._get(key, None, (dict,), "an object"), f"`{key}` of {self.origin}")
+
+    def invalid(self, key: str, expected: str) -> UserError:
+        """The error to raise for a value that cannot be used."""
+        found = json.dumps(self.values.get(key))
+        return UserError(f"`{key}` in {self.origin} is {found}, but must be {expected}")
+
+    def _get(self, key: str, default: T | None, types: tuple[type[T], ...], expected: str) -> T:
+        if key not in self:
+            if default is None:
+                raise UserError(f"`{key}` is missing from {self.origin}; set it to {expected}")
+            return default
+        value: T = self.values[key]
+        if type(value) not in types:  # Not `isinstance`, to which true is an integer.
+            raise self.invalid(key, expected)
+        return value

@@ -1,0 +1,81 @@
+"""The registry of quantized formats. A format is one row here and one module beside this file.
+
+The rows need no torch, so that a checkpoint can be refused before its weights are downloaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from text_generation_server.checkpoint.config import Config
+    from text_generation_server.checkpoint.tensors import TensorFiles
+    from text_generation_server.matrix import PackedMatrix
+
+
+class Reader(Protocol):
+    """Translates a format's tensors, keeping every integer, scale and zero as stored."""
+
+    def __init__(self, tensors: TensorFiles, settings: Config) -> None: ...
+
+    def matrix(self, module: str, in_features: int, out_features: int) -> PackedMatrix: ...
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    """As in `quant_method` and `--quantize`."""
+    reader: str
+    """The `Reader`, as `module:Class` in this package."""
+    parts: tuple[str, ...]
+    """The suffixes of the tensors that every quantized module has."""
+    needs_settings: bool = True
+    """False if the tensors describe themselves, and their names identify the format."""
+    settings_file: str | None = None
+    """Where older tools put what is now `quantization_config`."""
+    settings_tensors: Mapping[str, str] = field(default_factory=dict)
+    """Settings that may be stored as scalar tensors instead."""
+    layouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Settings that select a layout, with the values that the reader knows, in lower case."""
+
+    def open(self, tensors: TensorFiles, settings: Config) -> Reader:
+        reader: type[Reader] = resolve_name(f"{__name__}.{self.reader}")
+        return reader(tensors, settings)
+
+
+FORMATS = (
+    Format(
+        name="exl2",
+        reader="exl2:Exl2Reader",
+        parts=("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
+        needs_settings=False,
+    ),
+    Format(
+        name="gptq",
+        reader="gptq:GptqReader",
+        parts=("qweight", "qzeros", "scales"),
+        settings_file="quantize_config.json",
+        settings_tensors={"bits": "gptq_bits", "group_size": "gptq_groupsize"},
+        layouts={
+            "checkpoint_format": ("gptq", "gptq_v2"),
+            "format": ("gptq", "gptq_v2"),
+            "is_marlin_format": ("false",),
+            "pack_dtype": ("int32",),
+        },
+    ),
+    Format(
+        name="awq",
+        reader="awq:AwqReader",
+        parts=("qweight", "qzeros", "scales"),
+        settings_file="quant_config.json",
+        layouts={
+            "version": ("gemm", "gemv"),
+            "format": ("gemm", "gemv"),
+            "zero_point": ("true",),
+            "pack_dtype": ("int32",),
+        },
+    ),
+)

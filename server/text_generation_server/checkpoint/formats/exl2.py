@@ -1,0 +1,67 @@
+"""EXL2, as exllamav2 writes it. With K inputs, G groups, and N outputs padded to 32:
+
+q_weight     int32 [packed rows, N]  the groups' values in turn, each at its own width
+q_groups     int16 [2 G]             per group: its width, then its first row in q_weight
+q_scale      int32 [G, N / 8]        4-bit scale codes, packed along N
+q_scale_max  fp16  [G]               the scale that code 15 stands for
+q_invperm    int32 [K]               the stored row of each input
+"""
+
+import torch
+from torch import Tensor
+
+from text_generation_server.bits import unpack_columns
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.tensors import INT32, TensorFiles
+from text_generation_server.matrix import BLOCK_ROWS, WIDTHS, CodedScales, Group, PackedMatrix
+
+CODE_BITS = 4
+
+
+def padded_columns(out_features: int) -> int:
+    return -(-out_features // 32) * 32
+
+
+def scale_units(scale_max: Tensor) -> Tensor:
+    """The scale of code 0. Often subnormal, and values were chosen for it as rounded here."""
+    return (scale_max.float() / 256).half()
+
+
+class Exl2Reader:
+    def __init__(self, tensors: TensorFiles, settings: Config) -> None:
+        self._tensors = tensors  # The settings give only averages.
+
+    def matrix(self, module: str, in_features: int, out_features: int) -> PackedMatrix:
+        columns = padded_columns(out_features)
+        words = self._tensors.read(f"{module}.q_weight", (None, columns), INT32)
+        permutation = self._permutation(f"{module}.q_invperm", in_features)
+        groups = self._groups(f"{module}.q_groups", len(words), in_features)
+        codes = self._tensors.read(f"{module}.q_scale", (len(groups), columns // 8), INT32)
+        scale_max = self._tensors.read_scales(f"{module}.q_scale_max", (len(groups),), ("F16",))
+        units = scale_units(scale_max)[:, None].expand(-1, columns)
+        scales = CodedScales(unpack_columns(codes, CODE_BITS), units)
+        padded = PackedMatrix(words, groups, scales, None, permutation, in_features)
+        return padded.select_columns(slice(out_features))
+
+    def _permutation(self, name: str, in_features: int) -> Tensor | None:
+        stored_rows = self._tensors.read(name, (in_features,), INT32).long()
+        in_order = torch.arange(in_features)
+        sorted_rows, permutation = stored_rows.sort()
+        if not torch.equal(sorted_rows, in_order):
+            raise self._tensors.invalid(name, f"is not a permutation of {in_features} inputs")
+        return None if torch.equal(permutation, in_order) else permutation
+
+    def _groups(self, name: str, packed_rows: int, in_features: int) -> tuple[Group, ...]:
+        table = [entry & 0xFFFF for entry in self._tensors.read(name, (None,), ("I16",)).tolist()]
+        if not table or len(table) % 2 or table[1] != 0:
+            raise self._tensors.invalid(name, "is not a list of widths and offsets from 0")
+        groups = []
+        ends = [*table[3::2], packed_rows]
+        for index, (bits, start, end) in enumerate(zip(table[::2], table[1::2], ends, strict=True)):
+            if bits not in WIDTHS or end <= start or (end - start) % bits:
+                problem = f"gives group {index} {end - start} packed rows of {bits} bits"
+                raise self._tensors.invalid(name, problem)
+            groups.append(Group((end - start) // bits * BLOCK_ROWS, bits))
+        if (rows := sum(group.rows for group in groups)) != in_features:
+            raise self._tensors.invalid(name, f"covers {rows} rows, not {in_features}")
+        return tuple(groups)

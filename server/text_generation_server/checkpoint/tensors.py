@@ -1,0 +1,138 @@
+"""The tensors of a set of safetensors files, read one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from text_generation_server.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FLOATS = ("F16", "BF16", "F32")
+INT32 = ("I32",)
+
+Shape = Sequence[int | None]
+"""None stands for any length."""
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Header(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class TensorFiles:
+    """Finds tensors by name, checks them as they are read, and remembers which were not.
+
+    Tensors are copied out with `pread`, so their memory is returned when they are dropped. Pages
+    of a mapped file would stay resident beside the back end's repacked copy.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._place = paths[0] if len(paths) == 1 else paths[0].with_name("*.safetensors")
+        self._open_files: dict[tuple[Path, str], Any] = {}
+        self._headers: dict[str, Header] = {}
+        for path in paths:
+            self._read_headers(path)
+        self._unread = set(self._headers)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._headers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._headers)
+
+    @property
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
+
+    def header(self, name: str) -> Header:
+        if name not in self._headers:
+            raise UserError(
+                f"Tensor {name} is missing from {self._place}; "
+                "check that the weights are complete and belong to this config.json"
+            )
+        return self._headers[name]
+
+    def check(self, name: str, shape: Shape, dtypes: Sequence[str]) -> None:
+        header = self.header(name)
+        if header.dtype not in dtypes:
+            raise self.invalid(name, f"has type {header.dtype}, not {' or '.join(dtypes)}")
+        if len(shape) != len(header.shape) or any(
+            wanted not in (None, found) for wanted, found in zip(shape, header.shape, strict=True)
+        ):
+            expected = ", ".join("any" if length is None else str(length) for length in shape)
+            raise self.invalid(name, f"has shape {list(header.shape)}, not [{expected}]")
+
+    def read(self, name: str, shape: Shape, dtypes: Sequence[str]) -> Tensor:
+        self.check(name, shape, dtypes)
+        tensor: Tensor = self._load(name, "pt")
+        return tensor
+
+    def read_scales(self, name: str, shape: Shape, dtypes: Sequence[str] = FLOATS) -> Tensor:
+        scales = self.read(name, shape, dtypes)
+        if not scales.isfinite().all():
+            raise self.invalid(name, "holds scales that are not finite")
+        return scales
+
+    def read_integer(self, name: str) -> int:
+        """A tensor of one element, read without torch."""
+        header = self.header(name)
+        self.check(name, [1] * len(header.shape), ("I64", "I32"))
+        return int(self._load(name, "np").item())
+
+    def skip(self, names: Iterable[str]) -> None:
+        self._unread.difference_update(names)
+
+    def invalid(self, name: str, problem: str) -> UserError:
+        """The error to raise for a tensor that cannot be used."""
+        return UserError(
+            f"Tensor {name} in {self._headers[name].path} {problem}; "
+            "the file is damaged or does not match the model's settings, so fetch both again"
+        )
+
+    def _read_headers(self, path: Path) -> None:
+        file = self._open(path, "np")
+        for name in file.offset_keys():
+            if name in self._headers:
+                raise UserError(
+                    f"Tensor {name} is in both {self._headers[name].path} and {path}; "
+                    "keep one set of weights in the directory"
+                )
+            view = file.get_slice(name)
+            self._headers[name] = Header(path, view.get_dtype(), tuple(view.get_shape()))
+
+    def _load(self, name: str, framework: str) -> Any:
+        self._unread.discard(name)
+        try:
+            return self._open(self._headers[name].path, framework).get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise self.invalid(name, f"cannot be read ({error})") from error
+
+    def _open(self, path: Path, framework: str) -> Any:
+        if (path, framework) not in self._open_files:
+            try:
+                self._open_files[path, framework] = safe_open(path, framework, backend="pread")
+            except OSError as error:
+                raise UserError(f"Cannot read {path}: {error}") from error
+            except SafetensorError as error:
+                raise _unreadable(path, error) from error
+        return self._open_files[path, framework]
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    # In the Hub's cache the file is a link, and a new download would reuse its target.
+    return UserError(
+        f"{path} is truncated or damaged ({error}); "
+        f"delete {path.resolve() if path.is_symlink() else 'it'} and fetch it again"
+    )

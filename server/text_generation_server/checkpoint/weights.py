@@ -1,0 +1,109 @@
+"""A checkpoint as models see it: tensors and matrices by name, with no trace of the format."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from text_generation_server.checkpoint.repository import Repository
+from text_generation_server.checkpoint.tensors import FLOATS
+from text_generation_server.errors import UserError
+from text_generation_server.matrix import DenseMatrix, Matrix
+
+_SURPLUS_SUFFIXES = (
+    # Buffers that older versions of transformers saved: rotary tables and causal masks.
+    ".rotary_emb.inv_freq",
+    ".attention.bias",
+    ".attention.masked_bias",
+    # The inverse of EXL2's `q_invperm`.
+    ".q_perm",
+    # Settings left by TGI's quantizer, which those in the JSON files override.
+    "gptq_bits",
+    "gptq_groupsize",
+    "gptq_sym",
+)
+_NAMES_SHOWN = 5
+
+
+def is_surplus(name: str) -> bool:
+    """Whether a tensor is known to have no effect on the model's output."""
+    return name.endswith(_SURPLUS_SUFFIXES)
+
+
+class Checkpoint:
+    """Every call reads from disk and keeps nothing, so memory is freed with its result."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.directory = repository.directory
+        self.sha = repository.sha
+        self.pipeline_tag = repository.pipeline_tag
+        self.config = repository.config
+        self._tensors = repository.tensors
+        found = repository.quantization
+        self.is_quantized = found is not None
+        self.format_name = found.format.name if found else "dense"
+        self._packed_parts = found.format.parts if found else ()
+        self._reader = found.format.open(self._tensors, found.settings) if found else None
+
+    @classmethod
+    def open(
+        cls, model_id: str, revision: str | None = None, quantize: str | None = None
+    ) -> Checkpoint:
+        """`model_id` is a directory or a Hub id, and `quantize` a format that it must have."""
+        return cls(Repository.open(model_id, revision, quantize))
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A floating-point tensor, in the type that it is stored in."""
+        return self._tensors.read(name, shape, FLOATS)
+
+    def has_matrix(self, module: str) -> bool:
+        return self._is_packed(module) or self.has(f"{module}.weight")
+
+    def matrix(self, module: str, in_features: int, out_features: int) -> Matrix:
+        # With no tensors at all, the error should name the ones that this format would have.
+        if self._reader and (self._is_packed(module) or not self.has(f"{module}.weight")):
+            return self._reader.matrix(module, in_features, out_features)
+        return DenseMatrix(self.tensor(f"{module}.weight", (out_features, in_features)))
+
+    def bias(self, module: str, out_features: int) -> Tensor | None:
+        """None if absent or all zeros, which some quantizers write for layers that have none."""
+        if not self.has(f"{module}.bias"):
+            return None
+        bias = self.tensor(f"{module}.bias", (out_features,))
+        return bias if bias.any() else None
+
+    def head(self, module: str, in_features: int, out_features: int, tied: bool) -> Matrix | None:
+        """The output head, or None where the embedding table serves as one.
+
+        A quantized head is used even if the config says tied, as its converter intends.
+        """
+        if self._is_packed(module):
+            return self.matrix(module, in_features, out_features)
+        if tied:
+            self._tensors.skip([f"{module}.weight"])
+            return None
+        return DenseMatrix(self.tensor(f"{module}.weight", (out_features, in_features)))
+
+    def check_all_read(self) -> None:
+        """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""
+        unused = [name for name in self._tensors.unread if not self._is_harmless(name)]
+        if unused:
+            names = ", ".join(unused[:_NAMES_SHOWN])
+            more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
+            raise UserError(
+                f"The {self.config.model_type} model does not use {names}{more}, "
+                f"found in {self._tensors.header(unused[0]).path}; "
+                "check that config.json belongs to these weights, or remove the tensors"
+            )
+
+    def _is_packed(self, module: str) -> bool:
+        return any(self.has(f"{module}.{part}") for part in self._packed_parts)
+
+    def _is_harmless(self, name: str) -> bool:
+        if is_surplus(name):
+            return True
+        header = self._tensors.header(name)
+        is_bias = name.endswith(".bias") and header.dtype in FLOATS
+        return is_bias and not self.tensor(name, header.shape).any()

@@ -1,0 +1,85 @@
+"""Log output: lines for people on stderr, or one JSON object per line on stdout."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from text_generation_server.errors import UserError
+
+if TYPE_CHECKING:
+    from loguru import Message
+
+_TEXT_FORMAT = "<dim>{time:HH:mm:ss}</dim> <level>{level: <7}</level> {message}"
+_JSON_LEVELS = {"TRACE": "DEBUG", "SUCCESS": "INFO", "WARNING": "WARN", "CRITICAL": "ERROR"}
+
+
+def configure(level: str, json_output: bool) -> None:
+    """Send every log line and warning of this process, libraries' included, to one place."""
+    level = "WARNING" if level == "WARN" else level
+    logger.remove()
+    # `diagnose` would print local variables in tracebacks: prompts and tokens among them.
+    if json_output:
+        logger.add(_write_json, level=level, format="{message}", backtrace=False, diagnose=False)
+    else:
+        logger.add(sys.stderr, level=level, format=_TEXT_FORMAT, backtrace=False, diagnose=False)
+    logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """End the process with status 1 and one last line that gives the cause."""
+    try:
+        yield
+    except UserError as error:
+        logger.error(_one_line(error))
+        sys.exit(1)
+    except Exception as error:
+        logger.exception("Unexpected failure")
+        logger.error(f"{type(error).__name__}: {_one_line(error)}")
+        sys.exit(1)
+
+
+class Progress:
+    """Logs how far a long task has come, at most once every few seconds."""
+
+    def __init__(self, task: str, total: float, interval_seconds: float = 5.0) -> None:
+        self._task = task
+        self._total = total
+        self._interval_seconds = interval_seconds
+        self._done = 0.0
+        self._started = self._logged = time.monotonic()
+
+    def advance(self, amount: float) -> None:
+        self._done += amount
+        now = time.monotonic()
+        if now - self._logged >= self._interval_seconds and 0 < self._done < self._total:
+            self._logged = now
+            share = self._done / self._total
+            seconds_left = (now - self._started) * (1 - share) / share
+            logger.info(f"{self._task}: {share:.0%}, about {seconds_left:.0f} s left")
+
+
+class _LibraryHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "ERROR" if record.levelno >= logging.ERROR else "WARNING"
+        logger.log(level if record.levelno >= logging.WARNING else "DEBUG", self.format(record))
+
+
+def _write_json(message: Message) -> None:
+    level = message.record["level"].name
+    line = json.dumps({"level": _JSON_LEVELS.get(level, level), "message": message.rstrip()})
+    sys.stdout.write(line + "\n")
+    sys.stdout.flush()
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(line.strip() for line in str(error).splitlines() if line.strip())

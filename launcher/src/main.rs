@@ -1,1 +1,34 @@
-fn main() {}
+//! `text-generation-launcher`: downloads a model, starts the shards and the router, merges their
+//! logs, and stops them all on a signal or when one of them fails.
+
+mod args;
+mod checks;
+mod children;
+mod commands;
+mod exit;
+mod host;
+mod logging;
+mod sockets;
+mod supervisor;
+
+use std::process::ExitCode;
+
+use tokio::task::LocalSet;
+
+// One thread, because the kernel ties a child's life to the thread that started it.
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let args = args::Args::read();
+    logging::init(args.log_level.level, args.json_output);
+    match LocalSet::new().run_until(supervisor::run(&args)).await {
+        Ok(()) => {
+            log::info!("Stopped");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            // Every child is gone by now, so this is the last line of the log.
+            log::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

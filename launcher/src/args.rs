@@ -1,0 +1,310 @@
+//! The flags. Each also reads the variable that has its name in capitals; the flag wins.
+
+use std::ffi::OsString;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
+
+use crate::logging::LogLevel;
+
+/// The values of `--quantize` that can be served.
+pub const SUPPORTED_FORMATS: [&str; 3] = ["exl2", "gptq", "awq"];
+
+/// TGI's other values. They parse, so that the refusal can say more than "invalid value".
+const OTHER_FORMATS: [&str; 7] = [
+    "bitsandbytes",
+    "bitsandbytes-fp4",
+    "bitsandbytes-nf4",
+    "compressed-tensors",
+    "eetq",
+    "fp8",
+    "marlin",
+];
+
+/// Serves a language model over HTTP, with the flags and the API of Text Generation Inference.
+#[derive(Parser)]
+#[command(version)]
+pub struct Args {
+    /// Write the log as one JSON object per line
+    #[arg(long, env)]
+    pub json_output: bool,
+    /// error, warn, info, debug or trace, then any TARGET=LEVEL filters for the router
+    #[arg(long, env, default_value = "info")]
+    pub log_level: LogLevel,
+    /// Log facts about the build and the machine, then carry on
+    #[arg(long, short)]
+    pub env: bool,
+    /// Seconds that each process gets between SIGTERM and SIGKILL
+    #[arg(long, short, env, default_value_t = 90, value_name = "SECONDS")]
+    pub graceful_termination_timeout: u64,
+
+    #[command(flatten, next_help_heading = "Model")]
+    pub model: Model,
+    #[command(flatten, next_help_heading = "Shards")]
+    pub shards: Shards,
+    #[command(flatten, next_help_heading = "HTTP")]
+    pub http: Http,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: Limits,
+    #[command(flatten, next_help_heading = "Accepted, with no effect")]
+    pub inert: Inert,
+    #[command(flatten, next_help_heading = "Refused")]
+    pub refused: Refused,
+}
+
+#[derive(clap::Args)]
+pub struct Model {
+    /// A Hub id or a local directory
+    #[arg(long, env, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub model_id: String,
+    /// A commit, branch, tag or refs/pr/N on the Hub [default: main]
+    #[arg(long, env)]
+    pub revision: Option<String>,
+    /// exl2, gptq or awq: fail unless the checkpoint has this format [default: detected]
+    #[arg(long, env, hide_possible_values = true)]
+    #[arg(value_parser = [&SUPPORTED_FORMATS[..], &OTHER_FORMATS].concat())]
+    pub quantize: Option<String>,
+    /// The precision of the computation; float32 never quantizes activations
+    #[arg(long, env, value_parser = ["float16", "bfloat16", "float32"])]
+    pub dtype: Option<String>,
+    /// Permit code from the model's repository; none is run either way
+    #[arg(long, env)]
+    pub trust_remote_code: bool,
+    /// Take the chat template and special tokens from this file, not tokenizer_config.json
+    #[arg(long, env, value_name = "FILE")]
+    pub tokenizer_config_path: Option<PathBuf>,
+    /// Where downloads are kept, in the Hub's standard layout
+    #[arg(long, env, value_name = "DIR")]
+    pub huggingface_hub_cache: Option<PathBuf>,
+    /// Take the weight files from this flat directory
+    #[arg(long, env, value_name = "DIR")]
+    pub weights_cache_override: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Shards {
+    /// What computes the model; reference is plain torch, and slow [default: cpu]
+    #[arg(long, env, value_parser = ["cpu", "reference"])]
+    pub backend: Option<String>,
+    /// CPU threads of each shard [default: the cores available]
+    #[arg(long, env, value_name = "N")]
+    pub threads: Option<NonZeroU32>,
+    /// Processes to split the model over; only 1 is supported
+    #[arg(long, env, value_name = "N")]
+    pub num_shard: Option<NonZeroU32>,
+    /// Whether to split the model; only false is supported
+    #[arg(long, env)]
+    pub sharded: Option<bool>,
+    /// Shard R listens on the Unix socket PATH-R [default: in a private directory]
+    #[arg(long, env, value_name = "PATH")]
+    pub shard_uds_path: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Http {
+    /// The IP address to listen on, or localhost
+    #[arg(long, env, default_value = "0.0.0.0")]
+    pub hostname: String,
+    /// The port to listen on; 0 picks a free one
+    #[arg(long, short, env, default_value_t = 3000)]
+    pub port: u16,
+    /// Require `Authorization: Bearer KEY`; prefer the variable, which other users cannot see
+    #[arg(long, env, value_name = "KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub api_key: Option<String>,
+    /// An origin that browsers may call from; repeat it, or separate with commas [default: any]
+    #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
+    pub cors_allow_origin: Vec<String>,
+}
+
+/// The router owns the defaults, since several depend on the loaded model.
+#[derive(clap::Args)]
+pub struct Limits {
+    /// The longest prompt [default: --max-total-tokens minus 1]
+    #[arg(long, env, value_name = "N")]
+    pub max_input_tokens: Option<NonZeroU32>,
+    /// The older name of --max-input-tokens
+    #[arg(long, env, value_name = "N")]
+    pub max_input_length: Option<NonZeroU32>,
+    /// Prompt plus output of one request [default: what the model and the cache allow]
+    #[arg(long, env, value_name = "N")]
+    pub max_total_tokens: Option<NonZeroU32>,
+    /// Tokens computed in one step; longer prompts are split [default: suits the back end]
+    #[arg(long, env, value_name = "N")]
+    pub max_batch_prefill_tokens: Option<NonZeroU32>,
+    /// The most tokens that the KV cache holds [default: what memory allows]
+    #[arg(long, env, value_name = "N")]
+    pub max_batch_total_tokens: Option<NonZeroU32>,
+    /// The most requests running at once [default: no limit]
+    #[arg(long, env, value_name = "N")]
+    pub max_batch_size: Option<NonZeroU32>,
+    /// Queued plus running requests; more are answered with 429 [default: 128]
+    #[arg(long, env, value_name = "N")]
+    pub max_concurrent_requests: Option<NonZeroU32>,
+    /// The largest best_of of a request [default: 2]
+    #[arg(long, env, value_name = "N")]
+    pub max_best_of: Option<NonZeroU32>,
+    /// The most stop strings in a request [default: 4]
+    #[arg(long, env, value_name = "N")]
+    pub max_stop_sequences: Option<u32>,
+    /// The largest top_n_tokens of a request [default: 5]
+    #[arg(long, env, value_name = "N")]
+    pub max_top_n_tokens: Option<u32>,
+    /// The most prompts in a request [default: 4]
+    #[arg(long, env, value_name = "N")]
+    pub max_client_batch_size: Option<NonZeroU32>,
+    /// The largest request body [default: 2000000]
+    #[arg(long, env, value_name = "BYTES")]
+    pub payload_limit: Option<NonZeroU64>,
+    /// Tokenizer threads [default: 2]
+    #[arg(long, env, value_name = "N")]
+    pub validation_workers: Option<NonZeroU32>,
+}
+
+/// TGI's flags that cannot change an answer here. The log quotes the help of each one that is set.
+#[derive(clap::Args)]
+pub struct Inert {
+    /// Decoding never pauses for a prompt
+    #[arg(long, env, value_name = "RATIO")]
+    waiting_served_ratio: Option<f32>,
+    /// Waiting requests can join at any step
+    #[arg(long, env, value_name = "N")]
+    max_waiting_tokens: Option<u32>,
+    /// To run plain torch, use --backend reference
+    #[arg(long, env)]
+    disable_custom_kernels: bool,
+    /// No usage statistics are ever sent
+    #[arg(long, env, value_parser = ["on", "off", "no-stack"])]
+    usage_stats: Option<String>,
+    /// Only the HTTP port is opened
+    #[arg(long, env, value_name = "PORT")]
+    prometheus_port: Option<u16>,
+    /// Traces are not exported
+    #[arg(long, env, value_name = "URL", hide_env_values = true)]
+    otlp_endpoint: Option<String>,
+    /// Traces are not exported
+    #[arg(long, env, value_name = "NAME")]
+    otlp_service_name: Option<String>,
+    /// There is no speculative decoding, which changes only the speed
+    #[arg(long, env, value_name = "N")]
+    speculate: Option<u32>,
+    /// The model runs on the CPU
+    #[arg(long, env, value_name = "FRACTION")]
+    cuda_memory_fraction: Option<f32>,
+    /// The model runs on the CPU
+    #[arg(long, env, value_name = "SIZES", value_delimiter = ',')]
+    cuda_graphs: Vec<u32>,
+    /// A single shard needs no rendezvous
+    #[arg(long, env, value_name = "HOST")]
+    master_addr: Option<String>,
+    /// A single shard needs no rendezvous
+    #[arg(long, env, value_name = "PORT")]
+    master_port: Option<u16>,
+    /// Prompt log-probabilities are always available
+    #[arg(long, env)]
+    enable_prefill_logprobs: bool,
+    /// Requests with a grammar are always refused
+    #[arg(long, env)]
+    disable_grammar_support: bool,
+    /// Requests for a watermark are refused
+    #[arg(long, env, value_name = "GAMMA")]
+    watermark_gamma: Option<f32>,
+    /// Requests for a watermark are refused
+    #[arg(long, env, value_name = "DELTA")]
+    watermark_delta: Option<f32>,
+    /// No tunnel is opened
+    #[arg(long, env, value_name = "TOKEN", hide_env_values = true)]
+    ngrok_authtoken: Option<String>,
+    /// No tunnel is opened
+    #[arg(long, env, value_name = "EDGE")]
+    ngrok_edge: Option<String>,
+
+    /// Those of the above that were given.
+    #[arg(skip)]
+    pub given: Vec<GivenFlag>,
+}
+
+/// TGI's flags that would change answers or memory use. The refusal quotes the help as its remedy.
+#[derive(clap::Args)]
+pub struct Refused {
+    /// Leave it out: the KV cache has no 8-bit form
+    #[arg(long, env, value_parser = ["fp8_e4m3fn", "fp8_e5m2"])]
+    kv_cache_dtype: Option<String>,
+    /// Merge the adapter into the model and serve the result
+    #[arg(long, env, value_name = "ADAPTERS")]
+    lora_adapters: Option<String>,
+    /// Leave it out: RoPE settings come from the model's config.json
+    #[arg(long, env, value_parser = ["linear", "dynamic"])]
+    rope_scaling: Option<String>,
+    /// Leave it out: RoPE settings come from the model's config.json
+    #[arg(long, env, value_name = "FACTOR")]
+    rope_factor: Option<f32>,
+    /// Run the ngrok agent beside the server
+    #[arg(long, env)]
+    ngrok: bool,
+
+    /// Those of the above that were given.
+    #[arg(skip)]
+    pub given: Vec<GivenFlag>,
+}
+
+pub struct GivenFlag {
+    pub name: String,
+    /// As typed; a switch has none.
+    pub value: Option<String>,
+    pub help: String,
+}
+
+impl Args {
+    /// Reads the command line and the environment; exits with status 2 if they do not parse.
+    pub fn read() -> Self {
+        let command = Self::command().mut_args(disregard_empty_variable);
+        let matches = command.get_matches();
+        let mut args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        args.inert.given = given::<Inert>(&matches);
+        args.refused.given = given::<Refused>(&matches);
+        args
+    }
+
+    /// The environment variables that stand for flags.
+    pub fn variables() -> Vec<OsString> {
+        let command = Self::command();
+        let variables = command.get_arguments().filter_map(Arg::get_env);
+        variables.map(OsString::from).collect()
+    }
+}
+
+/// Compose files and Helm charts write "unset" as `NAME=`. An empty API key stays an error:
+/// a secret that failed to expand must not open the server to everyone.
+fn disregard_empty_variable(flag: Arg) -> Arg {
+    let value = flag.get_env().and_then(std::env::var_os);
+    if value.is_some_and(|value| value.is_empty()) && flag.get_id() != "api_key" {
+        flag.env(None)
+    } else {
+        flag
+    }
+}
+
+/// The flags of `Group` that have a value or are switched on.
+fn given<Group: clap::Args>(matches: &ArgMatches) -> Vec<GivenFlag> {
+    let group = Group::augment_args(clap::Command::new("group"));
+    let describe = |flag: &Arg| {
+        let id = flag.get_id().as_str();
+        let value = if flag.get_action().takes_values() {
+            Some(matches.get_raw(id)?.next()?.display().to_string())
+        } else if matches.get_flag(id) {
+            None
+        } else {
+            return None;
+        };
+        Some(GivenFlag {
+            name: format!("--{}", flag.get_long()?),
+            value,
+            help: flag.get_help().map(ToString::to_string).unwrap_or_default(),
+        })
+    };
+    group.get_arguments().filter_map(describe).collect()
+}

@@ -1,0 +1,195 @@
+//! The command line and the environment of each child.
+
+use std::env;
+use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use log::LevelFilter;
+
+use crate::args::Args;
+use crate::checks::{INERT_VARIABLES, Plan};
+use crate::sockets::Sockets;
+
+pub struct Commands<'a> {
+    args: &'a Args,
+    plan: &'a Plan,
+    sockets: &'a Sockets,
+    server: PathBuf,
+    router: PathBuf,
+}
+
+impl<'a> Commands<'a> {
+    /// Finds both programs at once, so that a broken install is reported before the download.
+    pub fn new(args: &'a Args, plan: &'a Plan, sockets: &'a Sockets) -> Result<Self> {
+        Ok(Self {
+            args,
+            plan,
+            sockets,
+            server: locate("text-generation-server")?,
+            router: locate("text-generation-router")?,
+        })
+    }
+
+    pub fn download(&self) -> Command {
+        self.server("download-weights")
+    }
+
+    pub fn shard(&self, rank: u32) -> Command {
+        let level = match self.args.log_level.level {
+            LevelFilter::Off | LevelFilter::Error => "ERROR",
+            LevelFilter::Warn => "WARNING",
+            LevelFilter::Info => "INFO",
+            LevelFilter::Debug | LevelFilter::Trace => "DEBUG",
+        };
+        let mut command = self.server("serve");
+        command
+            .option("--dtype", self.args.model.dtype.as_ref())
+            .option("--backend", self.args.shards.backend.as_ref())
+            .option("--threads", self.args.shards.threads.map(|n| n.to_string()))
+            .option("--uds-path", [self.sockets.prefix()])
+            .option("--logger-level", [level])
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", self.plan.num_shards.to_string());
+        command
+    }
+
+    pub fn router(&self) -> Command {
+        let Args {
+            model,
+            http,
+            limits,
+            ..
+        } = self.args;
+        let mut command = child_command(&self.router);
+        command
+            .option("--master-shard-uds-path", [self.sockets.path(0)])
+            .option("--model-id", [&model.model_id])
+            .option("--hostname", [self.plan.address.ip().to_string()])
+            .option("--port", [self.plan.address.port().to_string()])
+            .option("--cors-allow-origin", &http.cors_allow_origin)
+            .option(
+                "--tokenizer-config-path",
+                model.tokenizer_config_path.as_ref(),
+            )
+            .option(
+                "--payload-limit",
+                limits.payload_limit.map(|n| n.to_string()),
+            )
+            .arg("--json-output")
+            .env("LOG_LEVEL", self.args.log_level.to_string())
+            // Never an argument: every user of the machine can read a command line.
+            .variable("API_KEY", http.api_key.as_ref());
+        for (flag, limit) in [
+            (
+                "--max-input-tokens",
+                self.plan.max_input_tokens.map(u32::from),
+            ),
+            ("--max-total-tokens", limits.max_total_tokens.map(u32::from)),
+            (
+                "--max-batch-prefill-tokens",
+                limits.max_batch_prefill_tokens.map(u32::from),
+            ),
+            (
+                "--max-batch-total-tokens",
+                limits.max_batch_total_tokens.map(u32::from),
+            ),
+            ("--max-batch-size", limits.max_batch_size.map(u32::from)),
+            (
+                "--max-concurrent-requests",
+                limits.max_concurrent_requests.map(u32::from),
+            ),
+            ("--max-best-of", limits.max_best_of.map(u32::from)),
+            ("--max-stop-sequences", limits.max_stop_sequences),
+            ("--max-top-n-tokens", limits.max_top_n_tokens),
+            (
+                "--max-client-batch-size",
+                limits.max_client_batch_size.map(u32::from),
+            ),
+            (
+                "--validation-workers",
+                limits.validation_workers.map(u32::from),
+            ),
+        ] {
+            command.option(flag, limit.map(|n| n.to_string()));
+        }
+        command
+    }
+
+    /// What the download and the shards have in common: which checkpoint, and where it is kept.
+    fn server(&self, subcommand: &str) -> Command {
+        let model = &self.args.model;
+        let token = env::var_os("HF_API_TOKEN").filter(|token| !token.is_empty());
+        let mut command = child_command(&self.server);
+        command
+            .args([subcommand, &model.model_id])
+            .option("--revision", model.revision.as_ref())
+            .option("--quantize", model.quantize.as_ref())
+            .args(model.trust_remote_code.then_some("--trust-remote-code"))
+            .arg("--json-output")
+            .variable("HF_TOKEN", token)
+            .variable("HF_HUB_CACHE", model.huggingface_hub_cache.as_ref())
+            .variable(
+                "WEIGHTS_CACHE_OVERRIDE",
+                model.weights_cache_override.as_ref(),
+            )
+            // Python buffers what it prints to a pipe, and a crash would lose it.
+            .env("PYTHONUNBUFFERED", "1");
+        command
+    }
+}
+
+/// A child would read the launcher's variables as its own flags, unchecked, so it inherits none.
+fn child_command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    for name in Args::variables() {
+        command.env_remove(name);
+    }
+    for (name, _) in INERT_VARIABLES {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// Looks beside the launcher first, so that a virtual environment works without being activated.
+fn locate(program: &str) -> Result<PathBuf> {
+    let launcher = env::current_exe().context("Cannot find the launcher's own file")?;
+    let search_path = env::var_os("PATH").unwrap_or_default();
+    let on_path = env::split_paths(&search_path).map(|directory| directory.join(program));
+    std::iter::once(launcher.with_file_name(program))
+        .chain(on_path)
+        .find(|path| is_executable(path))
+        .with_context(|| {
+            format!(
+                "Cannot find {program} beside {} or on PATH. `make install` installs it",
+                launcher.display()
+            )
+        })
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.metadata()
+        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+trait Settings {
+    /// Adds `flag value` for each of `values`, and so nothing for `None`.
+    fn option(&mut self, flag: &str, values: impl IntoIterator<Item: AsRef<OsStr>>) -> &mut Self;
+    /// Sets the variable if there is a value.
+    fn variable(&mut self, name: &str, value: Option<impl AsRef<OsStr>>) -> &mut Self;
+}
+
+impl Settings for Command {
+    fn option(&mut self, flag: &str, values: impl IntoIterator<Item: AsRef<OsStr>>) -> &mut Self {
+        for value in values {
+            self.arg(flag).arg(value);
+        }
+        self
+    }
+
+    fn variable(&mut self, name: &str, value: Option<impl AsRef<OsStr>>) -> &mut Self {
+        self.envs(value.map(|value| (name, value)))
+    }
+}

@@ -1,0 +1,215 @@
+//! Turns the way a child ended, and what it said last, into one line for the operator.
+
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+/// Plain output that follows an ERROR line this closely is the noise of shutting down.
+const TEARDOWN: Duration = Duration::from_secs(5);
+
+/// How the lines begin that Rust and clap print after the one with the cause.
+const EPILOGUES: [&str; 4] = [
+    "note: ",
+    "stack backtrace:",
+    "Usage: ",
+    "For more information",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Download,
+    Shard(u32),
+    Router,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Download => f.write_str("download"),
+            Self::Shard(rank) => write!(f, "shard-{rank}"),
+            Self::Router => f.write_str("router"),
+        }
+    }
+}
+
+/// The lines of a child that may explain its death, and when they came.
+#[derive(Debug, Default)]
+pub struct LastWords {
+    error: Option<(Instant, String)>,
+    plain: Option<(Instant, String)>,
+}
+
+impl LastWords {
+    /// Notes the message of an ERROR line.
+    pub fn hear_error(&mut self, message: &str, now: Instant) {
+        let summary = message.split("\nTraceback").next().unwrap_or(message);
+        let words: Vec<_> = summary.split_whitespace().collect();
+        self.error = Some((now, words.join(" ")));
+    }
+
+    /// Notes output that is no log line, such as a panic or a traceback, whose frames are indented.
+    pub fn hear_plain(&mut self, line: &str, now: Instant) {
+        // typer draws a box around its errors.
+        let text = line.trim_matches(|c: char| c.is_whitespace() || ('─'..='╿').contains(&c));
+        let is_epilogue = EPILOGUES.iter().any(|start| text.starts_with(start));
+        if !(text.is_empty() || is_epilogue || line.starts_with(char::is_whitespace)) {
+            self.plain = Some((now, text.to_owned()));
+        }
+    }
+
+    /// A child that fails on purpose logs an error and exits with 1. In any other crash, its last
+    /// ERROR line is likely to be about some earlier request.
+    fn cause(&self, code: i32) -> Option<&str> {
+        let (_, cause) = match (&self.error, &self.plain) {
+            (Some(error), Some(plain)) if code == 1 && plain.0 < error.0 + TEARDOWN => error,
+            (error, plain) => plain.as_ref().or(error.as_ref())?,
+        };
+        Some(cause)
+    }
+}
+
+#[derive(Debug)]
+pub struct Exit {
+    pub role: Role,
+    pub status: ExitStatus,
+    pub last_words: LastWords,
+}
+
+impl std::error::Error for Exit {}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.role {
+            Role::Shard(rank) => write!(f, "Shard {rank} ")?,
+            role => write!(f, "The {role} ")?,
+        }
+        let Some(code) = self.status.code() else {
+            return self.describe_signal(f);
+        };
+        match (code, self.last_words.cause(code)) {
+            (0, _) => write!(
+                f,
+                "stopped unasked, probably on a SIGTERM from another program"
+            ),
+            (1, Some(cause)) => write!(f, "failed: {cause}"),
+            (_, Some(cause)) => write!(f, "failed with status {code}: {cause}"),
+            (_, None) => write!(f, "failed with status {code} and gave no reason"),
+        }
+    }
+}
+
+impl Exit {
+    /// The signal that killed the child, if one did.
+    pub fn signal(&self) -> Option<Signal> {
+        Signal::try_from(self.status.signal()?).ok()
+    }
+
+    fn describe_signal(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Some(signal) = self.signal() else {
+            return write!(f, "ended with {}", self.status);
+        };
+        write!(f, "was killed by {signal}: ")?;
+        // What aborts says why first: a failed assertion or allocation.
+        if let (Signal::SIGABRT, Some((_, line))) = (signal, &self.last_words.plain) {
+            return f.write_str(line);
+        }
+        f.write_str(match signal {
+            Signal::SIGKILL => {
+                "the system probably ran out of memory. Give it more, lower \
+                 --max-batch-total-tokens, or serve a smaller checkpoint"
+            }
+            Signal::SIGBUS => "a weights file probably changed while in use, or a disk is full",
+            Signal::SIGILL => "this build probably needs instructions that the processor lacks",
+            Signal::SIGSEGV | Signal::SIGABRT | Signal::SIGFPE => {
+                "native code crashed, which is a bug. Please report it with this log"
+            }
+            Signal::SIGXCPU | Signal::SIGXFSZ => "it passed a resource limit; see `ulimit -a`",
+            _ => "another program probably sent it",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exited(code: i32) -> ExitStatus {
+        ExitStatus::from_raw(code << 8)
+    }
+
+    fn killed(signal: Signal) -> ExitStatus {
+        ExitStatus::from_raw(signal as i32)
+    }
+
+    /// The last line for a shard that logged `error`, printed `output` some seconds later and ended.
+    fn describe(error: Option<&str>, seconds: u64, output: &str, status: ExitStatus) -> String {
+        let (mut last_words, start) = (LastWords::default(), Instant::now());
+        if let Some(message) = error {
+            last_words.hear_error(message, start);
+        }
+        for line in output.lines() {
+            last_words.hear_plain(line, start + Duration::from_secs(seconds));
+        }
+        Exit {
+            role: Role::Shard(0),
+            status,
+            last_words,
+        }
+        .to_string()
+    }
+
+    #[test]
+    fn a_fatal_error_outranks_the_noise_after_it_and_becomes_one_line() {
+        let error = "No such model.\n  Check the id.\nTraceback (most recent call last):\n  File";
+        let line = describe(Some(error), 1, "UserWarning: leaked semaphore", exited(1));
+        assert_eq!(line, "Shard 0 failed: No such model. Check the id.");
+    }
+
+    #[test]
+    fn a_traceback_outranks_an_old_error() {
+        let output = "Traceback (most recent call last):\n  File \"a.py\"\nKeyError: 'q'\n";
+        let line = describe(Some("A request failed"), 60, output, exited(1));
+        assert_eq!(line, "Shard 0 failed: KeyError: 'q'");
+    }
+
+    #[test]
+    fn the_cause_is_picked_out_of_panics_and_usage_errors() {
+        for (output, cause) in [
+            (
+                "thread 'main' panicked at a.rs:1:1:\nno blocks\nstack backtrace:\n   0: f\nnote: x",
+                "no blocks",
+            ),
+            (
+                "error: bad flag\n\nUsage: router\n\nFor more information, try",
+                "error: bad flag",
+            ),
+            (
+                "╭─ Error ─╮\n│ No such option: --x │\n╰─────────╯",
+                "No such option: --x",
+            ),
+        ] {
+            let line = describe(Some("A request failed"), 0, output, exited(2));
+            assert_eq!(line, format!("Shard 0 failed with status 2: {cause}"));
+        }
+    }
+
+    #[test]
+    fn a_signal_is_named_with_its_likely_cause() {
+        let line = describe(Some("A request failed"), 0, "", killed(Signal::SIGKILL));
+        assert!(line.starts_with("Shard 0 was killed by SIGKILL: the system probably ran out of"));
+        let line = describe(None, 0, "memory allocation failed", killed(Signal::SIGABRT));
+        assert_eq!(
+            line,
+            "Shard 0 was killed by SIGABRT: memory allocation failed"
+        );
+    }
+
+    #[test]
+    fn silence_is_reported_as_such() {
+        let line = describe(None, 0, "", exited(3));
+        assert_eq!(line, "Shard 0 failed with status 3 and gave no reason");
+    }
+}

@@ -1,0 +1,110 @@
+//! The Unix sockets on which the shards listen.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+use tokio::net::UnixStream;
+
+/// Shard `rank` listens at `{prefix}-{rank}`. Dropping this removes the sockets.
+pub struct Sockets {
+    prefix: PathBuf,
+    count: u32,
+    _directory: Option<TempDir>,
+}
+
+impl Sockets {
+    /// Makes room for `count` sockets at `prefix`, or else in a directory that only this user can
+    /// enter, since a shard trusts whoever connects to it.
+    pub async fn reserve(prefix: Option<&Path>, count: u32) -> Result<Self> {
+        let (prefix, directory) = match prefix {
+            Some(prefix) => (prefix.to_owned(), None),
+            None => {
+                let directory = private_directory()?;
+                (directory.path().join("shard"), Some(directory))
+            }
+        };
+        for rank in 0..count {
+            vacate(&socket_path(&prefix, rank)).await?;
+        }
+        Ok(Self {
+            prefix,
+            count,
+            _directory: directory,
+        })
+    }
+
+    pub fn prefix(&self) -> &Path {
+        &self.prefix
+    }
+
+    pub fn path(&self, rank: u32) -> PathBuf {
+        socket_path(&self.prefix, rank)
+    }
+
+    /// Connects, because a socket's file exists a moment before anything listens on it.
+    pub async fn all_listening(&self) -> bool {
+        for rank in 0..self.count {
+            if UnixStream::connect(self.path(rank)).await.is_err() {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        for rank in 0..self.count {
+            // A shard that stopped cleanly has removed its own.
+            let _ = fs::remove_file(self.path(rank));
+        }
+    }
+}
+
+fn socket_path(prefix: &Path, rank: u32) -> PathBuf {
+    let mut path = prefix.as_os_str().to_owned();
+    path.push(format!("-{rank}"));
+    path.into()
+}
+
+fn private_directory() -> Result<TempDir> {
+    tempfile::Builder::new()
+        .prefix("shardline-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
+        .context("Cannot make a directory for the shards' sockets; set TMPDIR or --shard-uds-path")
+}
+
+/// Checks that a socket can be made at `path`, and removes one that a dead shard left there.
+async fn vacate(path: &Path) -> Result<()> {
+    let refusal = |problem| {
+        format!(
+            "The socket path {} {problem}. Choose another --shard-uds-path",
+            path.display()
+        )
+    };
+    ensure!(
+        SocketAddr::from_pathname(path).is_ok(),
+        refusal("is too long")
+    );
+    ensure!(
+        path.with_file_name(".").is_dir(),
+        refusal("is in no existing directory")
+    );
+    let Ok(file) = fs::symlink_metadata(path) else {
+        return Ok(());
+    };
+    ensure!(
+        file.file_type().is_socket(),
+        refusal("is taken by another kind of file")
+    );
+    ensure!(
+        UnixStream::connect(path).await.is_err(),
+        refusal("is in use by another server")
+    );
+    fs::remove_file(path).with_context(|| refusal("has a stale socket that cannot be removed"))
+}

@@ -1,0 +1,349 @@
+//! What each flag and variable does to the children, and which are refused.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{Setup, assert_has, eventually};
+
+const ROUTER_LIMITS: [(&str, &str); 12] = [
+    ("--max-input-tokens", "101"),
+    ("--max-total-tokens", "102"),
+    ("--max-batch-prefill-tokens", "103"),
+    ("--max-batch-total-tokens", "104"),
+    ("--max-batch-size", "105"),
+    ("--max-concurrent-requests", "106"),
+    ("--max-best-of", "107"),
+    ("--max-stop-sequences", "108"),
+    ("--max-top-n-tokens", "109"),
+    ("--max-client-batch-size", "110"),
+    ("--payload-limit", "111"),
+    ("--validation-workers", "112"),
+];
+
+fn variable(flag: &str) -> String {
+    flag.trim_start_matches('-')
+        .to_uppercase()
+        .replace('-', "_")
+}
+
+/// Each flag in `--help`, with the text that describes it.
+fn help() -> Vec<(String, String)> {
+    let mut launch = Setup::new("--help").start();
+    launch.finish(0);
+    let mut entries: Vec<(String, String)> = Vec::new();
+    for line in &launch.log {
+        match (line.find("--"), entries.last_mut()) {
+            (Some(6), _) => {
+                entries.push((line[6..].split(' ').next().unwrap().into(), line.into()))
+            }
+            (_, Some((_, text))) => text.push_str(line),
+            _ => {}
+        }
+    }
+    assert!(entries.len() > 50, "{:#?}", launch.log);
+    entries.retain(|(flag, _)| flag != "--help" && flag != "--version");
+    entries
+}
+
+#[test]
+fn every_flag_but_env_has_a_variable() {
+    for (flag, text) in help() {
+        let has_variable = text.contains(&format!("[env: {}", variable(&flag)));
+        assert_eq!(has_variable, flag != "--env", "{text}");
+    }
+}
+
+#[test]
+fn every_flag_is_in_the_manual() {
+    let manual = include_str!("../../../docs/launcher.md");
+    for (flag, _) in help() {
+        assert!(
+            manual.contains(&format!("`{flag}`")),
+            "docs/launcher.md lacks {flag}"
+        );
+    }
+}
+
+#[test]
+fn the_children_get_their_flags() {
+    let launch = Setup::new(
+        "--model-id org/model --revision=v2 --quantize exl2 --dtype float32 --backend reference \
+         --threads 3 --trust-remote-code --shard-uds-path s --hostname localhost --log-level warn \
+         --cors-allow-origin https://a.test --cors-allow-origin https://b.test",
+    )
+    .serve();
+    let model = "org/model --revision v2 --quantize exl2 --trust-remote-code --json-output";
+    assert_eq!(
+        launch.child("download").arguments,
+        format!("download-weights {model}")
+    );
+    let shard = launch.child("shard");
+    assert_eq!(
+        shard.arguments,
+        format!(
+            "serve {model} --dtype float32 --backend reference --threads 3 --uds-path s \
+             --logger-level WARNING"
+        )
+    );
+    assert_eq!([&shard.env["RANK"], &shard.env["WORLD_SIZE"]], ["0", "1"]);
+    let router = launch.child("router");
+    assert_eq!(
+        router.arguments,
+        "--master-shard-uds-path s-0 --model-id org/model --hostname 127.0.0.1 --port 0 \
+         --cors-allow-origin https://a.test --cors-allow-origin https://b.test --json-output"
+    );
+    assert_eq!(router.env["LOG_LEVEL"], "warn");
+}
+
+#[test]
+fn variables_reach_the_router_as_flags_only() {
+    let mut setup = Setup::new("");
+    for (flag, value) in ROUTER_LIMITS {
+        setup = setup.env(&variable(flag), value);
+    }
+    let router = setup.serve().child("router");
+    for (flag, value) in ROUTER_LIMITS {
+        assert_eq!(router.option(flag), Some(value));
+        assert!(router.env[variable(flag)].is_null(), "{flag}");
+    }
+}
+
+#[test]
+fn a_flag_beats_its_variable_and_an_empty_variable_is_unset() {
+    let launch = Setup::new("--model-id flag --max-input-length 7")
+        .env("MODEL_ID", "variable")
+        .env("QUANTIZE", "")
+        .env("TRUST_REMOTE_CODE", "false")
+        .serve();
+    assert_eq!(
+        launch.child("download").arguments,
+        "download-weights flag --json-output"
+    );
+    assert_eq!(
+        launch.child("router").option("--max-input-tokens"),
+        Some("7")
+    );
+}
+
+#[test]
+fn hub_settings_reach_the_download_and_the_shard() {
+    let launch = Setup::new("--huggingface-hub-cache cache --weights-cache-override .")
+        .env("HF_TOKEN", "overridden")
+        .env("HF_API_TOKEN", "chosen")
+        .env("HF_HUB_OFFLINE", "1")
+        .env("HF_HUB_ENABLE_HF_TRANSFER", "1")
+        .serve();
+    for env in ["download", "shard"].map(|role| launch.child(role).env) {
+        assert_eq!(env["HF_HUB_CACHE"], "cache");
+        assert_eq!(env["WEIGHTS_CACHE_OVERRIDE"], ".");
+        assert_eq!(env["HF_TOKEN"], "chosen");
+        assert_eq!(env["HF_HUB_OFFLINE"], "1");
+        assert!(env["HF_HUB_ENABLE_HF_TRANSFER"].is_null());
+    }
+}
+
+#[test]
+fn a_container_name_as_hostname_means_every_address() {
+    let launch = Setup::new("").env("HOSTNAME", "llm-5d9c7b").serve();
+    assert_eq!(launch.child("router").option("--hostname"), Some("0.0.0.0"));
+    assert_has(launch.find("llm-5d9c7b").1, "WARN");
+}
+
+#[test]
+fn the_api_key_reaches_only_the_routers_environment() {
+    let launch = Setup::new("--log-level debug --env")
+        .env("API_KEY", "s3cret")
+        .serve();
+    let router = launch.child("router");
+    assert_eq!(router.env["API_KEY"], "s3cret");
+    assert!(!router.arguments.contains("s3cret"));
+    assert!(launch.child("shard").env["API_KEY"].is_null());
+    assert_eq!(launch.count("s3cret"), 0);
+
+    let mut help = Setup::new("--help").env("API_KEY", "s3cret").start();
+    help.finish(0);
+    assert_eq!(help.count("s3cret"), 0);
+}
+
+#[test]
+fn env_logs_facts_and_carries_on() {
+    let launch = Setup::new("-e").serve();
+    assert_has(launch.find("Build:").1, env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn each_inert_setting_gets_one_line() {
+    let flags = "--waiting-served-ratio=1.2 --max-waiting-tokens=9 --disable-custom-kernels \
+        --usage-stats=off --prometheus-port=9000 --otlp-endpoint=x --otlp-service-name=x \
+        --speculate=2 --cuda-memory-fraction=0.5 --cuda-graphs=1,2 --master-addr=localhost \
+        --master-port=29500 --enable-prefill-logprobs --disable-grammar-support \
+        --watermark-gamma=0.5 --watermark-delta=2 --ngrok-authtoken=s3cret";
+    let launch = Setup::new(flags)
+        .env("NGROK_EDGE", "x")
+        .env("ATTENTION", "paged")
+        .serve();
+    let names = flags.split(' ').map(|flag| flag.split('=').next().unwrap());
+    for name in names.chain(["--ngrok-edge", "ATTENTION"]) {
+        assert_eq!(launch.count(&format!("{name} has no effect")), 1, "{name}");
+    }
+    assert_eq!(launch.count("s3cret"), 0);
+    assert_eq!(
+        Setup::new("--num-shard 1 --sharded false")
+            .serve()
+            .count("WARN"),
+        0
+    );
+}
+
+#[test]
+fn unsupported_flags_are_refused_by_name_and_value() {
+    for flags in [
+        "--quantize bitsandbytes-nf4",
+        "--quantize marlin",
+        "--kv-cache-dtype fp8_e5m2",
+        "--lora-adapters a,b=c",
+        "--rope-scaling dynamic",
+        "--rope-factor 2.5",
+        "--ngrok",
+        "--num-shard 2",
+        "--sharded true",
+    ] {
+        assert_has(
+            &Setup::new(flags).refusal(),
+            &format!("{flags} is not supported. "),
+        );
+    }
+    assert_has(
+        &Setup::new("").env("NGROK", "true").refusal(),
+        "--ngrok is not supported",
+    );
+}
+
+#[test]
+fn contradictions_name_both_flags() {
+    for (first, second) in [
+        ("--max-input-tokens 8", "--max-input-length 9"),
+        ("--max-input-tokens 8", "--max-total-tokens 8"),
+        ("--max-input-tokens 8", "--max-batch-total-tokens 8"),
+        ("--max-total-tokens 9", "--max-batch-total-tokens 8"),
+        ("--sharded true", "--num-shard 1"),
+        ("--sharded false", "--num-shard 2"),
+    ] {
+        let line = Setup::new(&format!("{first} {second}")).refusal();
+        assert_has(&line, first);
+        assert_has(&line, second);
+    }
+    let tightest = "--max-input-tokens 8 --max-input-length 8 --max-total-tokens 9 \
+                    --max-batch-total-tokens 9";
+    let router = Setup::new(tightest).serve().child("router");
+    assert_eq!(router.option("--max-input-tokens"), Some("8"));
+}
+
+#[test]
+fn missing_paths_are_refused() {
+    for flags in [
+        "--tokenizer-config-path absent",
+        "--weights-cache-override absent",
+    ] {
+        assert_has(&Setup::new(flags).refusal(), &format!("{flags} is not a"));
+    }
+}
+
+#[test]
+fn what_does_not_parse_exits_with_2() {
+    for (setup, flag) in [
+        (Setup::new("--no-such-flag"), "--no-such-flag"),
+        (Setup::new("--quantize gguf"), "--quantize"),
+        (Setup::new("--max-batch-size 0"), "--max-batch-size"),
+        (Setup::new("").env("PORT", "http"), "--port"),
+        (Setup::new("").env("JSON_OUTPUT", "maybe"), "--json-output"),
+        (Setup::new("").env("API_KEY", ""), "--api-key"),
+    ] {
+        let mut launch = setup.start();
+        launch.finish(2);
+        assert_has(&launch.log[0], flag);
+    }
+}
+
+#[test]
+fn a_port_in_use_is_reported_before_the_download() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let line = Setup::new(&format!("-p {}", address.port())).refusal();
+    assert_has(&line, &format!("{address}: Address already in use"));
+}
+
+#[test]
+fn each_launch_has_a_private_socket_directory() {
+    let launches = [Setup::new("").serve(), Setup::new("").serve()];
+    let [first, second] = launches.each_ref().map(|launch| {
+        let shard = launch.child("shard");
+        Path::new(shard.option("--uds-path").unwrap())
+            .parent()
+            .unwrap()
+            .to_owned()
+    });
+    assert_ne!(first.file_name(), second.file_name());
+    assert_eq!(
+        first.metadata().unwrap().permissions().mode() & 0o777,
+        0o700
+    );
+}
+
+#[test]
+fn a_stale_socket_is_replaced_and_removed_at_exit() {
+    let setup = Setup::new("--shard-uds-path s");
+    let path = setup.file("s-0");
+    drop(UnixListener::bind(&path).unwrap());
+    // A child that another test is forking may hold the listener for a moment.
+    eventually(|| UnixStream::connect(&path).is_err());
+    let mut launch = setup.serve();
+    launch.signal(Signal::SIGTERM);
+    launch.finish(0);
+    assert!(!path.exists());
+}
+
+#[test]
+fn a_socket_path_that_cannot_be_used_is_refused_and_left_alone() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = |name: &str| directory.path().join(name);
+    let _listener = UnixListener::bind(path("live-0")).unwrap();
+    fs::write(path("file-0"), "").unwrap();
+    for (name, problem) in [
+        ("live", "in use by another server"),
+        ("file", "another kind of file"),
+        ("absent/s", "no existing directory"),
+        (&"s".repeat(120), "too long"),
+    ] {
+        let setup = Setup::new("").env("SHARD_UDS_PATH", path(name).to_str().unwrap());
+        assert_has(&setup.refusal(), problem);
+    }
+    assert!(path("live-0").exists() && path("file-0").exists());
+}
+
+#[test]
+fn programs_are_sought_beside_the_launcher_then_on_the_path() {
+    let (setup, other) = (Setup::new(""), Setup::new(""));
+    fs::remove_file(setup.program("text-generation-router")).unwrap();
+    let beside = setup.program("text-generation-server");
+    let path = format!(
+        "{}:{}",
+        other.program("").display(),
+        std::env::var("PATH").unwrap()
+    );
+    let launch = setup.env("PATH", &path).serve();
+    assert_eq!(Path::new(&launch.child("shard").program), beside);
+    assert_eq!(
+        Path::new(&launch.child("router").program),
+        other.program("text-generation-router")
+    );
+
+    let setup = Setup::new("").env("PATH", "");
+    fs::remove_file(setup.program("text-generation-router")).unwrap();
+    assert_has(&setup.refusal(), "Cannot find text-generation-router");
+}

@@ -1,0 +1,6 @@
+//! The real launcher, with `stand_in.py` for its children.
+#![cfg(target_os = "linux")]
+
+mod flags;
+mod harness;
+mod supervision;

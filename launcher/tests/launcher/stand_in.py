@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""Plays the download, a shard or the router for the launcher's tests.
+
+It records how it was started, then runs the Python in STAND_IN_<ROLE>, which may use the functions
+here. Without a script it behaves well.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+ROLE = {"download-weights": "download", "serve": "shard"}.get(sys.argv[1], "router")
+DIRECTORY = Path(os.environ["STAND_IN_DIRECTORY"])
+
+
+def log(message, level="INFO", **fields):
+    print(json.dumps({"level": level, "message": message, **fields}), flush=True)
+
+
+def fail(message):
+    log(message, "ERROR")
+    sys.exit(1)
+
+
+def wait_for(name):
+    """Returns once the test has made a file of this name."""
+    while not (DIRECTORY / name).exists():
+        time.sleep(0.01)
+
+
+def serve(on_sigterm=lambda: None):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    with socket.socket(socket.AF_UNIX) as connection:
+        if ROLE == "shard":
+            connection.bind(f"{option('--uds-path')}-{os.environ['RANK']}")
+            connection.listen()
+        else:
+            connection.connect(option("--master-shard-uds-path"))
+            log("Connected")
+        signal.sigwait([signal.SIGTERM])
+        log(f"{ROLE} got SIGTERM")
+        on_sigterm()
+        log(f"{ROLE} is done")
+
+
+def hang():
+    log(f"{ROLE} hangs")
+    wait_for("never")
+
+
+def option(flag):
+    return sys.argv[sys.argv.index(flag) + 1]
+
+
+if __name__ == "__main__":
+    record = {"pid": os.getpid(), "argv": sys.argv, "env": dict(os.environ)}
+    (DIRECTORY / f"{ROLE}.json").write_text(json.dumps(record))
+    exec(os.environ.get(f"STAND_IN_{ROLE.upper()}", "" if ROLE == "download" else "serve()"))

@@ -70,9 +70,6 @@ pub struct Model {
     /// The precision of the computation; float32 never quantizes activations
     #[arg(long, env, value_parser = ["float16", "bfloat16", "float32"])]
     pub dtype: Option<String>,
-    /// Permit code from the model's repository; none is run either way
-    #[arg(long, env)]
-    pub trust_remote_code: bool,
     /// Take the chat template and special tokens from this file, not tokenizer_config.json
     #[arg(long, env, value_name = "FILE")]
     pub tokenizer_config_path: Option<PathBuf>,
@@ -167,6 +164,9 @@ pub struct Limits {
 /// TGI's flags that cannot change an answer here. The log quotes the help of each one that is set.
 #[derive(clap::Args)]
 pub struct Inert {
+    /// Code from a model's repository is never run
+    #[arg(long, env)]
+    trust_remote_code: bool,
     /// Decoding never pauses for a prompt
     #[arg(long, env, value_name = "RATIO")]
     waiting_served_ratio: Option<f32>,

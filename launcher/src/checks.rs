@@ -166,9 +166,6 @@ fn report_inert_settings(args: &Args) {
             warn!("{name} has no effect. {reason}");
         }
     }
-    if args.model.trust_remote_code {
-        warn!("--trust-remote-code has no effect. Code from a model's repository is never run");
-    }
 }
 
 #[cfg(test)]

@@ -38,19 +38,12 @@ impl<'a> Commands<'a> {
     }
 
     pub fn shard(&self, rank: u32) -> Command {
-        let level = match self.args.log_level.level {
-            LevelFilter::Off | LevelFilter::Error => "ERROR",
-            LevelFilter::Warn => "WARNING",
-            LevelFilter::Info => "INFO",
-            LevelFilter::Debug | LevelFilter::Trace => "DEBUG",
-        };
         let mut command = self.server("serve");
         command
             .option("--dtype", self.args.model.dtype.as_ref())
             .option("--backend", self.args.shards.backend.as_ref())
             .option("--threads", self.args.shards.threads.map(|n| n.to_string()))
             .option("--uds-path", [self.sockets.prefix()])
-            .option("--logger-level", [level])
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", self.plan.num_shards.to_string());
         command
@@ -121,15 +114,19 @@ impl<'a> Commands<'a> {
     /// What the download and the shards have in common: which checkpoint, and where it is kept.
     fn server(&self, subcommand: &str) -> Command {
         let model = &self.args.model;
-        let token = env::var_os("HF_API_TOKEN").filter(|token| !token.is_empty());
+        let level = match self.args.log_level.level {
+            LevelFilter::Off | LevelFilter::Error => "ERROR",
+            LevelFilter::Warn => "WARNING",
+            LevelFilter::Info => "INFO",
+            LevelFilter::Debug | LevelFilter::Trace => "DEBUG",
+        };
         let mut command = child_command(&self.server);
         command
             .args([subcommand, &model.model_id])
             .option("--revision", model.revision.as_ref())
             .option("--quantize", model.quantize.as_ref())
-            .args(model.trust_remote_code.then_some("--trust-remote-code"))
+            .option("--logger-level", [level])
             .arg("--json-output")
-            .variable("HF_TOKEN", token)
             .variable("HF_HUB_CACHE", model.huggingface_hub_cache.as_ref())
             .variable(
                 "WEIGHTS_CACHE_OVERRIDE",

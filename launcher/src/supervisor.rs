@@ -36,7 +36,7 @@ pub async fn run(args: &Args) -> Result<()> {
         // systemd signals the children too, and their ends are then no failure.
         biased;
         signal = signals.next() => {
-            info!("Received {signal}; stopping once the requests in flight have finished");
+            info!("Received {signal}; stopping");
             Ok(())
         }
         Err(error) = serve(args, &plan, &sockets, &mut children) => Err(error),

@@ -73,11 +73,11 @@ fn every_flag_is_in_the_manual() {
 fn the_children_get_their_flags() {
     let launch = Setup::new(
         "--model-id org/model --revision=v2 --quantize exl2 --dtype float32 --backend reference \
-         --threads 3 --trust-remote-code --shard-uds-path s --hostname localhost --log-level warn \
+         --threads 3 --shard-uds-path s --hostname localhost --log-level warn \
          --cors-allow-origin https://a.test --cors-allow-origin https://b.test",
     )
     .serve();
-    let model = "org/model --revision v2 --quantize exl2 --trust-remote-code --json-output";
+    let model = "org/model --revision v2 --quantize exl2 --logger-level WARNING --json-output";
     assert_eq!(
         launch.child("download").arguments,
         format!("download-weights {model}")
@@ -85,10 +85,7 @@ fn the_children_get_their_flags() {
     let shard = launch.child("shard");
     assert_eq!(
         shard.arguments,
-        format!(
-            "serve {model} --dtype float32 --backend reference --threads 3 --uds-path s \
-             --logger-level WARNING"
-        )
+        format!("serve {model} --dtype float32 --backend reference --threads 3 --uds-path s")
     );
     assert_eq!([&shard.env["RANK"], &shard.env["WORLD_SIZE"]], ["0", "1"]);
     let router = launch.child("router");
@@ -122,7 +119,7 @@ fn a_flag_beats_its_variable_and_an_empty_variable_is_unset() {
         .serve();
     assert_eq!(
         launch.child("download").arguments,
-        "download-weights flag --json-output"
+        "download-weights flag --logger-level INFO --json-output"
     );
     assert_eq!(
         launch.child("router").option("--max-input-tokens"),
@@ -133,15 +130,14 @@ fn a_flag_beats_its_variable_and_an_empty_variable_is_unset() {
 #[test]
 fn hub_settings_reach_the_download_and_the_shard() {
     let launch = Setup::new("--huggingface-hub-cache cache --weights-cache-override .")
-        .env("HF_TOKEN", "overridden")
-        .env("HF_API_TOKEN", "chosen")
+        .env("HF_TOKEN", "token")
         .env("HF_HUB_OFFLINE", "1")
         .env("HF_HUB_ENABLE_HF_TRANSFER", "1")
         .serve();
     for env in ["download", "shard"].map(|role| launch.child(role).env) {
         assert_eq!(env["HF_HUB_CACHE"], "cache");
         assert_eq!(env["WEIGHTS_CACHE_OVERRIDE"], ".");
-        assert_eq!(env["HF_TOKEN"], "chosen");
+        assert_eq!(env["HF_TOKEN"], "token");
         assert_eq!(env["HF_HUB_OFFLINE"], "1");
         assert!(env["HF_HUB_ENABLE_HF_TRANSFER"].is_null());
     }
@@ -182,7 +178,7 @@ fn each_inert_setting_gets_one_line() {
         --usage-stats=off --prometheus-port=9000 --otlp-endpoint=x --otlp-service-name=x \
         --speculate=2 --cuda-memory-fraction=0.5 --cuda-graphs=1,2 --master-addr=localhost \
         --master-port=29500 --enable-prefill-logprobs --disable-grammar-support \
-        --watermark-gamma=0.5 --watermark-delta=2 --ngrok-authtoken=s3cret";
+        --watermark-gamma=0.5 --watermark-delta=2 --ngrok-authtoken=s3cret --trust-remote-code";
     let launch = Setup::new(flags)
         .env("NGROK_EDGE", "x")
         .env("ATTENTION", "paged")

@@ -1,1 +1,16 @@
-fn main() {}
+use std::process::ExitCode;
+
+use clap::Parser;
+use text_generation_router::{Args, logging, server};
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    logging::init(args.json_output);
+    match server::run(&args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The command line. Every flag also reads the environment variable of the same name.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use axum::http::HeaderValue;
+use clap::builder::NonEmptyStringValueParser;
+
+/// Serves the HTTP API in front of running model shards.
+// No `Debug`, so that the API key cannot reach a log.
+#[derive(clap::Parser)]
+#[command(version)]
+pub struct Args {
+    /// The Unix socket of shard 0.
+    #[arg(long, env, default_value = "/tmp/text-generation-server-0")]
+    pub master_shard_uds_path: PathBuf,
+    /// The model's name in responses.
+    #[arg(long, env)]
+    pub model_id: String,
+    /// The IP address to listen on, or `localhost`.
+    #[arg(long, env, default_value = "0.0.0.0")]
+    pub hostname: String,
+    /// The port to listen on; 0 picks a free one.
+    #[arg(long, short, env, default_value_t = 3000)]
+    pub port: u16,
+
+    /// The longest prompt [default: --max-total-tokens minus 1].
+    #[arg(long, env)]
+    pub max_input_tokens: Option<NonZeroUsize>,
+    /// The longest prompt plus output [default: what the model and the cache allow].
+    #[arg(long, env)]
+    pub max_total_tokens: Option<NonZeroUsize>,
+    /// The most tokens computed in one step [default: what suits the back end].
+    #[arg(long, env)]
+    pub max_batch_prefill_tokens: Option<NonZeroUsize>,
+    /// The most tokens in the KV cache [default: what memory allows].
+    #[arg(long, env)]
+    pub max_batch_total_tokens: Option<NonZeroUsize>,
+    /// The most requests running at once [default: --max-concurrent-requests].
+    #[arg(long, env)]
+    pub max_batch_size: Option<NonZeroUsize>,
+    /// The most requests queued or running; more are refused with 429.
+    #[arg(long, env, default_value = "128")]
+    pub max_concurrent_requests: NonZeroUsize,
+    /// The largest `best_of`.
+    #[arg(long, env, default_value_t = 2)]
+    pub max_best_of: usize,
+    /// The most stop strings in a request.
+    #[arg(long, env, default_value_t = 4)]
+    pub max_stop_sequences: usize,
+    /// The largest `top_n_tokens`.
+    #[arg(long, env, default_value_t = 5)]
+    pub max_top_n_tokens: u32,
+    /// The most prompts in a request.
+    #[arg(long, env, default_value_t = 4)]
+    pub max_client_batch_size: usize,
+    /// The largest request body, in bytes.
+    #[arg(long, env, default_value_t = 2_000_000)]
+    pub payload_limit: usize,
+    /// How many prompts are tokenized at once.
+    #[arg(long, env, default_value = "2")]
+    pub validation_workers: NonZeroUsize,
+
+    /// An origin that browsers may call from; repeat for several [default: any].
+    #[arg(long, env, value_delimiter = ',')]
+    pub cors_allow_origin: Vec<HeaderValue>,
+    /// A file to read instead of the model's tokenizer_config.json.
+    #[arg(long, env)]
+    pub tokenizer_config_path: Option<PathBuf>,
+    /// Requires `Authorization: Bearer KEY` on the generation routes.
+    #[arg(long, env, hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub api_key: Option<String>,
+    /// The value of the `x-compute-type` response header.
+    #[arg(long, env, default_value = "gpu+optimized")]
+    pub compute_type: HeaderValue,
+    /// Logs one JSON object per line.
+    #[arg(long, env)]
+    pub json_output: bool,
+}

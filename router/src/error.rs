@@ -1,0 +1,66 @@
+//! Why a request gets no answer. Clients match on these messages, so they are part of the API.
+
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error("Input validation error: {0}")]
+    Validation(#[from] ValidationError),
+    #[error("Model is overloaded")]
+    Overloaded,
+    #[error("Request failed during generation: {0}")]
+    Generation(String),
+    #[error("Incomplete generation")]
+    Incomplete,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ValidationError {
+    #[error("`inputs` cannot be empty")]
+    EmptyInput,
+    #[error("`inputs` must have less than {max} tokens. Given: {given}")]
+    InputTokens { max: usize, given: usize },
+    #[error(
+        "`inputs` tokens + `max_new_tokens` must be <= {max}. \
+         Given: {input} `inputs` tokens and {new} `max_new_tokens`"
+    )]
+    TotalTokens {
+        max: usize,
+        input: usize,
+        new: usize,
+    },
+    #[error("token id {0} is not in the model's vocabulary")]
+    UnknownToken(u32),
+    #[error("`inputs` cannot be tokenized: {0}")]
+    Tokenizer(String),
+    #[error("`{0}` must be strictly positive")]
+    NotPositive(&'static str),
+    #[error("`{0}` must fit in a 32-bit float")]
+    NotFinite(&'static str),
+    #[error("`{0}` must be > 0.0 and < 1.0")]
+    Probability(&'static str),
+    #[error("`{0}` must be >= -2.0 and <= 2.0")]
+    Penalty(&'static str),
+    #[error("`stop` supports up to {max} stop sequences. Given: {given}")]
+    StopSequences { max: usize, given: usize },
+    #[error("`stop` cannot contain an empty string")]
+    EmptyStopSequence,
+    #[error("`truncate` must be strictly positive and less than {max}. Given: {given}")]
+    Truncate { max: usize, given: usize },
+    #[error("`top_n_tokens` must be >= 0 and <= {max}. Given: {given}")]
+    TopNTokens { max: u32, given: u32 },
+    #[error("`best_of` must be > 0 and <= {max}. Given: {given}")]
+    BestOf { max: usize, given: usize },
+    #[error("`decoder_input_details` == true is not supported when streaming tokens")]
+    StreamedInputDetails,
+    #[error("{0} is not supported; leave it out of the request")]
+    Unsupported(&'static str),
+}
+
+impl ValidationError {
+    /// Refuses the first of the named features that the request uses.
+    pub fn refuse_unsupported(features: &[(&'static str, bool)]) -> Result<(), Self> {
+        match features.iter().find(|(_, used)| *used) {
+            Some((name, _)) => Err(Self::Unsupported(name)),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! What a client may ask of a generation, on any route, and the rules for it.
+
+use crate::error::ValidationError;
+use crate::limits::Limits;
+use crate::pb;
+
+/// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
+const GUARANTEED_NEW_TOKENS: usize = 1024;
+
+#[derive(Default)]
+pub struct Parameters {
+    pub max_new_tokens: Option<u32>,
+    pub truncate: Option<usize>,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    pub top_n_tokens: u32,
+    pub prompt_logprobs: bool,
+    pub sampling: Sampling,
+}
+
+#[derive(Default)]
+pub struct Sampling {
+    pub choice: Choice,
+    pub temperature: Option<f32>,
+    pub top_k: Option<i32>,
+    pub top_p: Option<f32>,
+    pub typical_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub seed: Option<u64>,
+}
+
+/// How a token is chosen.
+#[derive(Clone, Copy, Default)]
+pub enum Choice {
+    Greedy,
+    Sample,
+    /// Greedy, unless the temperature or a filter is set to something that has an effect.
+    #[default]
+    Implied,
+}
+
+impl Parameters {
+    /// Checks what does not depend on the prompt, apart from [`Sampling`].
+    pub(super) fn check(&self, limits: &Limits) -> Result<(), ValidationError> {
+        if self.max_new_tokens == Some(0) {
+            return Err(ValidationError::NotPositive("max_new_tokens"));
+        }
+        let (max, given) = (limits.max_stop_sequences, self.stop.len());
+        if given > max {
+            return Err(ValidationError::StopSequences { max, given });
+        }
+        if self.stop.iter().any(String::is_empty) {
+            return Err(ValidationError::EmptyStopSequence);
+        }
+        let (max, given) = (limits.max_top_n_tokens, self.top_n_tokens);
+        if given > max {
+            return Err(ValidationError::TopNTokens { max, given });
+        }
+        let max = limits.max_input_tokens;
+        match self.truncate {
+            Some(given) if given == 0 || given > max => {
+                Err(ValidationError::Truncate { max, given })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// How many tokens may follow a prompt of `input` tokens: at least one.
+    pub(super) fn output_length(
+        &self,
+        input: usize,
+        limits: &Limits,
+    ) -> Result<usize, ValidationError> {
+        if input == 0 {
+            return Err(ValidationError::EmptyInput);
+        }
+        let max = limits.max_total_tokens;
+        let room = max.saturating_sub(input);
+        let wanted = self.max_new_tokens.map_or(room, |wanted| wanted as usize);
+        let new = wanted.min(GUARANTEED_NEW_TOKENS);
+        if input + new > max {
+            return Err(ValidationError::TotalTokens { max, input, new });
+        }
+        if input > limits.max_input_tokens {
+            return Err(ValidationError::InputTokens {
+                max: limits.max_input_tokens,
+                given: input,
+            });
+        }
+        Ok(wanted.min(room))
+    }
+}
+
+impl Sampling {
+    /// Checks the values, turns off those without effect, and draws a seed if one is needed.
+    pub(super) fn resolve(&self) -> Result<pb::Sampling, ValidationError> {
+        let greedy = pb::Sampling {
+            repetition_penalty: factor("repetition_penalty", self.repetition_penalty)?,
+            frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
+            presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
+            ..pb::Sampling::default()
+        };
+        if self.top_k.is_some_and(|k| k <= 0) {
+            return Err(ValidationError::NotPositive("top_k"));
+        }
+        let warped = pb::Sampling {
+            temperature: factor("temperature", self.temperature)?,
+            top_k: self.top_k.map(i32::unsigned_abs),
+            top_p: probability("top_p", self.top_p)?,
+            typical_p: probability("typical_p", self.typical_p)?,
+            ..greedy
+        };
+        Ok(match self.choice {
+            Choice::Greedy => greedy,
+            Choice::Implied if warped == greedy => greedy,
+            Choice::Sample | Choice::Implied => pb::Sampling {
+                seed: Some(self.seed.unwrap_or_else(|| fastrand::u64(..))),
+                ..warped
+            },
+        })
+    }
+}
+
+type Checked = Result<Option<f32>, ValidationError>;
+
+fn factor(name: &'static str, value: Option<f32>) -> Checked {
+    match value {
+        Some(..=0.0) => Err(ValidationError::NotPositive(name)),
+        Some(f32::INFINITY) => Err(ValidationError::NotFinite(name)),
+        Some(1.0) => Ok(None),
+        _ => Ok(value),
+    }
+}
+
+fn probability(name: &'static str, value: Option<f32>) -> Checked {
+    match value {
+        None | Some(1.0) => Ok(None),
+        Some(p) if p > 0.0 && p < 1.0 => Ok(value),
+        Some(_) => Err(ValidationError::Probability(name)),
+    }
+}
+
+fn penalty(name: &'static str, value: Option<f32>) -> Checked {
+    match value {
+        None | Some(0.0) => Ok(None),
+        Some(-2.0..=2.0) => Ok(value),
+        Some(_) => Err(ValidationError::Penalty(name)),
+    }
+}

@@ -1,0 +1,41 @@
+//! Who may call: the API key and CORS.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowOrigin, CorsLayer};
+
+use super::error::ApiError;
+
+pub async fn require_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Response {
+    let given = request.headers().get(AUTHORIZATION).and_then(bearer_token);
+    if given.is_some_and(|given| given.ct_eq(key.as_bytes()).into()) {
+        return next.run(request).await;
+    }
+    let message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+    let error = ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message);
+    ([(WWW_AUTHENTICATE, "Bearer")], error).into_response()
+}
+
+fn bearer_token(header: &HeaderValue) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"Bearer ";
+    let (scheme, token) = header.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then_some(token)
+}
+
+pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
+    let allowed = if origins.is_empty() || origins.iter().any(|origin| origin == "*") {
+        AllowOrigin::any()
+    } else {
+        AllowOrigin::list(origins.iter().cloned())
+    };
+    CorsLayer::new()
+        .allow_origin(allowed)
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers([CONTENT_TYPE, AUTHORIZATION])
+}

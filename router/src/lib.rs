@@ -1,0 +1,34 @@
+//! The front end of Shardline. It owns every request; the shards only run steps.
+//!
+//! A request passes through `http` (routes and wire types), `generation` (validation, and text
+//! from `text`), and `engine`, the one task that asks `scheduler` for steps and sends them to
+//! `shards`.
+
+mod args;
+mod engine;
+mod error;
+mod generation;
+mod http;
+mod limits;
+pub mod logging;
+mod scheduler;
+pub mod server;
+mod shards;
+mod text;
+
+pub use args::Args;
+
+/// The messages and service of `proto/shard.proto`.
+pub mod pb {
+    tonic::include_proto!("shardline.v1");
+}
+
+/// Makes a property test try the same cases on every run.
+#[cfg(test)]
+fn seeded_proptest() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,123 @@
+//! Start-up and shutdown.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::pin::Pin;
+
+use axum::serve::ListenerExt;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use crate::engine::Engine;
+use crate::generation::Generator;
+use crate::limits::{LimitError, Plan};
+use crate::shards::{ShardError, Shards};
+use crate::text::{LoadError, Tokenizer};
+use crate::{Args, http};
+
+const LISTEN_BACKLOG: u32 = 1024;
+
+/// Why the router cannot serve. Each message names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("Cannot listen on {0}: {1}; choose another --port or --hostname")]
+    Listen(SocketAddr, io::Error),
+    #[error("Cannot start the model: {0}")]
+    Shard(#[from] ShardError),
+    #[error(transparent)]
+    Tokenizer(#[from] LoadError),
+    #[error(transparent)]
+    Limits(#[from] LimitError),
+    #[error("Cannot run the event loop: {0}; check the limits on open files and threads")]
+    Runtime(#[from] io::Error),
+}
+
+/// Serves until SIGTERM, SIGINT or SIGHUP, then finishes the requests in flight.
+pub fn run(args: &Args) -> Result<(), Error> {
+    // One thread carries a token from the shard's socket to the client's. It wakes no other, and
+    // leaves the remaining cores to the model.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(async {
+        let mut stop = stop_signal()?;
+        let (listener, app) = tokio::select! {
+            started = start(args) => started?,
+            () = &mut stop => return Ok(()),
+        };
+        info!("Connected");
+        info!("Listening on http://{}", listener.local_addr()?);
+
+        // Without this, the kernel would hold a token back until the last one is acknowledged.
+        let listener = listener.tap_io(|connection| {
+            if let Err(error) = connection.set_nodelay(true) {
+                warn!("Cannot set TCP_NODELAY on a connection: {error}");
+            }
+        });
+        Ok(axum::serve(listener, app)
+            .with_graceful_shutdown(stop)
+            .await?)
+    })
+}
+
+async fn start(args: &Args) -> Result<(TcpListener, axum::Router), Error> {
+    // Bound first, so that a port in use is reported before a long warm-up, and opened last.
+    let address = SocketAddr::new(ip_address(&args.hostname), args.port);
+    let cannot_listen = |error| Error::Listen(address, error);
+    let socket = bind(address).map_err(cannot_listen)?;
+
+    let shards = Shards::connect(&[&args.master_shard_uds_path]).await?;
+    let model = shards.info().await?;
+    let tokenizer = Tokenizer::load(
+        Path::new(&model.model_dir),
+        args.tokenizer_config_path.as_deref(),
+        model.vocab_size,
+    )?;
+
+    let plan = Plan::new(args, &model, tokenizer.max_length())?;
+    let warmup = plan.warmup(tokenizer.num_ids(), tokenizer.unused_ids());
+    info!("Warming up");
+    let (limits, capacity) = plan.settle(shards.warm_up(&warmup).await?)?;
+    let engine = Engine::start(shards, warmup, capacity).await?;
+
+    let app = http::app(args, model, Generator::new(engine, tokenizer, limits));
+    Ok((socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?, app))
+}
+
+fn ip_address(hostname: &str) -> IpAddr {
+    if hostname == "localhost" {
+        return Ipv4Addr::LOCALHOST.into();
+    }
+    // Docker and Kubernetes set HOSTNAME to the container's name.
+    hostname.parse().unwrap_or_else(|_| {
+        warn!("The hostname `{hostname}` is not an IP address; listening on 0.0.0.0");
+        Ipv4Addr::UNSPECIFIED.into()
+    })
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+/// Installs the handlers at once; the future completes on the first signal.
+fn stop_signal() -> io::Result<Pin<Box<impl Future<Output = ()>>>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(Box::pin(async move {
+        let name = tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+            _ = hangup.recv() => "SIGHUP",
+        };
+        info!("Received {name}; finishing the requests in flight");
+    }))
+}

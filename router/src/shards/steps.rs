@@ -1,0 +1,81 @@
+//! The `Step` streams of all shards, seen as one.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+use tonic::transport::Channel;
+
+use super::ShardError;
+use crate::pb::shard_client::ShardClient;
+use crate::pb::{StepRequest, StepResponse};
+
+pub struct StepStream {
+    links: Vec<Link>,
+}
+
+struct Link {
+    requests: mpsc::UnboundedSender<StepRequest>,
+    responses: tonic::Streaming<StepResponse>,
+    /// This shard's response to the oldest step, while others have yet to give theirs.
+    response: Option<StepResponse>,
+}
+
+impl StepStream {
+    pub(super) async fn open(
+        clients: &[ShardClient<Channel>],
+        first: StepRequest,
+    ) -> Result<Self, ShardError> {
+        let links = clients
+            .iter()
+            .map(|client| Link::open(client.clone(), first.clone()));
+        Ok(Self {
+            links: try_join_all(links).await?,
+        })
+    }
+
+    /// Queues a step for every shard. A broken stream shows in [`Self::receive`].
+    pub fn send(&self, step: StepRequest) {
+        let copies = std::iter::repeat_n(step, self.links.len());
+        for (link, step) in self.links.iter().zip(copies) {
+            link.requests.send(step).ok();
+        }
+    }
+
+    /// Waits until every shard has answered the oldest step, or any has failed. Cancel safe.
+    pub async fn receive(&mut self) -> Result<StepResponse, ShardError> {
+        poll_fn(|context| self.poll_receive(context)).await
+    }
+
+    fn poll_receive(&mut self, context: &mut Context) -> Poll<Result<StepResponse, ShardError>> {
+        for link in self.links.iter_mut().filter(|link| link.response.is_none()) {
+            if let Poll::Ready(message) = link.responses.poll_next_unpin(context) {
+                link.response = Some(message.ok_or(ShardError::Disconnected)??);
+            }
+        }
+        if self.links.iter().any(|link| link.response.is_none()) {
+            return Poll::Pending;
+        }
+        let responses = self
+            .links
+            .iter_mut()
+            .filter_map(|link| link.response.take());
+        let of_rank_0 = responses.reduce(|first, _| first);
+        Poll::Ready(of_rank_0.ok_or(ShardError::Disconnected))
+    }
+}
+
+impl Link {
+    async fn open(mut client: ShardClient<Channel>, first: StepRequest) -> tonic::Result<Self> {
+        let (requests, mut queue) = mpsc::unbounded_channel();
+        let steps = stream::iter([first]).chain(stream::poll_fn(move |cx| queue.poll_recv(cx)));
+        let responses = client.step(steps).await?.into_inner();
+        Ok(Self {
+            requests,
+            responses,
+            response: None,
+        })
+    }
+}

@@ -1,0 +1,12 @@
+//! Text to tokens, and tokens back to text.
+
+mod config;
+mod detokenizer;
+mod spelling;
+mod stop;
+mod tokenizer;
+
+pub use config::LoadError;
+pub use detokenizer::Detokenizer;
+pub use stop::StopScanner;
+pub use tokenizer::Tokenizer;

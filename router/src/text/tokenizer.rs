@@ -1,0 +1,137 @@
+//! A model's tokenizer, set up as transformers sets it up.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::config::{self, LoadError, NamedToken, TokenizerConfig};
+use super::spelling::Spelling;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+    /// For each id that the model has an embedding for, whether it is a token.
+    is_token: Vec<bool>,
+    special_ids: HashSet<u32>,
+    eos_ids: Arc<[u32]>,
+    max_length: Option<usize>,
+}
+
+impl Tokenizer {
+    /// Reads the files in `model_dir`; `config_path` replaces its `tokenizer_config.json`.
+    pub fn load(
+        model_dir: &Path,
+        config_path: Option<&Path>,
+        num_embeddings: u32,
+    ) -> Result<Self, LoadError> {
+        let config = match config_path {
+            Some(path) => config::read(path)?,
+            None => config::read_if_present(&model_dir.join("tokenizer_config.json"))?,
+        };
+        let path = model_dir.join("tokenizer.json");
+        Self::new(
+            config::read(&path)?,
+            &config,
+            config::eos_ids(model_dir)?,
+            num_embeddings,
+        )
+        .map_err(|error| LoadError::new(&path, error))
+    }
+
+    pub(super) fn new(
+        mut inner: tokenizers::Tokenizer,
+        config: &TokenizerConfig,
+        mut eos_ids: Vec<u32>,
+        num_embeddings: u32,
+    ) -> tokenizers::Result<Self> {
+        // Otherwise the library starts a thread for every core, in competition with the model.
+        tokenizers::parallelism::set_parallelism(false);
+        // A tokenizer saved after training often has these left on.
+        inner.with_padding(None).with_truncation(None)?;
+        inner.add_tokens(config.added_tokens_decoder.values().map(Into::into))?;
+
+        let id_of = |token: &Option<NamedToken>| inner.token_to_id(token.as_ref()?.text());
+        eos_ids.extend(id_of(&config.eos_token));
+        let named = [
+            &config.bos_token,
+            &config.eos_token,
+            &config.pad_token,
+            &config.unk_token,
+        ];
+        let special_ids = (inner.get_added_tokens_decoder().into_iter())
+            .filter_map(|(id, token)| token.special.then_some(id))
+            .chain(named.into_iter().filter_map(id_of))
+            .collect();
+
+        Ok(Self {
+            spelling: Spelling::of(inner.get_decoder()),
+            is_token: (0..num_embeddings)
+                .map(|id| inner.id_to_token(id).is_some())
+                .collect(),
+            special_ids,
+            eos_ids: eos_ids.into(),
+            max_length: config
+                .model_max_length
+                .filter(|&max| max >= 1.0)
+                .map(|max| max as usize),
+            inner,
+        })
+    }
+
+    /// Tokenizes a prompt and adds the model's special tokens. `truncate` drops text from the
+    /// front until that many tokens are left; an added BOS counts, and stays.
+    pub fn encode(&self, text: &str, truncate: Option<usize>) -> tokenizers::Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, true)?;
+        let mut excess = truncate.map_or(0, |keep| encoding.len().saturating_sub(keep));
+        let mut ids = Vec::with_capacity(encoding.len() - excess);
+        for (&id, &added) in encoding
+            .get_ids()
+            .iter()
+            .zip(encoding.get_special_tokens_mask())
+        {
+            if added == 0 && excess > 0 {
+                excess -= 1;
+            } else {
+                ids.push(id);
+            }
+        }
+        Ok(ids)
+    }
+
+    /// The text of one token without any context.
+    pub fn decode_alone(&self, id: u32) -> String {
+        self.inner.decode(&[id], false).unwrap_or_default()
+    }
+
+    /// What a token adds to the text before it. It need not be whole characters.
+    pub(super) fn bytes(&self, id: u32) -> Vec<u8> {
+        (self.inner.id_to_token(id)).map_or_else(Vec::new, |token| self.spelling.bytes(token))
+    }
+
+    /// Whether both the tokenizer and the model know this id.
+    pub fn has_id(&self, id: u32) -> bool {
+        self.is_token.get(id as usize) == Some(&true)
+    }
+
+    /// One more than the largest id.
+    pub fn num_ids(&self) -> u32 {
+        (self.is_token.iter().rposition(|&is_token| is_token)).map_or(0, |id| id as u32 + 1)
+    }
+
+    /// The gaps below [`Self::num_ids`].
+    pub fn unused_ids(&self) -> Vec<u32> {
+        (0..self.num_ids()).filter(|&id| !self.has_id(id)).collect()
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special_ids.contains(&id)
+    }
+
+    pub fn eos_ids(&self) -> Arc<[u32]> {
+        Arc::clone(&self.eos_ids)
+    }
+
+    pub fn max_length(&self) -> Option<usize> {
+        self.max_length
+    }
+}

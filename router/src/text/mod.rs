@@ -4,6 +4,8 @@ mod config;
 mod detokenizer;
 mod spelling;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 
 pub use config::LoadError;

@@ -38,7 +38,7 @@ impl Tokenizer {
         .map_err(|error| LoadError::new(&path, error))
     }
 
-    pub(super) fn new(
+    fn new(
         mut inner: tokenizers::Tokenizer,
         config: &TokenizerConfig,
         mut eos_ids: Vec<u32>,

@@ -3,6 +3,7 @@
 mod access;
 mod error;
 mod native;
+mod openai;
 mod reply;
 mod status;
 
@@ -30,7 +31,8 @@ pub fn app(args: &Args, model: pb::InfoResponse, generator: Generator) -> Router
     let mut generation = Router::new()
         .route("/", post(native::generate_either_way))
         .route("/generate", post(native::generate))
-        .route("/generate_stream", post(native::generate_stream));
+        .route("/generate_stream", post(native::generate_stream))
+        .route("/v1/completions", post(openai::completions));
     if let Some(key) = &args.api_key {
         let require_key = from_fn_with_state(Arc::from(key.as_str()), access::require_key);
         generation = generation.route_layer(require_key);
@@ -40,6 +42,7 @@ pub fn app(args: &Args, model: pb::InfoResponse, generator: Generator) -> Router
         .route("/health", get(status::health))
         .route("/ping", get(status::health))
         .route("/info", get(status::info))
+        .route("/v1/models", get(openai::models))
         .merge(generation)
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)

@@ -1,0 +1,211 @@
+//! A shard whose model recites the alphabet: after each letter comes the next, after `z` EOS.
+//!
+//! A character's id is its ASCII code. A prompt that ends in a digit repeats it without end, one
+//! that ends in `?` fails, and one that ends in `!` fails the whole step.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+use text_generation_router::pb;
+use text_generation_router::pb::shard_server::{Shard, ShardServer};
+use tokio::net::UnixListener;
+use tokio::sync::watch;
+use tonic::{Request, Response, Result, Status, Streaming};
+
+pub const EOS: u32 = 0;
+pub const CONTEXT: u32 = 2048;
+
+/// What the shard has been sent, and switches for its behaviour.
+#[derive(Default)]
+pub struct State {
+    pub warmups: Vec<pb::WarmupRequest>,
+    pub admissions: Vec<pb::Admission>,
+    pub num_steps: usize,
+    /// Steps wait while `num_steps` is at this.
+    pub pause_at: Option<usize>,
+    /// Every step fails.
+    pub broken: bool,
+}
+
+#[derive(Clone)]
+pub struct FakeShard {
+    model_dir: String,
+    steps_in_flight: u32,
+    pub state: Arc<watch::Sender<State>>,
+}
+
+impl FakeShard {
+    /// Writes the tokenizer into `dir`, and listens on `dir/shard-0`.
+    pub fn start(dir: &Path, steps_in_flight: u32) -> Self {
+        let characters = (1..128_u8).map(|code| (char::from(code).to_string(), code));
+        let vocab: Value = characters.chain([("</s>".to_owned(), 0)]).collect();
+        let tokenizer = json!({
+            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+            "decoder": {"type": "Fuse"},
+        });
+        std::fs::write(dir.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        std::fs::write(
+            dir.join("tokenizer_config.json"),
+            r#"{"eos_token": "</s>"}"#,
+        )
+        .unwrap();
+
+        let model_dir = dir.display().to_string();
+        let shard = Self {
+            model_dir,
+            steps_in_flight,
+            state: Arc::default(),
+        };
+        let listener = UnixListener::bind(dir.join("shard-0")).unwrap();
+        let connections = stream::poll_fn(move |context| listener.poll_accept(context).map(Some))
+            .map_ok(|(connection, _)| connection);
+        let service = ShardServer::new(shard.clone());
+        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, connections));
+        shard
+    }
+
+    /// Lets this many more steps run, and holds the rest.
+    pub fn pause_after(&self, steps: usize) {
+        self.state
+            .send_modify(|state| state.pause_at = Some(state.num_steps + steps));
+    }
+
+    pub fn resume(&self) {
+        self.state.send_modify(|state| state.pause_at = None);
+    }
+
+    pub fn last_admission(&self) -> pb::Admission {
+        self.state.borrow().admissions.last().unwrap().clone()
+    }
+
+    async fn run(
+        &self,
+        step: pb::StepRequest,
+        slots: &mut HashMap<u32, pb::Admission>,
+    ) -> Result<pb::StepResponse> {
+        let unpaused = |state: &State| state.pause_at != Some(state.num_steps);
+        if self
+            .state
+            .subscribe()
+            .wait_for(unpaused)
+            .await
+            .unwrap()
+            .broken
+        {
+            return Err(Status::internal("the shard is broken"));
+        }
+        self.state.send_modify(|state| {
+            state.num_steps += 1;
+            state.admissions.extend(step.admissions.clone());
+        });
+        slots.extend(
+            step.admissions
+                .into_iter()
+                .map(|admission| (admission.slot, admission)),
+        );
+
+        let mut response = pb::StepResponse::default();
+        for ((&slot, start), length) in step.slots.iter().zip(step.starts).zip(step.lengths) {
+            compute(
+                slots.get_mut(&slot).unwrap(),
+                start as usize,
+                length as usize,
+                &mut response,
+            )?;
+        }
+        Ok(response)
+    }
+}
+
+fn compute(
+    request: &mut pb::Admission,
+    start: usize,
+    length: usize,
+    response: &mut pb::StepResponse,
+) -> Result<()> {
+    let (slot, tokens) = (request.slot, &mut request.token_ids);
+    if request.prompt_logprobs {
+        let scored = (start + 1..=start + length).filter(|&at| at < request.prompt_length as usize);
+        let logprobs = scored.map(|position| -(position as f32)).collect();
+        response
+            .prompt_logprobs
+            .push(pb::PromptLogprobs { slot, logprobs });
+    }
+    if start + length != tokens.len() {
+        return Ok(());
+    }
+    let next = match tokens[tokens.len() - 1] as u8 {
+        b'!' => return Err(Status::internal("the step exploded")),
+        b'?' => {
+            response.failures.push(pb::Failure {
+                slot,
+                message: "the logits are NaN".to_owned(),
+            });
+            return Ok(());
+        }
+        digit @ b'0'..=b'9' => u32::from(digit),
+        letter @ b'a'..b'z' => u32::from(letter) + 1,
+        b'z' => EOS,
+        _ => u32::from(b'a'),
+    };
+    tokens.push(next);
+    response.slots.push(slot);
+    response.token_ids.push(next);
+    response.logprobs.push(-0.5);
+    if request.top_n_tokens > 0 {
+        let ranks = 0..request.top_n_tokens;
+        response.top_tokens.push(pb::TopTokens {
+            slot,
+            token_ids: ranks.clone().map(|rank| next + rank).collect(),
+            logprobs: ranks.map(|rank| -0.5 - rank as f32).collect(),
+        });
+    }
+    Ok(())
+}
+
+#[tonic::async_trait]
+impl Shard for FakeShard {
+    type StepStream = BoxStream<'static, Result<pb::StepResponse>>;
+
+    async fn info(&self, _: Request<pb::InfoRequest>) -> Result<Response<pb::InfoResponse>> {
+        Ok(Response::new(pb::InfoResponse {
+            model_dir: self.model_dir.clone(),
+            vocab_size: 160,
+            max_position_embeddings: CONTEXT,
+            block_size: 4,
+            preferred_step_tokens: 8,
+            max_steps_in_flight: self.steps_in_flight,
+            ..pb::InfoResponse::default()
+        }))
+    }
+
+    async fn warmup(
+        &self,
+        request: Request<pb::WarmupRequest>,
+    ) -> Result<Response<pb::WarmupResponse>> {
+        let num_blocks = request.get_ref().max_cache_tokens.div_ceil(4).min(1000) as u32;
+        self.state
+            .send_modify(|state| state.warmups.push(request.into_inner()));
+        Ok(Response::new(pb::WarmupResponse { num_blocks }))
+    }
+
+    async fn health(&self, _: Request<pb::HealthRequest>) -> Result<Response<pb::HealthResponse>> {
+        Ok(Response::new(pb::HealthResponse {}))
+    }
+
+    async fn step(
+        &self,
+        request: Request<Streaming<pb::StepRequest>>,
+    ) -> Result<Response<Self::StepStream>> {
+        let state = (self.clone(), request.into_inner(), HashMap::new());
+        let responses = stream::unfold(state, |(shard, mut steps, mut slots)| async move {
+            let response = shard.run(steps.next().await?.ok()?, &mut slots).await;
+            Some((response, (shard, steps, slots)))
+        });
+        Ok(Response::new(responses.boxed()))
+    }
+}

@@ -1,0 +1,8 @@
+//! Drives the real binary over HTTP, with a fake shard behind it.
+
+mod completions;
+mod fake_shard;
+mod lifecycle;
+mod native;
+mod refusals;
+mod server;

@@ -4,6 +4,8 @@ Each command imports what it needs, so that help and downloads do not wait for t
 """
 
 import os
+import signal
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,6 +15,7 @@ from loguru import logger
 
 from text_generation_server import logs
 from text_generation_server.errors import UserError
+from text_generation_server.quantize.options import DEFAULT_FORMAT, FormatName, Options
 
 app = typer.Typer(
     help="Shardline's model shard, and the tools that prepare checkpoints for it.",
@@ -96,6 +99,46 @@ def serve(
     service.serve(
         checkpoint, socket_path=socket_path, backend_name=backend, dtype_name=dtype, threads=threads
     )
+
+
+@app.command(name="quantize")
+def quantize_model(
+    model_id: ModelId,
+    output: Annotated[Path, typer.Argument(help="The directory to create.")],
+    format_name: Annotated[
+        FormatName, typer.Option("--format", case_sensitive=False, help="The format to write.")
+    ] = DEFAULT_FORMAT,
+    bits: Annotated[
+        float, typer.Option(help="Bits per weight; an average where the format mixes widths.")
+    ] = 4,
+    group_size: Annotated[
+        int | None,
+        typer.Option(
+            "--group-size",
+            "--groupsize",
+            help="Inputs that share a scale, or -1 for all. By default 128, 64 or 32, whichever "
+            "is the first to divide the model's sizes.",
+        ),
+    ] = None,
+    act_order: Annotated[
+        bool, typer.Option("--act-order", help="Group the inputs by importance, not position.")
+    ] = False,
+    rtn: Annotated[
+        bool, typer.Option("--rtn", help="Round each weight to nearest, without calibration.")
+    ] = False,
+    revision: Revision = None,
+    logger_level: LoggerLevel = LogLevel.INFO,
+    json_output: JsonOutput = False,
+) -> None:
+    """Write a quantized copy of a dense model."""
+    _start_logging(logger_level, json_output)
+    if not rtn:
+        raise UserError("Calibration is not available yet; pass --rtn to round to nearest")
+    from text_generation_server.quantize.convert import convert
+
+    # Unwind, so that the unfinished output is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    convert(model_id, revision, output, Options(format_name, bits, group_size, act_order))
 
 
 def main() -> None:

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx2
 from huggingface_hub import (
     HfApi,
     constants,
@@ -22,6 +21,7 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.utils import httpx
 from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
@@ -202,7 +202,7 @@ def _explained(model_id: str, revision: str) -> Iterator[None]:
             f"{constants.ENDPOINT} answered {error.response.status_code} for {model_id}; "
             "check the model id and HF_TOKEN, or try again later"
         ) from error
-    except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+    except (httpx.HTTPError, errors.LocalEntryNotFoundError) as error:
         raise _HubUnreachableError(
             f"Cannot reach {constants.ENDPOINT} to download {model_id} ({error}); "
             "check the network and HF_ENDPOINT, or name a local directory"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,9 +30,16 @@ class Repository:
 
     @classmethod
     def open(
-        cls, model_id: str, revision: str | None = None, quantize: str | None = None
+        cls,
+        model_id: str,
+        revision: str | None = None,
+        quantize: str | None = None,
+        precheck: Callable[[Config, detection.Quantization | None], None] | None = None,
     ) -> Repository:
-        """`model_id` is a directory or a Hub id, and `quantize` a format that it must have."""
+        """`model_id` is a directory or a Hub id, and `quantize` a format that it must have.
+
+        `precheck` may refuse the model by its settings, before any weights are downloaded.
+        """
         detection.check_request(quantize)
         override = os.environ.get("WEIGHTS_CACHE_OVERRIDE")
         directory = Path(os.path.expanduser(model_id)).absolute()  # noqa: PTH111 (never raises)
@@ -51,8 +59,10 @@ class Repository:
             raise UserError(f"{model_id} has no config.json; name a model in transformers' layout")
         config = Config.read(directory / files.CONFIG)
         declared = detection.declared_quantization(directory, config, quantize)
+        if precheck is not None:
+            precheck(config, declared)
         if snapshot is not None:
-            snapshot.download_weights()  # Only now that the settings are known to be usable.
+            snapshot.download_weights()
         tensors = _open_weights(directory, override)
         quantization = detection.detect(declared, tensors, quantize)
         return cls(directory, snapshot.sha if snapshot else None, config, tensors, quantization)

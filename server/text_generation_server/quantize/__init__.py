@@ -1,0 +1,1 @@
+"""Writing quantized copies of dense models."""

@@ -1,0 +1,72 @@
+"""The conversion of a whole model: check everything, then stream its tensors through a writer."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from text_generation_server.checkpoint import files
+from text_generation_server.logs import Progress
+from text_generation_server.quantize.formats.awq import AwqWriter
+from text_generation_server.quantize.formats.exl2 import Exl2Writer
+from text_generation_server.quantize.formats.gptq import GptqWriter
+from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.options import FormatName, Options
+from text_generation_server.quantize.output import require_absent, staged, write_json, write_weights
+from text_generation_server.quantize.source import SourceModel
+
+_WRITERS: dict[FormatName, type[Writer]] = {
+    FormatName.EXL2: Exl2Writer,
+    FormatName.GPTQ: GptqWriter,
+    FormatName.AWQ: AwqWriter,
+}
+
+
+def convert(model_id: str, revision: str | None, output: Path, options: Options) -> None:
+    """Writes a copy of a dense model, rounded to nearest, as the new directory `output`."""
+    require_absent(output)
+    writer_type = _WRITERS[options.format]
+    writer_type.check(options)
+    source = SourceModel.open(model_id, revision)
+    writer = writer_type(options, source)
+    logger.info(f"Quantizing {model_id} to {writer.description}")
+    with staged(output) as directory:
+        write_json(directory / files.CONFIG, _config(source, writer))
+        if writer.settings_file is not None:
+            write_json(directory / writer.settings_file, writer.settings)
+        for name in (*files.TEXT_FILES, *files.OLDER_TOKENIZER_FILES):
+            if (source.directory / name).is_file():
+                shutil.copyfile(source.directory / name, directory / name)
+        write_weights(directory, _tensors(source, writer), writer.stem, writer.for_transformers)
+    logger.info(f"Wrote {output}")
+
+
+def _config(source: SourceModel, writer: Writer) -> dict[str, Any]:
+    config = {**source.config.values, "quantization_config": writer.settings}
+    return config | {
+        key: "float16" for key in ("torch_dtype", "dtype") if config.get(key) == "float32"
+    }
+
+
+def _tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]]:
+    inputs = [*source.decoder, source.head] if writer.quantizes_head else source.decoder
+    projections = [projection for shared in inputs for projection in shared.projections]
+    biases = {f"{projection.module}.bias" for projection in projections}
+    for name in source.names_besides(projections):
+        tensor = source.read(name)
+        keep = tensor.dtype == torch.bfloat16 and writer.keeps_bfloat16 and name not in biases
+        yield name, tensor if keep else tensor.half()
+    yield from writer.placeholders().items()
+
+    progress = Progress("Quantizing", sum(projection.size for projection in projections))
+    for shared in inputs:
+        weights = [source.read(projection.weight_name) for projection in shared.projections]
+        order = source.input_order(shared, weights) if writer.reorders_inputs else None
+        for projection, weight in zip(shared.projections, weights, strict=True):
+            for part, tensor in writer.encode(projection, weight.T.contiguous(), order).items():
+                yield f"{projection.module}.{part}", tensor
+            progress.advance(projection.size)

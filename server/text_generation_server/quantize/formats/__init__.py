@@ -1,0 +1,1 @@
+"""One writer for each format. `checkpoint/formats/` describes the layouts."""

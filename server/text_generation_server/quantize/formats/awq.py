@@ -1,0 +1,75 @@
+"""Writes AWQ in the gemm layout."""
+
+import torch
+from torch import Tensor
+
+from text_generation_server.checkpoint.formats.awq import AWQ_BITS, COLUMN_OF_NIBBLE
+from text_generation_server.errors import UserError
+from text_generation_server.quantize.families import Role
+from text_generation_server.quantize.formats.writer import (
+    Writer,
+    check_group_size,
+    check_shapes,
+    choose_grouping,
+    dividing_group_size,
+)
+from text_generation_server.quantize.options import Options
+from text_generation_server.quantize.rounding import round_affine
+from text_generation_server.quantize.source import Projection, SourceModel
+
+
+class AwqWriter(Writer):
+    @staticmethod
+    def check(options: Options) -> None:
+        if options.bits != AWQ_BITS:
+            raise UserError(f"AWQ has 4 bits, not {options.bits:g}; use --format gptq or exl2")
+        if options.act_order:
+            raise UserError("AWQ cannot store an order; drop --act-order, or use --format gptq")
+        check_group_size(options)
+
+    def __init__(self, options: Options, source: SourceModel) -> None:
+        check_shapes(source, "AWQ", output_multiple=8)
+        self._source = source
+        self._grouping = choose_grouping(options, source)
+        for each in source.projections:
+            if each.in_features % self._grouping.rows(each.in_features):
+                raise UserError(
+                    f"AWQ needs whole groups, but {self._grouping.size} does not divide the "
+                    f"{each.in_features} inputs of {each.module}; "
+                    f"use --group-size {dividing_group_size(source)}"
+                )
+        self.description = f"AWQ with group size {self._grouping.size}"
+        self.settings = {
+            "quant_method": "awq",
+            "bits": AWQ_BITS,
+            "group_size": self._grouping.size,
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": None,
+        }
+
+    def encode(
+        self, projection: Projection, weight: Tensor, order: Tensor | None
+    ) -> dict[str, Tensor]:
+        rows = self._grouping.rows(projection.in_features)
+        values, scales, zeros = round_affine(weight, AWQ_BITS, rows)
+        return {"qweight": _interleave(values), "qzeros": _interleave(zeros), "scales": scales}
+
+    def placeholders(self) -> dict[str, Tensor]:
+        """An ungated activation's output is divided by scales, which rounding leaves at 1."""
+        family = self._source.family
+        return {
+            f"{family.layers}.{down.layer}.{family.ungated_activation}.scales": torch.ones(
+                down.in_features, dtype=torch.float16
+            )
+            for down in self._source.projections
+            if family.ungated_activation and down.role is Role.DOWN
+        }
+
+
+def _interleave(values: Tensor) -> Tensor:
+    """uint8 [R, N] to int32 [R, N / 8]."""
+    columns = values.unflatten(1, (-1, 8))
+    pairs = zip(COLUMN_OF_NIBBLE[::2], COLUMN_OF_NIBBLE[1::2], strict=True)
+    packed_bytes = [columns[..., low] | columns[..., high] << AWQ_BITS for low, high in pairs]
+    return torch.stack(packed_bytes, dim=-1).flatten(1).view(torch.int32)

@@ -1,0 +1,94 @@
+"""Spends a budget of bits on a model's matrices.
+
+With no measure of their sensitivity, the best guess is evenly: all start on their smallest preset,
+and whichever is furthest behind moves up, until the budget is spent.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
+from text_generation_server.errors import UserError
+from text_generation_server.matrix import Group
+from text_generation_server.quantize.families import Role
+from text_generation_server.quantize.formats.exl2_presets import PRESETS, groups_of
+from text_generation_server.quantize.source import Projection
+
+TOLERANCE = 0.02
+"""How far from the target, in bits per weight, still counts as meeting it."""
+
+_LEAD = {Role.VALUE: 1.0}
+"""Bits per weight above the rest. V is small, and its errors reach the output undamped."""
+
+
+class Allocation(NamedTuple):
+    groups: dict[Projection, tuple[Group, ...]]
+    bits_per_weight: float
+
+
+class _Ladder:
+    """The presets of one role in one layer, by rising size, and the one chosen so far."""
+
+    def __init__(self, projections: Sequence[Projection], layer_count: int) -> None:
+        self.projections = projections
+        first = projections[0]
+        by_size = {
+            sum(_stored_bits(each, groups) for each in projections): groups
+            for groups in (groups_of(preset, first.in_features) for preset in PRESETS[first.role])
+        }
+        self.sizes = sorted(by_size)
+        self._groups = [by_size[size] for size in self.sizes]
+        self._weights = sum(each.size for each in projections)
+        self._lead = _LEAD.get(first.role, 0.0)
+        self._distance_from_end = min(first.layer, layer_count - 1 - first.layer)
+        self.rung = 0
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self._groups[self.rung]
+
+    @property
+    def step_cost(self) -> float:
+        is_top = self.rung + 1 == len(self.sizes)
+        return math.inf if is_top else self.sizes[self.rung + 1] - self.sizes[self.rung]
+
+    def place_in_line(self) -> tuple[float, int]:
+        """Lowest first. On a tie, the first and last layers, which tend to be the most fragile."""
+        halfway = (self.sizes[self.rung] + self.step_cost / 2) / self._weights
+        return halfway - self._lead, self._distance_from_end
+
+
+def allocate(projections: Sequence[Projection], target: float) -> Allocation:
+    """Groups for each matrix, so that all of their tensors average `target` bits per weight."""
+    alike: dict[tuple[int, Role], list[Projection]] = {}
+    for projection in projections:
+        alike.setdefault((projection.layer, projection.role), []).append(projection)
+    ladders = [_Ladder(members, projections[-1].layer + 1) for members in alike.values()]
+    weights = sum(projection.size for projection in projections)
+    smallest = sum(ladder.sizes[0] for ladder in ladders)
+    if target < smallest / weights - TOLERANCE:
+        raise UserError(
+            f"EXL2 needs at least {smallest / weights:.2f} bits per weight for this model, "
+            f"not {target:g}; raise --bits"
+        )
+
+    unspent = target * weights - smallest
+    while affordable := [ladder for ladder in ladders if ladder.step_cost <= unspent]:
+        ladder = min(affordable, key=_Ladder.place_in_line)
+        unspent -= ladder.step_cost
+        ladder.rung += 1
+    cheapest = min(ladders, key=lambda ladder: ladder.step_cost)
+    if cheapest.step_cost < 2 * unspent:  # Overshooting lands closer.
+        unspent -= cheapest.step_cost
+        cheapest.rung += 1
+    groups = {each: ladder.groups for ladder in ladders for each in ladder.projections}
+    return Allocation(groups, target - unspent / weights)
+
+
+def _stored_bits(projection: Projection, groups: Sequence[Group]) -> int:
+    per_column = sum(group.rows * group.bits + CODE_BITS for group in groups)
+    per_group = 16 + 2 * 16  # A largest scale, a width and an offset.
+    permutation = 32 * projection.in_features
+    columns = padded_columns(projection.out_features)
+    return per_column * columns + per_group * len(groups) + permutation

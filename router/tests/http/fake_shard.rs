@@ -148,7 +148,7 @@ fn compute(
             return Ok(());
         }
         digit @ b'0'..=b'9' => u32::from(digit),
-        letter @ b'a'..b'z' => u32::from(letter) + 1,
+        letter @ b'a'..=b'y' => u32::from(letter) + 1,
         b'z' => EOS,
         _ => u32::from(b'a'),
     };

@@ -85,8 +85,8 @@ async fn a_signal_closes_the_port_and_lets_requests_finish() {
     }
 }
 
-/// Sends a request and hangs up. Returns once the router has closed the connection too.
-async fn abandon(server: &Server, path: &str, inputs: &str) {
+/// Sends a request, and returns its connection once the router has queued it.
+async fn call(server: &Server, path: &str, inputs: &str) -> TcpStream {
     let body = json!({"inputs": inputs}).to_string();
     let headers = format!(
         "content-type: application/json\r\ncontent-length: {}",
@@ -99,6 +99,11 @@ async fn abandon(server: &Server, path: &str, inputs: &str) {
     server
         .generate(&"a".repeat(CONTEXT as usize), json!({}))
         .await;
+    connection
+}
+
+/// Returns once the router has closed the connection too.
+async fn hang_up(mut connection: TcpStream) {
     connection.shutdown().await.unwrap();
     connection.read_to_end(&mut Vec::new()).await.unwrap();
 }
@@ -108,8 +113,10 @@ async fn no_work_is_done_for_a_client_that_has_left() {
     for path in ["/generate", "/generate_stream"] {
         let server = Server::start("--max-batch-size 1 --validation-workers 1").await;
         server.shard.pause_after(3);
-        abandon(&server, path, "1").await;
-        abandon(&server, path, "2").await;
+        let running = call(&server, path, "1").await;
+        let queued = call(&server, path, "2").await;
+        hang_up(queued).await;
+        hang_up(running).await;
 
         // The only slot is free again long before an endless answer could have filled the context.
         server.shard.resume();

@@ -18,16 +18,17 @@ pub struct Parameters {
     pub sampling: Sampling,
 }
 
+/// The logit processors as the client gave them, in the order that they apply.
 #[derive(Default)]
 pub struct Sampling {
     pub choice: Choice,
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
     pub temperature: Option<f32>,
     pub top_k: Option<i32>,
     pub top_p: Option<f32>,
     pub typical_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub frequency_penalty: Option<f32>,
-    pub presence_penalty: Option<f32>,
     pub seed: Option<u64>,
 }
 

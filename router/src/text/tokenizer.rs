@@ -1,4 +1,4 @@
-//! A model's tokenizer, set up as transformers sets it up.
+//! A model's tokenizer: `tokenizer.json` as written, with the tokens that its config adds.
 
 use std::collections::HashSet;
 use std::path::Path;

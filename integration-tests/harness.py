@@ -1,0 +1,155 @@
+"""Runs the real launcher and talks to it over HTTP."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import requests
+
+BIN = Path(sys.executable).parent
+FIXTURES = Path(__file__).parents[1] / "server" / "tests" / "fixtures"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# SmolLM2 goes on counting, so a request with this prompt runs to its token limit.
+COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
+
+# Seconds. Only a hang takes this long.
+PATIENCE = 300
+
+
+def chat_prompt(question):
+    """The question in SmolLM2's chat format."""
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def token_ids(tokens):
+    return [token["id"] for token in tokens]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+class Client:
+    """Plain HTTP. `post` returns any response; the other methods insist on success."""
+
+    def __init__(self, url, api_key=None):
+        self.url = url
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    def get(self, route):
+        return requests.get(self.url + route, timeout=PATIENCE)
+
+    def post(self, route, body, stream=False):
+        return requests.post(
+            self.url + route, json=body, headers=self._headers, stream=stream, timeout=PATIENCE
+        )
+
+    def generate(self, inputs, **parameters):
+        body = {"inputs": inputs, "parameters": {"details": True, **parameters}}
+        return self.reply("/generate", body)
+
+    def stream(self, inputs, **parameters):
+        body = {"inputs": inputs, "parameters": {"details": True, **parameters}}
+        return self.events("/generate_stream", body)
+
+    def reply(self, route, body):
+        response = self.post(route, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, route, body):
+        """Yields server-sent events as they arrive. Closing the generator disconnects."""
+        with self.post(route, body, stream=True) as response:
+            assert response.status_code == 200, response.text
+            assert response.headers["content-type"].startswith("text/event-stream")
+            for line in response.iter_lines(chunk_size=None):
+                if line.startswith(b"data: "):
+                    data = line.removeprefix(b"data: ").decode()
+                    yield data if data == "[DONE]" else json.loads(data)
+
+
+class Launch:
+    """One run of the launcher, on a free loopback port. Leaving the `with` block ends it."""
+
+    def __init__(self, model, *flags, port=0, env=None):
+        self.log = []
+        self._scratch = tempfile.TemporaryDirectory()
+        address = ["--hostname", "127.0.0.1", "--port", port]
+        command = [BIN / "text-generation-launcher", "--model-id", model, *address, *flags]
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            env={**os.environ, "TMPDIR": self._scratch.name, **(env or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            # The session's id then marks every descendant, orphans included.
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._reader.join()
+        self.process.stdout.close()
+        self._scratch.cleanup()
+
+    def _read_log(self):
+        for line in self.process.stdout:
+            self.log.append(line.rstrip("\n"))
+            print(line, end="")  # pytest shows it with a failure
+
+    def wait_for(self, pattern):
+        """Returns the first match of a regular expression in the log."""
+
+        def search():
+            return re.search(pattern, "\n".join(self.log))
+
+        wait_until(lambda: search() or not self._reader.is_alive())
+        assert search(), f"the launcher ended without logging {pattern!r}: {self.log[-1:]}"
+        return search()
+
+    def client(self, api_key=None):
+        """Waits until the server is ready."""
+        self.wait_for("Connected")
+        return Client(self.wait_for(r"Listening on (http://\S+)")[1], api_key)
+
+    def finish(self, code):
+        """Expects an exit with `code` that leaves nothing behind, and returns the last line."""
+        assert self.process.wait(PATIENCE) == code
+        assert self.processes() == {}
+        assert list(Path(self._scratch.name).glob("shardline-*")) == []
+        self._reader.join()
+        return self.log[-1]
+
+    def processes(self):
+        """The command line of each live process of this launch, by process id."""
+        found = {}
+        for directory in Path("/proc").glob("[0-9]*"):
+            with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+                state, _, _, session, *_ = (directory / "stat").read_text().split(") ")[-1].split()
+                if int(session) == self.process.pid and state != "Z":
+                    found[int(directory.name)] = (directory / "cmdline").read_text().split("\0")
+        return found
+
+    def shards(self):
+        return [pid for pid, command in self.processes().items() if "serve" in command]

@@ -1,0 +1,77 @@
+"""A request gets the same tokens and log-probabilities, to the bit, however it is scheduled."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import FIXTURES, Launch
+
+PASSAGE = (
+    "The keeper of the lighthouse kept a diary of the weather, the passing ships and the birds "
+    "that rested on the rail. In winter the boat came once a month with oil, flour and letters, "
+    "and he read each letter twice before he put it away. One morning in March he saw"
+)
+SAMPLERS = [
+    {},
+    {"do_sample": True},
+    {"repetition_penalty": 1.3, "top_n_tokens": 3},
+    {"temperature": 0.7, "top_p": 0.9, "decoder_input_details": True},
+    {"decoder_input_details": True},
+    {"top_k": 40, "typical_p": 0.9, "frequency_penalty": 0.5, "top_n_tokens": 2},
+]
+# Lengths differ, so requests join and leave at different steps and straddle blocks differently.
+REQUESTS = [
+    {
+        "inputs": " ".join(PASSAGE.split()[: 3 * i + 1]),
+        "max_new_tokens": 40 - i,
+        "seed": i,
+        **SAMPLERS[i % len(SAMPLERS)],
+    }
+    for i in range(16)
+]
+
+SMALL_STEPS = ["--max-batch-prefill-tokens", 7]
+# Any one request fits, and a few of them together outgrow it.
+SMALL_CACHE = ["--max-batch-total-tokens", 192]
+
+
+def answer(client, concurrency):
+    with ThreadPoolExecutor(concurrency) as pool:
+        return list(pool.map(lambda request: client.generate(**request), REQUESTS))
+
+
+@pytest.fixture(scope="module")
+def solo_answers(server):
+    return answer(server, concurrency=1)
+
+
+def test_concurrent_requests_get_their_solo_answers(server, solo_answers):
+    assert answer(server, concurrency=16) == solo_answers
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param([*SMALL_STEPS, "--threads", 1], id="small steps on one thread"),
+        pytest.param(["--max-batch-prefill-tokens", 61, "--threads", 3], id="three threads"),
+    ],
+)
+def test_steps_and_threads_do_not_change_an_answer(smollm2_exl2, solo_answers, flags):
+    with Launch(smollm2_exl2, *flags) as launch:
+        assert answer(launch.client(), concurrency=16) == solo_answers
+
+
+def test_preemption_does_not_change_an_answer(smollm2_exl2, solo_answers):
+    with Launch(smollm2_exl2, *SMALL_CACHE, "--log-level", "debug") as launch:
+        assert answer(launch.client(), concurrency=16) == solo_answers
+        assert any("preempting" in line for line in launch.log), "the cache was large enough"
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "dtype"), [("exl2/gemma2-exl2", "float16"), ("gptq/gpt-neox-gptq", "float32")]
+)
+def test_the_other_blocks_are_as_steady(checkpoint, dtype):
+    model = [FIXTURES / checkpoint, "--dtype", dtype]
+    cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 256, "--threads", 1]
+    with Launch(*model) as alone, Launch(*model, *cramped) as crowded:
+        assert answer(crowded.client(), concurrency=16) == answer(alone.client(), concurrency=1)

@@ -1,0 +1,100 @@
+//! The inputs of one forward pass.
+
+use std::ops::Range;
+
+use crate::{Result, ensure};
+
+/// Positions in one block of the KV cache.
+pub const BLOCK_TOKENS: usize = 32;
+
+/// Consecutive positions of one sequence.
+pub struct Span {
+    pub positions: Range<usize>,
+    /// The sequence's block table, covering at least `positions.end`.
+    pub blocks: Vec<u32>,
+}
+
+/// What the rows of a buffer stand for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rows {
+    /// Every token of the batch.
+    Tokens,
+    /// The tokens whose logits are wanted.
+    Outputs,
+}
+
+#[derive(Clone, Copy)]
+pub struct Token {
+    pub id: usize,
+    pub position: usize,
+    /// The cache block that takes its key and value. No other span writes to that block.
+    pub block: usize,
+}
+
+/// A checked batch: the spans' tokens in turn, one to a row.
+pub struct Batch {
+    tokens: Vec<Token>,
+    spans: Vec<Span>,
+    output_rows: Vec<usize>,
+    blocks_needed: usize,
+}
+
+impl Batch {
+    pub fn new(token_ids: &[u32], spans: Vec<Span>, output_rows: Vec<usize>) -> Result<Self> {
+        let lengths = spans.iter().map(|span| span.positions.len());
+        let covered = lengths.fold(0, usize::saturating_add) == token_ids.len();
+        ensure(covered, "the spans must cover the tokens")?;
+        let outputs_exist = output_rows.iter().all(|&row| row < token_ids.len());
+        ensure(outputs_exist, "output rows must be rows of the batch")?;
+
+        let mut tokens = Vec::with_capacity(token_ids.len());
+        let mut written_blocks = Vec::new();
+        for Span { positions, blocks } in &spans {
+            let entries = positions.start / BLOCK_TOKENS..positions.end.div_ceil(BLOCK_TOKENS);
+            ensure(!positions.is_empty(), "a span must have tokens")?;
+            ensure(entries.end <= blocks.len(), "a block table is too short")?;
+            written_blocks.extend_from_slice(&blocks[entries]);
+            let ids = &token_ids[tokens.len()..];
+            tokens.extend(positions.clone().zip(ids).map(|(position, &id)| Token {
+                id: id as usize,
+                position,
+                block: blocks[position / BLOCK_TOKENS] as usize,
+            }));
+        }
+        written_blocks.sort_unstable();
+        let distinct = written_blocks.windows(2).all(|pair| pair[0] != pair[1]);
+        ensure(distinct, "a cache block must have one writer")?;
+
+        let last_block = spans.iter().flat_map(|span| &span.blocks).max();
+        Ok(Self {
+            blocks_needed: last_block.map_or(0, |&block| block as usize + 1),
+            tokens,
+            spans,
+            output_rows,
+        })
+    }
+
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens.len(),
+            Rows::Outputs => self.output_rows.len(),
+        }
+    }
+
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    pub fn output_rows(&self) -> &[usize] {
+        &self.output_rows
+    }
+
+    /// The smallest cache that has every block of the batch.
+    pub fn blocks_needed(&self) -> usize {
+        self.blocks_needed
+    }
+}

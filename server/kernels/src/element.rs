@@ -1,0 +1,88 @@
+//! The floating-point types that weights and the KV cache are stored in.
+
+use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::simd::Simd;
+
+pub trait Element: Pod + Send + Sync {
+    fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats;
+    /// Rounds to nearest. The slices have one length.
+    fn narrow(from: &[f32], to: &mut [Self]);
+    /// The slices have one length.
+    fn widen(from: &[Self], to: &mut [f32]);
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats {
+        s.load(from)
+    }
+
+    fn narrow(from: &[f32], to: &mut [Self]) {
+        to.copy_from_slice(from);
+    }
+
+    fn widen(from: &[Self], to: &mut [f32]) {
+        to.copy_from_slice(from);
+    }
+}
+
+macro_rules! half_element {
+    ($type:ty, $load:ident) => {
+        impl Element for $type {
+            #[inline(always)]
+            fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats {
+                s.$load(from)
+            }
+
+            fn narrow(from: &[f32], to: &mut [Self]) {
+                to.convert_from_f32_slice(from);
+            }
+
+            fn widen(from: &[Self], to: &mut [f32]) {
+                from.convert_to_f32_slice(to);
+            }
+        }
+    };
+}
+
+half_element!(f16, load_f16);
+half_element!(bf16, load_bf16);
+
+/// An [`Element`] chosen at run time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Dtype {
+    Float32,
+    Float16,
+    Bfloat16,
+}
+
+impl Dtype {
+    pub fn size(self) -> usize {
+        with_element!(self, |E| size_of::<E>())
+    }
+}
+
+/// Evaluates `$body` with `$E` naming the [`Element`] of `$dtype`.
+macro_rules! with_element {
+    ($dtype:expr, |$E:ident| $body:expr) => {
+        match $dtype {
+            $crate::element::Dtype::Float32 => {
+                type $E = f32;
+                $body
+            }
+            $crate::element::Dtype::Float16 => {
+                type $E = half::f16;
+                $body
+            }
+            $crate::element::Dtype::Bfloat16 => {
+                type $E = half::bf16;
+                $body
+            }
+        }
+    };
+}
+
+pub(crate) use with_element;

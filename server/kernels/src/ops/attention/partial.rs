@@ -1,0 +1,87 @@
+//! A softmax over part of a context, and the merging of such parts.
+
+use std::ops::Range;
+
+use crate::matrix::TILE;
+use crate::ops::cache::Heads;
+use crate::simd::{Simd, math, vectors};
+
+/// Turns the scores in `seen` into weights and the others into 0. Returns the peak and the total.
+#[inline(always)]
+pub fn softmax<S: Simd>(
+    s: S,
+    scores: &mut [f32],
+    seen: Range<usize>,
+    cap: Option<f32>,
+) -> [f32; 2] {
+    if let Some(cap) = cap {
+        for at in vectors::<S>(scores.len()) {
+            let capped = math::soft_cap(s, s.load(&scores[at..]), cap);
+            s.store(&mut scores[at..], capped);
+        }
+    }
+    scores[..seen.start].fill(f32::NEG_INFINITY);
+    scores[seen.end..].fill(f32::NEG_INFINITY);
+    let peak = math::largest(s, scores);
+    [peak, math::exponentiate(s, scores, peak)]
+}
+
+/// A partial is a weighted sum of values, then a tile that starts with the peak score and the
+/// total weight. Weights are relative to the peak.
+pub fn partial_width(heads: Heads) -> usize {
+    (heads.value_tiles() + 1) * TILE
+}
+
+#[inline(always)]
+fn split(partial: &[f32]) -> (&[f32], [f32; 2]) {
+    let (values, rest) = partial.split_at(partial.len() - TILE);
+    (values, [rest[0], rest[1]])
+}
+
+#[inline(always)]
+pub fn split_mut(partial: &mut [f32]) -> (&mut [f32], &mut [f32; 2]) {
+    let (values, rest) = partial.split_at_mut(partial.len() - TILE);
+    (values, &mut rest.as_chunks_mut().0[0])
+}
+
+#[inline(always)]
+pub fn clear(partial: &mut [f32]) {
+    let (values, weights) = split_mut(partial);
+    values.fill(0.0);
+    *weights = [f32::NEG_INFINITY, 0.0];
+}
+
+#[inline(always)]
+pub fn merge<S: Simd>(s: S, total: &mut [f32], partial: &[f32]) {
+    let (sums, [peak, weight]) = split_mut(total);
+    let (values, [other_peak, other_weight]) = split(partial);
+    let (keep, take) = if *peak >= other_peak {
+        (1.0, (other_peak - *peak).exp())
+    } else {
+        ((*peak - other_peak).exp(), 1.0)
+    };
+    for at in vectors::<S>(sums.len()) {
+        let kept = s.mul(s.load(&sums[at..]), s.splat(keep));
+        let merged = s.mul_add(s.load(&values[at..]), s.splat(take), kept);
+        s.store(&mut sums[at..], merged);
+    }
+    *weight = *weight * keep + other_weight * take;
+    *peak = peak.max(other_peak);
+}
+
+#[inline(always)]
+pub fn finish<S: Simd>(s: S, total: &[f32], output: &mut [f32]) {
+    let (values, [_, weight]) = split(total);
+    scale(s, values, weight.recip(), output);
+}
+
+#[inline(always)]
+pub fn scale<S: Simd>(s: S, values: &[f32], factor: f32, output: &mut [f32]) {
+    for at in vectors::<S>(output.len()) {
+        s.store_at(
+            output,
+            at,
+            s.mul(s.load_at(values, at, 0.0), s.splat(factor)),
+        );
+    }
+}

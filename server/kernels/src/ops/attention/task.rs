@@ -1,0 +1,168 @@
+//! Attention for a few tokens and one KV head, whose keys and values are read once for all.
+
+use std::ops::Range;
+
+use super::Attention;
+use super::partial::{clear, finish, merge, partial_width, scale, softmax, split_mut};
+use super::plan::{Piece, SEGMENT};
+use crate::batch::BLOCK_TOKENS;
+use crate::element::Element;
+use crate::matrix::TILE;
+use crate::matrix::float::{Strided, accumulate};
+use crate::ops::cache::Page;
+use crate::simd::Simd;
+
+/// Its queries are the piece's tokens in turn, each with the `group` heads that share `head`.
+pub struct Task<'a> {
+    pub attention: &'a Attention,
+    pub piece: &'a Piece,
+    pub blocks: &'a [u32],
+    pub head: usize,
+    pub group: usize,
+    pub first_slot: Option<usize>,
+}
+
+impl Task<'_> {
+    pub fn scratch_len(&self) -> usize {
+        let heads = self.attention.cache.heads;
+        self.query_count() * (SEGMENT + 2 * partial_width(heads) + heads.size)
+    }
+
+    fn query_count(&self) -> usize {
+        self.piece.positions.len() * self.group
+    }
+
+    /// Where a query lies in the buffers of queries and of outputs.
+    #[inline(always)]
+    fn place(&self, query: usize) -> Range<usize> {
+        let heads = self.attention.cache.heads;
+        let row = self.piece.first_row + query / self.group;
+        let start = (row * heads.query + self.head * self.group + query % self.group) * heads.size;
+        start..start + heads.size
+    }
+
+    /// The positions of `segment` that any of `tokens` sees.
+    #[inline(always)]
+    fn seen(&self, tokens: Range<usize>, segment: usize) -> Range<usize> {
+        let start = self.attention.seen_from(tokens.start).start;
+        start.max(segment * SEGMENT)..tokens.end.min((segment + 1) * SEGMENT)
+    }
+
+    #[inline(always)]
+    fn seen_by(&self, query: usize, segment: usize) -> Range<usize> {
+        let position = self.piece.positions.start + query / self.group;
+        self.seen(position..position + 1, segment)
+    }
+
+    /// # Safety
+    /// As for [`TaskOp::run`](crate::ops::TaskOp::run).
+    #[inline(always)]
+    pub unsafe fn run<S: Simd, E: Element>(&self, s: S, scratch: &mut [f32]) {
+        let (attention, count) = (self.attention, self.query_count());
+        let heads = attention.cache.heads;
+        let width = partial_width(heads);
+        let (scores, scratch) = scratch.split_at_mut(count * SEGMENT);
+        let (partials, scratch) = scratch.split_at_mut(count * width);
+        let (totals, queries) = scratch.split_at_mut(count * width);
+
+        for (query, scaled) in queries.chunks_mut(heads.size).enumerate() {
+            // SAFETY: this operation does not write to its queries.
+            let values = unsafe { attention.queries.values(self.place(query)) };
+            scale(s, values, attention.settings.scale, scaled);
+        }
+        totals.chunks_mut(width).for_each(clear);
+        for segment in self.piece.segments.clone() {
+            // SAFETY: this operation does not write to the cache.
+            unsafe { self.attend_segment::<S, E>(s, segment, queries, scores, partials) };
+            if let Some(first_slot) = self.first_slot {
+                let start = ((first_slot + segment) * heads.query + self.head * self.group) * width;
+                // SAFETY: no other task has both this slot and these heads.
+                let shared = unsafe { attention.partials.values_mut(start..start + count * width) };
+                return shared.copy_from_slice(partials);
+            }
+            for query in 0..count {
+                if !self.seen_by(query, segment).is_empty() {
+                    let at = query * width..(query + 1) * width;
+                    merge(s, &mut totals[at.clone()], &partials[at]);
+                }
+            }
+        }
+        for (query, total) in totals.chunks(width).enumerate() {
+            // SAFETY: no other task has both this token and this head.
+            let output = unsafe { attention.output.values_mut(self.place(query)) };
+            finish(s, total, output);
+        }
+    }
+
+    /// Fills in the partial of each query that sees any of `segment`.
+    ///
+    /// # Safety
+    /// Nothing may write to the cache meanwhile.
+    #[inline(always)]
+    unsafe fn attend_segment<S: Simd, E: Element>(
+        &self,
+        s: S,
+        segment: usize,
+        queries: &[f32],
+        scores: &mut [f32],
+        partials: &mut [f32],
+    ) {
+        let seen = self.seen(self.piece.positions.clone(), segment);
+        if seen.is_empty() {
+            return;
+        }
+        let (cache, count) = (&self.attention.cache, self.query_count());
+        let width = partial_width(cache.heads);
+        let entries = seen.start / BLOCK_TOKENS..seen.end.div_ceil(BLOCK_TOKENS);
+        // Scores are kept for whole blocks, from position `origin` on.
+        let (origin, columns) = (entries.start * BLOCK_TOKENS, entries.len() * BLOCK_TOKENS);
+        let page = |entry: usize| -> Page<E> {
+            let block = self.blocks[entry.min(self.blocks.len() - 1)];
+            // SAFETY: passed on to the caller.
+            unsafe { cache.page(self.head, block as usize) }
+        };
+
+        let scores = &mut scores[..count * columns];
+        scores.fill(0.0);
+        for entry in entries.clone() {
+            let queries = Strided::new(queries, cache.heads.size);
+            let sums = Strided::new(&mut scores[entry * BLOCK_TOKENS - origin..], columns);
+            let upcoming = if entry + 1 < entries.end {
+                page(entry + 1).keys
+            } else {
+                page(entries.start).values
+            };
+            accumulate(s, count, queries, page(entry).keys, sums, upcoming.as_ptr());
+        }
+
+        partials.fill(0.0);
+        let rows = scores.chunks_mut(columns).zip(partials.chunks_mut(width));
+        for (query, (scores, partial)) in rows.enumerate() {
+            let own = self.seen_by(query, segment);
+            if own.is_empty() {
+                scores.fill(0.0);
+            } else {
+                let own = own.start - origin..own.end - origin;
+                *split_mut(partial).1 = softmax(s, scores, own, self.attention.settings.soft_cap);
+            }
+        }
+
+        // Other positions of a block can hold another request's infinities, so they are not read.
+        for entry in entries.clone() {
+            let first = entry * BLOCK_TOKENS;
+            let slots = seen.start.saturating_sub(first)..BLOCK_TOKENS.min(seen.end - first);
+            let weights = Strided::new(&scores[first + slots.start - origin..], columns);
+            let next = page(entry + 1);
+            let upcoming = if entry + 1 < entries.end {
+                next.values
+            } else {
+                next.keys
+            };
+            for (tile, values) in page(entry).values.chunks(BLOCK_TOKENS).enumerate() {
+                let sums = Strided::new(&mut partials[tile * TILE..], width);
+                let upcoming = upcoming.as_ptr().wrapping_add(tile * BLOCK_TOKENS);
+                accumulate(s, count, weights, &values[slots.clone()], sums, upcoming);
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The paged KV cache of one layer, and the operation that rotates and fills it.
+
+use std::sync::Arc;
+
+use super::{Checked, Op, RowOp, Step};
+use crate::batch::{BLOCK_TOKENS, Batch, Rows, Token};
+use crate::buffer::{Buffer, Shape};
+use crate::element::{Dtype, Element, with_element};
+use crate::matrix::TILE;
+use crate::memory::Shared;
+use crate::simd::{Simd, vectors, with_simd};
+use crate::{Result, ensure};
+
+pub const MAX_HEAD_SIZE: usize = 512;
+
+#[derive(Clone, Copy)]
+pub struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    pub size: usize,
+}
+
+impl Heads {
+    /// Tiles across one head of values.
+    pub(super) fn value_tiles(self) -> usize {
+        self.size.div_ceil(TILE)
+    }
+
+    /// Rows of [`TILE`] elements that one head has in one block.
+    fn page_rows(self) -> usize {
+        self.size + self.value_tiles() * BLOCK_TOKENS
+    }
+
+    pub fn block_bytes(self, dtype: Dtype) -> usize {
+        self.key_value * self.page_rows() * TILE * dtype.size()
+    }
+}
+
+/// A page for each head and block: keys as [head size, positions], then values as
+/// [value tiles, positions, `TILE`]. Both are thus tiles of a matrix for the float kernel.
+pub struct KvCache {
+    pub(super) heads: Heads,
+    pub(super) dtype: Dtype,
+    blocks: usize,
+    memory: Shared,
+}
+
+const _: () = assert!(BLOCK_TOKENS == TILE);
+
+impl KvCache {
+    pub fn new(heads: Heads, dtype: Dtype, blocks: usize) -> Result<Self> {
+        ensure(
+            heads.query > 0
+                && heads.query.is_multiple_of(heads.key_value)
+                && (1..=MAX_HEAD_SIZE).contains(&heads.size),
+            "query heads must be a multiple of the KV heads, and at most 512 wide",
+        )?;
+        Ok(Self {
+            memory: Shared::zeroed(blocks.saturating_mul(heads.block_bytes(dtype)))?,
+            heads,
+            dtype,
+            blocks,
+        })
+    }
+
+    pub(super) fn check(&self, batch: &Batch) -> Result<()> {
+        let inside = batch.blocks_needed() <= self.blocks;
+        ensure(inside, "a block is outside the KV cache")
+    }
+
+    #[inline(always)]
+    fn first_row(&self, head: usize, block: usize) -> usize {
+        (head * self.blocks + block) * self.heads.page_rows()
+    }
+
+    /// One head's keys and values in one block.
+    ///
+    /// # Safety
+    /// Nothing may write to the cache while they are in use.
+    #[inline(always)]
+    pub(super) unsafe fn page<E: Element>(&self, head: usize, block: usize) -> Page<'_, E> {
+        let first = self.first_row(head, block);
+        // SAFETY: passed on to the caller.
+        let rows = unsafe { self.memory.slice(first..first + self.heads.page_rows()) };
+        let (keys, values) = rows.split_at(self.heads.size);
+        Page { keys, values }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write the token's place in the cache meanwhile.
+    #[inline(always)]
+    unsafe fn write<E: Element>(&self, head: usize, token: Token, key: &[f32], value: &[f32]) {
+        let first = self.first_row(head, token.block);
+        let slot = token.position % BLOCK_TOKENS;
+        let page = first * TILE..(first + self.heads.size) * TILE;
+        let keys = self.memory.pointer::<E>(&page);
+        for (part, key) in key[..self.heads.size].chunks(TILE).enumerate() {
+            let narrowed = &mut [E::zeroed(); TILE][..key.len()];
+            E::narrow(key, narrowed);
+            for (index, &element) in narrowed.iter().enumerate() {
+                // SAFETY: `page` is in bounds and has a row for each element of the key, and
+                // column `slot` is the token's own.
+                unsafe { keys.add((part * TILE + index) * TILE + slot).write(element) };
+            }
+        }
+        for (tile, value) in value.chunks(TILE).enumerate() {
+            let start = (first + self.heads.size + tile * BLOCK_TOKENS + slot) * TILE;
+            // SAFETY: row `slot` of each tile is the token's own.
+            E::narrow(value, unsafe {
+                self.memory.slice_mut(start..start + value.len())
+            });
+        }
+    }
+}
+
+pub(super) struct Page<'a, E> {
+    pub keys: &'a [[E; TILE]],
+    pub values: &'a [[E; TILE]],
+}
+
+/// Rotates the queries of `qkv` into `queries`, and its keys, with the values, into `cache`.
+///
+/// `angles` has cosines, then sines. A head's elements beyond its width are not rotated.
+pub fn rotate_and_cache(
+    qkv: Buffer,
+    angles: Buffer,
+    cache: Arc<KvCache>,
+    queries: Buffer,
+) -> Result<Op> {
+    let heads = cache.heads;
+    ensure(
+        queries.shape().rows == Rows::Tokens
+            && queries.can_follow(&qkv)
+            && queries.can_follow(&angles)
+            && queries.width() == heads.query * heads.size
+            && qkv.width() == (heads.query + 2 * heads.key_value) * heads.size
+            && angles.width() <= heads.size
+            && angles.width().is_multiple_of(2),
+        "the buffers do not fit the attention heads",
+    )?;
+    Ok(Op::Row(Arc::new(RotateAndCache {
+        qkv,
+        angles,
+        cache,
+        queries,
+    })))
+}
+
+struct RotateAndCache {
+    qkv: Buffer,
+    angles: Buffer,
+    cache: Arc<KvCache>,
+    queries: Buffer,
+}
+
+impl Checked for RotateAndCache {
+    fn shape(&self) -> Shape {
+        self.queries.shape()
+    }
+
+    fn check(&self, batch: &Batch) -> Result<()> {
+        self.cache.check(batch)
+    }
+}
+
+impl RowOp for RotateAndCache {
+    unsafe fn run(&self, step: &Step, row: usize) {
+        // SAFETY: the row is this thread's alone in every buffer, and the output is no input.
+        let (qkv, angles, rotated) = unsafe {
+            let rotated = self.queries.row_mut(row);
+            (self.qkv.row(row), self.angles.row(row), rotated)
+        };
+        let (cache, token) = (&self.cache, step.batch.tokens()[row]);
+        let size = cache.heads.size;
+        let (queries, rest) = qkv.split_at(rotated.len());
+        let (keys, values) = rest.split_at(rest.len() / 2);
+        with_simd!(step.isa, |s| {
+            for (query, rotated) in queries.chunks(size).zip(rotated.chunks_mut(size)) {
+                rotate(s, query, angles, rotated);
+            }
+            let rotated = &mut [0.0; MAX_HEAD_SIZE][..size];
+            for (head, (key, value)) in keys.chunks(size).zip(values.chunks(size)).enumerate() {
+                rotate(s, key, angles, rotated);
+                // SAFETY: a batch gives each token its own place, and only `attend` reads it.
+                with_element!(cache.dtype, |E| unsafe {
+                    cache.write::<E>(head, token, rotated, value);
+                });
+            }
+        });
+    }
+}
+
+/// Element i is paired with element i + half the width of `angles`.
+#[inline(always)]
+fn rotate<S: Simd>(s: S, head: &[f32], angles: &[f32], output: &mut [f32]) {
+    let half = angles.len() / 2;
+    let (cosines, sines) = angles.split_at(half);
+    let (xs, ys) = head[..2 * half].split_at(half);
+    for at in vectors::<S>(half) {
+        let (cos, sin) = (s.load_at(cosines, at, 0.0), s.load_at(sines, at, 0.0));
+        let (x, y) = (s.load_at(xs, at, 0.0), s.load_at(ys, at, 0.0));
+        let (first, second) = output[..2 * half].split_at_mut(half);
+        s.store_at(first, at, s.sub(s.mul(x, cos), s.mul(y, sin)));
+        s.store_at(second, at, s.add(s.mul(y, cos), s.mul(x, sin)));
+    }
+    if 2 * half < head.len() {
+        output[2 * half..].copy_from_slice(&head[2 * half..]);
+    }
+}

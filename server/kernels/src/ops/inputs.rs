@@ -1,0 +1,119 @@
+//! Row operations that read the batch.
+
+use std::sync::Arc;
+
+use super::{Checked, Op, RowOp, Step};
+use crate::batch::{Batch, Rows};
+use crate::buffer::{Buffer, Shape};
+use crate::matrix::Matrix;
+use crate::{Result, ensure};
+
+/// Each token's column of `table`, times `scale`.
+pub fn embed(table: Arc<Matrix>, scale: f32, output: Buffer) -> Result<Op> {
+    ensure(
+        matches!(*table, Matrix::Dense(_))
+            && output.shape().rows == Rows::Tokens
+            && output.width() == table.inputs(),
+        "an embedding needs a dense table, and an output row for each token",
+    )?;
+    Ok(Op::Row(Arc::new(Embed {
+        table,
+        scale,
+        output,
+    })))
+}
+
+struct Embed {
+    table: Arc<Matrix>,
+    scale: f32,
+    output: Buffer,
+}
+
+impl Checked for Embed {
+    fn shape(&self) -> Shape {
+        self.output.shape()
+    }
+
+    fn check(&self, batch: &Batch) -> Result<()> {
+        let known = (batch.tokens().iter()).all(|token| token.id < self.table.columns());
+        ensure(known, "a token id is outside the embedding table")
+    }
+}
+
+impl RowOp for Embed {
+    unsafe fn run(&self, step: &Step, row: usize) {
+        let Matrix::Dense(table) = &*self.table else {
+            unreachable!("checked when the operation was built");
+        };
+        // SAFETY: the row is this thread's alone.
+        let output = unsafe { self.output.row_mut(row) };
+        table.read_column(step.batch.tokens()[row].id, output);
+        for value in output {
+            *value *= self.scale;
+        }
+    }
+}
+
+/// The cosines, then the sines, of each token's position times `frequencies`.
+pub fn angles(frequencies: Vec<f32>, output: Buffer) -> Result<Op> {
+    ensure(
+        output.shape().rows == Rows::Tokens && output.width() == 2 * frequencies.len(),
+        "angles need a cosine and a sine for each token and frequency",
+    )?;
+    Ok(Op::Row(Arc::new(Angles {
+        frequencies,
+        output,
+    })))
+}
+
+struct Angles {
+    frequencies: Vec<f32>,
+    output: Buffer,
+}
+
+impl Checked for Angles {
+    fn shape(&self) -> Shape {
+        self.output.shape()
+    }
+}
+
+impl RowOp for Angles {
+    unsafe fn run(&self, step: &Step, row: usize) {
+        // SAFETY: the row is this thread's alone.
+        let output = unsafe { self.output.row_mut(row) };
+        let (cosines, sines) = output.split_at_mut(self.frequencies.len());
+        let position = step.batch.tokens()[row].position as f32;
+        for (index, frequency) in self.frequencies.iter().enumerate() {
+            (sines[index], cosines[index]) = (position * frequency).sin_cos();
+        }
+    }
+}
+
+/// The rows of `input` whose logits are wanted.
+pub fn select_outputs(input: Buffer, output: Buffer) -> Result<Op> {
+    ensure(
+        (input.shape().rows, output.shape().rows) == (Rows::Tokens, Rows::Outputs)
+            && input.width() == output.width(),
+        "outputs are selected from token rows of the same width",
+    )?;
+    Ok(Op::Row(Arc::new(SelectOutputs { input, output })))
+}
+
+struct SelectOutputs {
+    input: Buffer,
+    output: Buffer,
+}
+
+impl Checked for SelectOutputs {
+    fn shape(&self) -> Shape {
+        self.output.shape()
+    }
+}
+
+impl RowOp for SelectOutputs {
+    unsafe fn run(&self, step: &Step, row: usize) {
+        let source = step.batch.output_rows()[row];
+        // SAFETY: only output rows are being written, and this one is this thread's alone.
+        unsafe { (self.output.row_mut(row)).copy_from_slice(self.input.row(source)) };
+    }
+}

@@ -1,0 +1,89 @@
+//! The operations of a forward pass. Each checks its buffers when it is built.
+
+pub mod attention;
+pub mod cache;
+pub mod inputs;
+pub mod linear;
+pub mod rowwise;
+
+use std::cell::RefCell;
+use std::sync::{Arc, OnceLock};
+
+use crate::Result;
+use crate::batch::Batch;
+use crate::buffer::Shape;
+use crate::matrix::{Sums, TILE};
+use crate::simd::Isa;
+
+/// One run of a program.
+pub struct Step<'a> {
+    pub isa: Isa,
+    pub threads: usize,
+    pub batch: &'a Batch,
+    /// Shared by the layers, whose heads are grouped alike.
+    attention_plan: OnceLock<attention::Plan>,
+}
+
+impl<'a> Step<'a> {
+    pub fn new(isa: Isa, threads: usize, batch: &'a Batch) -> Self {
+        Self {
+            isa,
+            threads,
+            batch,
+            attention_plan: OnceLock::new(),
+        }
+    }
+}
+
+pub trait Checked: Send + Sync {
+    /// The shape of what it writes.
+    fn shape(&self) -> Shape;
+
+    /// Refuses a batch that it cannot run, before anything is written.
+    fn check(&self, _batch: &Batch) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An operation that computes each row by itself.
+pub trait RowOp: Checked {
+    /// # Safety
+    /// Meanwhile other threads may only run row operations that write the same kind of
+    /// [`Rows`](crate::batch::Rows), and only for other rows.
+    unsafe fn run(&self, step: &Step, row: usize);
+}
+
+/// An operation that divides its own work. Its tasks write disjoint parts of its output.
+pub trait TaskOp: Checked {
+    fn task_count(&self, step: &Step) -> usize;
+
+    /// # Safety
+    /// Meanwhile other threads may only run other tasks of this operation and step.
+    unsafe fn run(&self, step: &Step, task: usize);
+}
+
+#[derive(Clone)]
+pub enum Op {
+    Row(Arc<dyn RowOp>),
+    Tasks(Arc<dyn TaskOp>),
+}
+
+impl Op {
+    pub fn as_checked(&self) -> &dyn Checked {
+        match self {
+            Self::Row(op) => &**op,
+            Self::Tasks(op) => &**op,
+        }
+    }
+}
+
+/// Lends this thread's scratch space: `len` values, aligned as [`Sums`], with stale contents.
+pub(crate) fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
+    thread_local!(static SCRATCH: RefCell<Vec<Sums>> = const { RefCell::new(Vec::new()) });
+    SCRATCH.with_borrow_mut(|scratch| {
+        if scratch.len() * TILE < len {
+            scratch.resize(len.div_ceil(TILE), Sums([0.0; TILE]));
+        }
+        work(&mut bytemuck::cast_slice_mut(scratch)[..len])
+    })
+}

@@ -1,0 +1,231 @@
+//! The threads that run a job: phases in order, and each phase's tasks in parallel.
+//!
+//! Each thread owns an equal, contiguous share of every phase, so it streams through memory, and
+//! takes from the others' shares when its own is done. A phase ends when its tasks are done, not
+//! when every thread has arrived, so a thread that wakes late holds nobody up.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::{hint, io};
+
+/// Waits longer than this many spins give up the core between looks.
+const SPINS_BEFORE_YIELDING: usize = 1 << 10;
+
+/// The default has no thread but the caller's.
+#[derive(Default)]
+pub struct Pool {
+    board: Arc<Board>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+/// Where the calling thread posts a job for the workers, who sleep while there is none.
+#[derive(Default)]
+struct Board {
+    notice: Mutex<Notice>,
+    posted: Condvar,
+    /// Workers that hold a reference to the posted job.
+    visitors: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Notice {
+    /// Not really `'static`: valid while it is posted, and after that to its visitors.
+    job: Option<&'static Job<'static>>,
+    serial: u64,
+    closed: bool,
+}
+
+impl Pool {
+    /// `threads` counts the caller of [`Self::run`], which works too.
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let mut pool = Self::default();
+        for index in 1..threads {
+            let board = pool.board.clone();
+            let builder = thread::Builder::new().name(format!("kernels-{index}"));
+            pool.workers
+                .push(builder.spawn(move || board.serve(index))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task(phase, index)` once for each index below `task_counts[phase]`. Everything in a
+    /// phase happens before anything in the next. A task's panic is resumed here.
+    pub fn run(&mut self, task_counts: &[usize], task: &(dyn Fn(usize, usize) + Sync)) {
+        let job = Job {
+            task_counts,
+            task,
+            cursors: (0..self.threads()).map(|_| Counter::default()).collect(),
+            done: Counter::default(),
+            failed: AtomicBool::new(false),
+            panic: Mutex::new(None),
+        };
+        if task_counts.iter().any(|&count| count > 1) {
+            let mut notice = lock(&self.board.notice);
+            // SAFETY: only the lifetime changes. `job` is taken down below, and outlives its last
+            // visitor; nothing in between unwinds, since `work` catches panics.
+            notice.job = Some(unsafe { std::mem::transmute::<&Job, &'static Job>(&job) });
+            notice.serial += 1;
+            drop(notice);
+            self.board.posted.notify_all();
+        }
+        job.work(0);
+        lock(&self.board.notice).job = None;
+        wait_until(|| self.board.visitors.load(Acquire) == 0);
+        if let Some(panic) = lock(&job.panic).take() {
+            resume_unwind(panic);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        lock(&self.board.notice).closed = true;
+        self.board.posted.notify_all();
+        for worker in self.workers.drain(..) {
+            // Workers catch their tasks' panics, so there is nothing to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Board {
+    fn serve(&self, thread: usize) {
+        let mut seen = 0;
+        loop {
+            let idle = |notice: &mut Notice| notice.serial == seen && !notice.closed;
+            let notice = self.posted.wait_while(lock(&self.notice), idle);
+            let notice = notice.unwrap_or_else(PoisonError::into_inner);
+            if notice.closed {
+                return;
+            }
+            seen = notice.serial;
+            if let Some(job) = notice.job {
+                self.visitors.fetch_add(1, Relaxed);
+                drop(notice);
+                job.work(thread);
+                self.visitors.fetch_sub(1, Release);
+            }
+        }
+    }
+}
+
+/// On a cache line of its own, and of its neighbour's, which some processors fetch along.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
+/// Tasks are numbered through all phases, so no counter is ever reset.
+struct Job<'a> {
+    task_counts: &'a [usize],
+    task: &'a (dyn Fn(usize, usize) + Sync),
+    /// For each thread's share, the number after the last task taken from it.
+    cursors: Vec<Counter>,
+    done: Counter,
+    failed: AtomicBool,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    fn work(&self, thread: usize) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.walk_phases(thread))) {
+            *lock(&self.panic) = Some(panic);
+            self.failed.store(true, Relaxed);
+        }
+    }
+
+    fn walk_phases(&self, thread: usize) {
+        let threads = self.cursors.len();
+        let mut first = 0;
+        for (phase, &count) in self.task_counts.iter().enumerate() {
+            let end = first + count;
+            let ended = || self.done.0.load(Acquire) >= end;
+            for owner in (thread..threads).chain(0..thread) {
+                let bound = |owner: usize| first + (count * owner).div_ceil(threads);
+                let mut finished = 0;
+                while let Some(number) = self.take(owner, bound(owner), bound(owner + 1)) {
+                    (self.task)(phase, number - first);
+                    finished += 1;
+                }
+                if finished > 0 {
+                    self.done.0.fetch_add(finished, Release);
+                }
+                if ended() {
+                    break;
+                }
+            }
+            wait_until(|| ended() || self.failed.load(Relaxed));
+            if self.failed.load(Relaxed) {
+                return;
+            }
+            first = end;
+        }
+    }
+
+    /// The next task of the share from `start` to `end`.
+    fn take(&self, owner: usize, start: usize, end: usize) -> Option<usize> {
+        let advance = |cursor: usize| (cursor.max(start) < end).then(|| cursor.max(start) + 1);
+        let cursor = self.cursors[owner]
+            .0
+            .fetch_update(Relaxed, Relaxed, advance);
+        cursor.ok().map(|cursor| cursor.max(start))
+    }
+}
+
+fn wait_until(condition: impl Fn() -> bool) {
+    let mut spins = 0;
+    while !condition() {
+        if spins < SPINS_BEFORE_YIELDING {
+            spins += 1;
+            hint::spin_loop();
+        } else {
+            thread::yield_now();
+        }
+    }
+}
+
+/// No invariant here can be broken halfway, so a poisoned lock is as good as any.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_and_after_the_phase_before() {
+        let counts = [1, 7, 0, 64, 2, 1, 33];
+        for threads in [1, 2, 5] {
+            let mut pool = Pool::new(threads).unwrap();
+            for _ in 0..200 {
+                let order = Mutex::new(Vec::new());
+                pool.run(&counts, &|phase, index| lock(&order).push((phase, index)));
+                let mut order = order.into_inner().unwrap();
+                assert!(order.is_sorted_by_key(|&(phase, _)| phase));
+                order.sort_unstable();
+                let phases = counts.iter().enumerate();
+                let expected = phases.flat_map(|(phase, &n)| (0..n).map(move |i| (phase, i)));
+                assert_eq!(order, expected.collect::<Vec<_>>());
+            }
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
+        let mut pool = Pool::new(3).unwrap();
+        let failing = |phase, index| assert!((phase, index) != (0, 5));
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(&[9, 9], &failing))).is_err());
+
+        let calls = AtomicUsize::new(0);
+        pool.run(&[9, 9], &|_, _| _ = calls.fetch_add(1, Relaxed));
+        assert_eq!(calls.into_inner(), 18);
+    }
+}

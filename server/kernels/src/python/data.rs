@@ -1,0 +1,147 @@
+//! Buffers, matrices and caches.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, try_cast_slice};
+use numpy::ndarray::ArrayViewMut2;
+use numpy::{PyArray2, PyReadonlyArray2, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+
+use crate::batch::Rows;
+use crate::buffer::{self, Shape};
+use crate::element::Dtype;
+use crate::matrix::integer::Block;
+use crate::matrix::{self, BLOCK, DenseMatrix, Group, PackedMatrix, PackedSource, ScaleSource};
+use crate::ops::cache::{self, Heads};
+use crate::{Error, Result};
+
+#[pyclass(frozen)]
+pub struct Buffer(pub buffer::Buffer);
+
+fn shape(capacity: usize, width: usize, for_outputs: bool) -> Shape {
+    Shape {
+        rows: if for_outputs {
+            Rows::Outputs
+        } else {
+            Rows::Tokens
+        },
+        capacity,
+        width,
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    #[new]
+    fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
+        buffer::Buffer::zeroed(shape(capacity, width, for_outputs)).map(Self)
+    }
+
+    fn array(this: Bound<'_, Self>) -> Bound<'_, PyArray2<f32>> {
+        let buffer = &this.get().0;
+        let dimensions = (buffer.shape().capacity, buffer.width());
+        // SAFETY: the buffer has that many values and never moves them, and the array keeps it
+        // alive. As with any NumPy view, Python must leave it alone while a program runs.
+        unsafe {
+            let view = ArrayViewMut2::from_shape_ptr(dimensions, buffer.as_mut_ptr());
+            PyArray2::borrow_from_array(&view, this.clone().into_any())
+        }
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Blocks(pub buffer::Buffer<Block>);
+
+#[pymethods]
+impl Blocks {
+    #[new]
+    fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
+        buffer::Buffer::zeroed(shape(capacity, width / BLOCK, for_outputs)).map(Self)
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Matrix(pub Arc<matrix::Matrix>);
+
+/// NumPy has no bfloat16, so arrays of any float type cross as their bytes.
+type Bytes<'py> = PyReadonlyArray2<'py, u8>;
+
+fn elements<'a, T: Pod>(array: &'a Bytes) -> Result<&'a [T]> {
+    let bytes = array.as_slice().ok().filter(|_| array.is_c_contiguous());
+    let elements = bytes.and_then(|bytes| try_cast_slice(bytes).ok());
+    elements.ok_or(Error::Invalid("arrays must be contiguous and aligned"))
+}
+
+#[pymethods]
+impl Matrix {
+    #[staticmethod]
+    fn packed(
+        words: Bytes,
+        groups: Vec<(usize, usize)>,
+        scales: Bytes,
+        scale_dtype: &str,
+        codes: Option<Bytes>,
+        zeros: Option<Bytes>,
+    ) -> Result<Self> {
+        let groups: Vec<_> = (groups.into_iter())
+            .map(|(rows, bits)| Group { rows, bits })
+            .collect();
+        let matrix = PackedMatrix::new(&PackedSource {
+            columns: words.shape()[1] / size_of::<u32>(),
+            groups: &groups,
+            words: elements(&words)?,
+            scales: match (dtype(scale_dtype)?, &codes) {
+                (Dtype::Float16, Some(codes)) => ScaleSource::Coded {
+                    codes: elements(codes)?,
+                    units: elements(&scales)?,
+                },
+                (Dtype::Float16, None) => ScaleSource::Half(elements(&scales)?),
+                (Dtype::Float32, None) => ScaleSource::Float(elements(&scales)?),
+                _ => return Err(Error::Invalid("scales must be float16 or plain float32")),
+            },
+            zeros: zeros.as_ref().map(elements).transpose()?,
+        })?;
+        Ok(Self(Arc::new(matrix::Matrix::Packed(matrix))))
+    }
+
+    #[staticmethod]
+    fn dense(weight: Bytes, weight_dtype: &str) -> Result<Self> {
+        let dtype = dtype(weight_dtype)?;
+        let matrix = DenseMatrix::new(elements(&weight)?, dtype, weight.shape()[1] / dtype.size())?;
+        Ok(Self(Arc::new(matrix::Matrix::Dense(matrix))))
+    }
+}
+
+#[pyclass(frozen)]
+pub struct KvCache(pub Arc<cache::KvCache>);
+
+fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
+    Heads {
+        query,
+        key_value,
+        size,
+    }
+}
+
+#[pymethods]
+impl KvCache {
+    #[new]
+    fn new(shape: (usize, usize, usize), cache_dtype: &str, blocks: usize) -> Result<Self> {
+        let cache = cache::KvCache::new(heads(shape), dtype(cache_dtype)?, blocks)?;
+        Ok(Self(Arc::new(cache)))
+    }
+
+    #[staticmethod]
+    fn block_bytes(shape: (usize, usize, usize), cache_dtype: &str) -> Result<usize> {
+        Ok(heads(shape).block_bytes(dtype(cache_dtype)?))
+    }
+}
+
+fn dtype(name: &str) -> Result<Dtype> {
+    match name {
+        "float32" => Ok(Dtype::Float32),
+        "float16" => Ok(Dtype::Float16),
+        "bfloat16" => Ok(Dtype::Bfloat16),
+        _ => Err(Error::Invalid("unknown floating-point type")),
+    }
+}

@@ -1,0 +1,32 @@
+//! The `text_generation_server._kernels` module. `_kernels.pyi` describes it for Python.
+
+mod data;
+mod engine;
+mod ops;
+
+use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::Error;
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(_) => PyValueError::new_err(error.to_string()),
+            Error::Memory { .. } => PyMemoryError::new_err(error.to_string()),
+        }
+    }
+}
+
+#[pymodule]
+mod _kernels {
+    #[pymodule_export]
+    use super::data::{Blocks, Buffer, KvCache, Matrix};
+    #[pymodule_export]
+    use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
+    #[pymodule_export]
+    use super::ops::Op;
+
+    #[pymodule_export]
+    const BLOCK_TOKENS: usize = crate::batch::BLOCK_TOKENS;
+}

@@ -1,0 +1,163 @@
+//! A constructor for each operation. The output is always the last argument.
+
+use numpy::{Element, PyReadonlyArray1};
+use pyo3::prelude::*;
+
+use super::data::{Blocks, Buffer, KvCache, Matrix};
+use crate::ops::linear::{self, Product};
+use crate::ops::rowwise::{Activation, Add, Nonlinearity, Norm, Permute, RowFunction, SoftCap};
+use crate::ops::{self, attention, cache, inputs};
+use crate::{Error, Result};
+
+/// One or more operations that belong together.
+#[pyclass(frozen)]
+pub struct Op(pub Vec<ops::Op>);
+
+impl Op {
+    fn single(op: Result<ops::Op>) -> Result<Self> {
+        Ok(Self(vec![op?]))
+    }
+
+    fn mapping(function: impl RowFunction<1>, input: &Buffer, output: &Buffer) -> Result<Self> {
+        Self::single(function.into_op([input.0.clone()], output.0.clone()))
+    }
+}
+
+type Floats<'py> = PyReadonlyArray1<'py, f32>;
+
+fn owned<T: Element + Clone>(array: PyReadonlyArray1<T>) -> Vec<T> {
+    array.as_array().to_vec()
+}
+
+#[derive(FromPyObject)]
+enum Input<'py> {
+    Floats(PyRef<'py, Buffer>),
+    Blocks(PyRef<'py, Blocks>),
+}
+
+#[pymethods]
+impl Op {
+    #[staticmethod]
+    fn embed(table: &Matrix, scale: f32, output: &Buffer) -> Result<Self> {
+        Self::single(inputs::embed(table.0.clone(), scale, output.0.clone()))
+    }
+
+    #[staticmethod]
+    fn angles(frequencies: Floats, output: &Buffer) -> Result<Self> {
+        Self::single(inputs::angles(owned(frequencies), output.0.clone()))
+    }
+
+    #[staticmethod]
+    fn select_outputs(input: &Buffer, output: &Buffer) -> Result<Self> {
+        Self::single(inputs::select_outputs(input.0.clone(), output.0.clone()))
+    }
+
+    #[staticmethod]
+    fn add(left: &Buffer, right: &Buffer, output: &Buffer) -> Result<Self> {
+        Self::single(Add.into_op([left.0.clone(), right.0.clone()], output.0.clone()))
+    }
+
+    #[staticmethod]
+    fn norm(
+        weight: Floats,
+        bias: Option<Floats>,
+        epsilon: f32,
+        centred: bool,
+        input: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let norm = Norm {
+            weight: owned(weight),
+            bias: bias.map(owned),
+            epsilon,
+            centred,
+        };
+        Self::mapping(norm, input, output)
+    }
+
+    #[staticmethod]
+    fn activation(
+        nonlinearity: &str,
+        gated: bool,
+        factors: Option<Floats>,
+        input: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let activation = Activation {
+            nonlinearity: match nonlinearity {
+                "silu" => Nonlinearity::Silu,
+                "gelu" => Nonlinearity::Gelu,
+                "gelu_tanh" => Nonlinearity::GeluTanh,
+                "relu" => Nonlinearity::Relu,
+                _ => return Err(Error::Invalid("unknown nonlinearity")),
+            },
+            gated,
+            factors: factors.map(owned),
+        };
+        Self::mapping(activation, input, output)
+    }
+
+    #[staticmethod]
+    fn soft_cap(cap: f32, input: &Buffer, output: &Buffer) -> Result<Self> {
+        Self::mapping(SoftCap(cap), input, output)
+    }
+
+    #[staticmethod]
+    fn permute(order: PyReadonlyArray1<u32>, input: &Buffer, output: &Buffer) -> Result<Self> {
+        Self::mapping(Permute(owned(order)), input, output)
+    }
+
+    #[staticmethod]
+    fn quantize(input: &Buffer, output: &Blocks) -> Result<Self> {
+        Self::single(linear::quantize(input.0.clone(), output.0.clone()))
+    }
+
+    #[staticmethod]
+    fn linear(
+        products: Vec<(PyRef<Matrix>, Input)>,
+        bias: Option<Floats>,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let products = products.into_iter().map(|(matrix, input)| match input {
+            Input::Floats(input) => Product::Floats(matrix.0.clone(), input.0.clone()),
+            Input::Blocks(input) => Product::Blocks(matrix.0.clone(), input.0.clone()),
+        });
+        let (bias, output) = (bias.map(owned), output.0.clone());
+        Self::single(linear::linear(products.collect(), bias, output))
+    }
+
+    #[staticmethod]
+    fn rotate_and_cache(
+        cache: &KvCache,
+        qkv: &Buffer,
+        angles: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let [qkv, angles, output] = [qkv, angles, output].map(|buffer| buffer.0.clone());
+        Self::single(cache::rotate_and_cache(
+            qkv,
+            angles,
+            cache.0.clone(),
+            output,
+        ))
+    }
+
+    #[staticmethod]
+    fn attend(
+        cache: &KvCache,
+        scale: f32,
+        window: Option<usize>,
+        soft_cap: Option<f32>,
+        queries: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let settings = attention::Settings {
+            scale,
+            window,
+            soft_cap,
+        };
+        let (queries, cache) = (queries.0.clone(), cache.0.clone());
+        let ops = attention::attend(queries, cache, settings, output.0.clone())?;
+        Ok(Self(ops.into()))
+    }
+}

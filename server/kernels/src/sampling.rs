@@ -1,0 +1,179 @@
+//! The reductions of sampling. Nothing is sorted: each filter finds its threshold by bisection.
+
+use crate::ops::with_scratch;
+use crate::simd::{Isa, Simd, math, vectors, with_simd};
+
+/// Logits whose weights are summed together while the drawn one is sought.
+const SEARCH_STRIDE: usize = 256;
+
+/// How to choose one token. The filters apply in the order of the fields.
+#[derive(Clone, Copy, Default)]
+pub struct Draw {
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub typical_p: Option<f32>,
+    /// From 0 to 1: where to cut the cumulative distribution. `None` takes the likeliest token.
+    pub noise: Option<f64>,
+}
+
+/// Returns the token and its log-probability, which is NaN if the logits are no distribution.
+///
+/// `logits` is left as filtered, up to a constant: a token that is ruled out has minus infinity.
+pub fn choose(isa: Isa, logits: &mut [f32], draw: Draw) -> (usize, f32) {
+    with_scratch(2 * logits.len(), |scratch| {
+        let (weights, keys) = scratch.split_at_mut(logits.len());
+        with_simd!(isa, |s| {
+            let mut total = weigh(s, logits, draw.temperature, weights);
+            if !total.is_finite() {
+                return (0, f32::NAN);
+            }
+            if let Some(k) = draw.top_k.filter(|&k| (k as usize) < logits.len()) {
+                keys.fill(1.0);
+                let least = threshold(s, logits, keys, k as f32);
+                total = keep(s, logits, weights, None, least);
+            }
+            if let Some(p) = draw.top_p {
+                let least = threshold(s, logits, weights, p * total);
+                total = keep(s, logits, weights, None, least);
+            }
+            if let Some(p) = draw.typical_p {
+                typicality(s, logits, weights, total, keys);
+                let least = threshold(s, keys, weights, p * total);
+                total = keep(s, logits, weights, Some(keys), least);
+            }
+            let token = match draw.noise {
+                Some(noise) => search(s, weights, noise * f64::from(total)),
+                None => likeliest(s, logits),
+            };
+            (token, logits[token] - total.ln())
+        })
+    })
+}
+
+/// Moves the largest logit to 0, applies the temperature and exponentiates. Returns the total.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, logits: &mut [f32], temperature: Option<f32>, weights: &mut [f32]) -> f32 {
+    let peak = s.splat(math::largest(s, logits));
+    let gain = s.splat(temperature.map_or(1.0, |t| t.recip().min(f32::MAX)));
+    let mut total = s.splat(0.0);
+    for at in vectors::<S>(logits.len()) {
+        let logit = s.mul(s.sub(s.load_at(logits, at, f32::NEG_INFINITY), peak), gain);
+        let weight = math::exp(s, logit);
+        s.store_at(logits, at, logit);
+        s.store_at(weights, at, weight);
+        total = s.add(total, weight);
+    }
+    s.sum_lanes(total)
+}
+
+/// The largest value such that the keys at or above it weigh `needed`. No key is positive.
+#[inline(always)]
+fn threshold<S: Simd>(s: S, keys: &[f32], weights: &[f32], needed: f32) -> f32 {
+    let needed = needed.max(f32::MIN_POSITIVE);
+    // Magnitudes are ordered as their bits are.
+    let (mut low, mut high) = (0, f32::INFINITY.to_bits());
+    while low < high {
+        let middle = low.midpoint(high);
+        let least = s.splat(-f32::from_bits(middle));
+        let mut mass = s.splat(0.0);
+        for at in vectors::<S>(keys.len()) {
+            let (key, weight) = (s.load_at(keys, at, 0.0), s.load_at(weights, at, 0.0));
+            mass = s.add(mass, s.where_at_least(key, least, weight));
+        }
+        if s.sum_lanes(mass) >= needed {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    -f32::from_bits(low)
+}
+
+/// Rules out the tokens whose key, or else logit, is below `least`. Returns the weight left.
+#[inline(always)]
+fn keep<S: Simd>(
+    s: S,
+    logits: &mut [f32],
+    weights: &mut [f32],
+    keys: Option<&[f32]>,
+    least: f32,
+) -> f32 {
+    let (least, ruled_out) = (s.splat(least), s.as_bits(s.splat(f32::NEG_INFINITY)));
+    let mut total = s.splat(0.0);
+    for at in vectors::<S>(logits.len()) {
+        let key = s.load_at(keys.unwrap_or(logits), at, 0.0);
+        let weight = s.where_at_least(key, least, s.load_at(weights, at, 0.0));
+        // Two exclusive ors cancel where the token is kept.
+        let change = s.xor(s.as_bits(s.load_at(logits, at, 0.0)), ruled_out);
+        let change = s.as_bits(s.where_at_least(key, least, s.as_floats(change)));
+        s.store_at(logits, at, s.as_floats(s.xor(ruled_out, change)));
+        s.store_at(weights, at, weight);
+        total = s.add(total, weight);
+    }
+    s.sum_lanes(total)
+}
+
+/// Minus the distance of each token's surprise from the entropy.
+#[inline(always)]
+fn typicality<S: Simd>(s: S, logits: &[f32], weights: &[f32], total: f32, keys: &mut [f32]) {
+    let mut weighted = s.splat(0.0);
+    for at in vectors::<S>(logits.len()) {
+        let finite = s.max(s.splat(f32::MIN), s.load_at(logits, at, 0.0));
+        weighted = s.mul_add(finite, s.load_at(weights, at, 0.0), weighted);
+    }
+    let mean = s.splat(s.sum_lanes(weighted) / total);
+    for at in vectors::<S>(logits.len()) {
+        let distance = math::abs(s, s.sub(s.load_at(logits, at, 0.0), mean));
+        s.store_at(keys, at, s.sub(s.splat(0.0), distance));
+    }
+}
+
+/// The first token with the largest logit.
+#[inline(always)]
+fn likeliest<S: Simd>(s: S, logits: &[f32]) -> usize {
+    let (mut best, mut start) = (f32::NEG_INFINITY, 0);
+    for (index, part) in logits.chunks(SEARCH_STRIDE).enumerate() {
+        let largest = math::largest(s, part);
+        if largest > best {
+            (best, start) = (largest, index * SEARCH_STRIDE);
+        }
+    }
+    start + (logits[start..].iter().position(|&logit| logit == best)).unwrap_or(0)
+}
+
+/// The token at which the running sum of `weights` passes `cut`; never one without weight.
+#[inline(always)]
+fn search<S: Simd>(s: S, weights: &[f32], cut: f64) -> usize {
+    let mut totals = Vec::with_capacity(weights.len().div_ceil(SEARCH_STRIDE));
+    for part in weights.chunks(SEARCH_STRIDE) {
+        let mut lanes = s.splat(0.0);
+        for at in vectors::<S>(part.len()) {
+            lanes = s.add(lanes, s.load_at(part, at, 0.0));
+        }
+        totals.push(s.sum_lanes(lanes));
+    }
+    let (part, cut) = pass(&totals, cut);
+    let start = part * SEARCH_STRIDE;
+    start
+        + pass(
+            &weights[start..weights.len().min(start + SEARCH_STRIDE)],
+            cut,
+        )
+        .0
+}
+
+/// The index that passes `cut`, or failing that the last with weight, and what is left of `cut`.
+fn pass(weights: &[f32], mut cut: f64) -> (usize, f64) {
+    let mut found = (0, cut);
+    for (index, &weight) in weights.iter().enumerate() {
+        if weight > 0.0 {
+            found = (index, cut);
+            cut -= f64::from(weight);
+            if cut < 0.0 {
+                break;
+            }
+        }
+    }
+    found
+}

@@ -1,0 +1,167 @@
+//! AVX2 with FMA and F16C: Intel from Haswell, every AMD Zen.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{
+    MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs, store_methods,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// Folds the eight lanes of `$value` into lane 0 with the 128-bit operation `$fold`.
+macro_rules! fold_lanes {
+    ($value:expr, $fold:ident) => {{
+        let four = $fold(
+            _mm256_castps256_ps128($value),
+            _mm256_extractf128_ps::<1>($value),
+        );
+        let two = $fold(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($fold(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+/// [`fold_lanes`] for integers.
+macro_rules! fold_int_lanes {
+    ($value:expr, $fold:ident) => {{
+        let four = $fold(
+            _mm256_castsi256_si128($value),
+            _mm256_extracti128_si256::<1>($value),
+        );
+        let two = $fold(four, _mm_unpackhi_epi64(four, four));
+        _mm_cvtsi128_si32($fold(two, _mm_shuffle_epi32::<1>(two)))
+    }};
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const ACCUMULATORS: usize = 12;
+    const DOT_VECTORS: usize = 1;
+    const DOT_TOKENS: usize = 1;
+    const SIGNED_BYTES: bool = true;
+
+    type Floats = __m256;
+    type Ints = __m256i;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` comes from `detect`, which found these features.
+        unsafe { enter(kernel) }
+    }
+
+    load_methods! {
+        load(from: f32) -> __m256 = _mm256_loadu_ps(from);
+        load_f16(from: f16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        load_bf16(from: bf16) -> __m256 = {
+            let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened))
+        };
+        load_words(from: u32) -> __m256i = _mm256_loadu_si256(from.cast());
+        load_bytes(from: u8) -> __m256i = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+    }
+
+    store_methods! {
+        store(to: f32, value: __m256) = _mm256_storeu_ps(to, value);
+        store_bytes(to: i8, value: __m256i) = {
+            let high = _mm256_extracti128_si256::<1>(value);
+            let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), high);
+            _mm_storel_epi64(to.cast(), _mm_packs_epi16(shorts, shorts))
+        };
+    }
+
+    register_methods! {
+        splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+        add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+        where_at_least(a: __m256, b: __m256, value: __m256) -> __m256 =
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(a, b), value);
+        sum_lanes(value: __m256) -> f32 = fold_lanes!(value, _mm_add_ps);
+        max_lane(value: __m256) -> f32 = fold_lanes!(value, _mm_max_ps);
+        round_to_f16(value: __m256) -> __m256 =
+            _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+        round(value: __m256) -> __m256i = _mm256_cvtps_epi32(value);
+        float(value: __m256i) -> __m256 = _mm256_cvtepi32_ps(value);
+        as_bits(value: __m256) -> __m256i = _mm256_castps_si256(value);
+        as_floats(bits: __m256i) -> __m256 = _mm256_castsi256_ps(bits);
+
+        splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
+        add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        mul_short(a: __m256i, b: __m256i) -> __m256i =
+            _mm256_madd_epi16(_mm256_and_si256(a, _mm256_set1_epi32(0xffff)), b);
+        and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        shift_left(value: __m256i, count: u32) -> __m256i =
+            _mm256_sllv_epi32(value, _mm256_set1_epi32(count as i32));
+        shift_right(value: __m256i, count: u32) -> __m256i =
+            _mm256_srlv_epi32(value, _mm256_set1_epi32(count as i32));
+        max_int(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
+        sum_int_lanes(value: __m256i) -> i32 = fold_int_lanes!(value, _mm_add_epi32);
+        max_int_lane(value: __m256i) -> i32 = fold_int_lanes!(value, _mm_max_epi32);
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize, const TOKENS: usize>(
+        self,
+        sums: &mut [[__m256i; MAX_DOT_VECTORS]; TOKENS],
+        weights: &[[__m256i; STEPS]; MAX_DOT_VECTORS],
+        inputs: [&[i8; 4 * STEPS]; TOKENS],
+    ) {
+        // A step adds up to 2 * 127 * (2^BITS - 1) to a 16-bit lane; this many cannot overflow it.
+        let steps_in_16_bits = match BITS {
+            ..=4 => 8,
+            5 => 4,
+            6 => 2,
+            _ => 1,
+        };
+        for token in 0..TOKENS {
+            let mut shorts = self.splat_int(0);
+            for step in 0..STEPS {
+                let weight = weights[0][step];
+                let four = self.splat_int(step_inputs(inputs[token], step));
+                // SAFETY: `self` proves that the processor has AVX2.
+                unsafe {
+                    // Unsigned 8-bit weights would saturate, so their signs move to the inputs.
+                    let pairs = if BITS == 8 {
+                        let signed = _mm256_sign_epi8(four, weight);
+                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), signed)
+                    } else {
+                        _mm256_maddubs_epi16(weight, four)
+                    };
+                    shorts = _mm256_add_epi16(shorts, pairs);
+                    if (step + 1) % steps_in_16_bits == 0 {
+                        let widened = _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+                        sums[token][0] = self.add_int(sums[token][0], widened);
+                        shorts = self.splat_int(0);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,121 @@
+//! AVX-512 with VNNI: Intel from Cascade Lake, AMD from Zen 4.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{
+    MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs, store_methods,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Avx512Vnni(());
+
+impl Avx512Vnni {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512Vnni {
+    const LANES: usize = 16;
+    const ACCUMULATORS: usize = 24;
+    const DOT_VECTORS: usize = 2;
+    const DOT_TOKENS: usize = 2;
+    const SIGNED_BYTES: bool = false;
+
+    type Floats = __m512;
+    type Ints = __m512i;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` comes from `detect`, which found these features.
+        unsafe { enter(kernel) }
+    }
+
+    load_methods! {
+        load(from: f32) -> __m512 = _mm512_loadu_ps(from);
+        load_f16(from: f16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        load_bf16(from: bf16) -> __m512 = {
+            let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened))
+        };
+        load_words(from: u32) -> __m512i = _mm512_loadu_si512(from.cast());
+        load_bytes(from: u8) -> __m512i = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+    }
+
+    store_methods! {
+        store(to: f32, value: __m512) = _mm512_storeu_ps(to, value);
+        store_bytes(to: i8, value: __m512i) =
+            _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(value));
+    }
+
+    register_methods! {
+        splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        where_at_least(a: __m512, b: __m512, value: __m512) -> __m512 =
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b), value);
+        sum_lanes(value: __m512) -> f32 = _mm512_reduce_add_ps(value);
+        max_lane(value: __m512) -> f32 = _mm512_reduce_max_ps(value);
+        round_to_f16(value: __m512) -> __m512 =
+            _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+        round(value: __m512) -> __m512i = _mm512_cvtps_epi32(value);
+        float(value: __m512i) -> __m512 = _mm512_cvtepi32_ps(value);
+        as_bits(value: __m512) -> __m512i = _mm512_castps_si512(value);
+        as_floats(bits: __m512i) -> __m512 = _mm512_castsi512_ps(bits);
+
+        splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
+        add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        mul_short(a: __m512i, b: __m512i) -> __m512i =
+            _mm512_madd_epi16(_mm512_and_si512(a, _mm512_set1_epi32(0xffff)), b);
+        and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
+        shift_left(value: __m512i, count: u32) -> __m512i =
+            _mm512_sllv_epi32(value, _mm512_set1_epi32(count as i32));
+        shift_right(value: __m512i, count: u32) -> __m512i =
+            _mm512_srlv_epi32(value, _mm512_set1_epi32(count as i32));
+        max_int(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
+        sum_int_lanes(value: __m512i) -> i32 = _mm512_reduce_add_epi32(value);
+        max_int_lane(value: __m512i) -> i32 = _mm512_reduce_max_epi32(value);
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize, const TOKENS: usize>(
+        self,
+        sums: &mut [[__m512i; MAX_DOT_VECTORS]; TOKENS],
+        weights: &[[__m512i; STEPS]; MAX_DOT_VECTORS],
+        inputs: [&[i8; 4 * STEPS]; TOKENS],
+    ) {
+        for step in 0..STEPS {
+            for token in 0..TOKENS {
+                let four = self.splat_int(step_inputs(inputs[token], step));
+                for vector in 0..Self::DOT_VECTORS {
+                    let sum = &mut sums[token][vector];
+                    // SAFETY: `self` proves that the processor has VNNI.
+                    *sum = unsafe { _mm512_dpbusd_epi32(*sum, weights[vector][step], four) };
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

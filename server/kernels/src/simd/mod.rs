@@ -1,0 +1,255 @@
+//! The vector operations that kernels are written against, and the choice of instruction set.
+//!
+//! A kernel is generic over [`Simd`], marked `#[inline(always)]`, and entered through
+//! [`Simd::vectorize`], which compiles it with that instruction set enabled.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+use half::{bf16, f16};
+
+/// Four inputs make a step, the unit of a byte dot product, and this many steps make a block.
+pub const STEPS: usize = 8;
+
+/// Vectors of weights that [`Simd::dot`] is given at most.
+pub const MAX_DOT_VECTORS: usize = 2;
+
+/// One instruction set. Holding a value proves that this processor has it.
+///
+/// Loads and stores use the first [`Self::LANES`] elements of a slice, and panic on a shorter one.
+pub trait Simd: Copy {
+    /// 32-bit lanes in a vector.
+    const LANES: usize;
+    /// Registers that a kernel can spare for float accumulators.
+    const ACCUMULATORS: usize;
+    /// Vectors of columns whose unpacked block of weights fits in the registers.
+    const DOT_VECTORS: usize;
+    /// Tokens that must be multiplied at once to hide the latency of [`Self::dot`].
+    const DOT_TOKENS: usize;
+    /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, that is less 128.
+    const SIGNED_BYTES: bool;
+
+    type Floats: Copy;
+    type Ints: Copy;
+
+    /// Calls `kernel` from a function of its own that is compiled for this instruction set.
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, from: &[f32]) -> Self::Floats;
+    fn load_f16(self, from: &[f16]) -> Self::Floats;
+    fn load_bf16(self, from: &[bf16]) -> Self::Floats;
+    fn store(self, to: &mut [f32], value: Self::Floats);
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`, rounded once where the processor can.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// A NaN in `b` is passed on.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// A NaN in `b` is passed on.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `value` in the lanes where `a >= b`, and 0 in the others.
+    fn where_at_least(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
+    fn sum_lanes(self, value: Self::Floats) -> f32;
+    fn max_lane(self, value: Self::Floats) -> f32;
+    fn round_to_f16(self, value: Self::Floats) -> Self::Floats;
+    /// To the nearest integer, ties to even.
+    fn round(self, value: Self::Floats) -> Self::Ints;
+    fn float(self, value: Self::Ints) -> Self::Floats;
+    fn as_bits(self, value: Self::Floats) -> Self::Ints;
+    fn as_floats(self, bits: Self::Ints) -> Self::Floats;
+
+    fn splat_int(self, value: i32) -> Self::Ints;
+    fn load_words(self, from: &[u32]) -> Self::Ints;
+    /// One byte to a lane.
+    fn load_bytes(self, from: &[u8]) -> Self::Ints;
+    /// One lane to a byte. The lanes must fit.
+    fn store_bytes(self, to: &mut [i8], value: Self::Ints);
+    fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The product of lanes that each fit in an `i16`.
+    fn mul_short(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, value: Self::Ints, count: u32) -> Self::Ints;
+    /// Shifts zeros in.
+    fn shift_right(self, value: Self::Ints, count: u32) -> Self::Ints;
+    fn max_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sum_int_lanes(self, value: Self::Ints) -> i32;
+    fn max_int_lane(self, value: Self::Ints) -> i32;
+
+    /// Adds to `sums[t][v]` the exact products of token `t`'s block with the columns of vector `v`.
+    ///
+    /// A lane of `weights[v][step]` holds four `BITS`-bit weights of one column, one to a byte.
+    /// Inputs lie within ±127. Only the first [`Self::DOT_VECTORS`] vectors are used.
+    fn dot<const BITS: usize, const TOKENS: usize>(
+        self,
+        sums: &mut [[Self::Ints; MAX_DOT_VECTORS]; TOKENS],
+        weights: &[[Self::Ints; STEPS]; MAX_DOT_VECTORS],
+        inputs: [&[i8; 4 * STEPS]; TOKENS],
+    );
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch<T>(self, address: *const T);
+
+    /// Loads from index `at`, with `fill` in the lanes past the end.
+    #[inline(always)]
+    fn load_at(self, from: &[f32], at: usize, fill: f32) -> Self::Floats {
+        match from.get(at..at + Self::LANES) {
+            Some(whole) => self.load(whole),
+            None => self.load(&padded(&from[at..], fill)),
+        }
+    }
+
+    /// Stores from index `at`, dropping the lanes past the end.
+    #[inline(always)]
+    fn store_at(self, to: &mut [f32], at: usize, value: Self::Floats) {
+        if let Some(whole) = to.get_mut(at..at + Self::LANES) {
+            self.store(whole, value);
+        } else {
+            let mut lanes = [0.0; MAX_LANES];
+            self.store(&mut lanes, value);
+            let count = to.len() - at;
+            to[at..].copy_from_slice(&lanes[..count]);
+        }
+    }
+}
+
+const MAX_LANES: usize = 16;
+
+#[cold]
+fn padded(tail: &[f32], fill: f32) -> [f32; MAX_LANES] {
+    let mut lanes = [fill; MAX_LANES];
+    lanes[..tail.len()].copy_from_slice(tail);
+    lanes
+}
+
+/// The first index of each vector in a row of `width` values.
+#[inline(always)]
+pub fn vectors<S: Simd>(width: usize) -> impl Iterator<Item = usize> {
+    (0..width.div_ceil(S::LANES)).map(|vector| vector * S::LANES)
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::NeonDot),
+    Portable(portable::Portable),
+}
+
+impl Isa {
+    pub const PORTABLE: Self = Self::Portable(portable::Portable);
+
+    /// Fastest first. The last is always [`Self::PORTABLE`].
+    pub fn available() -> Vec<Self> {
+        let candidates = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512Vnni::detect().map(Self::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::NeonDot::detect().map(Self::NeonDot),
+            Some(Self::PORTABLE),
+        ];
+        candidates.into_iter().flatten().collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot(_) => "neon-dotprod",
+            Self::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Evaluates `$kernel`, compiled for `$isa`, with `$s` bound to its [`Simd`].
+macro_rules! with_simd {
+    ($isa:expr, |$s:ident| $kernel:expr) => {{
+        use $crate::simd::{Isa, vectorized};
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni($s) => vectorized!($s, $kernel),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($s) => vectorized!($s, $kernel),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot($s) => vectorized!($s, $kernel),
+            Isa::Portable($s) => vectorized!($s, $kernel),
+        }
+    }};
+}
+
+/// [`Simd::vectorize`] on an expression. A closure that is not inlined loses the instruction set.
+macro_rules! vectorized {
+    ($s:ident, $kernel:expr) => {
+        $crate::simd::Simd::vectorize(
+            $s,
+            #[inline(always)]
+            || $kernel,
+        )
+    };
+}
+
+/// Defines [`Simd`] methods whose bodies are intrinsics on registers alone.
+macro_rules! register_methods {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the processor has the instructions, and they touch no
+            // memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Defines [`Simd`] loads. `$body` may read `LANES` elements through `$pointer`.
+macro_rules! load_methods {
+    ($($name:ident($pointer:ident: $element:ty) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, from: &[$element]) -> $result {
+            let $pointer = from[..Self::LANES].as_ptr();
+            // SAFETY: `self` proves that the processor has the instructions, which take any
+            // alignment, and the slice above has the `LANES` elements that they read.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Defines [`Simd`] stores. `$body` may write `LANES` elements through `$pointer`.
+macro_rules! store_methods {
+    ($($name:ident($pointer:ident: $element:ty, $value:ident: $type:ty) = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, to: &mut [$element], $value: $type) {
+            let $pointer = to[..Self::LANES].as_mut_ptr();
+            // SAFETY: `self` proves that the processor has the instructions, which take any
+            // alignment, and the slice above has the `LANES` elements that they write.
+            unsafe { $body }
+        }
+    )*};
+}
+
+use {load_methods, register_methods, store_methods};
+pub(crate) use {vectorized, with_simd};
+
+/// The four inputs of a step, as one lane.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn step_inputs(inputs: &[i8; 4 * STEPS], step: usize) -> i32 {
+    bytemuck::cast(inputs.as_chunks::<4>().0[step])
+}

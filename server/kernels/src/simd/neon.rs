@@ -1,0 +1,178 @@
+//! NEON with the dot-product extension: Graviton 2, Ampere Altra, Apple M1 and later.
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use half::{bf16, f16};
+
+use super::{MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, store_methods};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NeonDot(());
+
+impl NeonDot {
+    pub fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+impl Simd for NeonDot {
+    const LANES: usize = 4;
+    const ACCUMULATORS: usize = 24;
+    const DOT_VECTORS: usize = 2;
+    const DOT_TOKENS: usize = 2;
+    const SIGNED_BYTES: bool = true;
+
+    type Floats = float32x4_t;
+    type Ints = int32x4_t;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "neon,dotprod")]
+        fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` comes from `detect`, which found the extension.
+        unsafe { enter(kernel) }
+    }
+
+    load_methods! {
+        load(from: f32) -> float32x4_t = vld1q_f32(from);
+        load_f16(from: f16) -> float32x4_t = widen_f16(vld1_u16(from.cast()));
+        load_bf16(from: bf16) -> float32x4_t =
+            vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast())));
+        load_words(from: u32) -> int32x4_t = vld1q_s32(from.cast());
+        load_bytes(from: u8) -> int32x4_t = {
+            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
+        };
+    }
+
+    store_methods! {
+        store(to: f32, value: float32x4_t) = vst1q_f32(to, value);
+        store_bytes(to: i8, value: int32x4_t) = {
+            let shorts = vmovn_s32(value);
+            let bytes = vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts)));
+            to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(bytes))
+        };
+    }
+
+    register_methods! {
+        splat(value: f32) -> float32x4_t = vdupq_n_f32(value);
+        add(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
+        sub(a: float32x4_t, b: float32x4_t) -> float32x4_t = vsubq_f32(a, b);
+        mul(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
+        div(a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
+        mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
+        max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
+        min(a: float32x4_t, b: float32x4_t) -> float32x4_t = vminq_f32(a, b);
+        where_at_least(a: float32x4_t, b: float32x4_t, value: float32x4_t) -> float32x4_t =
+            vbslq_f32(vcgeq_f32(a, b), value, vdupq_n_f32(0.0));
+        sum_lanes(value: float32x4_t) -> f32 = vaddvq_f32(value);
+        max_lane(value: float32x4_t) -> f32 = vmaxvq_f32(value);
+        round_to_f16(value: float32x4_t) -> float32x4_t = widen_f16(narrow_to_f16(value));
+        round(value: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(value);
+        float(value: int32x4_t) -> float32x4_t = vcvtq_f32_s32(value);
+        as_bits(value: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(value);
+        as_floats(bits: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(bits);
+
+        splat_int(value: i32) -> int32x4_t = vdupq_n_s32(value);
+        add_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
+        mul_short(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
+        and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
+        xor(a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);
+        shift_left(value: int32x4_t, count: u32) -> int32x4_t =
+            vshlq_s32(value, vdupq_n_s32(count as i32));
+        shift_right(value: int32x4_t, count: u32) -> int32x4_t = {
+            let unsigned = vreinterpretq_u32_s32(value);
+            vreinterpretq_s32_u32(vshlq_u32(unsigned, vdupq_n_s32(-(count as i32))))
+        };
+        max_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmaxq_s32(a, b);
+        sum_int_lanes(value: int32x4_t) -> i32 = vaddvq_s32(value);
+        max_int_lane(value: int32x4_t) -> i32 = vmaxvq_s32(value);
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize, const TOKENS: usize>(
+        self,
+        sums: &mut [[int32x4_t; MAX_DOT_VECTORS]; TOKENS],
+        weights: &[[int32x4_t; STEPS]; MAX_DOT_VECTORS],
+        inputs: [&[i8; 4 * STEPS]; TOKENS],
+    ) {
+        for first_step in [0, 4] {
+            for token in 0..TOKENS {
+                let sixteen = inputs[token][4 * first_step..][..16].as_ptr();
+                for vector in 0..Self::DOT_VECTORS {
+                    let sum = &mut sums[token][vector];
+                    let weights = &weights[vector][first_step..];
+                    // SAFETY: `self` proves that the processor has `sdot`, and the slice above has
+                    // the 16 bytes that are loaded.
+                    unsafe {
+                        let inputs = vld1q_s8(sixteen);
+                        *sum = dot_lane::<0>(*sum, weights[0], inputs);
+                        *sum = dot_lane::<1>(*sum, weights[1], inputs);
+                        *sum = dot_lane::<2>(*sum, weights[2], inputs);
+                        *sum = dot_lane::<3>(*sum, weights[3], inputs);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+}
+
+// Stable Rust has no intrinsics for the three instructions below.
+
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn dot_lane<const LANE: usize>(
+    mut sum: int32x4_t,
+    weights: int32x4_t,
+    inputs: int8x16_t,
+) -> int32x4_t {
+    // SAFETY: the instruction touches only these registers, and `dotprod` is enabled.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
+            inout(vreg) sum, in(vreg) weights, in(vreg) inputs, const LANE,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+#[inline(always)]
+fn widen_f16(halves: uint16x4_t) -> float32x4_t {
+    let floats;
+    // SAFETY: the instruction touches only these registers, and every AArch64 processor has it.
+    unsafe {
+        asm!(
+            "fcvtl {0:v}.4s, {1:v}.4h",
+            lateout(vreg) floats, in(vreg) halves,
+            options(pure, nomem, nostack),
+        );
+    }
+    floats
+}
+
+#[inline(always)]
+fn narrow_to_f16(floats: float32x4_t) -> uint16x4_t {
+    let halves;
+    // SAFETY: the instruction touches only these registers, and every AArch64 processor has it.
+    unsafe {
+        asm!(
+            "fcvtn {0:v}.4h, {1:v}.4s",
+            lateout(vreg) halves, in(vreg) floats,
+            options(pure, nomem, nostack),
+        );
+    }
+    halves
+}

@@ -1,0 +1,130 @@
+//! Plain Rust for any processor: the twin that every other instruction set is checked against.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{MAX_DOT_VECTORS, STEPS, Simd};
+
+const LANES: usize = 4;
+type Floats = [f32; LANES];
+type Ints = [i32; LANES];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Portable;
+
+/// Defines [`Simd`] methods by the value of lane `$lane`.
+macro_rules! lanewise {
+    (|$lane:ident| $($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    const LANES: usize = LANES;
+    const ACCUMULATORS: usize = 12;
+    const DOT_VECTORS: usize = 1;
+    const DOT_TOKENS: usize = 1;
+    const SIGNED_BYTES: bool = false;
+
+    type Floats = Floats;
+    type Ints = Ints;
+
+    #[inline(never)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    lanewise! { |i|
+        load(from: &[f32]) -> Floats = from[i];
+        load_f16(from: &[f16]) -> Floats = from[i].to_f32_const();
+        load_bf16(from: &[bf16]) -> Floats = from[i].to_f32();
+        add(a: Floats, b: Floats) -> Floats = a[i] + b[i];
+        sub(a: Floats, b: Floats) -> Floats = a[i] - b[i];
+        mul(a: Floats, b: Floats) -> Floats = a[i] * b[i];
+        div(a: Floats, b: Floats) -> Floats = a[i] / b[i];
+        mul_add(a: Floats, b: Floats, c: Floats) -> Floats = a[i] * b[i] + c[i];
+        max(a: Floats, b: Floats) -> Floats = if a[i] > b[i] { a[i] } else { b[i] };
+        min(a: Floats, b: Floats) -> Floats = if a[i] < b[i] { a[i] } else { b[i] };
+        where_at_least(a: Floats, b: Floats, value: Floats) -> Floats =
+            if a[i] >= b[i] { value[i] } else { 0.0 };
+        round_to_f16(value: Floats) -> Floats = f16::from_f32_const(value[i]).to_f32_const();
+        round(value: Floats) -> Ints = value[i].round_ties_even() as i32;
+        float(value: Ints) -> Floats = value[i] as f32;
+        as_bits(value: Floats) -> Ints = value[i].to_bits() as i32;
+        as_floats(bits: Ints) -> Floats = f32::from_bits(bits[i] as u32);
+
+        load_words(from: &[u32]) -> Ints = from[i] as i32;
+        load_bytes(from: &[u8]) -> Ints = from[i].into();
+        add_int(a: Ints, b: Ints) -> Ints = a[i].wrapping_add(b[i]);
+        mul_short(a: Ints, b: Ints) -> Ints = a[i].wrapping_mul(b[i]);
+        and(a: Ints, b: Ints) -> Ints = a[i] & b[i];
+        xor(a: Ints, b: Ints) -> Ints = a[i] ^ b[i];
+        shift_left(value: Ints, count: u32) -> Ints = value[i] << count;
+        shift_right(value: Ints, count: u32) -> Ints = (value[i] as u32 >> count) as i32;
+        max_int(a: Ints, b: Ints) -> Ints = a[i].max(b[i]);
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Floats {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn splat_int(self, value: i32) -> Ints {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn store(self, to: &mut [f32], value: Floats) {
+        to[..LANES].copy_from_slice(&value);
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, to: &mut [i8], value: Ints) {
+        to[..LANES].copy_from_slice(&value.map(|lane| lane as i8));
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, value: Floats) -> f32 {
+        value.into_iter().sum()
+    }
+
+    #[inline(always)]
+    fn max_lane(self, value: Floats) -> f32 {
+        value.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn sum_int_lanes(self, value: Ints) -> i32 {
+        value.into_iter().fold(0, i32::wrapping_add)
+    }
+
+    #[inline(always)]
+    fn max_int_lane(self, value: Ints) -> i32 {
+        value.into_iter().fold(i32::MIN, i32::max)
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize, const TOKENS: usize>(
+        self,
+        sums: &mut [[Ints; MAX_DOT_VECTORS]; TOKENS],
+        weights: &[[Ints; STEPS]; MAX_DOT_VECTORS],
+        inputs: [&[i8; 4 * STEPS]; TOKENS],
+    ) {
+        for lane in 0..LANES {
+            let column: [[u8; 4]; STEPS] = from_fn(|step| weights[0][step][lane].to_le_bytes());
+            for token in 0..TOKENS {
+                let pairs = column.as_flattened().iter().zip(inputs[token]);
+                let products = pairs.map(|(&weight, &input)| i32::from(weight) * i32::from(input));
+                sums[token][0][lane] += products.sum::<i32>();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, _: *const T) {}
+}

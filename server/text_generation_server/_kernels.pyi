@@ -1,0 +1,103 @@
+"""The native CPU kernels, built from `server/kernels`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes = NDArray[np.uint8]
+_Floats = NDArray[np.float32]
+_Heads = tuple[int, int, int]
+
+BLOCK_TOKENS: int
+
+def instruction_sets() -> list[str]: ...
+def find_mismatch(instruction_set: str) -> str | None: ...
+def usable_cores() -> int: ...
+
+class Buffer:
+    def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
+    def array(self) -> _Floats: ...
+
+class Blocks:
+    def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
+
+class Matrix:
+    @staticmethod
+    def packed(
+        words: _Bytes,
+        groups: Sequence[tuple[int, int]],
+        scales: _Bytes,
+        scale_dtype: str,
+        codes: _Bytes | None,
+        zeros: _Bytes | None,
+    ) -> Matrix: ...
+    @staticmethod
+    def dense(weight: _Bytes, weight_dtype: str) -> Matrix: ...
+
+class KvCache:
+    def __init__(self, shape: _Heads, cache_dtype: str, blocks: int) -> None: ...
+    @staticmethod
+    def block_bytes(shape: _Heads, cache_dtype: str) -> int: ...
+
+class Op:
+    @staticmethod
+    def embed(table: Matrix, scale: float, output: Buffer) -> Op: ...
+    @staticmethod
+    def angles(frequencies: _Floats, output: Buffer) -> Op: ...
+    @staticmethod
+    def select_outputs(input: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def add(left: Buffer, right: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def norm(
+        weight: _Floats,
+        bias: _Floats | None,
+        epsilon: float,
+        centred: bool,
+        input: Buffer,
+        output: Buffer,
+    ) -> Op: ...
+    @staticmethod
+    def activation(
+        nonlinearity: str, gated: bool, factors: _Floats | None, input: Buffer, output: Buffer
+    ) -> Op: ...
+    @staticmethod
+    def soft_cap(cap: float, input: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def permute(order: NDArray[np.uint32], input: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def quantize(input: Buffer, output: Blocks) -> Op: ...
+    @staticmethod
+    def linear(
+        products: Sequence[tuple[Matrix, Buffer | Blocks]], bias: _Floats | None, output: Buffer
+    ) -> Op: ...
+    @staticmethod
+    def rotate_and_cache(cache: KvCache, qkv: Buffer, angles: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def attend(
+        cache: KvCache,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None,
+        queries: Buffer,
+        output: Buffer,
+    ) -> Op: ...
+
+class Program:
+    def __init__(self, ops: Sequence[Op]) -> None: ...
+
+class Engine:
+    def __init__(self, instruction_set: str, threads: int) -> None: ...
+    def run(
+        self,
+        program: Program,
+        token_ids: Sequence[int],
+        spans: Sequence[tuple[int, int, list[int]]],
+        output_rows: Sequence[int],
+    ) -> None: ...
+    def sample(
+        self,
+        logits: _Floats,
+        draws: Sequence[tuple[float | None, int | None, float | None, float | None, float | None]],
+    ) -> list[tuple[int, float]]: ...

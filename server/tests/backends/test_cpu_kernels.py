@@ -1,0 +1,198 @@
+"""Each native kernel against the reference back end, on every instruction set that runs here."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from text_generation_server import _kernels
+from text_generation_server.backends.base import AttentionSpec, Batch, Span
+from text_generation_server.backends.cpu import CpuBackend
+from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.bits import pack
+from text_generation_server.matrix import WIDTHS, CodedScales, DenseMatrix, Group, PackedMatrix
+
+pytestmark = pytest.mark.parametrize("isa", _kernels.instruction_sets())
+examples = settings(max_examples=60, deadline=None, derandomize=True)
+
+REFERENCE = ReferenceBackend()
+seeds = st.integers(0, 2**31).map(torch.manual_seed)
+token_counts = st.sampled_from([1, 2, 3, 5, 6, 7, 13, 130])
+widths = st.integers(1, 100)
+
+
+@cache
+def cpu(isa, dtype="float32"):
+    return CpuBackend(dtype, threads=2, instruction_set=isa)
+
+
+def assert_close(actual, expected):
+    allowed = 1e-5 * max(float(expected.abs().max()), 1e-3)
+    torch.testing.assert_close(actual, expected, atol=allowed, rtol=0)
+
+
+@st.composite
+def packed_matrices(draw, rows):
+    """Any mix of widths and group sizes, with every kind of scales, zeros and permutation."""
+    groups, columns = [], draw(widths)
+    while left := rows - sum(group.rows for group in groups):
+        size = min(left, draw(st.sampled_from([32, 64, 96, 128])))
+        groups.append(Group(size, draw(st.sampled_from(WIDTHS))))
+    words = torch.cat([pack(torch.randint(2**g.bits, (g.rows, columns)), g.bits) for g in groups])
+    shape = (len(groups), columns)
+    kind = draw(st.sampled_from(["tile", "column", torch.float16, torch.bfloat16, torch.float32]))
+    if isinstance(kind, torch.dtype):
+        scales = (torch.rand(shape) / 64).to(kind)
+    else:
+        # Small enough that many units are float16 subnormals.
+        units = (torch.rand(shape if kind == "column" else (len(groups), 1)) / 8192).half()
+        scales = CodedScales(torch.randint(16, shape, dtype=torch.uint8), units.expand(shape))
+    zeros = torch.stack([torch.randint(2**g.bits, (columns,), dtype=torch.uint8) for g in groups])
+    zeros, order = (draw(st.sampled_from([None, it])) for it in (zeros, torch.randperm(rows)))
+    return PackedMatrix(words, tuple(groups), scales, zeros, order, rows)
+
+
+@st.composite
+def projections(draw):
+    draw(seeds)
+    rows = 32 * draw(st.integers(1, 12))
+    matrices = draw(st.lists(packed_matrices(rows), min_size=1, max_size=3))
+    bias = torch.randn(sum(m.out_features for m in matrices)) if draw(st.booleans()) else None
+    return torch.randn(draw(token_counts), rows), matrices, bias
+
+
+def rounded_to_8_bits(x, order):
+    """What the integer kernel is specified to multiply: a scale for each 32 stored rows."""
+    order = torch.arange(x.shape[1]) if order is None else order
+    blocks = x[:, order].unflatten(1, (-1, 32))
+    scales = blocks.abs().amax(dim=2, keepdim=True) / 127
+    return ((blocks * (1 / scales)).round() * scales).flatten(1)[:, order.argsort()]
+
+
+@examples
+@given(projections())
+def test_packed_product_in_float32(isa, case):
+    x, matrices, bias = case
+    assert_close(cpu(isa).linear(matrices, bias)(x), REFERENCE.linear(matrices, bias)(x))
+
+
+@examples
+@given(projections())
+def test_packed_product_in_integers(isa, case):
+    x, matrices, bias = case
+    parts = [REFERENCE.linear([m], None)(rounded_to_8_bits(x, m.permutation)) for m in matrices]
+    expected = torch.cat(parts, dim=1) + (0 if bias is None else bias)
+    assert_close(cpu(isa, "float16").linear(matrices, bias)(x), expected)
+
+
+@examples
+@given(seeds, packed_matrices(96))
+def test_repacking_keeps_every_weight_to_the_bit(isa, _, matrix):
+    assert cpu(isa).linear([matrix], None)(torch.eye(96)).equal(matrix.dequantize())
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_extreme_integers_do_not_saturate(isa, bits):
+    top = 2**bits - 1
+    values = torch.tensor([top, 0]).expand(64, 2)
+    zeros = torch.tensor([[0, top]], dtype=torch.uint8)
+    matrix = PackedMatrix(pack(values, bits), (Group(64, bits),), torch.ones(1, 2), zeros, None, 64)
+    x = torch.tensor([[127.0], [-127.0]]).expand(2, 64)
+    full = 64 * 127 * top
+    assert cpu(isa, "float16").linear([matrix], None)(x).tolist() == [[full, -full], [-full, full]]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@given(seeds, packed_matrices(64))
+@settings(max_examples=5, deadline=None, derandomize=True)
+def test_rounding_hides_no_fault_and_spreads_none(isa, bad, _, matrix):
+    x = torch.randn(3, 64)
+    x[1, 37], x[2] = bad, 0
+    clean, faulty, zero = cpu(isa, "float16").linear([matrix], None)(x)
+    assert clean.isfinite().all() and not faulty.isfinite().any() and not zero.any()
+
+
+@examples
+@given(seeds, token_counts, widths, widths, st.sampled_from(["float16", "bfloat16", "float32"]))
+def test_dense_product_and_embedding(isa, _, tokens, inputs, outputs, dtype):
+    matrix = DenseMatrix(torch.randn(outputs, inputs).to(getattr(torch, dtype)))
+    x = torch.randn(tokens, inputs)
+    assert_close(cpu(isa).linear([matrix], None)(x), REFERENCE.linear([matrix], None)(x))
+    ids = torch.randint(outputs, (tokens,)).tolist()
+    batch = Batch(ids, [Span(0, tokens, list(range(5)))], [])
+    assert cpu(isa).embedding(matrix, 1.5)(batch).equal(REFERENCE.embedding(matrix, 1.5)(batch))
+
+
+@examples
+@given(seeds, token_counts, st.integers(8, 100), st.booleans(), st.booleans())
+def test_norm(isa, _, tokens, width, centred, biased):
+    arguments = (torch.randn(width), torch.randn(width) if biased else None, 1e-5, centred)
+    x = 30 * torch.randn(tokens, width) + 5
+    assert_close(cpu(isa).norm(*arguments)(x), REFERENCE.norm(*arguments)(x))
+
+
+@examples
+@given(seeds, widths, st.sampled_from(["silu", "gelu", "gelu_tanh", "relu"]), st.booleans())
+def test_activation(isa, _, width, kind, gated):
+    for factors in (None, torch.rand(width)):
+        for spread in (1, 200):
+            x = spread * torch.randn(9, width * (1 + gated))
+            expected = REFERENCE.activation(kind, gated, factors)(x)
+            assert_close(cpu(isa).activation(kind, gated, factors)(x), expected)
+
+
+@examples
+@given(seeds, widths)
+def test_add_soft_cap_and_select(isa, _, width):
+    x, y = 20 * torch.randn(2, 7, width)
+    batch = Batch([0] * 7, [Span(0, 7, [0])], [6, 2])
+    assert cpu(isa).add(x, y).equal(REFERENCE.add(x, y))
+    assert cpu(isa).select_outputs(x, batch).equal(REFERENCE.select_outputs(x, batch))
+    assert_close(cpu(isa).soft_cap(x, 30.0), REFERENCE.soft_cap(x, 30.0))
+
+
+@st.composite
+def attention_cases(draw):
+    draw(seeds)
+    kv_heads, size = draw(st.integers(1, 3)), draw(st.sampled_from([16, 40, 64, 80, 128]))
+    spec = AttentionSpec(
+        kv_heads * draw(st.sampled_from([1, 2, 3, 7])),
+        kv_heads,
+        size,
+        size**-0.5,
+        draw(st.sampled_from([None, 1, 8, 33, 300])),
+        draw(st.sampled_from([None, 2.0])),
+    )
+    # Each sequence's lengths in three steps, so that prompts and lone tokens share a batch.
+    lengths = st.sampled_from([1, 1, 2, 31, 33, 270])
+    sequences = draw(st.lists(st.tuples(lengths, lengths, lengths), min_size=1, max_size=4))
+    return spec, size // draw(st.sampled_from([2, 8])), sequences
+
+
+@settings(examples, max_examples=30)
+@given(attention_cases(), st.sampled_from(["float32", "float16", "bfloat16"]))
+def test_rotary_and_paged_attention(isa, case, dtype):
+    spec, pairs, sequences = case
+    backends = (cpu(isa, dtype), ReferenceBackend(dtype))
+    tables = torch.randperm(26 * len(sequences)).view(len(sequences), -1).tolist()
+    ours, theirs = (backend.attention(spec, 26 * len(sequences)) for backend in backends)
+    frequencies = torch.rand(pairs)
+    for step in range(3):
+        pieces = zip(sequences, tables, strict=True)
+        spans = [Span(sum(n[:step]), sum(n[: step + 1]), table) for n, table in pieces]
+        batch = Batch([0] * sum(n[step] for n in sequences), spans, [])
+        our_angles, angles = (backend.rotary(frequencies)(batch) for backend in backends)
+        assert_close(our_angles, angles)
+        qkv = torch.randn(len(angles), (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+        assert_close(ours(qkv, angles, batch), theirs(qkv, angles, batch))
+
+
+def test_attention_ignores_what_an_earlier_request_left_in_a_block(isa):
+    spec = AttentionSpec(2, 1, 16, 0.25)
+    used, fresh = (cpu(isa, "float16").attention(spec, 1) for _ in range(2))
+    angles, qkv = torch.ones(32, 16), torch.randn(3, 64)
+    used(torch.full((32, 64), torch.inf), angles, Batch([0] * 32, [Span(0, 32, [0])], []))
+    batch = Batch([0] * 3, [Span(0, 3, [0])], [])
+    assert used(qkv, angles[:3], batch).equal(fresh(qkv, angles[:3], batch))

@@ -1,0 +1,33 @@
+"""Forward passes over one sequence, for comparing back ends and models."""
+
+from functools import partial
+
+import torch
+
+from text_generation_server.backends.base import Batch, Span
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.models import load_model
+
+
+def load(directory, backend):
+    return load_model(Checkpoint.open(str(directory)), backend)
+
+
+def eager_forward(model, num_blocks):
+    attentions = [model.backend.attention(block.attention, num_blocks) for block in model.blocks]
+    return partial(model.forward, attentions)
+
+
+def all_logits(model, token_ids, chunk=None, compiled=True):
+    """The logits after every token, computed `chunk` tokens at a time."""
+    chunk = chunk or len(token_ids)
+    blocks = list(reversed(range(len(token_ids) // model.backend.block_size + 1)))
+    forward = eager_forward(model, len(blocks))
+    if compiled:
+        forward = model.backend.compile(forward, chunk, chunk)
+    parts = []
+    for start in range(0, len(token_ids), chunk):
+        ids = token_ids[start : start + chunk]
+        batch = Batch(ids, [Span(start, start + len(ids), blocks)], list(range(len(ids))))
+        parts.append(forward(batch).clone())
+    return torch.cat(parts)

@@ -1,0 +1,137 @@
+"""What a back end provides.
+
+Activations are [rows, width] tensors that belong to the back end. A model only passes them from
+one operation to the next, which lets a back end record the calls instead of running them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from text_generation_server.matrix import DenseMatrix, Matrix
+
+
+class Span(NamedTuple):
+    """Positions `start` to `stop` of one sequence. All earlier ones are in its blocks."""
+
+    start: int
+    stop: int
+    blocks: list[int]
+
+
+class Batch(NamedTuple):
+    """The input of a forward pass: the spans' tokens in turn, one to a row."""
+
+    token_ids: list[int]
+    spans: list[Span]
+    output_rows: list[int]
+    """The rows whose logits are wanted."""
+
+
+class Draw(NamedTuple):
+    """How to choose one token. The filters apply in this order, and None turns one off."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    noise: float | None = None
+    """From 0 to 1: where to cut the cumulative distribution. None takes the likeliest token."""
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None
+    """How many positions a token sees, itself included."""
+    soft_cap: float | None = None
+
+
+Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Operation = Callable[[Tensor], Tensor]
+BatchOperation = Callable[[Batch], Tensor]
+
+PagedAttention = Callable[[Tensor, Tensor, Batch], Tensor]
+"""One layer's attention with its KV cache: (qkv, angles, batch) to the heads' outputs.
+
+It rotates, stores the new keys and values, and attends causally from the cache. `qkv` has all query
+heads, then the key heads, then the value heads. `angles` comes from `Backend.rotary`; where it is
+narrower than a head, the rest of the head is not rotated.
+"""
+
+
+class Backend(ABC):
+    """Methods that take weights return an operation, which keeps them in its own layout."""
+
+    device_type: str
+    dtype: str
+    description: str
+    """For the log: what computes, and how."""
+    block_size: int
+    preferred_step_tokens: int
+    max_steps_in_flight: int = 1
+    fuses_matrices: bool = True
+    """Whether matrices that line up should reach `linear` as one."""
+
+    @abstractmethod
+    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
+        """Each token's column of `table`, times `scale`."""
+
+    @abstractmethod
+    def rotary(self, frequencies: Tensor) -> BatchOperation:
+        """The cosines, then the sines, of each token's position times `frequencies`."""
+
+    @abstractmethod
+    def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
+        """The products of one input with each matrix, side by side, plus `bias`."""
+
+    @abstractmethod
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
+        """RMSNorm, or with `centred` LayerNorm."""
+
+    @abstractmethod
+    def activation(self, kind: Nonlinearity, gated: bool, factors: Tensor | None) -> Operation:
+        """`kind(x) * factors`. When `gated`, x is the first half, times the second."""
+
+    @abstractmethod
+    def add(self, left: Tensor, right: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`."""
+
+    @abstractmethod
+    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        """The rows of `x` whose logits are wanted."""
+
+    @abstractmethod
+    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
+        """Lets torch code, such as a collective, update `x` in place in every pass."""
+
+    @abstractmethod
+    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention: ...
+
+    @abstractmethod
+    def kv_block_bytes(self, spec: AttentionSpec) -> int: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """Memory that the KV cache could still take."""
+
+    @abstractmethod
+    def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
+        """`forward`, made fast. Its float32 result is valid until the next call."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        """Each row's token and its log-probability, which is NaN if the row is no distribution.
+
+        The rows are left as filtered, each up to a constant, with minus infinity for the tokens
+        that were ruled out.
+        """

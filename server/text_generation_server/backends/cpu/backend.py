@@ -1,0 +1,188 @@
+"""The back end's operations, each expressed as native ones."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from text_generation_server import _kernels
+from text_generation_server._kernels import Blocks, Buffer, Op
+from text_generation_server.backends import host_memory
+from text_generation_server.backends.base import (
+    AttentionSpec,
+    Backend,
+    Batch,
+    BatchOperation,
+    Draw,
+    Nonlinearity,
+    Operation,
+    PagedAttention,
+)
+from text_generation_server.backends.cpu.instruction_set import choose_instruction_set
+from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
+from text_generation_server.backends.cpu.weights import floats, optional_floats, repack
+from text_generation_server.matrix import DenseMatrix, Matrix, PackedMatrix
+
+
+class CpuBackend(Backend):
+    """Activations are float32, and `dtype` is the type of the KV cache.
+
+    Unless that is float32 too, the inputs of packed matrices are rounded to 8 bits.
+    """
+
+    device_type = "cpu"
+    block_size = _kernels.BLOCK_TOKENS
+    preferred_step_tokens = 256
+
+    def __init__(
+        self, dtype: str = "float16", threads: int | None = None, instruction_set: str | None = None
+    ) -> None:
+        threads = threads or _kernels.usable_cores()
+        instruction_set = instruction_set or choose_instruction_set()
+        self.dtype = dtype
+        self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
+        self._engine = _kernels.Engine(instruction_set, threads)
+        self._stream: Stream = Eager(self._engine)
+        # A tied embedding table is repacked once, for both its uses.
+        self._repacked: WeakKeyDictionary[Matrix, _kernels.Matrix] = WeakKeyDictionary()
+        torch.set_num_threads(threads)
+
+    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
+        make_op = partial(Op.embed, self._repack(table), scale)
+        return partial(self._from_batch, make_op, table.in_features)
+
+    def rotary(self, frequencies: Tensor) -> BatchOperation:
+        make_op = partial(Op.angles, floats(frequencies))
+        return partial(self._from_batch, make_op, 2 * len(frequencies))
+
+    def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
+        # Matrices that read their input alike share one permuted and quantized copy of it.
+        readers = [next(m for m in matrices if _read_alike(m, matrix)) for matrix in matrices]
+        distinct = list(dict.fromkeys(readers))
+        preparations = [self._preparation(reader, index) for index, reader in enumerate(distinct)]
+        parts = [
+            (self._repack(matrix), distinct.index(reader))
+            for matrix, reader in zip(matrices, readers, strict=True)
+        ]
+        width, biases = sum(matrix.out_features for matrix in matrices), optional_floats(bias)
+
+        def multiply(x: Tensor) -> Tensor:
+            inputs = [prepare(x) for prepare in preparations]
+            buffers = [self._stream.buffer(i) if isinstance(i, Tensor) else i for i in inputs]
+            products = [(matrix, buffers[index]) for matrix, index in parts]
+            return self._map(lambda _, output: Op.linear(products, biases, output), x, width=width)
+
+        return multiply
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
+        make_op = partial(Op.norm, floats(weight), optional_floats(bias), epsilon, centred)
+        return partial(self._map, make_op)
+
+    def activation(self, kind: Nonlinearity, gated: bool, factors: Tensor | None) -> Operation:
+        make_op = partial(Op.activation, kind, gated, optional_floats(factors))
+        return lambda x: self._map(make_op, x, width=self._stream.shape(x).width // (1 + gated))
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._map(Op.add, left, right)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._map(partial(Op.soft_cap, cap), x)
+
+    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        make_op = partial(Op.select_outputs, self._stream.buffer(x))
+        return self._from_batch(make_op, self._stream.shape(x).width, batch, for_outputs=True)
+
+    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
+        self._stream.submit_to_host(x, update)
+        return x
+
+    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
+        cache = _kernels.KvCache(_heads(spec), self.dtype, num_blocks)
+        rotate = partial(Op.rotate_and_cache, cache)
+        attend = partial(Op.attend, cache, spec.scale, spec.window, spec.soft_cap)
+        width = spec.query_heads * spec.head_size
+
+        def attention(qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+            queries = self._map(rotate, qkv, angles, width=width, batch=batch)
+            return self._map(attend, queries, batch=batch)
+
+        return attention
+
+    def kv_block_bytes(self, spec: AttentionSpec) -> int:
+        return _kernels.KvCache.block_bytes(_heads(spec), self.dtype)
+
+    def free_bytes(self) -> int:
+        return host_memory.free_bytes()
+
+    def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
+        # Loading is over, and from now on torch's threads would only compete with the pool.
+        torch.set_num_threads(1)
+        eager, recorder = self._stream, Recorder(self._engine, max_tokens, max_outputs)
+        self._stream = recorder
+        try:
+            return recorder.record(forward)
+        finally:
+            self._stream = eager
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        return self._engine.sample(logits.numpy(), draws)
+
+    def _repack(self, matrix: Matrix) -> _kernels.Matrix:
+        if matrix not in self._repacked:
+            self._repacked[matrix] = repack(matrix)
+        return self._repacked[matrix]
+
+    def _preparation(self, matrix: Matrix, index: int) -> Callable[[Tensor], Tensor | Blocks]:
+        """What turns an input into the form that `matrix` multiplies."""
+        if not isinstance(matrix, PackedMatrix):
+            return lambda x: x
+        permutation = matrix.permutation
+        order = None if permutation is None else permutation.numpy().astype(np.uint32)
+
+        def prepare(x: Tensor) -> Tensor | Blocks:
+            if order is not None:
+                x = self._map(partial(Op.permute, order), x, width=len(order))
+            if self.dtype == "float32":
+                return x
+            shape = self._stream.shape(x)
+            blocks = self._stream.allocate_blocks(shape, index)
+            self._stream.submit(Op.quantize(self._stream.buffer(x), blocks), shape, None)
+            return blocks
+
+        return prepare
+
+    def _map(
+        self,
+        make_op: Callable[..., Op],
+        *inputs: Tensor,
+        width: int | None = None,
+        batch: Batch | None = None,
+    ) -> Tensor:
+        """Submits `make_op(*inputs, output)`, whose output has the rows of its inputs."""
+        stream = self._stream
+        shape = stream.shape(inputs[0])
+        output = stream.allocate(shape._replace(width=width or shape.width))
+        stream.submit(make_op(*map(stream.buffer, (*inputs, output))), shape, batch)
+        return output
+
+    def _from_batch(
+        self, make_op: Callable[[Buffer], Op], width: int, batch: Batch, for_outputs: bool = False
+    ) -> Tensor:
+        """Submits `make_op(output)`, whose output has the rows of the batch."""
+        shape = self._stream.batch_shape(batch, width, for_outputs)
+        output = self._stream.allocate(shape)
+        self._stream.submit(make_op(self._stream.buffer(output)), shape, batch)
+        return output
+
+
+def _read_alike(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, PackedMatrix) and isinstance(second, PackedMatrix):
+        return first.shares_input_order(second)
+    return type(first) is type(second)
+
+
+def _heads(spec: AttentionSpec) -> tuple[int, int, int]:
+    return spec.query_heads, spec.kv_heads, spec.head_size

@@ -1,0 +1,43 @@
+"""Hands weights to the kernels, which copy them into their own layout."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from text_generation_server import _kernels
+from text_generation_server.matrix import CodedScales, DenseMatrix, Matrix
+
+
+def repack(matrix: Matrix) -> _kernels.Matrix:
+    if isinstance(matrix, DenseMatrix):
+        weight = _widened_unless(matrix.weight, torch.float16, torch.bfloat16)
+        return _kernels.Matrix.dense(_bytes(weight), _dtype_name(weight))
+    if isinstance(matrix.scales, CodedScales):
+        scales, codes = matrix.scales.units, _bytes(matrix.scales.codes)
+    else:
+        scales, codes = _widened_unless(matrix.scales, torch.float16), None
+    zeros = None if matrix.zeros is None else _bytes(matrix.zeros)
+    return _kernels.Matrix.packed(
+        _bytes(matrix.words), matrix.groups, _bytes(scales), _dtype_name(scales), codes, zeros
+    )
+
+
+def floats(vector: Tensor) -> NDArray[np.float32]:
+    return vector.float().numpy()
+
+
+def optional_floats(vector: Tensor | None) -> NDArray[np.float32] | None:
+    return None if vector is None else floats(vector)
+
+
+def _widened_unless(tensor: Tensor, *native: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype in native else tensor.float()
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _bytes(table: Tensor) -> NDArray[np.uint8]:
+    return table.contiguous().flatten().view(torch.uint8).view(len(table), -1).numpy()

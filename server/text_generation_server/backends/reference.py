@@ -1,0 +1,186 @@
+"""Plain torch in float32: slow, and the oracle that the other back ends are tested against."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from text_generation_server.backends import host_memory
+from text_generation_server.backends.base import (
+    AttentionSpec,
+    Backend,
+    Batch,
+    BatchOperation,
+    Draw,
+    Nonlinearity,
+    Operation,
+    PagedAttention,
+)
+from text_generation_server.matrix import DenseMatrix, Matrix
+
+_NONLINEARITIES: dict[Nonlinearity, Operation] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+class ReferenceBackend(Backend):
+    """`dtype` is the type of the KV cache."""
+
+    device_type = "cpu"
+    description = "plain torch"
+    block_size = 32
+    preferred_step_tokens = 512
+
+    def __init__(self, dtype: str = "float32", threads: int | None = None) -> None:
+        self.dtype = dtype
+        self._cache_dtype: torch.dtype = getattr(torch, dtype)
+        if threads is not None:
+            torch.set_num_threads(threads)
+
+    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
+        return lambda batch: table.weight[batch.token_ids].float() * scale
+
+    def rotary(self, frequencies: Tensor) -> BatchOperation:
+        def angles(batch: Batch) -> Tensor:
+            positions = torch.cat([torch.arange(span.start, span.stop) for span in batch.spans])
+            radians = positions[:, None] * frequencies
+            return torch.cat([radians.cos(), radians.sin()], dim=1)
+
+        return angles
+
+    def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
+        def multiply(x: Tensor) -> Tensor:
+            products = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=1)
+            return products if bias is None else products + bias
+
+        return multiply
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
+        def normalize(x: Tensor) -> Tensor:
+            if centred:
+                x = x - x.mean(dim=1, keepdim=True)
+            x = x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
+            return x if bias is None else x + bias
+
+        return normalize
+
+    def activation(self, kind: Nonlinearity, gated: bool, factors: Tensor | None) -> Operation:
+        def activate(x: Tensor) -> Tensor:
+            gate, up = x.chunk(2, dim=1) if gated else (x, 1)
+            return _NONLINEARITIES[kind](gate) * up * (1 if factors is None else factors)
+
+        return activate
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return _soft_cap(x, cap)
+
+    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        return x[batch.output_rows]
+
+    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
+        update(x)
+        return x
+
+    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
+        return _Attention(spec, num_blocks, self.block_size, self._cache_dtype)
+
+    def kv_block_bytes(self, spec: AttentionSpec) -> int:
+        return 2 * self.block_size * spec.kv_heads * spec.head_size * self._cache_dtype.itemsize
+
+    def free_bytes(self) -> int:
+        return host_memory.free_bytes()
+
+    def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
+        return forward
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        return [_choose(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+
+class _Attention:
+    def __init__(
+        self, spec: AttentionSpec, num_blocks: int, block_size: int, dtype: torch.dtype
+    ) -> None:
+        self._spec = spec
+        self._block_size = block_size
+        shape = (2, num_blocks * block_size, spec.kv_heads, spec.head_size)
+        self._keys, self._values = torch.empty(shape, dtype=dtype)
+
+    def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        spec = self._spec
+        heads = qkv.reshape(len(qkv), -1, spec.head_size)
+        ends = [spec.query_heads, spec.query_heads + spec.kv_heads]
+        queries, keys, values = heads.tensor_split(ends, dim=1)
+        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+
+        outputs, row = [], 0
+        for start, stop, blocks in batch.spans:
+            rows = slice(row, row := row + stop - start)
+            positions = torch.arange(stop)
+            places = torch.tensor(blocks)[positions // self._block_size] * self._block_size
+            places += positions % self._block_size
+            self._keys[places[start:]] = keys[rows].to(self._keys.dtype)
+            self._values[places[start:]] = values[rows].to(self._values.dtype)
+            outputs.append(self._attend_span(queries[rows], places))
+        return torch.cat(outputs).flatten(1)
+
+    def _attend_span(self, queries: Tensor, places: Tensor) -> Tensor:
+        """`queries` are the last of the positions that lie at `places`."""
+        spec = self._spec
+        grouped = queries.reshape(len(queries), spec.kv_heads, -1, spec.head_size)
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, self._keys[places].float()) * spec.scale
+        if spec.soft_cap is not None:
+            scores = _soft_cap(scores, spec.soft_cap)
+        positions = torch.arange(len(places))
+        distances = positions[-len(queries) :, None] - positions
+        hidden = (distances < 0) | (distances >= (spec.window or len(places)))
+        weights = scores.masked_fill(hidden, -math.inf).softmax(dim=-1)
+        return torch.einsum("hgqk,khd->qhgd", weights, self._values[places].float())
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    x, y, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)
+
+
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def _choose(logits: Tensor, draw: Draw) -> tuple[int, float]:
+    logits -= logits.max()
+    if logits.isnan().any():
+        return 0, math.nan
+    if draw.temperature is not None:
+        logits.copy_(logits.double() / draw.temperature)
+    if draw.top_k is not None and draw.top_k < len(logits):
+        logits[logits < logits.topk(draw.top_k).values[-1]] = -math.inf
+    if draw.top_p is not None:
+        _keep_mass(logits, logits, draw.top_p)
+    if draw.typical_p is not None:
+        entropy = torch.special.entr(logits.softmax(dim=0)).sum()
+        _keep_mass(logits, -(logits.log_softmax(dim=0) + entropy).abs(), draw.typical_p)
+
+    if draw.noise is None:
+        token = int(logits.argmax())
+    else:
+        cumulative = logits.double().softmax(dim=0).cumsum(dim=0)
+        token = int(torch.searchsorted(cumulative, draw.noise * cumulative[-1], right=True))
+    return token, float(logits.log_softmax(dim=0)[token])
+
+
+def _keep_mass(logits: Tensor, keys: Tensor, mass: float) -> None:
+    """Keeps the fewest tokens with the highest keys whose probabilities reach `mass`, and ties."""
+    ranked, order = keys.sort(descending=True)
+    short = int((logits.softmax(dim=0)[order].cumsum(dim=0) < mass).sum())
+    logits[keys < ranked[min(short, len(ranked) - 1)]] = -math.inf

@@ -1,0 +1,45 @@
+"""Projections of one input, fused into one matrix when their row groups line up."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends.base import Backend
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.matrix import Matrix
+
+
+class Projection(NamedTuple):
+    matrix: Matrix
+    bias: Tensor | None = None
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, module: str, inputs: int, outputs: int) -> "Projection":
+        return cls(checkpoint.matrix(module, inputs, outputs), checkpoint.bias(module, outputs))
+
+    def select_outputs(self, outputs: Tensor) -> "Projection":
+        bias = None if self.bias is None else self.bias[outputs]
+        return Projection(self.matrix.select_columns(outputs), bias)
+
+
+class Linear:
+    """The projections' outputs side by side, the same whether or not they were fused."""
+
+    def __init__(self, backend: Backend, *projections: Projection) -> None:
+        first, *others = matrices = [projection.matrix for projection in projections]
+        if others and backend.fuses_matrices and all(map(first.lines_up_with, others)):
+            matrices = [first.concatenate(others)]
+        self.fused = len(matrices) == 1
+        self._multiply = backend.linear(matrices, _joined_bias(projections))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(x)
+
+
+def _joined_bias(projections: Sequence[Projection]) -> Tensor | None:
+    if all(bias is None for _, bias in projections):
+        return None
+    parts = [torch.zeros(m.out_features) if bias is None else bias for m, bias in projections]
+    return torch.cat([part.float() for part in parts])

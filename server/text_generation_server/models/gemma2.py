@@ -1,0 +1,60 @@
+"""Gemma2: Llama with norms after each half of a block too, soft caps and alternating windows."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from text_generation_server.backends.base import AttentionSpec, Nonlinearity, Operation
+from text_generation_server.layers.mlp import read_nonlinearity
+from text_generation_server.models.llama import Llama, LlamaBlock
+
+
+@dataclass
+class Gemma2Block(LlamaBlock):
+    pre_feedforward_layernorm: Operation
+    post_feedforward_layernorm: Operation
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = self.backend.add(x, self.post_attention_layernorm(self.o_proj(attended)))
+        fed_forward = self.mlp(self.pre_feedforward_layernorm(x))
+        return self.backend.add(x, self.post_feedforward_layernorm(fed_forward))
+
+
+class Gemma2(Llama):
+    default_max_positions = 8192
+    default_tied = True
+
+    def load_block(self, layer: int) -> Gemma2Block:
+        prefix = f"model.layers.{layer}"
+        return Gemma2Block(
+            **vars(super().load_block(layer)),
+            pre_feedforward_layernorm=self.load_norm(f"{prefix}.pre_feedforward_layernorm"),
+            post_feedforward_layernorm=self.load_norm(f"{prefix}.post_feedforward_layernorm"),
+        )
+
+    def logits(self, x: Tensor) -> Tensor:
+        cap = self.config.optional_number("final_logit_softcapping", 30.0)
+        return self.backend.soft_cap(self.head(x), cap) if cap else self.head(x)
+
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.hidden_size)
+
+    def head_size(self) -> int:
+        return self.size("head_dim", 256)
+
+    def norm_weight(self, module: str) -> Tensor:
+        return 1 + super().norm_weight(module)
+
+    def nonlinearity(self) -> Nonlinearity:
+        return read_nonlinearity(self.config, "hidden_activation", "gelu_pytorch_tanh")
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        return replace(
+            super().attention_spec(layer),
+            scale=self.config.number("query_pre_attn_scalar", 256) ** -0.5,
+            soft_cap=self.config.optional_number("attn_logit_softcapping", 50.0) or None,
+        )
+
+    def has_window(self, layer: int) -> bool:
+        return self.listed_as_sliding(layer, layer % 2 == 0)

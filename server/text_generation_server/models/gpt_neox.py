@@ -1,0 +1,63 @@
+"""GPT-NeoX: LayerNorm, one QKV matrix interleaved by head, and usually a parallel residual."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends.base import AttentionSpec, Operation
+from text_generation_server.layers.linear import Linear
+from text_generation_server.layers.mlp import Mlp, read_nonlinearity
+from text_generation_server.models.decoder import Block, Decoder
+
+
+@dataclass
+class GptNeoxBlock(Block):
+    dense: Linear
+    post_attention_layernorm: Operation
+    mlp: Mlp
+    parallel: bool
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        with_attention = self.backend.add(x, self.dense(attended))
+        mlp_input = self.post_attention_layernorm(x if self.parallel else with_attention)
+        return self.backend.add(with_attention, self.mlp(mlp_input))
+
+
+class GptNeox(Decoder):
+    embedding_name = "gpt_neox.embed_in"
+    final_norm_name = "gpt_neox.final_layer_norm"
+    head_name = "embed_out"
+    default_rotary_fraction = 0.25
+
+    def load_block(self, layer: int) -> GptNeoxBlock:
+        prefix, hidden = f"gpt_neox.layers.{layer}", self.hidden_size
+        heads, size = self.size("num_attention_heads"), self.head_size()
+        inner = self.size("intermediate_size")
+        qkv = self.projection(f"{prefix}.attention.query_key_value", hidden, 3 * heads * size)
+        by_role = torch.arange(3 * heads * size).view(heads, 3, size).transpose(0, 1).flatten()
+        # GELU cannot absorb a quantizer's scaling of the next layer's inputs, so it is stored.
+        divisors = f"{prefix}.mlp.act.scales"
+        return GptNeoxBlock(
+            self.backend,
+            AttentionSpec(heads, heads, size, size**-0.5),
+            input_layernorm=self.load_norm(f"{prefix}.input_layernorm"),
+            qkv=Linear(self.backend, qkv.select_outputs(by_role)),
+            dense=Linear(
+                self.backend, self.projection(f"{prefix}.attention.dense", heads * size, hidden)
+            ),
+            post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
+            mlp=Mlp(
+                self.backend,
+                [self.projection(f"{prefix}.mlp.dense_h_to_4h", hidden, inner)],
+                read_nonlinearity(self.config, "hidden_act", "gelu"),
+                self.projection(f"{prefix}.mlp.dense_4h_to_h", inner, hidden),
+                1 / self.vector(divisors, inner) if self.checkpoint.has(divisors) else None,
+            ),
+            parallel=self.config.flag("use_parallel_residual", True),
+        )
+
+    def load_norm(self, module: str) -> Operation:
+        weight, bias = self.vector(f"{module}.weight"), self.vector(f"{module}.bias")
+        epsilon = self.config.number("layer_norm_eps", 1e-5)
+        return self.backend.norm(weight, bias, epsilon, centred=True)

@@ -1,0 +1,133 @@
+"""The gRPC service of `proto/shard.proto`."""
+
+import gc
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from loguru import logger
+
+from text_generation_server.backends import create_backend
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.errors import UserError
+from text_generation_server.models import Decoder, load_model
+from text_generation_server.pb import shard_pb2 as pb
+from text_generation_server.runner import Runner
+from text_generation_server.runner.slots import Slots
+
+# A stream of steps, the one that replaces it, and health checks beside them.
+_HANDLER_THREADS = 4
+
+
+def serve(
+    checkpoint: Checkpoint,
+    *,
+    socket_path: Path,
+    backend_name: str | None,
+    dtype_name: str | None,
+    threads: int | None,
+) -> None:
+    """Loads the model, then listens until SIGTERM or SIGINT."""
+    started = time.monotonic()
+    model = load_model(checkpoint, create_backend(backend_name, dtype_name, threads))
+    logger.info(
+        f"Loaded {checkpoint.config.model_type} ({checkpoint.format_name}) in "
+        f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
+        f"{sum(block.qkv.fused for block in model.blocks)} of {len(model.blocks)} layers"
+    )
+    logger.info(f"Computing with {model.backend.description}, dtype {model.backend.dtype}")
+    # What is loaded lives for good, and walking it in a collection would pause every stream.
+    gc.freeze()
+
+    server = start_server(model, socket_path)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        server.stop(grace=None).wait()
+
+
+def start_server(model: Decoder, socket_path: Path) -> grpc.Server:
+    unlimited = [("grpc.max_receive_message_length", -1)]
+    server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), options=unlimited)
+    server.add_generic_rpc_handlers([ShardService(model).handler()])
+    try:
+        server.add_insecure_port(f"unix:{socket_path}")
+    except RuntimeError as error:
+        raise UserError(
+            f"Cannot listen on {socket_path}; choose a short path in a directory that exists"
+        ) from error
+    server.start()
+    return server
+
+
+class ShardService:
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+        self._runner: Runner | None = None
+        # The last step of an abandoned stream may still be running when the next stream begins.
+        self._computing = threading.Lock()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Info": unary(self.info, pb.InfoRequest.FromString, _serialize),
+            "Warmup": unary(self.warm_up, pb.WarmupRequest.FromString, _serialize),
+            "Health": unary(self.health, pb.HealthRequest.FromString, _serialize),
+            "Step": stream(self.steps, pb.StepRequest.FromString, _serialize),
+        }
+        name = pb.DESCRIPTOR.services_by_name["Shard"].full_name
+        return grpc.method_handlers_generic_handler(name, methods)
+
+    def info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
+        checkpoint, backend = self._model.checkpoint, self._model.backend
+        return pb.InfoResponse(
+            model_dir=str(checkpoint.directory.absolute()),
+            model_sha=checkpoint.sha,
+            model_pipeline_tag=checkpoint.pipeline_tag,
+            device_type=backend.device_type,
+            dtype=backend.dtype,
+            vocab_size=self._model.vocab_size,
+            max_position_embeddings=self._model.max_positions,
+            block_size=backend.block_size,
+            preferred_step_tokens=backend.preferred_step_tokens,
+            max_steps_in_flight=backend.max_steps_in_flight,
+        )
+
+    def warm_up(self, limits: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
+        with self._computing:
+            self._runner = None  # Its cache must not count as memory in use.
+            try:
+                self._runner = Runner(self._model, limits)
+            except (UserError, MemoryError) as error:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            return pb.WarmupResponse(num_blocks=self._runner.num_blocks)
+
+    def health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthResponse:
+        return pb.HealthResponse()
+
+    def steps(
+        self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.StepResponse]:
+        runner, slots = self._runner, Slots()
+        if runner is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Call Warmup before Step")
+        for request in requests:
+            try:
+                with self._computing:
+                    response = runner.step(slots, request)
+            except Exception as error:
+                logger.exception("A step failed")
+                context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
+            yield response
+
+
+def _serialize(message: Message) -> bytes:
+    return message.SerializeToString()

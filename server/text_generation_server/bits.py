@@ -49,7 +49,11 @@ def pack(values: Tensor, bits: int) -> Tensor:
 
 def unpack_columns(words: Tensor, bits: int) -> Tensor:
     """`unpack` for streams that run along the second axis."""
-    return unpack(words.T.contiguous(), bits).T.contiguous()
+    if 8 % bits:
+        return unpack(words.T.contiguous(), bits).T.contiguous()
+    packed = words.contiguous().view(torch.uint8)  # No value straddles bytes: far fewer passes.
+    fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return torch.stack(fields, dim=-1).flatten(1)
 
 
 def pack_columns(values: Tensor, bits: int) -> Tensor:

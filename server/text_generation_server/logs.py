@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from loguru import logger
@@ -30,7 +30,7 @@ def configure(level: str, json_output: bool) -> None:
         logger.add(_write_json, level=level, format="{message}", backtrace=False, diagnose=False)
     else:
         logger.add(sys.stderr, level=level, format=_TEXT_FORMAT, backtrace=False, diagnose=False)
-    logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
+    logging.basicConfig(handlers=[_LibraryHandler()], format="%(message)s", force=True)
     logging.captureWarnings(True)
 
 
@@ -56,11 +56,11 @@ class Progress:
         self._total = total
         self._interval_seconds = interval_seconds
         self._done = 0.0
-        self._started = self._logged = time.monotonic()
+        self._started = self._logged = monotonic()
 
     def advance(self, amount: float) -> None:
         self._done += amount
-        now = time.monotonic()
+        now = monotonic()
         if now - self._logged >= self._interval_seconds and 0 < self._done < self._total:
             self._logged = now
             share = self._done / self._total

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import Any
 
 from huggingface_hub import (
     HfApi,
+    RepoFile,
     constants,
     errors,
     get_cached_repo_tree,
@@ -21,7 +21,7 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
@@ -114,8 +114,8 @@ def _fetch_small_files(model_id: str, revision: str, with_weights: bool) -> Snap
     if constants.is_offline_mode():
         raise errors.OfflineModeIsEnabled
     api = HfApi(token=_token())
-    info = api.model_info(model_id, revision=revision, files_metadata=True)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    entries = api.list_repo_tree(model_id, revision=revision)
+    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     weights = []
     if with_weights:
         remedy = "" if files.weight_files(sizes) else _suggest_revisions(api, model_id, revision)
@@ -157,7 +157,7 @@ def _bar_feeding(progress: Progress | None) -> type[tqdm]:
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             if progress is not None:
@@ -197,14 +197,16 @@ def _explained(model_id: str, revision: str) -> Iterator[None]:
             f"Revision {revision} of {model_id} is not complete in {constants.HF_HUB_CACHE}, "
             "and HF_HUB_OFFLINE is set; unset it to download the model"
         ) from error
-    except errors.HfHubHTTPError as error:
-        raise _HubUnreachableError(
-            f"{constants.ENDPOINT} answered {error.response.status_code} for {model_id}; "
-            "check the model id and HF_TOKEN, or try again later"
-        ) from error
     except (httpx.HTTPError, errors.LocalEntryNotFoundError) as error:
+        # A file that could not be fetched is reported as missing from the cache.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if isinstance(cause, errors.HfHubHTTPError):
+            raise _HubUnreachableError(
+                f"{constants.ENDPOINT} answered {cause.response.status_code} for {model_id}; "
+                "check the model id, --revision and HF_TOKEN, or try again later"
+            ) from error
         raise _HubUnreachableError(
-            f"Cannot reach {constants.ENDPOINT} to download {model_id} ({error}); "
+            f"Cannot reach {constants.ENDPOINT} to download {model_id} ({cause or error}); "
             "check the network and HF_ENDPOINT, or name a local directory"
         ) from error
     except OSError as error:

@@ -48,7 +48,7 @@ def grouped_matrix(
     order = group_of_input.argsort(stable=True)
     permutation: Tensor | None = order
     if (sizes % BLOCK_ROWS).any():
-        words, permutation = _gather_padded(words, bits, zeros, order.split(sizes.tolist()))
+        words, permutation = _gather_padded(words, bits, zeros, torch.split(order, sizes.tolist()))
     elif torch.equal(order, torch.arange(in_features)):
         permutation = None
     else:

@@ -2,6 +2,9 @@
 
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +20,15 @@ from text_generation_server.quantize.formats.gptq import GptqWriter
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.options import FormatName, Options
 from text_generation_server.quantize.output import require_absent, staged, write_json, write_weights
-from text_generation_server.quantize.source import SourceModel
+from text_generation_server.quantize.source import SharedInput, SourceModel
 
 _WRITERS: dict[FormatName, type[Writer]] = {
     FormatName.EXL2: Exl2Writer,
     FormatName.GPTQ: GptqWriter,
     FormatName.AWQ: AwqWriter,
 }
+_MAX_WORKERS = 8
+"""Each holds a few matrices, so this bounds memory."""
 
 
 def convert(model_id: str, revision: str | None, output: Path, options: Options) -> None:
@@ -34,14 +39,15 @@ def convert(model_id: str, revision: str | None, output: Path, options: Options)
     source = SourceModel.open(model_id, revision)
     writer = writer_type(options, source)
     logger.info(f"Quantizing {model_id} to {writer.description}")
-    with staged(output) as directory:
+    with staged(output) as directory, _workers() as pool:
         write_json(directory / files.CONFIG, _config(source, writer))
         if writer.settings_file is not None:
             write_json(directory / writer.settings_file, writer.settings)
         for name in (*files.TEXT_FILES, *files.OLDER_TOKENIZER_FILES):
             if (source.directory / name).is_file():
                 shutil.copyfile(source.directory / name, directory / name)
-        write_weights(directory, _tensors(source, writer), writer.stem, writer.for_transformers)
+        tensors = _tensors(source, writer, pool)
+        write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")
 
 
@@ -52,8 +58,8 @@ def _config(source: SourceModel, writer: Writer) -> dict[str, Any]:
     }
 
 
-def _tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]]:
-    inputs = [*source.decoder, source.head] if writer.quantizes_head else source.decoder
+def _tensors(source: SourceModel, writer: Writer, pool: Executor) -> Iterator[tuple[str, Tensor]]:
+    inputs = [source.head, *source.decoder] if writer.quantizes_head else source.decoder
     projections = [projection for shared in inputs for projection in shared.projections]
     biases = {f"{projection.module}.bias" for projection in projections}
     for name in source.names_besides(projections):
@@ -63,10 +69,34 @@ def _tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]
     yield from writer.placeholders().items()
 
     progress = Progress("Quantizing", sum(projection.size for projection in projections))
-    for shared in inputs:
-        weights = [source.read(projection.weight_name) for projection in shared.projections]
-        order = source.input_order(shared, weights) if writer.reorders_inputs else None
-        for projection, weight in zip(shared.projections, weights, strict=True):
-            for part, tensor in writer.encode(projection, weight.T.contiguous(), order).items():
-                yield f"{projection.module}.{part}", tensor
-            progress.advance(projection.size)
+    results = pool.map(partial(_encode, source, writer), inputs)
+    for shared, tensors in zip(inputs, results, strict=True):
+        yield from tensors.items()
+        progress.advance(sum(projection.size for projection in shared.projections))
+
+
+def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[str, Tensor]:
+    weights = [source.read(projection.weight_name) for projection in shared.projections]
+    order = source.input_order(shared, weights) if writer.reorders_inputs else None
+    return {
+        f"{projection.module}.{part}": tensor
+        for projection, weight in zip(shared.projections, weights, strict=True)
+        for part, tensor in writer.encode(projection, weight.T.contiguous(), order).items()
+    }
+
+
+@contextmanager
+def _workers() -> Iterator[Executor]:
+    """Threads that each take whole matrices, in place of torch's, which share every operation.
+
+    Rounding is many small operations, and on a busy machine waiting for all threads after each
+    takes several times as long as the work.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(min(threads, _MAX_WORKERS))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

@@ -39,7 +39,7 @@ def round_affine(weight: Tensor, bits: int, group_rows: int, lowest_zero: int = 
     """Grids that span each column's range, with zero points no lower than `lowest_zero`."""
     top = (1 << bits) - 1
     values, scales, zeros = [], [], []
-    for rows in weight.split(group_rows):
+    for rows in torch.split(weight, group_rows):
         group = rows.to(torch.float32, copy=True)
         low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
         # The second bound leaves room for the highest weight above a zero point that is raised.

@@ -89,7 +89,7 @@ class SourceModel:
 
         Without calibration text, the gain of the preceding norm stands in for the input's size.
         """
-        pieces = (piece for weight in weights for piece in weight.split(256))
+        pieces = (piece for weight in weights for piece in torch.split(weight, 256))
         importance = sum((piece.float().square().sum(0) for piece in pieces), torch.zeros(()))
         if shared.norm is not None:
             gain = self._tensors.read(f"{shared.norm}.weight", importance.shape, FLOATS)

@@ -69,7 +69,7 @@ class AwqWriter(Writer):
 
 def _interleave(values: Tensor) -> Tensor:
     """uint8 [R, N] to int32 [R, N / 8]."""
-    columns = values.unflatten(1, (-1, 8))
+    columns = values.view(len(values), -1, 8)
     pairs = zip(COLUMN_OF_NIBBLE[::2], COLUMN_OF_NIBBLE[1::2], strict=True)
     packed_bytes = [columns[..., low] | columns[..., high] << AWQ_BITS for low, high in pairs]
     return torch.stack(packed_bytes, dim=-1).flatten(1).view(torch.int32)

@@ -56,7 +56,8 @@ class Exl2Writer(Writer):
         padding = padded_columns(projection.out_features) - projection.out_features
         words, codes, scale_maxima, table = [], [], [], []
         offset = 0
-        for group, inputs in zip(groups, order.split([each.rows for each in groups]), strict=True):
+        inputs_by_group = torch.split(order, [group.rows for group in groups])
+        for group, inputs in zip(groups, inputs_by_group, strict=True):
             rounded = round_coded(torch.nn.functional.pad(weight[inputs], (0, padding)), group.bits)
             words.append(pack(rounded.values, group.bits))
             codes.append(rounded.codes)

@@ -6,6 +6,7 @@ and whichever is furthest behind moves up, until the budget is spent.
 
 import math
 from collections.abc import Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
@@ -48,14 +49,20 @@ class _Ladder:
     def groups(self) -> tuple[Group, ...]:
         return self._groups[self.rung]
 
-    @property
-    def step_cost(self) -> float:
-        is_top = self.rung + 1 == len(self.sizes)
-        return math.inf if is_top else self.sizes[self.rung + 1] - self.sizes[self.rung]
+    def cost(self, steps: int) -> float:
+        """The bits that a move up, or down if negative, would add."""
+        if not 0 <= self.rung + steps < len(self.sizes):
+            return math.inf
+        return self.sizes[self.rung + steps] - self.sizes[self.rung]
+
+    def move(self, steps: int) -> float:
+        cost = self.cost(steps)
+        self.rung += steps
+        return cost
 
     def place_in_line(self) -> tuple[float, int]:
         """Lowest first. On a tie, the first and last layers, which tend to be the most fragile."""
-        halfway = (self.sizes[self.rung] + self.step_cost / 2) / self._weights
+        halfway = (self.sizes[self.rung] + self.cost(1) / 2) / self._weights
         return halfway - self._lead, self._distance_from_end
 
 
@@ -74,16 +81,23 @@ def allocate(projections: Sequence[Projection], target: float) -> Allocation:
         )
 
     unspent = target * weights - smallest
-    while affordable := [ladder for ladder in ladders if ladder.step_cost <= unspent]:
-        ladder = min(affordable, key=_Ladder.place_in_line)
-        unspent -= ladder.step_cost
-        ladder.rung += 1
-    cheapest = min(ladders, key=lambda ladder: ladder.step_cost)
-    if cheapest.step_cost < 2 * unspent:  # Overshooting lands closer.
-        unspent -= cheapest.step_cost
-        cheapest.rung += 1
+    while affordable := [ladder for ladder in ladders if ladder.cost(1) <= unspent]:
+        unspent -= min(affordable, key=_Ladder.place_in_line).move(1)
+    while abs(unspent) > TOLERANCE * weights and (cost := _trade(ladders, unspent)):
+        unspent -= cost
     groups = {each: ladder.groups for ladder in ladders for each in ladder.projections}
     return Allocation(groups, target - unspent / weights)
+
+
+def _trade(ladders: Sequence[_Ladder], unspent: float) -> float:
+    """Moves one ladder up and perhaps another down, if that lands closer. Returns the cost.
+
+    Between 6 and 8 bits there is no width, so in a small model every single step can be too long.
+    """
+    trades: list[tuple[tuple[_Ladder, int], ...]] = [(), *(((up, 1),) for up in ladders)]
+    trades += [((up, 1), (down, -1)) for up, down in permutations(ladders, 2)]
+    best = min(trades, key=lambda moves: abs(unspent - sum(one.cost(by) for one, by in moves)))
+    return sum(ladder.move(steps) for ladder, steps in best)
 
 
 def _stored_bits(projection: Projection, groups: Sequence[Group]) -> int:

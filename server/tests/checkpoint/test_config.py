@@ -1,0 +1,60 @@
+import pytest
+from transformers import AutoConfig
+
+from checkpoint_files import fixture_path
+from text_generation_server.checkpoint import Config
+from text_generation_server.errors import UserError
+
+
+def test_null_counts_as_absent_except_for_the_optional_getters():
+    config = Config({"window": None, "size": 8.0, "cap": 30})
+    assert (config.integer("window", 4), config.integer("size"), config.number("cap")) == (4, 8, 30)
+    assert config.optional_integer("window", 4) is None
+    assert config.optional_integer("absent", 4) == 4
+    assert config.optional_number("cap", 50.0) == 30.0
+    assert config.texts("window") is None
+
+
+@pytest.mark.parametrize(
+    ("getter", "value"),
+    [
+        (Config.integer, None),
+        (Config.integer, True),
+        (Config.integer, 1.5),
+        (Config.integer, float("inf")),
+        (Config.optional_integer, "8"),
+        (Config.number, float("nan")),
+        (Config.text, 3),
+        (Config.texts, ["a", 1]),
+        (Config.section, []),
+        (lambda config, key: config.flag(key, False), "false"),
+    ],
+)
+def test_bad_values_name_the_key_and_file(getter, value):
+    with pytest.raises(UserError, match=r"`key` .*some/config\.json"):
+        getter(Config({"key": value}, "some/config.json"), "key")
+
+
+@pytest.mark.parametrize("name", ["llama-awq", "gpt-neox-gptq", "gpt-neox-awq", "qwen2-exl2"])
+def test_both_rope_spellings_read_as_in_transformers(name, tmp_path):
+    theirs = AutoConfig.from_pretrained(fixture_path(name))
+    theirs.save_pretrained(tmp_path)
+    for directory in (fixture_path(name), tmp_path):
+        assert Config.read(directory / "config.json").rope.values == theirs.rope_parameters
+
+
+def test_the_oldest_rope_spelling_says_type():
+    rope = Config({"rope_scaling": {"type": "linear", "factor": 2}}).rope
+    assert (rope.text("rope_type"), rope.number("factor")) == ("linear", 2.0)
+
+
+def test_a_byte_order_mark_is_accepted(tmp_path):
+    (tmp_path / "config.json").write_bytes(b'\xef\xbb\xbf{"model_type":\r\n"llama"}')
+    assert Config.read(tmp_path / "config.json").model_type == "llama"
+
+
+@pytest.mark.parametrize("content", [b'{"a": 1,}', b"[]", b"\xff\xfe"])
+def test_unreadable_json_names_the_file(content, tmp_path):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(UserError, match=r"config\.json .*JSON"):
+        Config.read(tmp_path / "config.json")

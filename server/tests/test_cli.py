@@ -1,0 +1,99 @@
+"""The command line and its log, as the launcher sees them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from loguru import logger
+
+from checkpoint_files import copy_fixture, edit_json, fixture_path
+from text_generation_server import logs
+
+MODEL = fixture_path("qwen2-exl2")
+
+
+def run(*arguments, before=""):
+    script = f"{before}\nfrom text_generation_server.cli import main\nmain()"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def log_of(result):
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+    assert all(record.keys() == {"level", "message"} for record in records)
+    return [(record["level"], record["message"]) for record in records]
+
+
+def forbid(*modules):
+    return f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+
+
+def test_help_needs_no_torch():
+    result = run("--help", before=forbid("torch"))
+    assert result.returncode == 0
+    assert all(command in result.stdout for command in ("download-weights", "serve", "quantize"))
+
+
+def test_download_weights_needs_no_torch_and_logs_json():
+    hub = "import text_generation_server.checkpoint.hub"
+    arguments = ("download-weights", MODEL, "--json-output", "--trust-remote-code")
+    result = run(*arguments, before=f"{forbid('torch')}\n{hub}")
+    assert (result.returncode, result.stderr) == (0, "")
+    (warning, warning_text), (info, info_text) = log_of(result)
+    assert (warning, info) == ("WARN", "INFO")
+    assert "never run" in warning_text
+    assert str(MODEL) in info_text
+
+
+def test_the_level_filters_the_log():
+    result = run("download-weights", MODEL, "--json-output", "--logger-level", "warn")
+    assert (result.returncode, result.stdout) == (0, "")
+
+
+def test_a_user_error_is_one_line():
+    result = run("download-weights", MODEL, "--quantize", "awq", "--json-output")
+    assert (result.returncode, result.stderr) == (1, "")
+    ((level, message),) = log_of(result)
+    assert level == "ERROR"
+    assert message.startswith("--quantize awq contradicts the checkpoint, which is exl2")
+
+
+def test_an_unexpected_error_logs_its_traceback_and_then_one_line():
+    result = run("download-weights", MODEL, "--json-output", before=forbid("safetensors"))
+    assert result.returncode == 1
+    (_, traceback), (level, last) = log_of(result)
+    assert "Traceback" in traceback
+    assert level == "ERROR"
+    assert last.startswith("ModuleNotFoundError: ")
+    assert "\n" not in last
+
+
+def test_serve_refuses_an_unsupported_architecture_without_transformers(tmp_path):
+    directory = copy_fixture("qwen2-exl2", tmp_path)
+    edit_json(directory / "config.json", model_type="bloom")
+    arguments = ("serve", directory, "--uds-path", tmp_path / "shard", "--json-output")
+    result = run(*arguments, before=forbid("transformers"))
+    assert result.returncode == 1
+    ((_, message),) = log_of(result)
+    assert "bloom" in message
+
+
+def test_quantize_says_that_calibration_is_not_available(tmp_path):
+    result = run("quantize", MODEL, tmp_path / "out")
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert "Calibration is not available yet; pass --rtn" in line
+
+
+@pytest.mark.parametrize(("seconds_per_step", "shares"), [(1, ["50%"]), (0.1, [])])
+def test_progress_is_logged_at_a_modest_rate(seconds_per_step, shares, monkeypatch):
+    clock = (step * seconds_per_step for step in range(11))
+    monkeypatch.setattr(logs, "monotonic", clock.__next__)
+    lines = []
+    handler = logger.add(lambda message: lines.append(message.record["message"]))
+    progress = logs.Progress("Working", total=10)
+    for _ in range(10):
+        progress.advance(1)
+    logger.remove(handler)
+    assert lines == [f"Working: {share}, about 5 s left" for share in shares]

@@ -91,6 +91,7 @@ def test_the_default_path_stays_close(checkpoint, record_property):
     # Judged apart, because likely tokens have small errors that would flatter the prompt's mean.
     prompt_error = np.mean(expected.prompt_errors(details))
     generated_error = np.mean(expected.generated_errors(details))
-    record_property("mean_logprob_errors", (prompt_error, generated_error))
+    record_property("mean_prompt_error", prompt_error)
+    record_property("mean_generated_error", generated_error)
     assert prompt_error < MAX_MEAN_DEFAULT_ERROR
     assert generated_error < MAX_MEAN_DEFAULT_ERROR

@@ -23,7 +23,7 @@ SAMPLERS = [
 REQUESTS = [
     {
         "inputs": " ".join(PASSAGE.split()[: 3 * i + 1]),
-        "max_new_tokens": 40 - i,
+        "max_new_tokens": (100 if i < 4 else 30) - i,
         "seed": i,
         **SAMPLERS[i % len(SAMPLERS)],
     }
@@ -31,8 +31,8 @@ REQUESTS = [
 ]
 
 SMALL_STEPS = ["--max-batch-prefill-tokens", 7]
-# Any one request fits, and a few of them together outgrow it.
-SMALL_CACHE = ["--max-batch-total-tokens", 192]
+# Any one request fits. The first four start small enough to be admitted together, and outgrow it.
+SMALL_CACHE = ["--max-batch-total-tokens", 160]
 
 
 def answer(client, concurrency):
@@ -64,7 +64,7 @@ def test_steps_and_threads_do_not_change_an_answer(smollm2_exl2, solo_answers, f
 def test_preemption_does_not_change_an_answer(smollm2_exl2, solo_answers):
     with Launch(smollm2_exl2, *SMALL_CACHE, "--log-level", "debug") as launch:
         assert answer(launch.client(), concurrency=16) == solo_answers
-        assert any("preempting" in line for line in launch.log), "the cache was large enough"
+        assert any("preempting" in line for line in launch.log), "nothing was preempted"
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,6 @@ def test_preemption_does_not_change_an_answer(smollm2_exl2, solo_answers):
 )
 def test_the_other_blocks_are_as_steady(checkpoint, dtype):
     model = [FIXTURES / checkpoint, "--dtype", dtype]
-    cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 256, "--threads", 1]
+    cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 224, "--threads", 1]
     with Launch(*model) as alone, Launch(*model, *cramped) as crowded:
         assert answer(crowded.client(), concurrency=16) == answer(alone.client(), concurrency=1)

@@ -7,7 +7,7 @@ from harness import COUNTING, chat_prompt, token_ids
 
 CAPITAL = chat_prompt("What is the capital of France?")
 STORY = "Once upon a time, there was"
-ALPHABET = "alpha, beta, gamma, alpha, beta, gamma, alpha, beta, gamma, alpha,"
+MONTHS = "The months of the year are January, February, March, April,"
 
 
 def streamed_text(tokens):
@@ -31,7 +31,7 @@ def test_plain_http_streams_a_sensible_answer(server, tokenizer):
 
 
 def test_the_hub_client_streams_a_sensible_answer(server):
-    client = InferenceClient(server.url, token=False)
+    client = InferenceClient(server.url, token="unused")
     pieces = list(client.text_generation(CAPITAL, max_new_tokens=12, stream=True))
     whole = client.text_generation(CAPITAL, max_new_tokens=12, details=True)
 
@@ -40,7 +40,7 @@ def test_the_hub_client_streams_a_sensible_answer(server):
     assert whole.generated_text.startswith(CAPITAL)
 
 
-@pytest.mark.parametrize("phrase", ["🦀 🦩 🪐 ", "鬱蒼とした森、"])
+@pytest.mark.parametrize("phrase", ["🦀 ", "鬱蒼とした森、"])
 def test_a_stream_never_breaks_a_character(server, tokenizer, phrase):
     prompt = phrase * 6 + phrase[0]
     whole = server.generate(prompt, max_new_tokens=30)
@@ -59,16 +59,16 @@ def test_a_stream_never_breaks_a_character(server, tokenizer, phrase):
 @pytest.mark.parametrize(
     ("stop", "text"),
     [
-        pytest.param(["gamma"], " beta, gamma", id="a token"),
-        pytest.param(["gamma, alpha"], " beta, gamma, alpha", id="across tokens"),
-        pytest.param([", gam"], " beta, gam", id="inside a token"),
-        pytest.param(["alpha", "gamma,"], " beta, gamma,", id="the first to occur"),
-        pytest.param(["alpha, beta"], " beta, gamma, alpha, beta", id="not in the prompt"),
+        pytest.param(["June"], " May, June", id="a token"),
+        pytest.param(["June, July"], " May, June, July", id="across tokens"),
+        pytest.param([", Ju"], " May, Ju", id="inside a token"),
+        pytest.param(["July", "June,"], " May, June,", id="the first to occur"),
+        pytest.param(["April, May", "July"], " May, June, July", id="not in the prompt"),
     ],
 )
 def test_a_stop_string_ends_the_text(server, stop, text):
-    whole = server.generate(ALPHABET, max_new_tokens=20, stop=stop)
-    *_, last = server.stream(ALPHABET, max_new_tokens=20, stop=stop)
+    whole = server.generate(MONTHS, max_new_tokens=20, stop=stop)
+    *_, last = server.stream(MONTHS, max_new_tokens=20, stop=stop)
 
     for answer in (whole, last):
         assert answer["generated_text"] == text

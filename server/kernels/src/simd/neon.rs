@@ -71,7 +71,6 @@ impl Simd for NeonDot {
             vbslq_f32(vcgeq_f32(a, b), value, vdupq_n_f32(0.0));
         sum_lanes(value: float32x4_t) -> f32 = vaddvq_f32(value);
         max_lane(value: float32x4_t) -> f32 = vmaxvq_f32(value);
-        round_to_f16(value: float32x4_t) -> float32x4_t = widen_f16(narrow_to_f16(value));
         round(value: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(value);
         float(value: int32x4_t) -> float32x4_t = vcvtq_f32_s32(value);
         as_bits(value: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(value);
@@ -91,6 +90,11 @@ impl Simd for NeonDot {
         max_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmaxq_s32(a, b);
         sum_int_lanes(value: int32x4_t) -> i32 = vaddvq_s32(value);
         max_int_lane(value: int32x4_t) -> i32 = vmaxvq_s32(value);
+    }
+
+    #[inline(always)]
+    fn round_to_f16(self, value: float32x4_t) -> float32x4_t {
+        widen_f16(narrow_to_f16(value))
     }
 
     #[inline(always)]

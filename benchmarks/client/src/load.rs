@@ -1,0 +1,69 @@
+//! Closed-loop load: each client sends its next request when its last one ends.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+use crate::endpoint::Endpoint;
+use crate::reply::Reply;
+
+const REDRAWS_PER_SECOND: u8 = 4;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Workload {
+    pub concurrency: usize,
+    pub input_tokens: usize,
+    pub output_tokens: usize,
+    pub requests_per_client: usize,
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} at once, {} in, {} out",
+            self.concurrency, self.input_tokens, self.output_tokens
+        )
+    }
+}
+
+pub struct Run {
+    pub replies: Vec<Reply>,
+    pub elapsed: Duration,
+}
+
+/// Stops at the first failure: figures that leave out failed requests would flatter the server.
+pub async fn run(endpoint: &Endpoint, workload: Workload, label: &str) -> Result<Run> {
+    let progress = progress_bar(workload, label)?;
+    let client = async |_| {
+        let mut replies = Vec::new();
+        for _ in 0..workload.requests_per_client {
+            replies.push(endpoint.complete(workload, &progress).await?);
+        }
+        anyhow::Ok(replies)
+    };
+
+    let started = Instant::now();
+    let replies = try_join_all((0..workload.concurrency).map(&client)).await?;
+    Ok(Run {
+        elapsed: started.elapsed(),
+        replies: replies.into_iter().flatten().collect(),
+    })
+}
+
+/// Hidden unless standard error is a terminal.
+fn progress_bar(workload: Workload, label: &str) -> Result<ProgressBar> {
+    let tokens = workload.concurrency * workload.requests_per_client * workload.output_tokens;
+    let target = ProgressDrawTarget::stderr_with_hz(REDRAWS_PER_SECOND);
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} tokens, {elapsed}")?;
+    let bar = ProgressBar::with_draw_target(Some(tokens as u64), target)
+        .with_style(style)
+        .with_message(label.to_owned())
+        .with_finish(ProgressFinish::AndClear);
+    bar.tick();
+    Ok(bar)
+}

@@ -1,0 +1,1 @@
+"""Shardline against llama.cpp, on the same weights, threads and HTTP client."""

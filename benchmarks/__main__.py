@@ -1,0 +1,100 @@
+"""`python -m benchmarks`. What needs torch or matplotlib is imported only when it is asked for."""
+
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks import host, peer, report, targets
+from benchmarks.commands import BenchmarkError, progress
+from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
+from benchmarks.plan import make_plan
+from benchmarks.race import race
+from benchmarks.record import Record
+from benchmarks.workloads import WorkloadName
+from text_generation_server._kernels import usable_cores
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+def _writable(path: Path | None) -> Path | None:
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise typer.BadParameter("name a file in a directory that exists")
+    return path
+
+
+@app.command()
+def compare(
+    models: Annotated[list[Model] | None, typer.Option("--model", "-m", help="Repeatable.")] = None,
+    formats: Annotated[
+        list[Format] | None, typer.Option("--format", "-f", help="Repeatable.")
+    ] = None,
+    workloads: Annotated[
+        list[WorkloadName] | None, typer.Option("--workload", "-w", help="Repeatable.")
+    ] = None,
+    kl: Annotated[
+        bool, typer.Option("--kl", help="Measure accuracy, and only the workloads that are named.")
+    ] = False,
+    text: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="The text to measure accuracy on."),
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option("--rounds", "-r", min=1, help="By default 5 of decode, else 3.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Of both servers. By default one per usable core.")
+    ] = None,
+    peer_flags: Annotated[str, typer.Option(help="More flags for llama-server.")] = "",
+    json: Annotated[Path | None, typer.Option(callback=_writable, help="Save the record.")] = None,
+    svg: Annotated[Path | None, typer.Option(callback=_writable, help="Save a chart.")] = None,
+) -> None:
+    """Compare Shardline with llama.cpp. With no selection, measure all that has a target."""
+    wants_speed = bool(workloads) or not kl
+    wants_accuracy = kl or (not workloads and Model.SMALL in (models or Model))
+    four_bit = [format_ for format_ in FOUR_BIT_FORMATS if format_ in (formats or Format)]
+    if kl and not (four_bit and Model.SMALL in (models or Model)):
+        raise typer.BadParameter(f"--kl needs {Model.SMALL} in a 4-bit format; select them too")
+    if text and not (wants_accuracy and four_bit):
+        raise typer.BadParameter("--text is for measuring accuracy; add --kl")
+    if not wants_speed and (svg or rounds or peer_flags):
+        raise typer.BadParameter("--svg, --rounds and --peer-flags are for speed; add --workload")
+
+    peer_name = f"llama.cpp of {peer.PACKAGE} {peer.VERSION} {peer_flags}".strip()
+    record = Record(host.cpu_model(), threads or usable_cores(), peer_name)
+    if wants_accuracy:
+        _measure_accuracy(record, four_bit, text)
+    if wants_speed:
+        plan = make_plan(models or [], formats or [], workloads or [], rounds)
+        for (model, capacity), heats in plan.items():
+            race(record, model, capacity, heats, shlex.split(peer_flags))
+
+    verdicts = targets.judge(record)
+    report.show(record, verdicts)
+    if json:
+        report.write_json(record, verdicts, json)
+    if svg:
+        from benchmarks import chart
+
+        chart.write_svg(record, svg)
+
+
+def _measure_accuracy(record: Record, formats: list[Format], text: Path | None) -> None:
+    from benchmarks import accuracy
+
+    windows = accuracy.load_windows(text)
+    for format_ in formats:
+        progress.print(f"Measuring the accuracy of {Model.SMALL}-{format_}")
+        record.kl_divergences[format_] = accuracy.kl_divergence(format_, windows, record.threads)
+
+
+if __name__ == "__main__":
+    # Unwind, so that the servers stop and unfinished cache entries are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except BenchmarkError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,84 @@
+"""What the fast path costs: its KL divergence from `--dtype float32` on the same weights."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import models
+from benchmarks.cache import cached
+from benchmarks.commands import BenchmarkError
+from benchmarks.models import Format, Model
+from text_generation_server.backends import create_backend
+from text_generation_server.backends.base import Batch, Span
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.models import load_model
+
+_WINDOW_TOKENS = 512
+_WINDOWS = 4
+
+_OPENINGS = [
+    "The history of the printing press begins",
+    "Photosynthesis is the process by which",
+    "It was nearly midnight when the train",
+    "To bake a loaf of bread at home,",
+    "def merge_sorted(left, right):",
+    "The central bank said on Tuesday that",
+    "A prime number is",
+    "The river rises in the mountains and",
+]
+
+
+def load_windows(text: Path | None) -> list[list[int]]:
+    """The first few windows of the text's tokens. By default the dense model writes the text."""
+    text = text or cached(f"texts/{Model.SMALL}.txt", _write_sampled_text)
+    try:
+        content = text.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise BenchmarkError(f"{text} is not UTF-8 text: {error}") from None
+    tokenizer = AutoTokenizer.from_pretrained(models.dense_checkpoint(Model.SMALL))
+    ids = tokenizer.encode(content, truncation=True, max_length=_WINDOWS * _WINDOW_TOKENS)
+    if len(ids) < _WINDOW_TOKENS:
+        raise BenchmarkError(f"{text} has {len(ids)} tokens; give it {_WINDOW_TOKENS} or more")
+    return [ids[start : start + _WINDOW_TOKENS] for start in range(0, len(ids), _WINDOW_TOKENS)]
+
+
+def kl_divergence(format_: Format, windows: Sequence[list[int]], threads: int) -> float:
+    """The mean over all positions, in nats."""
+    checkpoint = models.checkpoint(Model.SMALL, format_)
+    exact = _log_probabilities(checkpoint, "float32", windows, threads)
+    fast = _log_probabilities(checkpoint, None, windows, threads)
+    by_position = [(p.exp() * (p - q)).sum(dim=-1) for p, q in zip(exact, fast, strict=True)]
+    return torch.cat(by_position).mean().item()
+
+
+def _log_probabilities(
+    checkpoint: Path, dtype: str | None, windows: Sequence[list[int]], threads: int
+) -> Iterator[torch.Tensor]:
+    backend = create_backend(None, dtype, threads)
+    model = load_model(Checkpoint.open(str(checkpoint)), backend)
+    blocks = list(range(_WINDOW_TOKENS // backend.block_size + 1))
+    attentions = [backend.attention(block.attention, len(blocks)) for block in model.blocks]
+    forward = backend.compile(
+        lambda batch: model.forward(attentions, batch), _WINDOW_TOKENS, _WINDOW_TOKENS
+    )
+    for ids in windows:
+        batch = Batch(ids, [Span(0, len(ids), blocks)], output_rows=list(range(len(ids))))
+        yield forward(batch).log_softmax(dim=-1)
+
+
+def _write_sampled_text(output: Path) -> None:
+    dense = models.dense_checkpoint(Model.SMALL)
+    tokenizer = AutoTokenizer.from_pretrained(dense, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32)
+    length = _WINDOWS * _WINDOW_TOKENS // len(_OPENINGS)
+    torch.manual_seed(0)
+    sequences = model.generate(
+        **tokenizer(_OPENINGS, padding=True, return_tensors="pt"),
+        do_sample=True,
+        min_new_tokens=length,
+        max_new_tokens=length,
+    )
+    passages = tokenizer.batch_decode(sequences, skip_special_tokens=True)
+    output.write_text("\n\n".join(passages), encoding="utf-8")

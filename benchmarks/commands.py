@@ -1,0 +1,40 @@
+"""Finding and running the programs that the benchmark relies on."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+progress = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True)
+
+Word = str | int | Path
+
+
+class BenchmarkError(Exception):
+    """A failure whose message names the cause and, where there is one, the remedy."""
+
+
+def program(name: str) -> Path:
+    """Looks beside the interpreter first, so that its environment need not be activated."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = shutil.which(name, path=path)
+    if found is None:
+        raise BenchmarkError(f"{name} is not installed; see docs/benchmark.md for the set-up")
+    return Path(found)
+
+
+def run(*command: Word) -> str:
+    """Returns the standard output of a command that must succeed."""
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        output = last_lines(result.stdout + result.stderr)
+        raise BenchmarkError(f"`{' '.join(words)}` exited with {result.returncode}:\n{output}")
+    return result.stdout
+
+
+def last_lines(output: str) -> str:
+    return "\n".join(output.splitlines()[-20:])

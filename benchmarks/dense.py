@@ -1,0 +1,59 @@
+"""The dense models that every quantized one is made from."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+
+
+def write_smollm2(directory: Path) -> None:
+    _copy_from_smollm2(directory, ["config.json", "generation_config.json", "model.safetensors"])
+
+
+def write_random_qwen2(directory: Path) -> None:
+    """Qwen2-1.5B's layers with SmolLM2's vocabulary. Speed does not depend on the values."""
+    _copy_from_smollm2(directory, ["config.json", "generation_config.json"])
+    smollm2 = AutoConfig.from_pretrained(directory)
+    config = AutoConfig.for_model(
+        "qwen2",
+        architectures=["Qwen2ForCausalLM"],
+        num_hidden_layers=28,
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        max_position_embeddings=32768,
+        tie_word_embeddings=False,
+        vocab_size=smollm2.vocab_size,
+        bos_token_id=smollm2.bos_token_id,
+        eos_token_id=smollm2.eos_token_id,
+        dtype="bfloat16",
+    )
+    config.save_pretrained(directory)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+
+    layout = model.state_dict()
+    generator = torch.Generator().manual_seed(0)
+
+    def values(name: str, shape: torch.Size) -> torch.Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape)
+        return torch.empty(shape).normal_(std=config.initializer_range, generator=generator)
+
+    tensors = {name: values(name, tensor.shape).bfloat16() for name, tensor in layout.items()}
+    save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
+
+
+def _copy_from_smollm2(directory: Path, names: list[str]) -> None:
+    names = names + _TOKENIZER_FILES
+    snapshot = Path(snapshot_download(_SMOLLM2, allow_patterns=names))
+    directory.mkdir()
+    for name in names:
+        shutil.copyfile(snapshot / name, directory / name)

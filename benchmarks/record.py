@@ -1,0 +1,73 @@
+"""What a run measured. The table, the targets, the chart and the JSON all come from this."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+from benchmarks.models import Format, Model
+from benchmarks.workloads import Figure
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Tokens a second in each round, of one checkpoint and of the peer."""
+
+    model: Model
+    format: Format
+    figure: Figure
+    rates: list[float]
+    peer_rates: list[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return round_ratios(self.rates, self.peer_rates)
+
+    @property
+    def ratio(self) -> float:
+        return median(self.ratios)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What decoding asks of memory, and the best that the probe read between its rounds."""
+
+    bytes_per_token: dict[Format, int]
+    peer_bytes_per_token: int
+    read_bandwidth: float
+
+    def share(self, decode: Comparison) -> float:
+        return median(decode.rates) * self.bytes_per_token[decode.format] / self.read_bandwidth
+
+    def peer_share(self, decode: Comparison) -> float:
+        return median(decode.peer_rates) * self.peer_bytes_per_token / self.read_bandwidth
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One launch of Shardline. Sizes are in bytes."""
+
+    model: Model
+    format: Format
+    ready_seconds: float
+    peak_memory: int
+    weight_files: int
+    kv_tokens: int
+    kv_in_use: int
+    bare_torch: int
+
+
+@dataclass
+class Record:
+    cpu: str
+    threads: int
+    peer: str
+    kernels: str = ""
+    peer_kernels: str = ""
+    comparisons: list[Comparison] = field(default_factory=list)
+    traffic: dict[Model, Traffic] = field(default_factory=dict)
+    footprints: list[Footprint] = field(default_factory=list)
+    kl_divergences: dict[Format, float] = field(default_factory=dict)
+
+
+def round_ratios(rates: list[float], others: list[float]) -> list[float]:
+    """Only rates of the same round are compared, because a machine's speed drifts."""
+    return [rate / other for rate, other in zip(rates, others, strict=True)]

@@ -1,0 +1,128 @@
+"""The two servers, as child processes on free loopback ports."""
+
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks import host, peer
+from benchmarks.commands import BenchmarkError, Word, last_lines, program
+from benchmarks.workloads import Capacity
+
+_START_SECONDS = 300
+_STOP_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    process: psutil.Process
+    log: Path
+    url: str
+    ready_seconds: float
+
+    def logged(self, pattern: str) -> re.Match[str]:
+        match = re.search(pattern, self.log.read_text(errors="replace"))
+        if match is None:
+            raise BenchmarkError(f"The log of {self.name} has no line like {pattern!r}")
+        return match
+
+    def log_tail(self) -> str:
+        return last_lines(self.log.read_text(errors="replace"))
+
+    def cpu_seconds(self) -> float:
+        family = [self.process, *self.process.children(recursive=True)]
+        return sum(times.user + times.system for times in (p.cpu_times() for p in family))
+
+
+@contextmanager
+def shardline(checkpoint: Path, capacity: Capacity, threads: int) -> Iterator[Server]:
+    command: list[Word] = [
+        *(program("text-generation-launcher"), "--model-id", checkpoint, "--threads", threads),
+        *("--hostname", "127.0.0.1", "--port", 0, "--max-batch-total-tokens", capacity.tokens),
+    ]
+    _read_into_disk_cache(checkpoint)
+    with _serve(checkpoint.name, command) as server:
+        yield server
+
+
+def shardline_kernels(server: Server) -> str:
+    return server.logged(r"Computing with (.+)")[1]
+
+
+def shard_peak_memory(server: Server) -> int:
+    (shard,) = (child for child in server.process.children() if "serve" in child.cmdline())
+    return host.peak_memory(Path(f"/proc/{shard.pid}/status").read_text())
+
+
+def kv_bytes_per_token(server: Server) -> float:
+    tokens, mebibytes = server.logged(r"KV cache: (\d+) tokens, (\d+) MiB").groups()
+    return int(mebibytes) * 2**20 / int(tokens)
+
+
+@contextmanager
+def llama_cpp(
+    gguf: Path, capacity: Capacity, threads: int, extra_flags: Sequence[str]
+) -> Iterator[Server]:
+    command: list[Word] = [
+        *(peer.binary("llama-server"), "--model", gguf, "--threads", threads),
+        *("--host", "127.0.0.1", "--port", 0, "-np", capacity.sequences, "-c", capacity.tokens),
+        # No prompt recurs, so saving them would only cost it time.
+        *("--no-cache-prompt", "--cache-ram", 0),
+        # The lowest level that lists the instruction sets. It logs nothing for each token.
+        *("--verbosity", 4),
+        *extra_flags,
+    ]
+    with _serve("llama.cpp", command) as server:
+        kernels = llama_cpp_kernels(server)
+        if not re.search(r"\b(AVX2|DOTPROD) = 1", kernels):
+            raise BenchmarkError(
+                f"llama.cpp has neither AVX2 nor NEON dot products ({kernels}), so a ratio would "
+                f"mean nothing; if the processor has them, delete {peer.tree()} to rebuild it"
+            )
+        yield server
+
+
+def llama_cpp_kernels(server: Server) -> str:
+    return server.logged(r"system_info: (.+)")[1].strip(" |")
+
+
+@contextmanager
+def _serve(name: str, command: Sequence[Word]) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile(prefix="benchmark-", suffix=".log") as file:
+        log, started = Path(file.name), time.monotonic()
+        words = [str(word) for word in command]
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        try:
+            url = _wait_for_url(name, process, log)
+            yield Server(name, psutil.Process(process.pid), log, url, time.monotonic() - started)
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _wait_for_url(name: str, process: subprocess.Popen[bytes], log: Path) -> str:
+    """Both servers announce their address only once the model is ready."""
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        if match := re.search(r"[Ll]istening on (http://\S+)\s", log.read_text(errors="replace")):
+            return match[1]
+        time.sleep(0.05)
+    raise BenchmarkError(f"{name} did not start:\n{last_lines(log.read_text(errors='replace'))}")
+
+
+def _read_into_disk_cache(directory: Path) -> None:
+    for path in directory.iterdir():
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass

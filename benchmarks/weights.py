@@ -1,0 +1,34 @@
+"""How many bytes of weights a decode step reads, as the files store them."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from gguf import GGUFReader
+
+
+def file_bytes(checkpoint: Path) -> int:
+    return sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
+
+
+def checkpoint_bytes_per_token(checkpoint: Path) -> int:
+    sizes = {}
+    for path in checkpoint.glob("*.safetensors"):
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, stop = entry["data_offsets"]
+            sizes[name] = stop - start
+    return _read_in_a_step(sizes, embedding="model.embed_tokens.weight", head="lm_head.")
+
+
+def gguf_bytes_per_token(path: Path) -> int:
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}
+    return _read_in_a_step(sizes, embedding="token_embd.weight", head="output.")
+
+
+def _read_in_a_step(sizes: Mapping[str, int], embedding: str, head: str) -> int:
+    """Everything but the embedding table, which counts only where it is also the head."""
+    has_head = any(name.startswith(head) for name in sizes)
+    return sum(sizes.values()) - (sizes[embedding] if has_head else 0)

@@ -1,0 +1,100 @@
+"""The loads that both servers are put under, through the one client."""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+
+from benchmarks.commands import BenchmarkError, program, progress, run
+
+_ATTEMPTS = 3
+_LEAST_CHUNKS_PER_TOKEN = 0.9
+
+
+class Figure(StrEnum):
+    """Each is in tokens a second."""
+
+    DECODE = "decode"
+    PREFILL = "prefill"
+    CLIENTS = "16 clients"
+    LONG_DECODE = "decode at 4k"
+    LONG_PREFILL = "prefill at 4k"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a server is started with."""
+
+    sequences: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    clients: int
+    input_tokens: int
+    output_tokens: int
+    rates: dict[Figure, str]
+    """The figures that it yields, and the client's name for the rate behind each."""
+    capacity: Capacity = Capacity(sequences=16, tokens=16384)
+    rounds: int = 3
+
+    @property
+    def peak_tokens(self) -> int:
+        return self.clients * (self.input_tokens + self.output_tokens)
+
+    def warm_up(self, url: str) -> None:
+        """A short load of the same shape, which touches the weights and starts the threads."""
+        _drive(url, self.clients, min(self.input_tokens, 16), output_tokens=4)
+
+    def measure(self, url: str) -> dict[Figure, float]:
+        for _ in range(_ATTEMPTS):
+            summary = _drive(url, self.clients, self.input_tokens, self.output_tokens)
+            if summary["cached_tokens"]:
+                progress.print("Repeating a run whose random prompt began like a cached one")
+            elif self._held_back(summary):
+                progress.print("Repeating a run whose tokens were held back as unfinished UTF-8")
+            else:
+                return {
+                    figure: summary[f"{rate}_tokens_per_second"]
+                    for figure, rate in self.rates.items()
+                }
+        raise BenchmarkError(
+            f"{url} cached prompts or held tokens back in {_ATTEMPTS} runs in a row"
+        )
+
+    def _held_back(self, summary: dict[str, float]) -> bool:
+        """Whether arrivals say too little of when tokens were made. Wall time is not affected."""
+        chunks_per_token = summary["chunks"] / summary["completion_tokens"]
+        return "decode" in self.rates.values() and chunks_per_token < _LEAST_CHUNKS_PER_TOKEN
+
+
+class WorkloadName(StrEnum):
+    DECODE = "decode"
+    PREFILL = "prefill"
+    CLIENTS = "clients"
+    LONG = "long"
+
+
+# Decoding is timed over the 128 tokens that follow the first.
+WORKLOADS = {
+    WorkloadName.DECODE: Workload(1, 16, 1 + 128, {Figure.DECODE: "decode"}, rounds=5),
+    WorkloadName.PREFILL: Workload(1, 512, 1, {Figure.PREFILL: "prefill"}),
+    WorkloadName.CLIENTS: Workload(16, 128, 64, {Figure.CLIENTS: "output"}),
+    WorkloadName.LONG: Workload(
+        1,
+        4096,
+        1 + 128,
+        {Figure.LONG_DECODE: "decode", Figure.LONG_PREFILL: "prefill"},
+        Capacity(sequences=1, tokens=8192),
+    ),
+}
+
+
+def _drive(url: str, clients: int, input_tokens: int, output_tokens: int) -> dict[str, float]:
+    output = run(
+        *(program("text-generation-benchmark"), "--url", url, "--concurrency", clients),
+        *("--input-tokens", input_tokens, "--output-tokens", output_tokens),
+        *("--requests", 1, "--warmup", 0, "--json"),
+    )
+    summary: dict[str, float] = json.loads(output)[0]
+    return summary

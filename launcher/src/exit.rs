@@ -83,8 +83,10 @@ impl std::error::Error for Exit {}
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.role {
+            // This step also checks local files, where nothing is downloaded.
+            Role::Download => write!(f, "Preparing the model ")?,
             Role::Shard(rank) => write!(f, "Shard {rank} ")?,
-            role => write!(f, "The {role} ")?,
+            Role::Router => write!(f, "The router ")?,
         }
         let Some(code) = self.status.code() else {
             return self.describe_signal(f);

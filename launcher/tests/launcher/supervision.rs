@@ -88,7 +88,7 @@ fn the_children_die_with_a_killed_launcher() {
 
 #[test]
 fn a_failure_to_start_ends_in_the_childs_own_words() {
-    for (index, name) in ["The download", "Shard 0", "The router"]
+    for (index, name) in ["Preparing the model", "Shard 0", "The router"]
         .into_iter()
         .enumerate()
     {

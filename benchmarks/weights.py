@@ -6,6 +6,8 @@ from pathlib import Path
 
 from gguf import GGUFReader
 
+from benchmarks.cache import cached
+
 
 def file_bytes(checkpoint: Path) -> int:
     return sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
@@ -24,8 +26,13 @@ def checkpoint_bytes_per_token(checkpoint: Path) -> int:
 
 
 def gguf_bytes_per_token(path: Path) -> int:
-    sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}
-    return _read_in_a_step(sizes, embedding="token_embd.weight", head="output.")
+    """Cached, because the reader takes seconds over the vocabulary."""
+
+    def count(output: Path) -> None:
+        sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}
+        output.write_text(str(_read_in_a_step(sizes, "token_embd.weight", head="output.")))
+
+    return int(cached(f"sizes/{path.name}-{path.stat().st_size}", count).read_text())
 
 
 def _read_in_a_step(sizes: Mapping[str, int], embedding: str, head: str) -> int:

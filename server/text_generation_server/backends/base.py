@@ -91,6 +91,10 @@ class Backend(ABC):
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
         """The products of one input with each matrix, side by side, plus `bias`."""
 
+    def compact_head(self, head: Matrix) -> Matrix:
+        """The form in which a quantized model's output head is fastest to use."""
+        return head
+
     @abstractmethod
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
         """RMSNorm, or with `centred` LayerNorm."""

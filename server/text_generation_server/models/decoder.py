@@ -101,6 +101,10 @@ class Decoder(ABC):
         table = DenseMatrix(self.checkpoint.tensor(f"{self.embedding_name}.weight", shape))
         embed = self.backend.embedding(table, self.embedding_scale())
         tied = self.config.flag("tie_word_embeddings", self.default_tied)
-        head = self.checkpoint.head(self.head_name, self.hidden_size, self.vocab_size, tied)
+        head = (
+            self.checkpoint.head(self.head_name, self.hidden_size, self.vocab_size, tied) or table
+        )
+        if self.checkpoint.is_quantized:
+            head = self.backend.compact_head(head)
         bias = self.checkpoint.bias(self.head_name, self.vocab_size)
-        return embed, Linear(self.backend, Projection(head or table, bias))
+        return embed, Linear(self.backend, Projection(head, bias))

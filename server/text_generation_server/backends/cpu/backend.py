@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from loguru import logger
 from torch import Tensor
 
 from text_generation_server import _kernels
@@ -23,8 +24,13 @@ from text_generation_server.backends.base import (
 )
 from text_generation_server.backends.cpu.instruction_set import choose_instruction_set
 from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
-from text_generation_server.backends.cpu.weights import floats, optional_floats, repack
-from text_generation_server.matrix import DenseMatrix, Matrix, PackedMatrix
+from text_generation_server.backends.cpu.weights import (
+    floats,
+    optional_floats,
+    repack,
+    round_to_bytes,
+)
+from text_generation_server.matrix import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
 
 
 class CpuBackend(Backend):
@@ -76,6 +82,17 @@ class CpuBackend(Backend):
             return self._map(lambda _, output: Op.linear(products, biases, output), x, width=width)
 
         return multiply
+
+    def compact_head(self, head: Matrix) -> Matrix:
+        # Left in 16 bits, a head can be half of all that a step reads.
+        if (
+            self.dtype == "float32"
+            or isinstance(head, PackedMatrix)
+            or head.in_features % BLOCK_ROWS
+        ):
+            return head
+        logger.info("Rounding the unquantized head to 8 bits; --dtype float32 keeps it as stored")
+        return round_to_bytes(head)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
         make_op = partial(Op.norm, floats(weight), optional_floats(bias), epsilon, centred)

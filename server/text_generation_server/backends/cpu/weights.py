@@ -6,7 +6,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_server import _kernels
-from text_generation_server.matrix import CodedScales, DenseMatrix, Matrix
+from text_generation_server.matrix import (
+    BLOCK_ROWS,
+    CodedScales,
+    DenseMatrix,
+    Group,
+    Matrix,
+    PackedMatrix,
+)
+
+_COLUMNS_AT_ONCE = 256
 
 
 def repack(matrix: Matrix) -> _kernels.Matrix:
@@ -21,6 +30,21 @@ def repack(matrix: Matrix) -> _kernels.Matrix:
     return _kernels.Matrix.packed(
         _bytes(matrix.words), matrix.groups, _bytes(scales), _dtype_name(scales), codes, zeros
     )
+
+
+def round_to_bytes(matrix: DenseMatrix) -> PackedMatrix:
+    """8-bit values, with a scale for each block of rows in each column."""
+    rows, columns = matrix.in_features, matrix.out_features
+    words = torch.empty(rows // 4, columns, dtype=torch.int32)
+    scales = torch.empty(rows // BLOCK_ROWS, columns, dtype=torch.float16)
+    for start in range(0, columns, _COLUMNS_AT_ONCE):
+        part = slice(start, start + _COLUMNS_AT_ONCE)
+        blocks = matrix.weight[part].float().reshape(-1, len(scales), BLOCK_ROWS)
+        steps = (blocks.abs().amax(dim=2, keepdim=True) / 127).half()
+        levels = (blocks / steps).nan_to_num().round().clamp(-127, 127) + 128
+        words[:, part] = levels.byte().flatten(1).view(torch.int32).T
+        scales[:, part] = steps.squeeze(2).T
+    return PackedMatrix(words, (Group(BLOCK_ROWS, 8),) * len(scales), scales, None, None, rows)
 
 
 def floats(vector: Tensor) -> NDArray[np.float32]:

@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 import typer
 from loguru import logger
 
-from text_generation_server import logs
+from text_generation_server import logs, models
 from text_generation_server.errors import UserError
 from text_generation_server.quantize.options import DEFAULT_FORMAT, FormatName, Options
 
@@ -61,7 +61,9 @@ def download_weights(
     _start_logging(logger_level, json_output, trust_remote_code)
     from text_generation_server.checkpoint.repository import Repository
 
-    repository = Repository.open(model_id, revision, quantize)
+    repository = Repository.open(
+        model_id, revision, quantize, lambda config, _: models.require_supported(config)
+    )
     logger.info(f"The files of {model_id} are in {repository.directory}")
 
 
@@ -91,7 +93,7 @@ def serve(
     """Load a model and run the router's steps, over gRPC on a Unix socket."""
     _start_logging(logger_level, json_output, trust_remote_code)
     socket_path = Path(f"{uds_path}-{_rank()}")
-    from text_generation_server import models, service
+    from text_generation_server import service
     from text_generation_server.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.open(model_id, revision, quantize)

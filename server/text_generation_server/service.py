@@ -16,7 +16,8 @@ from loguru import logger
 from text_generation_server.backends import create_backend
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
-from text_generation_server.models import Decoder, load_model
+from text_generation_server.models import load_model
+from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner import Runner
 from text_generation_server.runner.slots import Slots

@@ -1,21 +1,24 @@
-"""The model families, by the `model_type` of their configs."""
+"""The model families. Each is imported when used, so that checking a config needs no torch."""
 
-from text_generation_server.backends.base import Backend
-from text_generation_server.checkpoint import Checkpoint, Config
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
 from text_generation_server.errors import UserError
-from text_generation_server.models.decoder import Decoder
-from text_generation_server.models.gemma2 import Gemma2
-from text_generation_server.models.gpt_neox import GptNeox
-from text_generation_server.models.llama import Llama, Mistral, Qwen2
 
-__all__ = ["Decoder", "load_model", "require_supported"]
+if TYPE_CHECKING:
+    from text_generation_server.backends.base import Backend
+    from text_generation_server.checkpoint import Checkpoint, Config
+    from text_generation_server.models.decoder import Decoder
 
-_FAMILIES: dict[str, type[Decoder]] = {
-    "gemma2": Gemma2,
-    "gpt_neox": GptNeox,
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
+# By the `model_type` of their configs.
+_FAMILIES = {
+    "gemma2": "gemma2:Gemma2",
+    "gpt_neox": "gpt_neox:GptNeox",
+    "llama": "llama:Llama",
+    "mistral": "llama:Mistral",
+    "qwen2": "llama:Qwen2",
 }
 
 
@@ -29,6 +32,7 @@ def require_supported(config: Config) -> None:
 
 def load_model(checkpoint: Checkpoint, backend: Backend) -> Decoder:
     require_supported(checkpoint.config)
-    model = _FAMILIES[checkpoint.config.model_type](checkpoint, backend)
+    family: type[Decoder] = resolve_name(f"{__name__}.{_FAMILIES[checkpoint.config.model_type]}")
+    model = family(checkpoint, backend)
     checkpoint.check_all_read()
     return model

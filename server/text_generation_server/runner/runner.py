@@ -10,7 +10,7 @@ from torch import Tensor
 
 from text_generation_server.backends.base import Batch, Draw, Span
 from text_generation_server.errors import UserError
-from text_generation_server.models import Decoder
+from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse, WarmupRequest
 from text_generation_server.runner.sampling import likeliest, logprobs_of
 from text_generation_server.runner.slots import Row, Slot, Slots

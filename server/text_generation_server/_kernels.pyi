@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Heads = tuple[int, int, int]
+_Activation = tuple[str, bool, _Floats | None]
+_Products = Sequence[tuple[Matrix, Buffer | Blocks]]
 
 BLOCK_TOKENS: int
 
@@ -59,9 +61,7 @@ class Op:
         output: Buffer,
     ) -> Op: ...
     @staticmethod
-    def activation(
-        nonlinearity: str, gated: bool, factors: _Floats | None, input: Buffer, output: Buffer
-    ) -> Op: ...
+    def activation(activation: _Activation, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
     def soft_cap(cap: float, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
@@ -69,8 +69,10 @@ class Op:
     @staticmethod
     def quantize(input: Buffer, output: Blocks) -> Op: ...
     @staticmethod
-    def linear(
-        products: Sequence[tuple[Matrix, Buffer | Blocks]], bias: _Floats | None, output: Buffer
+    def linear(products: _Products, bias: _Floats | None, output: Buffer) -> Op: ...
+    @staticmethod
+    def activated_linear(
+        products: _Products, bias: _Floats | None, activation: _Activation, output: Blocks
     ) -> Op: ...
     @staticmethod
     def rotate_and_cache(cache: KvCache, qkv: Buffer, angles: Buffer, output: Buffer) -> Op: ...

@@ -14,6 +14,25 @@ const CACHE_LINE: usize = 64;
 /// Weights are carved from regions of this size, so that small matrices share huge pages.
 const REGION_BYTES: usize = 64 << 20;
 
+/// Asks for `count` values from `start`, which need not be valid, in the second-level cache. The
+/// first level has too few requests in flight to cover the latency of memory.
+#[inline(always)]
+pub fn prefetch<T>(start: *const T, count: usize) {
+    for line in 0..(count * size_of::<T>()).div_ceil(CACHE_LINE) {
+        let address = start.cast::<i8>().wrapping_add(line * CACHE_LINE);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address);
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack));
+        }
+    }
+}
+
 fn map(bytes: usize) -> Result<MmapRaw> {
     let mapping = MmapOptions::new()
         .len(bytes.max(1))

@@ -1,10 +1,11 @@
 //! A recorded list of operations, replayed for each batch.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use crate::batch::{Batch, Rows};
 use crate::ops::{Op, RowOp, Step, TaskOp};
-use crate::pool::{Pool, lock};
+use crate::pool::{Pool, Work, lock};
 use crate::simd::Isa;
 use crate::{Result, ensure};
 
@@ -49,29 +50,59 @@ impl Program {
             ensure(fits, "the batch is larger than the one recorded")?;
             op.check(batch)?;
         }
-        let step = Step::new(isa, pool.threads(), batch);
-        let rows_per_task = |rows| (batch.count(rows) / step.threads).clamp(1, MAX_ROWS_PER_TASK);
-        let task_count = |phase: &Phase| match phase {
-            Phase::Rows(rows, _) => batch.count(*rows).div_ceil(rows_per_task(*rows)),
-            Phase::Tasks(op) => op.task_count(&step),
+        let replay = Replay {
+            phases: &self.phases,
+            step: Step::new(isa, pool.threads(), batch),
         };
-        let task_counts: Vec<usize> = self.phases.iter().map(task_count).collect();
-
+        let task_counts: Vec<_> = self.phases.iter().map(|p| replay.task_count(p)).collect();
         let _running = lock(&RUNNING);
-        pool.run(&task_counts, &|phase, task| match &self.phases[phase] {
+        pool.run(&task_counts, &replay);
+        Ok(())
+    }
+}
+
+/// Private, so that only a pool runs it, and only under the lock.
+struct Replay<'a> {
+    phases: &'a [Phase],
+    step: Step<'a>,
+}
+
+impl Replay<'_> {
+    fn rows_per_task(&self, rows: Rows) -> usize {
+        (self.step.batch.count(rows) / self.step.threads).clamp(1, MAX_ROWS_PER_TASK)
+    }
+
+    fn task_count(&self, phase: &Phase) -> usize {
+        match phase {
+            Phase::Rows(rows, _) => self
+                .step
+                .batch
+                .count(*rows)
+                .div_ceil(self.rows_per_task(*rows)),
+            Phase::Tasks(op) => op.task_count(&self.step),
+        }
+    }
+}
+
+impl Work for Replay<'_> {
+    fn run(&self, phase: usize, task: usize) {
+        match &self.phases[phase] {
             Phase::Rows(rows, chain) => {
-                let size = rows_per_task(*rows);
-                for row in task * size..batch.count(*rows).min((task + 1) * size) {
+                let size = self.rows_per_task(*rows);
+                for row in task * size..self.step.batch.count(*rows).min((task + 1) * size) {
                     for op in chain {
                         // SAFETY: the pool gives each task, and so each row, to one thread, and
                         // runs nothing but this chain meanwhile. All of it writes one kind of rows.
-                        unsafe { op.run(&step, row) };
+                        unsafe { op.run(&self.step, row) };
                     }
                 }
             }
             // SAFETY: the pool runs each task once, and nothing but this operation meanwhile.
-            Phase::Tasks(op) => unsafe { op.run(&step, task) },
-        });
-        Ok(())
+            Phase::Tasks(op) => unsafe { op.run(&self.step, task) },
+        }
+    }
+
+    fn prefetch(&self, phase: usize, tasks: Range<usize>, part: usize) -> bool {
+        matches!(&self.phases[phase], Phase::Tasks(op) if op.prefetch(&self.step, tasks, part))
     }
 }

@@ -12,7 +12,8 @@ use crate::matrix::{BLOCK, DenseMatrix, Group, Matrix, PackedMatrix, PackedSourc
 use crate::ops::Op;
 use crate::ops::attention::{Settings, attend};
 use crate::ops::cache::{Heads, KvCache, rotate_and_cache};
-use crate::ops::linear::{Product, linear, quantize};
+use crate::ops::linear::{Output, Product, linear};
+use crate::ops::quantize::quantize;
 use crate::ops::rowwise::{Activation, Nonlinearity, Norm, RowFunction};
 use crate::pool::Pool;
 use crate::program::Program;
@@ -98,6 +99,8 @@ impl Trial {
         let entries = groups.len() * COLUMNS;
         let codes = self.many(entries, |trial| trial.word() as u8 % 16);
         let scales = self.many(entries, |trial| f16::from_f32(trial.float()));
+        let zeros = groups.map(|g| self.many(COLUMNS, |trial| trial.word() as u8 >> (8 - g.bits)));
+        let zeros = zeros.concat();
         let units = vec![scales[0]; entries];
         let matrix = PackedMatrix::new(&PackedSource {
             columns: COLUMNS,
@@ -109,14 +112,14 @@ impl Trial {
             } else {
                 ScaleSource::Half(&scales)
             },
-            zeros: (!coded).then_some(&codes),
+            zeros: (!coded).then_some(&zeros),
         })?;
         Ok(Arc::new(Matrix::Packed(matrix)))
     }
 
     fn product(&self, mut ops: Vec<Op>, product: Product) -> Result<Vec<f32>> {
         let output = Buffer::zeroed(self.shape(COLUMNS))?;
-        ops.push(linear(vec![product], None, output.clone())?);
+        ops.push(linear(vec![product], None, Output::Floats(output.clone()))?);
         self.run(ops, &output)
     }
 

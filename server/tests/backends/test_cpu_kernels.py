@@ -8,7 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from text_generation_server import _kernels
-from text_generation_server.backends.base import AttentionSpec, Batch, Span
+from text_generation_server.backends.base import (
+    Activation,
+    AttentionSpec,
+    Backend,
+    Batch,
+    Span,
+    Weights,
+)
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.bits import pack
@@ -34,9 +41,9 @@ def assert_close(actual, expected):
 
 
 @st.composite
-def packed_matrices(draw, rows):
+def packed_matrices(draw, rows, columns=None):
     """Any mix of widths and group sizes, with every kind of scales, zeros and permutation."""
-    groups, columns = [], draw(widths)
+    groups, columns = [], columns or draw(widths)
     while left := rows - sum(group.rows for group in groups):
         size = min(left, draw(st.sampled_from([32, 64, 96, 128])))
         groups.append(Group(size, draw(st.sampled_from(WIDTHS))))
@@ -75,22 +82,24 @@ def rounded_to_8_bits(x, order):
 @given(projections())
 def test_packed_product_in_float32(isa, case):
     x, matrices, bias = case
-    assert_close(cpu(isa).linear(matrices, bias)(x), REFERENCE.linear(matrices, bias)(x))
+    assert_close(
+        cpu(isa).linear(Weights(matrices, bias))(x), REFERENCE.linear(Weights(matrices, bias))(x)
+    )
 
 
 @examples
 @given(projections())
 def test_packed_product_in_integers(isa, case):
     x, matrices, bias = case
-    parts = [REFERENCE.linear([m], None)(rounded_to_8_bits(x, m.permutation)) for m in matrices]
+    parts = [REFERENCE.linear(Weights([m]))(rounded_to_8_bits(x, m.permutation)) for m in matrices]
     expected = torch.cat(parts, dim=1) + (0 if bias is None else bias)
-    assert_close(cpu(isa, "float16").linear(matrices, bias)(x), expected)
+    assert_close(cpu(isa, "float16").linear(Weights(matrices, bias))(x), expected)
 
 
 @examples
 @given(seeds, packed_matrices(96))
 def test_repacking_keeps_every_weight_to_the_bit(isa, _, matrix):
-    assert cpu(isa).linear([matrix], None)(torch.eye(96)).equal(matrix.dequantize())
+    assert cpu(isa).linear(Weights([matrix]))(torch.eye(96)).equal(matrix.dequantize())
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -101,7 +110,10 @@ def test_extreme_integers_do_not_saturate(isa, bits):
     matrix = PackedMatrix(pack(values, bits), (Group(64, bits),), torch.ones(1, 2), zeros, None, 64)
     x = torch.tensor([[127.0], [-127.0]]).expand(2, 64)
     full = 64 * 127 * top
-    assert cpu(isa, "float16").linear([matrix], None)(x).tolist() == [[full, -full], [-full, full]]
+    assert cpu(isa, "float16").linear(Weights([matrix]))(x).tolist() == [
+        [full, -full],
+        [-full, full],
+    ]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -110,7 +122,7 @@ def test_extreme_integers_do_not_saturate(isa, bits):
 def test_rounding_hides_no_fault_and_spreads_none(isa, bad, _, matrix):
     x = torch.randn(3, 64)
     x[1, 37], x[2] = bad, 0
-    clean, faulty, zero = cpu(isa, "float16").linear([matrix], None)(x)
+    clean, faulty, zero = cpu(isa, "float16").linear(Weights([matrix]))(x)
     assert clean.isfinite().all() and not faulty.isfinite().any() and not zero.any()
 
 
@@ -119,7 +131,7 @@ def test_rounding_hides_no_fault_and_spreads_none(isa, bad, _, matrix):
 def test_dense_product_and_embedding(isa, _, tokens, inputs, outputs, dtype):
     matrix = DenseMatrix(torch.randn(outputs, inputs).to(getattr(torch, dtype)))
     x = torch.randn(tokens, inputs)
-    assert_close(cpu(isa).linear([matrix], None)(x), REFERENCE.linear([matrix], None)(x))
+    assert_close(cpu(isa).linear(Weights([matrix]))(x), REFERENCE.linear(Weights([matrix]))(x))
     ids = torch.randint(outputs, (tokens,)).tolist()
     batch = Batch(ids, [Span(0, tokens, list(range(5)))], [])
     assert cpu(isa).embedding(matrix, 1.5)(batch).equal(REFERENCE.embedding(matrix, 1.5)(batch))
@@ -139,8 +151,20 @@ def test_activation(isa, _, width, kind, gated):
     for factors in (None, torch.rand(width)):
         for spread in (1, 200):
             x = spread * torch.randn(9, width * (1 + gated))
-            expected = REFERENCE.activation(kind, gated, factors)(x)
-            assert_close(cpu(isa).activation(kind, gated, factors)(x), expected)
+            expected = REFERENCE.activation(Activation(kind, gated, factors))(x)
+            assert_close(cpu(isa).activation(Activation(kind, gated, factors))(x), expected)
+
+
+@examples
+@given(st.data(), seeds, token_counts, st.sampled_from([32, 64, 96]), st.booleans())
+def test_a_fused_mlp_equals_its_parts(isa, data, _, tokens, inner, gated):
+    columns = data.draw(st.sampled_from([[inner, inner], [2 * inner]])) if gated else [inner]
+    matrices = [data.draw(packed_matrices(64, count)) for count in columns]
+    last = data.draw(packed_matrices(inner)).without_permutation()
+    up, down = Weights(matrices, torch.randn(sum(columns))), Weights([last])
+    arguments = (up, Activation("silu", gated, torch.rand(inner)), down)
+    backend, x = cpu(isa, "float16"), torch.randn(tokens, 64)
+    assert backend.mlp(*arguments)(x).equal(Backend.mlp(backend, *arguments)(x))
 
 
 @examples

@@ -54,6 +54,23 @@ class AttentionSpec:
 
 
 Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class Activation(NamedTuple):
+    """`kind(x) * factors`. When `gated`, x is the first half, times the second."""
+
+    kind: Nonlinearity
+    gated: bool
+    factors: Tensor | None = None
+
+
+class Weights(NamedTuple):
+    """The products of one input with each matrix, side by side, plus `bias`."""
+
+    matrices: Sequence[Matrix]
+    bias: Tensor | None = None
+
+
 Operation = Callable[[Tensor], Tensor]
 BatchOperation = Callable[[Batch], Tensor]
 
@@ -88,8 +105,12 @@ class Backend(ABC):
         """The cosines, then the sines, of each token's position times `frequencies`."""
 
     @abstractmethod
-    def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
-        """The products of one input with each matrix, side by side, plus `bias`."""
+    def linear(self, weights: Weights) -> Operation: ...
+
+    def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
+        """The three in turn. A back end may fuse them."""
+        expand, activate, reduce = self.linear(up), self.activation(activation), self.linear(down)
+        return lambda x: reduce(activate(expand(x)))
 
     def compact_head(self, head: Matrix) -> Matrix:
         """The form in which a quantized model's output head is fastest to use."""
@@ -100,8 +121,7 @@ class Backend(ABC):
         """RMSNorm, or with `centred` LayerNorm."""
 
     @abstractmethod
-    def activation(self, kind: Nonlinearity, gated: bool, factors: Tensor | None) -> Operation:
-        """`kind(x) * factors`. When `gated`, x is the first half, times the second."""
+    def activation(self, activation: Activation) -> Operation: ...
 
     @abstractmethod
     def add(self, left: Tensor, right: Tensor) -> Tensor: ...

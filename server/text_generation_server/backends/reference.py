@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
+    Activation,
     AttentionSpec,
     Backend,
     Batch,
@@ -18,8 +19,9 @@ from text_generation_server.backends.base import (
     Nonlinearity,
     Operation,
     PagedAttention,
+    Weights,
 )
-from text_generation_server.matrix import DenseMatrix, Matrix
+from text_generation_server.matrix import DenseMatrix
 
 _NONLINEARITIES: dict[Nonlinearity, Operation] = {
     "silu": functional.silu,
@@ -54,7 +56,9 @@ class ReferenceBackend(Backend):
 
         return angles
 
-    def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
+    def linear(self, weights: Weights) -> Operation:
+        matrices, bias = weights
+
         def multiply(x: Tensor) -> Tensor:
             products = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=1)
             return products if bias is None else products + bias
@@ -70,7 +74,9 @@ class ReferenceBackend(Backend):
 
         return normalize
 
-    def activation(self, kind: Nonlinearity, gated: bool, factors: Tensor | None) -> Operation:
+    def activation(self, activation: Activation) -> Operation:
+        kind, gated, factors = activation
+
         def activate(x: Tensor) -> Tensor:
             gate, up = x.chunk(2, dim=1) if gated else (x, 1)
             return _NONLINEARITIES[kind](gate) * up * (1 if factors is None else factors)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Backend
+from text_generation_server.backends.base import Backend, Weights
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.matrix import Matrix
 
@@ -24,15 +24,20 @@ class Projection(NamedTuple):
         return Projection(self.matrix.select_columns(outputs), bias)
 
 
+def side_by_side(backend: Backend, projections: Sequence[Projection]) -> Weights:
+    first, *others = matrices = [projection.matrix for projection in projections]
+    if others and backend.fuses_matrices and all(map(first.lines_up_with, others)):
+        matrices = [first.concatenate(others)]
+    return Weights(matrices, _joined_bias(projections))
+
+
 class Linear:
     """The projections' outputs side by side, the same whether or not they were fused."""
 
     def __init__(self, backend: Backend, *projections: Projection) -> None:
-        first, *others = matrices = [projection.matrix for projection in projections]
-        if others and backend.fuses_matrices and all(map(first.lines_up_with, others)):
-            matrices = [first.concatenate(others)]
-        self.fused = len(matrices) == 1
-        self._multiply = backend.linear(matrices, _joined_bias(projections))
+        weights = side_by_side(backend, projections)
+        self.fused = len(weights.matrices) == 1
+        self._multiply = backend.linear(weights)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(x)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from text_generation_server.backends.base import Backend, Nonlinearity
+from text_generation_server.backends.base import Activation, Backend, Nonlinearity, Operation
 from text_generation_server.checkpoint import Config
-from text_generation_server.layers.linear import Linear, Projection
+from text_generation_server.layers.linear import Projection, side_by_side
 from text_generation_server.matrix import PackedMatrix
 
 # By their names in transformers. The three tanh forms differ only in rounding.
@@ -28,26 +28,19 @@ def read_nonlinearity(config: Config, key: str, default: str) -> Nonlinearity:
     return _NONLINEARITIES[name]
 
 
-class Mlp:
+def feed_forward(
+    backend: Backend,
+    inputs: Sequence[Projection],
+    kind: Nonlinearity,
+    down: Projection,
+    factors: Tensor | None = None,
+) -> Operation:
     """`down(kind(gate(x)) * up(x) * factors)`, or with one input projection no gate."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        inputs: Sequence[Projection],
-        kind: Nonlinearity,
-        down: Projection,
-        factors: Tensor | None = None,
-    ) -> None:
-        # What lies between is elementwise, so down's permutation can be applied once, to the
-        # columns that feed it, and not to every token.
-        if isinstance(down.matrix, PackedMatrix) and (order := down.matrix.permutation) is not None:
-            inputs = [projection.select_outputs(order) for projection in inputs]
-            factors = None if factors is None else factors[order]
-            down = Projection(down.matrix.without_permutation(), down.bias)
-        self._up = Linear(backend, *inputs)
-        self._activation = backend.activation(kind, gated=len(inputs) == 2, factors=factors)
-        self._down = Linear(backend, down)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._activation(self._up(x)))
+    # What lies between is elementwise, so down's permutation can be applied once, to the columns
+    # that feed it, and not to every token.
+    if isinstance(down.matrix, PackedMatrix) and (order := down.matrix.permutation) is not None:
+        inputs = [projection.select_outputs(order) for projection in inputs]
+        factors = None if factors is None else factors[order]
+        down = Projection(down.matrix.without_permutation(), down.bias)
+    activation = Activation(kind, len(inputs) == 2, factors)
+    return backend.mlp(side_by_side(backend, inputs), activation, side_by_side(backend, [down]))

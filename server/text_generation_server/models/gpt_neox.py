@@ -7,7 +7,7 @@ from torch import Tensor
 
 from text_generation_server.backends.base import AttentionSpec, Operation
 from text_generation_server.layers.linear import Linear
-from text_generation_server.layers.mlp import Mlp, read_nonlinearity
+from text_generation_server.layers.mlp import feed_forward, read_nonlinearity
 from text_generation_server.models.decoder import Block, Decoder
 
 
@@ -15,7 +15,7 @@ from text_generation_server.models.decoder import Block, Decoder
 class GptNeoxBlock(Block):
     dense: Linear
     post_attention_layernorm: Operation
-    mlp: Mlp
+    mlp: Operation
     parallel: bool
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class GptNeox(Decoder):
                 self.backend, self.projection(f"{prefix}.attention.dense", heads * size, hidden)
             ),
             post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
-            mlp=Mlp(
+            mlp=feed_forward(
                 self.backend,
                 [self.projection(f"{prefix}.mlp.dense_h_to_4h", hidden, inner)],
                 read_nonlinearity(self.config, "hidden_act", "gelu"),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from text_generation_server.backends.base import AttentionSpec, Nonlinearity, Operation
 from text_generation_server.layers.linear import Linear
-from text_generation_server.layers.mlp import Mlp, read_nonlinearity
+from text_generation_server.layers.mlp import feed_forward, read_nonlinearity
 from text_generation_server.models.decoder import Block, Decoder
 
 _LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
@@ -16,7 +16,7 @@ _LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
 class LlamaBlock(Block):
     o_proj: Linear
     post_attention_layernorm: Operation
-    mlp: Mlp
+    mlp: Operation
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self.backend.add(x, self.o_proj(attended))
@@ -43,7 +43,7 @@ class Llama(Decoder):
                 self.backend, self.projection(f"{prefix}.self_attn.o_proj", query_width, hidden)
             ),
             post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
-            mlp=Mlp(
+            mlp=feed_forward(
                 self.backend,
                 [self.projection(f"{prefix}.mlp.{p}_proj", hidden, inner) for p in ("gate", "up")],
                 self.nonlinearity(),

@@ -1,11 +1,13 @@
 //! An unquantized matrix, in tiles and in the type that the checkpoint stores.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::TILE;
 use super::float::{Strided, accumulate};
+use super::{PREFETCH_BYTES, TILE};
 use crate::element::{Dtype, Element, with_element};
-use crate::memory::Weights;
+use crate::memory::{Weights, prefetch};
 use crate::simd::Simd;
 use crate::{Result, ensure};
 
@@ -54,6 +56,14 @@ impl DenseMatrix {
         self.columns
     }
 
+    pub(super) fn tile_bytes(&self) -> usize {
+        self.inputs * TILE * self.dtype.size()
+    }
+
+    pub(super) fn prefetch(&self, bytes: Range<usize>) {
+        prefetch(self.bytes.as_ptr().wrapping_add(bytes.start), bytes.len());
+    }
+
     /// Copies out one column. An embedding table is a matrix with a column for each token.
     pub fn read_column(&self, column: usize, to: &mut [f32]) {
         with_element!(self.dtype, |E| {
@@ -71,7 +81,8 @@ impl DenseMatrix {
             for (index, panel) in self.tile::<E>(tile).chunks(PANEL_INPUTS).enumerate() {
                 let inputs = inputs.skip(index * PANEL_INPUTS);
                 let sums = Strided::new(&mut *sums, TILE);
-                accumulate(s, rows, inputs, panel, sums, panel.as_ptr_range().end);
+                let upcoming = panel.as_ptr().wrapping_byte_add(PREFETCH_BYTES);
+                accumulate(s, rows, inputs, panel, sums, upcoming);
             }
         });
     }

@@ -6,6 +6,7 @@ use super::layout::{Line, unpack, with_width};
 use super::packed::{GroupValues, MAX_VECTORS};
 use super::{BLOCK, PackedMatrix, TILE};
 use crate::element::Element;
+use crate::memory::prefetch;
 use crate::simd::{STEPS, Simd, vectorized};
 
 /// Rows that share each load of weights.
@@ -98,9 +99,7 @@ fn kernel<S: Simd, E: Element, const ROWS: usize>(
             }
         }
         for k in 0..weights.len() {
-            for cache_line in 0..size_of::<[E; TILE]>() / 64 {
-                s.prefetch(upcoming.wrapping_add(k).wrapping_byte_add(64 * cache_line));
-            }
+            prefetch(upcoming.wrapping_add(k), 1);
             let mut loaded = [s.splat(0.0); MAX_VECTORS];
             for vector in 0..vectors {
                 loaded[vector] = E::load(s, &weights[k][first_column + vector * S::LANES..]);

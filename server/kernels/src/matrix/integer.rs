@@ -8,11 +8,15 @@ use bytemuck::{Pod, Zeroable};
 
 use super::layout::{Line, unpack, with_width};
 use super::packed::{GroupValues, Run};
-use super::{BLOCK, PackedMatrix, Sums, TILE};
+use super::{BLOCK, PREFETCH_BYTES, PackedMatrix, Sums, TILE};
+use crate::memory::prefetch;
 use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, math, vectorized};
 
-/// How far ahead of the block in hand weights are requested from memory.
-const PREFETCH_BYTES: usize = 2048;
+/// The multipliers are the bottleneck, and `zero * minus_sum` takes one in eleven of their slots.
+/// So for many tokens the weights are raised, as they are unpacked, until every column has this
+/// zero point. The dot product is the same integer either way.
+const COMMON_ZERO: i32 = 128;
+const TOKENS_THAT_REPAY_RAISING: usize = 6;
 
 /// A block of one token's activations: `value = values[i] * scale`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,6 +26,8 @@ pub struct Block {
     scale: f32,
     /// Minus the sum of `values`, which takes the zero points out of the inner loop.
     minus_sum: i32,
+    /// `minus_sum` times [`COMMON_ZERO`].
+    correction: i32,
 }
 
 impl Block {
@@ -48,6 +54,7 @@ impl Block {
             sum = s.add_int(sum, levels);
         }
         to.minus_sum = s.sum_int_lanes(sum).wrapping_neg();
+        to.correction = to.minus_sum.wrapping_mul(COMMON_ZERO);
     }
 }
 
@@ -68,58 +75,65 @@ pub fn multiply<S: Simd>(
     sums: &mut [Sums],
 ) {
     for run in &matrix.runs {
+        let raise = !S::SIGNED_BYTES
+            && sums.len() >= TOKENS_THAT_REPAY_RAISING
+            && (run.bits < 8 || matrix.is_symmetric());
+        let part = Part { matrix, tile, run };
         with_width!(run.bits, |BITS| match sums {
             // The same code, but a local array of known length stays in registers.
             [only] => vectorized!(s, {
                 let mut local = [*only];
-                multiply_run::<_, BITS>(s, matrix, tile, run, inputs, &mut local);
+                part.multiply::<_, BITS, false>(s, inputs, &mut local);
                 [*only] = local;
             }),
-            _ => vectorized!(
-                s,
-                multiply_run::<_, BITS>(s, matrix, tile, run, inputs, sums)
-            ),
+            _ if raise => vectorized!(s, part.multiply::<_, BITS, true>(s, inputs, sums)),
+            _ => vectorized!(s, part.multiply::<_, BITS, false>(s, inputs, sums)),
         });
     }
 }
 
-#[inline(always)]
-fn multiply_run<S: Simd, const BITS: usize>(
-    s: S,
-    matrix: &PackedMatrix,
+/// The groups of one width in one tile.
+struct Part<'a> {
+    matrix: &'a PackedMatrix,
     tile: usize,
-    run: &Run,
-    inputs: Inputs,
-    sums: &mut [Sums],
-) {
-    let mut blocks = matrix.blocks_of::<BITS>(tile, run).iter();
-    let mut first_input = run.blocks.start * inputs.stride;
-    for group in run.groups.clone() {
-        let values = matrix.decode_group(s, tile, group, BITS);
-        for _ in 0..matrix.group_blocks[group] {
-            let Some(lines) = blocks.next() else { return };
-            for cache_line in 0..size_of_val(lines) / 64 {
-                let ahead = PREFETCH_BYTES + 64 * cache_line;
-                s.prefetch(lines.as_ptr().wrapping_byte_add(ahead));
-            }
-            let tokens = &inputs.blocks[first_input..][..sums.len()];
-            first_input += inputs.stride;
-            for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
-                Columns::unpack(s, lines, &values, pass * S::DOT_VECTORS).sweep(s, tokens, sums);
+    run: &'a Run,
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    fn multiply<S: Simd, const BITS: usize, const RAISE: bool>(
+        &self,
+        s: S,
+        inputs: Inputs,
+        sums: &mut [Sums],
+    ) {
+        let Self { matrix, tile, run } = *self;
+        let mut blocks = matrix.blocks_of::<BITS>(tile, run).iter();
+        let mut first_input = run.blocks.start * inputs.stride;
+        for group in run.groups.clone() {
+            let values = matrix.decode_group(s, tile, group, BITS);
+            for lines in blocks.by_ref().take(matrix.group_blocks[group]) {
+                prefetch(lines.as_ptr().wrapping_byte_add(PREFETCH_BYTES), BITS);
+                let tokens = &inputs.blocks[first_input..][..sums.len()];
+                first_input += inputs.stride;
+                for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
+                    Columns::<S, BITS, RAISE>::unpack(s, lines, &values, pass * S::DOT_VECTORS)
+                        .sweep(s, tokens, sums);
+                }
             }
         }
     }
 }
 
 /// One block of the columns that fit in the registers.
-struct Columns<S: Simd, const BITS: usize> {
+struct Columns<S: Simd, const BITS: usize, const RAISE: bool> {
     first_vector: usize,
     weights: [[S::Ints; STEPS]; MAX_DOT_VECTORS],
     scales: [S::Floats; MAX_DOT_VECTORS],
     zeros: [S::Ints; MAX_DOT_VECTORS],
 }
 
-impl<S: Simd, const BITS: usize> Columns<S, BITS> {
+impl<S: Simd, const BITS: usize, const RAISE: bool> Columns<S, BITS, RAISE> {
     #[inline(always)]
     fn unpack(s: S, lines: &[Line; BITS], group: &GroupValues<S>, first_vector: usize) -> Self {
         let mut columns = Self {
@@ -133,7 +147,16 @@ impl<S: Simd, const BITS: usize> Columns<S, BITS> {
             columns.weights[index] = unpack(s, lines, vector * S::LANES);
             columns.scales[index] = group.scales[vector];
             columns.zeros[index] = group.zeros[vector];
-            if BITS == 8 && S::SIGNED_BYTES {
+            if RAISE {
+                // Each weight becomes `weight - zero + 128`, which fits, so no byte carries.
+                let minus_zero_less_1 = s.xor(columns.zeros[index], s.splat_int(-1));
+                let one = s.add_int(minus_zero_less_1, s.splat_int(COMMON_ZERO + 1));
+                let two = s.xor(one, s.shift_left(one, 8));
+                let four = s.xor(two, s.shift_left(two, 16));
+                for step in &mut columns.weights[index] {
+                    *step = s.add_int(*step, four);
+                }
+            } else if BITS == 8 && S::SIGNED_BYTES {
                 for step in &mut columns.weights[index] {
                     *step = s.xor(*step, s.splat_int(0x8080_8080_u32 as i32));
                 }
@@ -171,7 +194,11 @@ impl<S: Simd, const BITS: usize> Columns<S, BITS> {
             inputs[token] = &tokens[token].values;
             let minus_sum = s.splat_int(tokens[token].minus_sum);
             for index in 0..S::DOT_VECTORS {
-                dots[token][index] = s.mul_short(self.zeros[index], minus_sum);
+                dots[token][index] = if RAISE {
+                    s.splat_int(tokens[token].correction)
+                } else {
+                    s.mul_short(self.zeros[index], minus_sum)
+                };
             }
         }
         s.dot::<BITS, TOKENS>(&mut dots, &self.weights, inputs);

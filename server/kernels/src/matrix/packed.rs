@@ -8,9 +8,12 @@ use half::f16;
 
 use super::layout::{Line, WIDTHS, arrange, with_width};
 use super::{BLOCK, TILE};
-use crate::memory::Weights;
+use crate::memory::{Weights, prefetch};
 use crate::simd::Simd;
 use crate::{Result, ensure};
+
+/// How many groups ahead scales and zero points are requested from memory.
+const ENTRIES_AHEAD: usize = 16;
 
 /// Consecutive stored rows with one width, and one scale and zero in each column.
 #[derive(Clone, Copy)]
@@ -123,6 +126,11 @@ impl PackedMatrix {
         self.columns
     }
 
+    /// Whether every zero point is 2^(bits - 1).
+    pub(super) fn is_symmetric(&self) -> bool {
+        matches!(self.zeros, Zeros::Midpoint)
+    }
+
     pub fn blocks(&self) -> usize {
         self.runs.last().map_or(0, |run| run.blocks.end)
     }
@@ -131,6 +139,30 @@ impl PackedMatrix {
     pub(super) fn blocks_of<const BITS: usize>(&self, tile: usize, run: &Run) -> &[[Line; BITS]] {
         let lines = &self.lines[tile * self.lines_per_tile..][run.lines.clone()];
         lines.as_chunks().0
+    }
+
+    pub(super) fn tile_bytes(&self) -> usize {
+        self.lines_per_tile * size_of::<Line>()
+    }
+
+    /// Asks for those bytes of the weights, and for about the scales and zeros that go with them.
+    pub(super) fn prefetch(&self, bytes: Range<usize>) {
+        prefetch(
+            self.lines.as_ptr().cast::<u8>().wrapping_add(bytes.start),
+            bytes.len(),
+        );
+        let entry = |byte| byte * self.group_blocks.len() / self.tile_bytes();
+        let entries = entry(bytes.start)..entry(bytes.end) + 1;
+        match &self.scales {
+            Scales::Coded(table) => prefetch_entries(table, &entries),
+            Scales::Half(table) => prefetch_entries(table, &entries),
+            Scales::Float(table) => prefetch_entries(table, &entries),
+        }
+        match &self.zeros {
+            Zeros::Midpoint => {}
+            Zeros::Nibbles(table) => prefetch_entries(table, &entries),
+            Zeros::Bytes(table) => prefetch_entries(table, &entries),
+        }
     }
 
     /// The scales and zero points of one group in one tile.
@@ -147,20 +179,20 @@ impl PackedMatrix {
         let mut scales = [s.splat(0.0); MAX_VECTORS];
         match &self.scales {
             Scales::Coded(table) => {
-                let Codes { codes, unit } = read_ahead(s, table, entry);
+                let Codes { codes, unit } = read_ahead(table, entry);
                 for vector in 0..vectors {
                     let root = s.add(s.float(nibbles(s, codes, vector)), s.splat(1.0));
                     scales[vector] = s.round_to_f16(s.mul(s.mul(root, root), s.splat(*unit)));
                 }
             }
             Scales::Half(table) => {
-                let halves = read_ahead(s, table, entry);
+                let halves = read_ahead(table, entry);
                 for vector in 0..vectors {
                     scales[vector] = s.load_f16(&halves[vector * S::LANES..]);
                 }
             }
             Scales::Float(table) => {
-                let floats = read_ahead(s, table, entry);
+                let floats = read_ahead(table, entry);
                 for vector in 0..vectors {
                     scales[vector] = s.load(&floats[vector * S::LANES..]);
                 }
@@ -170,13 +202,13 @@ impl PackedMatrix {
         match &self.zeros {
             Zeros::Midpoint => {}
             Zeros::Nibbles(table) => {
-                let packed = read_ahead(s, table, entry);
+                let packed = read_ahead(table, entry);
                 for vector in 0..vectors {
                     zeros[vector] = nibbles(s, packed, vector);
                 }
             }
             Zeros::Bytes(table) => {
-                let bytes = read_ahead(s, table, entry);
+                let bytes = read_ahead(table, entry);
                 for vector in 0..vectors {
                     zeros[vector] = s.load_bytes(&bytes[vector * S::LANES..]);
                 }
@@ -196,10 +228,14 @@ pub(super) struct GroupValues<S: Simd> {
 }
 
 #[inline(always)]
-fn read_ahead<S: Simd, T>(s: S, table: &[T], entry: usize) -> &T {
-    const ENTRIES_AHEAD: usize = 8;
-    s.prefetch(table.as_ptr().wrapping_add(entry + ENTRIES_AHEAD));
+fn read_ahead<T>(table: &[T], entry: usize) -> &T {
+    prefetch(table.as_ptr().wrapping_add(entry + ENTRIES_AHEAD), 1);
     &table[entry]
+}
+
+#[inline(always)]
+fn prefetch_entries<T>(table: &[T], entries: &Range<usize>) {
+    prefetch(table.as_ptr().wrapping_add(entries.start), entries.len());
 }
 
 #[inline(always)]
@@ -272,7 +308,7 @@ impl Scales {
             ScaleSource::Float(table) => return store(source.entries(table)?).map(Self::Float),
             ScaleSource::Coded { codes, units } => (codes, units),
         };
-        ensure(fit_nibbles(codes), "scale codes must be below 16")?;
+        ensure(fit(codes, 4), "scale codes must be below 16")?;
         let entries = source.entries(codes)?.zip(source.entries(units)?);
         let uniform = |units: [f16; TILE]| units.map(f16::to_bits) == [units[0].to_bits(); TILE];
         if source.entries(units)?.all(uniform) {
@@ -291,16 +327,21 @@ impl Scales {
 
 impl Zeros {
     fn new(source: &PackedSource) -> Result<Self> {
-        match source.zeros {
-            None => Ok(Self::Midpoint),
-            Some(table) if fit_nibbles(table) => {
-                store(source.entries(table)?.map(pack_nibbles)).map(Self::Nibbles)
-            }
-            Some(table) => store(source.entries(table)?).map(Self::Bytes),
+        let Some(table) = source.zeros else {
+            return Ok(Self::Midpoint);
+        };
+        let entries = source.entries(table)?;
+        let mut rows = table.chunks(source.columns).zip(source.groups);
+        let in_range = rows.all(|(row, group)| fit(row, group.bits));
+        ensure(in_range, "zero points must fit their group's width")?;
+        if fit(table, 4) {
+            store(entries.map(pack_nibbles)).map(Self::Nibbles)
+        } else {
+            store(entries).map(Self::Bytes)
         }
     }
 }
 
-fn fit_nibbles(values: &[u8]) -> bool {
-    values.iter().fold(0, |bits, value| bits | value) < 16
+fn fit(values: &[u8], bits: usize) -> bool {
+    u32::from(values.iter().fold(0, |all, value| all | value)) < 1 << bits
 }

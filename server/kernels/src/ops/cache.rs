@@ -7,7 +7,7 @@ use crate::batch::{BLOCK_TOKENS, Batch, Rows, Token};
 use crate::buffer::{Buffer, Shape};
 use crate::element::{Dtype, Element, with_element};
 use crate::matrix::TILE;
-use crate::memory::Shared;
+use crate::memory::{Shared, prefetch};
 use crate::simd::{Simd, vectors, with_simd};
 use crate::{Result, ensure};
 
@@ -71,6 +71,19 @@ impl KvCache {
     #[inline(always)]
     fn first_row(&self, head: usize, block: usize) -> usize {
         (head * self.blocks + block) * self.heads.page_rows()
+    }
+
+    /// Asks for one head's keys in one block, or for its values.
+    pub(super) fn prefetch(&self, head: usize, block: usize, values: bool) {
+        let (first, keys) = (self.first_row(head, block), self.heads.size);
+        let rows = if values {
+            keys..self.heads.page_rows()
+        } else {
+            0..keys
+        };
+        let byte = |row| (first + row) * TILE * self.dtype.size();
+        let bytes = byte(rows.start)..byte(rows.end);
+        prefetch(self.memory.pointer::<u8>(&bytes), bytes.len());
     }
 
     /// One head's keys and values in one block.

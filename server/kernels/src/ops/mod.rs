@@ -4,9 +4,11 @@ pub mod attention;
 pub mod cache;
 pub mod inputs;
 pub mod linear;
+pub mod quantize;
 pub mod rowwise;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use crate::Result;
@@ -56,6 +58,9 @@ pub trait RowOp: Checked {
 /// An operation that divides its own work. Its tasks write disjoint parts of its output.
 pub trait TaskOp: Checked {
     fn task_count(&self, step: &Step) -> usize;
+
+    /// As [`Work::prefetch`](crate::pool::Work::prefetch). `tasks` is not empty.
+    fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool;
 
     /// # Safety
     /// Meanwhile other threads may only run other tasks of this operation and step.

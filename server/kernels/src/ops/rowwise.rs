@@ -133,6 +133,21 @@ impl RowFunction<1> for Activation {
     #[inline(always)]
     fn apply<S: Simd>(&self, s: S, [input]: [&[f32]; 1], output: &mut [f32]) {
         let (input, up) = input.split_at(output.len());
+        self.apply_from(s, 0, input, up, output);
+    }
+}
+
+impl Activation {
+    /// For the outputs from index `first` on.
+    #[inline(always)]
+    pub(super) fn apply_from<S: Simd>(
+        &self,
+        s: S,
+        first: usize,
+        input: &[f32],
+        up: &[f32],
+        output: &mut [f32],
+    ) {
         for at in vectors::<S>(output.len()) {
             let x = s.load_at(input, at, 0.0);
             let mut value = match self.nonlinearity {
@@ -145,7 +160,7 @@ impl RowFunction<1> for Activation {
                 value = s.mul(value, s.load_at(up, at, 0.0));
             }
             if let Some(factors) = &self.factors {
-                value = s.mul(value, s.load_at(factors, at, 0.0));
+                value = s.mul(value, s.load_at(factors, first + at, 0.0));
             }
             s.store_at(output, at, value);
         }

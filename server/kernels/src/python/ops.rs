@@ -4,9 +4,9 @@ use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
 use super::data::{Blocks, Buffer, KvCache, Matrix};
-use crate::ops::linear::{self, Product};
+use crate::ops::linear::{self, Output, Product};
 use crate::ops::rowwise::{Activation, Add, Nonlinearity, Norm, Permute, RowFunction, SoftCap};
-use crate::ops::{self, attention, cache, inputs};
+use crate::ops::{self, attention, cache, inputs, quantize};
 use crate::{Error, Result};
 
 /// One or more operations that belong together.
@@ -21,6 +21,33 @@ impl Op {
     fn mapping(function: impl RowFunction<1>, input: &Buffer, output: &Buffer) -> Result<Self> {
         Self::single(function.into_op([input.0.clone()], output.0.clone()))
     }
+
+    fn multiplying(products: Products, bias: Option<Floats>, output: Output) -> Result<Self> {
+        let products = products.into_iter().map(|(matrix, input)| match input {
+            Input::Floats(input) => Product::Floats(matrix.0.clone(), input.0.clone()),
+            Input::Blocks(input) => Product::Blocks(matrix.0.clone(), input.0.clone()),
+        });
+        Self::single(linear::linear(products.collect(), bias.map(owned), output))
+    }
+}
+
+type Products<'py> = Vec<(PyRef<'py, Matrix>, Input<'py>)>;
+
+/// The nonlinearity, whether it is gated, and the factors.
+type ActivationFields<'py> = (String, bool, Option<Floats<'py>>);
+
+fn activation((nonlinearity, gated, factors): ActivationFields) -> Result<Activation> {
+    Ok(Activation {
+        nonlinearity: match nonlinearity.as_str() {
+            "silu" => Nonlinearity::Silu,
+            "gelu" => Nonlinearity::Gelu,
+            "gelu_tanh" => Nonlinearity::GeluTanh,
+            "relu" => Nonlinearity::Relu,
+            _ => return Err(Error::Invalid("unknown nonlinearity")),
+        },
+        gated,
+        factors: factors.map(owned),
+    })
 }
 
 type Floats<'py> = PyReadonlyArray1<'py, f32>;
@@ -76,25 +103,8 @@ impl Op {
     }
 
     #[staticmethod]
-    fn activation(
-        nonlinearity: &str,
-        gated: bool,
-        factors: Option<Floats>,
-        input: &Buffer,
-        output: &Buffer,
-    ) -> Result<Self> {
-        let activation = Activation {
-            nonlinearity: match nonlinearity {
-                "silu" => Nonlinearity::Silu,
-                "gelu" => Nonlinearity::Gelu,
-                "gelu_tanh" => Nonlinearity::GeluTanh,
-                "relu" => Nonlinearity::Relu,
-                _ => return Err(Error::Invalid("unknown nonlinearity")),
-            },
-            gated,
-            factors: factors.map(owned),
-        };
-        Self::mapping(activation, input, output)
+    fn activation(fields: ActivationFields, input: &Buffer, output: &Buffer) -> Result<Self> {
+        Self::mapping(activation(fields)?, input, output)
     }
 
     #[staticmethod]
@@ -109,21 +119,23 @@ impl Op {
 
     #[staticmethod]
     fn quantize(input: &Buffer, output: &Blocks) -> Result<Self> {
-        Self::single(linear::quantize(input.0.clone(), output.0.clone()))
+        Self::single(quantize::quantize(input.0.clone(), output.0.clone()))
     }
 
     #[staticmethod]
-    fn linear(
-        products: Vec<(PyRef<Matrix>, Input)>,
+    fn linear(products: Products, bias: Option<Floats>, output: &Buffer) -> Result<Self> {
+        Self::multiplying(products, bias, Output::Floats(output.0.clone()))
+    }
+
+    #[staticmethod]
+    fn activated_linear(
+        products: Products,
         bias: Option<Floats>,
-        output: &Buffer,
+        fields: ActivationFields,
+        output: &Blocks,
     ) -> Result<Self> {
-        let products = products.into_iter().map(|(matrix, input)| match input {
-            Input::Floats(input) => Product::Floats(matrix.0.clone(), input.0.clone()),
-            Input::Blocks(input) => Product::Blocks(matrix.0.clone(), input.0.clone()),
-        });
-        let (bias, output) = (bias.map(owned), output.0.clone());
-        Self::single(linear::linear(products.collect(), bias, output))
+        let output = Output::Activated(activation(fields)?, output.0.clone());
+        Self::multiplying(products, bias, output)
     }
 
     #[staticmethod]

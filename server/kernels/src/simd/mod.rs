@@ -32,7 +32,8 @@ pub trait Simd: Copy {
     const DOT_VECTORS: usize;
     /// Tokens that must be multiplied at once to hide the latency of [`Self::dot`].
     const DOT_TOKENS: usize;
-    /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, that is less 128.
+    /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, that is less 128. If not, it
+    /// takes any unsigned byte whatever its `BITS`.
     const SIGNED_BYTES: bool;
 
     type Floats: Copy;
@@ -95,9 +96,6 @@ pub trait Simd: Copy {
         weights: &[[Self::Ints; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     );
-
-    /// Asks for the cache line at `address`, which need not be valid.
-    fn prefetch<T>(self, address: *const T);
 
     /// Loads from index `at`, with `fill` in the lanes past the end.
     #[inline(always)]

@@ -123,14 +123,6 @@ impl Simd for NeonDot {
             }
         }
     }
-
-    #[inline(always)]
-    fn prefetch<T>(self, address: *const T) {
-        // SAFETY: a prefetch never faults, whatever the address.
-        unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
-        }
-    }
 }
 
 // Stable Rust has no intrinsics for the three instructions below.

@@ -124,7 +124,4 @@ impl Simd for Portable {
             }
         }
     }
-
-    #[inline(always)]
-    fn prefetch<T>(self, _: *const T) {}
 }

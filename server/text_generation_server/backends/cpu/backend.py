@@ -13,24 +13,28 @@ from text_generation_server import _kernels
 from text_generation_server._kernels import Blocks, Buffer, Op
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
+    Activation,
     AttentionSpec,
     Backend,
     Batch,
     BatchOperation,
     Draw,
-    Nonlinearity,
     Operation,
     PagedAttention,
+    Weights,
 )
 from text_generation_server.backends.cpu.instruction_set import choose_instruction_set
 from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
 from text_generation_server.backends.cpu.weights import (
+    Floats,
     floats,
     optional_floats,
     repack,
     round_to_bytes,
 )
 from text_generation_server.matrix import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
+
+_Products = list[tuple[_kernels.Matrix, Tensor | Blocks]]
 
 
 class CpuBackend(Backend):
@@ -42,6 +46,7 @@ class CpuBackend(Backend):
     device_type = "cpu"
     block_size = _kernels.BLOCK_TOKENS
     preferred_step_tokens = 256
+    max_steps_in_flight = 2  # The next step is there when one ends, and no core waits for it.
 
     def __init__(
         self, dtype: str = "float16", threads: int | None = None, instruction_set: str | None = None
@@ -64,24 +69,29 @@ class CpuBackend(Backend):
         make_op = partial(Op.angles, floats(frequencies))
         return partial(self._from_batch, make_op, 2 * len(frequencies))
 
-    def linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Operation:
-        # Matrices that read their input alike share one permuted and quantized copy of it.
-        readers = [next(m for m in matrices if _read_alike(m, matrix)) for matrix in matrices]
-        distinct = list(dict.fromkeys(readers))
-        preparations = [self._preparation(reader, index) for index, reader in enumerate(distinct)]
-        parts = [
-            (self._repack(matrix), distinct.index(reader))
-            for matrix, reader in zip(matrices, readers, strict=True)
-        ]
-        width, biases = sum(matrix.out_features for matrix in matrices), optional_floats(bias)
+    def linear(self, weights: Weights) -> Operation:
+        products, bias = self._products(weights.matrices), optional_floats(weights.bias)
+        width = sum(matrix.out_features for matrix in weights.matrices)
+        return lambda x: self._multiply(products(x), bias, x, width)
 
-        def multiply(x: Tensor) -> Tensor:
-            inputs = [prepare(x) for prepare in preparations]
-            buffers = [self._stream.buffer(i) if isinstance(i, Tensor) else i for i in inputs]
-            products = [(matrix, buffers[index]) for matrix, index in parts]
-            return self._map(lambda _, output: Op.linear(products, biases, output), x, width=width)
+    def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
+        last, *others = down.matrices
+        whole_blocks = all(matrix.out_features % BLOCK_ROWS == 0 for matrix in up.matrices)
+        takes_blocks = isinstance(last, PackedMatrix) and last.permutation is None
+        if self.dtype == "float32" or others or not (whole_blocks and takes_blocks):
+            return super().mlp(up, activation, down)
+        products, fields = self._products(up.matrices), _activation_fields(activation)
+        up_bias, down_bias = optional_floats(up.bias), optional_floats(down.bias)
+        repacked, inner, width = self._repack(last), last.in_features, last.out_features
 
-        return multiply
+        def feed_forward(x: Tensor) -> Tensor:
+            shape = self._stream.shape(x)._replace(width=inner)
+            blocks = self._stream.allocate_blocks(shape, "activated")
+            op = Op.activated_linear(self._native(products(x)), up_bias, fields, blocks)
+            self._stream.submit(op, shape, None)
+            return self._multiply([(repacked, blocks)], down_bias, x, width)
+
+        return feed_forward
 
     def compact_head(self, head: Matrix) -> Matrix:
         # Left in 16 bits, a head can be half of all that a step reads.
@@ -98,9 +108,12 @@ class CpuBackend(Backend):
         make_op = partial(Op.norm, floats(weight), optional_floats(bias), epsilon, centred)
         return partial(self._map, make_op)
 
-    def activation(self, kind: Nonlinearity, gated: bool, factors: Tensor | None) -> Operation:
-        make_op = partial(Op.activation, kind, gated, optional_floats(factors))
-        return lambda x: self._map(make_op, x, width=self._stream.shape(x).width // (1 + gated))
+    def activation(self, activation: Activation) -> Operation:
+        make_op, parts = (
+            partial(Op.activation, _activation_fields(activation)),
+            1 + activation.gated,
+        )
+        return lambda x: self._map(make_op, x, width=self._stream.shape(x).width // parts)
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return self._map(Op.add, left, right)
@@ -152,6 +165,28 @@ class CpuBackend(Backend):
             self._repacked[matrix] = repack(matrix)
         return self._repacked[matrix]
 
+    def _products(self, matrices: Sequence[Matrix]) -> Callable[[Tensor], _Products]:
+        """Matrices that read their input alike share one permuted and quantized copy of it."""
+        readers = [next(m for m in matrices if _read_alike(m, matrix)) for matrix in matrices]
+        distinct = list(dict.fromkeys(readers))
+        preparations = [self._preparation(reader, index) for index, reader in enumerate(distinct)]
+        repacked, indices = list(map(self._repack, matrices)), list(map(distinct.index, readers))
+
+        def pair_with_inputs(x: Tensor) -> _Products:
+            inputs = [prepare(x) for prepare in preparations]
+            return [
+                (matrix, inputs[index]) for matrix, index in zip(repacked, indices, strict=True)
+            ]
+
+        return pair_with_inputs
+
+    def _native(self, products: _Products) -> list[tuple[_kernels.Matrix, Buffer | Blocks]]:
+        return [(m, self._stream.buffer(x) if isinstance(x, Tensor) else x) for m, x in products]
+
+    def _multiply(self, products: _Products, bias: Floats | None, x: Tensor, width: int) -> Tensor:
+        native = self._native(products)
+        return self._map(lambda _, output: Op.linear(native, bias, output), x, width=width)
+
     def _preparation(self, matrix: Matrix, index: int) -> Callable[[Tensor], Tensor | Blocks]:
         """What turns an input into the form that `matrix` multiplies."""
         if not isinstance(matrix, PackedMatrix):
@@ -199,6 +234,10 @@ def _read_alike(first: Matrix, second: Matrix) -> bool:
     if isinstance(first, PackedMatrix) and isinstance(second, PackedMatrix):
         return first.shares_input_order(second)
     return type(first) is type(second)
+
+
+def _activation_fields(activation: Activation) -> tuple[str, bool, Floats | None]:
+    return activation.kind, activation.gated, optional_floats(activation.factors)
 
 
 def _heads(spec: AttentionSpec) -> tuple[int, int, int]:

@@ -7,7 +7,8 @@ them, over buffers that fit the largest batch.
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +46,8 @@ class Stream(ABC):
     def allocate(self, shape: Shape) -> Tensor:
         return self._view(shape, Buffer(*shape))
 
-    def allocate_blocks(self, shape: Shape, index: int) -> Blocks:
-        """Space for the `index`-th quantized input of the next product."""
+    def allocate_blocks(self, shape: Shape, use: Hashable) -> Blocks:
+        """Space for a quantized input, valid until the next one with the same shape and `use`."""
         return Blocks(*shape)
 
     @abstractmethod
@@ -101,7 +102,7 @@ class Recorder(Stream):
         super().__init__(engine)
         self._capacities = {False: max_tokens, True: max_outputs}
         self._free: defaultdict[Shape, list[Buffer]] = defaultdict(list)
-        self._blocks: dict[tuple[Shape, int], Blocks] = {}
+        self._blocks: dict[tuple[Shape, Hashable], Blocks] = {}
         self._ops: list[Op] = []
         self._segments: list[Callable[[Batch], object]] = []
 
@@ -125,10 +126,10 @@ class Recorder(Stream):
         weakref.finalize(tensor, free.append, buffer)
         return tensor
 
-    def allocate_blocks(self, shape: Shape, index: int) -> Blocks:
-        if (shape, index) not in self._blocks:
-            self._blocks[shape, index] = Blocks(*shape)
-        return self._blocks[shape, index]
+    def allocate_blocks(self, shape: Shape, use: Hashable) -> Blocks:
+        if (shape, use) not in self._blocks:
+            self._blocks[shape, use] = Blocks(*shape)
+        return self._blocks[shape, use]
 
     def batch_shape(self, batch: Batch, width: int, for_outputs: bool) -> Shape:
         return Shape(self._capacities[for_outputs], width, for_outputs)
@@ -146,7 +147,9 @@ class Recorder(Stream):
 
     def _live_rows(self, x: Tensor) -> BatchOperation:
         shape, array = self.shape(x), self.buffer(x).array()
-        return lambda batch: torch.from_numpy(array[: shape.rows(batch)])
+        # Making a tensor takes tens of microseconds once the weights have swept the caches.
+        first_rows = cache(lambda count: torch.from_numpy(array[:count]))
+        return lambda batch: first_rows(shape.rows(batch))
 
     def _end_program(self) -> None:
         engine, program = self._engine, Program(self._ops)

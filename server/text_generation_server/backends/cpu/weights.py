@@ -15,6 +15,8 @@ from text_generation_server.matrix import (
     PackedMatrix,
 )
 
+Floats = NDArray[np.float32]
+
 _COLUMNS_AT_ONCE = 256
 
 
@@ -47,11 +49,11 @@ def round_to_bytes(matrix: DenseMatrix) -> PackedMatrix:
     return PackedMatrix(words, (Group(BLOCK_ROWS, 8),) * len(scales), scales, None, None, rows)
 
 
-def floats(vector: Tensor) -> NDArray[np.float32]:
+def floats(vector: Tensor) -> Floats:
     return vector.float().numpy()
 
 
-def optional_floats(vector: Tensor | None) -> NDArray[np.float32] | None:
+def optional_floats(vector: Tensor | None) -> Floats | None:
     return None if vector is None else floats(vector)
 
 

@@ -85,17 +85,18 @@ impl TaskOp for Attention {
         self.cache.heads.key_value * Plan::of(step).pieces.len()
     }
 
-    unsafe fn run(&self, step: &Step, task: usize) {
-        let (plan, heads) = (Plan::of(step), self.cache.heads);
-        let piece = &plan.pieces[task % plan.pieces.len()];
-        let task = Task {
-            attention: self,
-            piece,
-            blocks: &step.batch.spans()[piece.span].blocks,
-            head: task / plan.pieces.len(),
-            group: heads.query / heads.key_value,
-            first_slot: plan.first_slots[piece.first_row],
+    fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool {
+        let task = Task::new(self, step, tasks.start);
+        let Some(&block) = task.first_blocks().get(part / 2) else {
+            return false;
         };
+        self.cache
+            .prefetch(task.head, block as usize, part % 2 == 1);
+        true
+    }
+
+    unsafe fn run(&self, step: &Step, task: usize) {
+        let task = Task::new(self, step, task);
         with_scratch(task.scratch_len(), |scratch| {
             with_element!(self.cache.dtype, |E| {
                 // SAFETY: only other tasks of this operation run meanwhile.

@@ -4,25 +4,47 @@ use std::ops::Range;
 
 use super::Attention;
 use super::partial::{clear, finish, merge, partial_width, scale, softmax, split_mut};
-use super::plan::{Piece, SEGMENT};
+use super::plan::{Piece, Plan, SEGMENT};
 use crate::batch::BLOCK_TOKENS;
 use crate::element::Element;
 use crate::matrix::TILE;
 use crate::matrix::float::{Strided, accumulate};
+use crate::ops::Step;
 use crate::ops::cache::Page;
 use crate::simd::Simd;
 
 /// Its queries are the piece's tokens in turn, each with the `group` heads that share `head`.
 pub struct Task<'a> {
-    pub attention: &'a Attention,
-    pub piece: &'a Piece,
-    pub blocks: &'a [u32],
+    attention: &'a Attention,
+    piece: &'a Piece,
+    blocks: &'a [u32],
     pub head: usize,
-    pub group: usize,
-    pub first_slot: Option<usize>,
+    group: usize,
+    first_slot: Option<usize>,
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
+    pub fn new(attention: &'a Attention, step: &'a Step, number: usize) -> Self {
+        let (plan, heads) = (Plan::of(step), attention.cache.heads);
+        let piece = &plan.pieces[number % plan.pieces.len()];
+        Self {
+            attention,
+            piece,
+            blocks: &step.batch.spans()[piece.span].blocks,
+            head: number / plan.pieces.len(),
+            group: heads.query / heads.key_value,
+            first_slot: plan.first_slots[piece.first_row],
+        }
+    }
+
+    /// The blocks of the first segment that it reads.
+    pub fn first_blocks(&self) -> &[u32] {
+        let segments = self.piece.segments.clone();
+        let mut seen = segments.map(|segment| self.seen(self.piece.positions.clone(), segment));
+        let first = seen.find(|seen| !seen.is_empty()).unwrap_or_default();
+        &self.blocks[first.start / BLOCK_TOKENS..first.end.div_ceil(BLOCK_TOKENS)]
+    }
+
     pub fn scratch_len(&self) -> usize {
         let heads = self.attention.cache.heads;
         self.query_count() * (SEGMENT + 2 * partial_width(heads) + heads.size)
@@ -65,6 +87,12 @@ impl Task<'_> {
         let (partials, scratch) = scratch.split_at_mut(count * width);
         let (totals, queries) = scratch.split_at_mut(count * width);
 
+        // A prompt's pieces find the keys in the cache, and a later segment's were prefetched.
+        if self.piece.positions.len() == 1 && self.piece.segments.start == 0 {
+            for &block in self.first_blocks() {
+                attention.cache.prefetch(self.head, block as usize, false);
+            }
+        }
         for (query, scaled) in queries.chunks_mut(heads.size).enumerate() {
             // SAFETY: this operation does not write to its queries.
             let values = unsafe { attention.queries.values(self.place(query)) };
@@ -122,17 +150,14 @@ impl Task<'_> {
             unsafe { cache.page(self.head, block as usize) }
         };
 
+        // While keys are read their values are prefetched, and then the next segment's keys.
         let scores = &mut scores[..count * columns];
         scores.fill(0.0);
         for entry in entries.clone() {
             let queries = Strided::new(queries, cache.heads.size);
             let sums = Strided::new(&mut scores[entry * BLOCK_TOKENS - origin..], columns);
-            let upcoming = if entry + 1 < entries.end {
-                page(entry + 1).keys
-            } else {
-                page(entries.start).values
-            };
-            accumulate(s, count, queries, page(entry).keys, sums, upcoming.as_ptr());
+            let Page { keys, values } = page(entry);
+            accumulate(s, count, queries, keys, sums, values.as_ptr());
         }
 
         partials.fill(0.0);
@@ -152,12 +177,7 @@ impl Task<'_> {
             let first = entry * BLOCK_TOKENS;
             let slots = seen.start.saturating_sub(first)..BLOCK_TOKENS.min(seen.end - first);
             let weights = Strided::new(&scores[first + slots.start - origin..], columns);
-            let next = page(entry + 1);
-            let upcoming = if entry + 1 < entries.end {
-                next.values
-            } else {
-                next.keys
-            };
+            let upcoming = page(entry + SEGMENT / BLOCK_TOKENS).keys;
             for (tile, values) in page(entry).values.chunks(BLOCK_TOKENS).enumerate() {
                 let sums = Strided::new(&mut partials[tile * TILE..], width);
                 let upcoming = upcoming.as_ptr().wrapping_add(tile * BLOCK_TOKENS);

@@ -1,19 +1,34 @@
 //! The threads that run a job: phases in order, and each phase's tasks in parallel.
-//!
-//! Each thread owns an equal, contiguous share of every phase, so it streams through memory, and
-//! takes from the others' shares when its own is done. A phase ends when its tasks are done, not
-//! when every thread has arrived, so a thread that wakes late holds nobody up.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+mod job;
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::{hint, io};
 
+use job::Job;
+
 /// Waits longer than this many spins give up the core between looks.
 const SPINS_BEFORE_YIELDING: usize = 1 << 10;
+
+pub trait Work: Sync {
+    fn run(&self, phase: usize, task: usize);
+
+    /// Asks for the `part`-th few kilobytes that `tasks` will read, and says whether there is one.
+    /// Threads call this while they wait for an earlier phase.
+    fn prefetch(&self, _phase: usize, _tasks: Range<usize>, _part: usize) -> bool {
+        false
+    }
+}
+
+impl<F: Fn(usize, usize) + Sync> Work for F {
+    fn run(&self, phase: usize, task: usize) {
+        self(phase, task);
+    }
+}
 
 /// The default has no thread but the caller's.
 #[derive(Default)]
@@ -56,32 +71,23 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Calls `task(phase, index)` once for each index below `task_counts[phase]`. Everything in a
+    /// Runs each task of each phase once; a phase's tasks are numbered below `task_counts[phase]`. Everything in a
     /// phase happens before anything in the next. A task's panic is resumed here.
-    pub fn run(&mut self, task_counts: &[usize], task: &(dyn Fn(usize, usize) + Sync)) {
-        let job = Job {
-            task_counts,
-            task,
-            cursors: (0..self.threads()).map(|_| Counter::default()).collect(),
-            done: Counter::default(),
-            failed: AtomicBool::new(false),
-            panic: Mutex::new(None),
-        };
+    pub fn run(&mut self, task_counts: &[usize], work: &dyn Work) {
+        let job = Job::new(task_counts, work, self.threads());
         if task_counts.iter().any(|&count| count > 1) {
             let mut notice = lock(&self.board.notice);
             // SAFETY: only the lifetime changes. `job` is taken down below, and outlives its last
-            // visitor; nothing in between unwinds, since `work` catches panics.
+            // visitor; nothing in between unwinds, since `take_part` catches panics.
             notice.job = Some(unsafe { std::mem::transmute::<&Job, &'static Job>(&job) });
             notice.serial += 1;
             drop(notice);
             self.board.posted.notify_all();
         }
-        job.work(0);
+        job.take_part(0);
         lock(&self.board.notice).job = None;
         wait_until(|| self.board.visitors.load(Acquire) == 0);
-        if let Some(panic) = lock(&job.panic).take() {
-            resume_unwind(panic);
-        }
+        job.resume_panic();
     }
 }
 
@@ -110,72 +116,10 @@ impl Board {
             if let Some(job) = notice.job {
                 self.visitors.fetch_add(1, Relaxed);
                 drop(notice);
-                job.work(thread);
+                job.take_part(thread);
                 self.visitors.fetch_sub(1, Release);
             }
         }
-    }
-}
-
-/// On a cache line of its own, and of its neighbour's, which some processors fetch along.
-#[derive(Default)]
-#[repr(align(128))]
-struct Counter(AtomicUsize);
-
-/// Tasks are numbered through all phases, so no counter is ever reset.
-struct Job<'a> {
-    task_counts: &'a [usize],
-    task: &'a (dyn Fn(usize, usize) + Sync),
-    /// For each thread's share, the number after the last task taken from it.
-    cursors: Vec<Counter>,
-    done: Counter,
-    failed: AtomicBool,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
-impl Job<'_> {
-    fn work(&self, thread: usize) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.walk_phases(thread))) {
-            *lock(&self.panic) = Some(panic);
-            self.failed.store(true, Relaxed);
-        }
-    }
-
-    fn walk_phases(&self, thread: usize) {
-        let threads = self.cursors.len();
-        let mut first = 0;
-        for (phase, &count) in self.task_counts.iter().enumerate() {
-            let end = first + count;
-            let ended = || self.done.0.load(Acquire) >= end;
-            for owner in (thread..threads).chain(0..thread) {
-                let bound = |owner: usize| first + (count * owner).div_ceil(threads);
-                let mut finished = 0;
-                while let Some(number) = self.take(owner, bound(owner), bound(owner + 1)) {
-                    (self.task)(phase, number - first);
-                    finished += 1;
-                }
-                if finished > 0 {
-                    self.done.0.fetch_add(finished, Release);
-                }
-                if ended() {
-                    break;
-                }
-            }
-            wait_until(|| ended() || self.failed.load(Relaxed));
-            if self.failed.load(Relaxed) {
-                return;
-            }
-            first = end;
-        }
-    }
-
-    /// The next task of the share from `start` to `end`.
-    fn take(&self, owner: usize, start: usize, end: usize) -> Option<usize> {
-        let advance = |cursor: usize| (cursor.max(start) < end).then(|| cursor.max(start) + 1);
-        let cursor = self.cursors[owner]
-            .0
-            .fetch_update(Relaxed, Relaxed, advance);
-        cursor.ok().map(|cursor| cursor.max(start))
     }
 }
 
@@ -198,6 +142,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
 
     #[test]

@@ -1,0 +1,46 @@
+//! The rounding of activations to 8 bits, for the integer kernel.
+
+use std::sync::Arc;
+
+use super::{Checked, Op, RowOp, Step};
+use crate::buffer::{Buffer, Shape};
+use crate::matrix::BLOCK;
+use crate::matrix::integer::Block;
+use crate::simd::with_simd;
+use crate::{Result, ensure};
+
+/// Rounds `input` to 8 bits. `output` is laid out as the kernel reads it, with the row count as its stride.
+pub fn quantize(input: Buffer, output: Buffer<Block>) -> Result<Op> {
+    ensure(
+        output.can_follow(&input) && input.width() == output.width() * BLOCK,
+        "only whole blocks can be quantized",
+    )?;
+    Ok(Op::Row(Arc::new(Quantize { input, output })))
+}
+
+struct Quantize {
+    input: Buffer,
+    output: Buffer<Block>,
+}
+
+impl Checked for Quantize {
+    fn shape(&self) -> Shape {
+        self.output.shape()
+    }
+}
+
+impl RowOp for Quantize {
+    unsafe fn run(&self, step: &Step, row: usize) {
+        let stride = step.batch.count(self.shape().rows);
+        // SAFETY: the row is this thread's alone.
+        let input = unsafe { self.input.row(row) };
+        with_simd!(step.isa, |s| {
+            for (block, values) in input.as_chunks().0.iter().enumerate() {
+                let at = block * stride + row;
+                // SAFETY: every `stride`-th block from `row` on belongs to this row alone.
+                let output = unsafe { self.output.values_mut(at..at + 1) };
+                Block::quantize(s, values, &mut output[0]);
+            }
+        });
+    }
+}

@@ -1,0 +1,60 @@
+PYTHON ?= python3
+PORT ?= 3000
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shardline
+DEMO_SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_BITS := 6
+DEMO_MODEL := $(CACHE)/SmolLM2-135M-Instruct-exl2-$(DEMO_BITS)
+
+BIN := .venv/bin
+NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client proto \
+	-name '*.rs' -o -name '*.proto' -o -name Cargo.toml) Cargo.toml Cargo.lock
+
+.PHONY: install run test lint format bench lock
+
+install: .venv/.installed
+
+.venv/.dependencies: requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or later is needed; name it with PYTHON=..."; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps --requirement requirements.txt
+	@touch $@
+
+.venv/.installed: .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)
+	@command -v cargo >/dev/null || { echo "Rust is needed; see https://rustup.rs"; exit 1; }
+	@echo "Building the launcher, the router and the kernels; the first time takes a few minutes"
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+run: install
+	@test -d "$(DEMO_MODEL)" || { mkdir -p "$(CACHE)" && $(BIN)/text-generation-server quantize \
+		$(DEMO_SOURCE) "$(DEMO_MODEL)" --format exl2 --bits $(DEMO_BITS) --rtn; }
+	@printf '\nOnce the log says Connected, try:\n\n%s\n\n' \
+		"curl -N 127.0.0.1:$(PORT)/generate_stream -H 'Content-Type: application/json' -d '{\"inputs\": \"The three primary colors are\", \"parameters\": {\"max_new_tokens\": 40}}'"
+	@exec $(BIN)/text-generation-launcher --model-id "$(DEMO_MODEL)" --quantize exl2 \
+		--hostname 127.0.0.1 --port $(PORT)
+
+test: install
+	cargo test --locked --workspace
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	cargo fmt --all --check
+	PYO3_PYTHON="$(CURDIR)/$(BIN)/python" \
+		cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	cargo fmt --all
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Pins what pyproject.toml asks for, keeping the present pins where it can.
+lock: .venv/.dependencies
+	$(BIN)/uv pip compile pyproject.toml --group dev --group bench --universal \
+		--python-version 3.11 --no-header --no-annotate --quiet --output-file requirements.txt

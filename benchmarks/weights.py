@@ -1,4 +1,4 @@
-"""How many bytes of weights a decode step reads, as the files store them."""
+"""How many bytes of weights a decode step reads."""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +7,9 @@ from pathlib import Path
 from gguf import GGUFReader
 
 from benchmarks.cache import cached
+
+# The shard rounds a 16-bit head to 8 bits, with a 16-bit scale for each 32 weights.
+_ROUNDED_HEAD_SHARE = 8.5 / 16
 
 
 def file_bytes(checkpoint: Path) -> int:
@@ -22,7 +25,10 @@ def checkpoint_bytes_per_token(checkpoint: Path) -> int:
         for name, entry in header.items():
             start, stop = entry["data_offsets"]
             sizes[name] = stop - start
-    return _read_in_a_step(sizes, embedding="model.embed_tokens.weight", head="lm_head.")
+    embedding = "model.embed_tokens.weight"
+    for dense_head in sizes.keys() & {embedding, "lm_head.weight"}:
+        sizes[dense_head] = round(sizes[dense_head] * _ROUNDED_HEAD_SHARE)
+    return _read_in_a_step(sizes, embedding, head="lm_head.")
 
 
 def gguf_bytes_per_token(path: Path) -> int:

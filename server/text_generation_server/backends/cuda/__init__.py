@@ -1,0 +1,1 @@
+"""Triton kernels and CUDA graphs; flash-attn and exllamav2 where they are installed."""

@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import Message
 from loguru import logger
 
-from text_generation_server.backends import create_backend
+from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
 from text_generation_server.models import load_model
@@ -26,17 +26,10 @@ from text_generation_server.runner.slots import Slots
 _HANDLER_THREADS = 4
 
 
-def serve(
-    checkpoint: Checkpoint,
-    *,
-    socket_path: Path,
-    backend_name: str | None,
-    dtype_name: str | None,
-    threads: int | None,
-) -> None:
+def serve(checkpoint: Checkpoint, *, socket_path: Path, options: BackendOptions) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
-    model = load_model(checkpoint, create_backend(backend_name, dtype_name, threads))
+    model = load_model(checkpoint, create_backend(options))
     logger.info(
         f"Loaded {checkpoint.config.model_type} ({checkpoint.format_name}) in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from checkpoint_files import edit_json
 from passes import all_logits, load
-from text_generation_server.backends import create_backend
+from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.errors import UserError
 
 SIZES = {
@@ -81,7 +81,7 @@ def assert_matches(model, directory, backend):
     token_ids = torch.randint(SIZES["vocab_size"], (70,))
     with torch.no_grad():
         expected = model(token_ids[None]).logits[0]
-    ours = load(directory, create_backend(backend, "float32", None))
+    ours = load(directory, create_backend(BackendOptions(backend, "float32")))
     logits = all_logits(ours, token_ids.tolist(), chunk=23)
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
@@ -122,4 +122,4 @@ def test_a_config_that_cannot_be_served_names_its_fault(tmp_path, changes, named
     save_random_model(tmp_path, "llama")
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(UserError, match=named):
-        load(tmp_path, create_backend("cpu", None, None))
+        load(tmp_path, create_backend(BackendOptions("cpu")))

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES
 from passes import all_logits, load
-from text_generation_server.backends import create_backend
+from text_generation_server.backends import BackendOptions, create_backend
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 
@@ -17,21 +17,22 @@ TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002}
 @pytest.mark.parametrize("directory", CHECKPOINTS, ids=lambda path: path.name)
 def test_float32_logits(directory, backend):
     expected = load_file(f"{directory}.expected.safetensors")
-    model = load(directory, create_backend(backend, "float32", None))
+    model = load(directory, create_backend(BackendOptions(backend, "float32")))
     logits = all_logits(model, expected["input_ids"].tolist())
     assert (logits - expected["logits"]).abs().max() < TOLERANCES[directory.parent.name]
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_qkv_is_fused_exactly_where_its_groups_line_up(backend):
-    model = load(FIXTURES / "exl2" / "qwen2-exl2", create_backend(backend, None, None))
+    model = load(FIXTURES / "exl2" / "qwen2-exl2", create_backend(BackendOptions(backend)))
     assert [block.qkv.fused for block in model.blocks] == [False, True]
 
 
 def test_a_back_end_may_decline_to_fuse_and_gives_the_same_logits():
     directory, token_ids = FIXTURES / "exl2" / "qwen2-exl2", list(range(3, 40))
-    declining = create_backend("cpu", None, None)
+    declining = create_backend(BackendOptions("cpu"))
     declining.fuses_matrices = False
-    fused, separate = load(directory, create_backend("cpu", None, None)), load(directory, declining)
+    fused = load(directory, create_backend(BackendOptions("cpu")))
+    separate = load(directory, declining)
     assert not any(block.qkv.fused for block in separate.blocks)
     assert all_logits(fused, token_ids).equal(all_logits(separate, token_ids))

@@ -1,19 +1,68 @@
-"""The operations that models are written against, and the back ends that provide them."""
+"""The operations that models are written against, and the back ends that provide them.
 
-from text_generation_server.backends.base import Backend
+Importing this package does not import torch, and only the chosen back end is ever imported.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from text_generation_server.backends.options import BackendOptions
 from text_generation_server.errors import UserError
 
+if TYPE_CHECKING:
+    from text_generation_server.backends.base import Backend
 
-def create_backend(name: str | None, dtype: str | None, threads: int | None) -> Backend:
-    """Each argument may be None, for the default. Only the chosen back end is imported."""
-    match name:
-        case None | "cpu":
+__all__ = ["BackendOptions", "create_backend"]
+
+
+def create_backend(options: BackendOptions) -> Backend:
+    match name := options.name or _default_name():
+        case "cuda":
+            from text_generation_server.backends.cuda.backend import CudaBackend
+
+            return CudaBackend(options)
+        case "cpu":
             from text_generation_server.backends.cpu import CpuBackend
 
-            return CpuBackend(dtype or "float16", threads)
+            _refuse_cuda_options(name, options)
+            return CpuBackend(options.dtype or "float16", options.threads)
         case "reference":
             from text_generation_server.backends.reference import ReferenceBackend
 
-            return ReferenceBackend(dtype or "float32", threads)
+            _refuse_cuda_options(name, options)
+            return ReferenceBackend(options.dtype or "float32", options.threads)
         case _:
-            raise UserError(f"There is no back end named {name!r}; use cpu or reference")
+            raise UserError(f"There is no back end named {name!r}; use cuda, cpu or reference")
+
+
+def _default_name() -> str:
+    import torch
+
+    if torch.version.cuda and torch.cuda.is_available():
+        logger.info("Found a GPU, so the back end is cuda; --backend cpu leaves it alone")
+        return "cuda"
+    logger.info("torch finds no NVIDIA GPU, so the back end is cpu")
+    return "cpu"
+
+
+def _refuse_cuda_options(name: str, options: BackendOptions) -> None:
+    for flag, value in (
+        ("--kv-cache-dtype", options.kv_cache_dtype),
+        ("--matrix-kernel", options.matrix_kernel),
+        ("--attention-kernel", options.attention_kernel),
+    ):
+        if value is not None:
+            raise UserError(
+                f"{flag} {value} needs the cuda back end, but this is the {name} one; "
+                "leave the flag out, or serve on a GPU"
+            )
+    # Deployments carry these two from machine to machine, and they change no answer.
+    for flag, changed in (
+        ("--cuda-graphs", options.cuda_graphs != BackendOptions.cuda_graphs),
+        ("--cuda-memory-fraction", options.cuda_memory_fraction != 1),
+    ):
+        if changed:
+            logger.info(f"{flag} has no effect on the {name} back end")

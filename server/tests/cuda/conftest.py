@@ -1,0 +1,29 @@
+"""These tests run on the GPU where there is one, and otherwise in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from text_generation_server.backends.cuda.kernel import Target
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read as each kernel is defined, so before any import.
+
+
+@pytest.fixture(scope="session")
+def device():
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    return torch.device("cpu") if interpreted else torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="session")
+def make_target(device):
+    def make(dtype=torch.float16, cache_dtype=None):
+        if device.type == "cpu":  # Enough multiprocessors that small problems are still split.
+            return Target(device, dtype, cache_dtype or dtype, (8, 0), multiprocessors=8)
+        gpu = torch.cuda.get_device_properties(device)
+        capability = (gpu.major, gpu.minor)
+        return Target(device, dtype, cache_dtype or dtype, capability, gpu.multi_processor_count)
+
+    return make

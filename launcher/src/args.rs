@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
 
+use crate::gpu::Gpu;
 use crate::logging::LogLevel;
 
 /// The values of `--quantize` that can be served.
@@ -44,6 +45,8 @@ pub struct Args {
     pub model: Model,
     #[command(flatten, next_help_heading = "Shards")]
     pub shards: Shards,
+    #[command(flatten, next_help_heading = "GPU")]
+    pub gpu: Gpu,
     #[command(flatten, next_help_heading = "HTTP")]
     pub http: Http,
     #[command(flatten, next_help_heading = "Limits")]
@@ -83,8 +86,9 @@ pub struct Model {
 
 #[derive(clap::Args)]
 pub struct Shards {
-    /// What computes the model; reference is plain torch, and slow [default: cpu]
-    #[arg(long, env, value_parser = ["cpu", "reference"])]
+    /// What computes the model; reference is plain torch, and slow [default: cuda if there is
+    /// a GPU, else cpu]
+    #[arg(long, env, value_parser = ["cuda", "cpu", "reference"])]
     pub backend: Option<String>,
     /// CPU threads of each shard [default: the cores available]
     #[arg(long, env, value_name = "N")]
@@ -173,7 +177,7 @@ pub struct Inert {
     /// Waiting requests can join at any step
     #[arg(long, env, value_name = "N")]
     max_waiting_tokens: Option<u32>,
-    /// To run plain torch, use --backend reference
+    /// To run plain torch, use --matrix-kernel torch and --attention-kernel torch
     #[arg(long, env)]
     disable_custom_kernels: bool,
     /// No usage statistics are ever sent
@@ -191,12 +195,6 @@ pub struct Inert {
     /// There is no speculative decoding, which changes only the speed
     #[arg(long, env, value_name = "N")]
     speculate: Option<u32>,
-    /// The model runs on the CPU
-    #[arg(long, env, value_name = "FRACTION")]
-    cuda_memory_fraction: Option<f32>,
-    /// The model runs on the CPU
-    #[arg(long, env, value_name = "SIZES", value_delimiter = ',')]
-    cuda_graphs: Vec<u32>,
     /// A single shard needs no rendezvous
     #[arg(long, env, value_name = "HOST")]
     master_addr: Option<String>,
@@ -230,9 +228,6 @@ pub struct Inert {
 /// TGI's flags that would change answers or memory use. The refusal quotes the help as its remedy.
 #[derive(clap::Args)]
 pub struct Refused {
-    /// Leave it out: the KV cache has no 8-bit form
-    #[arg(long, env, value_parser = ["fp8_e4m3fn", "fp8_e5m2"])]
-    kv_cache_dtype: Option<String>,
     /// Merge the adapter into the model and serve the result
     #[arg(long, env, value_name = "ADAPTERS")]
     lora_adapters: Option<String>,

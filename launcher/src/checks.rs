@@ -11,10 +11,10 @@ use crate::args::{Args, Http, Limits, Model, SUPPORTED_FORMATS, Shards};
 
 /// Variables that tune TGI, and why they do nothing here. The children do not inherit them.
 pub const INERT_VARIABLES: [(&str, &str); 6] = [
-    ("ATTENTION", "The back end chooses its attention kernel"),
+    ("ATTENTION", "To choose a kernel, use --attention-kernel"),
     (
         "USE_FLASH_ATTENTION",
-        "The back end chooses its attention kernel",
+        "To choose a kernel, use --attention-kernel",
     ),
     ("PREFILL_CHUNKING", "Long prompts are always split"),
     ("PREFIX_CACHING", "There is no prefix cache"),
@@ -46,6 +46,7 @@ pub fn check(args: &Args) -> Result<Plan> {
         );
     }
     check_model(&args.model)?;
+    args.gpu.check(&args.shards)?;
     let plan = Plan {
         num_shards: num_shards(&args.shards)?,
         max_input_tokens: check_limits(&args.limits)?,
@@ -82,7 +83,7 @@ fn check_model(model: &Model) -> Result<()> {
 }
 
 fn num_shards(shards: &Shards) -> Result<u32> {
-    const REMEDY: &str = "The model runs in one shard; --threads sets how many cores it uses";
+    const REMEDY: &str = "The model runs in one shard, on one GPU or on --threads cores";
     match (shards.sharded, shards.num_shard.map(NonZeroU32::get)) {
         (None | Some(false), None | Some(1)) => Ok(1),
         (Some(sharded @ true), Some(count @ 1)) | (Some(sharded @ false), Some(count)) => {

@@ -39,6 +39,9 @@ impl<'a> Commands<'a> {
 
     pub fn shard(&self, rank: u32) -> Command {
         let mut command = self.server("serve");
+        for (flag, value) in self.args.gpu.shard_flags() {
+            command.option(flag, value);
+        }
         command
             .option("--dtype", self.args.model.dtype.as_ref())
             .option("--backend", self.args.shards.backend.as_ref())

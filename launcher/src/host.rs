@@ -1,5 +1,6 @@
-//! `--env`: the facts that a bug report needs.
+//! What the machine has.
 
+use std::env;
 use std::env::consts::{ARCH, OS};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use tokio::process::Command;
 /// A faulty driver can hang `nvidia-smi`.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// `--env`: the facts that a bug report needs.
 pub async fn log_facts() {
     let profile = if cfg!(debug_assertions) {
         "debug"
@@ -22,30 +24,42 @@ pub async fn log_facts() {
     if let Ok(cores) = std::thread::available_parallelism() {
         info!("CPU cores available: {cores}");
     }
-    info!(
-        "GPUs: {}",
-        gpus()
-            .await
-            .as_deref()
-            .unwrap_or("none found by nvidia-smi")
-    );
+    match query_gpus("name,memory.total,driver_version").await {
+        gpus if gpus.is_empty() => info!("GPUs: none found by nvidia-smi"),
+        gpus => info!("GPUs: {}", gpus.join("; ")),
+    }
 }
 
-async fn gpus() -> Option<String> {
+/// How many GPUs a child can use.
+pub async fn visible_gpus() -> usize {
+    if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
+        return count_devices(&list);
+    }
+    // A container's runtime reads this one. Its words (all, none, void) are not lists.
+    match env::var("NVIDIA_VISIBLE_DEVICES").map(|list| count_devices(&list)) {
+        Ok(count @ 1..) => count,
+        _ => query_gpus("index").await.len(),
+    }
+}
+
+/// CUDA reads indices and UUIDs up to the first entry that is neither, such as -1.
+fn count_devices(list: &str) -> usize {
+    let is_device =
+        |id: &&str| id.parse::<u32>().is_ok() || id.starts_with("GPU-") || id.starts_with("MIG-");
+    list.split(',').map(str::trim).take_while(is_device).count()
+}
+
+/// A line for each GPU, or none if `nvidia-smi` is absent or fails.
+async fn query_gpus(fields: &str) -> Vec<String> {
     let query = Command::new("nvidia-smi")
-        .args([
-            "--query-gpu=name,memory.total,driver_version",
-            "--format=csv,noheader",
-        ])
+        .args([&format!("--query-gpu={fields}"), "--format=csv,noheader"])
         .kill_on_drop(true)
         .output();
-    let output = tokio::time::timeout(QUERY_TIMEOUT, query)
-        .await
-        .ok()?
-        .ok()?;
-    let listing = String::from_utf8_lossy(&output.stdout);
-    output
-        .status
-        .success()
-        .then(|| listing.trim().replace('\n', "; "))
+    match tokio::time::timeout(QUERY_TIMEOUT, query).await {
+        Ok(Ok(output)) if output.status.success() => {
+            let listing = String::from_utf8_lossy(&output.stdout);
+            listing.lines().map(String::from).collect()
+        }
+        _ => Vec::new(),
+    }
 }

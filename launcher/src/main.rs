@@ -6,6 +6,7 @@ mod checks;
 mod children;
 mod commands;
 mod exit;
+mod gpu;
 mod host;
 mod logging;
 mod sockets;

@@ -14,8 +14,8 @@ use crate::checks::{self, Plan};
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::exit::{Exit, Role};
-use crate::host;
 use crate::sockets::Sockets;
+use crate::{gpu, host};
 
 const SOCKET_POLL: Duration = Duration::from_millis(25);
 const LOADING_REMINDER: Duration = Duration::from_secs(10);
@@ -67,6 +67,7 @@ async fn serve(
         env!("CARGO_PKG_VERSION"),
         args.model.model_id
     );
+    gpu::report_unused(&args.shards).await;
 
     children.start(Role::Download, commands.download())?;
     let download = children.next_exit().await;

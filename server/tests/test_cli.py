@@ -6,9 +6,11 @@ import sys
 
 import pytest
 from loguru import logger
+from typer.testing import CliRunner
 
 from checkpoint_files import copy_fixture, edit_json, fixture_path
-from text_generation_server import logs
+from text_generation_server import cli, logs, service
+from text_generation_server.backends import BackendOptions
 
 MODEL = fixture_path("qwen2-exl2")
 
@@ -77,6 +79,61 @@ def test_serve_refuses_an_unsupported_architecture_without_transformers(tmp_path
     assert result.returncode == 1
     ((_, message),) = log_of(result)
     assert "bloom" in message
+
+
+@pytest.fixture
+def options_of(monkeypatch):
+    """Runs `serve` as far as the service, and returns the options that it was handed."""
+    handed = []
+    monkeypatch.setattr(logs, "configure", lambda *_: None)
+    monkeypatch.setattr(service, "serve", lambda _, socket_path, options: handed.append(options))
+
+    def invoke(*flags, env=None):
+        result = CliRunner().invoke(cli.app, ["serve", str(MODEL), *flags], env=env)
+        assert result.exit_code == 0, result.output
+        return handed.pop()
+
+    return invoke
+
+
+def test_serve_leaves_the_defaults_to_the_back_end(options_of):
+    assert options_of() == BackendOptions()
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "expected"),
+    [
+        ("--backend", "cuda", BackendOptions(name="cuda")),
+        ("--kv-cache-dtype", "fp8_e5m2", BackendOptions(kv_cache_dtype="fp8_e5m2")),
+        ("--cuda-graphs", "8, 1,8", BackendOptions(cuda_graphs=(1, 8))),
+        ("--cuda-graphs", "0", BackendOptions(cuda_graphs=())),
+        ("--cuda-memory-fraction", "0.5", BackendOptions(cuda_memory_fraction=0.5)),
+        ("--matrix-kernel", "exllamav2", BackendOptions(matrix_kernel="exllamav2")),
+        ("--attention-kernel", "flash-attn", BackendOptions(attention_kernel="flash-attn")),
+    ],
+)
+def test_a_gpu_flag_or_its_variable_reaches_the_back_end(options_of, flag, value, expected):
+    variable = flag.removeprefix("--").replace("-", "_").upper()
+    assert options_of(flag, value) == expected
+    assert options_of(env={variable: value}) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--cuda-graphs", "0,1"),
+        ("--cuda-graphs", "1,many"),
+        ("--cuda-memory-fraction", "0"),
+        ("--cuda-memory-fraction", "90"),
+        ("--cuda-memory-fraction", "nan"),
+    ],
+)
+def test_a_bad_gpu_value_is_refused_before_torch_is_imported(flag, value):
+    result = run("serve", MODEL, flag, value, "--json-output", before=forbid("torch"))
+    assert result.returncode == 1
+    ((_, message),) = log_of(result)
+    assert message.startswith(f"{flag} is ")
+    assert value in message
 
 
 def test_quantize_says_that_calibration_is_not_available(tmp_path):

@@ -8,12 +8,13 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from loguru import logger
 
 from text_generation_server import logs, models
+from text_generation_server.backends import BackendOptions
 from text_generation_server.errors import UserError
 from text_generation_server.quantize.options import DEFAULT_FORMAT, FormatName, Options
 
@@ -48,6 +49,31 @@ JsonOutput = Annotated[
 ]
 
 
+def _gpu_option(variable: str, description: str) -> Any:
+    return typer.Option(envvar=variable, help=description, rich_help_panel="GPU")
+
+
+KvCacheDtype = Annotated[
+    Literal["fp8_e4m3fn", "fp8_e5m2"] | None,
+    _gpu_option("KV_CACHE_DTYPE", "Keep keys and values in 8 bits."),
+]
+CudaGraphs = Annotated[
+    str, _gpu_option("CUDA_GRAPHS", "Batch sizes whose decode step is captured, or 0 for none.")
+]
+CudaMemoryFraction = Annotated[
+    float, _gpu_option("CUDA_MEMORY_FRACTION", "The share of the GPU's memory to use.")
+]
+MatrixKernel = Annotated[
+    Literal["exllamav2", "triton", "torch"] | None,
+    _gpu_option("MATRIX_KERNEL", "What multiplies by quantized matrices."),
+]
+AttentionKernel = Annotated[
+    Literal["flash-attn", "triton", "torch"] | None,
+    _gpu_option("ATTENTION_KERNEL", "What computes attention."),
+]
+_DEFAULT_GRAPH_SIZES = ",".join(map(str, BackendOptions.cuda_graphs))
+
+
 @app.command()
 def download_weights(
     model_id: ModelId,
@@ -77,12 +103,19 @@ def serve(
         typer.Option(help="The type of the activations. By default the back end chooses."),
     ] = None,
     backend: Annotated[
-        Literal["cpu", "reference"] | None,
-        typer.Option(help="What runs the model. By default the fastest available."),
+        Literal["cuda", "cpu", "reference"] | None,
+        typer.Option(
+            envvar="BACKEND", help="What runs the model. By default cuda if there is a GPU."
+        ),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Compute threads. By default one per usable core.")
     ] = None,
+    kv_cache_dtype: KvCacheDtype = None,
+    cuda_graphs: CudaGraphs = _DEFAULT_GRAPH_SIZES,
+    cuda_memory_fraction: CudaMemoryFraction = BackendOptions.cuda_memory_fraction,
+    matrix_kernel: MatrixKernel = None,
+    attention_kernel: AttentionKernel = None,
     uds_path: Annotated[
         Path, typer.Option(help="The shard listens on this path followed by -RANK.")
     ] = Path("/tmp/text-generation-server"),
@@ -93,14 +126,22 @@ def serve(
     """Load a model and run the router's steps, over gRPC on a Unix socket."""
     _start_logging(logger_level, json_output, trust_remote_code)
     socket_path = Path(f"{uds_path}-{_rank()}")
+    options = BackendOptions(
+        name=backend,
+        dtype=dtype,
+        threads=threads,
+        kv_cache_dtype=kv_cache_dtype,
+        cuda_graphs=_graph_sizes(cuda_graphs),
+        cuda_memory_fraction=_memory_fraction(cuda_memory_fraction),
+        matrix_kernel=matrix_kernel,
+        attention_kernel=attention_kernel,
+    )
     from text_generation_server import service
     from text_generation_server.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.open(model_id, revision, quantize)
     models.require_supported(checkpoint.config)
-    service.serve(
-        checkpoint, socket_path=socket_path, backend_name=backend, dtype_name=dtype, threads=threads
-    )
+    service.serve(checkpoint, socket_path=socket_path, options=options)
 
 
 @app.command(name="quantize")
@@ -152,6 +193,23 @@ def _start_logging(level: LogLevel, json_output: bool, trust_remote_code: bool =
     logs.configure(level.value, json_output)
     if trust_remote_code:
         logger.warning("--trust-remote-code has no effect: a repository's code is never run")
+
+
+def _graph_sizes(text: str) -> tuple[int, ...]:
+    words = [word.strip() for word in text.split(",")]
+    if words == ["0"]:
+        return ()
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise UserError(
+            f"--cuda-graphs is {text!r}; list batch sizes, as in 1,2,4, or give 0 alone for none"
+        )
+    return tuple(sorted(set(map(int, words))))
+
+
+def _memory_fraction(fraction: float) -> float:
+    if not 0 < fraction <= 1:
+        raise UserError(f"--cuda-memory-fraction is {fraction:g}; give one above 0 and at most 1")
+    return fraction
 
 
 def _rank() -> int:

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Setup, assert_has, eventually};
+use crate::harness::{Setup, assert_has, eventually, variable};
 
 const ROUTER_LIMITS: [(&str, &str); 12] = [
     ("--max-input-tokens", "101"),
@@ -24,12 +24,6 @@ const ROUTER_LIMITS: [(&str, &str); 12] = [
     ("--payload-limit", "111"),
     ("--validation-workers", "112"),
 ];
-
-fn variable(flag: &str) -> String {
-    flag.trim_start_matches('-')
-        .to_uppercase()
-        .replace('-', "_")
-}
 
 /// Each flag in `--help`, with the text that describes it.
 fn help() -> Vec<(String, String)> {
@@ -176,7 +170,7 @@ fn env_logs_facts_and_carries_on() {
 fn each_inert_setting_gets_one_line() {
     let flags = "--waiting-served-ratio=1.2 --max-waiting-tokens=9 --disable-custom-kernels \
         --usage-stats=off --prometheus-port=9000 --otlp-endpoint=x --otlp-service-name=x \
-        --speculate=2 --cuda-memory-fraction=0.5 --cuda-graphs=1,2 --master-addr=localhost \
+        --speculate=2 --master-addr=localhost \
         --master-port=29500 --enable-prefill-logprobs --disable-grammar-support \
         --watermark-gamma=0.5 --watermark-delta=2 --ngrok-authtoken=s3cret --trust-remote-code";
     let launch = Setup::new(flags)
@@ -201,7 +195,6 @@ fn unsupported_flags_are_refused_by_name_and_value() {
     for flags in [
         "--quantize bitsandbytes-nf4",
         "--quantize marlin",
-        "--kv-cache-dtype fp8_e5m2",
         "--lora-adapters a,b=c",
         "--rope-scaling dynamic",
         "--rope-factor 2.5",

@@ -48,6 +48,7 @@ impl Setup {
             .env("PATH", std::env::var_os("PATH").unwrap())
             .env("HOSTNAME", "127.0.0.1")
             .env("PORT", "0")
+            .env("CUDA_VISIBLE_DEVICES", "")
             .env("TMPDIR", scratch.path())
             .env("STAND_IN_DIRECTORY", scratch.path());
         Self {
@@ -59,6 +60,11 @@ impl Setup {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.command.env(name, value);
+        self
+    }
+
+    pub fn without_env(mut self, name: &str) -> Self {
+        self.command.env_remove(name);
         self
     }
 
@@ -231,6 +237,13 @@ impl Started {
             .skip_while(|word| *word != flag)
             .nth(1)
     }
+}
+
+/// The environment variable that stands for `flag`.
+pub fn variable(flag: &str) -> String {
+    flag.trim_start_matches('-')
+        .to_uppercase()
+        .replace('-', "_")
 }
 
 /// A zombie has ended, even if nothing has collected it.

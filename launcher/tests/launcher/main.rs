@@ -2,5 +2,6 @@
 #![cfg(target_os = "linux")]
 
 mod flags;
+mod gpu;
 mod harness;
 mod supervision;

@@ -1,0 +1,119 @@
+//! The flags of the `cuda` back end, and what is said about GPUs that stay idle.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::harness::{Setup, assert_has, variable};
+
+const SETTINGS: [(&str, &str); 6] = [
+    ("--backend", "cuda"),
+    ("--cuda-memory-fraction", "0.85"),
+    ("--cuda-graphs", "1,2,48"),
+    ("--kv-cache-dtype", "fp8_e4m3fn"),
+    ("--matrix-kernel", "exllamav2"),
+    ("--attention-kernel", "flash-attn"),
+];
+
+#[test]
+fn flags_and_variables_reach_the_shard_as_flags() {
+    let flags = SETTINGS.map(|(flag, value)| format!("{flag} {value}"));
+    let mut by_variables = Setup::new("");
+    for (flag, value) in SETTINGS {
+        by_variables = by_variables.env(&variable(flag), value);
+    }
+    for setup in [Setup::new(&flags.join(" ")), by_variables] {
+        let launch = setup.serve();
+        let shard = launch.child("shard");
+        for (flag, value) in SETTINGS {
+            assert_eq!(shard.option(flag), Some(value));
+            assert!(shard.env[variable(flag)].is_null(), "{flag}");
+        }
+        assert_eq!(launch.count("WARN"), 0);
+    }
+}
+
+#[test]
+fn zero_turns_graphs_off_only_on_its_own() {
+    let shard = Setup::new("--cuda-graphs 0").serve().child("shard");
+    assert_eq!(shard.option("--cuda-graphs"), Some("0"));
+    assert_has(&Setup::new("--cuda-graphs 0,4").refusal(), "Give 0 alone");
+}
+
+#[test]
+fn another_back_end_refuses_what_it_cannot_honour() {
+    for flags in [
+        "--kv-cache-dtype fp8_e5m2",
+        "--matrix-kernel triton",
+        "--attention-kernel torch",
+    ] {
+        assert_has(
+            &Setup::new(&format!("--backend cpu {flags}")).refusal(),
+            &format!("{flags} needs --backend cuda, not --backend cpu"),
+        );
+    }
+    let launch = Setup::new("--backend cpu --cuda-graphs 1 --cuda-memory-fraction 0.5").serve();
+    assert_eq!(launch.child("shard").option("--cuda-graphs"), Some("1"));
+}
+
+#[test]
+fn a_bad_value_exits_with_2() {
+    for (flag, value) in [
+        ("--cuda-memory-fraction", "0"),
+        ("--cuda-memory-fraction", "90"),
+        ("--cuda-memory-fraction", "nan"),
+        ("--cuda-graphs", "1,many"),
+        ("--kv-cache-dtype", "int8"),
+        ("--matrix-kernel", "flash-attn"),
+        ("--attention-kernel", "exllamav2"),
+    ] {
+        let mut launch = Setup::new(&format!("{flag} {value}")).start();
+        launch.finish(2);
+        assert_has(&launch.log[0], flag);
+    }
+}
+
+#[test]
+fn of_several_gpus_one_is_used_and_the_log_says_so() {
+    let launch = Setup::new("")
+        .env("CUDA_VISIBLE_DEVICES", "2,GPU-5e1f")
+        .serve();
+    assert_has(launch.find("2 GPUs are visible").1, "only the first");
+    let shard = launch.child("shard");
+    assert_eq!(shard.env["WORLD_SIZE"], "1");
+    assert_eq!(shard.env["CUDA_VISIBLE_DEVICES"], "2,GPU-5e1f");
+}
+
+#[test]
+fn nothing_is_said_where_no_more_gpus_are_expected() {
+    for (flags, devices) in [
+        ("", "0"),
+        ("", "0,-1,1"),
+        ("--num-shard 1", "0,1"),
+        ("--sharded false", "0,1"),
+        ("--backend cpu", "0,1"),
+    ] {
+        let setup = Setup::new(flags).env("CUDA_VISIBLE_DEVICES", devices);
+        assert_eq!(setup.serve().count("GPUs"), 0, "{flags} with {devices}");
+    }
+}
+
+#[test]
+fn a_container_lists_its_gpus_or_leaves_them_to_nvidia_smi() {
+    let tools = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let nvidia_smi = tools.path().join("nvidia-smi");
+    fs::write(&nvidia_smi, "#!/bin/sh\nprintf '0\\n1\\n2\\n'\n").unwrap();
+    fs::set_permissions(nvidia_smi, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!(
+        "{}:{}",
+        tools.path().display(),
+        std::env::var("PATH").unwrap()
+    );
+    for (devices, count) in [("4,5", 2), ("all", 3)] {
+        let launch = Setup::new("")
+            .without_env("CUDA_VISIBLE_DEVICES")
+            .env("NVIDIA_VISIBLE_DEVICES", devices)
+            .env("PATH", &path)
+            .serve();
+        assert_eq!(launch.count(&format!("{count} GPUs are visible")), 1);
+    }
+}

@@ -10,7 +10,7 @@ from benchmarks import models
 from benchmarks.cache import cached
 from benchmarks.commands import BenchmarkError
 from benchmarks.models import Format, Model
-from text_generation_server.backends import create_backend
+from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.models import load_model
@@ -56,7 +56,7 @@ def kl_divergence(format_: Format, windows: Sequence[list[int]], threads: int) -
 def _log_probabilities(
     checkpoint: Path, dtype: str | None, windows: Sequence[list[int]], threads: int
 ) -> Iterator[torch.Tensor]:
-    backend = create_backend(None, dtype, threads)
+    backend = create_backend(BackendOptions("cpu", dtype, threads))
     model = load_model(Checkpoint.open(str(checkpoint)), backend)
     blocks = list(range(_WINDOW_TOKENS // backend.block_size + 1))
     attentions = [backend.attention(block.attention, len(blocks)) for block in model.blocks]

@@ -28,12 +28,13 @@ def race(
     formats = dict.fromkeys(format_ for heat in heats for format_ in heat.formats)
     checkpoints = {format_: models.checkpoint(model, format_) for format_ in formats}
     gguf, threads = models.gguf(model), record.threads
+    flags = ["--backend", "cpu", "--threads", str(threads)]
 
     with ExitStack() as stack:
         progress.print(f"Starting the servers of {model}")
         peer = stack.enter_context(servers.llama_cpp(gguf, capacity, threads, peer_flags))
         ours = {
-            format_: stack.enter_context(servers.shardline(checkpoint, capacity, threads))
+            format_: stack.enter_context(servers.shardline(checkpoint, capacity, flags))
             for format_, checkpoint in checkpoints.items()
         }
         record.peer_kernels = servers.llama_cpp_kernels(peer)

@@ -42,9 +42,9 @@ class Server:
 
 
 @contextmanager
-def shardline(checkpoint: Path, capacity: Capacity, threads: int) -> Iterator[Server]:
+def shardline(checkpoint: Path, capacity: Capacity, flags: Sequence[Word]) -> Iterator[Server]:
     command: list[Word] = [
-        *(program("text-generation-launcher"), "--model-id", checkpoint, "--threads", threads),
+        *(program("text-generation-launcher"), "--model-id", checkpoint, *flags),
         *("--hostname", "127.0.0.1", "--port", 0, "--max-batch-total-tokens", capacity.tokens),
     ]
     _read_into_disk_cache(checkpoint)

@@ -6,21 +6,28 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpc
+import torch
 from google.protobuf.message import Message
 from loguru import logger
 
 from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends.base import Backend
+from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
 from text_generation_server.models import load_model
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner import Runner
+from text_generation_server.runner.overlap import overlapped
+from text_generation_server.runner.queued import PendingStep, QueuedRunner
 from text_generation_server.runner.slots import Slots
+from text_generation_server.runner.warm_up import warm_up
 
 # A stream of steps, the one that replaces it, and health checks beside them.
 _HANDLER_THREADS = 4
@@ -29,7 +36,7 @@ _HANDLER_THREADS = 4
 def serve(checkpoint: Checkpoint, *, socket_path: Path, options: BackendOptions) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
-    model = load_model(checkpoint, create_backend(options))
+    model = _load(checkpoint, create_backend(options))
     logger.info(
         f"Loaded {checkpoint.config.model_type} ({checkpoint.format_name}) in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
@@ -46,6 +53,19 @@ def serve(checkpoint: Checkpoint, *, socket_path: Path, options: BackendOptions)
         threading.Event().wait()
     except KeyboardInterrupt:
         server.stop(grace=None).wait()
+
+
+def _load(checkpoint: Checkpoint, backend: Backend) -> Decoder:
+    free = backend.free_bytes()
+    try:
+        return load_model(checkpoint, backend)
+    except torch.OutOfMemoryError as error:
+        size = sum(path.stat().st_size for path in checkpoint.directory.glob("*.safetensors"))
+        raise UserError(
+            f"The weights need about {size} bytes and room to work in, but {free} are free on the "
+            "GPU; raise --cuda-memory-fraction, free the GPU of other programs, use a checkpoint "
+            "with fewer bits, or set --backend cpu"
+        ) from error
 
 
 def start_server(model: Decoder, socket_path: Path) -> grpc.Server:
@@ -65,7 +85,8 @@ def start_server(model: Decoder, socket_path: Path) -> grpc.Server:
 class ShardService:
     def __init__(self, model: Decoder) -> None:
         self._model = model
-        self._runner: Runner | None = None
+        self._runner: Runner | QueuedRunner | None = None
+        self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
         self._computing = threading.Lock()
 
@@ -99,7 +120,10 @@ class ShardService:
         with self._computing:
             self._runner = None  # Its cache must not count as memory in use.
             try:
-                self._runner = Runner(self._model, limits)
+                if isinstance(backend := self._model.backend, DeviceBackend):
+                    self._runner = warm_up(self._model, backend, limits)
+                else:
+                    self._runner = Runner(self._model, limits)
             except (UserError, MemoryError) as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             return pb.WarmupResponse(num_blocks=self._runner.num_blocks)
@@ -113,14 +137,27 @@ class ShardService:
         runner, slots = self._runner, Slots()
         if runner is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Call Warmup before Step")
-        for request in requests:
-            try:
-                with self._computing:
-                    response = runner.step(slots, request)
-            except Exception as error:
-                logger.exception("A step failed")
-                context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
-            yield response
+        self._newest_slots = slots
+        try:
+            if isinstance(runner, QueuedRunner):
+                yield from overlapped(requests, partial(self._launch, runner, slots))
+            else:
+                for request in requests:
+                    with self._computing:
+                        response = runner.step(slots, request)
+                    yield response
+        except grpc.RpcError:
+            raise  # The router has hung up.
+        except Exception as error:
+            logger.exception("A step failed")
+            context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
+
+    def _launch(self, runner: QueuedRunner, slots: Slots, request: pb.StepRequest) -> PendingStep:
+        with self._computing:
+            # A late step would overwrite blocks and tokens that the newer stream now owns.
+            if slots is not self._newest_slots:
+                raise RuntimeError("a newer stream of steps has replaced this one")
+            return runner.launch(slots, request)
 
 
 def _serialize(message: Message) -> bytes:

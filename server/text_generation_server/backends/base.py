@@ -138,6 +138,9 @@ class Backend(ABC):
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
         """Lets torch code, such as a collective, update `x` in place in every pass."""
 
+    def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:  # noqa: B027
+        """Follows the last weights, and may still change `block_size` and `description`."""
+
     @abstractmethod
     def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention: ...
 

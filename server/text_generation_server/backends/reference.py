@@ -126,7 +126,7 @@ class _Attention:
         heads = qkv.reshape(len(qkv), -1, spec.head_size)
         ends = [spec.query_heads, spec.query_heads + spec.kv_heads]
         queries, keys, values = heads.tensor_split(ends, dim=1)
-        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        queries, keys = rotate(queries, angles), rotate(keys, angles)
 
         outputs, row = [], 0
         for start, stop, blocks in batch.spans:
@@ -136,24 +136,24 @@ class _Attention:
             places += positions % self._block_size
             self._keys[places[start:]] = keys[rows].to(self._keys.dtype)
             self._values[places[start:]] = values[rows].to(self._values.dtype)
-            outputs.append(self._attend_span(queries[rows], places))
+            outputs.append(attend(spec, queries[rows], self._keys[places], self._values[places]))
         return torch.cat(outputs).flatten(1)
 
-    def _attend_span(self, queries: Tensor, places: Tensor) -> Tensor:
-        """`queries` are the last of the positions that lie at `places`."""
-        spec = self._spec
-        grouped = queries.reshape(len(queries), spec.kv_heads, -1, spec.head_size)
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, self._keys[places].float()) * spec.scale
-        if spec.soft_cap is not None:
-            scores = _soft_cap(scores, spec.soft_cap)
-        positions = torch.arange(len(places))
-        distances = positions[-len(queries) :, None] - positions
-        hidden = (distances < 0) | (distances >= (spec.window or len(places)))
-        weights = scores.masked_fill(hidden, -math.inf).softmax(dim=-1)
-        return torch.einsum("hgqk,khd->qhgd", weights, self._values[places].float())
+
+def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """One sequence's attention, all [positions, heads, size]. `queries` are its last positions."""
+    grouped = queries.reshape(len(queries), spec.kv_heads, -1, spec.head_size)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * spec.scale
+    if spec.soft_cap is not None:
+        scores = _soft_cap(scores, spec.soft_cap)
+    positions = torch.arange(len(keys))
+    distances = positions[-len(queries) :, None] - positions
+    hidden = (distances < 0) | (distances >= (spec.window or len(keys)))
+    weights = scores.masked_fill(hidden, -math.inf).softmax(dim=-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     x, y, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
     return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)

@@ -35,4 +35,5 @@ def load_model(checkpoint: Checkpoint, backend: Backend) -> Decoder:
     family: type[Decoder] = resolve_name(f"{__name__}.{_FAMILIES[checkpoint.config.model_type]}")
     model = family(checkpoint, backend)
     checkpoint.check_all_read()
+    backend.finish_loading([block.attention for block in model.blocks])
     return model

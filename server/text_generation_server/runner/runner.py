@@ -12,19 +12,14 @@ from text_generation_server.backends.base import Batch, Draw, Span
 from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse, WarmupRequest
-from text_generation_server.runner.sampling import likeliest, logprobs_of
-from text_generation_server.runner.slots import Row, Slot, Slots
+from text_generation_server.runner.sampling import NOT_FINITE, likeliest, logprobs_of
+from text_generation_server.runner.slots import Row, Slots
 
 # The rest is left to activations, the router and whatever else the machine runs.
 _CACHE_SHARE_OF_FREE_MEMORY = 0.8
 
 # A prompt is scored in passes of this many tokens, since each needs a row of logits.
 _SCORING_TOKENS = 64
-
-_NOT_FINITE = (
-    "The model produced NaN or infinite logits. Its weights may be damaged; "
-    "if its values overflow 16 bits, serve it with --dtype bfloat16 or float32"
-)
 
 
 class Runner:
@@ -42,13 +37,7 @@ class Runner:
 
     def step(self, slots: Slots, request: StepRequest) -> StepResponse:
         response = StepResponse()
-        for number in request.released_slots:
-            slots.release(number)
-        for admission in request.admissions:
-            slot = slots.admit(admission)
-            if (largest := max(slot.token_ids)) >= self._num_token_ids:
-                cause = f"Token {largest} is not in the model's vocabulary; leave it out"
-                _fail(slot, cause, response)
+        slots.update(request, self._num_token_ids, response)
 
         rows = []
         for row in slots.rows(request):
@@ -79,7 +68,7 @@ class Runner:
         choices = self._backend.sample(logits, draws)
         for index, (slot, (token_id, logprob)) in enumerate(zip(sampling, choices, strict=True)):
             if math.isnan(logprob):
-                _fail(slot, _NOT_FINITE, response)
+                slot.fail(NOT_FINITE, response)
                 continue
             slot.append(token_id)
             response.slots.append(slot.number)
@@ -103,7 +92,7 @@ class Runner:
             for arguments in zip(logits, targets, choices, strict=True):
                 logprobs += logprobs_of(*arguments)
         if any(map(math.isnan, logprobs)):
-            _fail(slot, _NOT_FINITE, response)
+            slot.fail(NOT_FINITE, response)
         else:
             response.prompt_logprobs.add(slot=slot.number, logprobs=logprobs)
         return Row(slot, end, row.stop)
@@ -140,8 +129,3 @@ def _count_blocks(model: Decoder, max_tokens: int) -> int:
         f"{count * block_bytes / 2**20:.0f} MiB when full"
     )
     return count
-
-
-def _fail(slot: Slot, message: str, response: StepResponse) -> None:
-    slot.failed = True
-    response.failures.add(slot=slot.number, message=message)

@@ -11,6 +11,11 @@ from torch import Tensor
 from text_generation_server.backends.base import Draw
 from text_generation_server.pb.shard_pb2 import Sampling
 
+NOT_FINITE = (
+    "The model produced NaN or infinite logits. Its weights may be damaged; "
+    "if its values overflow 16 bits, serve it with --dtype bfloat16 or float32"
+)
+
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -21,26 +26,26 @@ class Sampler:
         given = {field.name: value for field, value in settings.ListFields()}
         self._seed: int | None = given.get("seed")
         self._filters = Draw(*map(given.get, ("temperature", "top_k", "top_p", "typical_p")))
-        self._repetition: float | None = given.get("repetition_penalty")
-        self._frequency, self._presence = settings.frequency_penalty, settings.presence_penalty
-        self._seen = {*prompt, *output}
-        self._counts = Counter(output)
-        self.penalizes = bool(self._repetition or self._frequency or self._presence)
+        self.repetition: float | None = given.get("repetition_penalty")
+        self.frequency, self.presence = settings.frequency_penalty, settings.presence_penalty
+        self.seen = {*prompt, *output}
+        self.counts = Counter(output)
+        self.penalizes = bool(self.repetition or self.frequency or self.presence)
 
     def observe(self, token_id: int) -> None:
-        self._seen.add(token_id)
-        self._counts[token_id] += 1
+        self.seen.add(token_id)
+        self.counts[token_id] += 1
 
     def penalize(self, logits: Tensor) -> None:
-        if self._repetition:
-            ids = torch.tensor(list(self._seen))
+        if self.repetition:
+            ids = torch.tensor(list(self.seen))
             seen = logits[ids]
-            changed = torch.where(seen > 0, seen / self._repetition, seen * self._repetition)
+            changed = torch.where(seen > 0, seen / self.repetition, seen * self.repetition)
             # An extreme penalty must not overflow into what looks like a fault of the model.
             logits[ids] = torch.where(seen.isfinite(), changed.clamp(-_LARGEST, _LARGEST), seen)
-        if self._counts and (self._frequency or self._presence):
-            counts = torch.tensor(list(self._counts.values()))
-            logits[list(self._counts)] -= counts * self._frequency + self._presence
+        if self.counts and (self.frequency or self.presence):
+            counts = torch.tensor(list(self.counts.values()))
+            logits[list(self.counts)] -= counts * self.frequency + self.presence
 
     def draw(self, position: int) -> Draw:
         if self._seed is None:

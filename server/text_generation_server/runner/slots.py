@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from text_generation_server.pb.shard_pb2 import Admission, StepRequest
+from text_generation_server.pb.shard_pb2 import Admission, StepRequest, StepResponse
 from text_generation_server.runner.sampling import Sampler
 
 
@@ -27,6 +27,10 @@ class Slot:
         self.token_ids.append(token_id)
         self.sampler.observe(token_id)
 
+    def fail(self, message: str, response: StepResponse) -> None:
+        self.failed = True
+        response.failures.add(slot=self.number, message=message)
+
 
 class Row(NamedTuple):
     """Positions `start` to `stop` of one slot."""
@@ -42,14 +46,21 @@ class Slots:
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
 
-    def release(self, number: int) -> None:
-        del self._slots[number]
-
-    def admit(self, admission: Admission) -> Slot:
-        if admission.slot in self._slots:
-            raise ValueError(f"slot {admission.slot} was admitted to while in use")
-        slot = self._slots[admission.slot] = Slot(admission)
-        return slot
+    def update(self, step: StepRequest, num_token_ids: int, response: StepResponse) -> list[Slot]:
+        """Releases, then admits. Returns the new slots that can run, and fails the others."""
+        for number in step.released_slots:
+            del self._slots[number]
+        admitted = []
+        for admission in step.admissions:
+            if admission.slot in self._slots:
+                raise ValueError(f"slot {admission.slot} was admitted to while in use")
+            slot = self._slots[admission.slot] = Slot(admission)
+            if (largest := max(slot.token_ids)) >= num_token_ids:
+                cause = f"Token {largest} is not in the model's vocabulary; leave it out"
+                slot.fail(cause, response)
+            else:
+                admitted.append(slot)
+        return admitted
 
     def rows(self, step: StepRequest) -> Iterator[Row]:
         """Extends the block tables, and yields the rows of the slots that have not failed."""

@@ -79,6 +79,8 @@ class AttentionKernel(ABC):
     name: ClassVar[str]
     block_size: ClassVar[int]
     """Block sizes that are a multiple of this work."""
+    capturable: ClassVar[bool] = True
+    """Only the last resort may read values on the host, which rules out graphs."""
 
     def __init__(self, target: Target) -> None:
         self.target = target

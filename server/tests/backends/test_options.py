@@ -1,0 +1,16 @@
+"""Options that only the CUDA back end has, given to the others."""
+
+import pytest
+
+from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.errors import UserError
+
+
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("kv_cache_dtype", "fp8_e5m2"), ("matrix_kernel", "triton"), ("attention_kernel", "torch")],
+)
+def test_what_would_change_answers_is_refused(name, option, value):
+    with pytest.raises(UserError, match=f"--{option.replace('_', '-')} {value} needs the cuda"):
+        create_backend(BackendOptions(name, **{option: value}))

@@ -1,0 +1,233 @@
+"""The choice of back end, types and kernels, and the self-check that guards it."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from checkpoint_files import fixture_path
+from cuda_steps import EXPECTED, PROMPT, cuda_model, logged
+from cuda_steps import plain_rows as plain_rows
+from passes import all_logits
+from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends.base import Weights
+from text_generation_server.backends.cuda import kernel_set
+from text_generation_server.backends.cuda.attention import TorchAttention
+from text_generation_server.backends.cuda.dtypes import choose_dtype
+from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
+from text_generation_server.backends.cuda.rowwise import TorchRowKernels
+from text_generation_server.errors import UserError
+from text_generation_server.matrix import DenseMatrix
+
+pytestmark = pytest.mark.usefixtures("plain_rows")
+UNFORCED = {"matrix_kernel": None, "attention_kernel": None}
+
+
+def faulty_matrix_kernel(spoil=None, refusal=None):
+    class Faulty(TorchMatrixKernel):
+        name = "faulty"
+
+        def refusal(self, matrix):
+            return refusal
+
+        def bind(self, matrix, bias):
+            product = super().bind(matrix, bias)
+            return lambda x, output: spoil(product, x, output)
+
+    return Faulty
+
+
+def fail_to_compile(product, x, output):
+    raise RuntimeError("out of shared memory")
+
+
+def drop_an_input(product, x, output):
+    product(x.index_fill(1, torch.arange(32, device=x.device), 0), output)
+
+
+def skip_a_column(product, x, output):
+    before = output[:, 77].clone()
+    product(x, output)
+    output[:, 77] = before
+
+
+def offer(monkeypatch, matrix=(), attention=(), rows=()):
+    monkeypatch.setattr(kernel_set, "MATRIX_KERNELS", (*matrix, TorchMatrixKernel))
+    monkeypatch.setattr(kernel_set, "ATTENTION_KERNELS", (*attention, TorchAttention))
+    monkeypatch.setattr(kernel_set, "ROW_KERNELS", (*rows, TorchRowKernels))
+
+
+def assert_right(model):
+    assert (all_logits(model, PROMPT).cpu() - EXPECTED["logits"]).abs().max() < 0.002
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (faulty_matrix_kernel(refusal="it is shy"), "it is shy"),
+        (faulty_matrix_kernel(fail_to_compile), "RuntimeError: out of shared memory"),
+        (faulty_matrix_kernel(drop_an_input), "disagrees with the reference"),
+        (faulty_matrix_kernel(skip_a_column), "exactly its own columns"),
+    ],
+    ids=["refuses", "raises", "disagrees", "skips"],
+)
+def test_a_bad_matrix_kernel_is_replaced_unless_it_was_forced(monkeypatch, kernel, reason):
+    offer(monkeypatch, matrix=[kernel])
+    with logged() as lines:
+        model = cuda_model(**UNFORCED)
+    [line] = [line for line in lines if "faulty" in line]
+    assert reason in line and "torch for quantized matrices" in model.backend.description
+    assert_right(model)
+    with pytest.raises(UserError, match=f"--matrix-kernel faulty cannot be used.*{reason}"):
+        cuda_model(matrix_kernel="faulty")
+
+
+def test_the_choice_is_made_for_each_matrix(monkeypatch):
+    class Picky(TorchMatrixKernel):
+        name = "picky"
+
+        def refusal(self, matrix):
+            return None if matrix.in_features == matrix.out_features else "it is not square"
+
+    offer(monkeypatch, matrix=[Picky])
+    assert "torch and picky for quantized matrices" in cuda_model(**UNFORCED).backend.description
+
+
+def test_attention_that_ignores_its_blocks_is_replaced_with_its_block_size(monkeypatch):
+    class Unpaged(TorchAttention):
+        name, block_size = "unpaged", 32
+
+        def attend(self, spec, queries, keys, values, batch):
+            return super().attend(spec, queries, keys.flip(0), values.flip(0), batch)
+
+    class Wide(TorchAttention):
+        name, block_size = "wide", 256
+
+    offer(monkeypatch, attention=[Unpaged])
+    with logged() as lines:
+        model = cuda_model(**UNFORCED)
+    assert any("Not using unpaged" in line and "disagrees" in line for line in lines)
+    assert model.backend.block_size == 16
+    assert_right(model)
+
+    offer(monkeypatch, attention=[Unpaged, Wide])
+    model = cuda_model(**UNFORCED)
+    assert model.backend.block_size == 256 and "wide for attention" in model.backend.description
+    assert_right(model)
+
+
+@pytest.mark.parametrize(
+    ("method", "spoil", "case"),
+    [
+        ("norm", lambda right, x, addend, *rest: right(x, None, *rest), "norms"),
+        ("activation", lambda right, x, _, *rest: right(x, "relu", *rest), "activations"),
+        ("rotate_and_cache", lambda right, *args: right(*args[:-1], args[-1].abs()), "rotary"),
+    ],
+)
+def test_a_bad_row_kernel_is_replaced_alone(monkeypatch, method, spoil, case):
+    def spoiled(self, *args):
+        return spoil(getattr(TorchRowKernels(self.target), method), *args)
+
+    offer(monkeypatch, rows=[type("Bad", (TorchRowKernels,), {"name": "bad", method: spoiled})])
+    with logged() as lines:
+        model = cuda_model()
+    [line] = [line for line in lines if "Not using bad" in line]
+    assert case in line and "bad" in model.backend.description
+    assert_right(model)
+
+
+def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
+    def synchronize():
+        raise RuntimeError("an illegal memory access was encountered")
+
+    offer(monkeypatch, matrix=[faulty_matrix_kernel(lambda product, *args: product(*args))])
+    backend = create_backend(BackendOptions("cuda"))
+    matrix = cuda_model().checkpoint.matrix("model.layers.0.self_attn.o_proj", 192, 192)
+    monkeypatch.setattr(backend.device, "synchronize", synchronize)
+    with pytest.raises(UserError, match=r"faulty kernel left the GPU.*another --matrix-kernel"):
+        backend.linear(Weights([matrix]))
+
+
+def test_every_residual_sum_is_left_to_the_next_norm(monkeypatch):
+    addends, norm = [], TorchRowKernels.norm
+    model = cuda_model()
+    monkeypatch.setattr(
+        TorchRowKernels, "norm", lambda *args: addends.append(args[2] is not None) or norm(*args)
+    )
+    assert_right(model)
+    assert addends == [False, True, True, True, True]
+
+
+def test_the_residual_stream_may_exceed_float16():
+    backend = create_backend(BackendOptions("cuda", "float16"))
+    project = backend.linear(Weights([DenseMatrix(torch.full((32, 32), 100.0))]))
+    x = torch.full((2, 32), 100.0, device=backend.device.place)
+    normed = backend.norm(torch.ones(32), None, 1e-6, False)(backend.add(x, project(x)))
+    assert project(x).eq(320_000).all() and normed.eq(1).all()
+
+
+def test_a_tied_table_is_held_once(monkeypatch):
+    tables, table = [], kernel_set.KernelSet.table
+    monkeypatch.setattr(
+        kernel_set.KernelSet, "table", lambda *args: tables.append(table(*args)) or tables[-1]
+    )
+    cuda_model(fixture_path("gemma2-gptq"), dtype="bfloat16")
+    embedding, head = tables
+    assert embedding is head
+
+
+@pytest.mark.parametrize(
+    ("options", "capability", "dtype"),
+    [
+        ({}, (8, 0), "bfloat16"),
+        ({}, (7, 5), "float32"),
+        ({"matrix_kernel": "exllamav2"}, (8, 9), "float16"),
+        ({"dtype": "float16"}, (9, 0), "float16"),
+    ],
+)
+def test_float16_is_used_only_when_asked_for(options, capability, dtype):
+    assert choose_dtype(BackendOptions(**options), SimpleNamespace(capability=capability)) == dtype
+
+
+def test_bfloat16_is_refused_where_the_gpu_lacks_it():
+    with pytest.raises(UserError, match=r"this GPU has 7\.5"):
+        choose_dtype(BackendOptions(dtype="bfloat16"), SimpleNamespace(capability=(7, 5)))
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype is 'int8'"),
+        ({"matrix_kernel": "marlin"}, "--matrix-kernel one of .*triton, torch"),
+        ({"cuda_memory_fraction": 1.5}, "--cuda-memory-fraction is 1.5"),
+    ],
+)
+def test_a_bad_option_is_named(options, named):
+    with pytest.raises(UserError, match=named):
+        create_backend(BackendOptions("cuda", **options))
+
+
+def test_a_gpu_makes_cuda_the_default_and_is_otherwise_missed(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with logged() as lines:
+        assert create_backend(BackendOptions()).device_type == "cuda"
+    assert "Found a GPU" in lines[0]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(UserError, match=r"needs an NVIDIA GPU.*--backend cpu"):
+        create_backend(BackendOptions("cuda"))
+
+
+def test_the_cpu_back_end_does_not_import_triton():
+    program = """
+import sys
+from text_generation_server.backends import BackendOptions, create_backend
+assert "torch" not in sys.modules
+import text_generation_server.service
+create_backend(BackendOptions("cpu"))
+print("triton" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -1,0 +1,54 @@
+"""Whole models through the CUDA back end, against transformers' logits for them."""
+
+import pytest
+from safetensors.torch import load_file
+
+from checkpoint_files import FIXTURES, fixture_path
+from cuda_steps import cuda_model
+from cuda_steps import plain_rows as plain_rows
+from passes import all_logits
+
+CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
+
+# EXL2's expected values come from weights rounded to float16; ours are not rounded.
+TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002}
+TRITON = {"matrix_kernel": "triton", "attention_kernel": "triton"}
+
+
+def logits_and_expected(model, directory, **how):
+    expected = load_file(f"{directory}.expected.safetensors")
+    return all_logits(model, expected["input_ids"].tolist(), **how).cpu(), expected["logits"]
+
+
+@pytest.mark.parametrize("directory", CHECKPOINTS, ids=lambda path: path.name)
+def test_float32_logits_in_triton(directory):
+    model = cuda_model(directory, **TRITON)
+    assert "torch" not in model.backend.description
+    logits, expected = logits_and_expected(model, directory)
+    assert (logits - expected).abs().max() < TOLERANCES[directory.parent.name]
+
+
+@pytest.mark.parametrize("directory", CHECKPOINTS, ids=lambda path: path.name)
+@pytest.mark.usefixtures("plain_rows")
+def test_float32_logits_in_the_last_resort(directory):
+    logits, expected = logits_and_expected(cuda_model(directory), directory, chunk=7)
+    assert (logits - expected).abs().max() < TOLERANCES[directory.parent.name]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "most"),
+    [
+        ("qwen2-exl2", {"dtype": "float16", **TRITON}, 1e-4),
+        ("gemma2-gptq", {"dtype": "bfloat16"}, 4e-3),
+        ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e4m3fn"}, 0.05),
+        ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e5m2"}, 0.2),
+    ],
+    ids=["float16", "bfloat16", "fp8_e4m3fn", "fp8_e5m2"],
+)
+def test_narrow_types_stay_close(name, options, most):
+    directory = fixture_path(name)
+    model = cuda_model(directory, **options)
+    ours, exact = (logits.log_softmax(dim=1) for logits in logits_and_expected(model, directory))
+    divergence = float((exact.exp() * (exact - ours)).sum(dim=1).mean())
+    print(f"mean KL divergence: {divergence:.2g}")
+    assert 0 < divergence < most

@@ -1,0 +1,239 @@
+"""Steps that are queued before earlier ones are answered, against the one-at-a-time runner."""
+
+import math
+import threading
+from queue import SimpleQueue
+
+import grpc
+import pytest
+
+from cuda_steps import DIRECTORY, GREEDY, PROMPT, NoWaiting, cuda_model, limits, step
+from cuda_steps import plain_rows as plain_rows
+from passes import load
+from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.pb import shard_pb2 as pb
+from text_generation_server.runner import Runner, queued
+from text_generation_server.runner.queued import QueuedRunner
+from text_generation_server.runner.slots import Slots
+from text_generation_server.service import start_server
+
+pytestmark = pytest.mark.usefixtures("plain_rows")
+PATIENCE = 60  # Seconds. It only keeps a deadlock from hanging the run.
+
+PENALIZED = pb.Sampling(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=-0.4)
+REPETITIVE = pb.Sampling(repetition_penalty=0.2, frequency_penalty=2)
+DRAWN = pb.Sampling(seed=7, temperature=1.5, top_k=3, top_p=0.95, presence_penalty=1)
+
+SCRIPTS = {
+    "penalties": [
+        step(
+            *((slot, 0, 24) for slot in range(4)),
+            admit=[
+                {"slot": 0, "sampling": PENALIZED, "top_n_tokens": 2},
+                {"slot": 1},
+                {"slot": 2, "sampling": DRAWN, "top_n_tokens": 5},
+                {"slot": 3, "sampling": REPETITIVE, "prompt_length": 20},
+            ],
+        ),
+        *(step(*((slot, 24 + i, 1) for slot in (3, 1, 0, 2))) for i in range(12)),
+    ],
+    "a stop, an overshoot, and the slot's next request": [
+        step((0, 0, 24), (1, 0, 24), admit=[{"slot": 0, "sampling": REPETITIVE}, {"slot": 1}]),
+        step((0, 24, 1), (1, 24, 1)),
+        step(
+            (1, 25, 1),
+            (0, 0, 5),
+            release=[0],
+            admit=[{"slot": 0, "token_ids": PROMPT[9:14], "sampling": REPETITIVE}],
+        ),
+        step((0, 5, 1)),  # Slot 1 sits out, and its token must wait for it.
+        step((0, 6, 1), (1, 26, 1)),
+        step(release=[0, 1]),
+    ],
+    "scored prompts in chunks": [
+        step((2, 0, 24), admit=[{"slot": 2}]),
+        step((2, 24, 1), (0, 0, 10), admit=[{"slot": 0, "prompt_logprobs": True}]),
+        step((1, 0, 9), admit=[{"slot": 1}]),
+        step((2, 25, 1), (0, 10, 14), (1, 9, 15)),
+        step((0, 24, 1), (1, 24, 1)),
+    ],
+    "a token outside the model": [
+        step((0, 0, 2), (1, 0, 24), admit=[{"slot": 0, "token_ids": [3, 500]}, {"slot": 1}]),
+        step((0, 2, 1), (1, 24, 1)),
+    ],
+}
+
+
+def new_runner(**changes):
+    model = cuda_model()
+    return QueuedRunner(model, model.backend, limits(**changes), 16)
+
+
+def launch_all_then_collect(runner, steps):
+    slots = Slots()
+    pending = [runner.launch(slots, request) for request in steps]
+    return [collect() for collect in pending]
+
+
+def split_off_logprobs(response):
+    logprobs = []
+    for part in (response, *response.top_tokens, *response.prompt_logprobs):
+        logprobs += part.logprobs
+        part.ClearField("logprobs")
+    return logprobs
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
+    monkeypatch.setattr(queued, "SCORING_TOKENS", 6)
+    unused = {"unused_token_ids": [GREEDY[2]]}
+    oracle, slots = Runner(load(DIRECTORY, ReferenceBackend()), limits(**unused)), Slots()
+    responses = launch_all_then_collect(new_runner(**unused), SCRIPTS[script])
+    for request, response in zip(SCRIPTS[script], responses, strict=True):
+        expected = oracle.step(slots, request)
+        assert split_off_logprobs(response) == pytest.approx(split_off_logprobs(expected), abs=2e-3)
+        assert response == expected
+
+
+def test_launching_never_waits_whatever_the_requests_ask_for():
+    model = cuda_model(attention_kernel="triton", cuda_graphs=())
+    runner, slots = QueuedRunner(model, model.backend, limits(unused_token_ids=[9]), 16), Slots()
+    asking = {"token_ids": PROMPT[:3], "sampling": DRAWN, "top_n_tokens": 2}
+    admit = [{"slot": 0, "prompt_logprobs": True, **asking}, {"slot": 1, "token_ids": [5]}]
+    with NoWaiting():
+        first = runner.launch(slots, step((0, 0, 3), (1, 0, 1), admit=admit))
+        second = runner.launch(slots, step((0, 3, 1), (1, 1, 1)))
+    assert len(first().prompt_logprobs[0].logprobs) == 2 and second().slots == [0, 1]
+
+
+def test_nan_fails_its_request_once_although_its_next_step_is_queued(monkeypatch):
+    runner = new_runner()
+    sample, calls = runner._backend.queue_sample, []
+
+    def spoil_first_row_twice(logits, draws):
+        if len(calls) < 2:
+            logits[0, 7] = math.nan
+        calls.append(None)
+        return sample(logits, draws)
+
+    monkeypatch.setattr(runner._backend, "queue_sample", spoil_first_row_twice)
+    admit = [{"slot": 0, "sampling": PENALIZED, "top_n_tokens": 2}, {"slot": 1}]
+    steps = [
+        step((0, 0, 24), (1, 0, 24), admit=admit),
+        step((0, 24, 1), (1, 24, 1)),
+        step((1, 25, 1), (0, 0, 24), release=[0], admit=[{"slot": 0}]),
+    ]
+    responses = launch_all_then_collect(runner, steps)
+    assert [[f.slot for f in response.failures] for response in responses] == [[0], [], []]
+    assert [r.token_ids for r in responses] == [GREEDY[:1], GREEDY[1:2], [GREEDY[2], GREEDY[0]]]
+    assert not any(response.top_tokens for response in responses)
+
+
+@pytest.mark.parametrize(
+    ("steps", "fault"),
+    [
+        ([step((4, 0, 24), admit=[{"slot": 0}])], "block 19 is not in the cache"),
+        ([step(admit=[{"slot": 4}])], "only 4 slots"),
+        ([step((0, 0, 72), admit=[{"slot": 0, "token_ids": PROMPT * 3}])], "4 blocks cannot hold"),
+        ([step((0, 0, 24), admit=[{"slot": 0}]), *[step((0, 24, 1))] * 2], "before its latest"),
+    ],
+)
+def test_a_step_that_breaks_the_protocol_never_reaches_the_device(steps, fault):
+    with pytest.raises(ValueError, match=fault):
+        launch_all_then_collect(new_runner(), steps)
+
+
+class SlowShard:
+    """A shard behind gRPC whose device finishes a step only when the test says so."""
+
+    def __init__(self, channel, device, monkeypatch):
+        self._channel, self._streams = channel, []
+        self._call("unary_unary", "Warmup", pb.WarmupResponse)(limits(max_cache_tokens=256))
+        self.launched, download = SimpleQueue(), device.download
+
+        def gated(tensors):
+            copies, finished = download(tensors), threading.Event()
+            self.launched.put(finished.set)
+            return lambda: finished.wait(PATIENCE) and copies()
+
+        monkeypatch.setattr(device, "download", gated)
+
+    def open(self):
+        """A function that sends a step and returns what finishes it, and the responses."""
+        self._streams.append(requests := SimpleQueue())
+        call = self._call("stream_stream", "Step", pb.StepResponse)
+
+        def send(request, launches=True):
+            requests.put(request)
+            return self.launched.get(timeout=PATIENCE) if launches else None
+
+        return send, call(iter(requests.get, None), timeout=PATIENCE)
+
+    def close(self):
+        for requests in self._streams:
+            requests.put(None)
+
+    def _call(self, kind, name, response):
+        return getattr(self._channel, kind)(
+            f"/shardline.v1.Shard/{name}", lambda m: m.SerializeToString(), response.FromString
+        )
+
+
+@pytest.fixture
+def shard(tmp_path_factory, monkeypatch):
+    model, path = cuda_model(), tmp_path_factory.mktemp("s") / "shard"
+    server = start_server(model, path)
+    with grpc.insecure_channel(f"unix:{path}") as channel:
+        yield (shard := SlowShard(channel, model.backend.device, monkeypatch))
+        shard.close()
+    server.stop(grace=None).wait()
+
+
+def test_a_step_is_launched_during_the_one_before_and_answered_without_a_next(shard):
+    send, responses = shard.open()
+    finish = send(step((0, 0, 24), admit=[{"slot": 0}]))
+    for index in range(5):
+        finish_next = send(step((0, 24 + index, 1)))
+        finish()
+        assert next(responses).token_ids == [GREEDY[index]]
+        finish = finish_next
+    finish()
+    assert next(responses).token_ids == [GREEDY[5]]
+
+
+def test_a_fault_ends_the_stream_after_the_answers_before_it(shard):
+    send, responses = shard.open()
+    finish = send(step((0, 0, 24), admit=[{"slot": 0}]))
+    send(step((0, 30, 1)), launches=False)
+    finish()
+    assert next(responses).token_ids == [GREEDY[0]]
+    with pytest.raises(grpc.RpcError, match="scheduled past its last token"):
+        next(responses)
+
+
+def test_a_new_stream_is_untouched_by_the_steps_of_one_that_hung_up(shard):
+    send, responses = shard.open()
+    admit = [{"slot": 0, "token_ids": PROMPT[::-1], "sampling": PENALIZED}]
+    unfinished = [send(step((0, 0, 24), admit=admit)), send(step((0, 24, 1)))]
+    responses.cancel()
+    send, responses = shard.open()
+    for finish in (
+        *unfinished,
+        send(step((0, 0, 24), admit=[{"slot": 0}])),
+        send(step((0, 24, 1))),
+    ):
+        finish()
+    assert [next(responses).token_ids[0] for _ in range(2)] == GREEDY[:2]
+
+
+def test_a_replaced_stream_may_launch_nothing_more(shard):
+    send_old, old = shard.open()
+    send_old(step((0, 0, 24), admit=[{"slot": 0, "token_ids": PROMPT[::-1]}]))()
+    next(old)
+    send, responses = shard.open()
+    send(step((0, 0, 24), admit=[{"slot": 0}]))()
+    send_old(step((0, 24, 1)), launches=False)
+    with pytest.raises(grpc.RpcError, match="a newer stream"):
+        next(old)
+    send(step((0, 24, 1)))()
+    assert [next(responses).token_ids[0] for _ in range(2)] == GREEDY[:2]

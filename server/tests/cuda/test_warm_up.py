@@ -1,0 +1,114 @@
+"""Sizing the KV cache, on a device whose memory the test accounts for."""
+
+import math
+import re
+
+import pytest
+import torch
+
+from cuda_steps import DIRECTORY, cuda_model, limits
+from cuda_steps import plain_rows as plain_rows
+from text_generation_server import service
+from text_generation_server.backends import BackendOptions
+from text_generation_server.backends.cuda import devices, kernel_set
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.errors import UserError
+from text_generation_server.runner.warm_up import warm_up
+
+pytestmark = pytest.mark.usefixtures("plain_rows")
+
+BLOCK_BYTES = 2 * 2 * 16 * 2 * 32 * 4  # Layers, K and V, tokens, heads, head size, float32.
+TOKEN_BYTES = 1000
+
+
+class Memory:
+    """Counts the KV cache, and activations for the largest pass since memory was released."""
+
+    def __init__(self, monkeypatch, capacity, **options):
+        self.model = model = cuda_model(**options)
+        self.cache = self.activations = 0
+        self.batches = []
+        backend, attention, forward = model.backend, model.backend.attention, model.forward
+
+        def free_bytes():
+            return capacity - self.cache - self.activations
+
+        def release_unused():
+            self.cache = self.activations = 0
+
+        def counted_attention(spec, num_blocks):
+            self.cache += num_blocks * backend.kv_block_bytes(spec)
+            return attention(spec, num_blocks)
+
+        def counted_forward(attentions, batch):
+            self.batches.append(batch.on_device)
+            self.activations = max(self.activations, len(batch.ids) * TOKEN_BYTES)
+            if free_bytes() < 0:
+                raise torch.OutOfMemoryError
+            return forward(attentions, batch)
+
+        monkeypatch.setattr(backend.device, "free_bytes", free_bytes)
+        monkeypatch.setattr(backend.device, "release_unused", release_unused)
+        monkeypatch.setattr(backend, "attention", counted_attention)
+        monkeypatch.setattr(model, "forward", counted_forward)
+
+    def warm_up(self, **changes):
+        return warm_up(self.model, self.model.backend, limits(**changes))
+
+
+def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
+    memory = Memory(monkeypatch, 64 * TOKEN_BYTES + 20 * BLOCK_BYTES + 100)
+    assert memory.warm_up().num_blocks == 20
+    largest = memory.batches[0]
+    assert len(largest.positions) == 64 and largest.context_lengths.tolist() == [512, 1, 1, 1]
+    assert memory.warm_up(max_cache_tokens=100).num_blocks == 7
+
+
+def test_an_8_bit_cache_holds_more(monkeypatch):
+    memory = Memory(monkeypatch, 64 * TOKEN_BYTES + 5 * BLOCK_BYTES, kv_cache_dtype="fp8_e5m2")
+    assert memory.warm_up().num_blocks == 20
+
+
+def test_a_shortage_names_a_setting_that_fits(monkeypatch):
+    capacity = 20 * TOKEN_BYTES + BLOCK_BYTES
+    memory = Memory(monkeypatch, capacity)
+    needed = 64 * TOKEN_BYTES + 4 * BLOCK_BYTES
+    with pytest.raises(UserError, match=f"{needed} bytes.*but {capacity} are free") as raised:
+        memory.warm_up()
+    tokens = int(re.search(r"--max-batch-prefill-tokens (\d+)", str(raised.value))[1])
+    assert tokens == 16 and memory.warm_up(max_step_tokens=tokens).num_blocks == 1
+
+
+def test_a_shortage_that_no_step_size_cures(monkeypatch):
+    with pytest.raises(UserError, match=f"the 100 bytes that are free.*{BLOCK_BYTES}"):
+        Memory(monkeypatch, 100).warm_up(max_step_tokens=4)
+
+
+def test_a_model_that_cannot_generate_fails_its_warm_up(monkeypatch):
+    model = cuda_model()
+    head = model.head
+    monkeypatch.setattr(model, "head", lambda x: head(x) * math.nan)
+    with pytest.raises(UserError, match="NaN"):
+        warm_up(model, model.backend, limits())
+
+
+def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch, tmp_path):
+    def bind(self, matrix, bias):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(kernel_set.MATRIX_KERNELS[-1], "bind", bind)
+    size = next(DIRECTORY.glob("*.safetensors")).stat().st_size
+    options = BackendOptions("cuda", matrix_kernel="torch")
+    with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
+        service.serve(Checkpoint.open(str(DIRECTORY)), socket_path=tmp_path / "s", options=options)
+
+
+def test_free_memory_is_the_lesser_of_the_cards_and_the_fractions(monkeypatch):
+    gib = 2**30
+    gpu = devices.Gpu.__new__(devices.Gpu)
+    gpu.place, gpu._allowed_bytes = None, 50 * gib
+    spare = gib + gib // 4
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * gib)
+    for on_card, free in ((90 * gib, 40 * gib - spare), (5 * gib, 5 * gib - spare), (gib, 0)):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, left=on_card: (left, 100 * gib))
+        assert gpu.free_bytes() == free

@@ -1,0 +1,214 @@
+"""The back end's operations, each expressed in the kernels that were chosen for it.
+
+The residual stream and all that is added to it are float32, as are Q, K and V before they are
+rotated, and the logits. The inputs of products and of attention have the back end's dtype.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from text_generation_server.backends.base import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    BatchOperation,
+    Draw,
+    Operation,
+    PagedAttention,
+    Weights,
+)
+from text_generation_server.backends.cuda import sampling
+from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_device
+from text_generation_server.backends.cuda.dtypes import choose_cache_dtype, choose_dtype
+from text_generation_server.backends.cuda.graphs import Passes, useful_sizes
+from text_generation_server.backends.cuda.kernel import AttentionKernel, Target
+from text_generation_server.backends.cuda.kernel_set import SMALLEST_BLOCK, KernelSet
+from text_generation_server.backends.cuda.self_check import Norm, Placement, empty_cache
+from text_generation_server.backends.cuda.staging import StagedBatch, stage
+from text_generation_server.backends.device import DeviceBackend, Feed
+from text_generation_server.backends.options import BackendOptions
+from text_generation_server.matrix import DenseMatrix
+
+
+@dataclass
+class _Sum:
+    """What `add` returns: a sum that is left for the next norm to compute on its way."""
+
+    x: Tensor
+    addend: Tensor | None
+
+
+class CudaBackend(DeviceBackend):
+    device_type = "cuda"
+    device: Gpu | Interpreter
+
+    def __init__(self, options: BackendOptions) -> None:
+        device = self.device = find_device(options.cuda_memory_fraction)
+        self.dtype = choose_dtype(options, device)
+        dtype = getattr(torch, self.dtype)
+        cache_dtype = choose_cache_dtype(options) or dtype
+        self.target = Target(
+            device.place, dtype, cache_dtype, device.capability, device.multiprocessors
+        )
+        self.description = device.name
+        self.block_size = SMALLEST_BLOCK
+        self.preferred_step_tokens = 2048 if isinstance(device, Gpu) else 32
+        self._kernels = KernelSet(self.target, device, options)
+        self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
+        self._rotary_width = 0
+        self._graph_sizes = [size for size in options.cuda_graphs if size > 0]
+        if options.threads is not None:
+            torch.set_num_threads(options.threads)
+
+    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
+        weight = self._kernels.table(table)
+
+        def embed(batch: Batch) -> Tensor:
+            rows = weight.index_select(0, self._staged(batch).ids).float()
+            return rows if scale == 1 else rows.mul_(scale)
+
+        return embed
+
+    def rotary(self, frequencies: Tensor) -> BatchOperation:
+        self._rotary_width, on_device = 2 * len(frequencies), self._vector(frequencies)
+
+        def angles(batch: Batch) -> Tensor:
+            radians = self._staged(batch).on_device.positions[:, None] * on_device
+            return torch.cat([radians.cos(), radians.sin()], dim=1)
+
+        return angles
+
+    def linear(self, weights: Weights) -> Operation:
+        return self._linear(weights, torch.float32)
+
+    def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
+        # This is the widest tensor of a pass, so it alone is kept in 16 bits.
+        expand = self._linear(up, self.target.dtype)
+        activate = self._activation(activation, sum(m.out_features for m in up.matrices))
+        reduce = self.linear(down)
+        return lambda x: reduce(activate(expand(x)))
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
+        kernels = self._kernels.for_norm(Norm(weight, bias, epsilon, centred))
+        weight, bias = self._vector(weight), None if bias is None else self._vector(bias)
+
+        def normalize(x: Tensor | _Sum) -> Tensor:
+            terms = x if isinstance(x, _Sum) else _Sum(x, None)
+            terms.x, normed = kernels.norm(
+                terms.x, terms.addend, weight, bias, epsilon, centred, self.target.dtype
+            )
+            terms.addend = None
+            return normed
+
+        return normalize
+
+    def activation(self, activation: Activation) -> Operation:
+        return lambda x: self._activation(activation, x.shape[1])(x.to(self.target.dtype))
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        # Models only pass activations from one operation to the next, and never look inside.
+        return cast(Tensor, _Sum(_value(left), _value(right)))
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (_value(x) / cap).tanh_().mul_(cap)
+
+    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        rows = self._staged(batch).outputs
+        return x if rows is None else _value(x).index_select(0, rows)
+
+    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
+        """A graph replays what `update` queued on the device, and nothing else that it did."""
+        update(x := _value(x))
+        return x
+
+    def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:
+        self._attention_kernels, self.block_size = self._kernels.for_attention(specs)
+        for spec in self._attention_kernels:
+            self._kernels.for_rotation(spec, self._rotary_width, self.block_size)
+        self.description = f"{self.device.name} ({self._kernels.summary()})"
+        if not all(kernel.capturable for kernel in self._attention_kernels.values()):
+            self._drop_graphs("attention in plain torch cannot be captured")
+
+    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
+        kernel = self._attention_kernels[spec]
+        rows = self._kernels.for_rotation(spec, self._rotary_width, self.block_size)
+        keys, values = empty_cache(self.target, spec, num_blocks, self.block_size)
+
+        def attend(qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+            on_device = self._staged(batch).on_device
+            queries = rows.rotate_and_cache(spec, qkv, angles, keys, values, on_device.cache_slots)
+            return kernel.attend(spec, queries, keys, values, on_device).flatten(1)
+
+        return attend
+
+    def kv_block_bytes(self, spec: AttentionSpec) -> int:
+        values = 2 * self.block_size * spec.kv_heads * spec.head_size
+        return values * self.target.cache_dtype.itemsize
+
+    def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
+        return Passes(forward, self.device, self.block_size, feed=None)
+
+    def compile_fed(self, forward: BatchOperation, feed: Feed) -> BatchOperation:
+        passes = Passes(forward, self.device, self.block_size, feed)
+        sizes = useful_sizes(self._graph_sizes, len(feed.latest_tokens))
+        if not sizes:
+            return passes
+        if (capture := self.device.graph_capture()) is None:
+            self._drop_graphs("they need a GPU")
+        elif not passes.capture(capture, sizes, feed.max_context, self.target.dtype):
+            self._graph_sizes = []
+        return passes
+
+    def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits, draws)
+
+    def _linear(self, weights: Weights, dtype: torch.dtype) -> Operation:
+        width = sum(matrix.out_features for matrix in weights.matrices)
+        products, start = [], 0
+        for matrix in weights.matrices:
+            columns = slice(start, start := start + matrix.out_features)
+            bias = None if weights.bias is None else weights.bias[columns]
+            placement = Placement(columns.start, width, dtype)
+            products.append((self._kernels.product(matrix, bias, placement), columns))
+
+        def multiply(x: Tensor) -> Tensor:
+            x = _value(x).to(self.target.dtype)
+            output = x.new_empty((len(x), width), dtype=dtype)
+            for product, columns in products:
+                product(x, output[:, columns])
+            return output
+
+        return multiply
+
+    def _activation(self, activation: Activation, width: int) -> Operation:
+        kernels = self._kernels.for_activation(activation, width)
+        kind, gated, factors = activation
+        factors = None if factors is None else self._vector(factors)
+        return lambda x: kernels.activation(x, kind, gated, factors)
+
+    def _vector(self, vector: Tensor) -> Tensor:
+        return vector.to(self.target.device, torch.float32).contiguous()
+
+    def _staged(self, batch: Batch) -> StagedBatch:
+        """A compiled pass stages its batch once, beforehand."""
+        if isinstance(batch, StagedBatch):
+            return batch
+        return stage(batch, self.block_size, self.device)
+
+    def _drop_graphs(self, reason: str) -> None:
+        if self._graph_sizes:
+            logger.info(f"Decoding without CUDA graphs: {reason}")
+        self._graph_sizes = []
+
+
+def _value(x: Tensor | _Sum) -> Tensor:
+    if not isinstance(x, _Sum):
+        return x
+    if x.addend is not None:
+        x.x, x.addend = x.x + x.addend, None
+    return x.x

@@ -1,0 +1,152 @@
+"""The GPU, and the CPU in its place under Triton's interpreter.
+
+Every call into `torch.cuda` is in this file. All work goes to the default stream, which the threads
+share, so it runs in the order queued.
+"""
+
+import gc
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends import host_memory
+from text_generation_server.backends.device import Device
+from text_generation_server.errors import UserError
+
+Pass = Callable[[], Tensor]
+
+Capture = Callable[[Pass], Pass]
+"""Records a pass as a graph. The result replays it, into the same tensor every time."""
+
+# For what torch's allocator does not see, such as kernels loaded late, and for its fragments.
+_SPARE_BYTES = 256 * 2**20
+_SPARE_SHARE = 0.02
+
+
+class Gpu(Device):
+    def __init__(self, memory_fraction: float) -> None:
+        self.place = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.place)
+        self.name: str = properties.name
+        self.capability: tuple[int, int] = (properties.major, properties.minor)
+        self.multiprocessors: int = properties.multi_processor_count
+        self._allowed_bytes = int(properties.total_memory * memory_fraction)
+        torch.cuda.set_per_process_memory_fraction(float(memory_fraction), self.place)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        # torch reuses a pinned block only once the copies queued from it have run. A staging
+        # buffer of our own would be overwritten by the next step while this one still waits.
+        return tensor.pin_memory().to(self.place, non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [
+            torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True)
+            for t in tensors
+        ]
+        copied = torch.cuda.current_stream(self.place).record_event()
+
+        def wait() -> list[Tensor]:
+            copied.synchronize()
+            return copies
+
+        return wait
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.place)
+
+    def free_bytes(self) -> int:
+        on_card, _ = torch.cuda.mem_get_info(self.place)
+        free = min(on_card, self._allowed_bytes - torch.cuda.memory_reserved(self.place))
+        return max(free - _SPARE_BYTES - int(self._allowed_bytes * _SPARE_SHARE), 0)
+
+    def release_unused(self) -> None:
+        gc.collect()
+        self.synchronize()
+        torch.cuda.empty_cache()
+
+    def graph_capture(self) -> Capture | None:
+        """Its graphs share their working memory, so a result lasts until any of them replays."""
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+
+        def capture(run: Pass) -> Pass:
+            graph = torch.cuda.CUDAGraph()
+            self.synchronize()
+            # Not `torch.cuda.graph`, which stays on its side stream when a capture fails.
+            with torch.cuda.stream(stream):
+                run()  # Compiles, and gives cuBLAS its workspace for this stream.
+                with _waiting_forbidden():
+                    run()  # Raises cleanly for what would break a capture halfway.
+                self.synchronize()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    output = run()
+                finally:
+                    graph.capture_end()
+
+            def replay() -> Tensor:
+                graph.replay()
+                return output
+
+            return replay
+
+        return capture
+
+
+class Interpreter(Device):
+    name = "the CPU, in Triton's interpreter"
+    place = torch.device("cpu")
+    capability = (8, 0)
+    multiprocessors = 4
+
+    def __init__(self, memory_fraction: float) -> None:
+        self._memory_fraction = memory_fraction
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [tensor.clone() for tensor in tensors]
+        return lambda: copies
+
+    def synchronize(self) -> None:
+        """Work has run by the time that it is queued."""
+
+    def free_bytes(self) -> int:
+        # The other half is for everything else on the machine.
+        return int(host_memory.free_bytes() / 2 * self._memory_fraction)
+
+    def release_unused(self) -> None:
+        """torch keeps no main memory for reuse."""
+
+    def graph_capture(self) -> Capture | None:
+        return None
+
+
+def find_device(memory_fraction: float) -> Gpu | Interpreter:
+    if not 0 < memory_fraction <= 1:
+        raise UserError(
+            f"--cuda-memory-fraction is {memory_fraction}; give a share above 0 and at most 1"
+        )
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return Interpreter(memory_fraction)
+    if not (torch.version.cuda and torch.cuda.is_available()):
+        raise UserError(
+            f"The cuda back end needs an NVIDIA GPU, and torch {torch.__version__} finds none; "
+            "check the driver and CUDA_VISIBLE_DEVICES, or use --backend cpu"
+        )
+    return Gpu(memory_fraction)
+
+
+@contextmanager
+def _waiting_forbidden() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

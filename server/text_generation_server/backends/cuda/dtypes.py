@@ -1,0 +1,47 @@
+"""The types of the activations and of the KV cache."""
+
+import torch
+from loguru import logger
+
+from text_generation_server.backends.cuda.devices import Gpu, Interpreter
+from text_generation_server.backends.options import BackendOptions
+from text_generation_server.errors import UserError
+
+_CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def choose_dtype(options: BackendOptions, device: Gpu | Interpreter) -> str:
+    """Never float16 unasked: in Gemma2 and Qwen2, even the inputs of products can exceed it."""
+    major, minor = device.capability
+    has_bfloat16 = major >= 8
+    if options.dtype == "bfloat16" and not has_bfloat16:
+        raise UserError(
+            f"bfloat16 needs compute capability 8.0, and this GPU has {major}.{minor}; "
+            "use --dtype float16 or float32"
+        )
+    if options.dtype is not None:
+        return options.dtype
+    if options.matrix_kernel == "exllamav2":
+        logger.warning("exllamav2 computes only in float16, which some models overflow")
+        return "float16"
+    if isinstance(device, Interpreter):
+        logger.info("Triton's interpreter cannot multiply in bfloat16, so the dtype is float32")
+        return "float32"
+    if not has_bfloat16:
+        logger.warning(
+            "This GPU lacks bfloat16, so the dtype is float32; --dtype float16 is much faster, "
+            "but some models overflow it"
+        )
+        return "float32"
+    return "bfloat16"
+
+
+def choose_cache_dtype(options: BackendOptions) -> torch.dtype | None:
+    """None if the cache has the activations' type."""
+    if options.kv_cache_dtype is None:
+        return None
+    if options.kv_cache_dtype not in _CACHE_DTYPES:
+        raise UserError(
+            f"--kv-cache-dtype is {options.kv_cache_dtype!r}; use {' or '.join(_CACHE_DTYPES)}"
+        )
+    return _CACHE_DTYPES[options.kv_cache_dtype]

@@ -1,0 +1,127 @@
+"""Warm-up on a device: rehearse the largest step, and give the KV cache the memory that is left."""
+
+import math
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+import torch
+from loguru import logger
+
+from text_generation_server.backends.device import DeviceBackend
+from text_generation_server.errors import UserError
+from text_generation_server.models.decoder import Decoder
+from text_generation_server.pb.shard_pb2 import Sampling, StepRequest, WarmupRequest
+from text_generation_server.runner.queued import SCORING_TOKENS, QueuedRunner
+from text_generation_server.runner.slots import Slots
+
+# Every logit processor at once, which takes the most memory.
+_COSTLIEST = Sampling(
+    repetition_penalty=1.1,
+    frequency_penalty=0.1,
+    temperature=0.9,
+    top_k=50,
+    top_p=0.9,
+    typical_p=0.9,
+    seed=0,
+)
+_MORE_MEMORY = "raise --cuda-memory-fraction, free the GPU of other programs"
+
+
+def warm_up(model: Decoder, backend: DeviceBackend, limits: WarmupRequest) -> QueuedRunner:
+    return _WarmUp(model, backend, limits).run()
+
+
+class _WarmUp:
+    def __init__(self, model: Decoder, backend: DeviceBackend, limits: WarmupRequest) -> None:
+        self._model, self._backend, self._limits = model, backend, limits
+        self._device = backend.device
+        self._block_bytes = sum(backend.kv_block_bytes(block.attention) for block in model.blocks)
+
+    def run(self) -> QueuedRunner:
+        tokens = self._limits.max_step_tokens
+        self._device.release_unused()
+        free = self._device.free_bytes()
+        needed = self._measure(tokens, free)
+        if needed is None or needed >= free:
+            raise self._shortage(free)
+        fitting = self._blocks(tokens) + (free - needed) // self._block_bytes
+        count = min(fitting, self._blocks(self._limits.max_cache_tokens))
+        try:
+            # Again, since graphs hold the cache's addresses. It also proves that everything fits.
+            runner = self._rehearse(tokens, count)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"A KV cache of {count * self._block_bytes} bytes no longer fits, though "
+                f"{free - needed} were free a moment ago; another program may be using the GPU, "
+                f"so set --max-batch-total-tokens {count * self._backend.block_size // 2}"
+            ) from error
+        logger.info(
+            f"KV cache: {count * self._backend.block_size} tokens, "
+            f"{count * self._block_bytes / 2**20:.0f} MiB"
+        )
+        return runner
+
+    def _measure(self, tokens: int, free: int) -> int | None:
+        """The bytes that steps of `tokens` and a cache for as many take. None if they ran out."""
+        try:
+            runner = self._rehearse(tokens, self._blocks(tokens))
+            needed = max(free - self._device.free_bytes(), 0)
+            del runner
+        except torch.OutOfMemoryError:
+            needed = None
+        self._device.release_unused()
+        return needed
+
+    def _shortage(self, free: int) -> UserError:
+        """Finds a step size that fits by trying it."""
+        wanted = tokens = self._limits.max_step_tokens
+        while tokens := tokens // 2:
+            if (needed := self._measure(tokens, free)) is not None and needed < free:
+                return UserError(
+                    f"Steps of {wanted} tokens need up to {needed * wanted // tokens} bytes with "
+                    f"their KV cache, but {free} are free beside the weights; {_MORE_MEMORY}, or "
+                    f"set --max-batch-prefill-tokens {tokens}, which fits in {needed}"
+                )
+        return UserError(
+            f"Even a step of one token needs more than the {free} bytes that are free beside the "
+            f"weights, {self._block_bytes} of them for its KV cache; {_MORE_MEMORY}, lower "
+            "--max-batch-size, set --cuda-graphs 0, or use a smaller model"
+        )
+
+    def _rehearse(self, tokens: int, num_blocks: int) -> QueuedRunner:
+        runner = QueuedRunner(self._model, self._backend, self._limits, num_blocks)
+        for step in self._steps(tokens, runner):
+            # A model that cannot generate must fail before the port opens.
+            for failure in runner.step(Slots(), step).failures:
+                raise UserError(failure.message)
+        return runner
+
+    def _steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
+        """Each takes the most memory in one way. Requests share blocks, as no answer is kept."""
+        context, rows = runner.max_context, min(self._limits.num_slots, tokens)
+
+        def step(spans: list[tuple[int, int]], **admission: object) -> StepRequest:
+            request = StepRequest()
+            for slot, (start, stop) in enumerate(spans):
+                fields = {"token_ids": [0] * stop, "prompt_length": stop, **admission}
+                request.admissions.add(slot=slot, **fields)
+                request.slots.append(slot)
+                request.starts.append(start)
+                request.lengths.append(stop - start)
+                request.new_block_counts.append(count := self._blocks(stop))
+                request.new_blocks.extend(islice(cycle(range(runner.num_blocks)), count))
+            return request
+
+        # The most tokens and the most rows, with a prompt that ends at the longest context.
+        lengths = [1] * rows
+        spare = tokens - rows
+        for row in range(rows):
+            lengths[row] += (more := min(spare, context - 1))
+            spare -= more
+        spans = [(context - lengths[0], context), *((0, length) for length in lengths[1:])]
+        yield step(spans, sampling=_COSTLIEST, top_n_tokens=5)
+        yield step([(0, min(tokens, context, SCORING_TOKENS + 1))], prompt_logprobs=True)
+        yield step([(0, 1)])
+
+    def _blocks(self, tokens: int) -> int:
+        return math.ceil(tokens / self._backend.block_size)

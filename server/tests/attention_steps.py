@@ -1,0 +1,63 @@
+"""Steps for the CUDA back end's attention kernels, with the reference back end's answers."""
+
+from itertools import accumulate
+
+import torch
+
+from text_generation_server.backends.base import AttentionSpec
+from text_generation_server.backends.cuda.kernel import DeviceBatch
+from text_generation_server.backends.reference import attend
+
+# Spans as (cached positions, new tokens).
+DECODE = [(0, 1), (63, 1), (64, 1), (300, 1)]
+MIXED = [(70, 1), (0, 37), (0, 1), (250, 19), (5, 2), (129, 1)]
+
+# The weights and the result are each rounded once, and the values reach about 4.
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7}
+
+
+def spec_of(query_heads, kv_heads, head_size, window=None, soft_cap=None):
+    return AttentionSpec(query_heads, kv_heads, head_size, head_size**-0.5, window, soft_cap)
+
+
+def assert_matches_reference(
+    kernel, spec, spans, block_size=None, max_context_length=None, spoil_history=True
+):
+    """Blocks are shuffled, and unused positions hold NaN or infinity.
+
+    With `spoil_history`, so do those that have left every query's window.
+    """
+    torch.manual_seed(0)
+    target, block_size = kernel.target, block_size or max(kernel.block_size, 16)
+    contexts, lengths = [sum(span) for span in spans], [new for _, new in spans]
+    entries = max(contexts) // block_size + 2
+    tables = torch.randperm(len(spans) * entries).view(len(spans), entries)
+    cache = torch.full((2, tables.numel() * block_size, spec.kv_heads, spec.head_size), torch.nan)
+    cache[:, ::2] = torch.inf
+
+    queries, expected, positions, slots = [], [], [], []
+    for (cached, new), table in zip(spans, tables, strict=True):
+        history = torch.arange(cached + new)
+        places = table[history // block_size] * block_size + history % block_size
+        q = torch.randn(new, spec.query_heads, spec.head_size).to(target.dtype).float()
+        kv = torch.randn(2, len(history), spec.kv_heads, spec.head_size)
+        kv = kv.to(target.dtype).to(target.cache_dtype).float()
+        first_seen = max(0, cached + 1 - (spec.window or len(history))) if spoil_history else 0
+        cache[:, places[first_seen:]] = kv[:, first_seen:]
+        queries.append(q)
+        expected.append(attend(spec, q, *kv))
+        positions += history[cached:].tolist()
+        slots += places[cached:].tolist()
+
+    fields = (positions, slots, [0, *accumulate(lengths)], contexts, tables.tolist())
+    batch = DeviceBatch(
+        *(torch.tensor(field, dtype=torch.int32, device=target.device) for field in fields),
+        max(lengths),
+        max_context_length or max(contexts),
+    )
+    keys, values = cache.unflatten(1, (-1, block_size)).to(target.cache_dtype).to(target.device)
+    queries = torch.cat(queries).to(target.device, target.dtype)
+    actual = kernel.attend(spec, queries, keys, values, batch)
+    assert actual.dtype == target.dtype
+    tolerance = TOLERANCES[target.dtype]
+    torch.testing.assert_close(actual.cpu().float(), torch.cat(expected), atol=tolerance, rtol=0)

@@ -1,0 +1,120 @@
+"""Triton's attention and torch's against the reference back end."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attention_steps import DECODE, MIXED, assert_matches_reference, spec_of
+from text_generation_server.backends.cuda.attention import TorchAttention, TritonAttention, plain
+from text_generation_server.backends.cuda.kernel import DeviceBatch
+
+both = pytest.mark.parametrize("kernel", [TritonAttention, TorchAttention])
+
+
+@pytest.fixture
+def bfloat16_products(monkeypatch):
+    """The interpreter multiplies bfloat16's bits as integers, unless they are widened first."""
+    from triton import language
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    dot = InterpreterBuilder.create_dot
+
+    def widened_dot(builder, a, b, *rest):
+        a, b = (builder.create_fp_ext(it, language.float32) for it in (a, b))
+        return dot(builder, a, b, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widened_dot)
+
+
+@both
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spec_of(2, 2, 16),
+        spec_of(14, 2, 64),
+        spec_of(1, 1, 80, window=33),
+        spec_of(3, 1, 96, soft_cap=2.0),
+        spec_of(4, 1, 128, window=1),
+        spec_of(2, 1, 256, window=100, soft_cap=50.0),
+        spec_of(20, 1, 40, window=70),
+    ],
+    ids=str,
+)
+def test_a_mixed_step(make_target, kernel, spec):
+    assert_matches_reference(kernel(make_target()), spec, MIXED)
+
+
+@both
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype"),
+    [
+        (torch.float32, torch.float32),
+        (torch.float32, torch.float16),
+        (torch.float16, torch.float32),
+        (torch.bfloat16, torch.bfloat16),
+        (torch.float16, torch.float8_e4m3fn),
+        (torch.bfloat16, torch.float8_e4m3fn),
+        (torch.float16, torch.float8_e5m2),
+    ],
+    ids=str,
+)
+def test_types(make_target, bfloat16_products, kernel, dtype, cache_dtype):
+    spec = spec_of(4, 2, 32, soft_cap=5.0)
+    assert_matches_reference(kernel(make_target(dtype, cache_dtype)), spec, [(70, 1), (30, 20)])
+
+
+@pytest.mark.parametrize("window", [None, 64, 65])
+@pytest.mark.parametrize("multiprocessors", [1, 4])
+def test_decoding_with_a_graphs_bound_on_the_context(make_target, window, multiprocessors):
+    kernel = TritonAttention(replace(make_target(), multiprocessors=multiprocessors))
+    assert_matches_reference(kernel, spec_of(7, 1, 64, window), DECODE, max_context_length=2**17)
+
+
+def test_a_long_context_takes_every_split(make_target):
+    kernel = TritonAttention(replace(make_target(torch.float32), multiprocessors=132))
+    assert_matches_reference(kernel, spec_of(2, 1, 16), [(1000, 1)])
+
+
+@pytest.mark.parametrize("block_size", [48, 256])
+def test_prompts_that_end_on_and_around_a_tiles_edge(make_target, block_size):
+    spans = [(0, 64), (0, 63), (200, 65), (3, 128), (0, 2)]
+    assert_matches_reference(TritonAttention(make_target()), spec_of(2, 1, 16), spans, block_size)
+
+
+def test_torch_takes_a_long_prompt_in_pieces(make_target, monkeypatch):
+    monkeypatch.setattr(plain, "_MAX_SCORES", 1000)
+    assert_matches_reference(TorchAttention(make_target()), spec_of(2, 1, 16, window=40), MIXED)
+
+
+def attend_to_one_position(kernel, keys, values, block):
+    """The only position has all the weight, so the answer is its value."""
+    target, size = kernel.target, keys.shape[-1]
+    fields = ([0], [block * keys.shape[1]], [0, 1], [1], [[block]])
+    tensors = (torch.tensor(field, dtype=torch.int32, device=target.device) for field in fields)
+    queries = torch.zeros(1, 1, size, dtype=target.dtype, device=target.device)
+    output = kernel.attend(spec_of(1, 1, size), queries, keys, values, DeviceBatch(*tensors, 1, 1))
+    return output.flatten().cpu()
+
+
+def test_every_e4m3_byte_is_decoded_exactly_without_the_instruction(make_target, device):
+    target = replace(make_target(cache_dtype=torch.float8_e4m3fn), capability=(8, 0))
+    codes = torch.arange(256, dtype=torch.uint8).repeat(1, 16, 1, 1)
+    keys, values = (it.to(device).view(target.cache_dtype) for it in (codes * 0, codes))
+    actual = attend_to_one_position(TritonAttention(target), keys, values, block=0)
+    expected = values[0, 0, 0].cpu().half()
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_offsets_past_two_billion_elements(make_target, device):
+    target, block = make_target(cache_dtype=torch.float8_e5m2), 2**31 // (16 * 64)
+    # The host commits only the pages that are written.
+    cache = torch.empty(block + 1, 16, 1, 64, dtype=target.cache_dtype, device=device)
+    cache[block] = torch.full((16, 1, 64), 3.0).to(target.cache_dtype)
+    assert attend_to_one_position(TritonAttention(target), cache, cache, block).eq(3).all()
+
+
+def test_only_triton_refuses_a_huge_head(make_target):
+    assert TritonAttention(make_target()).refusal(spec_of(1, 1, 256)) is None
+    assert "512" in TritonAttention(make_target()).refusal(spec_of(1, 1, 512))
+    assert TorchAttention(make_target()).refusal(spec_of(1, 1, 512)) is None

@@ -1,0 +1,152 @@
+"""The row-wise kernels against the reference back end."""
+
+import pytest
+import torch
+
+from attention_steps import spec_of
+from text_generation_server.backends.base import Activation
+from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.rowwise import ROW_KERNELS, TritonRowKernels
+from text_generation_server.backends.reference import ReferenceBackend, rotate
+from triton_compilation import compile_launches
+
+REFERENCE = ReferenceBackend()
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+KINDS = ["silu", "gelu", "gelu_tanh", "relu"]
+
+# Powers overflow on purpose, which only the interpreter remarks on.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered:RuntimeWarning")
+
+
+@pytest.fixture(params=ROW_KERNELS, ids=lambda kernels: kernels.name)
+def make_kernels(request, make_target):
+    torch.manual_seed(0)
+    return lambda *dtypes: request.param(make_target(*dtypes))
+
+
+def on(device, *tensors):
+    return [None if it is None else it.to(device) for it in tensors]
+
+
+def assert_rounded(actual, expected, dtype):
+    """To one unit in the last place, since the interpreter truncates to bfloat16."""
+    assert actual.dtype == dtype
+    tolerances = {"atol": 1e-6 * float(expected.abs().max()), "rtol": torch.finfo(dtype).eps}
+    torch.testing.assert_close(actual.cpu().float(), expected, **tolerances)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("width", "centred"), [(64, False), (3584, False), (100, True)])
+@pytest.mark.parametrize(("added", "biased"), [(False, False), (True, False), (True, True)])
+def test_norm(make_kernels, device, dtype, width, centred, added, biased):
+    x = 1e5 * (torch.randn(3, width) + 1)  # Beyond float16, as some residual streams are.
+    addend = (1e4 * torch.randn(3, width)).to(dtype) if added else None
+    weight, bias = torch.randn(width), torch.randn(width) if biased else None
+    arguments = on(device, x, addend, weight, bias)
+    total, normed = make_kernels().norm(*arguments, 1e-5, centred, dtype)
+    expected = x + addend if added else x
+    assert total.cpu().equal(expected) and arguments[0].cpu().equal(x)
+    assert_rounded(normed, REFERENCE.norm(weight, bias, 1e-5, centred)(expected), dtype)
+
+
+def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device):
+    x, weight = torch.tensor([[6e4] * 8, [1e-3] * 8]).half(), torch.ones(8)
+    total, normed = make_kernels().norm(*on(device, x, x, weight), None, 1e-5, False, torch.float32)
+    assert total.cpu().equal(2 * x.float())
+    assert_rounded(normed, REFERENCE.norm(weight, None, 1e-5, False)(2 * x.float()), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("gated", "scaled"), [(False, False), (True, False), (True, True)])
+def test_activation(make_kernels, device, dtype, kind, gated, scaled):
+    factors = torch.rand(1100) if scaled else None
+    for spread in (1, 40):
+        x = (spread * torch.randn(2, 1100 * (1 + gated))).to(dtype)
+        actual = make_kernels(dtype).activation(x.to(device), kind, gated, *on(device, factors))
+        expected = REFERENCE.activation(Activation(kind, gated, factors))(x.float())
+        assert_rounded(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_activation_hides_a_nan(make_kernels, device, kind):
+    x = torch.full((1, 8), torch.nan, device=device)
+    assert make_kernels().activation(x, kind, False, None).isnan().all()
+
+
+def rotate_and_cache(kernels, spec, qkv, angles, slots):
+    """The queries, then keys and values by slot. The cache starts out as ones."""
+    target = kernels.target
+    cache = torch.ones(2, 3, 16, spec.kv_heads, spec.head_size).to(target.cache_dtype)
+    qkv, angles, cache, slots = on(target.device, qkv, angles, cache, torch.tensor(slots).int())
+    queries = kernels.rotate_and_cache(spec, qkv, angles, *cache, slots)
+    return queries, *cache.cpu().flatten(1, 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("spec", "pairs"), [(spec_of(14, 2, 64), 32), (spec_of(3, 3, 80), 10), (spec_of(2, 1, 96), 48)]
+)
+def test_rotate_and_cache(make_kernels, dtype, spec, pairs):
+    heads = torch.randn(5, spec.query_heads + 2 * spec.kv_heads, spec.head_size).to(dtype)
+    radians = 100 * torch.rand(5, pairs)
+    angles = torch.cat([radians.cos(), radians.sin()], dim=1)
+    queries, keys, values = rotate_and_cache(
+        make_kernels(dtype), spec, heads.flatten(1), angles, [-1, 46, 0, -1, 17]
+    )
+    q, k, v = heads.float().split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
+    assert_rounded(queries, rotate(q, angles), dtype)
+    for cache, rows in ((keys, rotate(k, angles)), (values, v)):
+        expected = torch.ones(cache.shape)
+        expected[[46, 0, 17]] = rows[[1, 2, 4]]
+        assert_rounded(cache, expected, dtype)
+
+
+def test_a_batch_of_padding_stores_nothing(make_kernels):
+    qkv, angles = torch.randn(2, 48), torch.randn(2, 16)
+    _, keys, values = rotate_and_cache(make_kernels(), spec_of(1, 1, 16), qkv, angles, [-1, -1])
+    assert keys.eq(1).all() and values.eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.parametrize("cache_dtype", FLOAT8, ids=str)
+def test_every_float16_rounds_to_the_nearest_float8_or_saturates(make_kernels, cache_dtype):
+    numbers = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(8, -1)
+    spec, largest = spec_of(1, 1, numbers.shape[1]), torch.finfo(cache_dtype).max
+    angles = torch.tensor([[1.0, 0.0]]).repeat(8, 1)
+    kernels = make_kernels(torch.float16, cache_dtype)
+    _, *caches = rotate_and_cache(kernels, spec, numbers.repeat(1, 3), angles, list(range(8)))
+    expected = numbers.float().clamp(-largest, largest).to(cache_dtype).float()
+    expected[~numbers.isfinite()] = torch.nan
+    for cache in caches:
+        torch.testing.assert_close(cache[:8, 0].float(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def warm_up_and_serve(capability):
+    kernels = TritonRowKernels(Target(torch.device("cpu"), *[torch.bfloat16] * 2, capability, 108))
+    for tokens, phase in ((1, "warm-up"), (16, "serving"), (77, "serving")):
+        yield phase
+        for width, full in ((768, False), (3584, True), (8192, False)):
+            x, weight = torch.empty(tokens, width), torch.empty(width)
+            addend, bias = (x.half(), weight) if full else (None, None)
+            kernels.norm(x, addend, weight, bias, 1e-5, full, torch.bfloat16)
+        x = torch.empty(tokens, 2 * 18944, dtype=torch.bfloat16)
+        for kind, gated in zip(KINDS, (True, False, True, False), strict=True):
+            kernels.activation(x, kind, gated, torch.empty(18944) if gated else None)
+        slots = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
+        for cache_dtype, size, rotary in zip(
+            [torch.bfloat16, *FLOAT8], (128, 80, 256), (128, 20, 256), strict=True
+        ):
+            qkv = torch.empty(tokens, 36 * size, dtype=torch.bfloat16)
+            angles, cache = torch.empty(tokens, rotary), torch.empty(1, 16, 4, size).to(cache_dtype)
+            kernels.rotate_and_cache(spec_of(28, 4, size), qkv, angles, cache, cache, slots)
+
+
+def test_one_token_compiles_all_that_serving_needs():
+    launches = compile_launches(warm_up_and_serve)
+    warmed, served = (
+        {it.binary for it in launches if it.phase == p} for p in ("warm-up", "serving")
+    )
+    assert served == warmed
+    assert {it.name for it in launches} == {"add_and_norm", "activate", "rotate_and_cache"}

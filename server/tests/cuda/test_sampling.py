@@ -1,0 +1,110 @@
+"""Batched sampling against transformers' logit processors and the reference back end."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import (
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
+
+from text_generation_server.backends.base import Draw
+from text_generation_server.backends.cuda.sampling import sample
+from text_generation_server.backends.reference import ReferenceBackend
+
+WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper)
+masses = st.sampled_from([None, 0.05, 0.5, 0.9])
+temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None, 1, 7, 5000])
+noises = st.sampled_from([None, 0.0, 0.31, 0.77])
+batches = st.lists(st.builds(Draw, temperatures, counts, masses, masses, noises), min_size=1)
+EVERY_STAGE = [Draw(), Draw(0.5, 3), Draw(top_p=0.5, noise=0.1), Draw(typical_p=0.5)]
+
+
+def chosen(logits, draws):
+    tokens, logprobs = sample(logits, draws)
+    assert (tokens.dtype, logprobs.dtype) == (torch.int64, torch.float32)
+    return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.integers(0, 2**31), st.integers(2, 700), batches)
+def test_each_row_of_a_mixed_batch_matches_transformers(device, seed, size, draws):
+    original = 3 * torch.randn(len(draws), size + 3, generator=torch.Generator().manual_seed(seed))
+    wider = original.to(device, copy=True)
+    results = chosen(wider[:, :size], draws)
+    assert wider[:, size:].cpu().equal(original[:, size:])
+
+    for row, (draw, (token, logprob)) in enumerate(zip(draws, results, strict=True)):
+        expected = original[None, row, :size]
+        assert token == ReferenceBackend().sample(expected.clone(), [draw])[0][0]
+        for warper, setting in zip(WARPERS, draw, strict=False):
+            expected = expected if setting is None else warper(setting)(None, expected)
+        expected, filtered = expected[0].log_softmax(dim=0), wider[row, :size].cpu()
+        torch.testing.assert_close(filtered.log_softmax(dim=0), expected, atol=2e-5, rtol=0)
+        assert logprob == pytest.approx(float(expected[token]), abs=2e-5)
+
+
+def test_evenly_spread_noise_gives_each_token_its_share(device):
+    count, logits = 2000, torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
+    logits[::3] = -math.inf
+    draws = [Draw(noise=index / count) for index in range(count)]
+    tokens, _ = sample(logits.repeat(count, 1).to(device), draws)
+    drawn = torch.bincount(tokens.cpu(), minlength=len(logits))
+    assert (drawn - count * logits.softmax(dim=0)).abs().max() < 1.01
+    assert not drawn[::3].any()
+
+
+@pytest.mark.parametrize("draw", [Draw(top_k=2), Draw(top_p=0.1), Draw(top_k=2, top_p=0.9)])
+def test_ties_are_kept_and_the_first_is_the_likeliest(device, draw):
+    logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]], device=device)
+    assert chosen(logits, [draw]) == [(1, pytest.approx(-math.log(3)))]
+
+
+def test_top_p_counts_the_ties_that_top_k_kept(device):
+    logits = torch.tensor([[4.0, 2.0, 2.0, 2.0, 1.0]], device=device).log()
+    assert chosen(logits, [Draw(top_k=2, top_p=0.5)]) == [(0, pytest.approx(math.log(0.4)))]
+
+
+@pytest.mark.parametrize("draw", [Draw(temperature=1e-45), Draw(top_p=1e-45), Draw(top_k=1)])
+@pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])
+def test_extreme_settings_leave_the_likeliest_token(device, draw, noise):
+    logits = torch.tensor([[-50.0, 90.0, 89.0]], device=device)
+    assert chosen(logits, [draw._replace(noise=noise)]) == [(1, 0.0)]
+
+
+@pytest.mark.parametrize("draw", EVERY_STAGE)
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_faulty_row_is_reported_and_spoils_no_other(device, draw, bad):
+    logits = torch.zeros(3, 100, device=device)
+    logits[0, 17], logits[1], logits[2, 5] = bad, -math.inf, 200
+    *faulty, sound = chosen(logits, [draw] * 3)
+    assert all(0 <= token < 100 and math.isnan(logprob) for token, logprob in faulty)
+    assert sound == (5, 0.0)
+
+
+@pytest.mark.parametrize("draws", [[Draw()], [Draw(top_k=5, noise=0.5)], EVERY_STAGE])
+def test_the_host_never_reads_a_value(draws):
+    # Meta tensors have none, so reading one raises.
+    tokens, logprobs = sample(torch.empty(len(draws), 100, device="meta"), draws)
+    assert tokens.shape == logprobs.shape == (len(draws),)
+
+
+@pytest.mark.parametrize(
+    ("draw", "sorts"),
+    [(Draw(0.7, noise=0.5), False), (Draw(top_k=5, top_p=0.9), False), (Draw(top_p=0.9), True)],
+)
+def test_the_vocabulary_is_sorted_only_when_it_must_be(device, monkeypatch, draw, sorts):
+    sorted_shapes, sort = [], torch.Tensor.sort
+
+    def recording_sort(tensor, **options):
+        sorted_shapes.append(tensor.shape)
+        return sort(tensor, **options)
+
+    monkeypatch.setattr(torch.Tensor, "sort", recording_sort)
+    sample(torch.randn(2, 100, device=device), [Draw(), draw])
+    assert sorted_shapes == ([(1, 100)] if sorts else [])

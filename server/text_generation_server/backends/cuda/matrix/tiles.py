@@ -1,0 +1,50 @@
+"""How the Triton product is launched, by its shape.
+
+The settings follow from the sizes of registers and shared memory. They have not been timed.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    """One program's share of the output, for products of up to `max_tokens`."""
+
+    max_tokens: int
+    tokens: int
+    columns: int
+    stages: int
+    """How many steps of weights are on their way from memory, the current one included."""
+    programs_per_multiprocessor: int
+    """The rows are split for as long as there are fewer programs than this."""
+    max_splits: int
+
+
+# Beyond the last entry, dequantizing once for cuBLAS costs less than doing it for each token tile.
+_TENSOR_CORE_TILES = (
+    Tile(16, tokens=16, columns=64, stages=4, programs_per_multiprocessor=4, max_splits=8),
+    Tile(32, tokens=32, columns=128, stages=3, programs_per_multiprocessor=2, max_splits=8),
+    Tile(256, tokens=64, columns=128, stages=3, programs_per_multiprocessor=2, max_splits=4),
+)
+_FLOAT32_TILES = (
+    Tile(32, tokens=16, columns=32, stages=2, programs_per_multiprocessor=4, max_splits=8),
+)
+
+MIN_SPLIT_STEPS = 2
+"""With less, a split has nothing to do while its weights load."""
+
+
+def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
+    return _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
+
+
+def split_count(tile: Tile, tiles: int, steps: int, multiprocessors: int) -> int:
+    """Rounded down, so that split programs all run at once, and fit the scratch space."""
+    room = split_programs(tile, multiprocessors) // tiles
+    return max(min(room, steps // MIN_SPLIT_STEPS, tile.max_splits), 1)
+
+
+def split_programs(tile: Tile, multiprocessors: int) -> int:
+    """The most programs that a launch with splits has."""
+    return tile.programs_per_multiprocessor * multiprocessors

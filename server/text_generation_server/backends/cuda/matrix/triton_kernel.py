@@ -1,0 +1,158 @@
+"""The packed product in Triton: fused for few tokens, and through cuBLAS for many."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends.cuda.kernel import MatrixKernel, Product, Target
+from text_generation_server.backends.cuda.matrix import product_jit
+from text_generation_server.backends.cuda.matrix.dense import DENSE_BYTES, multiply_dense
+from text_generation_server.backends.cuda.matrix.layout import (
+    COLUMN_MULTIPLE,
+    DeviceMatrix,
+    padded_columns,
+    segments_of,
+    to_device,
+)
+from text_generation_server.backends.cuda.matrix.tiles import (
+    Tile,
+    split_count,
+    split_programs,
+    tiles_for,
+)
+from text_generation_server.bits import WORD_BITS
+from text_generation_server.matrix import WIDTHS, PackedMatrix
+
+_DEQUANTIZE_COLUMNS = 32
+_PERMUTE_ROWS = 512
+
+
+class _Scratch(NamedTuple):
+    """Allocated once, as graphs keep its addresses. Products on one stream take turns with it."""
+
+    dense: Tensor
+    partials: Tensor
+    arrivals: Tensor
+    counting: Tensor
+
+
+class TritonMatrixKernel(MatrixKernel):
+    name = "triton"
+
+    def __init__(self, target: Target, dense_bytes: int = DENSE_BYTES) -> None:
+        super().__init__(target)
+        self._tiles = tiles_for(target.dtype)
+        self._dense_values = dense_bytes // target.dtype.itemsize
+
+    def refusal(self, matrix: PackedMatrix) -> str | None:
+        if self.target.capability < (8, 0):
+            return "it needs compute capability 8.0"
+        segments = segments_of(matrix.groups)
+        if len(segments) > len(WIDTHS):
+            return f"the width changes {len(segments) - 1} times, and each change adds code"
+        words = sum(segment.steps * segment.step_words for segment in segments)
+        if words * padded_columns(matrix.out_features) >= 2**31:
+            return "the matrix is too large for 32-bit offsets"
+        if matrix.stored_rows * COLUMN_MULTIPLE > self._dense_values:
+            return f"{matrix.stored_rows} rows do not fit the buffer for dequantized weights"
+        return None
+
+    def bind(self, matrix: PackedMatrix, bias: Tensor | None) -> Product:
+        weights = to_device(matrix, bias, self.target.device)
+        return partial(self._multiply, weights, _matrix_arguments(weights, self._scratch.counting))
+
+    def warm_up_token_counts(self) -> Sequence[int]:
+        return [1, *(tile.max_tokens + 1 for tile in self._tiles)]
+
+    @cached_property
+    def _scratch(self) -> _Scratch:
+        device = self.target.device
+        programs = {tile: split_programs(tile, self.target.multiprocessors) for tile in self._tiles}
+        partials = max(count * tile.tokens * tile.columns for tile, count in programs.items())
+        return _Scratch(
+            torch.empty(self._dense_values, dtype=self.target.dtype, device=device),
+            torch.empty(partials, dtype=torch.float32, device=device),
+            torch.zeros(max(programs.values()), dtype=torch.int32, device=device),
+            torch.arange(WORD_BITS, dtype=torch.int32, device=device),
+        )
+
+    def _multiply(
+        self, matrix: DeviceMatrix, arguments: tuple[object, ...], x: Tensor, output: Tensor
+    ) -> None:
+        tokens, scratch = len(x), self._scratch
+        if not tokens:
+            return
+        x = _in_stored_order(x, matrix.permutation)
+        tile = next((tile for tile in self._tiles if tokens <= tile.max_tokens), None)
+        if tile is None:
+            _through_cublas(matrix, arguments, scratch.dense, x, output)
+            return
+        product_jit.multiply[self._grid(matrix, tile, tokens)](
+            x,
+            tokens,
+            output,
+            output.stride(0),
+            matrix.out_features,
+            matrix.bias,
+            scratch.partials,
+            scratch.arrivals,
+            matrix.steps,
+            *arguments,
+            TOKENS=tile.tokens,
+            COLUMNS=tile.columns,
+            MAX_SPLITS=tile.max_splits,
+            num_stages=tile.stages,
+        )
+
+    def _grid(self, matrix: DeviceMatrix, tile: Tile, tokens: int) -> tuple[int, int, int]:
+        """Tokens come first, so that programs with the same weights run together and share L2."""
+        down, across = -(-tokens // tile.tokens), -(-matrix.out_features // tile.columns)
+        splits = split_count(tile, down * across, matrix.steps, self.target.multiprocessors)
+        return down, across, splits
+
+
+def _matrix_arguments(matrix: DeviceMatrix, counting: Tensor) -> tuple[object, ...]:
+    rows, bits, group_rows = zip(*matrix.segments, strict=True)
+    return (
+        matrix.words,
+        matrix.scales.view(torch.int32),
+        matrix.units,
+        None if matrix.zeros is None else matrix.zeros.view(torch.int32),
+        counting,
+        matrix.columns,
+        matrix.stored_rows,
+        rows,
+        bits,
+        group_rows,
+        8 * matrix.scales.itemsize if matrix.units is None else 4,
+    )
+
+
+def _in_stored_order(x: Tensor, permutation: Tensor | None) -> Tensor:
+    """Also contiguous and aligned, which the kernel's wide loads are compiled for."""
+    if x.stride(1) != 1:
+        x = x.contiguous()
+    if permutation is None:
+        is_ready = x.is_contiguous() and x.data_ptr() % 16 == 0
+        return x if is_ready else x.clone(memory_format=torch.contiguous_format)
+    rows = len(permutation)
+    permuted = x.new_empty(len(x), rows)
+    grid = (len(x), -(-rows // _PERMUTE_ROWS))
+    product_jit.permute[grid](x, x.stride(0), permutation, permuted, rows, _PERMUTE_ROWS)
+    return permuted
+
+
+def _through_cublas(
+    matrix: DeviceMatrix, arguments: tuple[object, ...], dense: Tensor, x: Tensor, output: Tensor
+) -> None:
+    for columns in matrix.column_chunks(len(dense)):
+        part = output[:, columns]
+        width = part.shape[1]
+        grid = (matrix.steps, -(-width // _DEQUANTIZE_COLUMNS))
+        product_jit.dequantize[grid](dense, columns.start, *arguments, _DEQUANTIZE_COLUMNS)
+        multiply_dense(x, dense[: width * matrix.stored_rows].view(width, -1), part)
+    if matrix.bias is not None:
+        output += matrix.bias

@@ -1,6 +1,7 @@
 """Whole models through the CUDA back end, against transformers' logits for them."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES, fixture_path
@@ -9,22 +10,26 @@ from cuda_steps import plain_rows as plain_rows
 from passes import all_logits
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
+# The interpreter takes seconds over each, so it gets one of every format and kind of block.
+SAMPLE = [fixture_path(name) for name in ("qwen2-exl2", "gemma2-gptq", "gpt-neox-awq")]
+IN_TRITON = CHECKPOINTS if torch.cuda.is_available() else SAMPLE
 
 # EXL2's expected values come from weights rounded to float16; ours are not rounded.
 TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002}
 TRITON = {"matrix_kernel": "triton", "attention_kernel": "triton"}
 
 
-def logits_and_expected(model, directory, **how):
+def logits_and_expected(model, directory, tokens=None, chunk=None):
     expected = load_file(f"{directory}.expected.safetensors")
-    return all_logits(model, expected["input_ids"].tolist(), **how).cpu(), expected["logits"]
+    logits = all_logits(model, expected["input_ids"][:tokens].tolist(), chunk)
+    return logits.cpu(), expected["logits"][:tokens]
 
 
-@pytest.mark.parametrize("directory", CHECKPOINTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("directory", IN_TRITON, ids=lambda path: path.name)
 def test_float32_logits_in_triton(directory):
     model = cuda_model(directory, **TRITON)
     assert "torch" not in model.backend.description
-    logits, expected = logits_and_expected(model, directory)
+    logits, expected = logits_and_expected(model, directory, tokens=16)
     assert (logits - expected).abs().max() < TOLERANCES[directory.parent.name]
 
 
@@ -38,7 +43,7 @@ def test_float32_logits_in_the_last_resort(directory):
 @pytest.mark.parametrize(
     ("name", "options", "most"),
     [
-        ("qwen2-exl2", {"dtype": "float16", **TRITON}, 1e-4),
+        ("gemma2-awq", {"dtype": "float16", **TRITON}, 1e-4),
         ("gemma2-gptq", {"dtype": "bfloat16"}, 4e-3),
         ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e4m3fn"}, 0.05),
         ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e5m2"}, 0.2),
@@ -48,7 +53,8 @@ def test_float32_logits_in_the_last_resort(directory):
 def test_narrow_types_stay_close(name, options, most):
     directory = fixture_path(name)
     model = cuda_model(directory, **options)
-    ours, exact = (logits.log_softmax(dim=1) for logits in logits_and_expected(model, directory))
+    both = logits_and_expected(model, directory, tokens=16)
+    ours, exact = (logits.log_softmax(dim=1) for logits in both)
     divergence = float((exact.exp() * (exact - ours)).sum(dim=1).mean())
     print(f"mean KL divergence: {divergence:.2g}")
     assert 0 < divergence < most

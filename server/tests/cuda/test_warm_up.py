@@ -47,6 +47,7 @@ class Memory:
                 raise torch.OutOfMemoryError
             return forward(attentions, batch)
 
+        monkeypatch.setattr(backend.device, "is_simulated", False)
         monkeypatch.setattr(backend.device, "free_bytes", free_bytes)
         monkeypatch.setattr(backend.device, "release_unused", release_unused)
         monkeypatch.setattr(backend, "attention", counted_attention)
@@ -59,7 +60,7 @@ class Memory:
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     memory = Memory(monkeypatch, 64 * TOKEN_BYTES + 20 * BLOCK_BYTES + 100)
     assert memory.warm_up().num_blocks == 20
-    largest = memory.batches[0]
+    largest = memory.batches[1]
     assert len(largest.positions) == 64 and largest.context_lengths.tolist() == [512, 1, 1, 1]
     assert memory.warm_up(max_cache_tokens=100).num_blocks == 7
 

@@ -15,6 +15,8 @@ from text_generation_server.backends.base import Backend, BatchOperation, Draw
 
 class Device(ABC):
     place: torch.device
+    is_simulated = False
+    """A simulation is slow, and has no memory of its own to measure."""
 
     @abstractmethod
     def upload(self, tensor: Tensor) -> Tensor:

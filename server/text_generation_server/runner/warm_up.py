@@ -63,6 +63,8 @@ class _WarmUp:
 
     def _measure(self, tokens: int, free: int) -> int | None:
         """The bytes that steps of `tokens` and a cache for as many take. None if they ran out."""
+        if self._device.is_simulated:
+            return self._blocks(tokens) * self._block_bytes
         try:
             runner = self._rehearse(tokens, self._blocks(tokens))
             needed = max(free - self._device.free_bytes(), 0)
@@ -97,7 +99,7 @@ class _WarmUp:
         return runner
 
     def _steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
-        """Each takes the most memory in one way. Requests share blocks, as no answer is kept."""
+        """The smallest, then the largest of each kind. No answer is kept, so blocks are shared."""
         context, rows = runner.max_context, min(self._limits.num_slots, tokens)
 
         def step(spans: list[tuple[int, int]], **admission: object) -> StepRequest:
@@ -112,6 +114,9 @@ class _WarmUp:
                 request.new_blocks.extend(islice(cycle(range(runner.num_blocks)), count))
             return request
 
+        yield step([(0, 1)])
+        if self._device.is_simulated:
+            return
         # The most tokens and the most rows, with a prompt that ends at the longest context.
         lengths = [1] * rows
         spare = tokens - rows
@@ -121,7 +126,6 @@ class _WarmUp:
         spans = [(context - lengths[0], context), *((0, length) for length in lengths[1:])]
         yield step(spans, sampling=_COSTLIEST, top_n_tokens=5)
         yield step([(0, min(tokens, context, SCORING_TOKENS + 1))], prompt_logprobs=True)
-        yield step([(0, 1)])
 
     def _blocks(self, tokens: int) -> int:
         return math.ceil(tokens / self._backend.block_size)

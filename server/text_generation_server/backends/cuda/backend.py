@@ -57,7 +57,7 @@ class CudaBackend(DeviceBackend):
         )
         self.description = device.name
         self.block_size = SMALLEST_BLOCK
-        self.preferred_step_tokens = 2048 if isinstance(device, Gpu) else 32
+        self.preferred_step_tokens = 64 if device.is_simulated else 2048
         self._kernels = KernelSet(self.target, device, options)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
         self._rotary_width = 0

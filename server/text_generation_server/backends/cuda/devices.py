@@ -100,6 +100,7 @@ class Gpu(Device):
 class Interpreter(Device):
     name = "the CPU, in Triton's interpreter"
     place = torch.device("cpu")
+    is_simulated = True
     capability = (8, 0)
     multiprocessors = 4
 

@@ -36,7 +36,7 @@ class _Bound(NamedTuple):
 class KernelSet:
     def __init__(self, target: Target, device: Device, options: BackendOptions) -> None:
         self._target = target
-        self._check = SelfCheck(target, brief=target.device.type == "cpu")
+        self._check = SelfCheck(target, brief=device.is_simulated)
         self._packed = Chooser(
             "quantized matrices",
             [kernel(target) for kernel in MATRIX_KERNELS],

@@ -6,10 +6,14 @@ DEMO_BITS := 6
 DEMO_MODEL := $(CACHE)/SmolLM2-135M-Instruct-exl2-$(DEMO_BITS)
 
 BIN := .venv/bin
+# With SKIP_INSTALL=1 the GPU targets build and fetch nothing, and PYTHON_BIN may be any interpreter
+# that has Shardline.
+PYTHON_BIN ?= $(BIN)/python
+INSTALL := $(if $(filter 1,$(SKIP_INSTALL)),,install)
 NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client proto \
 	-name '*.rs' -o -name '*.proto' -o -name Cargo.toml) Cargo.toml Cargo.lock
 
-.PHONY: install run test lint format bench lock
+.PHONY: install run test check-cuda lint format bench bench-cuda lock
 
 install: .venv/.installed
 
@@ -36,7 +40,12 @@ run: install
 
 test: install
 	cargo test --locked --workspace
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore server/tests/cuda -m "not cuda"
+
+# On the GPU if there is one, and otherwise in Triton's interpreter.
+check-cuda: $(INSTALL)
+	$(PYTHON_BIN) -m pytest server/tests/cuda
+	$(PYTHON_BIN) -m pytest integration-tests -m cuda
 
 lint: install
 	$(BIN)/ruff check
@@ -53,6 +62,9 @@ format: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cuda: $(INSTALL)
+	$(PYTHON_BIN) -m benchmarks.cuda $(ARGS)
 
 # Pins what pyproject.toml asks for, keeping the present pins where it can.
 lock: .venv/.dependencies

@@ -37,6 +37,8 @@ class Workload:
     """The figures that it yields, and the client's name for the rate behind each."""
     capacity: Capacity = Capacity(sequences=16, tokens=16384)
     rounds: int = 3
+    vocab_size: int = 32_000
+    """Prompts are drawn from the token ids below this."""
 
     @property
     def peak_tokens(self) -> int:
@@ -44,11 +46,11 @@ class Workload:
 
     def warm_up(self, url: str) -> None:
         """A short load of the same shape, which touches the weights and starts the threads."""
-        _drive(url, self.clients, min(self.input_tokens, 16), output_tokens=4)
+        _drive(url, self, min(self.input_tokens, 16), output_tokens=4)
 
     def measure(self, url: str) -> dict[Figure, float]:
         for _ in range(_ATTEMPTS):
-            summary = _drive(url, self.clients, self.input_tokens, self.output_tokens)
+            summary = _drive(url, self, self.input_tokens, self.output_tokens)
             if summary["cached_tokens"]:
                 progress.print("Repeating a run whose random prompt began like a cached one")
             elif self._held_back(summary):
@@ -90,11 +92,11 @@ WORKLOADS = {
 }
 
 
-def _drive(url: str, clients: int, input_tokens: int, output_tokens: int) -> dict[str, float]:
+def _drive(url: str, load: Workload, input_tokens: int, output_tokens: int) -> dict[str, float]:
     output = run(
-        *(program("text-generation-benchmark"), "--url", url, "--concurrency", clients),
+        *(program("text-generation-benchmark"), "--url", url, "--concurrency", load.clients),
         *("--input-tokens", input_tokens, "--output-tokens", output_tokens),
-        *("--requests", 1, "--warmup", 0, "--json"),
+        *("--requests", 1, "--warmup", 0, "--vocab-size", load.vocab_size, "--json"),
     )
     summary: dict[str, float] = json.loads(output)[0]
     return summary

@@ -1,6 +1,7 @@
 """These tests run on the GPU where there is one, and otherwise in Triton's interpreter."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,14 @@ from text_generation_server.backends.cuda.kernel import Target
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read as each kernel is defined, so before any import.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """It spends a third of its time on overflow checks whose verdicts it then ignores."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(scope="session")

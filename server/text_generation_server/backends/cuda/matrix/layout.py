@@ -4,9 +4,11 @@ Rows are cut into *segments* of one width, and each is padded to whole *steps* o
 stores its values as one or two *planes* of 1, 2, 4 or 8 bits (3 = 2 + 1, 5 = 4 + 1, 6 = 4 + 2), so
 that nothing straddles a word and no bit is wasted.
 
-A plane of b bits is [columns, 4b] words. Rows 2p and 2p + 1 lie in the low and the high half of
-word `p % 4b`, each shifted by `p // 4b * b`. One shift and one mask therefore extract two
-neighbouring rows at once, which is what one register of a tensor core's operand holds.
+A plane of b bits has 4b words for each column. Rows 2p and 2p + 1 lie in the low and the high half
+of word `p % 4b`, each shifted by `p // 4b * b`. One shift and one mask therefore extract two
+neighbouring rows at once, which is what one register of a tensor core's operand holds. The words
+are stored as [b, columns, 4]: a warp reads four words of eight columns together, and so finds them
+in different banks of shared memory.
 """
 
 import math
@@ -158,10 +160,10 @@ def _repack(source: Tensor, segments: Sequence[Segment], device: torch.device) -
 
 
 def _plane(steps: Tensor, bits: int, lowest_bit: int) -> Tensor:
-    """uint8 [steps, rows, columns] to int32 [steps, columns * words]."""
+    """uint8 [steps, rows, columns] to int32 [steps, bits * columns * 4]."""
     fields = (steps >> lowest_bit & (1 << bits) - 1).unflatten(1, (-1, 4 * bits, 2))
     placed = fields.int() << field_shifts(bits, steps.device)[..., None]
-    return placed.sum(dim=(1, 3), dtype=torch.int32).mT.flatten(1)
+    return placed.sum(dim=(1, 3), dtype=torch.int32).unflatten(1, (bits, 4)).mT.flatten(1)
 
 
 def _source_groups(groups: Sequence[Group], segments: Sequence[Segment]) -> Tensor:

@@ -7,6 +7,8 @@ Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointe
 changes. So whatever depends on the tokens or on the caller's output is exempt from that.
 """
 
+# ruff: noqa: N803, N806 (Triton writes compile-time values in capitals.)
+
 import triton
 import triton.language as tl
 

@@ -14,22 +14,21 @@ class Tile(NamedTuple):
     max_tokens: int
     tokens: int
     columns: int
+    warps: int
     stages: int
     """How many steps of weights are on their way from memory, the current one included."""
-    programs_per_multiprocessor: int
-    """The rows are split for as long as there are fewer programs than this."""
+    occupancy: int
+    """The rows are split for as long as there are fewer programs than this per multiprocessor."""
     max_splits: int
 
 
 # Beyond the last entry, dequantizing once for cuBLAS costs less than doing it for each token tile.
 _TENSOR_CORE_TILES = (
-    Tile(16, tokens=16, columns=64, stages=4, programs_per_multiprocessor=4, max_splits=8),
-    Tile(32, tokens=32, columns=128, stages=3, programs_per_multiprocessor=2, max_splits=8),
-    Tile(256, tokens=64, columns=128, stages=3, programs_per_multiprocessor=2, max_splits=4),
+    Tile(16, tokens=16, columns=64, warps=4, stages=4, occupancy=4, max_splits=8),
+    Tile(32, tokens=32, columns=128, warps=4, stages=3, occupancy=2, max_splits=8),
+    Tile(256, tokens=64, columns=128, warps=8, stages=3, occupancy=2, max_splits=4),
 )
-_FLOAT32_TILES = (
-    Tile(32, tokens=16, columns=32, stages=2, programs_per_multiprocessor=4, max_splits=8),
-)
+_FLOAT32_TILES = (Tile(32, tokens=16, columns=32, warps=4, stages=2, occupancy=4, max_splits=8),)
 
 MIN_SPLIT_STEPS = 2
 """With less, a split has nothing to do while its weights load."""
@@ -47,4 +46,4 @@ def split_count(tile: Tile, tiles: int, steps: int, multiprocessors: int) -> int
 
 def split_programs(tile: Tile, multiprocessors: int) -> int:
     """The most programs that a launch with splits has."""
-    return tile.programs_per_multiprocessor * multiprocessors
+    return tile.occupancy * multiprocessors

@@ -63,11 +63,11 @@ def _dequantize(matrix: DeviceMatrix, columns: slice) -> Tensor:
 
 def _values(words: Tensor, segment: Segment, columns: slice) -> Tensor:
     """int32 [columns, padded rows]."""
-    steps = words.view(segment.steps, segment.bits, -1)
+    steps = words.view(segment.steps, segment.bits, -1, 4)[:, :, columns].permute(2, 0, 1, 3)
     planes = []
     for bits, lowest_bit in segment.planes:
-        plane = steps[:, lowest_bit : lowest_bit + bits].view(segment.steps, -1, 1, 4 * bits, 1)
-        fields = plane[:, columns].transpose(0, 1) >> field_shifts(bits, words.device)
+        plane = steps[:, :, lowest_bit : lowest_bit + bits].flatten(2)
+        fields = plane[:, :, None, :, None] >> field_shifts(bits, words.device)
         planes.append((fields & (1 << bits) - 1).flatten(1) << lowest_bit)
     return sum(planes[1:], planes[0])
 

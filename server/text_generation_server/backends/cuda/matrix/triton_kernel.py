@@ -26,7 +26,7 @@ from text_generation_server.backends.cuda.matrix.tiles import (
 from text_generation_server.bits import WORD_BITS
 from text_generation_server.matrix import WIDTHS, PackedMatrix
 
-_DEQUANTIZE_COLUMNS = 32
+_DEQUANTIZE_COLUMNS = 64
 _PERMUTE_ROWS = 512
 
 
@@ -104,6 +104,7 @@ class TritonMatrixKernel(MatrixKernel):
             TOKENS=tile.tokens,
             COLUMNS=tile.columns,
             MAX_SPLITS=tile.max_splits,
+            num_warps=tile.warps,
             num_stages=tile.stages,
         )
 

@@ -7,6 +7,8 @@ every operand is a load or a constant, and otherwise sends the decoded tile thro
 That is why shifts are loaded from `counting`, which holds 0 to 31, and not taken from `tl.arange`.
 """
 
+# ruff: noqa: N803, N806 (Triton writes compile-time values in capitals.)
+
 import triton
 import triton.language as tl
 
@@ -41,10 +43,10 @@ def decode_step(
     """[COLUMNS, STEP_ROWS] weights of the step that starts at `words`, each rounded once."""
     GROUPS: tl.constexpr = STEP_ROWS // GROUP_ROWS
     LOW_BITS: tl.constexpr = 2 if BITS < 4 else 4 if BITS < 8 else 8
-    pairs = _biased(_plane(words, counting, first_column, LOW_BITS, COLUMNS), LOW_BITS)
+    pairs = _biased(_plane(words, counting, first_column, columns, LOW_BITS, COLUMNS), LOW_BITS)
     if BITS > LOW_BITS:
         words += 4 * LOW_BITS * columns
-        high = _plane(words, counting, first_column, BITS - LOW_BITS, COLUMNS)
+        high = _plane(words, counting, first_column, columns, BITS - LOW_BITS, COLUMNS)
         pairs |= (high << LOW_BITS) & (((1 << BITS) - (1 << LOW_BITS)) * BOTH_HALVES)
     values = _halves(pairs).reshape(COLUMNS, GROUPS, GROUP_ROWS)
 
@@ -56,17 +58,17 @@ def decode_step(
         values -= _as_float16(zero | BIASED)[:, :, None]
 
     scale = _scales(scales, units, counting, groups, first_column, columns, SCALE_BITS, COLUMNS)
-    if DTYPE != tl.float16:
+    if not DTYPE.is_fp16():
         scale = scale.to(tl.float32)
     return (values.to(scale.dtype) * scale[:, :, None]).to(DTYPE).reshape(COLUMNS, STEP_ROWS)
 
 
 @triton.jit
-def _plane(words, counting, first_column, BITS: tl.constexpr, COLUMNS: tl.constexpr):
+def _plane(words, counting, first_column, columns, BITS: tl.constexpr, COLUMNS: tl.constexpr):
     """int32 [COLUMNS, STEP_ROWS / 2], with a row's value in the lowest bits of each half."""
-    WORDS: tl.constexpr = 4 * BITS
-    column = first_column + tl.arange(0, COLUMNS)
-    packed = tl.load(words + column[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
+    places = 4 * (tl.arange(0, BITS)[:, None] * columns + first_column)
+    packed = tl.load(words + places + tl.arange(0, 4 * COLUMNS)[None, :])
+    packed = packed.reshape(BITS, COLUMNS, 4).permute(1, 0, 2).reshape(COLUMNS, 4 * BITS)
     shifts = tl.load(counting + tl.arange(0, 16 // BITS) * BITS)
     return (packed[:, None, :] >> shifts[None, :, None]).reshape(COLUMNS, STEP_ROWS // 2)
 

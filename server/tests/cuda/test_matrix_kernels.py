@@ -1,0 +1,200 @@
+"""The Triton and the plain torch product, against `PackedMatrix.dequantize`."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from packed_matrices import fixture_cases, fixture_matrix, random_matrix
+from text_generation_server.backends.cuda.matrix import layout, torch_kernel
+from text_generation_server.backends.cuda.matrix.tiles import split_count, split_programs, tiles_for
+from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
+from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatrixKernel
+from text_generation_server.bits import pack
+from text_generation_server.matrix import WIDTHS, Group, PackedMatrix
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+FIXTURE_CASES = fixture_cases("exl2", "gptq", "awq")
+MIXED = [(32, 8), (128, 5), (96, 5), *[(64, 3)] * 4]
+LONG_PREFILL = 257
+
+small_triton = partial(TritonMatrixKernel, dense_bytes=1 << 20)
+both_kernels = pytest.mark.parametrize(
+    "kernel_type", [small_triton, TorchMatrixKernel], ids=["triton", "torch"]
+)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def multiply(kernel, matrix, x, bias=None, dtype=torch.float32):
+    """Into the middle of a wider and longer tensor, whose other entries must stay as they are."""
+    assert kernel.refusal(matrix) is None
+    device = kernel.target.device
+    frame = torch.full((len(x) + 2, matrix.out_features + 5), 7, dtype=dtype, device=device)
+    output = frame[1:-1, 3:-2]
+    kernel.bind(matrix, bias)(x.to(device), output)
+    result = output.clone().cpu()
+    output.fill_(7)
+    assert (frame == 7).all()
+    return result
+
+
+def assert_is_product(actual, x, matrix, bias=None):
+    """Each weight is rounded to the type of `x`, and the sum to its own before and after a bias."""
+    weights = matrix.dequantize().double()
+    product = x.double() @ weights
+    expected = product if bias is None else product + bias
+    spread = (x.double().square() @ weights.square()).sqrt()
+    allowed = (3 * torch.finfo(x.dtype).eps + 1e-5) * spread
+    allowed += torch.finfo(actual.dtype).eps * (product.abs() + expected.abs()) + 1e-7
+    assert ((actual - expected).abs() / allowed).max() <= 1
+
+
+@st.composite
+def matrices(draw):
+    torch.manual_seed(draw(st.integers(0, 2**31)))
+    groups = []
+    for bits in draw(st.lists(st.sampled_from(WIDTHS), min_size=1, max_size=3)):
+        sizes = st.sampled_from([32, 64, 96, 128, 256])
+        groups += [(draw(sizes), bits)] * draw(st.integers(0, 1)) + [(draw(sizes), bits)]
+    scales = draw(st.sampled_from([*DTYPES, 1, 32, 1000]))
+    columns = draw(st.sampled_from([1, 24, 32, 67]))
+    return random_matrix(groups, columns, scales, draw(st.booleans()), draw(st.booleans()))
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(matrices(), st.sampled_from([1, 5, 17, 33, 70, LONG_PREFILL]), st.booleans(), st.booleans())
+def test_generated_products(make_target, kernel_type, dtype, matrix, tokens, biased, wide):
+    x = torch.randn(tokens, matrix.in_features).to(dtype)
+    bias = torch.randn(matrix.out_features) if biased else None
+    kernel = kernel_type(make_target(dtype))
+    actual = multiply(kernel, matrix, x, bias, torch.float32 if wide else dtype)
+    assert_is_product(actual, x, matrix, bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_tile_of_the_table(make_target, dtype):
+    kernel = small_triton(make_target(dtype))
+    matrix, bias = random_matrix(MIXED, 30, scales=1000, permuted=True), torch.randn(30)
+    for tokens in kernel.warm_up_token_counts():
+        x = torch.randn(tokens, matrix.in_features).to(dtype)
+        assert_is_product(multiply(kernel, matrix, x, bias), x, matrix, bias)
+
+
+@both_kernels
+@pytest.mark.parametrize("name", FIXTURE_CASES)
+def test_fixture_matrices_keep_every_weight_to_the_bit(make_target, kernel_type, name, tmp_path):
+    matrix, _, expected = fixture_matrix(FIXTURE_CASES[name], tmp_path)
+    kernel = kernel_type(make_target(torch.float16))
+    identity = torch.eye(matrix.in_features, dtype=torch.float16)
+    rows = torch.arange(max(matrix.in_features, LONG_PREFILL)) % matrix.in_features
+    assert multiply(kernel, matrix, identity[rows], dtype=torch.float16).equal(expected[rows])
+
+
+@both_kernels
+@pytest.mark.parametrize("tokens", [2, LONG_PREFILL])
+def test_a_float32_output_exceeds_float16(make_target, kernel_type, tokens):
+    words = pack(torch.full((512, 3), 15), 4)
+    matrix = PackedMatrix(words, (Group(512, 4),), torch.ones(1, 3).half(), None, None, 512)
+    x = torch.full((tokens, 512), 1000.0).half()
+    assert (multiply(kernel_type(make_target()), matrix, x) == 512 * 7 * 1000).all()
+
+
+@both_kernels
+@pytest.mark.parametrize("tokens", [1, LONG_PREFILL])
+def test_scales_are_not_rounded_to_bfloat16(make_target, kernel_type, tokens):
+    scale = torch.tensor([[1 + 2**-8 - 2**-10]]).half()  # 1 in bfloat16. Times 255 it is 255.75.
+    words, zero = pack(torch.full((32, 1), 255), 8), torch.zeros(1, 1, dtype=torch.uint8)
+    matrix = PackedMatrix(words, (Group(32, 8),), scale, zero, None, 32)
+    x = torch.eye(1, 32).bfloat16().expand(tokens, 32)
+    assert (multiply(kernel_type(make_target(torch.bfloat16)), matrix, x) == 256).all()
+
+
+@both_kernels
+@pytest.mark.parametrize("permuted", [False, True])
+def test_inputs_may_be_views_and_their_neighbours_are_not_read(make_target, kernel_type, permuted):
+    kernel = kernel_type(make_target())
+    matrix = random_matrix([(32, 4), (64, 3)], 8, permuted=permuted)
+    for width, start in ((96, 0), (101, 3)):
+        frame = torch.full((4, width), torch.nan, dtype=torch.float16, device=kernel.target.device)
+        x = frame[1:3, start : start + 96].normal_()
+        assert_is_product(multiply(kernel, matrix, x), x.cpu(), matrix)
+
+
+@both_kernels
+def test_a_slice_of_rows_takes_only_its_inputs(make_target, kernel_type):
+    matrix = random_matrix(MIXED, 16, zeros=True, permuted=True).slice_rows(96, 480)
+    x = torch.randn(3, matrix.in_features).half()
+    assert_is_product(multiply(kernel_type(make_target()), matrix, x), x, matrix)
+
+
+@both_kernels
+def test_a_matrix_larger_than_the_buffers_goes_in_chunks(make_target, kernel_type, monkeypatch):
+    for module in (layout, torch_kernel):
+        monkeypatch.setattr(module, "CHUNK_VALUES", 1)
+    if kernel_type is small_triton:
+        kernel_type = partial(TritonMatrixKernel, dense_bytes=2 * 288 * 256)
+    matrix, bias = random_matrix([(32, 6), (256, 3)], 300, scales=32, zeros=True), torch.randn(300)
+    x = torch.randn(LONG_PREFILL, 288).half()
+    assert_is_product(multiply(kernel_type(make_target()), matrix, x, bias), x, matrix, bias)
+
+
+def test_split_products_repeat_exactly_and_can_be_captured(make_target, device):
+    kernel = small_triton(make_target())
+    long, other = (random_matrix([(128, 4)] * steps, 70, permuted=True) for steps in (7, 4))
+    x = torch.randn(3, 896).half().to(device)
+    product, output = kernel.bind(long, None), torch.empty(3, 70, device=device)
+    product(x, output)
+    first = output.clone()
+    assert_is_product(first.cpu(), x.cpu(), long)
+
+    again = partial(product, x, output)
+    if device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            again()
+        again = graph.replay
+    for _ in range(1 if device.type == "cpu" else 200):
+        multiply(kernel, other, torch.full((5, 512), torch.nan).half())  # Soils the scratch space.
+        output.zero_()
+        again()
+        assert output.equal(first)
+
+
+@given(st.sampled_from(DTYPES), st.integers(1, 3000), st.integers(1, 300), st.integers(1, 200))
+def test_splits_fit_the_scratch_space(dtype, tiles, steps, multiprocessors):
+    for tile in tiles_for(dtype):
+        splits = split_count(tile, tiles, steps, multiprocessors)
+        assert 1 <= splits <= min(steps, tile.max_splits)
+        assert splits == 1 or splits * tiles <= split_programs(tile, multiprocessors)
+
+
+@pytest.mark.parametrize(
+    ("groups", "scales", "zeros", "bits_on_disk"),
+    [
+        ([(32, 5)] * 7 + [(32, 3)] * 121, 10_000, False, 3.11 + 4 / 32),
+        ([(128, 4)] * 32, torch.float16, True, 4 + 20 / 128),
+    ],
+)
+def test_weights_stay_near_their_size_on_disk(device, groups, scales, zeros, bits_on_disk):
+    weights = layout.to_device(random_matrix(groups, 128, scales, zeros), None, device)
+    tensors = [it for it in vars(weights).values() if isinstance(it, torch.Tensor)]
+    held = 8 * sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    assert held / (4096 * 128) < 1.06 * bits_on_disk
+
+
+def test_what_triton_refuses_is_left_to_torch(make_target):
+    target = make_target()
+    alternating, long = random_matrix([(32, 4), (32, 2)] * 4, 8), random_matrix([(8192, 2)], 1)
+    assert "8.0" in small_triton(replace(target, capability=(7, 5))).refusal(long)
+    for matrix, reason in ((alternating, "changes 7 times"), (long, "8192 rows")):
+        assert reason in small_triton(target).refusal(matrix)
+        x = torch.randn(2, matrix.in_features).half()
+        assert_is_product(multiply(TorchMatrixKernel(target), matrix, x), x, matrix)

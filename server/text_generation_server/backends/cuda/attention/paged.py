@@ -30,14 +30,15 @@ class Tilings(NamedTuple):
 
 
 TILINGS = {
-    (2, 64): Tilings(Tiling(128, 64, 4, 3), Tiling(16, 64, 4, 3)),
-    (2, 128): Tilings(Tiling(128, 64, 8, 3), Tiling(16, 64, 4, 3)),
-    (2, 256): Tilings(Tiling(64, 32, 8, 3), Tiling(16, 32, 4, 3)),
+    (2, 64): Tilings(Tiling(128, 64, 4, 5), Tiling(16, 64, 4, 5)),
+    (2, 128): Tilings(Tiling(128, 64, 8, 5), Tiling(16, 64, 4, 5)),
+    (2, 256): Tilings(Tiling(64, 32, 8, 3), Tiling(16, 32, 4, 5)),
     (4, 256): Tilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 4, 1)),
 }
 """By the most bytes in an element and the largest head. The first that fits is taken.
 
-Each stays within the 99 KiB of shared memory that sm_89 gives a program.
+Each stays within the 99 KiB of shared memory that sm_89 gives a program. The block table's
+loads take half of the stages, so it takes five to fetch one tile while another is multiplied.
 """
 
 _MAX_SPLITS = 32

@@ -104,7 +104,7 @@ def attend_lone_tokens(
     """Grid: tiles of query heads, splits, spans. It skips spans of several tokens.
 
     Each split takes an equal share of what the token really sees. It writes its attention over that
-    share to `parts` [spans, query heads, splits, head size], and the share's weight to `log_totals`.
+    share to `parts` [spans, query heads, splits, head size], and its weight to `log_totals`.
     """
     kv_head, tile = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, splits, span = tl.program_id(1), tl.num_programs(1), tl.program_id(2)

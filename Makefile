@@ -40,7 +40,7 @@ run: install
 
 test: install
 	cargo test --locked --workspace
-	$(BIN)/pytest --ignore server/tests/cuda -m "not cuda"
+	$(BIN)/pytest -m "not cuda"
 
 # On the GPU if there is one, and otherwise in Triton's interpreter.
 check-cuda: $(INSTALL)

@@ -2,9 +2,21 @@ import subprocess
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("expected", "harness")
 
-from harness import BIN, SMOLLM2, Launch  # noqa: E402
+from harness import SMOLLM2, Launch, has_gpu, program  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: serves with --backend cuda, in `make check-cuda`")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def backend(request):
+    """Runs a test on a GPU too. It may need no network, and no answers identical to the bit."""
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("needs a GPU")
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +24,7 @@ def smollm2_exl2(tmp_path_factory):
     """A real instruction-tuned model in EXL2, with enough bits to answer well."""
     directory = tmp_path_factory.mktemp("models") / "smollm2-exl2"
     flags = ["--format", "exl2", "--bits", "6.5", "--rtn"]
-    command = [BIN / "text-generation-server", "quantize", SMOLLM2, directory, *flags]
+    command = [program("text-generation-server"), "quantize", SMOLLM2, directory, *flags]
     subprocess.run(command, check=True)
     return directory
 

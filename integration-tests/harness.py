@@ -1,8 +1,10 @@
 """Runs the real launcher and talks to it over HTTP."""
 
+import functools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +16,6 @@ from pathlib import Path
 
 import requests
 
-BIN = Path(sys.executable).parent
 FIXTURES = Path(__file__).parents[1] / "server" / "tests" / "fixtures"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,6 +24,21 @@ COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
 
 # Seconds. Only a hang takes this long.
 PATIENCE = 300
+
+
+def program(name):
+    """Looks beside the interpreter first, then on PATH."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = shutil.which(name, path=path)
+    assert found, f"{name} is neither beside {sys.executable} nor on PATH; run `make install`"
+    return found
+
+
+@functools.cache
+def has_gpu():
+    import torch  # slow to import
+
+    return torch.cuda.is_available()
 
 
 def chat_prompt(question):
@@ -81,15 +97,20 @@ class Client:
 
 
 class Launch:
-    """One run of the launcher, on a free loopback port. Leaving the `with` block ends it."""
+    """One run of the launcher, on a free loopback port. Leaving the `with` block ends it.
 
-    def __init__(self, model, *flags, port=0, env=None):
+    The back end is always named, so that a test means the same on a machine with a GPU.
+    """
+
+    def __init__(self, model, *flags, backend="cpu", port=0, env=None):
         self.log = []
         self._scratch = tempfile.TemporaryDirectory()
         address = ["--hostname", "127.0.0.1", "--port", port]
-        command = [BIN / "text-generation-launcher", "--model-id", model, *address, *flags]
+        flags = ["--model-id", model, "--backend", backend, *address, *flags]
+        if backend == "cuda" and not has_gpu():
+            env = {"TRITON_INTERPRET": "1", **(env or {})}
         self.process = subprocess.Popen(
-            [str(word) for word in command],
+            [program("text-generation-launcher"), *map(str, flags)],
             env={**os.environ, "TMPDIR": self._scratch.name, **(env or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

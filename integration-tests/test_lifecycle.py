@@ -25,16 +25,16 @@ def test_sigterm_lets_a_stream_finish(smollm2_exl2):
             client.get("/health")
 
 
-def test_ctrl_c_while_loading_exits_cleanly():
-    with Launch(FIXTURES / "exl2/qwen2-exl2") as launch:
+def test_ctrl_c_while_loading_exits_cleanly(backend):
+    with Launch(FIXTURES / "exl2/qwen2-exl2", backend=backend) as launch:
         wait_until(launch.shards)
         os.killpg(launch.process.pid, signal.SIGINT)
 
         assert launch.finish(0).endswith("Stopped")
 
 
-def test_killing_the_launcher_leaves_no_process():
-    with Launch(FIXTURES / "exl2/qwen2-exl2") as launch:
+def test_killing_the_launcher_leaves_no_process(backend):
+    with Launch(FIXTURES / "exl2/qwen2-exl2", backend=backend) as launch:
         launch.client()
         assert len(launch.processes()) == 3
         launch.process.kill()

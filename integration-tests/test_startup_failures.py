@@ -72,8 +72,14 @@ def test_a_quantize_flag_that_contradicts_the_checkpoint(copy):
     assert_fails(Launch(copy, "--quantize", "gptq"), "--quantize gptq", "exl2")
 
 
-def test_a_limit_beyond_the_models_context():
-    assert_fails(Launch(CHECKPOINT, "--max-input-tokens", 600), "--max-input-tokens", "512")
+def test_a_limit_beyond_the_models_context(backend):
+    launch = Launch(CHECKPOINT, "--max-input-tokens", 600, backend=backend)
+    assert_fails(launch, "--max-input-tokens", "512")
+
+
+def test_the_cuda_back_end_without_a_gpu():
+    env = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    assert_fails(Launch(CHECKPOINT, backend="cuda", env=env), "GPU", "--backend cpu")
 
 
 def test_a_port_in_use():
@@ -84,13 +90,13 @@ def test_a_port_in_use():
     assert len(launch.log) == 1, "the port was not checked first"
 
 
-def test_a_port_taken_while_the_model_loads():
+def test_a_port_taken_while_the_model_loads(backend):
     with socket.socket() as occupant:
         # Until it listens, this only keeps the number from other programs.
         occupant.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         occupant.bind(("127.0.0.1", 0))
         port = occupant.getsockname()[1]
-        launch = Launch(CHECKPOINT, port=port)
+        launch = Launch(CHECKPOINT, backend=backend, port=port)
         launch.wait_for("is starting")
         occupant.listen()
         assert_fails(launch, "The router failed", str(port), "in use")

@@ -1,0 +1,30 @@
+"""`--backend cuda` through the launcher: on the GPU, or else in Triton's interpreter.
+
+The interpreter takes seconds for a token, so each format gets one launch of its smallest fixture.
+"""
+
+import numpy as np
+import pytest
+
+from expected import MAX_FLOAT32_ERROR, Expected
+from harness import FIXTURES, Launch, token_ids
+
+pytestmark = pytest.mark.cuda
+
+NEW_TOKENS = 2
+FLAGS = ["--matrix-kernel", "triton", "--attention-kernel", "triton", "--dtype", "float32"]
+
+
+@pytest.mark.parametrize("checkpoint", ["gptq/gemma2-gptq", "awq/gpt-neox-awq", "exl2/qwen2-exl2"])
+def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint):
+    expected = Expected(checkpoint)
+    with Launch(FIXTURES / checkpoint, *FLAGS, backend="cuda") as launch:
+        details = expected.ask(launch.client(), NEW_TOKENS)
+
+    # Plain torch would give the right answer too, and hide a kernel that it had replaced.
+    kernels = launch.wait_for(r"Computing with (.+)")[1]
+    assert "triton for quantized matrices" in kernels
+    assert "torch" not in kernels
+    assert token_ids(details["tokens"]) == expected.greedy_ids[:NEW_TOKENS]
+    error = np.max(expected.prompt_errors(details) + expected.generated_errors(details))
+    assert error <= MAX_FLOAT32_ERROR[checkpoint.split("/")[0]]

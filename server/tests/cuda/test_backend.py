@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,10 @@ from cuda_steps import EXPECTED, PROMPT, cuda_model, logged
 from cuda_steps import plain_rows as plain_rows
 from passes import all_logits
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.base import Weights
+from text_generation_server.backends.base import AttentionSpec, Weights
 from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.attention import TorchAttention
+from text_generation_server.backends.cuda.devices import Interpreter
 from text_generation_server.backends.cuda.dtypes import choose_dtype
 from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
 from text_generation_server.backends.cuda.rowwise import TorchRowKernels
@@ -136,6 +138,32 @@ def test_a_bad_row_kernel_is_replaced_alone(monkeypatch, method, spoil, case):
     [line] = [line for line in lines if "Not using bad" in line]
     assert case in line and "bad" in model.backend.description
     assert_right(model)
+
+
+def test_the_full_check_finds_faults_that_only_large_cases_have(monkeypatch):
+    def spoil_when_large(product, x, output):
+        product(x * (1.1 if len(x) > 32 else 1), output)
+
+    class Windowless(TorchAttention):
+        name = "windowless"
+
+        def attend(self, spec, *tensors):
+            return super().attend(replace(spec, window=None), *tensors)
+
+    matrix_kernel = faulty_matrix_kernel(spoil_when_large)
+    matrix_kernel.warm_up_token_counts = lambda _: (1, 33)
+    offer(monkeypatch, matrix=[matrix_kernel], attention=[Windowless])
+    monkeypatch.setattr(Interpreter, "is_simulated", False)
+    backend = cuda_model(dtype="bfloat16", **UNFORCED).backend
+    assert "faulty" not in backend.description and "windowless" in backend.description
+    backend.finish_loading([AttentionSpec(4, 2, 32, 0.2, window=300)])
+    assert "windowless" not in backend.description
+
+
+def test_a_forced_kernel_with_nothing_to_do_is_reported():
+    with logged() as lines:
+        create_backend(BackendOptions("cuda", matrix_kernel="triton")).finish_loading([])
+    assert "--matrix-kernel has no effect: the model has no quantized matrices" in lines
 
 
 def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):

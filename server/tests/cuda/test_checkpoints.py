@@ -43,10 +43,10 @@ def test_float32_logits_in_the_last_resort(directory):
 @pytest.mark.parametrize(
     ("name", "options", "most"),
     [
-        ("gemma2-awq", {"dtype": "float16", **TRITON}, 1e-4),
-        ("gemma2-gptq", {"dtype": "bfloat16"}, 4e-3),
-        ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e4m3fn"}, 0.05),
-        ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e5m2"}, 0.2),
+        ("gemma2-awq", {"dtype": "float16", **TRITON}, 2e-5),
+        ("gemma2-gptq", {"dtype": "bfloat16"}, 2e-3),
+        ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e4m3fn"}, 0.008),
+        ("qwen2-gptq", {"dtype": "float16", "kv_cache_dtype": "fp8_e5m2"}, 0.04),
     ],
     ids=["float16", "bfloat16", "fp8_e4m3fn", "fp8_e5m2"],
 )

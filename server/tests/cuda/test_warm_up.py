@@ -98,7 +98,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch, tmp_path):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(kernel_set.MATRIX_KERNELS[-1], "bind", bind)
-    size = next(DIRECTORY.glob("*.safetensors")).stat().st_size
+    size = sum(path.stat().st_size for path in DIRECTORY.glob("*.safetensors"))
     options = BackendOptions("cuda", matrix_kernel="torch")
     with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
         service.serve(Checkpoint.open(str(DIRECTORY)), socket_path=tmp_path / "s", options=options)

@@ -62,6 +62,7 @@ class CudaBackend(DeviceBackend):
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
         self._rotary_width = 0
         self._graph_sizes = [size for size in options.cuda_graphs if size > 0]
+        self._captured_sizes: list[int] = []
         if options.threads is not None:
             torch.set_num_threads(options.threads)
 
@@ -130,7 +131,7 @@ class CudaBackend(DeviceBackend):
         self._attention_kernels, self.block_size = self._kernels.for_attention(specs)
         for spec in self._attention_kernels:
             self._kernels.for_rotation(spec, self._rotary_width, self.block_size)
-        self.description = f"{self.device.name} ({self._kernels.summary()})"
+        self.description = f"{self.device.name} ({self._kernels.report()})"
         if not all(kernel.capturable for kernel in self._attention_kernels.values()):
             self._drop_graphs("attention in plain torch cannot be captured")
 
@@ -162,6 +163,9 @@ class CudaBackend(DeviceBackend):
             self._drop_graphs("they need a GPU")
         elif not passes.capture(capture, sizes, feed.max_context, self.target.dtype):
             self._graph_sizes = []
+        elif sizes != self._captured_sizes:  # Warm-up captures them more than once.
+            self._captured_sizes = sizes
+            logger.info(f"Captured CUDA graphs for batches of {', '.join(map(str, sizes))}")
         return passes
 
     def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:

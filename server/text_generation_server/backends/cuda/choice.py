@@ -85,6 +85,10 @@ class Chooser(Generic[Kernel]):
             "try another --dtype, or --backend cpu"
         )
 
+    def warn_if_forced_in_vain(self) -> None:
+        if self._forced is not None and not self.uses:
+            logger.warning(f"{self._flag} has no effect: the model has no {self._job}")
+
     def summary(self) -> str:
         return f"{' and '.join(name for name, _ in self.uses.most_common())} for {self._job}"
 

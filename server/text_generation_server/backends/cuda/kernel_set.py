@@ -55,7 +55,9 @@ class KernelSet:
         self._rows = Chooser("the rest", [kernels(target) for kernels in ROW_KERNELS], device)
         self._tables: WeakKeyDictionary[DenseMatrix, Tensor] = WeakKeyDictionary()
 
-    def summary(self) -> str:
+    def report(self) -> str:
+        """What is in use, once everything has been chosen."""
+        self._packed.warn_if_forced_in_vain()
         choosers = (self._packed, self._dense, self._attention, self._rows)
         return ", ".join(chooser.summary() for chooser in choosers if chooser.uses)
 

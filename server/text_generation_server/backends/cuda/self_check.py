@@ -127,12 +127,13 @@ class SelfCheck:
             require_close(stored.flatten(0, 1), expected, self._target.cache_dtype)
 
     def attention(self, kernel: AttentionKernel, spec: AttentionSpec, block_size: int) -> None:
-        # Past the window, and long enough to be split.
-        context = 40 if self._brief else min(spec.window or 1024, _LONGEST_WINDOW) + 300
-        count = math.ceil(context / block_size)
+        # Past a block and, unless brief, past the window and long enough to be split.
+        beyond = 24 if self._brief else min(spec.window or 1024, _LONGEST_WINDOW) + 200
+        context = block_size + beyond
+        count = 2 * math.ceil(context / block_size)
         shape = (count, block_size, spec.kv_heads, spec.head_size)
         keys, values = (self._random(*shape, dtype=self._target.cache_dtype) for _ in range(2))
-        blocks = torch.randperm(count, generator=self._generator).tolist()
+        blocks = list(range(count - 1, 0, -2))  # Out of order, with strangers in between.
         in_order = [cache.float()[blocks].flatten(0, 1) for cache in (keys, values)]
         keys, values = self._put(keys), self._put(values)
 

@@ -111,11 +111,12 @@ def test_a_float32_output_exceeds_float16(make_target, kernel_type, tokens):
 @both_kernels
 @pytest.mark.parametrize("tokens", [1, LONG_PREFILL])
 def test_scales_are_not_rounded_to_bfloat16(make_target, kernel_type, tokens):
-    scale = torch.tensor([[1 + 2**-8 - 2**-10]]).half()  # 1 in bfloat16. Times 255 it is 255.75.
-    words, zero = pack(torch.full((32, 1), 255), 8), torch.zeros(1, 1, dtype=torch.uint8)
+    # Times 190 it is 192.04, but 191.48 if it is rounded first.
+    scale = torch.tensor([[1 + 11 / 1024]]).half()
+    words, zero = pack(torch.full((32, 1), 190), 8), torch.zeros(1, 1, dtype=torch.uint8)
     matrix = PackedMatrix(words, (Group(32, 8),), scale, zero, None, 32)
     x = torch.eye(1, 32).bfloat16().expand(tokens, 32)
-    assert (multiply(kernel_type(make_target(torch.bfloat16)), matrix, x) == 256).all()
+    assert (multiply(kernel_type(make_target(torch.bfloat16)), matrix, x) == 192).all()
 
 
 @both_kernels

@@ -41,7 +41,7 @@ def refusal(matrix: PackedMatrix) -> str | None:
     if matrix.stored_rows > MAX_ROWS:
         return f"it numbers rows in 16 bits, and there are {matrix.stored_rows}"
     order = matrix.permutation
-    if order is not None and not len(order) == len(order.unique()) == matrix.in_features:
+    if order is not None and not len(order) == len(torch.unique(order)) == matrix.in_features:
         return "it needs exactly one stored row for each input"
     if isinstance(matrix.scales, CodedScales):
         return _coded_refusal(matrix, matrix.scales)

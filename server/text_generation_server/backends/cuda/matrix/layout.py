@@ -146,11 +146,11 @@ def _repack(source: Tensor, segments: Sequence[Segment], device: torch.device) -
     columns = padded_columns(source.shape[1])
     sizes = [segment.steps * segment.step_words * columns for segment in segments]
     words = torch.empty(sum(sizes), dtype=torch.int32, device=device)
-    sources = source.split([segment.rows * segment.bits // WORD_BITS for segment in segments])
+    sources = torch.split(source, [it.rows * it.bits // WORD_BITS for it in segments])
     chunk_steps = max(CHUNK_VALUES // (STEP_ROWS * columns), 1)
-    for segment, packed, repacked in zip(segments, sources, words.split(sizes), strict=True):
-        chunks = packed.split(chunk_steps * segment.step_words)
-        places = repacked.view(segment.steps, -1).split(chunk_steps)
+    for segment, packed, repacked in zip(segments, sources, torch.split(words, sizes), strict=True):
+        chunks = torch.split(packed, chunk_steps * segment.step_words)
+        places = torch.split(repacked.view(segment.steps, -1), chunk_steps)
         for chunk, place in zip(chunks, places, strict=True):
             values = unpack(chunk.to(device), segment.bits)
             padding = (0, columns - values.shape[1], 0, -len(values) % STEP_ROWS)
@@ -161,9 +161,10 @@ def _repack(source: Tensor, segments: Sequence[Segment], device: torch.device) -
 
 def _plane(steps: Tensor, bits: int, lowest_bit: int) -> Tensor:
     """uint8 [steps, rows, columns] to int32 [steps, bits * columns * 4]."""
-    fields = (steps >> lowest_bit & (1 << bits) - 1).unflatten(1, (-1, 4 * bits, 2))
+    fields = torch.unflatten(steps >> lowest_bit & (1 << bits) - 1, 1, (-1, 4 * bits, 2))
     placed = fields.int() << field_shifts(bits, steps.device)[..., None]
-    return placed.sum(dim=(1, 3), dtype=torch.int32).unflatten(1, (bits, 4)).mT.flatten(1)
+    words = placed.sum(dim=(1, 3), dtype=torch.int32)
+    return torch.unflatten(words, 1, (bits, 4)).mT.flatten(1)
 
 
 def _source_groups(groups: Sequence[Group], segments: Sequence[Segment]) -> Tensor:

@@ -51,7 +51,7 @@ def _dequantize(matrix: DeviceMatrix, columns: slice) -> Tensor:
         words = slice(word, word := word + segment.steps * segment.step_words * matrix.columns)
         groups = slice(group, group := group + segment.steps * STEP_ROWS // segment.group_rows)
         values = _values(matrix.words[words], segment, columns)
-        values = values.unflatten(1, (-1, segment.group_rows)).float()
+        values = torch.unflatten(values, 1, (-1, segment.group_rows)).float()
         if matrix.zeros is None:
             values -= 1 << (segment.bits - 1)
         else:

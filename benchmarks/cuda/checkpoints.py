@@ -127,7 +127,10 @@ def _stages(shape: Shape) -> Iterator[list[Projection]]:
     for layer in range(shape.num_hidden_layers):
         prefix = f"model.layers.{layer}"
         for stage in layout:
-            yield [projection(layer, f"{prefix}.{name}", *rest) for name, *rest in stage]
+            yield [
+                projection(layer, f"{prefix}.{name}", role, inputs, outputs)
+                for name, role, inputs, outputs in stage
+            ]
     yield [projection(shape.num_hidden_layers, "lm_head", Role.HEAD, hidden, shape.vocab_size)]
 
 

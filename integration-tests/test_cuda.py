@@ -15,7 +15,7 @@ NEW_TOKENS = 2
 FLAGS = ["--matrix-kernel", "triton", "--attention-kernel", "triton", "--dtype", "float32"]
 
 
-@pytest.mark.parametrize("checkpoint", ["gptq/gemma2-gptq", "awq/gpt-neox-awq", "exl2/qwen2-exl2"])
+@pytest.mark.parametrize("checkpoint", ["gptq/gemma2-gptq", "awq/gpt-neox-awq", "exl2/gemma2-exl2"])
 def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint):
     expected = Expected(checkpoint)
     with Launch(FIXTURES / checkpoint, *FLAGS, backend="cuda") as launch:

@@ -21,7 +21,7 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Python 3.11 or later is needed; name it with PYTHON=..."; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-deps --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements.txt
 	@touch $@
 
 .venv/.installed: .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)

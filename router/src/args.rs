@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use axum::http::HeaderValue;
-use clap::builder::NonEmptyStringValueParser;
+use clap::ArgAction;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 /// Serves the HTTP API in front of running model shards.
 // No `Debug`, so that the API key cannot reach a log.
@@ -61,6 +62,22 @@ pub struct Args {
     #[arg(long, env, default_value = "2")]
     pub validation_workers: NonZeroUsize,
 
+    /// Reuses the computed blocks of earlier requests that began with the same tokens.
+    #[arg(long, env, default_value_t = true, action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    pub prefix_caching: bool,
+    /// How many tokens to guess ahead, from what followed the same tokens before.
+    #[arg(long, env, default_value_t = 0)]
+    pub speculate: usize,
+    /// The share of the vocabulary that a watermark favours.
+    #[arg(long, env, default_value_t = 0.5)]
+    pub watermark_gamma: f32,
+    /// What a watermark adds to the favoured logits.
+    #[arg(long, env, default_value_t = 2.0)]
+    pub watermark_delta: f32,
+    /// Refuses requests with a grammar.
+    #[arg(long, env)]
+    pub disable_grammar_support: bool,
+
     /// An origin that browsers may call from; repeat for several [default: any].
     #[arg(long, env, value_delimiter = ',')]
     pub cors_allow_origin: Vec<HeaderValue>,
@@ -76,4 +93,10 @@ pub struct Args {
     /// Logs one JSON object per line.
     #[arg(long, env)]
     pub json_output: bool,
+    /// The OTLP/gRPC collector to send traces to.
+    #[arg(long, env)]
+    pub otlp_endpoint: Option<String>,
+    /// The service's name in traces.
+    #[arg(long, env, default_value = "text-generation-inference.router")]
+    pub otlp_service_name: String,
 }

@@ -96,6 +96,7 @@ impl<'a> Plan<'a> {
             max_cache_tokens: self.cache_tokens as u64,
             num_token_ids,
             unused_token_ids,
+            max_step_guesses: 0,
         }
     }
 

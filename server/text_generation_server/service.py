@@ -96,7 +96,7 @@ class ShardService:
             "Info": unary(self.info, pb.InfoRequest.FromString, _serialize),
             "Warmup": unary(self.warm_up, pb.WarmupRequest.FromString, _serialize),
             "Health": unary(self.health, pb.HealthRequest.FromString, _serialize),
-            "Step": stream(self.steps, pb.StepRequest.FromString, _serialize),
+            "Step": stream(self.steps, pb.StepInput.FromString, _serialize),
         }
         name = pb.DESCRIPTOR.services_by_name["Shard"].full_name
         return grpc.method_handlers_generic_handler(name, methods)
@@ -132,9 +132,10 @@ class ShardService:
         return pb.HealthResponse()
 
     def steps(
-        self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext
+        self, inputs: Iterator[pb.StepInput], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResponse]:
         runner, slots = self._runner, Slots()
+        requests = (message.step for message in inputs)
         if runner is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Call Warmup before Step")
         self._newest_slots = slots

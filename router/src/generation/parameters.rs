@@ -111,7 +111,7 @@ impl Sampling {
             top_k: self.top_k.map(i32::unsigned_abs),
             top_p: probability("top_p", self.top_p)?,
             typical_p: probability("typical_p", self.typical_p)?,
-            ..greedy
+            ..greedy.clone()
         };
         Ok(match self.choice {
             Choice::Greedy => greedy,

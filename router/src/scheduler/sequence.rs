@@ -70,7 +70,8 @@ impl Sequence {
             slot,
             token_ids: self.tokens.clone(),
             prompt_length: self.prompt_length as u32,
-            sampling: Some(self.sampling),
+            sampling: Some(self.sampling.clone()),
+            prompt_top_n_tokens: 0,
             top_n_tokens: self.top_n_tokens,
             // Once there is output, they have been reported.
             prompt_logprobs: self.prompt_logprobs && self.tokens.len() == self.prompt_length,

@@ -10,7 +10,8 @@ use tonic::transport::Channel;
 
 use super::ShardError;
 use crate::pb::shard_client::ShardClient;
-use crate::pb::{StepRequest, StepResponse};
+use crate::pb::step_input::Kind;
+use crate::pb::{StepInput, StepRequest, StepResponse};
 
 pub struct StepStream {
     links: Vec<Link>,
@@ -71,6 +72,9 @@ impl Link {
     async fn open(mut client: ShardClient<Channel>, first: StepRequest) -> tonic::Result<Self> {
         let (requests, mut queue) = mpsc::unbounded_channel();
         let steps = stream::iter([first]).chain(stream::poll_fn(move |cx| queue.poll_recv(cx)));
+        let steps = steps.map(|step| StepInput {
+            kind: Some(Kind::Step(step)),
+        });
         let responses = client.step(steps).await?.into_inner();
         Ok(Self {
             requests,

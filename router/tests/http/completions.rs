@@ -84,7 +84,7 @@ async fn only_temperature_zero_is_greedy() {
     let sampled = Sampling {
         top_p: Some(0.5),
         seed: Some(3),
-        ..greedy
+        ..greedy.clone()
     };
     for (temperature, expected) in [(json!(0), greedy), (Value::Null, sampled)] {
         let body = json!({"prompt": "z", "temperature": temperature, "top_p": 0.5, "seed": 3,

@@ -131,9 +131,11 @@ fn compute(
     if request.prompt_logprobs {
         let scored = (start + 1..=start + length).filter(|&at| at < request.prompt_length as usize);
         let logprobs = scored.map(|position| -(position as f32)).collect();
-        response
-            .prompt_logprobs
-            .push(pb::PromptLogprobs { slot, logprobs });
+        response.prompt_logprobs.push(pb::PromptLogprobs {
+            slot,
+            logprobs,
+            top_tokens: Vec::new(),
+        });
     }
     if start + length != tokens.len() {
         return Ok(());
@@ -190,7 +192,10 @@ impl Shard for FakeShard {
         let num_blocks = request.get_ref().max_cache_tokens.div_ceil(4).min(1000) as u32;
         self.state
             .send_modify(|state| state.warmups.push(request.into_inner()));
-        Ok(Response::new(pb::WarmupResponse { num_blocks }))
+        Ok(Response::new(pb::WarmupResponse {
+            num_blocks,
+            max_idle_blocks: None,
+        }))
     }
 
     async fn health(&self, _: Request<pb::HealthRequest>) -> Result<Response<pb::HealthResponse>> {
@@ -199,11 +204,14 @@ impl Shard for FakeShard {
 
     async fn step(
         &self,
-        request: Request<Streaming<pb::StepRequest>>,
+        request: Request<Streaming<pb::StepInput>>,
     ) -> Result<Response<Self::StepStream>> {
         let state = (self.clone(), request.into_inner(), HashMap::new());
         let responses = stream::unfold(state, |(shard, mut steps, mut slots)| async move {
-            let response = shard.run(steps.next().await?.ok()?, &mut slots).await;
+            let pb::step_input::Kind::Step(step) = steps.next().await?.ok()?.kind? else {
+                panic!("masks that no step awaits")
+            };
+            let response = shard.run(step, &mut slots).await;
             Some((response, (shard, steps, slots)))
         });
         Ok(Response::new(responses.boxed()))

@@ -141,53 +141,56 @@ async fn warpers_imply_sampling_and_neutral_values_are_off() {
     let greedy = Sampling::default();
     let seeded = Sampling {
         seed: Some(u64::MAX),
-        ..greedy
+        ..greedy.clone()
     };
     for (mut parameters, expected) in [
         (
             json!({"temperature": 1, "top_p": 1, "typical_p": 1, "frequency_penalty": 0}),
-            greedy,
+            greedy.clone(),
         ),
         (
             json!({"repetition_penalty": 2}),
             Sampling {
                 repetition_penalty: Some(2.0),
-                ..greedy
+                ..greedy.clone()
             },
         ),
-        (json!({"do_sample": true}), seeded),
+        (json!({"do_sample": true}), seeded.clone()),
         (
             json!({"do_sample": false, "top_k": 9}),
             Sampling {
                 top_k: Some(9),
-                ..seeded
+                ..seeded.clone()
             },
         ),
         (
             json!({"temperature": 0.5}),
             Sampling {
                 temperature: Some(0.5),
-                ..seeded
+                ..seeded.clone()
             },
         ),
         (
             json!({"top_p": 0.5}),
             Sampling {
                 top_p: Some(0.5),
-                ..seeded
+                ..seeded.clone()
             },
         ),
         (
             json!({"typical_p": 0.5}),
             Sampling {
                 typical_p: Some(0.5),
-                ..seeded
+                ..seeded.clone()
             },
         ),
     ] {
         (parameters["seed"], parameters["details"]) = (u64::MAX.into(), true.into());
         let response = server.generate("z", parameters).await.json().await;
-        assert_eq!(server.shard.last_admission().sampling, Some(expected));
+        assert_eq!(
+            server.shard.last_admission().sampling,
+            Some(expected.clone())
+        );
         assert_eq!(response["details"]["seed"], json!(expected.seed));
     }
     server.generate("z", Value::Null).await;

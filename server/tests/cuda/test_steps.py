@@ -164,7 +164,7 @@ class SlowShard:
         call = self._call("stream_stream", "Step", pb.StepResponse)
 
         def send(request, launches=True):
-            requests.put(request)
+            requests.put(pb.StepInput(step=request))
             return self.launched.get(timeout=PATIENCE) if launches else None
 
         return send, call(iter(requests.get, None), timeout=PATIENCE)

@@ -123,6 +123,7 @@ impl ModelShard {
             out.prompt_logprobs.push(pb::PromptLogprobs {
                 slot: number,
                 logprobs,
+                top_tokens: Vec::new(),
             });
         }
         if end == tokens.len() {

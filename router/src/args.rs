@@ -58,6 +58,9 @@ pub struct Args {
     /// The largest request body, in bytes.
     #[arg(long, env, default_value_t = 2_000_000)]
     pub payload_limit: usize,
+    /// How long a client may stall. It is a flag so that tests need not wait.
+    #[arg(long, hide = true, default_value_t = 30_000)]
+    pub client_timeout_milliseconds: u64,
     /// How many prompts are tokenized at once.
     #[arg(long, env, default_value = "2")]
     pub validation_workers: NonZeroUsize,

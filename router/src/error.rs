@@ -4,6 +4,10 @@
 pub enum RequestError {
     #[error("Input validation error: {0}")]
     Validation(#[from] ValidationError),
+    #[error("Template error: {0}")]
+    Template(String),
+    #[error("Tool error: {0}")]
+    Tool(String),
     #[error("Model is overloaded")]
     Overloaded,
     #[error("Request failed during generation: {0}")]
@@ -14,6 +18,8 @@ pub enum RequestError {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ValidationError {
+    #[error("the body nests arrays and objects more than {0} deep; flatten it")]
+    Depth(usize),
     #[error("`inputs` cannot be empty")]
     EmptyInput,
     #[error("`inputs` must have less than {max} tokens. Given: {given}")]
@@ -33,8 +39,6 @@ pub enum ValidationError {
     Tokenizer(String),
     #[error("`{0}` must be strictly positive")]
     NotPositive(&'static str),
-    #[error("`{0}` must fit in a 32-bit float")]
-    NotFinite(&'static str),
     #[error("`{0}` must be > 0.0 and < 1.0")]
     Probability(&'static str),
     #[error("`{0}` must be >= -2.0 and <= 2.0")]
@@ -49,6 +53,20 @@ pub enum ValidationError {
     TopNTokens { max: u32, given: u32 },
     #[error("`best_of` must be > 0 and <= {max}. Given: {given}")]
     BestOf { max: usize, given: usize },
+    #[error("you must use sampling when `best_of` is > 1")]
+    GreedyBestOf,
+    #[error("`seed` must not be set when `best_of` > 1")]
+    SeededBestOf,
+    #[error("`best_of` != 1 is not supported when streaming tokens")]
+    StreamedBestOf,
+    #[error("`logit_bias` values must be >= -100 and <= 100")]
+    LogitBias,
+    #[error("the adapter `{0}` is not loaded; leave `adapter_id` out to use the base model")]
+    UnknownAdapter(String),
+    #[error("grammar is not valid: {0}")]
+    Grammar(String),
+    #[error("grammar is not supported")]
+    GrammarsDisabled,
     #[error("`decoder_input_details` == true is not supported when streaming tokens")]
     StreamedInputDetails,
     #[error("{0} is not supported; leave it out of the request")]

@@ -25,7 +25,7 @@ pub enum LimitError {
 }
 
 /// What one request may ask for. `/info` reports these.
-#[derive(Clone, Copy, serde::Serialize)]
+#[derive(Clone, Copy, serde::Serialize, utoipa::ToSchema)]
 pub struct Limits {
     pub max_concurrent_requests: usize,
     pub max_best_of: usize,

@@ -4,14 +4,15 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::pin::Pin;
+use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use crate::engine::Engine;
 use crate::generation::Generator;
+use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
@@ -43,30 +44,29 @@ pub fn run(args: &Args) -> Result<(), Error> {
         .build()?;
     runtime.block_on(async {
         let mut stop = stop_signal()?;
+        let patience = Patience::new(Duration::from_millis(args.client_timeout_milliseconds));
         let (listener, app) = tokio::select! {
-            started = start(args) => started?,
+            started = start(args, patience.clone()) => started?,
             () = &mut stop => return Ok(()),
         };
         info!("Connected");
         info!("Listening on http://{}", listener.local_addr()?);
-
-        // Without this, the kernel would hold a token back until the last one is acknowledged.
-        let listener = listener.tap_io(|connection| {
-            if let Err(error) = connection.set_nodelay(true) {
-                warn!("Cannot set TCP_NODELAY on a connection: {error}");
-            }
-        });
-        Ok(axum::serve(listener, app)
-            .with_graceful_shutdown(stop)
-            .await?)
+        http::serve(listener, app, patience, stop).await;
+        Ok(())
     })
 }
 
-async fn start(args: &Args) -> Result<(TcpListener, axum::Router), Error> {
+async fn start(args: &Args, patience: Patience) -> Result<(TcpListener, axum::Router), Error> {
     // Bound first, so that a port in use is reported before a long warm-up, and opened last.
     let address = SocketAddr::new(ip_address(&args.hostname), args.port);
     let cannot_listen = |error| Error::Listen(address, error);
     let socket = bind(address).map_err(cannot_listen)?;
+    if args.api_key.is_none() && !address.ip().to_canonical().is_loopback() {
+        warn!(
+            "Anyone who can reach {address} can use the model; \
+             set --api-key, or listen on --hostname 127.0.0.1"
+        );
+    }
 
     let shards = Shards::connect(&[&args.master_shard_uds_path]).await?;
     let model = shards.info().await?;
@@ -82,7 +82,8 @@ async fn start(args: &Args) -> Result<(TcpListener, axum::Router), Error> {
     let (limits, capacity) = plan.settle(shards.warm_up(&warmup).await?)?;
     let engine = Engine::start(shards, warmup, capacity).await?;
 
-    let app = http::app(args, model, Generator::new(engine, tokenizer, limits));
+    let generator = Generator::new(args, engine, tokenizer, limits);
+    let app = http::app(args, model, generator, patience);
     Ok((socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?, app))
 }
 

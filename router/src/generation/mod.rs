@@ -1,7 +1,10 @@
 //! A generation as the routes see it: a prompt and parameters in, tokens with their text out.
 
+mod meter;
 mod output;
 mod parameters;
+mod running;
+mod workers;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,19 +16,30 @@ use crate::error::{RequestError, ValidationError};
 use crate::limits::Limits;
 use crate::scheduler::Request;
 use crate::text::Tokenizer;
-pub use output::{Generation, Output, PromptToken, Token, Usage};
+use crate::{Args, pb};
+pub use meter::count_refusal;
+pub use output::{Output, PromptToken, Token, Transcript, Usage};
 pub use parameters::{Choice, Parameters, Sampling};
+pub use running::Generation;
+use workers::Workers;
 
+/// Jobs that may wait for a text worker, beyond one for each concurrent request.
+const SPARE_WAITING_JOBS: usize = 128;
+
+#[derive(Clone)]
 pub enum Prompt {
+    /// Gets the tokenizer's special tokens, such as BOS.
     Text(String),
-    /// Used as they are: no special tokens are added.
+    /// From a chat template, which has written the special tokens itself.
+    Templated(String),
+    /// Used as they are.
     TokenIds(Vec<u32>),
 }
 
 impl Prompt {
     pub fn num_characters(&self) -> usize {
         match self {
-            Self::Text(text) => text.chars().count(),
+            Self::Text(text) | Self::Templated(text) => text.chars().count(),
             Self::TokenIds(_) => 0,
         }
     }
@@ -35,6 +49,9 @@ impl Prompt {
 pub struct Accepted {
     request: Request,
     stop: Vec<String>,
+    echo: bool,
+    /// No output is wanted. The engine samples one token all the same.
+    prompt_only: bool,
     place: OwnedSemaphorePermit,
     received: Instant,
 }
@@ -43,18 +60,24 @@ pub struct Generator {
     engine: Engine,
     tokenizer: Arc<Tokenizer>,
     limits: Limits,
+    watermark: pb::Watermark,
     places: Arc<Semaphore>,
-    tokenizer_threads: Arc<Semaphore>,
+    text_workers: Workers,
 }
 
 impl Generator {
-    pub fn new(engine: Engine, tokenizer: Tokenizer, limits: Limits) -> Self {
+    pub fn new(args: &Args, engine: Engine, tokenizer: Tokenizer, limits: Limits) -> Self {
+        let max_waiting = limits.max_concurrent_requests + SPARE_WAITING_JOBS;
         Self {
             engine,
             tokenizer: Arc::new(tokenizer),
             limits,
+            watermark: pb::Watermark {
+                gamma: args.watermark_gamma,
+                delta: args.watermark_delta,
+            },
             places: Arc::new(Semaphore::new(limits.max_concurrent_requests)),
-            tokenizer_threads: Arc::new(Semaphore::new(limits.validation_workers)),
+            text_workers: Workers::new(limits.validation_workers, max_waiting),
         }
     }
 
@@ -62,33 +85,44 @@ impl Generator {
         &self.limits
     }
 
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
     pub async fn is_healthy(&self) -> bool {
         self.engine.is_healthy().await
     }
 
-    /// Validates and tokenizes. It is apart from [`Self::start`] so that a request with several
-    /// prompts can start all of them or none.
+    /// Runs work whose length a client decides, such as tokenizing or rendering a template, on
+    /// another thread. On this one it would stall every stream.
+    pub async fn off_loop<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Tokenizer) -> T + Send + 'static,
+    ) -> Result<T, RequestError> {
+        let tokenizer = Arc::clone(&self.tokenizer);
+        self.text_workers.run(move || job(&tokenizer)).await
+    }
+
+    /// Validates and tokenizes. It is apart from [`Self::start`] so that a request for several
+    /// generations can start all of them or none.
     pub async fn accept(
         &self,
         prompt: Prompt,
         parameters: &Parameters,
     ) -> Result<Accepted, RequestError> {
         let received = Instant::now();
-        let sampling = parameters.sampling.resolve()?;
+        let sampling = parameters.sampling.resolve(self.watermark)?;
         parameters.check(&self.limits)?;
+        self.check_ids(sampling.logit_bias.keys())?;
         let place = Arc::clone(&self.places).try_acquire_owned();
         let place = place.map_err(|_| RequestError::Overloaded)?;
 
-        let prompt = match prompt {
-            Prompt::Text(text) => self.tokenize(text, parameters.truncate).await?,
-            Prompt::TokenIds(ids) => ids,
-        };
-        if let Some(&id) = prompt.iter().find(|&&id| !self.tokenizer.has_id(id)) {
-            return Err(ValidationError::UnknownToken(id).into());
-        }
+        let prompt = self.tokenize(prompt, parameters.truncate).await?;
+        self.check_ids(&prompt)?;
+        let output_length = parameters.output_length(prompt.len(), &self.limits)?;
         let request = Request {
-            max_new_tokens: parameters.output_length(prompt.len(), &self.limits)?,
             prompt,
+            max_new_tokens: output_length.max(1),
             eos_ids: if parameters.ignore_eos {
                 Arc::default()
             } else {
@@ -101,6 +135,8 @@ impl Generator {
         Ok(Accepted {
             request,
             stop: parameters.stop.clone(),
+            echo: parameters.echo,
+            prompt_only: output_length == 0,
             place,
             received,
         })
@@ -110,23 +146,24 @@ impl Generator {
         Generation::start(accepted, &self.engine, Arc::clone(&self.tokenizer))
     }
 
-    /// Runs on another thread, because a long prompt would stall every stream on this one.
+    fn check_ids<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Result<(), ValidationError> {
+        match ids.into_iter().find(|&&id| !self.tokenizer.has_id(id)) {
+            Some(&id) => Err(ValidationError::UnknownToken(id)),
+            None => Ok(()),
+        }
+    }
+
     async fn tokenize(
         &self,
-        text: String,
+        prompt: Prompt,
         truncate: Option<usize>,
-    ) -> Result<Vec<u32>, ValidationError> {
-        if text.is_empty() {
-            return Err(ValidationError::EmptyInput);
-        }
-        let tokenizer = Arc::clone(&self.tokenizer);
-        let thread = Arc::clone(&self.tokenizer_threads).acquire_owned().await;
-        let encoded = tokio::task::spawn_blocking(move || {
-            // Held by the work and not by its caller, who may leave first.
-            let _thread = thread;
-            tokenizer.encode(&text, truncate)
-        });
-        (encoded.await.unwrap_or_else(|panic| Err(panic.into())))
-            .map_err(|error| ValidationError::Tokenizer(error.to_string()))
+    ) -> Result<Vec<u32>, RequestError> {
+        let encoded = match prompt {
+            Prompt::TokenIds(ids) => return Ok(ids),
+            Prompt::Text(text) if text.is_empty() => return Err(ValidationError::EmptyInput.into()),
+            Prompt::Text(text) => (self.off_loop(move |by| by.encode(&text, truncate))).await?,
+            Prompt::Templated(text) => self.off_loop(move |by| by.encode_bare(&text)).await?,
+        };
+        Ok(encoded.map_err(|error| ValidationError::Tokenizer(error.to_string()))?)
     }
 }

@@ -1,5 +1,7 @@
 //! What a client may ask of a generation, on any route, and the rules for it.
 
+use std::collections::HashMap;
+
 use crate::error::ValidationError;
 use crate::limits::Limits;
 use crate::pb;
@@ -7,21 +9,28 @@ use crate::pb;
 /// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
 const GUARANTEED_NEW_TOKENS: usize = 1024;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Parameters {
+    /// May be 0 with `echo`.
     pub max_new_tokens: Option<u32>,
     pub truncate: Option<usize>,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
     pub top_n_tokens: u32,
+    /// Reports the prompt's tokens. The next two add to what is said of each.
+    pub echo: bool,
     pub prompt_logprobs: bool,
+    pub prompt_top_n_tokens: u32,
+    pub adapter: Option<String>,
     pub sampling: Sampling,
 }
 
 /// The logit processors as the client gave them, in the order that they apply.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sampling {
     pub choice: Choice,
+    pub logit_bias: HashMap<u32, f32>,
+    pub watermark: bool,
     pub repetition_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
     pub presence_penalty: Option<f32>,
@@ -45,7 +54,7 @@ pub enum Choice {
 impl Parameters {
     /// Checks what does not depend on the prompt, apart from [`Sampling`].
     pub(super) fn check(&self, limits: &Limits) -> Result<(), ValidationError> {
-        if self.max_new_tokens == Some(0) {
+        if self.max_new_tokens == Some(0) && !self.echo {
             return Err(ValidationError::NotPositive("max_new_tokens"));
         }
         let (max, given) = (limits.max_stop_sequences, self.stop.len());
@@ -55,7 +64,11 @@ impl Parameters {
         if self.stop.iter().any(String::is_empty) {
             return Err(ValidationError::EmptyStopSequence);
         }
-        let (max, given) = (limits.max_top_n_tokens, self.top_n_tokens);
+        if let Some(name) = &self.adapter {
+            return Err(ValidationError::UnknownAdapter(name.clone()));
+        }
+        let max = limits.max_top_n_tokens;
+        let given = self.top_n_tokens.max(self.prompt_top_n_tokens);
         if given > max {
             return Err(ValidationError::TopNTokens { max, given });
         }
@@ -68,7 +81,7 @@ impl Parameters {
         }
     }
 
-    /// How many tokens may follow a prompt of `input` tokens: at least one.
+    /// How many tokens may follow a prompt of `input` tokens.
     pub(super) fn output_length(
         &self,
         input: usize,
@@ -96,8 +109,16 @@ impl Parameters {
 
 impl Sampling {
     /// Checks the values, turns off those without effect, and draws a seed if one is needed.
-    pub(super) fn resolve(&self) -> Result<pb::Sampling, ValidationError> {
+    pub(super) fn resolve(
+        &self,
+        watermark: pb::Watermark,
+    ) -> Result<pb::Sampling, ValidationError> {
+        if !self.logit_bias.values().all(|bias| bias.abs() <= 100.0) {
+            return Err(ValidationError::LogitBias);
+        }
         let greedy = pb::Sampling {
+            logit_bias: self.logit_bias.clone(),
+            watermark: self.watermark.then_some(watermark),
             repetition_penalty: factor("repetition_penalty", self.repetition_penalty)?,
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
             presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
@@ -129,7 +150,6 @@ type Checked = Result<Option<f32>, ValidationError>;
 fn factor(name: &'static str, value: Option<f32>) -> Checked {
     match value {
         Some(..=0.0) => Err(ValidationError::NotPositive(name)),
-        Some(f32::INFINITY) => Err(ValidationError::NotFinite(name)),
         Some(1.0) => Ok(None),
         _ => Ok(value),
     }

@@ -12,9 +12,11 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use super::error::ApiError;
 
+/// Routes that only describe the server are open to all, and they are the `GET` routes.
 pub async fn require_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Response {
     let given = request.headers().get(AUTHORIZATION).and_then(bearer_token);
-    if given.is_some_and(|given| given.ct_eq(key.as_bytes()).into()) {
+    let is_open = matches!(*request.method(), Method::GET | Method::HEAD);
+    if is_open || given.is_some_and(|given| given.ct_eq(key.as_bytes()).into()) {
         return next.run(request).await;
     }
     let message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`";

@@ -1,16 +1,15 @@
 //! Every error, on every route, is JSON of one shape.
 
-use axum::Json;
-use axum::extract::rejection::JsonRejection;
-use axum::extract::{FromRequest, Request};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
 
+use super::observe::Refusal;
 use crate::error::{RequestError, ValidationError};
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
     pub status: StatusCode,
@@ -39,11 +38,22 @@ impl ApiError {
             _ => error.into(),
         }
     }
+
+    /// Says whether a request was turned away for what it asks, or for want of room.
+    pub fn refusal(&self) -> Option<Refusal> {
+        let cause = match (self.status, self.error_type) {
+            (StatusCode::TOO_MANY_REQUESTS, _) => "overloaded",
+            (_, "template_error") => "template",
+            (StatusCode::UNPROCESSABLE_ENTITY, _) => "validation",
+            _ => return None,
+        };
+        Some(Refusal(cause))
+    }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self)).into_response()
+        (self.status, self.refusal().map(Extension), Json(self)).into_response()
     }
 }
 
@@ -51,6 +61,8 @@ impl From<RequestError> for ApiError {
     fn from(error: RequestError) -> Self {
         let (status, error_type) = match error {
             RequestError::Validation(_) => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
+            RequestError::Template(_) => (StatusCode::UNPROCESSABLE_ENTITY, "template_error"),
+            RequestError::Tool(_) => (StatusCode::UNPROCESSABLE_ENTITY, "tool_error"),
             RequestError::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             RequestError::Generation(_) => (StatusCode::FAILED_DEPENDENCY, "generation"),
             RequestError::Incomplete => {
@@ -64,29 +76,6 @@ impl From<RequestError> for ApiError {
 impl From<ValidationError> for ApiError {
     fn from(error: ValidationError) -> Self {
         RequestError::from(error).into()
-    }
-}
-
-impl From<JsonRejection> for ApiError {
-    fn from(rejection: JsonRejection) -> Self {
-        let message = match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                "The request body is too large; send less, or raise --payload-limit".to_owned()
-            }
-            _ => rejection.body_text(),
-        };
-        Self::new(rejection.status(), "validation", message)
-    }
-}
-
-/// Extracts a JSON body, or refuses it with an [`ApiError`].
-pub struct Body<T>(pub T);
-
-impl<T: DeserializeOwned, S: Sync + Send> FromRequest<S> for Body<T> {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        Ok(Self(Json::from_request(request, state).await?.0))
     }
 }
 

@@ -1,9 +1,14 @@
 //! The routes, and the shapes that they have on the wire.
 
 mod access;
+mod body;
+mod connections;
 mod error;
 mod native;
+mod observe;
 mod openai;
+mod openapi;
+mod patience;
 mod reply;
 mod status;
 
@@ -12,38 +17,47 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::HeaderValue;
-use axum::middleware::from_fn_with_state;
-use axum::routing::{get, post};
+use axum::middleware::{from_fn, from_fn_with_state};
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
 
 use crate::generation::Generator;
 use crate::{Args, pb};
+pub use connections::serve;
+pub use patience::Patience;
 
 struct App {
     generator: Generator,
     model_id: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
+    payload_limit: usize,
+    patience: Patience,
 }
 
 type State = axum::extract::State<Arc<App>>;
 
-pub fn app(args: &Args, model: pb::InfoResponse, generator: Generator) -> Router {
-    let mut generation = Router::new()
-        .route("/", post(native::generate_either_way))
-        .route("/generate", post(native::generate))
-        .route("/generate_stream", post(native::generate_stream))
-        .route("/v1/completions", post(openai::completions));
+/// Routes with their descriptions, so that none can be served and not documented.
+type Routes = OpenApiRouter<Arc<App>>;
+
+pub fn app(
+    args: &Args,
+    model: pb::InfoResponse,
+    generator: Generator,
+    patience: Patience,
+) -> Router {
+    let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
+        .merge(native::routes())
+        .merge(openai::routes())
+        .merge(status::routes())
+        .split_for_parts();
+    routes = routes.route_layer(from_fn(observe::observe));
     if let Some(key) = &args.api_key {
         let require_key = from_fn_with_state(Arc::from(key.as_str()), access::require_key);
-        generation = generation.route_layer(require_key);
+        routes = routes.route_layer(require_key);
     }
-    Router::new()
-        .route("/", get(status::health))
-        .route("/health", get(status::health))
-        .route("/ping", get(status::health))
-        .route("/info", get(status::info))
-        .route("/v1/models", get(openai::models))
-        .merge(generation)
+    routes
+        .merge(openapi::swagger_ui(document, args.api_key.is_some()))
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)
         .layer(DefaultBodyLimit::max(args.payload_limit))
@@ -53,5 +67,7 @@ pub fn app(args: &Args, model: pb::InfoResponse, generator: Generator) -> Router
             model_id: args.model_id.clone(),
             model,
             compute_type: args.compute_type.clone(),
+            payload_limit: args.payload_limit,
+            patience,
         }))
 }

@@ -41,16 +41,13 @@ impl Reply {
     pub fn json(mut self, usages: &[Usage], body: impl Serialize) -> Response {
         let time = |part: fn(&Usage) -> Duration| usages.iter().map(part).sum::<Duration>();
         let count = |part: fn(&Usage) -> usize| usages.iter().map(part).sum::<usize>();
-        let total = time(|of| of.validation + of.queue + of.inference);
+        let total = time(Usage::total);
         for (name, duration) in [
             ("x-total-time", total),
             ("x-validation-time", time(|of| of.validation)),
             ("x-queue-time", time(|of| of.queue)),
             ("x-inference-time", time(|of| of.inference)),
-            (
-                "x-time-per-token",
-                time(|of| of.inference / of.generated_tokens as u32),
-            ),
+            ("x-time-per-token", time(Usage::time_per_token)),
         ] {
             self.headers
                 .insert(name, (duration.as_millis() as u64).into());

@@ -4,12 +4,24 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use utoipa::{IntoResponses, ToSchema};
+use utoipa_axum::routes;
 
-use super::State;
 use super::error::ApiError;
+use super::{Routes, State};
 use crate::limits::Limits;
 
-pub(super) async fn health(app: State) -> Result<(), ApiError> {
+pub(super) fn routes() -> Routes {
+    Routes::default()
+        .routes(routes!(health))
+        .routes(routes!(ping))
+        .routes(routes!(root))
+        .routes(routes!(info))
+}
+
+/// Check that the model can generate
+#[utoipa::path(get, path = "/health", tag = "Status", responses(Health))]
+async fn health(app: State) -> Result<(), ApiError> {
     if app.generator.is_healthy().await {
         Ok(())
     } else {
@@ -21,7 +33,30 @@ pub(super) async fn health(app: State) -> Result<(), ApiError> {
     }
 }
 
-#[derive(Serialize)]
+/// The same as `/health`, for SageMaker
+#[utoipa::path(get, path = "/ping", tag = "Status", responses(Health))]
+async fn ping(app: State) -> Result<(), ApiError> {
+    health(app).await
+}
+
+/// The same as `/health`
+#[utoipa::path(get, path = "/", tag = "Status", responses(Health))]
+async fn root(app: State) -> Result<(), ApiError> {
+    health(app).await
+}
+
+#[derive(IntoResponses)]
+#[expect(dead_code, reason = "it only describes the responses")]
+enum Health {
+    /// It can, however busy it is
+    #[response(status = 200)]
+    Healthy,
+    /// A shard does not answer, or is being restarted
+    #[response(status = 503)]
+    Unhealthy(ApiError),
+}
+
+#[derive(Serialize, ToSchema)]
 struct Info<'a> {
     model_id: &'a str,
     model_sha: Option<&'a str>,
@@ -36,7 +71,12 @@ struct Info<'a> {
     docker_label: Option<&'a str>,
 }
 
-pub(super) async fn info(app: State) -> Response {
+/// Describe the model, the version and the limits of a request
+#[utoipa::path(
+    get, path = "/info", tag = "Status",
+    responses((status = 200, description = "The description", body = Info)),
+)]
+async fn info(app: State) -> Response {
     let info = Info {
         model_id: &app.model_id,
         model_sha: app.model.model_sha.as_deref(),

@@ -98,13 +98,18 @@ impl Tokenizer {
         Ok(ids)
     }
 
+    /// Tokenizes a text and adds no special tokens.
+    pub fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
     /// The text of one token without any context.
     pub fn decode_alone(&self, id: u32) -> String {
         self.inner.decode(&[id], false).unwrap_or_default()
     }
 
     /// What a token adds to the text before it. It need not be whole characters.
-    pub(super) fn bytes(&self, id: u32) -> Vec<u8> {
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
         (self.inner.id_to_token(id)).map_or_else(Vec::new, |token| self.spelling.bytes(token))
     }
 

@@ -34,7 +34,6 @@ async fn bad_parameters_get_their_exact_message() {
     let table = r#"
         "max_new_tokens": 0 => `max_new_tokens` must be strictly positive
         "temperature": 0 => `temperature` must be strictly positive
-        "temperature": 1e99 => `temperature` must fit in a 32-bit float
         "top_k": -1 => `top_k` must be strictly positive
         "top_p": 0 => `top_p` must be > 0.0 and < 1.0
         "typical_p": 1.5 => `typical_p` must be > 0.0 and < 1.0
@@ -44,11 +43,8 @@ async fn bad_parameters_get_their_exact_message() {
         "stop": [""] => `stop` cannot contain an empty string
         "truncate": 5 => `truncate` must be strictly positive and less than 4. Given: 5
         "top_n_tokens": 6 => `top_n_tokens` must be >= 0 and <= 5. Given: 6
-        "best_of": 3 => `best_of` must be > 0 and <= 2. Given: 3
-        "best_of": 2 => `best_of` > 1 is not supported; leave it out of the request
-        "watermark": true => `watermark` is not supported; leave it out of the request
         "grammar": {} => `grammar` is not supported; leave it out of the request
-        "adapter_id": "a" => `adapter_id` is not supported; leave it out of the request"#;
+        "adapter_id": "a" => the adapter `a` is not loaded; leave `adapter_id` out to use the base model"#;
     for row in table.trim().lines() {
         let (field, message) = row.split_once(" => ").unwrap();
         check("a", &format!("{{{field}}}"), message).await;
@@ -88,6 +84,12 @@ async fn bad_bodies_and_routes_get_json_errors() {
             r#"{"inputs": "a", "parameters": {"seed": -1}}"#,
             422,
             "parameters.seed",
+        ),
+        (
+            post(),
+            r#"{"inputs": "a", "parameters": {"temperature": 1e99}}"#,
+            422,
+            "parameters.temperature: number out of range",
         ),
         (server.request("GET", "/nowhere"), "", 404, "/nowhere"),
         (server.request("GET", "/generate"), "", 405, "GET"),

@@ -10,7 +10,8 @@ use super::{done_event, error_event, finish_reason, identity, token_counts};
 use crate::error::{RequestError, ValidationError};
 use crate::generation::{Choice, Generation, Output, Parameters, Prompt, Sampling, Usage};
 use crate::http::State;
-use crate::http::error::{ApiError, Body};
+use crate::http::body::Body;
+use crate::http::error::ApiError;
 use crate::http::reply::{EventResult, Reply, event};
 
 /// A refusal is a plain HTTP error even when a stream was asked for, so that clients retry a 429.
@@ -107,7 +108,8 @@ fn chunks(
 }
 
 fn is_held_back(output: &Output) -> bool {
-    output.text.is_empty() && !output.token.special && output.summary.is_none()
+    let is_special = output.token.as_ref().is_some_and(|token| token.special);
+    output.text.is_empty() && !is_special && output.summary.is_none()
 }
 
 struct Chunker {

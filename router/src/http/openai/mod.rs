@@ -7,18 +7,24 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::Json;
 use axum::response::sse::Event;
+use axum::routing::{get, post};
 use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::reply::{EventResult, event};
-use super::{App, State};
+use super::{App, Routes, State};
 use crate::error::RequestError;
 use crate::generation::Usage;
 use crate::scheduler::FinishReason;
-pub(super) use completions::completions;
 use wire::{Identity, TokenCounts};
 
-pub(super) async fn models(app: State) -> Json<Value> {
+pub(super) fn routes() -> Routes {
+    Routes::default()
+        .route("/v1/completions", post(completions::completions))
+        .route("/v1/models", get(models))
+}
+
+async fn models(app: State) -> Json<Value> {
     let id = &app.model_id;
     let model = json!({"id": id, "object": "model", "created": 0, "owned_by": id});
     Json(json!({"object": "list", "data": [model]}))

@@ -1,0 +1,86 @@
+//! The `tgi_request_*` metrics, and a generation's span.
+//!
+//! A generation counts once, when it starts, and then as one success or one failure. A refused
+//! request, which starts none, counts once too.
+
+use metrics::{counter, histogram};
+use tracing::Span;
+use tracing::field::Empty;
+
+use super::output::Summary;
+use crate::error::RequestError;
+use crate::scheduler::Request;
+
+pub fn count_refusal(cause: &'static str) {
+    counter!("tgi_request_count").increment(1);
+    count_failure(cause);
+}
+
+fn count_failure(cause: &'static str) {
+    counter!("tgi_request_failure", "err" => cause).increment(1);
+}
+
+pub struct Meter {
+    /// A child of the request's span, which it keeps open for as long as a stream lasts.
+    span: Span,
+    /// How the generation counts if it ends now. `None` once it has succeeded.
+    failure: Option<&'static str>,
+}
+
+impl Meter {
+    pub fn start(request: &Request) -> Self {
+        counter!("tgi_request_count").increment(1);
+        histogram!("tgi_request_input_length").record(request.prompt.len() as f64);
+        histogram!("tgi_request_max_new_tokens").record(request.max_new_tokens as f64);
+        let span = tracing::info_span!(
+            "generate",
+            prompt_tokens = request.prompt.len() as i64,
+            cached_tokens = Empty,
+            generated_tokens = Empty,
+            queue_seconds = Empty,
+            inference_seconds = Empty,
+            finish_reason = Empty,
+            failure = Empty,
+        );
+        Self {
+            span,
+            failure: Some("dropped"),
+        }
+    }
+
+    pub fn succeed(&mut self, Summary { reason, usage, .. }: &Summary) {
+        self.failure = None;
+        counter!("tgi_request_success").increment(1);
+        histogram!("tgi_request_duration").record(usage.total());
+        histogram!("tgi_request_validation_duration").record(usage.validation);
+        histogram!("tgi_request_queue_duration").record(usage.queue);
+        histogram!("tgi_request_inference_duration").record(usage.inference);
+        histogram!("tgi_request_mean_time_per_token_duration").record(usage.time_per_token());
+        histogram!("tgi_request_generated_tokens").record(usage.generated_tokens as f64);
+
+        // OpenTelemetry has no unsigned integers, and would export them as text.
+        (self.span)
+            .record("cached_tokens", usage.cached_tokens as i64)
+            .record("generated_tokens", usage.generated_tokens as i64)
+            .record("queue_seconds", usage.queue.as_secs_f64())
+            .record("inference_seconds", usage.inference.as_secs_f64())
+            .record("finish_reason", tracing::field::debug(reason));
+        tracing::debug!(parent: &self.span, "Generated {} tokens", usage.generated_tokens);
+    }
+
+    pub fn fail(&mut self, error: &RequestError) {
+        self.failure = Some(match error {
+            RequestError::Incomplete => "incomplete",
+            _ => "generation",
+        });
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        if let Some(cause) = self.failure {
+            count_failure(cause);
+            self.span.record("failure", cause);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Follows a running request: gives its tokens their text, and ends it at a stop string.
+
+use std::iter::once;
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::{Stream, stream};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::Accepted;
+use super::meter::Meter;
+use super::output::{Output, PromptToken, Summary, Token, Transcript, Usage};
+use crate::engine::{Engine, Event, Ticket};
+use crate::error::RequestError;
+use crate::scheduler::{FinishReason, Sample};
+use crate::text::{Detokenizer, StopScanner, Tokenizer};
+
+/// A request in the engine. Dropping it cancels the request and frees its place.
+pub struct Generation {
+    ticket: Ticket,
+    tokenizer: Arc<Tokenizer>,
+    detokenizer: Detokenizer,
+    stops: StopScanner,
+    seed: Option<u64>,
+    /// The prompt, while it is still to be reported.
+    echo: Vec<u32>,
+    prompt_only: bool,
+    usage: Usage,
+    queued: Instant,
+    scheduled: Option<Instant>,
+    meter: Meter,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Generation {
+    pub(super) fn start(accepted: Accepted, engine: &Engine, tokenizer: Arc<Tokenizer>) -> Self {
+        let (request, queued) = (accepted.request, Instant::now());
+        Self {
+            detokenizer: Detokenizer::after(&request.prompt, &tokenizer),
+            tokenizer,
+            stops: StopScanner::new(&accepted.stop),
+            seed: request.sampling.seed,
+            echo: if accepted.echo {
+                request.prompt.clone()
+            } else {
+                Vec::new()
+            },
+            prompt_only: accepted.prompt_only,
+            usage: Usage {
+                prompt_tokens: request.prompt.len(),
+                validation: queued - accepted.received,
+                ..Usage::default()
+            },
+            queued,
+            scheduled: None,
+            meter: Meter::start(&request),
+            ticket: engine.submit(request),
+            _place: accepted.place,
+        }
+    }
+
+    /// Ends after the output that has the summary, or after an error.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Output, RequestError>> {
+        stream::unfold(Some(self), |generation| async {
+            let mut generation = generation?;
+            let output = generation.next().await;
+            let goes_on = matches!(output, Ok(Output { summary: None, .. }));
+            Some((output, goes_on.then_some(generation)))
+        })
+    }
+
+    pub async fn into_transcript(mut self) -> Result<Transcript, RequestError> {
+        let (mut prompt, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
+        let mut text = String::new();
+        loop {
+            let output = self.next().await?;
+            prompt.extend(output.prompt);
+            if let Some(token) = output.token {
+                tokens.push(token);
+                top_tokens.push(output.top_tokens);
+            }
+            text.push_str(&output.text);
+            if let Some(summary) = output.summary {
+                return Ok(Transcript {
+                    prompt,
+                    tokens,
+                    top_tokens,
+                    text,
+                    summary,
+                });
+            }
+        }
+    }
+
+    async fn next(&mut self) -> Result<Output, RequestError> {
+        let error = loop {
+            match self.ticket.next().await {
+                Some(Event::Scheduled(at)) => self.scheduled = self.scheduled.or(Some(at)),
+                Some(Event::Sampled(sample)) => return Ok(self.output(sample)),
+                Some(Event::Failed(reason)) => break RequestError::Generation(reason),
+                None => break RequestError::Incomplete,
+            }
+        };
+        self.meter.fail(&error);
+        Err(error)
+    }
+
+    fn output(&mut self, sample: Sample) -> Output {
+        let prompt = self.prompt_tokens(&sample);
+        if self.prompt_only {
+            return Output {
+                prompt,
+                token: None,
+                top_tokens: Vec::new(),
+                text: String::new(),
+                summary: Some(self.finish(FinishReason::Length, String::new())),
+            };
+        }
+        self.usage.generated_tokens += 1;
+
+        let is_last = sample.finish.is_some();
+        let text = self.detokenizer.push(sample.id, is_last, &self.tokenizer);
+        let token = self.token(sample.id, text, sample.logprob);
+        let scanned = self.stops.push(&token.text, token.special, is_last);
+        let stopped = scanned.stop.is_some().then_some(FinishReason::StopSequence);
+        Output {
+            prompt,
+            token: Some(token),
+            top_tokens: self.top_tokens(&sample.top),
+            text: scanned.text,
+            summary: (sample.finish.or(stopped))
+                .map(|reason| self.finish(reason, scanned.stop.unwrap_or_default())),
+        }
+    }
+
+    fn token(&self, id: u32, text: String, logprob: f32) -> Token {
+        Token {
+            id,
+            text,
+            bytes: self.tokenizer.bytes(id),
+            logprob,
+            special: self.tokenizer.is_special(id),
+        }
+    }
+
+    fn top_tokens(&self, top: &[(u32, f32)]) -> Vec<Token> {
+        (top.iter())
+            .map(|&(id, logprob)| self.token(id, self.tokenizer.decode_alone(id), logprob))
+            .collect()
+    }
+
+    fn prompt_tokens(&mut self, sample: &Sample) -> Vec<PromptToken> {
+        // The scores start at the second token.
+        let scores = once(None).chain((0..).map(Some));
+        (take(&mut self.echo).into_iter().zip(scores))
+            .map(|(id, score): (u32, Option<usize>)| PromptToken {
+                id,
+                text: self.tokenizer.decode_alone(id),
+                bytes: self.tokenizer.bytes(id),
+                logprob: score.and_then(|at| sample.prompt_logprobs.get(at).copied()),
+                top_tokens: Vec::new(),
+            })
+            .collect()
+    }
+
+    fn finish(&mut self, reason: FinishReason, stop_text: String) -> Summary {
+        let scheduled = self.scheduled.unwrap_or(self.queued);
+        let summary = Summary {
+            reason,
+            stop_text,
+            seed: self.seed,
+            usage: Usage {
+                queue: scheduled - self.queued,
+                inference: scheduled.elapsed(),
+                ..self.usage
+            },
+        };
+        self.meter.succeed(&summary);
+        summary
+    }
+}

@@ -1,0 +1,38 @@
+//! Slow work on text, kept off the thread that carries every stream.
+
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+use crate::error::RequestError;
+
+/// A number of threads, and a bounded line of jobs for them.
+pub struct Workers {
+    threads: Arc<Semaphore>,
+    line: Semaphore,
+}
+
+impl Workers {
+    pub fn new(num_threads: usize, max_waiting: usize) -> Self {
+        Self {
+            threads: Arc::new(Semaphore::new(num_threads)),
+            line: Semaphore::new(max_waiting),
+        }
+    }
+
+    /// A job whose caller leaves before its turn never runs. One that panics fails its request.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, RequestError> {
+        let waiting = (self.line.try_acquire()).map_err(|_| RequestError::Overloaded)?;
+        let thread = Arc::clone(&self.threads).acquire_owned().await;
+        drop(waiting);
+        let result = tokio::task::spawn_blocking(move || {
+            // Held by the job and not by its caller, who may leave first.
+            let _thread = thread;
+            job()
+        });
+        (result.await).map_err(|panic| RequestError::Generation(panic.to_string()))
+    }
+}

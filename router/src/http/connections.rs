@@ -1,0 +1,131 @@
+//! Accepts connections, drops those whose clients stall, and drains the rest at shutdown.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::Router;
+use axum::serve::Listener;
+use futures_util::FutureExt;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::{debug, warn};
+
+use super::patience::{Patience, Wait};
+
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// How long a closing connection discards what still arrives, and the silence that ends it sooner.
+const MAX_LINGER: Duration = Duration::from_secs(3);
+const LINGER_SILENCE: Duration = Duration::from_millis(200);
+
+/// Serves until `stop` completes. Then it closes the port, and finishes the requests in flight.
+pub async fn serve(
+    mut listener: TcpListener,
+    app: Router,
+    patience: Patience,
+    stop: impl Future<Output = ()>,
+) {
+    let mut connections = JoinSet::new();
+    let mut stop = std::pin::pin!(stop);
+    loop {
+        tokio::select! {
+            // This one waits and tries again when the process is out of file descriptors.
+            (socket, _) = Listener::accept(&mut listener) => {
+                connections.spawn(converse(socket, app.clone(), patience.clone()));
+            }
+            Some(_) = connections.join_next() => {}
+            () = &mut stop => break,
+        }
+    }
+    drop(listener);
+    patience.stop();
+    while connections.join_next().await.is_some() {}
+}
+
+async fn converse(socket: TcpStream, app: Router, patience: Patience) {
+    // Without this, the kernel would hold a token back until the last one is acknowledged.
+    if let Err(error) = socket.set_nodelay(true) {
+        warn!("Cannot set TCP_NODELAY on a connection: {error}");
+    }
+    let client = Client {
+        socket,
+        patience: patience.clone(),
+        stall: None,
+    };
+    let mut connection = http1::Builder::new()
+        .timer(patience.clone())
+        .header_read_timeout(patience.limit)
+        .max_header_size(MAX_HEAD_BYTES)
+        .serve_connection(TokioIo::new(client), TowerToHyperService::new(app));
+    let ended = tokio::select! {
+        biased;
+        ended = &mut connection => ended,
+        () = patience.stopping() => {
+            Pin::new(&mut connection).graceful_shutdown();
+            (&mut connection).await
+        }
+    };
+    if let Err(error) = ended {
+        debug!("A connection ended early: {error}");
+    }
+    // Taking it apart drops the response, and so cancels any generation.
+    let socket = connection.into_parts().io.into_inner().socket;
+    timeout(MAX_LINGER, linger(socket)).await.ok();
+}
+
+/// Closing a socket with unread input resets it. A client that was refused while it was still
+/// sending would then lose the refusal.
+async fn linger(mut socket: TcpStream) {
+    let mut discarded = vec![0; 16 << 10];
+    while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, socket.read(&mut discarded)).await {}
+}
+
+/// A socket whose writes fail once the client has read nothing for too long.
+struct Client {
+    socket: TcpStream,
+    patience: Patience,
+    stall: Option<Wait>,
+}
+
+impl AsyncRead for Client {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Client {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let this = &mut *self;
+        let written = Pin::new(&mut this.socket).poll_write(context, bytes);
+        if written.is_ready() {
+            this.stall = None;
+            return written;
+        }
+        let stall = (this.stall).get_or_insert_with(|| this.patience.clone().runs_out());
+        ready!(stall.poll_unpin(context));
+        this.stall = None;
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}

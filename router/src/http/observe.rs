@@ -1,0 +1,62 @@
+//! A span for each request that asks for work, and a count of those that are refused.
+//!
+//! Neither holds anything of a request's body or its key.
+
+use std::collections::HashMap;
+
+use axum::extract::Request;
+use axum::http::{HeaderMap, Method};
+use axum::middleware::Next;
+use axum::response::Response;
+use opentelemetry::Context;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use tracing::Instrument;
+use tracing::field::Empty;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+use crate::generation::count_refusal;
+
+/// Marks the response to a request that started no generation, with the cause's label in metrics.
+#[derive(Clone, Copy)]
+pub struct Refusal(pub &'static str);
+
+pub async fn observe(request: Request, next: Next) -> Response {
+    if request.method() != Method::POST {
+        return next.run(request).await;
+    }
+    let route = request.uri().path().to_owned();
+    let span = tracing::info_span!(
+        "request",
+        otel.name = format!("POST {route}"),
+        otel.kind = "server",
+        http.route = route,
+        http.response.status_code = Empty,
+    );
+    // This fails where no traces are exported.
+    span.set_parent(caller(request.headers())).ok();
+
+    let response = next.run(request).instrument(span.clone()).await;
+    let status = response.status().as_u16();
+    span.record("http.response.status_code", i64::from(status));
+    if let Some(&Refusal(cause)) = response.extensions().get()
+        && !route.ends_with("tokenize")
+    {
+        count_refusal(cause);
+    }
+    response
+}
+
+/// The trace that the W3C `traceparent` and `tracestate` headers name, if any.
+fn caller(headers: &HeaderMap) -> Context {
+    let propagator = TraceContextPropagator::new();
+    let carrier: HashMap<_, _> = (propagator.fields())
+        .filter_map(|name| {
+            Some((
+                name.to_owned(),
+                headers.get(name)?.to_str().ok()?.to_owned(),
+            ))
+        })
+        .collect();
+    propagator.extract(&carrier)
+}

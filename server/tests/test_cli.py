@@ -40,7 +40,8 @@ def test_help_needs_no_torch():
 def test_download_weights_needs_no_torch_and_logs_json():
     hub = "import text_generation_server.checkpoint.hub"
     arguments = ("download-weights", MODEL, "--json-output", "--trust-remote-code")
-    result = run(*arguments, before=f"{forbid('torch')}\n{hub}")
+    from_tgi = ("--extension", ".safetensors", "--no-auto-convert", "--merge-lora")
+    result = run(*arguments, *from_tgi, before=f"{forbid('torch')}\n{hub}")
     assert (result.returncode, result.stderr) == (0, "")
     (warning, warning_text), (info, info_text) = log_of(result)
     assert (warning, info) == ("WARN", "INFO")
@@ -98,6 +99,7 @@ def options_of(monkeypatch):
 
 def test_serve_leaves_the_defaults_to_the_back_end(options_of):
     assert options_of() == BackendOptions()
+    assert options_of("--speculate", "2", "--max-input-tokens", "9") == BackendOptions()
 
 
 @pytest.mark.parametrize(

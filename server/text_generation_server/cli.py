@@ -47,6 +47,8 @@ LoggerLevel = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The l
 JsonOutput = Annotated[
     bool, typer.Option("--json-output", help="Log one JSON object per line on stdout.")
 ]
+# TGI's shard takes these.
+RoutersOption = Annotated[str | None, typer.Option(hidden=True)]
 
 
 def _gpu_option(variable: str, description: str) -> Any:
@@ -79,6 +81,15 @@ def download_weights(
     model_id: ModelId,
     revision: Revision = None,
     quantize: Quantize = None,
+    extension: Annotated[
+        Literal[".safetensors"], typer.Option(help="The only kind of weights file that is read.")
+    ] = ".safetensors",
+    auto_convert: Annotated[
+        bool, typer.Option(help="Accepted, but a model with only pickled weights is refused.")
+    ] = True,
+    merge_lora: Annotated[
+        bool, typer.Option("--merge-lora", help="Accepted, but an adapter is refused.")
+    ] = False,
     trust_remote_code: TrustRemoteCode = False,
     logger_level: LoggerLevel = LogLevel.INFO,
     json_output: JsonOutput = False,
@@ -119,12 +130,21 @@ def serve(
     uds_path: Annotated[
         Path, typer.Option(help="The shard listens on this path followed by -RANK.")
     ] = Path("/tmp/text-generation-server"),
+    speculate: RoutersOption = None,
+    max_input_tokens: RoutersOption = None,
+    otlp_endpoint: RoutersOption = None,
+    otlp_service_name: RoutersOption = None,
     trust_remote_code: TrustRemoteCode = False,
     logger_level: LoggerLevel = LogLevel.INFO,
     json_output: JsonOutput = False,
 ) -> None:
     """Load a model and run the router's steps, over gRPC on a Unix socket."""
     _start_logging(logger_level, json_output, trust_remote_code)
+    if speculate or max_input_tokens or otlp_endpoint or otlp_service_name:
+        logger.warning(
+            "--speculate, --max-input-tokens and --otlp-* have no effect on a shard; "
+            "give them to the router"
+        )
     socket_path = Path(f"{uds_path}-{_rank()}")
     options = BackendOptions(
         name=backend,

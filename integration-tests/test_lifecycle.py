@@ -40,18 +40,3 @@ def test_killing_the_launcher_leaves_no_process(backend):
         launch.process.kill()
 
         wait_until(lambda: launch.processes() == {})
-
-
-def test_a_killed_shard_ends_streams_with_an_error(smollm2_exl2):
-    with Launch(smollm2_exl2) as launch:
-        client = launch.client()
-        streams = [client.stream(COUNTING, max_new_tokens=1000) for _ in range(2)]
-        for events in streams:
-            next(events)
-        (shard,) = launch.shards()
-        os.kill(shard, signal.SIGKILL)
-
-        for *_, last in streams:
-            assert last["error_type"] == "generation"
-            assert last["error"].startswith("Request failed during generation: ")
-        assert "Shard 0 was killed by SIGKILL" in launch.finish(1)

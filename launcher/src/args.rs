@@ -3,8 +3,9 @@
 use std::ffi::OsString;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::gpu::Gpu;
@@ -51,6 +52,10 @@ pub struct Args {
     pub http: Http,
     #[command(flatten, next_help_heading = "Limits")]
     pub limits: Limits,
+    #[command(flatten, next_help_heading = "Generation")]
+    pub generation: Generation,
+    #[command(flatten, next_help_heading = "Traces")]
+    pub traces: Traces,
     #[command(flatten, next_help_heading = "Accepted, with no effect")]
     pub inert: Inert,
     #[command(flatten, next_help_heading = "Refused")]
@@ -102,6 +107,15 @@ pub struct Shards {
     /// Shard R listens on the Unix socket PATH-R [default: in a private directory]
     #[arg(long, env, value_name = "PATH")]
     pub shard_uds_path: Option<PathBuf>,
+    /// Restart the shards when one gives no sign of life for this long; 0 never does
+    #[arg(long, env, default_value_t = 15, value_name = "SECONDS")]
+    shard_timeout: u32,
+}
+
+impl Shards {
+    pub fn timeout(&self) -> Option<Duration> {
+        (self.shard_timeout > 0).then(|| Duration::from_secs(self.shard_timeout.into()))
+    }
 }
 
 #[derive(clap::Args)]
@@ -165,6 +179,38 @@ pub struct Limits {
     pub validation_workers: Option<NonZeroU32>,
 }
 
+/// The router owns these defaults too.
+#[derive(clap::Args)]
+pub struct Generation {
+    /// Reuse what was computed for earlier requests that began alike; 0 or false turns it off
+    /// [default: true]
+    #[arg(long, env, value_name = "BOOL", hide_possible_values = true)]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub prefix_caching: Option<bool>,
+    /// Guess up to N tokens ahead from repeats in the text; it changes only the speed [default: 0]
+    #[arg(long, env, value_name = "N")]
+    pub speculate: Option<u32>,
+    /// The share of the vocabulary that a watermark favours [default: 0.5]
+    #[arg(long, env, value_name = "GAMMA", value_parser = parse_share)]
+    pub watermark_gamma: Option<f32>,
+    /// What a watermark adds to the favoured logits [default: 2.0]
+    #[arg(long, env, value_name = "DELTA", value_parser = parse_bonus)]
+    pub watermark_delta: Option<f32>,
+    /// Refuse requests that need a grammar
+    #[arg(long, env)]
+    pub disable_grammar_support: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Traces {
+    /// Send traces to this OTLP/gRPC collector, such as http://localhost:4317
+    #[arg(long, env, value_name = "URL", hide_env_values = true)]
+    pub otlp_endpoint: Option<String>,
+    /// The service's name in traces [default: text-generation-inference.router]
+    #[arg(long, env, value_name = "NAME")]
+    pub otlp_service_name: Option<String>,
+}
+
 /// TGI's flags that cannot change an answer here. The log quotes the help of each one that is set.
 #[derive(clap::Args)]
 pub struct Inert {
@@ -186,15 +232,6 @@ pub struct Inert {
     /// Only the HTTP port is opened
     #[arg(long, env, value_name = "PORT")]
     prometheus_port: Option<u16>,
-    /// Traces are not exported
-    #[arg(long, env, value_name = "URL", hide_env_values = true)]
-    otlp_endpoint: Option<String>,
-    /// Traces are not exported
-    #[arg(long, env, value_name = "NAME")]
-    otlp_service_name: Option<String>,
-    /// There is no speculative decoding, which changes only the speed
-    #[arg(long, env, value_name = "N")]
-    speculate: Option<u32>,
     /// A single shard needs no rendezvous
     #[arg(long, env, value_name = "HOST")]
     master_addr: Option<String>,
@@ -204,15 +241,6 @@ pub struct Inert {
     /// Prompt log-probabilities are always available
     #[arg(long, env)]
     enable_prefill_logprobs: bool,
-    /// Requests with a grammar are always refused
-    #[arg(long, env)]
-    disable_grammar_support: bool,
-    /// Requests for a watermark are refused
-    #[arg(long, env, value_name = "GAMMA")]
-    watermark_gamma: Option<f32>,
-    /// Requests for a watermark are refused
-    #[arg(long, env, value_name = "DELTA")]
-    watermark_delta: Option<f32>,
     /// No tunnel is opened
     #[arg(long, env, value_name = "TOKEN", hide_env_values = true)]
     ngrok_authtoken: Option<String>,
@@ -270,6 +298,16 @@ impl Args {
         let variables = command.get_arguments().filter_map(Arg::get_env);
         variables.map(OsString::from).collect()
     }
+}
+
+fn parse_share(text: &str) -> Result<f32, &'static str> {
+    let share = text.parse().ok().filter(|x| (0.0..=1.0).contains(x));
+    share.ok_or("give a number from 0 to 1")
+}
+
+fn parse_bonus(text: &str) -> Result<f32, &'static str> {
+    let bonus = text.parse().ok().filter(|x| (0.0..=f32::MAX).contains(x));
+    bonus.ok_or("give a finite number that is not negative")
 }
 
 /// Compose files and Helm charts write "unset" as `NAME=`. An empty API key stays an error:

@@ -10,14 +10,13 @@ use log::warn;
 use crate::args::{Args, Http, Limits, Model, SUPPORTED_FORMATS, Shards};
 
 /// Variables that tune TGI, and why they do nothing here. The children do not inherit them.
-pub const INERT_VARIABLES: [(&str, &str); 6] = [
+pub const INERT_VARIABLES: [(&str, &str); 5] = [
     ("ATTENTION", "To choose a kernel, use --attention-kernel"),
     (
         "USE_FLASH_ATTENTION",
         "To choose a kernel, use --attention-kernel",
     ),
     ("PREFILL_CHUNKING", "Long prompts are always split"),
-    ("PREFIX_CACHING", "There is no prefix cache"),
     (
         "TGI_WIGGLE_ROOM",
         "To cap the cache, use --max-batch-total-tokens",

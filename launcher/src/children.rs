@@ -1,8 +1,10 @@
 //! The running children: starts them, relays their output, and reports each one's end.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::io;
 use std::pin::pin;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -14,20 +16,34 @@ use tokio::process::Child;
 use tokio::task::JoinSet;
 
 use crate::exit::{Exit, LastWords, Role};
+use crate::heartbeat::{self, Pulse};
 use crate::logging::{self, Line};
 
 /// How long to read a dead child's pipes, which a process that left its group may hold open.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
+/// What the router logs once its port is open, whatever the log level.
+const CONNECTED: &str = "Connected";
+
 pub struct Children {
     /// Each child leads a process group, so that Ctrl-C reaches the launcher alone and the
     /// children can be stopped in order.
     groups: Vec<(Role, Pid)>,
     exits: JoinSet<Exit>,
+    shard_timeout: Option<Duration>,
+    router_connected: Rc<Cell<bool>>,
 }
 
 impl Children {
+    pub fn new(shard_timeout: Option<Duration>) -> Self {
+        Self {
+            groups: Vec::new(),
+            exits: JoinSet::new(),
+            shard_timeout,
+            router_connected: Rc::default(),
+        }
+    }
+
     pub fn start(&mut self, role: Role, command: Command) -> Result<()> {
         let program = command.get_program().display().to_string();
         debug!(
@@ -40,7 +56,6 @@ impl Children {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
-        #[cfg(target_os = "linux")]
         die_with_launcher(&mut command);
 
         let child = command.spawn().with_context(|| {
@@ -48,7 +63,15 @@ impl Children {
         })?;
         let group = Pid::from_raw(child.id().expect("it has not been awaited").cast_signed());
         self.groups.push((role, group));
-        self.exits.spawn_local(watch(role, child, group));
+        let watcher = Watcher {
+            role,
+            group,
+            timeout: self.shard_timeout.filter(|_| role.is_shard()),
+            pulse: Pulse::default(),
+            last_words: RefCell::default(),
+            router_connected: Rc::clone(&self.router_connected),
+        };
+        self.exits.spawn_local(watcher.watch(child));
         Ok(())
     }
 
@@ -66,6 +89,10 @@ impl Children {
         self.groups.iter().map(|(role, _)| *role)
     }
 
+    pub fn has_router_connected(&self) -> bool {
+        self.router_connected.get()
+    }
+
     /// Signals the chosen children, and whatever they have started.
     pub fn signal(&self, chosen: impl Fn(Role) -> bool, signal: Signal) {
         for (_, group) in self.groups.iter().filter(|(role, _)| chosen(*role)) {
@@ -77,7 +104,7 @@ impl Children {
 
 /// Has the kernel kill the child when the launcher dies, even by SIGKILL.
 #[cfg(target_os = "linux")]
-fn die_with_launcher(command: &mut tokio::process::Command) {
+pub fn die_with_launcher(command: &mut tokio::process::Command) {
     let launcher = Pid::this();
     let request = move || {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -92,48 +119,85 @@ fn die_with_launcher(command: &mut tokio::process::Command) {
     unsafe { command.pre_exec(request) };
 }
 
-async fn watch(role: Role, mut child: Child, group: Pid) -> Exit {
-    let last_words = RefCell::new(LastWords::default());
-    let stdout = relay(role, child.stdout.take().expect("it is piped"), &last_words);
-    let stderr = relay(role, child.stderr.take().expect("it is piped"), &last_words);
-    let mut output = pin!(async { tokio::join!(stdout, stderr) });
+#[cfg(not(target_os = "linux"))]
+pub fn die_with_launcher(_: &mut tokio::process::Command) {}
 
-    let (status, is_output_open) = tokio::select! {
-        status = child.wait() => (status, true),
-        _ = &mut output => (child.wait().await, false),
-    };
-    // Anything that the child started goes with it.
-    let _ = killpg(group, Signal::SIGKILL);
-    if is_output_open {
-        let _ = tokio::time::timeout(LAST_OUTPUT, output).await;
-    }
-    let status = status.expect("a process can wait for its own child");
-    Exit {
-        role,
-        status,
-        last_words: last_words.take(),
-    }
+/// Follows one child from its start to its end.
+struct Watcher {
+    role: Role,
+    group: Pid,
+    /// The silence after which it is killed.
+    timeout: Option<Duration>,
+    pulse: Pulse,
+    last_words: RefCell<LastWords>,
+    router_connected: Rc<Cell<bool>>,
 }
 
-/// Copies a pipe to the log until it closes. What is not a JSON log line becomes a warning.
-async fn relay(role: Role, pipe: impl AsyncRead + Unpin, last_words: &RefCell<LastWords>) {
-    let source = role.to_string();
-    let mut lines = BufReader::new(pipe).split(b'\n');
-    while let Ok(Some(bytes)) = lines.next_segment().await {
-        let text = String::from_utf8_lossy(&bytes);
-        if let Some(line) = Line::from_json(&text) {
-            if line.level == Level::Error {
-                last_words
-                    .borrow_mut()
-                    .hear_error(&line.message, Instant::now());
+impl Watcher {
+    async fn watch(self, mut child: Child) -> Exit {
+        let stdout = self.relay(child.stdout.take().expect("it is piped"));
+        let stderr = self.relay(child.stderr.take().expect("it is piped"));
+        let mut output = pin!(async { tokio::join!(stdout, stderr) });
+        let mut end = pin!(self.wait(child));
+
+        let ((status, silence), is_output_open) = tokio::select! {
+            end = &mut end => (end, true),
+            _ = &mut output => (end.await, false),
+        };
+        // Anything that the child started goes with it.
+        let _ = killpg(self.group, Signal::SIGKILL);
+        if is_output_open {
+            let _ = tokio::time::timeout(LAST_OUTPUT, output).await;
+        }
+        Exit {
+            role: self.role,
+            status: status.expect("a process can wait for its own child"),
+            last_words: self.last_words.take(),
+            had_loaded: self.pulse.has_begun(),
+            silence,
+        }
+    }
+
+    /// Waits for the child to end, or ends it and says for how long it had been silent.
+    async fn wait(&self, mut child: Child) -> (io::Result<ExitStatus>, Option<Duration>) {
+        let lost = async { Some(self.pulse.lost(self.group, self.timeout?).await) };
+        tokio::select! {
+            status = child.wait() => (status, None),
+            Some(silence) = lost => {
+                let _ = killpg(self.group, Signal::SIGKILL);
+                (child.wait().await, Some(silence))
             }
-            logging::relay(&source, &line);
-            continue;
+        }
+    }
+
+    /// Copies a pipe to the log until it closes.
+    async fn relay(&self, pipe: impl AsyncRead + Unpin) {
+        let source = self.role.to_string();
+        let mut lines = BufReader::new(pipe).split(b'\n');
+        while let Ok(Some(bytes)) = lines.next_segment().await {
+            match &*String::from_utf8_lossy(&bytes) {
+                heartbeat::LINE => self.pulse.beat(),
+                text => self.hear(&source, text),
+            }
+        }
+    }
+
+    /// What is not a JSON log line becomes a warning.
+    fn hear(&self, source: &str, text: &str) {
+        let mut last_words = self.last_words.borrow_mut();
+        if let Some(line) = Line::from_json(text) {
+            if line.level == Level::Error {
+                last_words.hear_error(&line.message, Instant::now());
+            }
+            if self.role.is_router() && line.message == CONNECTED {
+                self.router_connected.set(true);
+            }
+            return logging::relay(source, &line);
         }
         // Progress bars end their lines with a carriage return.
         for text in text.split('\r').filter(|text| !text.trim().is_empty()) {
-            last_words.borrow_mut().hear_plain(text, Instant::now());
-            logging::relay(&source, &Line::new(Level::Warn, text.to_owned()));
+            last_words.hear_plain(text, Instant::now());
+            logging::relay(source, &Line::new(Level::Warn, text.to_owned()));
         }
     }
 }

@@ -11,7 +11,10 @@ use log::LevelFilter;
 
 use crate::args::Args;
 use crate::checks::{INERT_VARIABLES, Plan};
+use crate::heartbeat;
 use crate::sockets::Sockets;
+
+const COMPUTE_TYPE: &str = "COMPUTE_TYPE";
 
 pub struct Commands<'a> {
     args: &'a Args,
@@ -38,6 +41,8 @@ impl<'a> Commands<'a> {
     }
 
     pub fn shard(&self, rank: u32) -> Command {
+        let beat = self.args.shards.timeout().map(heartbeat::interval);
+        let beat = beat.map(|interval| interval.as_secs_f64().to_string());
         let mut command = self.server("serve");
         for (flag, value) in self.args.gpu.shard_flags() {
             command.option(flag, value);
@@ -45,20 +50,26 @@ impl<'a> Commands<'a> {
         command
             .option("--dtype", self.args.model.dtype.as_ref())
             .option("--backend", self.args.shards.backend.as_ref())
-            .option("--threads", self.args.shards.threads.map(|n| n.to_string()))
+            .option("--threads", text(self.args.shards.threads))
             .option("--uds-path", [self.sockets.prefix()])
             .env("RANK", rank.to_string())
-            .env("WORLD_SIZE", self.plan.num_shards.to_string());
+            .env("WORLD_SIZE", self.plan.num_shards.to_string())
+            .variable(heartbeat::VARIABLE, beat);
         command
     }
 
-    pub fn router(&self) -> Command {
+    pub fn router(&self, gpu_name: Option<&str>) -> Command {
         let Args {
             model,
             http,
             limits,
+            generation,
+            traces,
             ..
         } = self.args;
+        let compute_type = (env::var(COMPUTE_TYPE).ok())
+            .filter(|given| !given.is_empty())
+            .or_else(|| Some(format!("{}-{}", self.plan.num_shards, gpu_name?)));
         let mut command = child_command(&self.router);
         command
             .option("--master-shard-uds-path", [self.sockets.path(0)])
@@ -70,14 +81,20 @@ impl<'a> Commands<'a> {
                 "--tokenizer-config-path",
                 model.tokenizer_config_path.as_ref(),
             )
-            .option(
-                "--payload-limit",
-                limits.payload_limit.map(|n| n.to_string()),
-            )
+            .option("--payload-limit", text(limits.payload_limit))
+            .option("--prefix-caching", text(generation.prefix_caching))
+            .option("--speculate", text(generation.speculate))
+            .option("--watermark-gamma", text(generation.watermark_gamma))
+            .option("--watermark-delta", text(generation.watermark_delta))
+            .args((generation.disable_grammar_support).then_some("--disable-grammar-support"))
+            .option("--otlp-service-name", traces.otlp_service_name.as_ref())
             .arg("--json-output")
+            .env_remove(COMPUTE_TYPE)
+            .variable(COMPUTE_TYPE, compute_type)
             .env("LOG_LEVEL", self.args.log_level.to_string())
-            // Never an argument: every user of the machine can read a command line.
-            .variable("API_KEY", http.api_key.as_ref());
+            // Never arguments: every user of the machine can read a command line.
+            .variable("API_KEY", http.api_key.as_ref())
+            .variable("OTLP_ENDPOINT", traces.otlp_endpoint.as_ref());
         for (flag, limit) in [
             (
                 "--max-input-tokens",
@@ -109,7 +126,7 @@ impl<'a> Commands<'a> {
                 limits.validation_workers.map(u32::from),
             ),
         ] {
-            command.option(flag, limit.map(|n| n.to_string()));
+            command.option(flag, text(limit));
         }
         command
     }
@@ -139,6 +156,10 @@ impl<'a> Commands<'a> {
             .env("PYTHONUNBUFFERED", "1");
         command
     }
+}
+
+fn text(value: Option<impl ToString>) -> Option<String> {
+    value.map(|value| value.to_string())
 }
 
 /// A child would read the launcher's variables as its own flags, unchecked, so it inherits none.

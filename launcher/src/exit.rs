@@ -25,6 +25,16 @@ pub enum Role {
     Router,
 }
 
+impl Role {
+    pub fn is_shard(self) -> bool {
+        matches!(self, Self::Shard(_))
+    }
+
+    pub fn is_router(self) -> bool {
+        self == Self::Router
+    }
+}
+
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -76,6 +86,10 @@ pub struct Exit {
     pub role: Role,
     pub status: ExitStatus,
     pub last_words: LastWords,
+    /// Whether it was a shard that had begun its heartbeat.
+    pub had_loaded: bool,
+    /// How long it had been silent, if the launcher killed it for that.
+    pub silence: Option<Duration>,
 }
 
 impl std::error::Error for Exit {}
@@ -87,6 +101,15 @@ impl fmt::Display for Exit {
             Role::Download => write!(f, "Preparing the model ")?,
             Role::Shard(rank) => write!(f, "Shard {rank} ")?,
             Role::Router => write!(f, "The router ")?,
+        }
+        if let Some(silence) = self.silence {
+            return write!(
+                f,
+                "gave no sign of life for {} s and was killed: it was probably suspended by \
+                 SIGSTOP or a debugger, or stuck in native code. If it was only slow, raise \
+                 --shard-timeout",
+                silence.as_secs()
+            );
         }
         let Some(code) = self.status.code() else {
             return self.describe_signal(f);
@@ -159,6 +182,8 @@ mod tests {
             role: Role::Shard(0),
             status,
             last_words,
+            had_loaded: true,
+            silence: None,
         }
         .to_string()
     }

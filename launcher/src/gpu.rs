@@ -84,6 +84,15 @@ pub async fn report_unused(shards: &Shards) {
     }
 }
 
+/// The GPU that the model will run on, as `x-compute-type` spells it: `nvidia-a10g`.
+pub async fn name(shards: &Shards) -> Option<String> {
+    if other_backend(shards).is_some() {
+        return None;
+    }
+    let name = host::first_gpu_name().await?;
+    Some(name.to_lowercase().replace(' ', "-"))
+}
+
 /// The back end that was asked for, unless it is `cuda`.
 fn other_backend(shards: &Shards) -> Option<&str> {
     shards.backend.as_deref().filter(|name| *name != "cuda")

@@ -7,6 +7,8 @@ use std::time::Duration;
 use log::info;
 use tokio::process::Command;
 
+use crate::children::die_with_launcher;
+
 /// A faulty driver can hang `nvidia-smi`.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -42,6 +44,19 @@ pub async fn visible_gpus() -> usize {
     }
 }
 
+/// The name of the first GPU that a child can use, such as `NVIDIA A10G`.
+pub async fn first_gpu_name() -> Option<String> {
+    let list = env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| "0".into());
+    let id = (count_devices(&list) > 0)
+        .then(|| list.split(',').next())??
+        .trim();
+    query_gpus("index,uuid,name").await.iter().find_map(|gpu| {
+        let (index, rest) = gpu.split_once(", ")?;
+        let (uuid, name) = rest.split_once(", ")?;
+        (index == id || uuid.starts_with(id)).then(|| name.to_owned())
+    })
+}
+
 /// CUDA reads indices and UUIDs up to the first entry that is neither, such as -1.
 fn count_devices(list: &str) -> usize {
     let is_device =
@@ -51,11 +66,12 @@ fn count_devices(list: &str) -> usize {
 
 /// A line for each GPU, or none if `nvidia-smi` is absent or fails.
 async fn query_gpus(fields: &str) -> Vec<String> {
-    let query = Command::new("nvidia-smi")
+    let mut query = Command::new("nvidia-smi");
+    query
         .args([&format!("--query-gpu={fields}"), "--format=csv,noheader"])
-        .kill_on_drop(true)
-        .output();
-    match tokio::time::timeout(QUERY_TIMEOUT, query).await {
+        .kill_on_drop(true);
+    die_with_launcher(&mut query);
+    match tokio::time::timeout(QUERY_TIMEOUT, query.output()).await {
         Ok(Ok(output)) if output.status.success() => {
             let listing = String::from_utf8_lossy(&output.stdout);
             listing.lines().map(String::from).collect()

@@ -90,6 +90,8 @@ impl Line {
         let level = parse_level(fields.remove("level")?.as_str()?)?;
         let message = fields.remove("message")?.as_str()?.to_owned();
         fields.remove("timestamp");
+        // Removing a key may have shuffled the rest.
+        fields.sort_keys();
         Some(Self {
             level,
             message,

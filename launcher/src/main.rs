@@ -1,5 +1,5 @@
 //! `text-generation-launcher`: downloads a model, starts the shards and the router, merges their
-//! logs, and stops them all on a signal or when one of them fails.
+//! logs, restarts shards that crash, and stops them all on a signal or a lasting failure.
 
 mod args;
 mod checks;
@@ -7,8 +7,12 @@ mod children;
 mod commands;
 mod exit;
 mod gpu;
+mod heartbeat;
 mod host;
 mod logging;
+#[cfg(test)]
+mod manual;
+mod shards;
 mod sockets;
 mod supervisor;
 

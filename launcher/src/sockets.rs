@@ -1,6 +1,7 @@
 //! The Unix sockets on which the shards listen.
 
 use std::fs::{self, Permissions};
+use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -45,9 +46,21 @@ impl Sockets {
         socket_path(&self.prefix, rank)
     }
 
+    pub fn ranks(&self) -> Range<u32> {
+        0..self.count
+    }
+
+    /// Removes the files that dead shards have left.
+    pub fn remove(&self) {
+        for rank in self.ranks() {
+            // A shard that stopped cleanly has removed its own.
+            let _ = fs::remove_file(self.path(rank));
+        }
+    }
+
     /// Connects, because a socket's file exists a moment before anything listens on it.
     pub async fn all_listening(&self) -> bool {
-        for rank in 0..self.count {
+        for rank in self.ranks() {
             if UnixStream::connect(self.path(rank)).await.is_err() {
                 return false;
             }
@@ -58,10 +71,7 @@ impl Sockets {
 
 impl Drop for Sockets {
     fn drop(&mut self) {
-        for rank in 0..self.count {
-            // A shard that stopped cleanly has removed its own.
-            let _ = fs::remove_file(self.path(rank));
-        }
+        self.remove();
     }
 }
 

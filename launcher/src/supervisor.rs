@@ -1,7 +1,7 @@
 //! The life of a launch: check, download, load, serve, stop.
 
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use log::{info, warn};
@@ -10,137 +10,144 @@ use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{sleep, timeout};
 
 use crate::args::Args;
-use crate::checks::{self, Plan};
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::exit::{Exit, Role};
+use crate::shards::Shards;
 use crate::sockets::Sockets;
-use crate::{gpu, host};
+use crate::{checks, gpu, host};
 
-const SOCKET_POLL: Duration = Duration::from_millis(25);
-const LOADING_REMINDER: Duration = Duration::from_secs(10);
 /// A dying shard can take the router with it, and the router's end may be seen first.
 const KNOCK_ON: Duration = Duration::from_millis(250);
 
+/// Tells the router that the shards will not come back: it fails its requests and exits.
+const SHARDS_ARE_LOST: Signal = Signal::SIGUSR1;
+
 /// Serves until a signal or a failure. Either way, no child is left when this returns.
 pub async fn run(args: &Args) -> Result<()> {
-    let mut signals = Signals::listen().context("Cannot handle signals")?;
+    let signals = Signals::listen().context("Cannot handle signals")?;
     if args.env {
         host::log_facts().await;
     }
     let plan = checks::check(args)?;
     let sockets = Sockets::reserve(args.shards.shard_uds_path.as_deref(), plan.num_shards).await?;
+    let commands = Commands::new(args, &plan, &sockets)?;
+    let mut shards = Shards::new(&commands, &sockets);
+    let mut launch = Launch {
+        children: Children::new(args.shards.timeout()),
+        grace: Duration::from_secs(args.graceful_termination_timeout),
+        signals,
+    };
 
-    let mut children = Children::default();
-    let outcome = tokio::select! {
+    let mut outcome = tokio::select! {
         // systemd signals the children too, and their ends are then no failure.
         biased;
-        signal = signals.next() => {
+        signal = launch.signals.next() => {
             info!("Received {signal}; stopping");
             Ok(())
         }
-        Err(error) = serve(args, &plan, &sockets, &mut children) => Err(error),
+        Err(error) = serve(args, &commands, &mut shards, &mut launch.children) => Err(error),
     };
-
     // The router goes first: it needs the shards to finish its requests.
-    let grace = Duration::from_secs(args.graceful_termination_timeout);
-    stop(
-        &mut children,
-        |role| role == Role::Router,
-        grace,
-        &mut signals,
-    )
-    .await;
-    stop(&mut children, |_| true, grace, &mut signals).await;
+    if outcome.is_ok() && launch.children.has_router_connected() {
+        outcome = launch.drain(&mut shards).await;
+    }
+    let signal = match outcome {
+        Ok(()) => Signal::SIGTERM,
+        Err(_) => SHARDS_ARE_LOST,
+    };
+    launch.stop(Role::is_router, signal).await;
+    launch.stop(|_| true, Signal::SIGTERM).await;
     outcome
 }
 
 async fn serve(
     args: &Args,
-    plan: &Plan,
-    sockets: &Sockets,
+    commands: &Commands<'_>,
+    shards: &mut Shards<'_>,
     children: &mut Children,
 ) -> Result<Infallible> {
-    let commands = Commands::new(args, plan, sockets)?;
     info!(
         "Shardline {} is starting {}",
         env!("CARGO_PKG_VERSION"),
         args.model.model_id
     );
     gpu::report_unused(&args.shards).await;
+    let gpu_name = gpu::name(&args.shards).await;
 
     children.start(Role::Download, commands.download())?;
     let download = children.next_exit().await;
     if !download.status.success() {
         return Err(download.into());
     }
+    shards.load(children).await?;
 
-    for rank in 0..plan.num_shards {
-        children.start(Role::Shard(rank), commands.shard(rank))?;
-    }
-    tokio::select! {
-        exit = children.next_exit() => return Err(exit.into()),
-        () = wait_until_loaded(sockets) => {}
-    }
-
-    children.start(Role::Router, commands.router())?;
-    Err(first_failure(children).await.into())
-}
-
-/// Has no time limit, because a large model on a slow disk takes as long as it takes.
-async fn wait_until_loaded(sockets: &Sockets) {
-    let start = Instant::now();
-    let mut next_reminder = LOADING_REMINDER;
-    while !sockets.all_listening().await {
-        if start.elapsed() >= next_reminder {
-            info!(
-                "Still loading the model after {} s",
-                start.elapsed().as_secs()
-            );
-            next_reminder = start.elapsed() + LOADING_REMINDER;
-        }
-        sleep(SOCKET_POLL).await;
-    }
-}
-
-/// Waits for a child to end, and returns the exit that is the cause rather than an effect.
-async fn first_failure(children: &mut Children) -> Exit {
-    let exit = children.next_exit().await;
-    if exit.role == Role::Router
+    children.start(Role::Router, commands.router(gpu_name.as_deref()))?;
+    let router = shards.keep_alive(children).await?;
+    if !children.has_router_connected()
         && let Ok(shard) = timeout(KNOCK_ON, children.next_exit()).await
     {
-        return shard;
+        return Err(shard.into());
     }
-    exit
+    Err(router.into())
 }
 
-/// Ends the chosen children: SIGTERM, then SIGKILL after `grace` or on Ctrl-C.
-async fn stop(
-    children: &mut Children,
-    chosen: impl Fn(Role) -> bool + Copy,
+/// The children, and what decides how long they get to stop.
+struct Launch {
+    children: Children,
     grace: Duration,
-    signals: &mut Signals,
-) {
-    children.signal(chosen, Signal::SIGTERM);
-    let reason = tokio::select! {
-        biased;
-        () = wait_until_gone(children, chosen, Signal::SIGTERM) => return,
-        () = sleep(grace) => format!("it is still running {} s after SIGTERM", grace.as_secs()),
-        _ = signals.interrupt.recv() => "interrupted while stopping".to_owned(),
-    };
-    for role in children.running().filter(|role| chosen(*role)) {
-        warn!("Killing {role}: {reason}");
-    }
-    children.signal(chosen, Signal::SIGKILL);
-    wait_until_gone(children, chosen, Signal::SIGKILL).await;
+    signals: Signals,
 }
 
-async fn wait_until_gone(children: &mut Children, chosen: impl Fn(Role) -> bool, sent: Signal) {
-    while children.running().any(&chosen) {
-        let exit = children.next_exit().await;
-        if !exit.status.success() && exit.signal() != Some(sent) {
-            warn!("{exit}");
+impl Launch {
+    /// Lets the router finish its requests, for which shards that crash are still restarted.
+    async fn drain(&mut self, shards: &mut Shards<'_>) -> Result<()> {
+        self.ask(Role::is_router, Signal::SIGTERM);
+        tokio::select! {
+            biased;
+            exit = shards.keep_alive(&mut self.children) => report(&exit?, Signal::SIGTERM),
+            reason = self.signals.out_of_patience(self.grace) => {
+                self.kill(Role::is_router, &reason).await;
+            }
         }
+        Ok(())
+    }
+
+    /// Ends the chosen children: `signal`, then SIGKILL after the grace period or on Ctrl-C.
+    async fn stop(&mut self, chosen: fn(Role) -> bool, signal: Signal) {
+        self.ask(chosen, signal);
+        tokio::select! {
+            biased;
+            () = wait_until_gone(&mut self.children, chosen, signal) => {}
+            reason = self.signals.out_of_patience(self.grace) => self.kill(chosen, &reason).await,
+        }
+    }
+
+    fn ask(&self, chosen: fn(Role) -> bool, signal: Signal) {
+        self.children.signal(chosen, signal);
+        // A suspended process would not act on it.
+        self.children.signal(chosen, Signal::SIGCONT);
+    }
+
+    async fn kill(&mut self, chosen: fn(Role) -> bool, reason: &str) {
+        for role in self.children.running().filter(|role| chosen(*role)) {
+            warn!("Killing {role}: {reason}");
+        }
+        self.children.signal(chosen, Signal::SIGKILL);
+        wait_until_gone(&mut self.children, chosen, Signal::SIGKILL).await;
+    }
+}
+
+async fn wait_until_gone(children: &mut Children, chosen: fn(Role) -> bool, sent: Signal) {
+    while children.running().any(chosen) {
+        report(&children.next_exit().await, sent);
+    }
+}
+
+/// Logs an exit, unless it is what the signal that was sent should bring about.
+fn report(exit: &Exit, sent: Signal) {
+    if !exit.status.success() && exit.signal() != Some(sent) {
+        warn!("{exit}");
     }
 }
 
@@ -165,6 +172,14 @@ impl Signals {
             _ = self.terminate.recv() => Signal::SIGTERM,
             _ = self.interrupt.recv() => Signal::SIGINT,
             _ = self.hangup.recv() => Signal::SIGHUP,
+        }
+    }
+
+    /// Waits for `grace` or Ctrl-C, and says which it was.
+    async fn out_of_patience(&mut self, grace: Duration) -> String {
+        tokio::select! {
+            () = sleep(grace) => format!("it is still running {} s after SIGTERM", grace.as_secs()),
+            _ = self.interrupt.recv() => "interrupted while stopping".to_owned(),
         }
     }
 }

@@ -5,6 +5,9 @@ use std::io::{IsTerminal, stdout};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+/// The target of the lines that the launcher and scripts wait for. No level hides them.
+pub const READY: &str = "ready";
+
 /// Installs the global logger: text, or one flat JSON object per line.
 pub fn init(json: bool) {
     let setting = std::env::var("LOG_LEVEL").unwrap_or_default();
@@ -26,9 +29,10 @@ pub fn init(json: bool) {
 fn filter(setting: &str) -> Result<EnvFilter, impl std::error::Error + use<>> {
     let setting = if setting.is_empty() { "info" } else { setting };
     // A bare level is for our own lines: at `debug`, the HTTP/2 library logs every frame.
-    let directives = match setting.parse::<LevelFilter>() {
-        Ok(level) => format!("error,{}={level}", env!("CARGO_CRATE_NAME")),
-        Err(_) => format!("error,{setting}"),
+    let scoped = |directive: &str| match directive.parse::<LevelFilter>() {
+        Ok(level) => format!("{}={level}", env!("CARGO_CRATE_NAME")),
+        Err(_) => directive.to_owned(),
     };
-    EnvFilter::try_new(directives)
+    let directives: Vec<_> = setting.split(',').map(scoped).collect();
+    EnvFilter::try_new(format!("error,{},{READY}=info", directives.join(",")))
 }

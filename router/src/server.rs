@@ -16,7 +16,7 @@ use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, http};
+use crate::{Args, http, logging};
 
 const LISTEN_BACKLOG: u32 = 1024;
 
@@ -49,8 +49,8 @@ pub fn run(args: &Args) -> Result<(), Error> {
             started = start(args, patience.clone()) => started?,
             () = &mut stop => return Ok(()),
         };
-        info!("Connected");
-        info!("Listening on http://{}", listener.local_addr()?);
+        info!(target: logging::READY, "Connected");
+        info!(target: logging::READY, "Listening on http://{}", listener.local_addr()?);
         http::serve(listener, app, patience, stop).await;
         Ok(())
     })

@@ -15,6 +15,7 @@ import torch
 from google.protobuf.message import Message
 from loguru import logger
 
+from text_generation_server import heartbeat
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.device import DeviceBackend
@@ -45,6 +46,7 @@ def serve(checkpoint: Checkpoint, *, socket_path: Path, options: BackendOptions)
     logger.info(f"Computing with {model.backend.description}, dtype {model.backend.dtype}")
     # What is loaded lives for good, and walking it in a collection would pause every stream.
     gc.freeze()
+    heartbeat.start()
 
     server = start_server(model, socket_path)
     for number in (signal.SIGTERM, signal.SIGINT):

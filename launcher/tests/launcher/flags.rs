@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use crate::harness::{Setup, assert_has, eventually, variable};
 
-const ROUTER_LIMITS: [(&str, &str); 12] = [
+const ROUTER_SETTINGS: [(&str, &str); 17] = [
     ("--max-input-tokens", "101"),
     ("--max-total-tokens", "102"),
     ("--max-batch-prefill-tokens", "103"),
@@ -23,6 +23,11 @@ const ROUTER_LIMITS: [(&str, &str); 12] = [
     ("--max-client-batch-size", "110"),
     ("--payload-limit", "111"),
     ("--validation-workers", "112"),
+    ("--prefix-caching", "false"),
+    ("--speculate", "3"),
+    ("--watermark-gamma", "0.25"),
+    ("--watermark-delta", "1.5"),
+    ("--otlp-service-name", "llm"),
 ];
 
 /// Each flag in `--help`, with the text that describes it.
@@ -49,17 +54,6 @@ fn every_flag_but_env_has_a_variable() {
     for (flag, text) in help() {
         let has_variable = text.contains(&format!("[env: {}", variable(&flag)));
         assert_eq!(has_variable, flag != "--env", "{text}");
-    }
-}
-
-#[test]
-fn every_flag_is_in_the_manual() {
-    let manual = include_str!("../../../docs/launcher.md");
-    for (flag, _) in help() {
-        assert!(
-            manual.contains(&format!("`{flag}`")),
-            "docs/launcher.md lacks {flag}"
-        );
     }
 }
 
@@ -94,14 +88,25 @@ fn the_children_get_their_flags() {
 #[test]
 fn variables_reach_the_router_as_flags_only() {
     let mut setup = Setup::new("");
-    for (flag, value) in ROUTER_LIMITS {
+    for (flag, value) in ROUTER_SETTINGS {
         setup = setup.env(&variable(flag), value);
     }
     let router = setup.serve().child("router");
-    for (flag, value) in ROUTER_LIMITS {
+    for (flag, value) in ROUTER_SETTINGS {
         assert_eq!(router.option(flag), Some(value));
         assert!(router.env[variable(flag)].is_null(), "{flag}");
     }
+}
+
+#[test]
+fn switches_and_the_collector_reach_the_router() {
+    let setup = Setup::new("--disable-grammar-support --otlp-endpoint http://127.0.0.1:1");
+    let launch = setup.env("PREFIX_CACHING", "0").serve();
+    let router = launch.child("router");
+    assert_eq!(router.option("--prefix-caching"), Some("false"));
+    assert_has(&router.arguments, "--disable-grammar-support");
+    assert_eq!(router.env["OTLP_ENDPOINT"], "http://127.0.0.1:1");
+    assert_eq!(launch.count("WARN"), 0);
 }
 
 #[test]
@@ -169,10 +174,9 @@ fn env_logs_facts_and_carries_on() {
 #[test]
 fn each_inert_setting_gets_one_line() {
     let flags = "--waiting-served-ratio=1.2 --max-waiting-tokens=9 --disable-custom-kernels \
-        --usage-stats=off --prometheus-port=9000 --otlp-endpoint=x --otlp-service-name=x \
-        --speculate=2 --master-addr=localhost \
-        --master-port=29500 --enable-prefill-logprobs --disable-grammar-support \
-        --watermark-gamma=0.5 --watermark-delta=2 --ngrok-authtoken=s3cret --trust-remote-code";
+        --usage-stats=off --prometheus-port=9000 --master-addr=localhost \
+        --master-port=29500 --enable-prefill-logprobs \
+        --ngrok-authtoken=s3cret --trust-remote-code";
     let launch = Setup::new(flags)
         .env("NGROK_EDGE", "x")
         .env("ATTENTION", "paged")
@@ -249,6 +253,8 @@ fn what_does_not_parse_exits_with_2() {
         (Setup::new("--no-such-flag"), "--no-such-flag"),
         (Setup::new("--quantize gguf"), "--quantize"),
         (Setup::new("--max-batch-size 0"), "--max-batch-size"),
+        (Setup::new("--watermark-gamma 1.5"), "--watermark-gamma"),
+        (Setup::new("--watermark-delta inf"), "--watermark-delta"),
         (Setup::new("").env("PORT", "http"), "--port"),
         (Setup::new("").env("JSON_OUTPUT", "maybe"), "--json-output"),
         (Setup::new("").env("API_KEY", ""), "--api-key"),

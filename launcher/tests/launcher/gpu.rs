@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use tempfile::TempDir;
+
 use crate::harness::{Setup, assert_has, variable};
 
 const SETTINGS: [(&str, &str); 6] = [
@@ -97,17 +99,45 @@ fn nothing_is_said_where_no_more_gpus_are_expected() {
     }
 }
 
-#[test]
-fn a_container_lists_its_gpus_or_leaves_them_to_nvidia_smi() {
+/// A directory with an `nvidia-smi` that lists three GPUs, and a PATH that finds it.
+fn three_gpus() -> (TempDir, String) {
     let tools = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let nvidia_smi = tools.path().join("nvidia-smi");
-    fs::write(&nvidia_smi, "#!/bin/sh\nprintf '0\\n1\\n2\\n'\n").unwrap();
+    let listing = "0, GPU-aa, NVIDIA A10G\n1, GPU-bb, Tesla T4\n2, GPU-cc, NVIDIA L4";
+    fs::write(&nvidia_smi, format!("#!/bin/sh\necho '{listing}'\n")).unwrap();
     fs::set_permissions(nvidia_smi, fs::Permissions::from_mode(0o755)).unwrap();
     let path = format!(
         "{}:{}",
         tools.path().display(),
         std::env::var("PATH").unwrap()
     );
+    (tools, path)
+}
+
+#[test]
+fn the_compute_type_names_the_gpu_unless_it_is_given() {
+    let (_tools, path) = three_gpus();
+    for (devices, given, expected) in [
+        ("0", "", Some("1-nvidia-a10g")),
+        ("GPU-bb", "", Some("1-tesla-t4")),
+        ("0", "mine", Some("mine")),
+        ("", "", None),
+    ] {
+        let launch = Setup::new("")
+            .env("CUDA_VISIBLE_DEVICES", devices)
+            .env("COMPUTE_TYPE", given)
+            .env("PATH", &path)
+            .serve();
+        assert_eq!(
+            launch.child("router").env["COMPUTE_TYPE"].as_str(),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_container_lists_its_gpus_or_leaves_them_to_nvidia_smi() {
+    let (_tools, path) = three_gpus();
     for (devices, count) in [("4,5", 2), ("all", 3)] {
         let launch = Setup::new("")
             .without_env("CUDA_VISIBLE_DEVICES")

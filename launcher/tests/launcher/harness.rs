@@ -147,7 +147,11 @@ impl Launch {
     }
 
     pub fn wait_for(&mut self, text: &str) {
-        while self.count(text) == 0 {
+        self.wait_for_count(text, 1);
+    }
+
+    pub fn wait_for_count(&mut self, text: &str, count: usize) {
+        while self.count(text) < count {
             assert!(
                 self.read_line(),
                 "the log ended without `{text}`: {:#?}",

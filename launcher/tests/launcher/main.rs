@@ -4,4 +4,5 @@
 mod flags;
 mod gpu;
 mod harness;
+mod recovery;
 mod supervision;

@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,7 +19,8 @@ DIRECTORY = Path(os.environ["STAND_IN_DIRECTORY"])
 
 
 def log(message, level="INFO", **fields):
-    print(json.dumps({"level": level, "message": message, **fields}), flush=True)
+    line = json.dumps({"level": level, "message": message, **fields})
+    os.write(1, f"{line}\n".encode())
 
 
 def fail(message):
@@ -32,12 +34,28 @@ def wait_for(name):
         time.sleep(0.01)
 
 
-def serve(on_sigterm=lambda: None):
+def starts():
+    """How many times this role has been started, this time included."""
+    return len((DIRECTORY / f"{ROLE}.starts").read_text())
+
+
+def beat():
+    os.write(1, b"heartbeat\n")
+
+
+def keep_beating():
+    while seconds := os.environ.get("SHARDLINE_HEARTBEAT_SECONDS"):
+        beat()
+        time.sleep(float(seconds))
+
+
+def serve(on_sigterm=lambda: None, heart=keep_beating):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     with socket.socket(socket.AF_UNIX) as connection:
         if ROLE == "shard":
             connection.bind(f"{option('--uds-path')}-{os.environ['RANK']}")
             connection.listen()
+            threading.Thread(target=heart, daemon=True).start()
         else:
             connection.connect(option("--master-shard-uds-path"))
             log("Connected")
@@ -59,4 +77,6 @@ def option(flag):
 if __name__ == "__main__":
     record = {"pid": os.getpid(), "argv": sys.argv, "env": dict(os.environ)}
     (DIRECTORY / f"{ROLE}.json").write_text(json.dumps(record))
+    with (DIRECTORY / f"{ROLE}.starts").open("a") as tally:
+        tally.write("|")
     exec(os.environ.get(f"STAND_IN_{ROLE.upper()}", "" if ROLE == "download" else "serve()"))

@@ -73,12 +73,13 @@ fn ctrl_c_cuts_the_drain_short() {
 }
 
 #[test]
-fn the_children_die_with_a_killed_launcher() {
+fn even_deaf_and_suspended_children_die_with_a_killed_launcher() {
     for (index, stage) in STAGES.into_iter().enumerate() {
         let deaf = "signal.signal(signal.SIGTERM, signal.SIG_IGN); hang()";
         let mut launch = Setup::new("").script(stage, deaf).start();
         launch.wait_for("hangs");
         assert!(is_running(launch.child(stage).pid));
+        kill(launch.child(stage).pid, Signal::SIGSTOP).unwrap();
         launch.signal(Signal::SIGKILL);
         for role in &STAGES[..=index] {
             eventually(|| !is_running(launch.child(role).pid));
@@ -120,41 +121,20 @@ fn an_uncaught_exception_is_logged_whole_and_summed_up() {
 }
 
 #[test]
-fn a_child_that_dies_later_stops_the_rest() {
-    for (role, signal, cause, other) in [
-        (
-            "shard",
-            Signal::SIGKILL,
-            "Shard 0 was killed by SIGKILL: the system probably",
-            "router",
-        ),
-        (
-            "shard",
-            Signal::SIGTERM,
-            "Shard 0 stopped unasked",
-            "router",
-        ),
-        (
-            "router",
-            Signal::SIGKILL,
-            "The router was killed by SIGKILL",
-            "shard",
-        ),
-    ] {
-        let mut launch = Setup::new("").serve();
-        kill(launch.child(role).pid, signal).unwrap();
-        assert_has(&launch.finish(1), cause);
-        assert_eq!(launch.count(&format!("{other} is done")), 1);
-    }
+fn a_router_that_dies_later_stops_the_rest() {
+    let mut launch = Setup::new("").serve();
+    kill(launch.child("router").pid, Signal::SIGKILL).unwrap();
+    assert_has(&launch.finish(1), "The router was killed by SIGKILL");
+    assert_eq!(launch.count("shard is done"), 1);
 }
 
 #[test]
-fn a_shard_is_blamed_when_it_takes_the_router_with_it() {
-    let router = "log('Connected'); wait_for('crash'); log('Lost the shard', 'ERROR'); \
+fn a_shard_that_dies_in_warm_up_is_blamed_and_not_restarted() {
+    let router = "log('Lost the shard', 'ERROR'); \
                   os.kill(json.loads((DIRECTORY / 'shard.json').read_text())['pid'], 9); os._exit(1)";
-    let mut launch = Setup::new("").script("router", router).serve();
-    launch.release("crash");
+    let mut launch = Setup::new("").script("router", router).start();
     assert_has(&launch.finish(1), "Shard 0 was killed by SIGKILL");
+    assert_eq!(launch.count("Restarting"), 0);
 }
 
 #[test]
@@ -217,8 +197,8 @@ fn json_output_is_json_to_the_last_line() {
 }
 
 #[test]
-fn an_idle_launcher_never_wakes() {
-    let launch = Setup::new("").serve();
+fn an_idle_launcher_wakes_only_for_heartbeats() {
+    let launch = Setup::new("--shard-timeout 0").serve();
     // Context switches count wake-ups, and CPU time would show a loop that never sleeps.
     let activity = || {
         let read = |file| fs::read_to_string(format!("/proc/{}/{file}", launch.pid())).unwrap();

@@ -25,8 +25,9 @@ from text_generation_server.models import load_model
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner import Runner
+from text_generation_server.runner.base import PendingStep
 from text_generation_server.runner.overlap import overlapped
-from text_generation_server.runner.queued import PendingStep, QueuedRunner
+from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 from text_generation_server.runner.warm_up import warm_up
 
@@ -115,11 +116,13 @@ class ShardService:
             max_position_embeddings=self._model.max_positions,
             block_size=backend.block_size,
             preferred_step_tokens=backend.preferred_step_tokens,
+            preferred_step_milliseconds=backend.preferred_step_milliseconds,
             max_steps_in_flight=backend.max_steps_in_flight,
         )
 
     def warm_up(self, limits: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
         with self._computing:
+            self._newest_slots = None
             self._runner = None  # Its cache must not count as memory in use.
             try:
                 if isinstance(backend := self._model.backend, DeviceBackend):
@@ -128,7 +131,9 @@ class ShardService:
                     self._runner = Runner(self._model, limits)
             except (UserError, MemoryError) as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-            return pb.WarmupResponse(num_blocks=self._runner.num_blocks)
+            return pb.WarmupResponse(
+                num_blocks=self._runner.num_blocks, max_idle_blocks=self._runner.max_idle_blocks
+            )
 
     def health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthResponse:
         return pb.HealthResponse()
@@ -137,30 +142,53 @@ class ShardService:
         self, inputs: Iterator[pb.StepInput], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResponse]:
         runner, slots = self._runner, Slots()
-        requests = (message.step for message in inputs)
         if runner is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Call Warmup before Step")
         self._newest_slots = slots
+        requests = (_require(message, "step").step for message in inputs)
+        launch = partial(self._launch, runner, slots, inputs)
         try:
             if isinstance(runner, QueuedRunner):
-                yield from overlapped(requests, partial(self._launch, runner, slots))
+                yield from overlapped(requests, launch)
             else:
-                for request in requests:
-                    with self._computing:
-                        response = runner.step(slots, request)
-                    yield response
+                yield from (launch(request)() for request in requests)
         except grpc.RpcError:
             raise  # The router has hung up.
         except Exception as error:
             logger.exception("A step failed")
             context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
 
-    def _launch(self, runner: QueuedRunner, slots: Slots, request: pb.StepRequest) -> PendingStep:
+    def _launch(
+        self,
+        runner: Runner | QueuedRunner,
+        slots: Slots,
+        inputs: Iterator[pb.StepInput],
+        request: pb.StepRequest,
+    ) -> PendingStep:
+        def read_masks() -> pb.Masks:
+            # A stream that never sends them must not keep the next one out.
+            self._computing.release()
+            try:
+                message = next(inputs, pb.StepInput())
+            finally:
+                self._computing.acquire()
+            self._require_newest(slots)
+            return _require(message, "masks").masks
+
         with self._computing:
-            # A late step would overwrite blocks and tokens that the newer stream now owns.
-            if slots is not self._newest_slots:
-                raise RuntimeError("a newer stream of steps has replaced this one")
-            return runner.launch(slots, request)
+            self._require_newest(slots)
+            return runner.launch(slots, request, read_masks)
+
+    def _require_newest(self, slots: Slots) -> None:
+        """A late step would overwrite blocks and tokens that a newer stream now owns."""
+        if slots is not self._newest_slots:
+            raise RuntimeError("a newer stream of steps has replaced this one")
+
+
+def _require(message: pb.StepInput, kind: str) -> pb.StepInput:
+    if (found := message.WhichOneof("kind")) != kind:
+        raise ValueError(f"expected {kind} from the router, but got {found or 'nothing'}")
+    return message
 
 
 def _serialize(message: Message) -> bytes:

@@ -39,7 +39,7 @@ def test_filters_match_transformers(backend, seed, size, draw):
         expected = expected if setting is None else warper(setting)(None, expected)
     expected = expected.log_softmax(dim=1)
 
-    [(token, logprob)] = backend.sample(logits, [draw])
+    [(token, logprob)] = backend.sample(logits.numpy(), [draw])
     torch.testing.assert_close(logits.log_softmax(dim=1), expected, atol=2e-5, rtol=0)
     assert token == expected.argmax()
     assert logprob == pytest.approx(float(expected.max()), abs=1e-5)
@@ -49,7 +49,7 @@ def test_evenly_spread_noise_gives_each_token_its_share(backend):
     count, logits = 2000, torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
     logits[::3] = -math.inf
     draws = [Draw(noise=index / count) for index in range(count)]
-    tokens, logprobs = zip(*backend.sample(logits.repeat(count, 1), draws), strict=True)
+    tokens, logprobs = zip(*backend.sample(logits.repeat(count, 1).numpy(), draws), strict=True)
     drawn = torch.bincount(torch.tensor(tokens), minlength=len(logits))
     assert (drawn - count * logits.softmax(dim=0)).abs().max() < 1.01
     assert not drawn[::3].any()
@@ -58,14 +58,14 @@ def test_evenly_spread_noise_gives_each_token_its_share(backend):
 
 def test_ties_are_kept_and_the_first_is_the_likeliest(backend):
     logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]])
-    assert backend.sample(logits, [Draw(top_k=2)]) == [(1, pytest.approx(-math.log(3)))]
+    assert backend.sample(logits.numpy(), [Draw(top_k=2)]) == [(1, pytest.approx(-math.log(3)))]
 
 
 @pytest.mark.parametrize("draw", [Draw(temperature=1e-45), Draw(top_p=1e-45), Draw(top_k=1)])
 @pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])
 def test_extreme_settings_leave_the_likeliest_token(backend, draw, noise):
     logits = torch.tensor([[-50.0, 90.0, 89.0]])
-    assert backend.sample(logits, [draw._replace(noise=noise)]) == [(1, 0.0)]
+    assert backend.sample(logits.numpy(), [draw._replace(noise=noise)]) == [(1, 0.0)]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -73,5 +73,5 @@ def test_extreme_settings_leave_the_likeliest_token(backend, draw, noise):
 def test_a_faulty_row_is_reported_and_spoils_no_other(backend, bad, place):
     logits = torch.zeros(3, 100)
     logits[0, place], logits[1], logits[2, 5] = bad, -math.inf, 1
-    faulty, empty, sound = backend.sample(logits, [Draw(top_p=0.01)] * 3)
+    faulty, empty, sound = backend.sample(logits.numpy(), [Draw(top_p=0.01)] * 3)
     assert math.isnan(faulty[1]) and math.isnan(empty[1]) and sound == (5, 0.0)

@@ -41,7 +41,7 @@ def test_each_row_of_a_mixed_batch_matches_transformers(device, seed, size, draw
 
     for row, (draw, (token, logprob)) in enumerate(zip(draws, results, strict=True)):
         expected = original[None, row, :size]
-        assert token == ReferenceBackend().sample(expected.clone(), [draw])[0][0]
+        assert token == ReferenceBackend().sample(expected.clone().numpy(), [draw])[0][0]
         for warper, setting in zip(WARPERS, draw, strict=False):
             expected = expected if setting is None else warper(setting)(None, expected)
         expected, filtered = expected[0].log_softmax(dim=0), wider[row, :size].cpu()

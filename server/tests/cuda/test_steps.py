@@ -12,7 +12,7 @@ from cuda_steps import plain_rows as plain_rows
 from passes import load
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.pb import shard_pb2 as pb
-from text_generation_server.runner import Runner, queued
+from text_generation_server.runner import Runner
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 from text_generation_server.service import start_server
@@ -85,7 +85,7 @@ def split_off_logprobs(response):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
-    monkeypatch.setattr(queued, "SCORING_TOKENS", 6)
+    monkeypatch.setattr(QueuedRunner, "scoring_tokens", 6)
     unused = {"unused_token_ids": [GREEDY[2]]}
     oracle, slots = Runner(load(DIRECTORY, ReferenceBackend()), limits(**unused)), Slots()
     responses = launch_all_then_collect(new_runner(**unused), SCRIPTS[script])

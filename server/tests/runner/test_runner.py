@@ -137,7 +137,7 @@ def test_penalties():
     expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([prompt + output]), logits[None])
     expected[0, [1, 6]] -= torch.tensor([0.5 + 0.25, 2 * 0.5 + 0.25])
     settings = Sampling(repetition_penalty=1.5, frequency_penalty=0.5, presence_penalty=0.25)
-    Sampler(settings, prompt, output).penalize(logits)
+    Sampler(settings, prompt, output).penalize(logits.numpy(), [])
     torch.testing.assert_close(logits, expected[0])
 
 

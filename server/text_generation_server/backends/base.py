@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_server.matrix import DenseMatrix, Matrix
@@ -29,6 +31,10 @@ class Batch(NamedTuple):
     spans: list[Span]
     output_rows: list[int]
     """The rows whose logits are wanted."""
+
+
+Logits = NDArray[np.float32]
+"""Logits on the host: one row of them, or several."""
 
 
 class Draw(NamedTuple):
@@ -92,6 +98,8 @@ class Backend(ABC):
     """For the log: what computes, and how."""
     block_size: int
     preferred_step_tokens: int
+    preferred_step_milliseconds: int | None = None
+    """How long a step with prompts in it should take, where a full one could take longer."""
     max_steps_in_flight: int = 1
     fuses_matrices: bool = True
     """Whether matrices that line up should reach `linear` as one."""
@@ -156,7 +164,7 @@ class Backend(ABC):
         """`forward`, made fast. Its float32 result is valid until the next call."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
         """Each row's token and its log-probability, which is NaN if the row is no distribution.
 
         The rows are left as filtered, each up to a constant, with minus infinity for the tokens

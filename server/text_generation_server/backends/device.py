@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Backend, BatchOperation, Draw
+from text_generation_server.backends.base import Backend, BatchOperation, Draw, Logits
 
 
 class Device(ABC):
@@ -70,8 +70,10 @@ class DeviceBackend(Backend):
     def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
         """Like `sample`, but the token ids and log-probabilities stay on the device."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-        token_ids, logprobs = self.queue_sample(logits, draws)
+    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        on_host = torch.from_numpy(logits)
+        token_ids, logprobs = self.queue_sample(rows := self.device.upload(on_host), draws)
+        on_host.copy_(rows)
         return list(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
 
     def free_bytes(self) -> int:

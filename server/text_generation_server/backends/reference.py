@@ -16,6 +16,7 @@ from text_generation_server.backends.base import (
     Batch,
     BatchOperation,
     Draw,
+    Logits,
     Nonlinearity,
     Operation,
     PagedAttention,
@@ -38,6 +39,7 @@ class ReferenceBackend(Backend):
     description = "plain torch"
     block_size = 32
     preferred_step_tokens = 512
+    preferred_step_milliseconds = 150
 
     def __init__(self, dtype: str = "float32", threads: int | None = None) -> None:
         self.dtype = dtype
@@ -108,8 +110,9 @@ class ReferenceBackend(Backend):
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return forward
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-        return [_choose(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        rows = torch.from_numpy(logits)
+        return [_choose(row, draw) for row, draw in zip(rows, draws, strict=True)]
 
 
 class _Attention:

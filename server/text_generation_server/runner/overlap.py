@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
 
 from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse
-from text_generation_server.runner.queued import PendingStep
+from text_generation_server.runner.base import PendingStep
 
 
 def overlapped(

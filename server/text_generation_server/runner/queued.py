@@ -1,187 +1,138 @@
 """Steps on a device: each is queued whole, and its response is collected later.
 
-The host never needs a sampled token. It stays on the device, where it feeds the next step and
-the penalties, so that step can be queued while this one is still running.
+A sampled token stays on the device, where it feeds the next step and the penalties, so that step
+can be queued while this one is still running.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import islice, starmap
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.device import DeviceBackend, Feed, latest_token
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse, WarmupRequest
+from text_generation_server.pb.shard_pb2 import StepRequest, WarmupRequest
+from text_generation_server.runner.base import BaseRunner
 from text_generation_server.runner.penalties import Penalties
-from text_generation_server.runner.sampling import NOT_FINITE
-from text_generation_server.runner.slots import Row, Slot, Slots
+from text_generation_server.runner.report import Outcome
+from text_generation_server.runner.slots import Pick, Slot
+from text_generation_server.runner.vocabulary import MASK_BIASES, Mask, Vocabulary
 
-# A prompt is scored in passes of this many tokens, since each needs a row of logits.
-SCORING_TOKENS = 256
-
-PendingStep = Callable[[], StepResponse]
-"""Waits for a step. Any thread may call these, once each and in the order of their steps."""
+_Columns = list[Tensor]
+"""The fields of `Outcome`, each with a row for each row of logits. The last two are optional."""
 
 
-class _Result(NamedTuple):
-    """Tensors on the device, and what adds their copies on the host to the response."""
+class QueuedRunner(BaseRunner[_Columns]):
+    scoring_tokens = 256
 
-    tensors: list[Tensor]
-    report: Callable[..., None]
-
-
-class QueuedRunner:
     def __init__(
         self, model: Decoder, backend: DeviceBackend, limits: WarmupRequest, num_blocks: int
     ) -> None:
         self._backend, self._device = backend, backend.device
         self.num_blocks = num_blocks
-        # Ids that only the head has, or only the tokenizer, can be neither read nor sampled.
-        self._num_token_ids = min(limits.num_token_ids, model.vocab_size)
-        unused = [i for i in limits.unused_token_ids if i < self._num_token_ids]
-        self._unused_ids = self._device.upload_indices(unused)
-        self._penalties = Penalties(self._device, limits.num_slots, self._num_token_ids)
+        self.vocabulary = Vocabulary(model.vocab_size, limits)
+        self._unused_ids = self._upload(self.vocabulary.unused_ids)
+        self._mask_biases = self._upload(MASK_BIASES)
+        self._penalties = Penalties(self._device, limits.num_slots, self.vocabulary.size)
         self._latest_tokens = self._device.upload(torch.zeros(limits.num_slots, dtype=torch.int32))
+        # Waits for `_latest_tokens` as they were after the last step with a watermark.
+        self._fetch_latest_tokens: Callable[[], list[Tensor]] = list
         self.max_context = min(model.max_positions, limits.max_cache_tokens)
         attentions = [backend.attention(block.attention, num_blocks) for block in model.blocks]
         feed = Feed(self._latest_tokens, self.max_context)
         self._forward = backend.compile_fed(partial(model.forward, attentions), feed)
 
-    def step(self, slots: Slots, request: StepRequest) -> StepResponse:
-        return self.launch(slots, request)()
-
-    def launch(self, slots: Slots, request: StepRequest) -> PendingStep:
-        """Queues all of a step's work, and waits for none of it."""
-        self._require_in_range(request)
-        response = StepResponse()
-        for slot in slots.update(request, self._num_token_ids, response):
-            self._penalties.admit(slot)
-
-        results, rows = [], []
-        for slot, start, stop in slots.rows(request):
-            if start < (scored := min(stop, slot.scored_positions)):
-                results.append(self._score_prompt(Row(slot, start, scored)))
-                start = scored
-            if start < stop:
-                rows.append(Row(slot, start, stop))
-        if rows:
-            results += self._generate(rows)
-        wait = self._device.download([tensor for result in results for tensor in result.tensors])
-
-        def collect() -> StepResponse:
-            copies = iter(wait())
-            for tensors, report in results:
-                report(response, *(next(copies).tolist() for _ in tensors))
-            return response
-
-        return collect
-
-    def _require_in_range(self, request: StepRequest) -> None:
-        """On a device, a stray index would overwrite other memory or end the process."""
+    def _begin(self, request: StepRequest, admitted: Sequence[Slot]) -> None:
+        # On a device, a stray index would overwrite other memory or end the process.
         if max(request.new_blocks, default=0) >= self.num_blocks:
             raise ValueError(f"block {max(request.new_blocks)} is not in the cache")
-        if any(admission.slot >= len(self._latest_tokens) for admission in request.admissions):
-            raise ValueError(f"there are only {len(self._latest_tokens)} slots")
+        for slot in admitted:
+            if slot.number >= len(self._latest_tokens):
+                raise ValueError(f"there are only {len(self._latest_tokens)} slots")
+            self._penalties.admit(slot)
 
-    def _generate(self, rows: Sequence[Row]) -> Iterator[_Result]:
-        batch, sampling = Batch([], [], []), []
-        for slot, start, stop in rows:
-            samples = stop == len(slot.token_ids)
-            token_ids = slot.token_ids[start:stop]
-            if min(token_ids[: len(token_ids) - samples], default=0) < 0:
-                raise ValueError(f"slot {slot.number} was scheduled before its latest token")
-            batch.token_ids.extend(token_ids)
-            batch.spans.append(Span(start, stop, slot.blocks))
-            if samples:
-                batch.output_rows.append(len(batch.token_ids) - 1)
-                sampling.append(slot)
-        logits = self._logits(batch)
-        if not sampling:
-            return
+    def _score(self, logits: Tensor, targets: list[int], top_n: int) -> _Columns:
+        logprobs, ids = self._usable(logits).log_softmax(dim=1), self._upload(np.array(targets))
+        columns = [ids, logprobs.gather(1, ids[:, None])[:, 0]]
+        if top_n:
+            top_logprobs, top_ids = logprobs.topk(min(top_n, self.vocabulary.size))
+            columns += top_ids, top_logprobs
+        return columns
 
-        penalized = self._penalties.apply(logits, sampling)
-        draws = [slot.sampler.draw(len(slot.token_ids)) for slot in sampling]
+    def _sample(self, logits: Tensor, picks: Sequence[Pick], masks: Mapping[int, Mask]) -> _Columns:
+        logits = self._usable(logits)
+        self._add_biases(logits, picks)
+        self._add_watermarks(logits, picks)
+        self._penalties.apply(logits, picks)
+        self._add_masks(logits, picks, masks)
+        draws = [slot.sampler.draw(position) for slot, position, _ in picks]
         ids, logprobs = self._backend.queue_sample(logits, draws)
         # A row that is no distribution feeds the next step too, before the host hears of it.
-        ids = ids.clamp(0, self._num_token_ids - 1).long()
-        numbers = self._device.upload_indices([slot.number for slot in sampling])
-        self._latest_tokens.index_copy_(0, numbers, ids.int())
-        if penalized is not None:
-            self._penalties.observe(penalized, ids)
-        for slot in sampling:
+        ids = ids.clamp(0, self.vocabulary.size - 1).long()
+        self._feed(picks, ids)
+
+        columns = [ids, logprobs]
+        if top_n := max(pick.slot.top_n_tokens for pick in picks):
+            top_logits, top_ids = logits.topk(min(top_n, self.vocabulary.size))
+            # From the chosen token's, so that all share its normalizer to the bit.
+            columns += top_ids, top_logits - logits.gather(1, ids[:, None]) + logprobs[:, None]
+        return columns
+
+    def _fetch(self, results: list[_Columns]) -> Callable[[], list[list[Outcome]]]:
+        wait = self._device.download([column for columns in results for column in columns])
+
+        def fetch() -> list[list[Outcome]]:
+            lists = (copy.tolist() for copy in wait())
+            tables = (zip(*islice(lists, len(columns)), strict=True) for columns in results)
+            return [list(starmap(Outcome, table)) for table in tables]
+
+        return fetch
+
+    def _feed(self, picks: Sequence[Pick], ids: Tensor) -> None:
+        """Keeps each slot's first token. After guesses, its next row waits for the host anyway."""
+        rows = [row for row, pick in enumerate(picks) if not pick.assumed]
+        slots = [picks[row].slot for row in rows]
+        firsts, numbers = self._upload(np.array([rows, [slot.number for slot in slots]]))
+        self._latest_tokens.index_copy_(0, numbers, ids.index_select(0, firsts).int())
+        self._penalties.observe(slots, self._latest_tokens)
+        for slot in slots:
             slot.token_ids.append(latest_token(slot.number))
+        if any(slot.sampler.watermark for slot in slots):
+            self._fetch_latest_tokens = self._device.download([self._latest_tokens])
 
-        yield _Result([ids, logprobs], partial(_report_tokens, sampling))
-        if any(slot.top_n_tokens for slot in sampling):
-            yield self._likeliest(logits, sampling, ids, logprobs)
+    def _add_biases(self, logits: Tensor, picks: Sequence[Pick]) -> None:
+        samplers = [pick.slot.sampler for pick in picks]
+        counts = [len(sampler.biased_ids) for sampler in samplers]
+        if any(counts):
+            rows = self._upload(np.repeat(np.arange(len(picks)), counts))
+            ids = self._upload(np.concatenate([sampler.biased_ids for sampler in samplers]))
+            logits[rows, ids] += self._upload(np.concatenate([s.biases for s in samplers]))
 
-    def _likeliest(
-        self, logits: Tensor, slots: Sequence[Slot], chosen: Tensor, logprobs: Tensor
-    ) -> _Result:
-        asking = [row for row, slot in enumerate(slots) if slot.top_n_tokens]
-        rows = self._device.upload_indices(asking)
-        count = min(max(slot.top_n_tokens for slot in slots), self._num_token_ids)
-        values, ids = logits.index_select(0, rows).topk(count)
-        # From the chosen token's, so that all share its normalizer to the bit.
-        values -= logits.gather(1, chosen[:, None]).index_select(0, rows)
-        values += logprobs.index_select(0, rows)[:, None]
-        return _Result([ids, values], partial(_report_likeliest, [slots[row] for row in asking]))
+    def _add_watermarks(self, logits: Tensor, picks: Sequence[Pick]) -> None:
+        for row, pick in enumerate(picks):
+            if watermark := pick.slot.sampler.watermark:
+                if (previous := pick.previous_token) < 0:
+                    # This step's pass is queued, so the device is busy while the host waits.
+                    previous = int(self._fetch_latest_tokens()[0][pick.slot.number])
+                bias = watermark.bias(previous, self.vocabulary.head_size, self._device.place)
+                logits[row].add_(bias[: self.vocabulary.size])
 
-    def _score_prompt(self, row: Row) -> _Result:
-        slot, parts = row.slot, []
-        for start in range(row.start, row.stop, SCORING_TOKENS):
-            stop = min(start + SCORING_TOKENS, row.stop)
-            spans, outputs = [Span(start, stop, slot.blocks)], list(range(stop - start))
-            logits = self._logits(Batch(slot.token_ids[start:stop], spans, outputs))
-            targets = self._device.upload_indices(slot.token_ids[start + 1 : stop + 1])
-            parts.append(logits.log_softmax(dim=1).gather(1, targets[:, None]))
-        return _Result([torch.cat(parts).flatten()], partial(_report_prompt, slot))
+    def _add_masks(self, logits: Tensor, picks: Sequence[Pick], masks: Mapping[int, Mask]) -> None:
+        if rows := [row for row, pick in enumerate(picks) if pick.slot.number in masks]:
+            packed = self._upload(np.stack([masks[picks[row].slot.number] for row in rows]))
+            biases = self._mask_biases[packed.int()].flatten(1)[:, : self.vocabulary.size]
+            logits.index_add_(0, self._device.upload_indices(rows), biases)
 
-    def _logits(self, batch: Batch) -> Tensor:
-        logits = self._forward(batch)[:, : self._num_token_ids]
+    def _usable(self, logits: Tensor) -> Tensor:
+        logits = logits[:, : self.vocabulary.size]
         if len(self._unused_ids):
             logits.index_fill_(1, self._unused_ids, -math.inf)
         return logits
 
-
-# A slot's failure is found after its next step may have been queued. So these leave out failed
-# slots, and the responses are as if that step had skipped them.
-
-
-def _report_tokens(
-    slots: Sequence[Slot], response: StepResponse, token_ids: list[int], logprobs: list[float]
-) -> None:
-    for slot, token_id, logprob in zip(slots, token_ids, logprobs, strict=True):
-        if slot.failed:
-            continue
-        if math.isnan(logprob):
-            slot.fail(NOT_FINITE, response)
-        else:
-            response.slots.append(slot.number)
-            response.token_ids.append(token_id)
-            response.logprobs.append(logprob)
-
-
-def _report_likeliest(
-    slots: Sequence[Slot],
-    response: StepResponse,
-    token_ids: list[list[int]],
-    logprobs: list[list[float]],
-) -> None:
-    for slot, ids, values in zip(slots, token_ids, logprobs, strict=True):
-        if not slot.failed:
-            kept = [value for value in values[: slot.top_n_tokens] if value > -math.inf]
-            response.top_tokens.add(slot=slot.number, token_ids=ids[: len(kept)], logprobs=kept)
-
-
-def _report_prompt(slot: Slot, response: StepResponse, logprobs: list[float]) -> None:
-    if slot.failed:
-        return
-    if any(map(math.isnan, logprobs)):
-        slot.fail(NOT_FINITE, response)
-    else:
-        response.prompt_logprobs.add(slot=slot.number, logprobs=logprobs)
+    def _upload(self, array: NDArray[np.generic]) -> Tensor:
+        return self._device.upload(torch.from_numpy(array))

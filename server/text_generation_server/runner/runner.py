@@ -1,109 +1,92 @@
-"""A model with its KV cache, ready to run steps."""
+"""Steps on the host: each has run, and must be collected, before the next is launched.
+
+Logits are handled in NumPy, since a torch call takes tens of microseconds once the weights have
+swept the processor's caches.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.backends.base import Batch, Draw, Span
+from text_generation_server.backends.base import Draw, Logits
 from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse, WarmupRequest
-from text_generation_server.runner.sampling import NOT_FINITE, likeliest, logprobs_of
-from text_generation_server.runner.slots import Row, Slots
+from text_generation_server.pb.shard_pb2 import StepRequest, WarmupRequest
+from text_generation_server.runner.base import BaseRunner
+from text_generation_server.runner.report import Outcome
+from text_generation_server.runner.slots import Pick, Slots
+from text_generation_server.runner.vocabulary import MASK_BIASES, Mask, Vocabulary
 
 # The rest is left to activations, the router and whatever else the machine runs.
 _CACHE_SHARE_OF_FREE_MEMORY = 0.8
+# A block costs memory once it is written, so this bounds what an idle server holds for prefixes.
+_IDLE_SHARE_OF_FREE_MEMORY = 0.1
 
-# A prompt is scored in passes of this many tokens, since each needs a row of logits.
-_SCORING_TOKENS = 64
+_HOST = torch.device("cpu")
 
 
-class Runner:
+class Runner(BaseRunner[list[Outcome]]):
+    scoring_tokens = 64
+
     def __init__(self, model: Decoder, limits: WarmupRequest) -> None:
         backend = self._backend = model.backend
-        # Ids that only the head has, or only the tokenizer, can be neither read nor sampled.
-        self._num_token_ids = min(limits.num_token_ids, model.vocab_size)
-        self._unused_ids = [i for i in limits.unused_token_ids if i < self._num_token_ids]
-        self.num_blocks = _count_blocks(model, limits.max_cache_tokens)
+        self.vocabulary = Vocabulary(model.vocab_size, limits)
+        self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)
         attentions = [backend.attention(block.attention, self.num_blocks) for block in model.blocks]
-        max_outputs = max(limits.num_slots, _SCORING_TOKENS)
-        forward = partial(model.forward, attentions)
-        self._forward = backend.compile(forward, limits.max_step_tokens, max_outputs)
+        max_tokens = limits.max_step_tokens + limits.max_step_guesses
+        max_outputs = max(limits.num_slots + limits.max_step_guesses, self.scoring_tokens)
+        self._forward = backend.compile(partial(model.forward, attentions), max_tokens, max_outputs)
         self._warm_up()
 
-    def step(self, slots: Slots, request: StepRequest) -> StepResponse:
-        response = StepResponse()
-        slots.update(request, self._num_token_ids, response)
+    def _score(self, logits: Tensor, targets: list[int], top_n: int) -> list[Outcome]:
+        rows = self._usable(logits)
+        choices = self._backend.sample(rows, [Draw()] * len(targets))
+        return [
+            _outcome(row, target, choice, top_n)
+            for row, target, choice in zip(rows, targets, choices, strict=True)
+        ]
 
-        rows = []
-        for row in slots.rows(request):
-            if row.start < row.slot.scored_positions:
-                row = self._score_prompt(row, response)
-            if row.start < row.stop and not row.slot.failed:
-                rows.append(row)
-        if rows:
-            self._generate(rows, response)
-        return response
+    def _sample(
+        self, logits: Tensor, picks: Sequence[Pick], masks: Mapping[int, Mask]
+    ) -> list[Outcome]:
+        rows = self._usable(logits)
+        for index, pick in enumerate(picks):
+            if pick.slot.sampler.alters_logits or pick.slot.number in masks:
+                self._process(rows[index], pick, masks.get(pick.slot.number))
+        draws = [slot.sampler.draw(position) for slot, position, _ in picks]
+        outcomes = [Outcome(*choice) for choice in self._backend.sample(rows, draws)]
+        for index, pick in enumerate(picks):
+            if top_n := pick.slot.top_n_tokens:
+                chosen = outcomes[index]
+                outcomes[index] = _outcome(rows[index], chosen.token_id, chosen[:2], top_n)
+        return outcomes
 
-    def _generate(self, rows: Sequence[Row], response: StepResponse) -> None:
-        batch, sampling = Batch([], [], []), []
-        for slot, start, stop in rows:
-            batch.token_ids.extend(slot.token_ids[start:stop])
-            batch.spans.append(Span(start, stop, slot.blocks))
-            if stop == len(slot.token_ids):
-                batch.output_rows.append(len(batch.token_ids) - 1)
-                sampling.append(slot)
-        logits = self._logits(batch)
-        if not sampling:
-            return
+    def _fetch(self, results: list[list[Outcome]]) -> Callable[[], list[list[Outcome]]]:
+        return lambda: results
 
-        for index, slot in enumerate(sampling):
-            if slot.sampler.penalizes:
-                slot.sampler.penalize(logits[index])
-        draws = [slot.sampler.draw(len(slot.token_ids)) for slot in sampling]
-        choices = self._backend.sample(logits, draws)
-        for index, (slot, (token_id, logprob)) in enumerate(zip(sampling, choices, strict=True)):
-            if math.isnan(logprob):
-                slot.fail(NOT_FINITE, response)
-                continue
-            slot.append(token_id)
-            response.slots.append(slot.number)
-            response.token_ids.append(token_id)
-            response.logprobs.append(logprob)
-            if slot.top_n_tokens:
-                ids = likeliest(logits[index], slot.top_n_tokens)
-                logprobs = logprobs_of(logits[index], ids, choices[index])
-                response.top_tokens.add(slot=slot.number, token_ids=ids.tolist(), logprobs=logprobs)
+    @np.errstate(all="ignore")  # Faulty logits are reported as their request's failure.
+    def _process(self, row: Logits, pick: Pick, mask: Mask | None) -> None:
+        sampler = pick.slot.sampler
+        if len(sampler.biased_ids):
+            row[sampler.biased_ids] += sampler.biases
+        if sampler.watermark:
+            bias = sampler.watermark.bias(pick.previous_token, self.vocabulary.head_size, _HOST)
+            row += bias.numpy()[: len(row)]
+        if sampler.penalizes:
+            sampler.penalize(row, pick.assumed)
+        if mask is not None:
+            row += MASK_BIASES.take(mask, axis=0).ravel()[: len(row)]
 
-    def _score_prompt(self, row: Row, response: StepResponse) -> Row:
-        """Computes the row's positions that report log-probabilities, and returns the rest."""
-        slot, end = row.slot, min(row.stop, row.slot.scored_positions)
-        logprobs = []
-        for start in range(row.start, end, _SCORING_TOKENS):
-            stop = min(start + _SCORING_TOKENS, end)
-            spans, outputs = [Span(start, stop, slot.blocks)], list(range(stop - start))
-            logits = self._logits(Batch(slot.token_ids[start:stop], spans, outputs))
-            choices = self._backend.sample(logits, [Draw()] * len(outputs))
-            targets = torch.tensor(slot.token_ids[start + 1 : stop + 1])[:, None]
-            for arguments in zip(logits, targets, choices, strict=True):
-                logprobs += logprobs_of(*arguments)
-        if any(map(math.isnan, logprobs)):
-            slot.fail(NOT_FINITE, response)
-        else:
-            response.prompt_logprobs.add(slot=slot.number, logprobs=logprobs)
-        return Row(slot, end, row.stop)
-
-    def _logits(self, batch: Batch) -> Tensor:
-        logits = self._forward(batch)
-        if self._num_token_ids < logits.shape[1]:
-            logits = logits[:, : self._num_token_ids]
-        if self._unused_ids:
-            logits[:, self._unused_ids] = -math.inf
-        return logits
+    def _usable(self, logits: Tensor) -> Logits:
+        rows: Logits = logits.numpy()[:, : self.vocabulary.size]
+        if len(self.vocabulary.unused_ids):
+            rows[:, self.vocabulary.unused_ids] = -math.inf
+        return rows
 
     def _warm_up(self) -> None:
         """Runs a real step, so that a model that cannot generate fails before the port opens."""
@@ -113,7 +96,27 @@ class Runner:
             raise UserError(failure.message)
 
 
-def _count_blocks(model: Decoder, max_tokens: int) -> int:
+def _outcome(row: Logits, token_id: int, known: tuple[int, float], top_n: int) -> Outcome:
+    """Log-probabilities come from one that is known, so that all share its normalizer."""
+    known_id, known_logprob = known
+    if math.isnan(known_logprob):
+        return Outcome(token_id, math.nan)
+    top_ids = _likeliest(row, top_n) if top_n else []
+    logprob, *top_logprobs = (row[[token_id, *top_ids]] - row[known_id] + known_logprob).tolist()
+    return Outcome(token_id, logprob, top_ids, top_logprobs)
+
+
+def _likeliest(row: Logits, count: int) -> list[int]:
+    """Up to `count` token ids, best first and then lowest first, without those ruled out."""
+    cut = max(len(row) - count, 0)
+    least = max(np.partition(row, cut)[cut], np.finfo(np.float32).min)
+    ids = np.flatnonzero(row >= least)
+    best: list[int] = ids[np.argsort(-row[ids], kind="stable")[:count]].tolist()
+    return best
+
+
+def _count_blocks(model: Decoder, max_tokens: int) -> tuple[int, int]:
+    """How many blocks the cache has, and how many of them it may keep for no request."""
     backend = model.backend
     block_bytes = sum(backend.kv_block_bytes(block.attention) for block in model.blocks)
     free = backend.free_bytes()
@@ -128,4 +131,4 @@ def _count_blocks(model: Decoder, max_tokens: int) -> int:
         f"KV cache: {count * backend.block_size} tokens, "
         f"{count * block_bytes / 2**20:.0f} MiB when full"
     )
-    return count
+    return count, int(free * _IDLE_SHARE_OF_FREE_MEMORY) // block_bytes

@@ -1,22 +1,17 @@
 """One request's way of turning logits into tokens."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import blake2b
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from text_generation_server.backends.base import Draw
+from text_generation_server.backends.base import Draw, Logits
 from text_generation_server.pb.shard_pb2 import Sampling
+from text_generation_server.runner.watermark import Watermark
 
-NOT_FINITE = (
-    "The model produced NaN or infinite logits. Its weights may be damaged; "
-    "if its values overflow 16 bits, serve it with --dtype bfloat16 or float32"
-)
-
-_LARGEST = torch.finfo(torch.float32).max
+LARGEST_LOGIT = float(np.finfo(np.float32).max)
+"""Penalties saturate here: an extreme one must not look like a fault of the model."""
 
 
 class Sampler:
@@ -26,26 +21,33 @@ class Sampler:
         given = {field.name: value for field, value in settings.ListFields()}
         self._seed: int | None = given.get("seed")
         self._filters = Draw(*map(given.get, ("temperature", "top_k", "top_p", "typical_p")))
+        self.biased_ids = np.fromiter(settings.logit_bias, np.int64)
+        self.biases = np.fromiter(map(settings.logit_bias.get, settings.logit_bias), np.float32)
+        self.watermark = Watermark(settings.watermark) if "watermark" in given else None
         self.repetition: float | None = given.get("repetition_penalty")
         self.frequency, self.presence = settings.frequency_penalty, settings.presence_penalty
-        self.seen = {*prompt, *output}
-        self.counts = Counter(output)
         self.penalizes = bool(self.repetition or self.frequency or self.presence)
+        self.alters_logits = bool(self.penalizes or settings.logit_bias or self.watermark)
+        self.seen = {*prompt, *output} if self.penalizes else set()
+        self.counts = Counter(output)
 
     def observe(self, token_id: int) -> None:
-        self.seen.add(token_id)
-        self.counts[token_id] += 1
+        if self.penalizes:
+            self.seen.add(token_id)
+            self.counts[token_id] += 1
 
-    def penalize(self, logits: Tensor) -> None:
+    def penalize(self, logits: Logits, assumed: Sequence[int]) -> None:
+        """Changes one row on the host, as if the output went on with `assumed`."""
         if self.repetition:
-            ids = torch.tensor(list(self.seen))
+            ids = np.fromiter(self.seen.union(assumed) if assumed else self.seen, np.int64)
             seen = logits[ids]
-            changed = torch.where(seen > 0, seen / self.repetition, seen * self.repetition)
-            # An extreme penalty must not overflow into what looks like a fault of the model.
-            logits[ids] = torch.where(seen.isfinite(), changed.clamp(-_LARGEST, _LARGEST), seen)
-        if self.counts and (self.frequency or self.presence):
-            counts = torch.tensor(list(self.counts.values()))
-            logits[list(self.counts)] -= counts * self.frequency + self.presence
+            changed = np.where(seen > 0, seen / self.repetition, seen * self.repetition)
+            changed = changed.clip(-LARGEST_LOGIT, LARGEST_LOGIT)
+            logits[ids] = np.where(np.isfinite(seen), changed, seen)
+        if self.frequency or self.presence:
+            counts = self.counts + Counter(assumed) if assumed else self.counts
+            times = np.fromiter(counts.values(), np.float32)
+            logits[np.fromiter(counts, np.int64)] -= times * self.frequency + self.presence
 
     def draw(self, position: int) -> Draw:
         if self._seed is None:
@@ -57,16 +59,3 @@ def noise(seed: int, position: int) -> float:
     """Uniform in [0, 1), and independent from one seed or position to the next."""
     digest = blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
-
-
-def logprobs_of(logits: Tensor, token_ids: Tensor, known: tuple[int, float]) -> list[float]:
-    """Log-probabilities from one that is known, so that all share its normalizer to the bit."""
-    token_id, logprob = known
-    values: list[float] = (logits[token_ids] - logits[token_id] + logprob).tolist()
-    return values
-
-
-def likeliest(logits: Tensor, count: int) -> Tensor:
-    """Up to `count` token ids, best first, without those that were ruled out."""
-    values, ids = logits.topk(min(count, len(logits)))
-    return ids[values > -math.inf]

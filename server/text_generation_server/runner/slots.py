@@ -1,6 +1,6 @@
 """The requests that the router has admitted to this shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,8 +14,11 @@ class Slot:
         self.token_ids = list(admission.token_ids)
         self.blocks: list[int] = []
         self.top_n_tokens = admission.top_n_tokens
+        self.prompt_top_n_tokens = admission.prompt_top_n_tokens
         self.scored_positions = admission.prompt_length - 1 if admission.prompt_logprobs else 0
         """Each position before this one reports the log-probability of the token after it."""
+        self.refused = False
+        """It failed at its admission, and nothing of it can be computed."""
         self.failed = False
         prompt, output = (
             self.token_ids[: admission.prompt_length],
@@ -23,8 +26,9 @@ class Slot:
         )
         self.sampler = Sampler(admission.sampling, prompt, output)
 
-    def append(self, token_id: int) -> None:
-        self.token_ids.append(token_id)
+    def record(self, position: int, token_id: int) -> None:
+        """Appends a sampled token, or puts it in place of what stood in for it."""
+        self.token_ids[position : position + 1] = [token_id]
         self.sampler.observe(token_id)
 
     def fail(self, message: str, response: StepResponse) -> None:
@@ -33,11 +37,25 @@ class Slot:
 
 
 class Row(NamedTuple):
-    """Positions `start` to `stop` of one slot."""
+    """Positions `start` to `stop` of one slot, and the tokens that may follow them."""
 
     slot: Slot
     start: int
     stop: int
+    guesses: list[int]
+
+
+class Pick(NamedTuple):
+    """A token to sample, from one row of logits."""
+
+    slot: Slot
+    position: int
+    assumed: Sequence[int]
+    """The guesses between the slot's tokens and this one. It counts only if all were right."""
+
+    @property
+    def previous_token(self) -> int:
+        return self.assumed[-1] if self.assumed else self.slot.token_ids[self.position - 1]
 
 
 class Slots:
@@ -55,7 +73,8 @@ class Slots:
             if admission.slot in self._slots:
                 raise ValueError(f"slot {admission.slot} was admitted to while in use")
             slot = self._slots[admission.slot] = Slot(admission)
-            if (largest := max(slot.token_ids)) >= num_token_ids:
+            if (largest := max([*slot.token_ids, *admission.sampling.logit_bias])) >= num_token_ids:
+                slot.refused = True
                 cause = f"Token {largest} is not in the model's vocabulary; leave it out"
                 slot.fail(cause, response)
             else:
@@ -63,14 +82,22 @@ class Slots:
         return admitted
 
     def rows(self, step: StepRequest) -> Iterator[Row]:
-        """Extends the block tables, and yields the rows of the slots that have not failed."""
-        new_blocks = iter(step.new_blocks)
-        fields = zip(step.slots, step.starts, step.lengths, step.new_block_counts, strict=True)
-        for number, start, length, block_count in fields:
-            slot = self._slots[number]
+        """Extends the block tables, and yields the rows that can be computed.
+
+        A failed slot's row is among them if its tokens are there. On a device a failure is found
+        at no fixed time, and the shards of one model must all compute the same batch.
+        """
+        new_blocks, all_guesses = iter(step.new_blocks), iter(step.guesses)
+        guess_counts = step.guess_counts or [0] * len(step.slots)
+        fields = (step.slots, step.starts, step.lengths, step.new_block_counts, guess_counts)
+        for number, start, length, block_count, guess_count in zip(*fields, strict=True):
+            slot, stop = self._slots[number], start + length
             slot.blocks += islice(new_blocks, block_count)
-            if slot.failed:
+            guesses = list(islice(all_guesses, guess_count))
+            if slot.refused or (slot.failed and stop > len(slot.token_ids)):
                 continue
-            if start + length > len(slot.token_ids):
+            if stop > len(slot.token_ids):
                 raise ValueError(f"slot {number} was scheduled past its last token")
-            yield Row(slot, start, start + length)
+            if guesses and stop < len(slot.token_ids):
+                raise ValueError(f"slot {number} has guesses in a row that does not sample")
+            yield Row(slot, start, stop, guesses)

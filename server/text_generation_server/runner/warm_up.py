@@ -11,7 +11,7 @@ from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import Sampling, StepRequest, WarmupRequest
-from text_generation_server.runner.queued import SCORING_TOKENS, QueuedRunner
+from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 
 # Every logit processor at once, which takes the most memory.
@@ -125,7 +125,7 @@ class _WarmUp:
             spare -= more
         spans = [(context - lengths[0], context), *((0, length) for length in lengths[1:])]
         yield step(spans, sampling=_COSTLIEST, top_n_tokens=5)
-        yield step([(0, min(tokens, context, SCORING_TOKENS + 1))], prompt_logprobs=True)
+        yield step([(0, min(tokens, context, runner.scoring_tokens + 1))], prompt_logprobs=True)
 
     def _blocks(self, tokens: int) -> int:
         return math.ceil(tokens / self._backend.block_size)

@@ -19,6 +19,7 @@ from text_generation_server.backends.base import (
     Batch,
     BatchOperation,
     Draw,
+    Logits,
     Operation,
     PagedAttention,
     Weights,
@@ -46,6 +47,7 @@ class CpuBackend(Backend):
     device_type = "cpu"
     block_size = _kernels.BLOCK_TOKENS
     preferred_step_tokens = 256
+    preferred_step_milliseconds = 150
     max_steps_in_flight = 2  # The next step is there when one ends, and no core waits for it.
 
     def __init__(
@@ -157,8 +159,8 @@ class CpuBackend(Backend):
         finally:
             self._stream = eager
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-        return self._engine.sample(logits.numpy(), draws)
+    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        return self._engine.sample(logits, draws)
 
     def _repack(self, matrix: Matrix) -> _kernels.Matrix:
         if matrix not in self._repacked:

@@ -1,0 +1,108 @@
+"""The course of a step, which is the same wherever its logits are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from text_generation_server.backends.base import Batch, BatchOperation, Span
+from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse
+from text_generation_server.runner.report import Outcome, report_picks, report_prompt
+from text_generation_server.runner.slots import Pick, Row, Slot, Slots
+from text_generation_server.runner.vocabulary import Mask, Vocabulary
+
+PendingStep = Callable[[], StepResponse]
+"""Waits for a step. Any thread may call these, once each and in the order of their steps."""
+
+Result = TypeVar("Result")
+"""The outcomes of one forward pass, in whatever form they have until they are fetched."""
+
+
+class BaseRunner(ABC, Generic[Result]):
+    num_blocks: int
+    max_idle_blocks: int | None = None
+    scoring_tokens: int
+    """A prompt is scored in passes of this many tokens, since each needs a row of logits."""
+    vocabulary: Vocabulary
+    _forward: BatchOperation
+
+    def step(
+        self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
+    ) -> StepResponse:
+        return self.launch(slots, request, read_masks)()
+
+    def launch(
+        self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
+    ) -> PendingStep:
+        """Starts all of a step's work. `read_masks` is called as late as can be, if it has any."""
+        if request.guesses and max(request.guesses) >= self.vocabulary.size:
+            raise ValueError(f"the guess {max(request.guesses)} is not in the vocabulary")
+        response = StepResponse()
+        self._begin(request, slots.update(request, self.vocabulary.size, response))
+
+        results: list[Result] = []
+        scored, batch, picks = [], Batch([], [], []), []
+        for row in slots.rows(request):
+            if row.start < (stop := min(row.stop, row.slot.scored_positions)):
+                results += self._score_prompt(row.slot, row.start, stop)
+                scored.append((row.slot, stop - row.start))
+                row = row._replace(start=stop)
+            if row.start < row.stop:
+                picks += _add_row(batch, row)
+        logits = self._forward(batch) if batch.spans else None
+        masks = self.vocabulary.masks_by_slot(read_masks()) if request.awaits_masks else {}
+        if masks and any(pick.assumed and pick.slot.number in masks for pick in picks):
+            raise ValueError("a slot has both a mask and guesses")
+        if logits is not None and picks:
+            results.append(self._sample(logits, picks, masks))
+        fetch = self._fetch(results)
+
+        def collect() -> StepResponse:
+            outcomes = chain.from_iterable(fetch())
+            for slot, count in scored:
+                report_prompt(slot, list(islice(outcomes, count)), response)
+            report_picks(picks, list(outcomes), masks, self.vocabulary, response)
+            return response
+
+        return collect
+
+    def _score_prompt(self, slot: Slot, first: int, end: int) -> Iterator[Result]:
+        for start in range(first, end, self.scoring_tokens):
+            stop = min(start + self.scoring_tokens, end)
+            spans, outputs = [Span(start, stop, slot.blocks)], list(range(stop - start))
+            logits = self._forward(Batch(slot.token_ids[start:stop], spans, outputs))
+            targets = slot.token_ids[start + 1 : stop + 1]
+            yield self._score(logits, targets, slot.prompt_top_n_tokens)
+
+    def _begin(self, request: StepRequest, admitted: Sequence[Slot]) -> None:
+        """Comes before anything of the step is computed."""
+
+    @abstractmethod
+    def _score(self, logits: Tensor, targets: list[int], top_n: int) -> Result:
+        """Each row's unprocessed outcome for its target. The next pass overwrites `logits`."""
+
+    @abstractmethod
+    def _sample(self, logits: Tensor, picks: Sequence[Pick], masks: Mapping[int, Mask]) -> Result:
+        """Applies the logit processors in the order of `Sampling`, and draws."""
+
+    @abstractmethod
+    def _fetch(self, results: list[Result]) -> Callable[[], list[list[Outcome]]]:
+        """What waits for the step's work, and then has the outcomes on the host."""
+
+
+def _add_row(batch: Batch, row: Row) -> list[Pick]:
+    """Every pick of a row is sampled at once, each as if the guesses before it were right."""
+    slot, start, stop, guesses = row
+    token_ids = slot.token_ids[start:stop]
+    samples = stop == len(slot.token_ids)
+    if min(token_ids[: len(token_ids) - samples], default=0) < 0:
+        raise ValueError(f"slot {slot.number} was scheduled before its latest token")
+    batch.token_ids.extend(token_ids + guesses)
+    batch.spans.append(Span(start, stop + len(guesses), slot.blocks))
+    if not samples:
+        return []
+    count, end = 1 + len(guesses), len(batch.token_ids)
+    batch.output_rows.extend(range(end - count, end))
+    return [Pick(slot, stop + index, guesses[:index]) for index in range(count)]

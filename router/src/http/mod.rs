@@ -4,6 +4,7 @@ mod access;
 mod body;
 mod connections;
 mod error;
+mod grammar;
 mod native;
 mod observe;
 mod openai;

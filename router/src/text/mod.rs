@@ -2,6 +2,7 @@
 
 mod config;
 mod detokenizer;
+mod grammar;
 mod spelling;
 mod stop;
 #[cfg(test)]
@@ -10,5 +11,6 @@ mod tokenizer;
 
 pub use config::LoadError;
 pub use detokenizer::Detokenizer;
+pub use grammar::{Grammar, GrammarCompiler};
 pub use stop::StopScanner;
 pub use tokenizer::Tokenizer;

@@ -6,8 +6,8 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::*;
 
-const BOS: u32 = 0;
-const EOS: u32 = 1;
+pub const BOS: u32 = 0;
+pub const EOS: u32 = 1;
 
 /// A BPE tokenizer that adds `<s>`, over `symbols` and their `merges`.
 fn bpe(symbols: Vec<String>, merges: &[[&str; 2]], pre_tokenizer: Value, decoder: Value) -> Value {
@@ -35,7 +35,7 @@ fn bpe(symbols: Vec<String>, merges: &[[&str; 2]], pre_tokenizer: Value, decoder
     })
 }
 
-fn byte_level_json() -> Value {
+pub fn byte_level_json() -> Value {
     let mut symbols: Vec<_> = ByteLevel::alphabet()
         .into_iter()
         .map(String::from)
@@ -47,7 +47,7 @@ fn byte_level_json() -> Value {
     bpe(symbols, &merges, stage.clone(), stage)
 }
 
-fn sentencepiece_json() -> Value {
+pub fn sentencepiece_json() -> Value {
     let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
     let symbols = bytes
         .chain(["▁", "a", "b", "é"].map(String::from))
@@ -68,7 +68,7 @@ fn sentencepiece_json() -> Value {
     )
 }
 
-fn load(files: &[(&str, Value)]) -> Result<Tokenizer, LoadError> {
+pub fn load(files: &[(&str, Value)]) -> Result<Tokenizer, LoadError> {
     let dir = tempfile::tempdir().unwrap();
     for (name, content) in files {
         std::fs::write(dir.path().join(name), content.to_string()).unwrap();

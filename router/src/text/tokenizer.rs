@@ -17,6 +17,13 @@ pub struct Tokenizer {
     max_length: Option<usize>,
 }
 
+/// A token, and the bytes of the text that it covers.
+pub struct Span {
+    pub id: u32,
+    pub start: usize,
+    pub stop: usize,
+}
+
 impl Tokenizer {
     /// Reads the files in `model_dir`; `config_path` replaces its `tokenizer_config.json`.
     pub fn load(
@@ -101,6 +108,14 @@ impl Tokenizer {
     /// Tokenizes a text and adds no special tokens.
     pub fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
+    /// An added token, such as BOS, covers no text.
+    pub fn spans(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<Span>> {
+        let encoding = self.inner.encode(text, add_special_tokens)?;
+        Ok((encoding.get_ids().iter().zip(encoding.get_offsets()))
+            .map(|(&id, &(start, stop))| Span { id, start, stop })
+            .collect())
     }
 
     /// The text of one token without any context.

@@ -1,0 +1,156 @@
+//! Structured output: which tokens may come next, if the text is to match a grammar.
+
+mod schema;
+#[cfg(test)]
+pub(super) mod tests;
+
+use std::fmt::Display;
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
+
+use super::Tokenizer;
+pub(super) use schema::prepare as prepare_schema;
+
+/// The longest regular expression, or schema as JSON, or all tools' schemas together.
+const MAX_GRAMMAR_BYTES: usize = 512 * 1024;
+/// llguidance recurses once for each property of an object. Only the pages used cost memory.
+const COMPILER_STACK_BYTES: usize = 256 * 1024 * 1024;
+const MAX_ERROR_CHARACTERS: usize = 400;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Grammar {
+    Regex(String),
+    JsonSchema(Value),
+    /// In llguidance's dialect. Clients cannot send one: it describes tool calls.
+    Lark(String),
+}
+
+pub struct GrammarCompiler {
+    tokenizer: Arc<Tokenizer>,
+    /// Several tries of the whole vocabulary, so it is built when the first grammar comes.
+    factory: OnceLock<Result<ParserFactory, String>>,
+}
+
+impl GrammarCompiler {
+    pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
+        Self {
+            tokenizer,
+            factory: OnceLock::new(),
+        }
+    }
+
+    /// Blocks. The error says what is wrong with the grammar.
+    pub fn compile(&self, grammar: &Grammar) -> Result<GrammarState, String> {
+        let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
+        let factory = factory.as_ref()?;
+        std::thread::scope(|scope| {
+            std::thread::Builder::new()
+                .stack_size(COMPILER_STACK_BYTES)
+                .spawn_scoped(scope, || GrammarState::new(factory, grammar))
+                .map_err(|error| format!("cannot start a thread to compile it: {error}"))?
+                .join()
+                .unwrap_or_else(|_| Err("the compiler failed on it; simplify it".to_owned()))
+        })
+    }
+}
+
+/// How far one generation has come in its grammar.
+pub struct GrammarState {
+    matcher: Matcher,
+}
+
+impl GrammarState {
+    fn new(factory: &ParserFactory, grammar: &Grammar) -> Result<Self, String> {
+        let parser = factory.create_parser(translate(grammar)?);
+        let mut matcher = Matcher::new(Ok(parser.map_err(describe)?));
+        // Much of the work is lazy, so some faults show only in the first mask.
+        matcher.compute_mask_or_eos().map_err(describe)?;
+        Ok(Self { matcher })
+    }
+
+    /// The mask has every EOS id at a full match, and nothing else once no text can follow.
+    pub fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String> {
+        let failed = |error| format!("the grammar cannot be followed: {}", describe(error));
+        for &id in new_tokens {
+            if !self.matcher.is_stopped() {
+                self.matcher.consume_token(id).map_err(failed)?;
+            }
+        }
+        let allowed = self.matcher.compute_mask_or_eos().map_err(failed)?;
+        let words = allowed.as_slice().iter();
+        Ok(words.flat_map(|word| word.to_le_bytes()).collect())
+    }
+}
+
+fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
+    let mut eos_ids = tokenizer.eos_ids().to_vec();
+    eos_ids.retain(|&id| tokenizer.has_id(id));
+    let &first_eos = (eos_ids.first()).ok_or("the model has no end-of-sequence token to end it")?;
+    // A token without bytes is never allowed. The marker keeps a special token from being text.
+    let spellings: Vec<_> = (0..tokenizer.num_ids())
+        .map(|id| match tokenizer.bytes(id) {
+            bytes if tokenizer.is_special(id) || eos_ids.contains(&id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], &bytes[..]].concat()
+            }
+            bytes if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
+            bytes => bytes,
+        })
+        .collect();
+    let trie = TokTrie::from(&TokRxInfo::new(tokenizer.num_ids(), first_eos), &spellings);
+    // "Approximate" only in that any tokenization of a matching text is allowed.
+    let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&eos_ids)));
+    let mut factory = ParserFactory::new_simple(&vocabulary).map_err(describe)?;
+    // Otherwise it prints the client's grammar and output.
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+fn translate(grammar: &Grammar) -> Result<TopLevelGrammar, String> {
+    let size = match grammar {
+        Grammar::Regex(text) | Grammar::Lark(text) => text.len(),
+        Grammar::JsonSchema(schema) => schema.to_string().len(),
+    };
+    if size > MAX_GRAMMAR_BYTES {
+        return Err(format!(
+            "it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
+        ));
+    }
+    Ok(match grammar {
+        Grammar::Regex(regex) => TopLevelGrammar::from_lark(regex_as_lark(regex)?),
+        Grammar::JsonSchema(schema) => TopLevelGrammar::from_json_schema(prepare_schema(schema)?),
+        Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark.clone()),
+    })
+}
+
+fn regex_as_lark(regex: &str) -> Result<String, String> {
+    let trailing_backslashes = regex.len() - regex.trim_end_matches('\\').len();
+    if regex.is_empty() {
+        Err("the regular expression is empty".to_owned())
+    } else if trailing_backslashes % 2 == 1 {
+        Err("the regular expression ends inside an escape".to_owned())
+    } else {
+        // As in JSON Schema's patterns, `\d` and `\w` are ASCII.
+        let escaped = llguidance::regex_to_lark(regex, "dw");
+        Ok(format!("start: /{escaped}/"))
+    }
+}
+
+/// llguidance's message, without its appendices and long quotations.
+fn describe(error: impl Display) -> String {
+    let message = error.to_string();
+    let message = (["\n<non-verbose/>", "\n<backtrace>"].iter())
+        .fold(message.as_str(), |message, appendix| {
+            message.split_once(appendix).map_or(message, |(own, _)| own)
+        });
+    if message.starts_with("NoExtension") {
+        "no token can continue it".to_owned()
+    } else if message.contains("coerce_one_of") {
+        "the options of a `oneOf` may overlap; use `anyOf`".to_owned()
+    } else {
+        message.chars().take(MAX_ERROR_CHARACTERS).collect()
+    }
+}

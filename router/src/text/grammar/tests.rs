@@ -1,0 +1,171 @@
+use serde_json::json;
+
+use super::*;
+use crate::text::tests::{BOS, EOS, byte_level_json, load, sentencepiece_json};
+
+/// A tokenizer with a second EOS id, and the compiler for it.
+pub struct Fixture {
+    pub tokenizer: Arc<Tokenizer>,
+    compiler: GrammarCompiler,
+}
+
+impl Fixture {
+    pub fn new(tokenizer_json: Value) -> Self {
+        let files = [
+            ("tokenizer.json", tokenizer_json),
+            ("config.json", json!({"eos_token_id": [EOS, BOS]})),
+        ];
+        let tokenizer = Arc::new(load(&files).unwrap());
+        Self {
+            compiler: GrammarCompiler::new(Arc::clone(&tokenizer)),
+            tokenizer,
+        }
+    }
+
+    /// The ids allowed after `text`, or `None` if the masks do not lead there.
+    fn allowed_after(&self, grammar: &Grammar, text: &str) -> Option<Vec<u32>> {
+        let mut state = self.compiler.compile(grammar).unwrap();
+        let mut step = |new_tokens: &[u32]| -> Vec<u32> {
+            let mask = state.allowed_after(new_tokens).unwrap();
+            (0..self.tokenizer.num_ids())
+                .filter(|&id| mask[id as usize / 8] >> (id % 8) & 1 == 1)
+                .collect()
+        };
+        (self.tokenizer.spans(text, false).unwrap().iter()).try_fold(step(&[]), |allowed, span| {
+            allowed.contains(&span.id).then(|| step(&[span.id]))
+        })
+    }
+
+    pub fn matches(&self, grammar: &Grammar, text: &str) -> bool {
+        (self.allowed_after(grammar, text)).is_some_and(|allowed| allowed.contains(&EOS))
+    }
+}
+
+fn regex(regex: &str) -> Grammar {
+    Grammar::Regex(regex.to_owned())
+}
+
+#[test]
+fn every_eos_is_allowed_at_a_full_match_and_only_there() {
+    for fixture in [byte_level_json(), sentencepiece_json()].map(Fixture::new) {
+        let grammar = regex("^ ?ab(漢/)?$");
+        let eos_after = |text| {
+            let allowed = fixture.allowed_after(&grammar, text).unwrap();
+            let num_eos = allowed.iter().filter(|&&id| id <= EOS).count();
+            (num_eos, allowed.len() > num_eos)
+        };
+        assert_eq!(eos_after("a"), (0, true));
+        assert_eq!(eos_after("ab"), (2, true));
+        assert_eq!(eos_after("ab漢"), (0, true));
+        assert_eq!(eos_after("ab漢/"), (2, false));
+        assert_eq!(fixture.allowed_after(&grammar, "aa"), None);
+    }
+}
+
+#[test]
+fn a_special_token_does_not_pass_for_its_text() {
+    let fixture = Fixture::new(byte_level_json());
+    assert_eq!(fixture.allowed_after(&regex("a</s>b"), "a</s>"), None);
+}
+
+#[test]
+fn json_fits_its_schema_in_order_and_with_single_spaces() {
+    let fixture = Fixture::new(byte_level_json());
+    let pet = |kind| json!({"properties": {"kind": {"const": kind}}, "required": ["kind"], "type": "object"});
+    let cases = [
+        (
+            json!({"properties": {"b": {"type": "integer"}, "a": {"type": "array", "uniqueItems": false}},
+                   "required": ["a", "b"], "x-guidance": {"whitespace_flexible": true}}),
+            vec![r#"{"b":1,"a":[]}"#, r#"{ "b" : 1 , "a": [1, "é"] }"#],
+            vec![
+                r#"{"a":[],"b":1}"#,
+                r#"{"b":  1,"a":[]}"#,
+                "{\n\"b\":1,\"a\":[]}",
+                r#"{"b":1,"a":[],"c":1}"#,
+                r#"{"b":1,"a":[]} "#,
+            ],
+        ),
+        (json!(true), vec!["1", r#"{"a": null}"#], vec!["a", ""]),
+        (
+            json!({"$schema": "http://json-schema.org/draft-04/schema#", "const": 2}),
+            vec!["2"],
+            vec!["3"],
+        ),
+        (
+            json!({"allOf": [{"properties": {"a": {}}, "required": ["a"]},
+                             {"properties": {"b": {}}, "required": ["b"]}]}),
+            vec![r#"{"a":1,"b":2}"#],
+            vec![r#"{"a":1}"#],
+        ),
+        (
+            json!({"oneOf": [{"$ref": "#/$defs/a%20cat"}, {"$ref": "#/$defs/dog"}],
+                   "$defs": {"a cat": pet("cat"), "dog": pet("dog")}}),
+            vec![r#"{"kind":"cat"}"#, r#"{"kind":"dog"}"#],
+            vec![r#"{"kind":"cow"}"#, r#""cat""#],
+        ),
+        (
+            json!({"type": "array", "items": {"$ref": "#"}}),
+            vec!["[[], [[]]]"],
+            vec!["[1]"],
+        ),
+    ];
+    for (schema, fitting, others) in cases {
+        let grammar = Grammar::JsonSchema(schema);
+        for text in fitting {
+            assert!(fixture.matches(&grammar, text), "{text} {grammar:?}");
+        }
+        for text in others {
+            assert!(!fixture.matches(&grammar, text), "{text} {grammar:?}");
+        }
+    }
+}
+
+/// Definitions 0 to `length`, each of which `link` builds from a reference to the next.
+fn chain(length: usize, link: fn(Value) -> Value) -> Grammar {
+    let next = |index: usize| json!({"type": "object", "$ref": format!("#/$defs/{}", index + 1)});
+    let mut definitions: Value = (0..length)
+        .map(|index| (index.to_string(), link(next(index))))
+        .collect();
+    definitions[length.to_string()] = json!({});
+    Grammar::JsonSchema(json!({"$ref": "#/$defs/0", "$defs": definitions}))
+}
+
+#[test]
+fn a_bad_grammar_is_refused_with_its_cause() {
+    let fixture = Fixture::new(byte_level_json());
+    let schema = Grammar::JsonSchema;
+    let lenient = json!({"lenient": true});
+    for (grammar, cause) in [
+        (regex("(a"), "unclosed group"),
+        (regex("(?=a)a"), "look-around"),
+        (regex("a\\"), "inside an escape"),
+        (regex(""), "is empty"),
+        (regex("[^\\s\\S]"), "no token can continue it"),
+        (regex(&"a".repeat(MAX_GRAMMAR_BYTES + 1)), "the limit is"),
+        (schema(json!(3)), "must be a JSON object"),
+        (schema(json!(false)), "Unsatisfiable"),
+        (schema(json!({"type": "text"})), "Invalid type"),
+        (schema(json!({"uniqueItems": true})), "uniqueItems"),
+        (schema(json!({"not": {}, "x-guidance": lenient})), "not"),
+        (schema(json!({"format": "colour"})), "colour"),
+        (
+            schema(json!({"oneOf": [{"minimum": 1}, {"maximum": 3}]})),
+            "use `anyOf`",
+        ),
+        (
+            schema(json!({"$ref": "https://schemas.invalid/a.json"})),
+            "does not point into the schema",
+        ),
+        (chain(5000, |next| next), "levels deep"),
+        (
+            chain(20, |next| json!({"properties": {"a": next, "b": next}})),
+            "expands to more",
+        ),
+    ] {
+        let error = fixture.compiler.compile(&grammar).err();
+        assert!(
+            error.as_ref().is_some_and(|error| error.contains(cause)),
+            "{cause}: {error:?}"
+        );
+    }
+}

@@ -19,6 +19,8 @@ use crate::text::{LoadError, Tokenizer};
 use crate::{Args, http, logging};
 
 const LISTEN_BACKLOG: u32 = 1024;
+/// Bounds what a slow reader costs. The kernel would let it grow to megabytes.
+const SEND_BUFFER_BYTES: u32 = 256 << 10;
 
 /// Why the router cannot serve. Each message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -104,6 +106,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
         SocketAddr::V6(_) => TcpSocket::new_v6()?,
     };
     socket.set_reuseaddr(true)?;
+    socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
     socket.bind(address)?;
     Ok(socket)
 }

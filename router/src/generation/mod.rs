@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::error::{RequestError, ValidationError};
 use crate::limits::Limits;
 use crate::scheduler::Request;
-use crate::text::Tokenizer;
+use crate::text::{Grammar, GrammarCompiler, GrammarState, Tokenizer};
 use crate::{Args, pb};
 pub use meter::count_refusal;
 pub use output::{Output, PromptToken, Token, Transcript, Usage};
@@ -63,14 +63,21 @@ pub struct Generator {
     watermark: pb::Watermark,
     places: Arc<Semaphore>,
     text_workers: Workers,
+    /// `None` if grammars are refused.
+    compiler: Option<Arc<GrammarCompiler>>,
+    /// Their own, so that hard grammars delay no request that has none.
+    grammar_workers: Workers,
 }
 
 impl Generator {
     pub fn new(args: &Args, engine: Engine, tokenizer: Tokenizer, limits: Limits) -> Self {
         let max_waiting = limits.max_concurrent_requests + SPARE_WAITING_JOBS;
+        let tokenizer = Arc::new(tokenizer);
         Self {
             engine,
-            tokenizer: Arc::new(tokenizer),
+            compiler: (!args.disable_grammar_support)
+                .then(|| Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer)))),
+            tokenizer,
             limits,
             watermark: pb::Watermark {
                 gamma: args.watermark_gamma,
@@ -78,6 +85,7 @@ impl Generator {
             },
             places: Arc::new(Semaphore::new(limits.max_concurrent_requests)),
             text_workers: Workers::new(limits.validation_workers, max_waiting),
+            grammar_workers: Workers::new(limits.validation_workers, max_waiting),
         }
     }
 
@@ -120,6 +128,11 @@ impl Generator {
         let prompt = self.tokenize(prompt, parameters.truncate).await?;
         self.check_ids(&prompt)?;
         let output_length = parameters.output_length(prompt.len(), &self.limits)?;
+        if let Some(grammar) = &parameters.grammar {
+            self.compile(grammar.clone()).await?;
+            // The engine takes no constraint yet.
+            return Err(ValidationError::GrammarsDisabled.into());
+        }
         let request = Request {
             prompt,
             max_new_tokens: output_length.max(1),
@@ -151,6 +164,12 @@ impl Generator {
             Some(&id) => Err(ValidationError::UnknownToken(id)),
             None => Ok(()),
         }
+    }
+
+    async fn compile(&self, grammar: Grammar) -> Result<GrammarState, RequestError> {
+        let compiler = (self.compiler.clone()).ok_or(ValidationError::GrammarsDisabled)?;
+        let compiled = self.grammar_workers.run(move || compiler.compile(&grammar));
+        Ok(compiled.await?.map_err(ValidationError::Grammar)?)
     }
 
     async fn tokenize(

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use crate::error::ValidationError;
 use crate::limits::Limits;
 use crate::pb;
+use crate::text::Grammar;
 
 /// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
 const GUARANTEED_NEW_TOKENS: usize = 1024;
@@ -21,6 +22,7 @@ pub struct Parameters {
     pub echo: bool,
     pub prompt_logprobs: bool,
     pub prompt_top_n_tokens: u32,
+    pub grammar: Option<Grammar>,
     pub adapter: Option<String>,
     pub sampling: Sampling,
 }

@@ -14,14 +14,13 @@ use super::output::{Output, PromptToken, Summary, Token, Transcript, Usage};
 use crate::engine::{Engine, Event, Ticket};
 use crate::error::RequestError;
 use crate::scheduler::{FinishReason, Sample};
-use crate::text::{Detokenizer, StopScanner, Tokenizer};
+use crate::text::{Tokenizer, Transcriber};
 
 /// A request in the engine. Dropping it cancels the request and frees its place.
 pub struct Generation {
     ticket: Ticket,
     tokenizer: Arc<Tokenizer>,
-    detokenizer: Detokenizer,
-    stops: StopScanner,
+    transcriber: Transcriber,
     seed: Option<u64>,
     /// The prompt, while it is still to be reported.
     echo: Vec<u32>,
@@ -37,9 +36,8 @@ impl Generation {
     pub(super) fn start(accepted: Accepted, engine: &Engine, tokenizer: Arc<Tokenizer>) -> Self {
         let (request, queued) = (accepted.request, Instant::now());
         Self {
-            detokenizer: Detokenizer::after(&request.prompt, &tokenizer),
+            transcriber: Transcriber::after(&request.prompt, &accepted.stop, &tokenizer),
             tokenizer,
-            stops: StopScanner::new(&accepted.stop),
             seed: request.sampling.seed,
             echo: if accepted.echo {
                 request.prompt.clone()
@@ -120,13 +118,11 @@ impl Generation {
         self.usage.generated_tokens += 1;
 
         let is_last = sample.finish.is_some();
-        let text = self.detokenizer.push(sample.id, is_last, &self.tokenizer);
-        let token = self.token(sample.id, text, sample.logprob);
-        let scanned = self.stops.push(&token.text, token.special, is_last);
+        let (text, scanned) = self.transcriber.push(sample.id, is_last, &self.tokenizer);
         let stopped = scanned.stop.is_some().then_some(FinishReason::StopSequence);
         Output {
             prompt,
-            token: Some(token),
+            token: Some(self.token(sample.id, text, sample.logprob)),
             top_tokens: self.top_tokens(&sample.top),
             text: scanned.text,
             summary: (sample.finish.or(stopped))

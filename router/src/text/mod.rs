@@ -8,9 +8,11 @@ mod stop;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod transcriber;
 
 pub use config::LoadError;
 pub use detokenizer::Detokenizer;
-pub use grammar::{Grammar, GrammarCompiler};
-pub use stop::StopScanner;
+pub use grammar::{Grammar, GrammarCompiler, GrammarState};
+use stop::StopScanner;
 pub use tokenizer::Tokenizer;
+pub use transcriber::Transcriber;

@@ -80,8 +80,8 @@ fn tokenizer(json: Value) -> Tokenizer {
     load(&[("tokenizer.json", json)]).unwrap()
 }
 
-static BYTE_LEVEL: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(byte_level_json()));
-static SENTENCEPIECE: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(sentencepiece_json()));
+pub static BYTE_LEVEL: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(byte_level_json()));
+pub static SENTENCEPIECE: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(sentencepiece_json()));
 static LIBRARY: LazyLock<tokenizers::Tokenizer> =
     LazyLock::new(|| byte_level_json().to_string().parse().unwrap());
 

@@ -6,3 +6,4 @@ mod lifecycle;
 mod native;
 mod refusals;
 mod server;
+mod stalled_clients;

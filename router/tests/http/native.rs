@@ -1,6 +1,8 @@
+use std::collections::HashSet;
+
 use futures_util::future::join_all;
 use serde_json::{Value, json};
-use text_generation_router::pb::Sampling;
+use text_generation_router::pb::{Sampling, Watermark};
 
 use crate::server::Server;
 
@@ -217,4 +219,50 @@ async fn concurrent_requests_get_their_own_answers_from_a_small_cache() {
         }))
         .await;
     }
+}
+
+#[tokio::test]
+async fn best_of_samples_with_separate_seeds_and_lists_the_others() {
+    let server = Server::start("--max-best-of 3").await;
+    let parameters = json!({"best_of": 3, "do_sample": true, "details": true});
+    let reply = server.generate("y", parameters).await;
+    assert_eq!(reply.headers["x-generated-tokens"], "2");
+    let details = &reply.json().await["details"];
+    let others = details["best_of_sequences"].as_array().unwrap();
+    let expected = json!({
+        "generated_text": "z", "finish_reason": "eos_token", "generated_tokens": 2,
+        "seed": others[0]["seed"], "prefill": [], "tokens": [letter('z', -0.5), eos()],
+    });
+    assert_eq!(others[0], expected);
+    let seeds: HashSet<_> = (others.iter().chain([details]))
+        .map(|sequence| sequence["seed"].as_u64().unwrap())
+        .collect();
+    assert_eq!(seeds.len(), 3);
+}
+
+#[tokio::test]
+async fn a_watermark_follows_the_flags_and_does_not_imply_sampling() {
+    let server = Server::start("--watermark-gamma 0.25").await;
+    server.generate("z", json!({"watermark": true})).await;
+    let expected = Sampling {
+        watermark: Some(Watermark {
+            gamma: 0.25,
+            delta: 2.0,
+        }),
+        ..Sampling::default()
+    };
+    assert_eq!(server.shard.last_admission().sampling, Some(expected));
+}
+
+#[tokio::test]
+async fn tokenize_takes_any_length_and_ignores_the_parameters() {
+    let server = Server::start("--max-input-tokens 1").await;
+    let body = json!({"inputs": "ab", "parameters": {"truncate": 1}});
+    let expected = json!([
+        {"id": 97, "text": "a", "start": 0, "stop": 1},
+        {"id": 98, "text": "b", "start": 1, "stop": 2},
+    ]);
+    assert_eq!(server.post("/tokenize", body).await.json().await, expected);
+    let reply = server.post("/tokenize", json!({"inputs": ""})).await;
+    assert_eq!(reply.json().await, json!([]));
 }

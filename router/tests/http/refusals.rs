@@ -43,7 +43,7 @@ async fn bad_parameters_get_their_exact_message() {
         "stop": [""] => `stop` cannot contain an empty string
         "truncate": 5 => `truncate` must be strictly positive and less than 4. Given: 5
         "top_n_tokens": 6 => `top_n_tokens` must be >= 0 and <= 5. Given: 6
-        "grammar": {} => `grammar` is not supported; leave it out of the request
+        "grammar": {"type": "regex"} => grammar is not valid: `value` must be a regular expression
         "adapter_id": "a" => the adapter `a` is not loaded; leave `adapter_id` out to use the base model"#;
     for row in table.trim().lines() {
         let (field, message) = row.split_once(" => ").unwrap();
@@ -165,5 +165,49 @@ async fn preflights_need_no_key_and_name_only_allowed_origins() {
         );
         let header = reply.headers.get("access-control-allow-origin");
         assert_eq!(header.map(|origin| origin.to_str().unwrap()), allowed);
+    }
+}
+
+#[tokio::test]
+async fn best_of_needs_unseeded_sampling_no_stream_and_a_place_for_each() {
+    let server = Server::start("--max-best-of 3 --max-concurrent-requests 2").await;
+    let table = r#"
+        "best_of": 0 => `best_of` must be > 0 and <= 3. Given: 0
+        "best_of": 4, "top_k": 5 => `best_of` must be > 0 and <= 3. Given: 4
+        "best_of": 2 => you must use sampling when `best_of` is > 1
+        "best_of": 2, "top_p": 0.5, "seed": 1 => `seed` must not be set when `best_of` > 1"#;
+    for row in table.trim().lines() {
+        let (fields, message) = row.split_once(" => ").unwrap();
+        let parameters = serde_json::from_str(&format!("{{{fields}}}")).unwrap();
+        let (status, _, error) = server.generate("a", parameters).await.error().await;
+        assert_eq!(
+            (status, error),
+            (422, format!("Input validation error: {message}"))
+        );
+    }
+
+    let best_of = |count| json!({"best_of": count, "do_sample": true});
+    assert_eq!(
+        server.stream("a", best_of(2)).await.events().await[0]["error"],
+        "Input validation error: `best_of` != 1 is not supported when streaming tokens"
+    );
+    assert_eq!(server.generate("y", best_of(3)).await.status, 429);
+    assert_eq!(server.generate("y", best_of(2)).await.status, 200);
+}
+
+#[tokio::test]
+async fn nesting_is_limited_even_in_a_field_that_is_ignored() {
+    let server = Server::start("").await;
+    let post = async |inputs: &str, depth: usize| {
+        let nest = "[".repeat(depth - 1) + &"]".repeat(depth - 1);
+        let body = format!(r#"{{"inputs": {}, "extra": {nest}}}"#, json!(inputs));
+        send(server.json_request("/generate"), &body).await
+    };
+    let brackets_in_text = format!("\\\"{}z", "[".repeat(200));
+    assert_eq!(post(&brackets_in_text, 100).await.status, 200);
+    for depth in [101, 500_000] {
+        let (status, _, message) = post("\\", depth).await.error().await;
+        assert_eq!(status, 422);
+        assert!(message.contains("more than 100 deep"), "{message}");
     }
 }

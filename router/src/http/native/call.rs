@@ -17,6 +17,7 @@ use crate::generation::{
 };
 use crate::http::App;
 use crate::http::error::ApiError;
+use crate::http::grammar::Format;
 use crate::http::reply::{Reply, event};
 
 pub struct Call {
@@ -173,7 +174,7 @@ fn translate(wire: GenerateParameters) -> Result<Parameters, ValidationError> {
     if wire.max_new_tokens == Some(0) {
         return Err(ValidationError::NotPositive("max_new_tokens"));
     }
-    ValidationError::refuse_unsupported(&[("`grammar`", wire.grammar.is_some())])?;
+    let grammar = wire.grammar.map_or(Ok(None), Format::into_grammar);
     let input_details = wire.decoder_input_details == Some(true);
     Ok(Parameters {
         max_new_tokens: wire.max_new_tokens,
@@ -182,6 +183,7 @@ fn translate(wire: GenerateParameters) -> Result<Parameters, ValidationError> {
         top_n_tokens: wire.top_n_tokens.unwrap_or(0),
         echo: input_details,
         prompt_logprobs: input_details,
+        grammar: grammar.map_err(ValidationError::Grammar)?,
         adapter: wire.adapter_id,
         sampling: Sampling {
             choice: if wire.do_sample == Some(true) {

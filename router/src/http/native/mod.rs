@@ -1,6 +1,7 @@
 //! TGI's own routes.
 
 mod call;
+mod tokenize;
 mod wire;
 
 use axum::response::Response;
@@ -11,6 +12,7 @@ use super::error::ApiError;
 use super::reply::Reply;
 use super::{Routes, State};
 use call::Call;
+pub(super) use tokenize::{InputToken, input_tokens};
 use wire::{GenerateRequest, GenerateResponse, StreamItem};
 
 pub(super) fn routes() -> Routes {
@@ -18,6 +20,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(generate_either_way))
         .routes(routes!(generate))
         .routes(routes!(generate_stream))
+        .routes(routes!(tokenize::tokenize))
 }
 
 /// Continue a text

@@ -1,11 +1,11 @@
 //! The JSON of the native routes. Every optional field is an `Option`, so `null` means absent.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::generation::{PromptToken, Token};
 use crate::http::error::ApiError;
+use crate::http::grammar::Format;
 use crate::scheduler::FinishReason;
 
 #[derive(Deserialize, ToSchema)]
@@ -47,7 +47,7 @@ pub struct GenerateParameters {
     pub frequency_penalty: Option<f32>,
     /// Favours a part of the vocabulary that the previous token selects.
     pub watermark: Option<bool>,
-    pub grammar: Option<Value>,
+    pub grammar: Option<Format>,
     #[schema(format = "uint64")]
     pub seed: Option<u64>,
     /// Samples this many answers, and returns the one with the highest mean log-probability.

@@ -1,0 +1,129 @@
+//! Clients that stop sending or reading. They are dropped, and never hold up a shutdown.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::process::Command;
+use tokio::time::{sleep, timeout};
+
+use crate::server::Server;
+
+const IMPATIENT: &str = "--client-timeout-milliseconds 500";
+const LARGE_EVENTS: &str = "--max-top-n-tokens 20";
+/// Only a server that waits for ever takes this long.
+const HANG: Duration = Duration::from_secs(120);
+
+fn head(path: &str, content_length: usize) -> String {
+    format!(
+        "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\n\
+         content-length: {content_length}\r\n\r\n"
+    )
+}
+
+async fn send(server: &Server, bytes: &str) -> TcpStream {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_recv_buffer_size(4096).unwrap();
+    let mut connection = (socket.connect(server.address.parse().unwrap()).await).unwrap();
+    connection.write_all(bytes.as_bytes()).await.unwrap();
+    connection
+}
+
+/// All that the server sends before it closes the connection.
+async fn response(mut connection: TcpStream) -> String {
+    let mut response = String::new();
+    let read = timeout(HANG, connection.read_to_string(&mut response));
+    read.await.unwrap().unwrap();
+    response
+}
+
+/// Starts a stream that is larger than the buffers on its way, and reads only its first byte.
+async fn never_read(server: &Server) -> TcpStream {
+    let body = json!({"inputs": "1", "parameters": {"top_n_tokens": 20}}).to_string();
+    let mut connection = send(server, &(head("/generate_stream", body.len()) + &body)).await;
+    connection.read_u8().await.unwrap();
+    connection
+}
+
+#[tokio::test]
+async fn a_request_that_does_not_arrive_in_time_is_dropped() {
+    let server = Server::start(IMPATIENT).await;
+    let silent = send(&server, "").await;
+    let half_a_head = send(&server, "POST /generate HTTP/1.1\r\nhost").await;
+    let half_a_body = send(&server, &(head("/generate", 99) + "{")).await;
+
+    assert_eq!(response(silent).await, "");
+    assert_eq!(response(half_a_head).await, "");
+    let refusal = response(half_a_body).await;
+    assert!(refusal.starts_with("HTTP/1.1 408"), "{refusal}");
+    assert!(refusal.ends_with(r#""error_type":"timeout"}"#), "{refusal}");
+}
+
+#[tokio::test]
+async fn waiting_for_the_model_is_not_stalling() {
+    let server = Server::start(IMPATIENT).await;
+    server.shard.pause_after(0);
+    let (reply, ()) = tokio::join!(server.generate("y", json!({})), async {
+        // A connection that opens later is dropped, so the limit has passed.
+        for _ in 0..2 {
+            response(send(&server, "").await).await;
+        }
+        server.shard.resume();
+    });
+    assert_eq!(reply.json().await["generated_text"], "z");
+}
+
+#[tokio::test]
+async fn a_request_that_is_too_large_gets_its_refusal_however_it_is_sent() {
+    let server = Server::start("--payload-limit 64").await;
+    let chunked = "POST /generate HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\n\
+                   transfer-encoding: chunked\r\n\r\n80\r\n";
+    let long_header = format!("GET / HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(70_000));
+    for (request, status) in [
+        (head("/generate", 1 << 40), 413),
+        (head("/generate", 8 << 20) + &" ".repeat(8 << 20), 413),
+        (chunked.to_owned() + &" ".repeat(128) + "\r\n", 413),
+        (long_header, 431),
+    ] {
+        let refusal = response(send(&server, &request).await).await;
+        assert!(
+            refusal.starts_with(&format!("HTTP/1.1 {status}")),
+            "{refusal}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_reader_that_never_reads_loses_its_place() {
+    let flags = format!("{IMPATIENT} {LARGE_EVENTS} --max-concurrent-requests 1");
+    let server = Server::start(&flags).await;
+    let stalled = never_read(&server).await;
+
+    let place_is_free = async {
+        while server.generate("y", json!({})).await.status == 429 {
+            sleep(Duration::from_millis(100)).await;
+        }
+    };
+    timeout(HANG, place_is_free).await.unwrap();
+    let rest = response(stalled).await;
+    assert!(rest.contains(r#""index":1,"#) && !rest.contains(r#""generated_text":""#));
+}
+
+#[tokio::test]
+async fn no_stalled_client_holds_up_a_shutdown() {
+    let flags = format!("{LARGE_EVENTS} --client-timeout-milliseconds 9999999");
+    let mut server = Server::start(&flags).await;
+    let _stalled = [
+        send(&server, "").await,
+        send(&server, "POST /generate HTTP/1.1\r\nhost").await,
+        send(&server, &(head("/generate", 99) + "{")).await,
+        never_read(&server).await,
+    ];
+
+    let kill = format!("kill -TERM {}", server.process.id().unwrap());
+    let killed = Command::new("sh").args(["-c", &kill]).status().await;
+    assert!(killed.unwrap().success());
+    let exit = timeout(HANG, server.process.wait()).await;
+    assert!(exit.unwrap().unwrap().success());
+}

@@ -1,9 +1,14 @@
 //! The token limits, derived from the flags, the model and the cache that warm-up allocates.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use crate::scheduler::Capacity;
+use crate::text::Tokenizer;
 use crate::{Args, pb};
+
+/// Each guess costs a row of logits, and in a step this large it saves next to nothing.
+const MAX_STEP_GUESSES: usize = 128;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LimitError {
@@ -37,112 +42,129 @@ pub struct Limits {
     pub validation_workers: usize,
 }
 
-/// The limits as far as they are known before warm-up has sized the cache.
-pub struct Plan<'a> {
-    args: &'a Args,
-    model: &'a pb::InfoResponse,
-    total_tokens: usize,
-    cache_tokens: usize,
-    step_tokens: usize,
-    num_slots: usize,
+/// What to ask of the shards, and how to use the cache that they allocate.
+#[derive(Clone)]
+pub struct Plan {
+    warmup: pb::WarmupRequest,
+    capacity: Capacity,
+    limits: Limits,
+    /// Set by a flag, or promised to clients since the first warm-up. Others follow the cache.
+    fixed_total: Option<usize>,
+    fixed_input: Option<usize>,
 }
 
-impl<'a> Plan<'a> {
+impl Plan {
     pub fn new(
-        args: &'a Args,
-        model: &'a pb::InfoResponse,
-        tokenizer_max_length: Option<usize>,
+        args: &Args,
+        model: &pb::InfoResponse,
+        tokenizer: &Tokenizer,
     ) -> Result<Self, LimitError> {
         let context = model.max_position_embeddings as usize;
-        let total_tokens = or(
+        let total = or(
             args.max_total_tokens,
-            context.min(tokenizer_max_length.unwrap_or(context)),
+            context.min(tokenizer.max_length().unwrap_or(context)),
         );
-        if total_tokens > context {
-            return Err(LimitError::TotalOverContext {
-                total: total_tokens,
-                context,
-            });
+        if total > context {
+            return Err(LimitError::TotalOverContext { total, context });
         }
+        let block_size = model.block_size as usize;
         let num_slots = or(args.max_batch_size, usize::MAX).min(args.max_concurrent_requests.get());
-        // No cache is of use beyond a full context in every slot.
-        let cache_tokens = total_tokens
-            .next_multiple_of(model.block_size as usize)
+        // Running requests have no use for more than a full context in every slot.
+        let cache_tokens = (total.next_multiple_of(block_size))
             .saturating_mul(num_slots)
             .min(or(args.max_batch_total_tokens, usize::MAX));
-        let step_tokens = or(
-            args.max_batch_prefill_tokens,
-            model.preferred_step_tokens as usize,
-        )
-        .min(cache_tokens);
+        let preferred = model.preferred_step_tokens as usize;
+        let step_tokens = or(args.max_batch_prefill_tokens, preferred).min(cache_tokens);
+        let step_guesses = (args.speculate.saturating_mul(num_slots))
+            .min(MAX_STEP_GUESSES)
+            .min(step_tokens - 1);
+        let step_milliseconds = model.preferred_step_milliseconds;
 
-        let plan = Self {
-            args,
-            model,
-            total_tokens,
-            cache_tokens,
-            step_tokens,
-            num_slots,
+        let mut plan = Self {
+            warmup: pb::WarmupRequest {
+                max_step_tokens: step_tokens.try_into().unwrap_or(u32::MAX),
+                num_slots: num_slots.try_into().unwrap_or(u32::MAX),
+                max_cache_tokens: cache_tokens as u64,
+                num_token_ids: tokenizer.num_ids(),
+                unused_token_ids: tokenizer.unused_ids(),
+                max_step_guesses: step_guesses as u32,
+            },
+            capacity: Capacity {
+                step_tokens,
+                step_time: step_milliseconds.map(|time| Duration::from_millis(time.into())),
+                steps_in_flight: model.max_steps_in_flight as usize,
+                row_guesses: args.speculate,
+                step_guesses,
+                num_slots,
+                num_blocks: cache_tokens.div_ceil(block_size),
+                block_size,
+                prefix_caching: args.prefix_caching,
+                max_idle_blocks: usize::MAX,
+            },
+            limits: Limits {
+                max_concurrent_requests: args.max_concurrent_requests.get(),
+                max_best_of: args.max_best_of,
+                max_stop_sequences: args.max_stop_sequences,
+                max_top_n_tokens: args.max_top_n_tokens,
+                max_input_tokens: total - 1,
+                max_total_tokens: total,
+                max_client_batch_size: args.max_client_batch_size,
+                validation_workers: args.validation_workers.get(),
+            },
+            fixed_total: args.max_total_tokens.map(NonZeroUsize::get),
+            fixed_input: args.max_input_tokens.map(NonZeroUsize::get),
         };
         // Flags that contradict each other are reported without waiting for warm-up.
-        plan.limits(cache_tokens)?;
+        plan.fit_requests_in(cache_tokens)?;
         Ok(plan)
     }
 
-    pub fn warmup(&self, num_token_ids: u32, unused_token_ids: Vec<u32>) -> pb::WarmupRequest {
-        pb::WarmupRequest {
-            max_step_tokens: self.step_tokens.try_into().unwrap_or(u32::MAX),
-            num_slots: self.num_slots.try_into().unwrap_or(u32::MAX),
-            max_cache_tokens: self.cache_tokens as u64,
-            num_token_ids,
-            unused_token_ids,
-            max_step_guesses: 0,
-        }
+    pub fn warmup(&self) -> &pb::WarmupRequest {
+        &self.warmup
     }
 
-    /// Fixes the limits, given the blocks that the shards could allocate.
-    pub fn settle(&self, num_blocks: u32) -> Result<(Limits, Capacity), LimitError> {
-        let block_size = self.model.block_size as usize;
-        let cache_tokens = self.cache_tokens.min(num_blocks as usize * block_size);
-        let limits = self.limits(cache_tokens)?;
+    /// They are final once the plan is settled.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Fixes the limits, given the cache that the shards could allocate. After a restart that may
+    /// be smaller than before, as long as the longest request still fits.
+    pub fn settle(&mut self, cache: &pb::WarmupResponse) -> Result<Capacity, LimitError> {
+        let block_size = self.capacity.block_size;
+        let allocated = cache.num_blocks as usize * block_size;
+        let cache_tokens = allocated.min(self.warmup.max_cache_tokens as usize);
+        self.fit_requests_in(cache_tokens)?;
+        self.fixed_total = Some(self.limits.max_total_tokens);
         let capacity = Capacity {
-            step_tokens: self.step_tokens.min(cache_tokens),
-            steps_in_flight: self.model.max_steps_in_flight as usize,
-            num_slots: self.num_slots,
+            step_tokens: self.capacity.step_tokens.min(cache_tokens),
             num_blocks: cache_tokens.div_ceil(block_size),
-            block_size,
+            max_idle_blocks: (cache.max_idle_blocks).map_or(usize::MAX, |blocks| blocks as usize),
+            ..self.capacity
         };
+        metrics::gauge!("tgi_batch_max_total_tokens").set(cache_tokens as f64);
         tracing::info!(
             "Limits: max_input_tokens={} max_total_tokens={} max_batch_prefill_tokens={} \
              max_batch_total_tokens={cache_tokens} max_batch_size={}",
-            limits.max_input_tokens,
-            limits.max_total_tokens,
+            self.limits.max_input_tokens,
+            self.limits.max_total_tokens,
             capacity.step_tokens,
             capacity.num_slots,
         );
-        Ok((limits, capacity))
+        Ok(capacity)
     }
 
-    fn limits(&self, cache: usize) -> Result<Limits, LimitError> {
-        let args = self.args;
-        let total = or(args.max_total_tokens, self.total_tokens.min(cache));
+    fn fit_requests_in(&mut self, cache: usize) -> Result<(), LimitError> {
+        let total = (self.fixed_total).unwrap_or(self.limits.max_total_tokens.min(cache));
         if total > cache {
             return Err(LimitError::TotalOverCache { total, cache });
         }
-        let input = or(args.max_input_tokens, total.saturating_sub(1).max(1));
+        let input = self.fixed_input.unwrap_or(total.saturating_sub(1).max(1));
         if input >= total {
             return Err(LimitError::InputOverTotal { input, total });
         }
-        Ok(Limits {
-            max_concurrent_requests: args.max_concurrent_requests.get(),
-            max_best_of: args.max_best_of,
-            max_stop_sequences: args.max_stop_sequences,
-            max_top_n_tokens: args.max_top_n_tokens,
-            max_input_tokens: input,
-            max_total_tokens: total,
-            max_client_batch_size: args.max_client_batch_size,
-            validation_workers: args.validation_workers.get(),
-        })
+        (self.limits.max_input_tokens, self.limits.max_total_tokens) = (input, total);
+        Ok(())
     }
 }
 

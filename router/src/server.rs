@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Pipeline, StartError};
 use crate::generation::Generator;
 use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
@@ -29,6 +29,8 @@ pub enum Error {
     Listen(SocketAddr, io::Error),
     #[error("Cannot start the model: {0}")]
     Shard(#[from] ShardError),
+    #[error(transparent)]
+    WarmUp(#[from] StartError),
     #[error(transparent)]
     Tokenizer(#[from] LoadError),
     #[error(transparent)]
@@ -78,11 +80,11 @@ async fn start(args: &Args, patience: Patience) -> Result<(TcpListener, axum::Ro
         model.vocab_size,
     )?;
 
-    let plan = Plan::new(args, &model, tokenizer.max_length())?;
-    let warmup = plan.warmup(tokenizer.num_ids(), tokenizer.unused_ids());
+    let mut plan = Plan::new(args, &model, &tokenizer)?;
     info!("Warming up");
-    let (limits, capacity) = plan.settle(shards.warm_up(&warmup).await?)?;
-    let engine = Engine::start(shards, warmup, capacity).await?;
+    let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
+    let limits = plan.limits();
+    let engine = Engine::start(shards, plan, pipeline);
 
     let generator = Generator::new(args, engine, tokenizer, limits);
     let app = http::app(args, model, generator, patience);

@@ -144,6 +144,7 @@ impl Generator {
             sampling,
             top_n_tokens: parameters.top_n_tokens,
             prompt_logprobs: parameters.prompt_logprobs,
+            prompt_top_n_tokens: 0,
         };
         Ok(Accepted {
             request,

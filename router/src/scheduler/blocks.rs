@@ -1,68 +1,183 @@
-//! The KV cache's blocks.
+//! The KV cache's blocks: who holds them, and which are kept for later requests.
 
-/// Hands out the most recently freed block, else the lowest that was never used. So the cache's
-/// memory is touched only up to the peak of demand, and what is reused is likely still warm.
-pub struct BlockAllocator {
-    freed: Vec<u32>,
-    untouched: std::ops::Range<u32>,
+use std::collections::BTreeMap;
+
+use super::prefix::{Entry, PrefixId, PrefixTree};
+
+/// A block is held by requests, idle (computed, and kept in case its tokens come again), or empty.
+pub struct BlockPool {
+    num_blocks: usize,
+    max_idle: usize,
+    /// The blocks that were ever handed out. They are the lowest, so the rest of the cache's
+    /// memory stays untouched.
+    touched: Vec<Block>,
+    /// The last is used first, because it is likely still warm.
+    emptied: Vec<u32>,
+    /// By `released_at`, so the first is the least recently used.
+    idle: BTreeMap<u64, u32>,
+    num_releases: u64,
+    tree: PrefixTree,
 }
 
-impl BlockAllocator {
-    pub fn new(num_blocks: usize) -> Self {
+#[derive(Default)]
+struct Block {
+    num_holders: u32,
+    released_at: u64,
+}
+
+impl BlockPool {
+    /// Once `max_idle` blocks are idle, they are evicted before new memory is touched.
+    pub fn new(num_blocks: usize, max_idle: usize) -> Self {
         Self {
-            freed: Vec::new(),
-            untouched: 0..num_blocks as u32,
+            num_blocks,
+            max_idle,
+            touched: Vec::new(),
+            emptied: Vec::new(),
+            idle: BTreeMap::new(),
+            num_releases: 0,
+            tree: PrefixTree::default(),
         }
     }
 
+    /// The blocks that no request holds, idle ones included.
     pub fn num_free(&self) -> usize {
-        self.freed.len() + self.untouched.len()
+        self.emptied.len() + self.idle.len() + self.num_blocks - self.touched.len()
+    }
+
+    pub fn num_idle(&self) -> usize {
+        self.idle.len()
+    }
+
+    pub fn is_held(&self, block: u32) -> bool {
+        self.touched[block as usize].num_holders > 0
     }
 
     pub fn allocate(&mut self) -> Option<u32> {
-        self.freed.pop().or_else(|| self.untouched.next())
+        let block = if let Some(block) = self.emptied.pop() {
+            block
+        } else if self.touched.len() < self.num_blocks && self.idle.len() < self.max_idle.max(1) {
+            self.touched.push(Block::default());
+            self.touched.len() as u32 - 1
+        } else {
+            let (_, block) = self.idle.pop_first()?;
+            self.tree.remove(block);
+            block
+        };
+        self.touched[block as usize].num_holders = 1;
+        Some(block)
     }
 
-    pub fn free(&mut self, table: Vec<u32>) {
-        // Reversed, so that the next request walks through memory in the same direction.
-        self.freed.extend(table.into_iter().rev());
+    pub fn release(&mut self, table: Vec<u32>) {
+        // Last block first: a prefix is then evicted from its end, and the next request walks
+        // through emptied memory in the same direction.
+        for block in table.into_iter().rev() {
+            let state = &mut self.touched[block as usize];
+            state.num_holders -= 1;
+            if state.num_holders == 0 && self.tree.contains(block) {
+                self.num_releases += 1;
+                state.released_at = self.num_releases;
+                self.idle.insert(self.num_releases, block);
+            } else if state.num_holders == 0 {
+                self.emptied.push(block);
+            }
+        }
+    }
+
+    /// The computed blocks that follow `prefix` and hold the leading `blocks` of tokens.
+    pub fn find<'a>(
+        &self,
+        mut prefix: PrefixId,
+        blocks: impl Iterator<Item = &'a [u32]>,
+    ) -> impl Iterator<Item = Entry> {
+        blocks.map_while(move |tokens| {
+            let entry = self.tree.get(prefix, tokens)?;
+            prefix = entry.prefix;
+            Some(entry)
+        })
+    }
+
+    /// Adds a holder to a block that [`Self::find`] gave.
+    pub fn share(&mut self, block: u32) {
+        let state = &mut self.touched[block as usize];
+        if state.num_holders == 0 {
+            self.idle.remove(&state.released_at);
+        }
+        state.num_holders += 1;
+    }
+
+    /// Offers a held block to other requests. Every position in it must have been computed.
+    pub fn publish(&mut self, parent: PrefixId, tokens: &[u32], block: u32) -> PrefixId {
+        if let Some(twin) = self.tree.get(parent, tokens) {
+            if self.is_held(twin.block) {
+                return twin.prefix;
+            }
+            // Left in place, the twin could be evicted from under the blocks that follow.
+            let released_at = self.touched[twin.block as usize].released_at;
+            self.emptied.extend(self.idle.remove(&released_at));
+        }
+        self.tree.insert(parent, tokens, block)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
-    use proptest::prelude::*;
-
     use super::*;
 
-    proptest! {
-        #![proptest_config(crate::seeded_proptest())]
-
-        #[test]
-        fn blocks_have_one_owner_and_stay_below_the_peak_of_demand(
-            num_blocks in 0..40_usize,
-            actions in prop::collection::vec((any::<bool>(), 0..8_usize), 0..100),
-        ) {
-            let mut allocator = BlockAllocator::new(num_blocks);
-            let mut tables: Vec<Vec<u32>> = Vec::new();
-            let mut peak = 0;
-            for (allocate, n) in actions {
-                if allocate {
-                    let available = allocator.num_free();
-                    let table: Vec<_> = (0..n).filter_map(|_| allocator.allocate()).collect();
-                    prop_assert_eq!(table.len(), n.min(available));
-                    tables.push(table);
-                } else if n < tables.len() {
-                    allocator.free(tables.remove(n));
-                }
-                let held = tables.concat();
-                peak = peak.max(held.len());
-                prop_assert_eq!(held.iter().collect::<HashSet<_>>().len(), held.len());
-                prop_assert_eq!(held.len() + allocator.num_free(), num_blocks);
-                prop_assert!(held.iter().all(|&block| (block as usize) < peak));
-            }
+    /// Computes `tokens`, one to a block, and leaves them idle.
+    fn compute(pool: &mut BlockPool, tokens: &[u32]) {
+        let table: Vec<_> = tokens.iter().map(|_| pool.allocate().unwrap()).collect();
+        let mut prefix = PrefixId::default();
+        for (tokens, &block) in tokens.chunks(1).zip(&table) {
+            prefix = pool.publish(prefix, tokens, block);
         }
+        pool.release(table);
+    }
+
+    fn hits(pool: &BlockPool, tokens: &[u32]) -> Vec<u32> {
+        let found = pool.find(PrefixId::default(), tokens.chunks(1));
+        found.map(|entry| entry.block).collect()
+    }
+
+    #[test]
+    fn a_block_is_found_only_after_the_same_tokens() {
+        let mut pool = BlockPool::new(8, 8);
+        compute(&mut pool, &[1, 2, 3]);
+        compute(&mut pool, &[4]);
+        assert_eq!(hits(&pool, &[1, 2, 3, 4]), [0, 1, 2]);
+        assert_eq!(hits(&pool, &[1, 3]), [0]);
+        assert_eq!(hits(&pool, &[4, 2]), [3]);
+    }
+
+    #[test]
+    fn the_least_recently_used_prefix_is_evicted_from_its_end() {
+        let mut pool = BlockPool::new(4, 4);
+        compute(&mut pool, &[1, 2]);
+        compute(&mut pool, &[3, 4]);
+        let used_again = hits(&pool, &[1, 2]);
+        used_again.iter().for_each(|&block| pool.share(block));
+        pool.release(used_again);
+
+        compute(&mut pool, &[5]);
+        assert_eq!(hits(&pool, &[1, 2]), [0, 1]);
+        assert_eq!(hits(&pool, &[3, 4]), [2]);
+    }
+
+    #[test]
+    fn a_block_that_is_computed_again_keeps_what_followed_it() {
+        let mut pool = BlockPool::new(8, 8);
+        compute(&mut pool, &[1, 2]);
+        compute(&mut pool, &[1]);
+        assert_eq!(hits(&pool, &[1, 2]), [2, 1]);
+        assert_eq!((pool.num_idle(), pool.num_free()), (2, 8));
+    }
+
+    #[test]
+    fn idle_blocks_beyond_the_limit_touch_no_more_memory() {
+        let mut pool = BlockPool::new(100, 3);
+        (0..50).for_each(|token| compute(&mut pool, &[token]));
+        assert_eq!(pool.touched.len(), 3);
+
+        // Requests can still have every block.
+        assert_eq!(std::iter::from_fn(|| pool.allocate()).count(), 100);
     }
 }

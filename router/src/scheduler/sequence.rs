@@ -1,10 +1,16 @@
-//! One request's tokens, and how far the shards have got with them.
+//! A request's tokens: all that survives preemption, or the loss of the shards.
 
 use std::sync::Arc;
 
+use super::guess::Guesser;
 use crate::pb;
 
 pub type RequestId = u64;
+
+/// A request that was being computed in this many crashes runs alone, and fails with the next.
+pub const CRASHES_TO_SUSPECT: u32 = 2;
+/// Its crashes are forgotten once it has got this many tokens further.
+const TOKENS_TO_ACQUIT: usize = 8;
 
 /// A validated request. Its prompt is not empty, and prompt plus output fit in the cache.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +21,7 @@ pub struct Request {
     pub sampling: pb::Sampling,
     pub top_n_tokens: u32,
     pub prompt_logprobs: bool,
+    pub prompt_top_n_tokens: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, utoipa::ToSchema)]
@@ -27,7 +34,7 @@ pub enum FinishReason {
 }
 
 /// A generated token.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Sample {
     pub id: u32,
     pub logprob: f32,
@@ -35,113 +42,100 @@ pub struct Sample {
     pub top: Vec<(u32, f32)>,
     /// For each prompt token after the first. Comes with the first sample, if asked for.
     pub prompt_logprobs: Vec<f32>,
+    /// The likeliest tokens in the place of each of those, if asked for.
+    pub prompt_top: Vec<Vec<(u32, f32)>>,
+    /// How much of the prompt was taken from the prefix cache. Comes with the first sample.
+    pub cached_tokens: usize,
+    /// A right guess let it come in the same step as the token before.
+    pub guessed: bool,
     pub finish: Option<FinishReason>,
 }
 
-/// The part of a request that survives preemption.
 pub struct Sequence {
     pub id: RequestId,
     /// The prompt, then the output so far.
     pub tokens: Vec<u32>,
+    pub max_length: usize,
+    /// Each token that it samples needs a grammar's mask.
+    pub masked: bool,
+    pub guesser: Guesser,
     prompt_length: usize,
-    max_length: usize,
-    eos_ids: Arc<[u32]>,
-    sampling: pb::Sampling,
-    top_n_tokens: u32,
-    prompt_logprobs: bool,
+    /// What was asked for, less the prompt.
+    request: Request,
+    num_crashes: u32,
+    length_at_crash: usize,
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, request: Request) -> Self {
+    pub fn new(id: RequestId, mut request: Request, masked: bool) -> Self {
+        let tokens = std::mem::take(&mut request.prompt);
         Self {
             id,
-            prompt_length: request.prompt.len(),
-            max_length: request.prompt.len() + request.max_new_tokens,
-            tokens: request.prompt,
-            eos_ids: request.eos_ids,
-            sampling: request.sampling,
-            top_n_tokens: request.top_n_tokens,
-            prompt_logprobs: request.prompt_logprobs,
+            prompt_length: tokens.len(),
+            max_length: tokens.len() + request.max_new_tokens,
+            tokens,
+            masked,
+            guesser: Guesser::default(),
+            request,
+            num_crashes: 0,
+            length_at_crash: 0,
         }
     }
 
     pub fn admission(&self, slot: u32) -> pb::Admission {
+        let scored = self.needs_prompt_logprobs();
         pb::Admission {
             slot,
             token_ids: self.tokens.clone(),
             prompt_length: self.prompt_length as u32,
-            sampling: Some(self.sampling.clone()),
-            prompt_top_n_tokens: 0,
-            top_n_tokens: self.top_n_tokens,
-            // Once there is output, they have been reported.
-            prompt_logprobs: self.prompt_logprobs && self.tokens.len() == self.prompt_length,
+            sampling: Some(self.request.sampling.clone()),
+            top_n_tokens: self.request.top_n_tokens,
+            prompt_logprobs: scored,
+            prompt_top_n_tokens: if scored {
+                self.request.prompt_top_n_tokens
+            } else {
+                0
+            },
         }
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.tokens.len() > self.prompt_length
+    }
+
+    /// The tokens that need not be computed if the prefix cache has them. The cache holds no
+    /// logits, so these exclude the last token, and all of a prompt that is to be scored.
+    pub fn skippable(&self) -> &[u32] {
+        if self.needs_prompt_logprobs() {
+            return &[];
+        }
+        &self.tokens[..self.tokens.len() - 1]
     }
 
     /// Appends a generated token, and says whether it is the last.
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
         self.tokens.push(token);
+        if self.tokens.len() >= self.length_at_crash + TOKENS_TO_ACQUIT {
+            self.num_crashes = 0;
+        }
         if self.tokens.len() == self.max_length {
             Some(FinishReason::Length)
         } else {
-            self.eos_ids
-                .contains(&token)
-                .then_some(FinishReason::EosToken)
-        }
-    }
-}
-
-/// A sequence that holds a slot on the shards.
-///
-/// Invariant: `num_scheduled <= self.target() <= self.length()`.
-pub struct Running {
-    pub sequence: Sequence,
-    pub slot: u32,
-    pub blocks: Vec<u32>,
-    /// Positions that are computed, or will be by the steps in flight.
-    pub num_scheduled: usize,
-    /// Tokens that the steps in flight will sample.
-    pub num_unseen: usize,
-    pub rows_in_flight: usize,
-    /// It has finished, failed or been cancelled, and stays only until its rows have returned.
-    pub ended: bool,
-    pub prompt_logprobs: Vec<f32>,
-}
-
-impl Running {
-    pub fn new(sequence: Sequence, slot: u32) -> Self {
-        Self {
-            sequence,
-            slot,
-            blocks: Vec::new(),
-            num_scheduled: 0,
-            num_unseen: 0,
-            rows_in_flight: 0,
-            ended: false,
-            prompt_logprobs: Vec::new(),
+            (self.request.eos_ids.contains(&token)).then_some(FinishReason::EosToken)
         }
     }
 
-    /// The tokens in the slot once the steps in flight have run.
-    pub fn length(&self) -> usize {
-        self.sequence.tokens.len() + self.num_unseen
+    pub fn is_suspect(&self) -> bool {
+        self.num_crashes >= CRASHES_TO_SUSPECT
     }
 
-    /// The positions that are ready to be scheduled.
-    pub fn gap(&self) -> usize {
-        self.target() - self.num_scheduled
+    pub fn note_crash(&mut self) {
+        self.num_crashes += 1;
+        self.length_at_crash = self.tokens.len();
     }
 
-    /// The blocks that it takes to close the gap.
-    pub fn blocks_short(&self, block_size: usize) -> usize {
-        self.target().div_ceil(block_size) - self.blocks.len()
-    }
-
-    fn target(&self) -> usize {
-        if self.ended {
-            return self.num_scheduled;
-        }
-        // The last token of the output is sampled, but never fed back.
-        self.length().min(self.sequence.max_length - 1)
+    fn needs_prompt_logprobs(&self) -> bool {
+        // Once there is output, they have been reported.
+        self.request.prompt_logprobs && !self.has_output()
     }
 }

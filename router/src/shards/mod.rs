@@ -9,6 +9,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::pb;
 use crate::pb::shard_client::ShardClient;
+use crate::scheduler::UnexpectedResponse;
 pub use steps::StepStream;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +37,12 @@ impl From<tonic::Status> for ShardError {
         } else {
             Self::Failed(status.message().to_owned())
         }
+    }
+}
+
+impl From<UnexpectedResponse> for ShardError {
+    fn from(error: UnexpectedResponse) -> Self {
+        Self::Contract(error.to_string())
     }
 }
 
@@ -73,12 +80,18 @@ impl Shards {
         Ok(info)
     }
 
-    /// Returns the number of cache blocks that every shard has.
-    pub async fn warm_up(&self, request: &pb::WarmupRequest) -> Result<u32, ShardError> {
+    /// Returns as much of a cache as every shard has.
+    pub async fn warm_up(
+        &self,
+        request: &pb::WarmupRequest,
+    ) -> Result<pb::WarmupResponse, ShardError> {
         let caches =
             self.call_all(|mut client| async move { client.warmup(request.clone()).await });
-        let blocks = caches.await?.into_iter().map(|cache| cache.num_blocks);
-        Ok(blocks.min().unwrap_or(0))
+        let caches = caches.await?;
+        Ok(pb::WarmupResponse {
+            num_blocks: caches.iter().map(|of| of.num_blocks).min().unwrap_or(0),
+            max_idle_blocks: caches.iter().filter_map(|of| of.max_idle_blocks).min(),
+        })
     }
 
     pub async fn ping(&self) -> Result<(), ShardError> {

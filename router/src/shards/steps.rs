@@ -11,14 +11,14 @@ use tonic::transport::Channel;
 use super::ShardError;
 use crate::pb::shard_client::ShardClient;
 use crate::pb::step_input::Kind;
-use crate::pb::{StepInput, StepRequest, StepResponse};
+use crate::pb::{Masks, StepInput, StepRequest, StepResponse};
 
 pub struct StepStream {
     links: Vec<Link>,
 }
 
 struct Link {
-    requests: mpsc::UnboundedSender<StepRequest>,
+    inputs: mpsc::UnboundedSender<Kind>,
     responses: tonic::Streaming<StepResponse>,
     /// This shard's response to the oldest step, while others have yet to give theirs.
     response: Option<StepResponse>,
@@ -39,9 +39,18 @@ impl StepStream {
 
     /// Queues a step for every shard. A broken stream shows in [`Self::receive`].
     pub fn send(&self, step: StepRequest) {
-        let copies = std::iter::repeat_n(step, self.links.len());
-        for (link, step) in self.links.iter().zip(copies) {
-            link.requests.send(step).ok();
+        self.send_to_all(Kind::Step(step));
+    }
+
+    /// Queues the masks that the last step awaits.
+    pub fn send_masks(&self, masks: Masks) {
+        self.send_to_all(Kind::Masks(masks));
+    }
+
+    fn send_to_all(&self, input: Kind) {
+        let copies = std::iter::repeat_n(input, self.links.len());
+        for (link, input) in self.links.iter().zip(copies) {
+            link.inputs.send(input).ok();
         }
     }
 
@@ -70,14 +79,13 @@ impl StepStream {
 
 impl Link {
     async fn open(mut client: ShardClient<Channel>, first: StepRequest) -> tonic::Result<Self> {
-        let (requests, mut queue) = mpsc::unbounded_channel();
-        let steps = stream::iter([first]).chain(stream::poll_fn(move |cx| queue.poll_recv(cx)));
-        let steps = steps.map(|step| StepInput {
-            kind: Some(Kind::Step(step)),
-        });
-        let responses = client.step(steps).await?.into_inner();
+        let (inputs, mut queue) = mpsc::unbounded_channel();
+        let messages = stream::iter([Kind::Step(first)])
+            .chain(stream::poll_fn(move |context| queue.poll_recv(context)))
+            .map(|kind| StepInput { kind: Some(kind) });
+        let responses = client.step(messages).await?.into_inner();
         Ok(Self {
-            requests,
+            inputs,
             responses,
             response: None,
         })

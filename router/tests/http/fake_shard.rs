@@ -1,7 +1,8 @@
 //! A shard whose model recites the alphabet: after each letter comes the next, after `z` EOS.
 //!
 //! A character's id is its ASCII code. A prompt that ends in a digit repeats it without end, one
-//! that ends in `?` fails, and one that ends in `!` fails the whole step.
+//! that ends in `?` fails, and one that ends in `!` fails the whole step. Under a mask it takes
+//! that same token if it may, and otherwise the lowest id that it may.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -12,6 +13,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use text_generation_router::pb;
 use text_generation_router::pb::shard_server::{Shard, ShardServer};
+use text_generation_router::pb::step_input::Kind;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tonic::{Request, Response, Result, Status, Streaming};
@@ -74,6 +76,11 @@ impl FakeShard {
             .send_modify(|state| state.pause_at = Some(state.num_steps + steps));
     }
 
+    pub async fn wait_until_paused(&self) {
+        let paused = |state: &State| state.pause_at == Some(state.num_steps);
+        self.state.subscribe().wait_for(paused).await.unwrap();
+    }
+
     pub fn resume(&self) {
         self.state.send_modify(|state| state.pause_at = None);
     }
@@ -85,6 +92,7 @@ impl FakeShard {
     async fn run(
         &self,
         step: pb::StepRequest,
+        masks: pb::Masks,
         slots: &mut HashMap<u32, pb::Admission>,
     ) -> Result<pb::StepResponse> {
         let unpaused = |state: &State| state.pause_at != Some(state.num_steps);
@@ -109,64 +117,86 @@ impl FakeShard {
         );
 
         let mut response = pb::StepResponse::default();
-        for ((&slot, start), length) in step.slots.iter().zip(step.starts).zip(step.lengths) {
-            compute(
-                slots.get_mut(&slot).unwrap(),
-                start as usize,
-                length as usize,
-                &mut response,
-            )?;
+        let masks: HashMap<_, _> = masks.slots.iter().zip(&masks.allowed).collect();
+        let mut guesses = step.guesses.into_iter();
+        for (row, slot) in step.slots.iter().enumerate() {
+            let request = slots.get_mut(slot).unwrap();
+            let end = step.starts[row] + step.lengths[row];
+            score(request, step.starts[row], end, &mut response);
+            let num_guesses = step
+                .guess_counts
+                .get(row)
+                .map_or(0, |&count| count as usize);
+            let mut guesses = Vec::from_iter(guesses.by_ref().take(num_guesses)).into_iter();
+            if end as usize == request.token_ids.len() {
+                while let Some(token) = sample(request, masks.get(slot).copied(), &mut response)?
+                    && Some(token) == guesses.next()
+                {}
+            }
         }
         Ok(response)
     }
 }
 
-fn compute(
+/// The prompt token at position p has the log-probability -p.
+fn score(request: &pb::Admission, start: u32, end: u32, response: &mut pb::StepResponse) {
+    if !request.prompt_logprobs {
+        return;
+    }
+    let scored = (start + 1..=end).filter(|&position| position < request.prompt_length);
+    let top = |position: u32| {
+        let token = request.token_ids[position as usize];
+        top_tokens(
+            request.slot,
+            request.prompt_top_n_tokens,
+            token,
+            -(position as f32),
+        )
+    };
+    response.prompt_logprobs.push(pb::PromptLogprobs {
+        slot: request.slot,
+        logprobs: scored.clone().map(|position| -(position as f32)).collect(),
+        top_tokens: scored.filter_map(top).collect(),
+    });
+}
+
+fn sample(
     request: &mut pb::Admission,
-    start: usize,
-    length: usize,
+    mask: Option<&Vec<u8>>,
     response: &mut pb::StepResponse,
-) -> Result<()> {
+) -> Result<Option<u32>> {
     let (slot, tokens) = (request.slot, &mut request.token_ids);
-    if request.prompt_logprobs {
-        let scored = (start + 1..=start + length).filter(|&at| at < request.prompt_length as usize);
-        let logprobs = scored.map(|position| -(position as f32)).collect();
-        response.prompt_logprobs.push(pb::PromptLogprobs {
-            slot,
-            logprobs,
-            top_tokens: Vec::new(),
-        });
-    }
-    if start + length != tokens.len() {
-        return Ok(());
-    }
-    let next = match tokens[tokens.len() - 1] as u8 {
-        b'!' => return Err(Status::internal("the step exploded")),
-        b'?' => {
+    let likeliest = match tokens[tokens.len() - 1] as u8 {
+        b'!' if mask.is_none() => return Err(Status::internal("the step exploded")),
+        b'?' if mask.is_none() => {
             response.failures.push(pb::Failure {
                 slot,
                 message: "the logits are NaN".to_owned(),
             });
-            return Ok(());
+            return Ok(None);
         }
         digit @ b'0'..=b'9' => u32::from(digit),
         letter @ b'a'..=b'y' => u32::from(letter) + 1,
         b'z' => EOS,
         _ => u32::from(b'a'),
     };
+    let is_allowed = |&id: &u32| mask.is_none_or(|bits| bits[id as usize / 8] >> (id % 8) & 1 == 1);
+    let next = [likeliest].into_iter().chain(0..).find(is_allowed).unwrap();
     tokens.push(next);
     response.slots.push(slot);
     response.token_ids.push(next);
     response.logprobs.push(-0.5);
-    if request.top_n_tokens > 0 {
-        let ranks = 0..request.top_n_tokens;
-        response.top_tokens.push(pb::TopTokens {
-            slot,
-            token_ids: ranks.clone().map(|rank| next + rank).collect(),
-            logprobs: ranks.map(|rank| -0.5 - rank as f32).collect(),
-        });
-    }
-    Ok(())
+    (response.top_tokens).extend(top_tokens(slot, request.top_n_tokens, next, -0.5));
+    Ok(Some(next))
+}
+
+/// `best`, then the ids after it, each less likely by a factor of e.
+fn top_tokens(slot: u32, count: u32, best: u32, logprob: f32) -> Option<pb::TopTokens> {
+    (count > 0).then(|| pb::TopTokens {
+        slot,
+        token_ids: (0..count).map(|rank| best + rank).collect(),
+        logprobs: (0..count).map(|rank| logprob - rank as f32).collect(),
+    })
 }
 
 #[tonic::async_trait]
@@ -208,10 +238,17 @@ impl Shard for FakeShard {
     ) -> Result<Response<Self::StepStream>> {
         let state = (self.clone(), request.into_inner(), HashMap::new());
         let responses = stream::unfold(state, |(shard, mut steps, mut slots)| async move {
-            let pb::step_input::Kind::Step(step) = steps.next().await?.ok()?.kind? else {
+            let Kind::Step(step) = steps.next().await?.ok()?.kind? else {
                 panic!("masks that no step awaits")
             };
-            let response = shard.run(step, &mut slots).await;
+            let mut masks = pb::Masks::default();
+            if step.awaits_masks {
+                let Kind::Masks(sent) = steps.next().await?.ok()?.kind? else {
+                    panic!("a step in the place of masks")
+                };
+                masks = sent;
+            }
+            let response = shard.run(step, masks, &mut slots).await;
             Some((response, (shard, steps, slots)))
         });
         Ok(Response::new(responses.boxed()))

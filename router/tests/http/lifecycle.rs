@@ -8,6 +8,8 @@ use tokio::process::Command;
 use crate::fake_shard::{CONTEXT, FakeShard};
 use crate::server::{Server, command};
 
+const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz";
+
 #[tokio::test]
 async fn limits_follow_the_model_the_cache_and_the_flags() {
     for (flags, input, total) in [
@@ -151,41 +153,58 @@ async fn a_failed_request_hurts_no_other() {
 }
 
 #[tokio::test]
-async fn a_failed_step_fails_its_requests_and_the_next_one_works() {
+async fn a_request_that_keeps_failing_the_step_is_given_up_alone() {
     let server = Server::start("").await;
-    let message = "Request failed during generation: the step exploded".to_owned();
-    let error = server.generate("!", json!({})).await.error().await;
-    assert_eq!(error, (424, "generation".to_owned(), message));
-    assert_eq!(
-        server.generate("y", json!({})).await.json().await["generated_text"],
-        "z"
-    );
+    server.shard.pause_after(0);
+    let good = server.stream("a", json!({})).await;
+    let bad = server.stream("!", json!({})).await;
+    server.shard.resume();
+
+    let error = &bad.events().await[0];
+    assert_eq!(error["error_type"], "generation");
+    let message = error["error"].as_str().unwrap();
+    assert!(message.contains("failed 3 times") && message.ends_with("the step exploded"));
+    assert_eq!(good.events().await[25]["generated_text"], &ALPHABET[1..]);
 }
 
 #[tokio::test]
-async fn health_is_503_until_a_new_stream_works() {
+async fn requests_wait_out_an_outage_while_health_is_503() {
     let mut server = Server::start("--max-batch-size 1").await;
-    server.shard.pause_after(0);
-    let running_and_queued = [
-        server.stream("a", json!({})).await,
-        server.stream("b", json!({})).await,
-    ];
+    server.shard.pause_after(5);
+    let running = server.stream("a", json!({})).await;
+    let queued = server.stream("b", json!({})).await;
+    server.shard.wait_until_paused().await;
     assert_eq!(server.get("/health").await.status, 200);
 
     server.shard.state.send_modify(|state| state.broken = true);
     server.shard.resume();
-    for stream in running_and_queued {
-        assert_eq!(stream.events().await[0]["error_type"], "generation");
-    }
+    server.wait_for_log("Generation is interrupted").await;
     let error = server.get("/health").await.error().await;
     assert_eq!(
         error,
         (503, "healthcheck".to_owned(), "unhealthy".to_owned())
     );
-    assert_eq!(server.generate("a", json!({})).await.status, 424);
+    let late = server.stream("c", json!({})).await;
 
     server.shard.state.send_modify(|state| state.broken = false);
-    server.wait_for_log("The shards are generating again").await;
+    for (stream, first) in [(running, 1), (queued, 2), (late, 3)] {
+        let events = stream.events().await;
+        assert_eq!(events.len(), 27 - first);
+        assert_eq!(events[26 - first]["generated_text"], &ALPHABET[first..]);
+    }
     assert_eq!(server.get("/health").await.status, 200);
-    assert_eq!(server.generate("a", json!({})).await.status, 200);
+}
+
+#[tokio::test]
+async fn speculation_gives_the_same_stream_in_fewer_steps() {
+    let mut runs = Vec::new();
+    for flags in ["", "--speculate 4"] {
+        let server = Server::start(flags).await;
+        let stream = server
+            .stream("defghijklm-defg", json!({"top_n_tokens": 2}))
+            .await;
+        runs.push((stream.events().await, server.shard.state.borrow().num_steps));
+    }
+    assert_eq!(runs[0].0, runs[1].0);
+    assert!(runs[1].1 + 4 <= runs[0].1);
 }

@@ -1,276 +1,191 @@
+mod properties;
 mod shard;
-
-use std::collections::VecDeque;
-
-use proptest::prelude::*;
+mod simulation;
 
 use super::*;
-use shard::{EOS, ModelShard, POISON, next_token};
+use shard::{FATAL, WALTZ};
+use simulation::{Answer, Simulation};
 
 const ROOMY: Capacity = Capacity {
     step_tokens: 8,
+    step_time: None,
     steps_in_flight: 1,
+    row_guesses: 0,
+    step_guesses: 0,
     num_slots: 4,
     num_blocks: 64,
     block_size: 4,
+    prefix_caching: true,
+    max_idle_blocks: 64,
 };
 
-#[derive(Debug, Default, PartialEq)]
-struct Answer {
-    tokens: Vec<u32>,
-    prompt_logprobs: Vec<f32>,
-    end: Option<Result<FinishReason, String>>,
-}
+const PIPELINED: Capacity = Capacity {
+    steps_in_flight: 2,
+    ..ROOMY
+};
 
-/// What a request gets with no scheduler and no cache.
-fn solo_answer(request: &Request) -> Answer {
-    if request.prompt.contains(&POISON) {
-        return Answer {
-            end: Some(Err("poisoned".to_owned())),
-            ..Answer::default()
-        };
-    }
-    let mut answer = Answer::default();
-    if request.prompt_logprobs {
-        answer.prompt_logprobs = request.prompt[1..]
-            .iter()
-            .map(|&token| -(token as f32))
-            .collect();
-    }
-    while answer.end.is_none() {
-        let token = next_token(&[&request.prompt[..], &answer.tokens].concat());
-        answer.tokens.push(token);
-        if answer.tokens.len() == request.max_new_tokens {
-            answer.end = Some(Ok(FinishReason::Length));
-        } else if request.eos_ids.contains(&token) {
-            answer.end = Some(Ok(FinishReason::EosToken));
-        }
-    }
-    answer
-}
-
-struct Simulation {
-    scheduler: Scheduler,
-    shard: ModelShard,
-    in_flight: VecDeque<pb::StepRequest>,
-    answers: Vec<Answer>,
-    admitted: Vec<RequestId>,
-}
-
-impl Simulation {
-    fn new(capacity: Capacity) -> Self {
-        Self {
-            scheduler: Scheduler::new(capacity),
-            shard: ModelShard::new(capacity),
-            in_flight: VecDeque::new(),
-            answers: Vec::new(),
-            admitted: Vec::new(),
-        }
-    }
-
-    fn add(&mut self, request: Request) {
-        self.scheduler.add(self.answers.len() as RequestId, request);
-        self.answers.push(Answer::default());
-    }
-
-    fn send(&mut self) -> Option<pb::StepRequest> {
-        let step = self.scheduler.schedule()?;
-        self.admitted.extend(step.admitted);
-        self.in_flight.push_back(step.message.clone());
-        self.check();
-        Some(step.message)
-    }
-
-    fn receive(&mut self) {
-        let Some(step) = self.in_flight.pop_front() else {
-            return;
-        };
-        for (id, update) in self.scheduler.complete(self.shard.step(step)).unwrap() {
-            let answer = &mut self.answers[id as usize];
-            assert_eq!(answer.end, None, "an update after the end");
-            match update {
-                Ok(sample) => {
-                    answer.tokens.push(sample.id);
-                    answer.prompt_logprobs.extend(sample.prompt_logprobs);
-                    answer.end = sample.finish.map(Ok);
-                }
-                Err(message) => answer.end = Some(Err(message)),
-            }
-        }
-        self.check();
-    }
-
-    fn run_until_idle(&mut self) {
-        for _ in 0..100_000 {
-            while self.send().is_some() {}
-            if self.in_flight.is_empty() {
-                assert!(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty());
-                return;
-            }
-            self.receive();
-        }
-        panic!("the requests never finish");
-    }
-
-    fn check(&self) {
-        let Scheduler {
-            capacity,
-            running,
-            blocks,
-            free_slots,
-            ..
-        } = &self.scheduler;
-        let held: Vec<u32> = running
-            .iter()
-            .flat_map(|running| running.blocks.clone())
-            .collect();
-        assert_eq!(held.len() + blocks.num_free(), capacity.num_blocks);
-        assert_eq!(running.len() + free_slots.len(), capacity.num_slots);
-        assert!(self.in_flight.len() <= capacity.steps_in_flight);
-        for step in &self.in_flight {
-            assert!(step.slots.iter().all(|slot| !free_slots.contains(slot)));
-            assert!(step.new_blocks.iter().all(|block| held.contains(block)));
-        }
-    }
-}
-
-fn request(prompt_length: usize, max_new_tokens: usize) -> Request {
+/// The prompt repeats `token`, so requests share a prefix only if they have the same one.
+fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
     Request {
-        prompt: vec![1; prompt_length],
+        prompt: vec![token; prompt_length],
         max_new_tokens,
         ..Request::default()
     }
 }
 
-#[derive(Clone, Debug)]
-enum Action {
-    Add(Request),
-    Cancel(prop::sample::Index),
-    Send,
-    Receive,
+/// Runs requests that arrive together, and checks their answers.
+fn run(capacity: Capacity, requests: &[Request]) -> Simulation {
+    let mut simulation = Simulation::new(capacity);
+    for request in requests {
+        simulation.add(request.clone());
+    }
+    simulation.run_until_idle();
+    let solo: Vec<_> = requests.iter().map(Answer::solo).collect();
+    assert_eq!(simulation.answers, solo);
+    simulation
 }
 
-const MAX_LENGTH: usize = 32;
-
-fn any_capacity() -> impl Strategy<Value = Capacity> {
-    (1..20_usize, 1..=2_usize, 1..6_usize, 0..8_usize, 1..6_usize).prop_map(
-        |(step_tokens, steps_in_flight, num_slots, spare_blocks, block_size)| Capacity {
-            step_tokens,
-            steps_in_flight,
-            num_slots,
-            num_blocks: MAX_LENGTH.div_ceil(block_size) + spare_blocks,
-            block_size,
-        },
-    )
-}
-
-fn any_action() -> impl Strategy<Value = Action> {
-    let token = prop_oneof![100 => 1..23_u32, 1 => Just(POISON)];
-    let request = (
-        prop::collection::vec(token, 1..=12),
-        1..=MAX_LENGTH - 12,
-        any::<bool>(),
-    )
-        .prop_map(|(prompt, max_new_tokens, prompt_logprobs)| Request {
-            prompt,
-            max_new_tokens,
-            prompt_logprobs,
-            eos_ids: [EOS].into(),
-            ..Request::default()
-        });
-    prop_oneof![
-        3 => request.prop_map(Action::Add),
-        1 => any::<prop::sample::Index>().prop_map(Action::Cancel),
-        10 => Just(Action::Send),
-        8 => Just(Action::Receive),
-    ]
-}
-
-proptest! {
-    #![proptest_config(crate::seeded_proptest())]
-
-    #[test]
-    fn every_request_gets_its_solo_answer_and_nothing_leaks(
-        capacity in any_capacity(),
-        actions in prop::collection::vec(any_action(), 0..200),
-    ) {
-        let mut simulation = Simulation::new(capacity);
-        let mut expected = Vec::new();
-        for action in actions {
-            match action {
-                Action::Add(request) => {
-                    expected.push(solo_answer(&request));
-                    simulation.add(request);
-                }
-                Action::Cancel(index) if !expected.is_empty() => {
-                    let id = index.index(expected.len());
-                    simulation.scheduler.cancel(id as RequestId);
-                    let (answer, so_far) = (&mut expected[id], &simulation.answers[id]);
-                    answer.tokens.truncate(so_far.tokens.len());
-                    answer.prompt_logprobs.truncate(so_far.prompt_logprobs.len());
-                    answer.end = answer.end.take().filter(|_| so_far.end.is_some());
-                }
-                Action::Cancel(_) => {}
-                Action::Send => drop(simulation.send()),
-                Action::Receive => simulation.receive(),
-            }
-        }
-        simulation.run_until_idle();
-        prop_assert_eq!(simulation.answers, expected);
-        prop_assert_eq!(simulation.scheduler.blocks.num_free(), capacity.num_blocks);
+#[test]
+fn a_stream_gets_its_token_while_a_long_prompt_takes_the_whole_blocks_that_fit() {
+    let mut simulation = Simulation::new(ROOMY);
+    simulation.add(request(5, 3, 10));
+    simulation.add(request(6, 14, 10));
+    for lengths in [[3, 4], [1, 4], [1, 6], [1, 1]] {
+        assert_eq!(simulation.step(), lengths);
     }
 }
 
 #[test]
-fn a_stream_gets_its_token_while_a_long_prompt_takes_the_rest_of_the_budget() {
+fn short_prompts_overtake_a_long_one_which_keeps_half_of_each_step() {
     let mut simulation = Simulation::new(ROOMY);
-    simulation.add(request(3, 10));
-    simulation.add(request(20, 10));
-    for lengths in [[3, 5], [1, 7], [1, 7], [1, 1]] {
-        assert_eq!(simulation.send().unwrap().lengths, lengths);
+    simulation.add(request(5, 40, 1));
+    assert_eq!(simulation.step(), [8]);
+    for token in 6..9 {
+        simulation.add(request(token, 4, 1));
+    }
+    for newcomer in 1..=3 {
+        assert_eq!(simulation.step(), [4, 4]);
+        assert_eq!(simulation.answers[newcomer].tokens.len(), 1);
+    }
+}
+
+#[test]
+fn steps_are_sized_by_their_measured_speed_and_a_slow_one_goes_alone() {
+    let mut simulation = Simulation::new(Capacity {
+        step_tokens: 256,
+        step_time: Some(Duration::from_millis(100)),
+        num_blocks: 256,
+        ..PIPELINED
+    });
+    simulation.add(request(5, 1000, 1));
+    for (microseconds, length) in [(1000, 64), (100, 100), (500, 256), (9000, 200), (9000, 64)] {
+        simulation.token_time = Duration::from_micros(microseconds);
+        assert_eq!(simulation.send().unwrap().lengths, [length]);
+        assert_eq!(simulation.send(), None);
         simulation.receive();
     }
 }
 
 #[test]
 fn the_newest_request_is_preempted_and_resumes_before_later_arrivals() {
-    let mut simulation = Simulation::new(Capacity {
+    let capacity = Capacity {
         num_blocks: 4,
         ..ROOMY
+    };
+    let requests = [request(5, 3, 13), request(6, 4, 12), request(7, 9, 1)];
+    assert_eq!(run(capacity, &requests).started, [0, 1, 1, 2]);
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_prefix_once() {
+    let requests = [6, 7, 8, 9].map(|last| {
+        let mut request = request(5, 42, 1);
+        request.prompt.push(last);
+        request
     });
-    let requests = [request(4, 12), request(3, 12), request(9, 1)];
-    for request in &requests {
-        simulation.add(request.clone());
+    for capacity in [ROOMY, PIPELINED] {
+        let simulation = run(capacity, &requests);
+        assert_eq!(simulation.num_computed, 40 + 4 * 3);
+        assert_eq!(simulation.cached_tokens.iter().sum::<usize>(), 3 * 40);
+    }
+    let uncached = Capacity {
+        prefix_caching: false,
+        ..ROOMY
+    };
+    assert_eq!(run(uncached, &requests).num_computed, 4 * 43);
+}
+
+#[test]
+fn the_next_turn_finds_the_last_answer_but_computes_its_last_token() {
+    let first = request(5, 6, 7);
+    let mut simulation = run(ROOMY, std::slice::from_ref(&first));
+    let conversation = [&first.prompt[..], &simulation.answers[0].tokens].concat();
+    for (length, prompt_logprobs) in [(13, false), (12, false), (13, true)] {
+        simulation.add(Request {
+            prompt: conversation[..length].to_vec(),
+            prompt_logprobs,
+            ..first.clone()
+        });
+        simulation.run_until_idle();
+    }
+    assert_eq!(simulation.cached_tokens, [0, 12, 8, 0]);
+}
+
+#[test]
+fn right_guesses_save_steps() {
+    let waltz = [request(WALTZ, 1, 60)];
+    assert_eq!(run(PIPELINED, &waltz).num_steps, 60);
+    let speculating = Capacity {
+        row_guesses: 4,
+        step_guesses: 4,
+        ..PIPELINED
+    };
+    // Seven steps before the router has seen a bar twice, then five tokens in each.
+    assert_eq!(run(speculating, &waltz).num_steps, 7 + 53_usize.div_ceil(5));
+}
+
+#[test]
+fn a_request_that_crashes_the_shard_fails_alone_at_the_third_time() {
+    let requests = [request(5, 2, 20), request(FATAL, 2, 20), request(6, 2, 20)];
+    for capacity in [ROOMY, PIPELINED] {
+        assert_eq!(run(capacity, &requests).num_crashes, 3);
+    }
+}
+
+#[test]
+fn crashes_far_apart_are_not_held_against_a_request() {
+    let long = request(5, 2, 100);
+    let mut simulation = Simulation::new(ROOMY);
+    simulation.add(long.clone());
+    for length in [10, 20, 30, 40, 50] {
+        while simulation.answers[0].tokens.len() < length {
+            simulation.step();
+        }
+        simulation.send();
+        simulation.crash();
     }
     simulation.run_until_idle();
-    assert_eq!(simulation.admitted, [0, 1, 1, 2]);
-    assert_eq!(simulation.answers, requests.each_ref().map(solo_answer));
+    assert_eq!(simulation.answers, [Answer::solo(&long)]);
 }
 
 #[test]
 fn a_second_step_runs_ahead_of_the_token_but_not_past_the_last() {
-    let mut simulation = Simulation::new(Capacity {
-        steps_in_flight: 2,
-        ..ROOMY
-    });
-    simulation.add(request(3, 2));
+    let mut simulation = Simulation::new(PIPELINED);
+    simulation.add(request(5, 3, 2));
     assert_eq!(simulation.send().unwrap().starts, [0]);
     assert_eq!(simulation.send().unwrap().starts, [3]);
     simulation.receive();
     assert_eq!(simulation.send(), None);
 
     // A newcomer does not wait for the step that is still in flight.
-    simulation.add(request(5, 1));
+    simulation.add(request(6, 5, 1));
     assert_eq!(simulation.send().unwrap().lengths, [5]);
 }
 
 #[test]
 fn a_cancelled_request_keeps_its_blocks_until_its_steps_return() {
-    let mut simulation = Simulation::new(Capacity {
-        steps_in_flight: 2,
-        ..ROOMY
-    });
-    simulation.add(request(4, 10));
+    let mut simulation = Simulation::new(PIPELINED);
+    simulation.add(request(5, 4, 10));
     while simulation.send().is_some() {}
     simulation.scheduler.cancel(0);
     for num_free in [62, 64] {
@@ -283,12 +198,13 @@ fn a_cancelled_request_keeps_its_blocks_until_its_steps_return() {
 #[test]
 fn a_response_without_the_token_is_an_error() {
     let mut simulation = Simulation::new(ROOMY);
-    simulation.add(request(1, 1));
+    simulation.add(request(5, 1, 1));
     simulation.send();
+    let empty = pb::StepResponse::default();
     assert!(
         simulation
             .scheduler
-            .complete(pb::StepResponse::default())
+            .complete(&empty, Duration::ZERO)
             .is_err()
     );
 }

@@ -1,7 +1,7 @@
 //! A shard without a model, which asserts every rule of the contract.
 //!
-//! Its cache holds tokens in place of keys and values, and it samples a hash of what it reads
-//! there. So a block that is shared, lost or read unfilled shows as a wrong token.
+//! In place of keys and values its cache holds a hash of the tokens up to each position. So it
+//! knows when a row reads a block that is unfilled, overwritten or made after other tokens.
 
 use std::collections::HashMap;
 
@@ -11,25 +11,40 @@ use crate::scheduler::Capacity;
 pub const EOS: u32 = 0;
 /// A request fails at the position that holds this token.
 pub const POISON: u32 = 99;
+/// The whole shard is lost on the position that holds this token.
+pub const FATAL: u32 = 98;
+/// After a prompt with this token the model counts from 1 to 3, over and over.
+pub const WALTZ: u32 = 97;
 
+fn hash(context: &[u32]) -> u64 {
+    let mix = |hash: u64, &token| (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    context.iter().fold(7, mix)
+}
+
+/// There are few tokens, so that prefixes meet and guesses are sometimes right.
 pub fn next_token(context: &[u32]) -> u32 {
-    context
-        .iter()
-        .fold(7, |hash, token| (hash * 31 + token) % 1009)
-        % 23
+    if context.contains(&WALTZ) {
+        return context.len() as u32 % 3 + 1;
+    }
+    match hash(context) >> 59 {
+        0 => EOS,
+        1..8 => 1,
+        _ => 2,
+    }
 }
 
 struct Slot {
     admission: pb::Admission,
     table: Vec<u32>,
-    num_computed: usize,
     failed: bool,
 }
+
+pub struct Crashed;
 
 pub struct ModelShard {
     capacity: Capacity,
     slots: HashMap<u32, Slot>,
-    cache: HashMap<(u32, usize), u32>,
+    cache: HashMap<(u32, usize), u64>,
 }
 
 impl ModelShard {
@@ -41,8 +56,10 @@ impl ModelShard {
         }
     }
 
-    pub fn step(&mut self, step: pb::StepRequest) -> pb::StepResponse {
-        assert!(step.lengths.iter().sum::<u32>() as usize <= self.capacity.step_tokens);
+    pub fn step(&mut self, step: pb::StepRequest) -> Result<pb::StepResponse, Crashed> {
+        let num_tokens = step.lengths.iter().sum::<u32>() as usize + step.guesses.len();
+        assert!(num_tokens <= self.capacity.step_tokens);
+        assert!(step.guesses.len() <= self.capacity.step_guesses);
         for slot in &step.released_slots {
             assert!(self.slots.remove(slot).is_some(), "released a free slot");
         }
@@ -52,88 +69,119 @@ impl ModelShard {
             let slot = Slot {
                 admission,
                 table: Vec::new(),
-                num_computed: 0,
                 failed: false,
             };
-            assert!(
-                self.slots.insert(number, slot).is_none(),
-                "admitted to a slot in use"
-            );
+            assert!(self.slots.insert(number, slot).is_none(), "a slot in use");
         }
-
-        let mut response = pb::StepResponse::default();
         let mut new_blocks = step.new_blocks.into_iter();
-        for (row, &slot) in step.slots.iter().enumerate() {
-            assert!(!step.slots[..row].contains(&slot), "two rows for one slot");
-            for block in new_blocks
-                .by_ref()
-                .take(step.new_block_counts[row] as usize)
-            {
-                assert!((block as usize) < self.capacity.num_blocks);
-                assert!(
-                    self.slots
-                        .values()
-                        .all(|other| !other.table.contains(&block))
-                );
-                self.slots.get_mut(&slot).unwrap().table.push(block);
-            }
-            self.run_row(
-                slot,
-                step.starts[row] as usize,
-                step.lengths[row] as usize,
-                &mut response,
+        for (slot, &count) in step.slots.iter().zip(&step.new_block_counts) {
+            let table = &mut self.slots.get_mut(slot).unwrap().table;
+            table.extend(new_blocks.by_ref().take(count as usize));
+            assert!(
+                table
+                    .iter()
+                    .all(|&block| (block as usize) < self.capacity.num_blocks)
             );
         }
         assert_eq!(new_blocks.next(), None);
-        response
+
+        let mut response = pb::StepResponse::default();
+        let mut guesses = step.guesses.into_iter();
+        for (row, &slot) in step.slots.iter().enumerate() {
+            assert!(!step.slots[..row].contains(&slot), "two rows for one slot");
+            let num_guesses = step
+                .guess_counts
+                .get(row)
+                .map_or(0, |&count| count as usize);
+            assert!(num_guesses <= self.capacity.row_guesses);
+            let guesses: Vec<_> = guesses.by_ref().take(num_guesses).collect();
+            let start = step.starts[row] as usize;
+            let positions = start..start + step.lengths[row] as usize;
+            self.run_row(slot, positions, &guesses, &mut response)?;
+        }
+        Ok(response)
     }
 
-    fn run_row(&mut self, number: u32, start: usize, length: usize, out: &mut pb::StepResponse) {
-        let slot = self.slots.get_mut(&number).unwrap();
+    fn run_row(
+        &mut self,
+        number: u32,
+        positions: std::ops::Range<usize>,
+        guesses: &[u32],
+        out: &mut pb::StepResponse,
+    ) -> Result<(), Crashed> {
+        let mut slot = self.slots.remove(&number).unwrap();
+        let tokens = &slot.admission.token_ids;
         if slot.failed {
-            return;
-        }
-        let (end, block_size) = (start + length, self.capacity.block_size);
-        assert!(length > 0);
-        assert_eq!(start, slot.num_computed);
-        assert_eq!(
-            slot.table.len(),
-            end.div_ceil(block_size),
-            "blocks are taken as tokens come"
-        );
-        slot.num_computed = end;
-
-        let tokens = &mut slot.admission.token_ids;
-        if tokens[start..end].contains(&POISON) {
+        } else if tokens[positions.clone()].contains(&FATAL) {
+            return Err(Crashed);
+        } else if tokens[positions.clone()].contains(&POISON) {
             slot.failed = true;
             out.failures.push(pb::Failure {
                 slot: number,
                 message: "poisoned".to_owned(),
             });
-            return;
+        } else {
+            let context = [&tokens[..positions.end], guesses].concat();
+            self.attend(&slot.table, &context, positions.start);
+            answer(&mut slot.admission, positions, guesses, out);
         }
-        let cell = |position: usize| (slot.table[position / block_size], position % block_size);
-        self.cache
-            .extend((start..end).map(|position| (cell(position), tokens[position])));
+        self.slots.insert(number, slot);
+        Ok(())
+    }
 
-        if slot.admission.prompt_logprobs {
-            let prompt = &tokens[..slot.admission.prompt_length as usize];
-            let scored = prompt.iter().skip(start + 1).take(length);
-            let logprobs = scored.map(|&token| -(token as f32)).collect();
-            out.prompt_logprobs.push(pb::PromptLogprobs {
-                slot: number,
-                logprobs,
-                top_tokens: Vec::new(),
-            });
+    /// Reads `context` up to `start`, and writes the rest.
+    fn attend(&mut self, table: &[u32], context: &[u32], start: usize) {
+        let block_size = self.capacity.block_size;
+        assert!(start < context.len());
+        assert!(
+            table.len() <= (context.len() + self.capacity.row_guesses).div_ceil(block_size),
+            "blocks are taken as tokens come"
+        );
+        for position in 0..context.len() {
+            let cell = (table[position / block_size], position % block_size);
+            let value = hash(&context[..=position]);
+            if position < start {
+                assert_eq!(self.cache.get(&cell), Some(&value), "read a wrong block");
+            } else {
+                let shared = self.slots.values().any(|of| of.table.contains(&cell.0));
+                assert!(!shared, "wrote a shared block");
+                self.cache.insert(cell, value);
+            }
         }
-        if end == tokens.len() {
-            let context: Vec<_> = (0..end)
-                .map(|position| self.cache[&cell(position)])
-                .collect();
-            tokens.push(next_token(&context));
-            out.slots.push(number);
-            out.token_ids.push(tokens[end]);
-            out.logprobs.push(0.0);
+    }
+}
+
+fn answer(
+    request: &mut pb::Admission,
+    positions: std::ops::Range<usize>,
+    guesses: &[u32],
+    out: &mut pb::StepResponse,
+) {
+    let (slot, tokens) = (request.slot, &mut request.token_ids);
+    if request.prompt_logprobs {
+        let prompt = &tokens[..request.prompt_length as usize];
+        let scored = prompt
+            .iter()
+            .skip(positions.start + 1)
+            .take(positions.len());
+        out.prompt_logprobs.push(pb::PromptLogprobs {
+            slot,
+            logprobs: scored.map(|&token| -(token as f32)).collect(),
+            top_tokens: Vec::new(),
+        });
+    }
+    if positions.end < tokens.len() {
+        assert!(guesses.is_empty(), "guesses in a row that does not sample");
+        return;
+    }
+    for index in 0.. {
+        let token = next_token(tokens);
+        tokens.push(token);
+        out.slots.push(slot);
+        out.token_ids.push(token);
+        out.logprobs.push(0.0);
+        if guesses.get(index) != Some(&token) {
+            break;
         }
     }
 }

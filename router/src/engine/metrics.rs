@@ -1,0 +1,94 @@
+//! What the engine tells Prometheus about steps, the queue and the cache.
+
+use std::time::Instant;
+
+use metrics::{counter, gauge, histogram};
+
+use crate::scheduler::{Load, Scheduler, Step, Update};
+
+/// TGI's two kinds of step, which its dashboards tell apart.
+#[derive(Clone, Copy)]
+pub enum Method {
+    Prefill,
+    Decode,
+}
+
+impl Method {
+    fn label(self) -> &'static [(&'static str, &'static str); 1] {
+        match self {
+            Self::Prefill => &[("method", "prefill")],
+            Self::Decode => &[("method", "decode")],
+        }
+    }
+}
+
+/// A step whose tokens are yet to be delivered.
+pub struct Returned {
+    method: Method,
+    begun: Instant,
+}
+
+pub fn record_sent(step: &Step, scheduler: &Scheduler, planning_since: Instant) -> Method {
+    let method = match step.prompt_tokens {
+        0 => Method::Decode,
+        _ => Method::Prefill,
+    };
+    counter!("tgi_batch_inference_count", method.label()).increment(1);
+    if !step.started.is_empty() {
+        histogram!("tgi_batch_next_size").record(step.started.len() as f64);
+        if scheduler.load().running_requests > step.started.len() {
+            counter!("tgi_batch_concat", "reason" => "chunking").increment(1);
+            histogram!("tgi_batch_concat_duration", Method::Decode.label())
+                .record(planning_since.elapsed());
+        }
+    }
+    method
+}
+
+pub fn record_returned(
+    method: Method,
+    begun: Instant,
+    returned: Instant,
+    updates: &[Update],
+) -> Returned {
+    counter!("tgi_batch_inference_success", method.label()).increment(1);
+    histogram!("tgi_batch_forward_duration", method.label()).record(returned - begun);
+    histogram!("tgi_batch_decode_duration", method.label()).record(returned.elapsed());
+    let skipped = histogram!("tgi_request_skipped_tokens");
+    for of_request in updates.chunk_by(|(a, _), (b, _)| a == b) {
+        let samples = of_request.iter().flat_map(|(_, update)| update);
+        skipped.record(samples.filter(|sample| sample.guessed).count() as f64);
+    }
+    Returned { method, begun }
+}
+
+pub fn record_delivery(Returned { method, begun }: Returned, deliver: impl FnOnce()) {
+    let delivering = Instant::now();
+    deliver();
+    histogram!("tgi_batch_filter_duration", method.label()).record(delivering.elapsed());
+    histogram!("tgi_batch_inference_duration", method.label()).record(begun.elapsed());
+}
+
+pub fn record_prompt(length: usize, cached: usize) {
+    counter!("shardline_prefix_cache_queried_tokens").increment(length as u64);
+    counter!("shardline_prefix_cache_hit_tokens").increment(cached as u64);
+}
+
+pub fn record_load(load: &Load) {
+    gauge!("tgi_queue_size").set(load.queued_requests as f64);
+    gauge!("tgi_batch_current_size").set(load.running_requests as f64);
+    gauge!("tgi_batch_current_max_tokens").set(load.max_running_tokens as f64);
+    gauge!("shardline_kv_cache_blocks", "state" => "used").set(load.held_blocks as f64);
+    gauge!("shardline_kv_cache_blocks", "state" => "cached").set(load.idle_blocks as f64);
+    gauge!("shardline_kv_cache_blocks", "state" => "free").set(load.empty_blocks as f64);
+}
+
+pub fn record_crash(steps_in_flight: impl Iterator<Item = Method>) {
+    for method in steps_in_flight {
+        counter!("tgi_batch_inference_failure", method.label()).increment(1);
+    }
+}
+
+pub fn record_recovery() {
+    counter!("shardline_recoveries").increment(1);
+}

@@ -1,0 +1,112 @@
+//! The task that joins the scheduler to the shards, and the handle that requests reach it through.
+
+mod clients;
+mod masks;
+mod metrics;
+mod pipeline;
+mod task;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedSender};
+use tokio::time::timeout;
+
+use crate::limits::Plan;
+use crate::scheduler::{Request, Sample};
+use crate::shards::Shards;
+pub use masks::Constraint;
+pub use pipeline::{Pipeline, StartError};
+use task::Task;
+
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub enum Event {
+    /// The request has left the queue for the first time.
+    Scheduled(Instant),
+    Sampled(Sample),
+    Failed(String),
+}
+
+enum Command {
+    Submit(Box<Submission>),
+    /// Some [`Ticket`] was dropped.
+    Sweep,
+    StopRecovering,
+}
+
+struct Submission {
+    request: Request,
+    constraint: Option<Box<dyn Constraint>>,
+    events: Sender<Event>,
+}
+
+/// The receiving end of a request. Dropping it cancels the request.
+pub struct Ticket {
+    events: Receiver<Event>,
+    commands: UnboundedSender<Command>,
+}
+
+impl Ticket {
+    pub async fn next(&mut self) -> Option<Event> {
+        self.events.recv().await
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        // The engine closes the channel of a request that has ended.
+        if !self.events.is_closed() {
+            self.events.close();
+            self.commands.send(Command::Sweep).ok();
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Engine {
+    commands: UnboundedSender<Command>,
+    shards: Shards,
+    stepping: Arc<AtomicBool>,
+}
+
+impl Engine {
+    pub fn start(shards: Shards, plan: Plan, pipeline: Pipeline) -> Self {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let stepping = Arc::new(AtomicBool::new(true));
+        let task = Task::new(shards.clone(), plan, inbox, Arc::clone(&stepping));
+        tokio::spawn(task.run(pipeline));
+        Self {
+            commands,
+            shards,
+            stepping,
+        }
+    }
+
+    pub fn submit(&self, request: Request, constraint: Option<Box<dyn Constraint>>) -> Ticket {
+        let (events, receiver) = clients::channel();
+        let submission = Submission {
+            request,
+            constraint,
+            events,
+        };
+        // If the task is gone this drops `events`, and the ticket ends without a last token.
+        self.commands.send(Command::Submit(submission.into())).ok();
+        Ticket {
+            events: receiver,
+            commands: self.commands.clone(),
+        }
+    }
+
+    pub async fn is_healthy(&self) -> bool {
+        self.stepping.load(Ordering::Relaxed)
+            && !self.commands.is_closed()
+            && matches!(timeout(PING_TIMEOUT, self.shards.ping()).await, Ok(Ok(())))
+    }
+
+    /// From now on requests fail when the shards are lost, since nobody will restart them.
+    pub fn stop_recovering(&self) {
+        self.commands.send(Command::StopRecovering).ok();
+    }
+}

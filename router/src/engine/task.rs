@@ -1,0 +1,221 @@
+//! The engine's loop: commands and responses in, steps, masks and events out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::sleep;
+
+use super::clients::Clients;
+use super::masks::Masker;
+use super::pipeline::{PROBE_ID, Pipeline, StartError};
+use super::{Command, metrics};
+use crate::limits::Plan;
+use crate::scheduler::{CRASHES_TO_SUSPECT, Capacity, RequestId, Scheduler, Update};
+use crate::shards::{ShardError, Shards};
+
+/// How long requests wait for lost shards, which have to load the model again.
+const MAX_OUTAGE: Duration = Duration::from_secs(600);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct Task {
+    shards: Shards,
+    plan: Plan,
+    inbox: UnboundedReceiver<Command>,
+    clients: Clients,
+    masker: Masker,
+    last_id: RequestId,
+    stepping: Arc<AtomicBool>,
+    may_recover: bool,
+}
+
+impl Task {
+    pub fn new(
+        shards: Shards,
+        plan: Plan,
+        inbox: UnboundedReceiver<Command>,
+        stepping: Arc<AtomicBool>,
+    ) -> Self {
+        Self {
+            shards,
+            plan,
+            inbox,
+            clients: Clients::default(),
+            masker: Masker::default(),
+            last_id: PROBE_ID,
+            stepping,
+            may_recover: true,
+        }
+    }
+
+    /// Runs until the engine and every ticket are gone.
+    pub async fn run(mut self, mut pipeline: Pipeline) {
+        while let Err(error) = self.serve(&mut pipeline).await {
+            tracing::error!("Generation is interrupted: {error}");
+            self.stepping.store(false, Ordering::Relaxed);
+            let Some(recovered) = self.recover(pipeline, &error).await else {
+                return;
+            };
+            pipeline = recovered;
+            self.stepping.store(true, Ordering::Relaxed);
+            metrics::record_recovery();
+            tracing::info!("The shards are generating again");
+        }
+    }
+
+    async fn serve(&mut self, pipeline: &mut Pipeline) -> Result<(), ShardError> {
+        let mut returned = None;
+        loop {
+            while let Ok(command) = self.inbox.try_recv() {
+                self.apply(command, &mut pipeline.scheduler);
+            }
+            let sent = self.send_steps(pipeline);
+            if let Some((updates, timing)) = returned.take() {
+                if sent {
+                    // Lets the step reach the socket first, so that the shards compute while the
+                    // tokens are turned into text and written out.
+                    tokio::task::yield_now().await;
+                }
+                metrics::record_delivery(timing, || self.deliver(updates, &mut pipeline.scheduler));
+            }
+            if let Some(rows) = pipeline.rows_to_mask().filter(|_| !self.masker.is_busy()) {
+                self.masker.start(rows);
+            }
+            metrics::record_load(&pipeline.scheduler.load());
+
+            tokio::select! {
+                biased;
+                received = pipeline.receive() => returned = Some(received?),
+                Some((masks, failures)) = self.masker.finish() => {
+                    pipeline.send_masks(masks);
+                    self.fail(failures, &mut pipeline.scheduler);
+                }
+                command = self.inbox.recv() => match command {
+                    Some(command) => self.apply(command, &mut pipeline.scheduler),
+                    None => return Ok(()),
+                },
+            }
+        }
+    }
+
+    fn apply(&mut self, command: Command, scheduler: &mut Scheduler) {
+        match command {
+            Command::Submit(submission) => {
+                self.last_id += 1;
+                let (id, request) = (self.last_id, submission.request);
+                self.clients
+                    .add(id, submission.events, request.prompt.len());
+                scheduler.add(id, request, submission.constraint.is_some());
+                if let Some(constraint) = submission.constraint {
+                    self.masker.add(id, constraint);
+                }
+            }
+            Command::Sweep => {
+                for id in self.clients.departed() {
+                    self.end(id, None, scheduler);
+                }
+            }
+            Command::StopRecovering => self.may_recover = false,
+        }
+    }
+
+    /// Sends as many steps as the shards take, and says whether there were any.
+    fn send_steps(&mut self, pipeline: &mut Pipeline) -> bool {
+        let mut sent = false;
+        while let Some(started) = pipeline.send_step() {
+            for id in started {
+                self.clients.send_scheduled(id);
+            }
+            sent = true;
+        }
+        sent
+    }
+
+    fn deliver(&mut self, updates: Vec<Update>, scheduler: &mut Scheduler) {
+        for (id, update) in updates {
+            let is_last = update.and_then(|sample| {
+                let is_last = sample.finish.is_some();
+                self.masker.push(id, sample.id);
+                self.clients.send_sample(id, sample).map(|()| is_last)
+            });
+            if is_last != Ok(false) {
+                self.end(id, is_last.err(), scheduler);
+            }
+        }
+    }
+
+    fn end(&mut self, id: RequestId, failure: Option<String>, scheduler: &mut Scheduler) {
+        scheduler.cancel(id);
+        self.masker.remove(id);
+        self.clients.remove(id, failure);
+    }
+
+    fn fail(
+        &mut self,
+        failures: impl IntoIterator<Item = (RequestId, String)>,
+        scheduler: &mut Scheduler,
+    ) {
+        for (id, reason) in failures {
+            self.end(id, Some(reason), scheduler);
+        }
+    }
+
+    /// Keeps the requests, and takes new ones, until a new stream works.
+    async fn recover(&mut self, lost: Pipeline, cause: &ShardError) -> Option<Pipeline> {
+        let (mut queue, capacity, culprits) = lost.crash();
+        let verdict = format!(
+            "the model failed {} times while computing this request, which was given up to \
+             protect the others; the last time, {cause}",
+            CRASHES_TO_SUSPECT + 1
+        );
+        self.fail(
+            culprits.into_iter().map(|id| (id, verdict.clone())),
+            &mut queue,
+        );
+        if let Some((_, failures)) = self.masker.finish().await {
+            self.fail(failures, &mut queue);
+        }
+
+        let mut reconnected =
+            std::pin::pin!(reconnect(self.shards.clone(), self.plan.clone(), capacity));
+        let lost_at = Instant::now();
+        loop {
+            let patience = MAX_OUTAGE.saturating_sub(lost_at.elapsed());
+            if patience.is_zero() || !self.may_recover {
+                let reason = || format!("the model is not running: {cause}");
+                let ids = self.clients.ids();
+                self.fail(ids.into_iter().map(|id| (id, reason())), &mut queue);
+            }
+            metrics::record_load(&queue.load());
+            tokio::select! {
+                mut pipeline = &mut reconnected => {
+                    pipeline.scheduler.succeed(&mut queue);
+                    return Some(pipeline);
+                }
+                command = self.inbox.recv() => self.apply(command?, &mut queue),
+                () = sleep(patience), if !patience.is_zero() => {}
+            }
+        }
+    }
+}
+
+async fn reconnect(shards: Shards, mut plan: Plan, capacity: Capacity) -> Pipeline {
+    let mut last_problem = String::new();
+    loop {
+        // Shards that only failed a step still have their cache. Restarted ones have none.
+        if let Ok(pipeline) = Pipeline::open(&shards, capacity).await {
+            return pipeline;
+        }
+        match Pipeline::warm_up(&shards, &mut plan).await {
+            Ok(pipeline) => return pipeline,
+            Err(StartError::Shard(ShardError::Disconnected)) => {}
+            Err(problem) if problem.to_string() == last_problem => {}
+            Err(problem) => {
+                last_problem = problem.to_string();
+                tracing::error!("{last_problem}");
+            }
+        }
+        sleep(RECONNECT_INTERVAL).await;
+    }
+}

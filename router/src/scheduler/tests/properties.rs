@@ -1,0 +1,98 @@
+//! Random arrivals, aborts and crashes, on random small caches.
+
+use proptest::prelude::*;
+
+use super::shard::{EOS, FATAL, POISON};
+use super::*;
+
+const MAX_PROMPT: usize = 12;
+const MAX_LENGTH: usize = 32;
+
+#[derive(Clone, Debug)]
+enum Action {
+    Add(Request),
+    Cancel(prop::sample::Index),
+    Send,
+    Receive,
+}
+
+prop_compose! {
+    fn any_capacity()(
+        (step_tokens, steps_in_flight, num_slots) in (1..20_usize, 1..=2_usize, 1..6_usize),
+        (spare_blocks, block_size, max_idle_blocks) in (0..12_usize, 1..6_usize, 0..20_usize),
+        (row_guesses, step_guesses) in (0..5_usize, 0..8_usize),
+        prefix_caching in prop::bool::weighted(0.8),
+    ) -> Capacity {
+        Capacity {
+            step_tokens,
+            step_time: None,
+            steps_in_flight,
+            row_guesses,
+            step_guesses,
+            num_slots,
+            num_blocks: MAX_LENGTH.div_ceil(block_size) + spare_blocks,
+            block_size,
+            prefix_caching,
+            max_idle_blocks,
+        }
+    }
+}
+
+prop_compose! {
+    fn any_request()(
+        mut prompt in prop::collection::vec(prop_oneof![5 => Just(2), 1 => Just(1)], 1..=MAX_PROMPT),
+        fault in prop::option::weighted(0.1, prop::sample::select(&[POISON, FATAL])),
+        place in any::<prop::sample::Index>(),
+        max_new_tokens in 1..=MAX_LENGTH - MAX_PROMPT,
+        prompt_logprobs in prop::bool::weighted(0.2),
+    ) -> Request {
+        if let Some(token) = fault {
+            *place.get_mut(&mut prompt) = token;
+        }
+        Request { prompt, max_new_tokens, prompt_logprobs, eos_ids: [EOS].into(), ..Request::default() }
+    }
+}
+
+fn any_action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        3 => any_request().prop_map(Action::Add),
+        1 => any::<prop::sample::Index>().prop_map(Action::Cancel),
+        10 => Just(Action::Send),
+        8 => Just(Action::Receive),
+    ]
+}
+
+proptest! {
+    #![proptest_config(crate::seeded_proptest())]
+
+    #[test]
+    fn every_request_gets_its_solo_answer_and_nothing_leaks(
+        capacity in any_capacity(),
+        actions in prop::collection::vec(any_action(), 0..300),
+    ) {
+        let mut simulation = Simulation::new(capacity);
+        let mut expected = Vec::new();
+        for action in actions {
+            match action {
+                Action::Add(request) => {
+                    expected.push(Answer::solo(&request));
+                    simulation.add(request);
+                }
+                Action::Cancel(index) if !expected.is_empty() => {
+                    let id = index.index(expected.len());
+                    simulation.scheduler.cancel(id as RequestId);
+                    let (answer, so_far) = (&mut expected[id], &simulation.answers[id]);
+                    answer.tokens.truncate(so_far.tokens.len());
+                    answer.prompt_logprobs.truncate(so_far.prompt_logprobs.len());
+                    answer.end = answer.end.take().filter(|_| so_far.end.is_some());
+                }
+                Action::Cancel(_) => {}
+                Action::Send => drop(simulation.send()),
+                Action::Receive => simulation.receive(),
+            }
+        }
+        simulation.run_until_idle();
+        prop_assert_eq!(simulation.answers, expected);
+        prop_assert_eq!(simulation.scheduler.blocks.num_free(), capacity.num_blocks);
+    }
+}

@@ -1,0 +1,167 @@
+//! A scheduler and a model shard, with the test deciding when each message arrives.
+
+use std::collections::{HashSet, VecDeque};
+
+use super::shard::{Crashed, FATAL, ModelShard, POISON, next_token};
+use super::*;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Answer {
+    pub tokens: Vec<u32>,
+    pub prompt_logprobs: Vec<f32>,
+    pub end: Option<Result<FinishReason, String>>,
+}
+
+impl Answer {
+    fn failure(reason: &str) -> Self {
+        Self {
+            end: Some(Err(reason.to_owned())),
+            ..Self::default()
+        }
+    }
+
+    /// What a request gets with no scheduler and no cache.
+    pub fn solo(request: &Request) -> Self {
+        if request.prompt.contains(&FATAL) {
+            return Self::failure("culprit");
+        }
+        if request.prompt.contains(&POISON) {
+            return Self::failure("poisoned");
+        }
+        let mut answer = Self::default();
+        if request.prompt_logprobs {
+            let scored = request.prompt[1..].iter();
+            answer.prompt_logprobs = scored.map(|&token| -(token as f32)).collect();
+        }
+        while answer.end.is_none() {
+            let token = next_token(&[&request.prompt[..], &answer.tokens].concat());
+            answer.tokens.push(token);
+            if answer.tokens.len() == request.max_new_tokens {
+                answer.end = Some(Ok(FinishReason::Length));
+            } else if request.eos_ids.contains(&token) {
+                answer.end = Some(Ok(FinishReason::EosToken));
+            }
+        }
+        answer
+    }
+}
+
+pub struct Simulation {
+    pub scheduler: Scheduler,
+    shard: ModelShard,
+    in_flight: VecDeque<pb::StepRequest>,
+    /// How long the shard says that it takes for a token.
+    pub token_time: Duration,
+    pub answers: Vec<Answer>,
+    pub cached_tokens: Vec<usize>,
+    pub started: Vec<RequestId>,
+    pub num_steps: usize,
+    pub num_computed: usize,
+    pub num_crashes: usize,
+}
+
+impl Simulation {
+    pub fn new(capacity: Capacity) -> Self {
+        Self {
+            scheduler: Scheduler::new(capacity),
+            shard: ModelShard::new(capacity),
+            in_flight: VecDeque::new(),
+            token_time: Duration::from_millis(1),
+            answers: Vec::new(),
+            cached_tokens: Vec::new(),
+            started: Vec::new(),
+            num_steps: 0,
+            num_computed: 0,
+            num_crashes: 0,
+        }
+    }
+
+    pub fn add(&mut self, request: Request) {
+        let id = self.answers.len() as RequestId;
+        self.scheduler.add(id, request, false);
+        self.answers.push(Answer::default());
+        self.cached_tokens.push(0);
+    }
+
+    pub fn send(&mut self) -> Option<pb::StepRequest> {
+        let step = self.scheduler.schedule()?;
+        self.num_steps += 1;
+        self.num_computed += step.num_tokens();
+        self.started.extend(step.started);
+        self.in_flight.push_back(step.message.clone());
+        self.check();
+        Some(step.message)
+    }
+
+    pub fn receive(&mut self) {
+        let Some(step) = self.in_flight.pop_front() else {
+            return;
+        };
+        let took = self.token_time * step.lengths.iter().sum();
+        let response = match self.shard.step(step) {
+            Ok(response) => response,
+            Err(Crashed) => return self.crash(),
+        };
+        for (id, update) in self.scheduler.complete(&response, took).unwrap() {
+            let answer = &mut self.answers[id as usize];
+            assert_eq!(answer.end, None, "an update after the end");
+            match update {
+                Ok(sample) => {
+                    answer.tokens.push(sample.id);
+                    answer.prompt_logprobs.extend(sample.prompt_logprobs);
+                    answer.end = sample.finish.map(Ok);
+                    self.cached_tokens[id as usize] += sample.cached_tokens;
+                }
+                Err(message) => answer.end = Some(Err(message)),
+            }
+        }
+        self.check();
+    }
+
+    /// Sends a step and receives it. Returns the lengths of its rows.
+    pub fn step(&mut self) -> Vec<u32> {
+        let step = self.send().unwrap();
+        self.receive();
+        step.lengths
+    }
+
+    pub fn crash(&mut self) {
+        self.num_crashes += 1;
+        self.in_flight.clear();
+        self.shard = ModelShard::new(self.scheduler.capacity);
+        for id in self.scheduler.crash() {
+            self.answers[id as usize].end = Some(Err("culprit".to_owned()));
+        }
+        self.check();
+    }
+
+    pub fn run_until_idle(&mut self) {
+        for _ in 0..100_000 {
+            while self.send().is_some() {}
+            if self.in_flight.is_empty() {
+                assert!(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty());
+                return;
+            }
+            self.receive();
+        }
+        panic!("the requests never finish");
+    }
+
+    fn check(&self) {
+        let Scheduler {
+            capacity,
+            running,
+            blocks,
+            free_slots,
+            ..
+        } = &self.scheduler;
+        let held: HashSet<_> = running.iter().flat_map(|of| &of.blocks).collect();
+        assert_eq!(held.len() + blocks.num_free(), capacity.num_blocks);
+        assert_eq!(running.len() + free_slots.len(), capacity.num_slots);
+        assert!(self.in_flight.len() <= capacity.steps_in_flight);
+        for step in &self.in_flight {
+            assert!(step.slots.iter().all(|slot| !free_slots.contains(slot)));
+            assert!(step.new_blocks.iter().all(|block| held.contains(block)));
+        }
+    }
+}

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::engine::Engine;
+use crate::engine::{Constraint, Engine};
 use crate::error::{RequestError, ValidationError};
 use crate::limits::Limits;
 use crate::scheduler::Request;
@@ -48,12 +48,19 @@ impl Prompt {
 /// A request that is valid and has its place under the concurrency limit, but is not yet queued.
 pub struct Accepted {
     request: Request,
+    constraint: Option<Box<dyn Constraint>>,
     stop: Vec<String>,
     echo: bool,
     /// No output is wanted. The engine samples one token all the same.
     prompt_only: bool,
     place: OwnedSemaphorePermit,
     received: Instant,
+}
+
+impl Constraint for GrammarState {
+    fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String> {
+        GrammarState::allowed_after(self, new_tokens)
+    }
 }
 
 pub struct Generator {
@@ -128,11 +135,10 @@ impl Generator {
         let prompt = self.tokenize(prompt, parameters.truncate).await?;
         self.check_ids(&prompt)?;
         let output_length = parameters.output_length(prompt.len(), &self.limits)?;
-        if let Some(grammar) = &parameters.grammar {
-            self.compile(grammar.clone()).await?;
-            // The engine takes no constraint yet.
-            return Err(ValidationError::GrammarsDisabled.into());
-        }
+        let constraint: Option<Box<dyn Constraint>> = match &parameters.grammar {
+            Some(grammar) => Some(Box::new(self.compile(grammar.clone()).await?)),
+            None => None,
+        };
         let request = Request {
             prompt,
             max_new_tokens: output_length.max(1),
@@ -144,10 +150,11 @@ impl Generator {
             sampling,
             top_n_tokens: parameters.top_n_tokens,
             prompt_logprobs: parameters.prompt_logprobs,
-            prompt_top_n_tokens: 0,
+            prompt_top_n_tokens: parameters.prompt_top_n_tokens,
         };
         Ok(Accepted {
             request,
+            constraint,
             stop: parameters.stop.clone(),
             echo: parameters.echo,
             prompt_only: output_length == 0,

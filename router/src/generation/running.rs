@@ -53,7 +53,7 @@ impl Generation {
             queued,
             scheduled: None,
             meter: Meter::start(&request),
-            ticket: engine.submit(request),
+            ticket: engine.submit(request, accepted.constraint),
             _place: accepted.place,
         }
     }
@@ -94,7 +94,7 @@ impl Generation {
     async fn next(&mut self) -> Result<Output, RequestError> {
         let error = loop {
             match self.ticket.next().await {
-                Some(Event::Scheduled(at)) => self.scheduled = self.scheduled.or(Some(at)),
+                Some(Event::Scheduled(at)) => self.scheduled = Some(at),
                 Some(Event::Sampled(sample)) => return Ok(self.output(sample)),
                 Some(Event::Failed(reason)) => break RequestError::Generation(reason),
                 None => break RequestError::Incomplete,
@@ -105,6 +105,7 @@ impl Generation {
     }
 
     fn output(&mut self, sample: Sample) -> Output {
+        self.usage.cached_tokens += sample.cached_tokens;
         let prompt = self.prompt_tokens(&sample);
         if self.prompt_only {
             return Output {
@@ -155,7 +156,8 @@ impl Generation {
                 text: self.tokenizer.decode_alone(id),
                 bytes: self.tokenizer.bytes(id),
                 logprob: score.and_then(|at| sample.prompt_logprobs.get(at).copied()),
-                top_tokens: Vec::new(),
+                top_tokens: (score.and_then(|at| sample.prompt_top.get(at)))
+                    .map_or_else(Vec::new, |top| self.top_tokens(top)),
             })
             .collect()
     }

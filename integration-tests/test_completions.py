@@ -1,5 +1,7 @@
 """`/v1/completions`, as benchmark clients use it."""
 
+from unittest.mock import ANY
+
 from harness import COUNTING, chat_prompt
 
 ROUTE = "/v1/completions"
@@ -11,6 +13,7 @@ def usage(prompt_tokens, completion_tokens):
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": ANY},
     }
 
 

@@ -59,6 +59,12 @@ pub enum ValidationError {
     SeededBestOf,
     #[error("`best_of` != 1 is not supported when streaming tokens")]
     StreamedBestOf,
+    #[error("`n` must be > 0 and <= {max}. Given: {given}")]
+    Choices { max: usize, given: usize },
+    #[error("`messages` cannot be empty")]
+    NoMessages,
+    #[error("a message needs `content` or `tool_calls`")]
+    NoContent,
     #[error("`logit_bias` values must be >= -100 and <= 100")]
     LogitBias,
     #[error("the adapter `{0}` is not loaded; leave `adapter_id` out to use the base model")]
@@ -71,14 +77,4 @@ pub enum ValidationError {
     StreamedInputDetails,
     #[error("{0} is not supported; leave it out of the request")]
     Unsupported(&'static str),
-}
-
-impl ValidationError {
-    /// Refuses the first of the named features that the request uses.
-    pub fn refuse_unsupported(features: &[(&'static str, bool)]) -> Result<(), Self> {
-        match features.iter().find(|(_, used)| *used) {
-            Some((name, _)) => Err(Self::Unsupported(name)),
-            None => Ok(()),
-        }
-    }
 }

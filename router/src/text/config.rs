@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::template::Embedded;
+
 #[derive(Debug, thiserror::Error)]
 #[error("Cannot load {path}: {cause}; restore the file from the original model")]
 pub struct LoadError {
@@ -26,14 +28,51 @@ impl LoadError {
 /// `tokenizer_config.json`.
 #[derive(Default, Deserialize)]
 pub struct TokenizerConfig {
-    pub bos_token: Option<NamedToken>,
+    bos_token: Option<NamedToken>,
     pub eos_token: Option<NamedToken>,
-    pub pad_token: Option<NamedToken>,
-    pub unk_token: Option<NamedToken>,
+    pad_token: Option<NamedToken>,
+    unk_token: Option<NamedToken>,
+    sep_token: Option<NamedToken>,
+    cls_token: Option<NamedToken>,
+    mask_token: Option<NamedToken>,
+    pub chat_template: Option<Embedded>,
     /// A float, because "no limit" is written as 10^30.
     pub model_max_length: Option<f64>,
     #[serde(default)]
     pub added_tokens_decoder: BTreeMap<u32, AddedToken>,
+}
+
+impl TokenizerConfig {
+    /// Reads the model's file, or `replacement`.
+    pub fn load(model_dir: &Path, replacement: Option<&Path>) -> Result<Self, LoadError> {
+        let mut config: Self = match replacement {
+            Some(path) => read(path)?,
+            None => read_if_present(&model_dir.join("tokenizer_config.json"))?,
+        };
+        // As in transformers, an older checkpoint's other file has the last word.
+        if config.added_tokens_decoder.is_empty() && replacement.is_none() {
+            let older: Self = read_if_present(&model_dir.join("special_tokens_map.json"))?;
+            config.bos_token = older.bos_token.or(config.bos_token);
+            config.eos_token = older.eos_token.or(config.eos_token);
+            config.pad_token = older.pad_token.or(config.pad_token);
+            config.unk_token = older.unk_token.or(config.unk_token);
+        }
+        Ok(config)
+    }
+
+    /// The special tokens that have a name, and their texts.
+    pub fn named_tokens(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let tokens = [
+            ("bos_token", &self.bos_token),
+            ("eos_token", &self.eos_token),
+            ("pad_token", &self.pad_token),
+            ("unk_token", &self.unk_token),
+            ("sep_token", &self.sep_token),
+            ("cls_token", &self.cls_token),
+            ("mask_token", &self.mask_token),
+        ];
+        (tokens.into_iter()).filter_map(|(name, token)| Some((name, token.as_ref()?.text())))
+    }
 }
 
 #[derive(Deserialize)]

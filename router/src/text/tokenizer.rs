@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::{self, LoadError, NamedToken, TokenizerConfig};
+use super::config::{self, LoadError, TokenizerConfig};
 use super::spelling::Spelling;
+use super::template::ChatTemplates;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -15,6 +16,7 @@ pub struct Tokenizer {
     special_ids: HashSet<u32>,
     eos_ids: Arc<[u32]>,
     max_length: Option<usize>,
+    chat_templates: ChatTemplates,
 }
 
 /// A token, and the bytes of the text that it covers.
@@ -31,14 +33,12 @@ impl Tokenizer {
         config_path: Option<&Path>,
         num_embeddings: u32,
     ) -> Result<Self, LoadError> {
-        let config = match config_path {
-            Some(path) => config::read(path)?,
-            None => config::read_if_present(&model_dir.join("tokenizer_config.json"))?,
-        };
+        let config = TokenizerConfig::load(model_dir, config_path)?;
         let path = model_dir.join("tokenizer.json");
         Self::new(
             config::read(&path)?,
             &config,
+            ChatTemplates::load(model_dir, &config)?,
             config::eos_ids(model_dir)?,
             num_embeddings,
         )
@@ -48,6 +48,7 @@ impl Tokenizer {
     fn new(
         mut inner: tokenizers::Tokenizer,
         config: &TokenizerConfig,
+        chat_templates: ChatTemplates,
         mut eos_ids: Vec<u32>,
         num_embeddings: u32,
     ) -> tokenizers::Result<Self> {
@@ -57,17 +58,12 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None)?;
         inner.add_tokens(config.added_tokens_decoder.values().map(Into::into))?;
 
-        let id_of = |token: &Option<NamedToken>| inner.token_to_id(token.as_ref()?.text());
-        eos_ids.extend(id_of(&config.eos_token));
-        let named = [
-            &config.bos_token,
-            &config.eos_token,
-            &config.pad_token,
-            &config.unk_token,
-        ];
+        let eos = config.eos_token.as_ref();
+        eos_ids.extend(eos.and_then(|token| inner.token_to_id(token.text())));
+        let named = (config.named_tokens()).filter_map(|(_, text)| inner.token_to_id(text));
         let special_ids = (inner.get_added_tokens_decoder().into_iter())
             .filter_map(|(id, token)| token.special.then_some(id))
-            .chain(named.into_iter().filter_map(id_of))
+            .chain(named)
             .collect();
 
         Ok(Self {
@@ -81,6 +77,7 @@ impl Tokenizer {
                 .model_max_length
                 .filter(|&max| max >= 1.0)
                 .map(|max| max as usize),
+            chat_templates,
             inner,
         })
     }
@@ -145,6 +142,16 @@ impl Tokenizer {
 
     pub fn is_special(&self, id: u32) -> bool {
         self.special_ids.contains(&id)
+    }
+
+    pub(super) fn special_id(&self, text: &str) -> Option<u32> {
+        self.inner
+            .token_to_id(text)
+            .filter(|&id| self.is_special(id))
+    }
+
+    pub(super) fn chat_templates(&self) -> &ChatTemplates {
+        &self.chat_templates
     }
 
     pub fn eos_ids(&self) -> Arc<[u32]> {

@@ -9,8 +9,9 @@ fn choice(index: usize, text: &str, finish_reason: Option<&str>) -> Value {
     json!({"index": index, "text": text, "logprobs": null, "finish_reason": finish_reason})
 }
 
-fn usage(prompt: usize, completion: usize) -> Value {
-    json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion})
+pub fn usage(prompt: usize, completion: usize) -> Value {
+    json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion,
+           "prompt_tokens_details": {"cached_tokens": 0}})
 }
 
 #[tokio::test]
@@ -95,6 +96,50 @@ async fn only_temperature_zero_is_greedy() {
 }
 
 #[tokio::test]
+async fn each_choice_has_its_own_seed_and_a_prompt_counts_once() {
+    let server = Server::start("").await;
+    let body = json!({"prompt": ["ab", "y"], "n": 2, "max_tokens": 3, "seed": u64::MAX,
+                      "logit_bias": {"97": -100}});
+    let response = server.post(PATH, body).await.json().await;
+    let choices = [
+        choice(0, "cde", Some("length")),
+        choice(1, "cde", Some("length")),
+        choice(2, "z", Some("stop")),
+        choice(3, "z", Some("stop")),
+    ];
+    assert_eq!(response["choices"], json!(choices));
+    assert_eq!(response["usage"], usage(3, 10));
+
+    let admissions = server.shard.state.borrow().admissions.clone();
+    let samplings = admissions
+        .into_iter()
+        .map(|admission| admission.sampling.unwrap());
+    let asked: Vec<_> = samplings
+        .map(|of| (of.seed, of.logit_bias.get(&97).copied()))
+        .collect();
+    assert!(asked.ends_with(&[u64::MAX, 0, u64::MAX, 0].map(|seed| (Some(seed), Some(-100.0)))));
+}
+
+#[tokio::test]
+async fn echo_scores_the_prompt_with_or_without_an_output() {
+    let server = Server::start("").await;
+    for (prompt, max_tokens, text) in [(json!("ab"), 0, "ab"), (json!([97, 98]), 2, "abcd")] {
+        let body = json!({"prompt": prompt, "max_tokens": max_tokens, "echo": true, "logprobs": 0});
+        let response = server.post(PATH, body).await.json().await;
+        let first = |all: Value| json!(all.as_array().unwrap()[..text.len()]);
+        let mut expected = choice(0, text, Some("length"));
+        expected["logprobs"] = json!({
+            "tokens": first(json!(["a", "b", "c", "d"])),
+            "token_logprobs": first(json!([null, -1.0, -0.5, -0.5])),
+            "top_logprobs": first(json!([null, {"b": -1.0}, {"c": -0.5}, {"d": -0.5}])),
+            "text_offset": first(json!([0, 1, 2, 3])),
+        });
+        assert_eq!(response["choices"], json!([expected]));
+        assert_eq!(response["usage"], usage(2, max_tokens));
+    }
+}
+
+#[tokio::test]
 async fn refusals_come_before_the_stream_and_start_no_prompt() {
     let server = Server::start("").await;
     for (field, value, error_type, cause) in [
@@ -115,11 +160,19 @@ async fn refusals_come_before_the_stream_and_start_no_prompt() {
             "validation",
             "`presence_penalty`",
         ),
-        ("n", json!(2), "validation", "`n`"),
+        ("n", json!(0), "validation", "`n` must be > 0"),
+        ("n", json!(5), "validation", "<= 4. Given: 5"),
         ("best_of", json!(2), "validation", "`best_of`"),
-        ("echo", json!(true), "validation", "`echo`"),
-        ("logprobs", json!(0), "validation", "`logprobs`"),
-        ("logit_bias", json!({"97": 1}), "validation", "`logit_bias`"),
+        ("max_tokens", json!(0), "validation", "strictly positive"),
+        ("logprobs", json!(6), "validation", "<= 5. Given: 6"),
+        ("logit_bias", json!({"a": 1}), "validation", "logit_bias"),
+        (
+            "logit_bias",
+            json!({"128": 1}),
+            "validation",
+            "token id 128",
+        ),
+        ("logit_bias", json!({"97": 101}), "validation", "<= 100"),
     ] {
         let mut body = json!({"prompt": "a", "stream": true});
         body[field] = value;

@@ -1,5 +1,6 @@
 //! Drives the real binary over HTTP, with a fake shard behind it.
 
+mod chat;
 mod completions;
 mod fake_shard;
 mod lifecycle;

@@ -1,72 +1,64 @@
-//! OpenAI's routes, and what they have in common.
+//! OpenAI's routes.
+//!
+//! A refusal is a plain HTTP error even when a stream was asked for, so that clients retry a 429.
 
-mod completions;
-mod wire;
-
-use std::time::{SystemTime, UNIX_EPOCH};
+mod answer;
+pub(super) mod chat;
+pub(super) mod completions;
+mod controls;
 
 use axum::Json;
-use axum::response::sse::Event;
-use axum::routing::{get, post};
-use serde_json::{Value, json};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
 
-use super::error::ApiError;
-use super::reply::{EventResult, event};
-use super::{App, Routes, State};
-use crate::error::RequestError;
-use crate::generation::Usage;
-use crate::scheduler::FinishReason;
-use wire::{Identity, TokenCounts};
+use super::{Routes, State};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
-        .route("/v1/completions", post(completions::completions))
-        .route("/v1/models", get(models))
+        .routes(routes!(chat::chat_completions))
+        .routes(routes!(chat::chat_tokenize))
+        .routes(routes!(completions::completions))
+        .routes(routes!(models))
 }
 
-async fn models(app: State) -> Json<Value> {
-    let id = &app.model_id;
-    let model = json!({"id": id, "object": "model", "created": 0, "owned_by": id});
-    Json(json!({"object": "list", "data": [model]}))
+#[derive(Serialize, ToSchema)]
+struct ModelList {
+    object: &'static str,
+    data: Vec<Model>,
 }
 
-fn identity(app: &App, object: &'static str, id_prefix: &str) -> Identity {
-    let build = option_env!("DOCKER_LABEL").unwrap_or("native");
-    Identity {
-        object,
-        id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
-        created: SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .map_or(0, |age| age.as_secs()),
-        model: app.model_id.clone(),
-        system_fingerprint: format!("{}-{build}", env!("CARGO_PKG_VERSION")),
+#[derive(Serialize, ToSchema)]
+struct Model {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: String,
+}
+
+/// List the model
+#[utoipa::path(
+    get, path = "/v1/models", tag = "OpenAI",
+    responses((status = 200, description = "The model that is served", body = ModelList)),
+)]
+async fn models(app: State) -> Json<ModelList> {
+    let model = Model {
+        id: app.model_id.clone(),
+        object: "model",
+        created: 0,
+        owned_by: app.model_id.clone(),
+    };
+    Json(ModelList {
+        object: "list",
+        data: vec![model],
+    })
+}
+
+/// A token in `logprobs`. Part of a character is written as OpenAI writes it, so that different
+/// tokens keep different names.
+fn token_name(bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) => text.to_owned(),
+        Err(_) => format!("bytes:{}", bytes.escape_ascii()),
     }
-}
-
-fn finish_reason(reason: FinishReason) -> &'static str {
-    match reason {
-        FinishReason::Length => "length",
-        FinishReason::EosToken | FinishReason::StopSequence => "stop",
-    }
-}
-
-fn token_counts(usages: &[Usage]) -> TokenCounts {
-    let prompt_tokens = usages.iter().map(|usage| usage.prompt_tokens).sum();
-    let completion_tokens = usages.iter().map(|usage| usage.generated_tokens).sum();
-    TokenCounts {
-        prompt_tokens,
-        completion_tokens,
-        total_tokens: prompt_tokens + completion_tokens,
-    }
-}
-
-fn error_event(error: RequestError) -> EventResult {
-    let ApiError {
-        status, message, ..
-    } = ApiError::in_stream(error);
-    event(json!({"error": {"message": message, "http_status_code": status.as_u16()}}))
-}
-
-fn done_event() -> EventResult {
-    Ok(Event::default().data("[DONE]"))
 }

@@ -1,0 +1,229 @@
+//! The JSON of a chat request, and the conversation that it stands for.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::error::{RequestError, ValidationError};
+use crate::http::grammar::Format;
+use crate::http::openai::controls::Controls;
+use crate::text::{self, Conversation, Grammar, Offer};
+
+#[derive(ToSchema)]
+#[expect(
+    dead_code,
+    reason = "it only describes the body, whose halves are parsed apart"
+)]
+pub struct ChatRequest {
+    #[serde(flatten)]
+    #[schema(inline)]
+    fields: Fields,
+    #[serde(flatten)]
+    controls: Controls,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Fields {
+    /// If the last one is the assistant's, it is continued.
+    messages: Vec<Message>,
+    /// More variables for the template. `chat_template` names one of the model's templates.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    logprobs: Option<bool>,
+    /// With `logprobs`, how many of the likeliest tokens to report.
+    top_logprobs: Option<u32>,
+    response_format: Option<Format>,
+
+    #[schema(value_type = Option<Vec<Tool>>)]
+    tools: Option<Vec<text::Tool>>,
+    tool_choice: Option<ToolChoice>,
+    /// False allows one call at most.
+    parallel_tool_calls: Option<bool>,
+    /// Appended to the last message, in place of the default instruction.
+    tool_prompt: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Message {
+    #[schema(example = "user")]
+    role: String,
+    /// Needed unless there are `tool_calls`.
+    content: Option<Content>,
+    name: Option<String>,
+    tool_calls: Option<Vec<PastCall>>,
+    tool_call_id: Option<String>,
+    reasoning_content: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(
+    untagged,
+    expecting = "expected a string, or a list of parts of type `text`"
+)]
+enum Content {
+    Text(String),
+    Parts(Vec<ContentPart>),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ContentPart {
+    Text {
+        text: String,
+    },
+    /// Refused: the models are text models.
+    ImageUrl {},
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastCall {
+    id: Option<String>,
+    #[schema(inline)]
+    function: PastFunction,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastFunction {
+    name: String,
+    /// An object, or a string of JSON.
+    arguments: Option<Value>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes `text::Tool`")]
+struct Tool {
+    #[schema(pattern = "^function$")]
+    r#type: String,
+    #[schema(inline)]
+    function: Function,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes `text::Tool`")]
+struct Function {
+    name: String,
+    description: Option<String>,
+    /// The JSON Schema of the arguments.
+    parameters: Option<Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(
+    untagged,
+    expecting = "expected a string or {\"function\": {\"name\": …}}"
+)]
+enum ToolChoice {
+    /// `auto`, `none`, `required`, or a function's name.
+    Word(String),
+    Function {
+        function: FunctionName,
+    },
+}
+
+#[derive(Deserialize, ToSchema)]
+struct FunctionName {
+    name: String,
+}
+
+impl Fields {
+    /// How many of the likeliest tokens to report, if log-probabilities are wanted at all.
+    pub fn top_logprobs(&self) -> Option<u32> {
+        (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0))
+    }
+
+    /// Also returns the grammar of `response_format`.
+    pub fn into_conversation(self) -> Result<(Conversation, Option<Grammar>), RequestError> {
+        if self.messages.is_empty() {
+            return Err(ValidationError::NoMessages.into());
+        }
+        let grammar = self.response_format.map_or(Ok(None), Format::into_grammar);
+        let grammar = grammar.map_err(ValidationError::Grammar)?;
+        let tools = self.tools.unwrap_or_default();
+        if grammar.is_some() && !tools.is_empty() {
+            let cause = "Grammar and tools are mutually exclusive";
+            return Err(RequestError::Tool(cause.to_owned()));
+        }
+        let parallel = self.parallel_tool_calls != Some(false);
+        let choice = self
+            .tool_choice
+            .map_or(Some(text::ToolChoice::Auto), ToolChoice::resolve);
+        let offer = choice.map_or(Ok(None), |choice| Offer::new(tools, choice, parallel));
+        let messages = self.messages.into_iter().map(Message::for_template);
+        let conversation = Conversation {
+            messages: messages.collect::<Result<_, _>>()?,
+            offer: offer.map_err(RequestError::Tool)?,
+            tool_prompt: self.tool_prompt,
+            variables: self.chat_template_kwargs.unwrap_or_default(),
+        };
+        Ok((conversation, grammar))
+    }
+}
+
+impl ToolChoice {
+    /// `None` keeps the tools out of the prompt.
+    fn resolve(self) -> Option<text::ToolChoice> {
+        match self {
+            Self::Function { function } => Some(text::ToolChoice::Named(function.name)),
+            Self::Word(word) => match word.as_str() {
+                "none" => None,
+                "auto" => Some(text::ToolChoice::Auto),
+                "required" => Some(text::ToolChoice::Required),
+                _ => Some(text::ToolChoice::Named(word)),
+            },
+        }
+    }
+}
+
+impl Message {
+    fn for_template(self) -> Result<text::Message, ValidationError> {
+        let calls = self.tool_calls.unwrap_or_default();
+        let content = match self.content {
+            Some(Content::Text(text)) => Some(text),
+            Some(Content::Parts(parts)) => {
+                let texts = parts.into_iter().map(ContentPart::into_text);
+                Some(texts.collect::<Result<_, _>>()?)
+            }
+            None if calls.is_empty() => return Err(ValidationError::NoContent),
+            None => None,
+        };
+        let others = [
+            ("name", self.name),
+            ("tool_call_id", self.tool_call_id),
+            // transformers gives templates the reasoning under both names.
+            ("thinking", self.reasoning_content.clone()),
+            ("reasoning_content", self.reasoning_content),
+        ];
+        Ok(text::Message {
+            role: self.role,
+            content,
+            tool_calls: calls.into_iter().map(PastCall::for_template).collect(),
+            others: (others.into_iter())
+                .filter_map(|(key, text)| Some((key.to_owned(), text?.into())))
+                .collect(),
+        })
+    }
+}
+
+impl ContentPart {
+    fn into_text(self) -> Result<String, ValidationError> {
+        match self {
+            Self::Text { text } => Ok(text),
+            Self::ImageUrl {} => Err(ValidationError::Unsupported("an image for a text model")),
+        }
+    }
+}
+
+impl PastCall {
+    /// Templates expect the arguments as an object. Those of a call cut short stay a string.
+    fn for_template(self) -> Value {
+        let arguments = match self.function.arguments {
+            Some(Value::String(text)) => serde_json::from_str(&text).unwrap_or(text.into()),
+            arguments => arguments.unwrap_or(json!({})),
+        };
+        let mut call = Map::from_iter(self.id.map(|id| ("id".to_owned(), id.into())));
+        call.insert("type".to_owned(), "function".into());
+        let function = json!({"name": self.function.name, "arguments": arguments});
+        call.insert("function".to_owned(), function);
+        call.into()
+    }
+}

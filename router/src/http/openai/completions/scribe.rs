@@ -1,0 +1,169 @@
+//! Writes one choice of a completion: the echoed prompt, the text, and log-probabilities.
+
+use std::mem::take;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::error::ValidationError;
+use crate::generation::{Output, Prompt, Token};
+use crate::http::openai::answer::{Ending, Scribe, is_held_back};
+use crate::http::openai::token_name;
+use crate::text::{Detokenizer, Tokenizer};
+
+#[derive(Default, Serialize, ToSchema)]
+pub struct CompletionChoice {
+    index: usize,
+    text: String,
+    #[schema(required)]
+    logprobs: Option<CompletionLogprobs>,
+    #[schema(required)]
+    finish_reason: Option<Ending>,
+}
+
+/// Lists with an entry for each token. Nothing predicts the prompt's first, which has `null`s.
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionLogprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    /// The likeliest tokens, best first, and the token itself.
+    #[schema(value_type = Vec<Option<std::collections::HashMap<String, Option<f32>>>>)]
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    /// In characters, from the start of the prompt.
+    text_offset: Vec<usize>,
+}
+
+impl CompletionLogprobs {
+    fn push(&mut self, bytes: &[u8], logprob: Option<f32>, top: &[Token], offset: usize) {
+        self.top_logprobs.push(logprob.map(|logprob| {
+            let mut by_name = Map::new();
+            let top = top.iter().map(|token| (&token.bytes[..], token.logprob));
+            for (bytes, logprob) in top.chain([(bytes, logprob)]) {
+                by_name.entry(token_name(bytes)).or_insert(logprob.into());
+            }
+            by_name
+        }));
+        self.tokens.push(token_name(bytes));
+        self.token_logprobs.push(logprob);
+        self.text_offset.push(offset);
+    }
+}
+
+impl FromIterator<Self> for CompletionChoice {
+    fn from_iter<I: IntoIterator<Item = Self>>(parts: I) -> Self {
+        let mut whole = Self::default();
+        for part in parts {
+            (whole.index, whole.finish_reason) = (part.index, part.finish_reason);
+            whole.text += &part.text;
+            if let Some(more) = part.logprobs {
+                let all = whole.logprobs.get_or_insert_default();
+                all.tokens.extend(more.tokens);
+                all.token_logprobs.extend(more.token_logprobs);
+                all.top_logprobs.extend(more.top_logprobs);
+                all.text_offset.extend(more.text_offset);
+            }
+        }
+        whole
+    }
+}
+
+/// A prompt as it is echoed, and the character at which each of its tokens starts.
+#[derive(Clone, Default)]
+pub struct PromptText {
+    text: String,
+    offsets: Vec<usize>,
+}
+
+impl PromptText {
+    /// Blocks.
+    pub fn of(prompt: Prompt, tokenizer: &Tokenizer) -> Result<Self, ValidationError> {
+        let (text, ends) = match prompt {
+            Prompt::Text(text) | Prompt::Templated(text) => {
+                let spans = (tokenizer.spans(&text, true))
+                    .map_err(|error| ValidationError::Tokenizer(error.to_string()))?;
+                (text, spans.iter().map(|span| span.stop).collect())
+            }
+            Prompt::TokenIds(ids) => decode(&ids, tokenizer),
+        };
+        // A token starts where the last one ended: some tokenizers leave spaces out of spans.
+        let mut characters = text.char_indices().peekable();
+        let (mut offsets, mut offset) = (Vec::new(), 0);
+        for end in ends {
+            offsets.push(offset);
+            while characters.next_if(|&(at, _)| at < end).is_some() {
+                offset += 1;
+            }
+        }
+        Ok(Self { text, offsets })
+    }
+}
+
+/// The text, and its length in bytes after each token.
+fn decode(ids: &[u32], tokenizer: &Tokenizer) -> (String, Vec<usize>) {
+    let mut detokenizer = Detokenizer::default();
+    let (mut text, mut ends) = (String::new(), Vec::new());
+    for (&id, count) in ids.iter().zip(1..) {
+        if !tokenizer.is_special(id) {
+            text += &detokenizer.push(id, count == ids.len(), tokenizer);
+        }
+        ends.push(text.len());
+    }
+    (text, ends)
+}
+
+pub struct CompletionScribe {
+    index: usize,
+    /// Empty once it has been written, or without `echo`.
+    echo: PromptText,
+    /// Where the next token starts.
+    offset: usize,
+    /// Of the tokens since the last part.
+    logprobs: Option<CompletionLogprobs>,
+}
+
+impl CompletionScribe {
+    pub fn new(index: usize, prompt: PromptText, echo: bool, has_logprobs: bool) -> Self {
+        Self {
+            index,
+            offset: prompt.text.chars().count(),
+            echo: if echo { prompt } else { PromptText::default() },
+            logprobs: has_logprobs.then(CompletionLogprobs::default),
+        }
+    }
+}
+
+impl Scribe for CompletionScribe {
+    type Part = CompletionChoice;
+
+    const REPORTS_USAGE: bool = true;
+
+    fn write(&mut self, output: Output) -> Option<CompletionChoice> {
+        let echo = take(&mut self.echo);
+        if let Some(logprobs) = &mut self.logprobs {
+            for (token, offset) in output.prompt.iter().zip(echo.offsets) {
+                logprobs.push(&token.bytes, token.logprob, &token.top_tokens, offset);
+            }
+            if let Some(token) = &output.token {
+                logprobs.push(
+                    &token.bytes,
+                    Some(token.logprob),
+                    &output.top_tokens,
+                    self.offset,
+                );
+                if !token.special {
+                    self.offset += token.text.chars().count();
+                }
+            }
+        }
+        if is_held_back(&output) && echo.text.is_empty() {
+            return None;
+        }
+        Some(CompletionChoice {
+            index: self.index,
+            text: echo.text + &output.text,
+            logprobs: self.logprobs.as_mut().map(take),
+            finish_reason: output.summary.map(|summary| summary.reason.into()),
+        })
+    }
+}

@@ -1,0 +1,74 @@
+//! Makes minijinja behave like the Jinja environment of transformers.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
+
+use super::{methods, printing};
+
+/// One unit is an instruction, or 64 bytes of a string that is built.
+pub const FUEL: u64 = 10_000_000;
+
+pub fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    let mut syntax = SyntaxConfig::builder();
+    let syntax = syntax.trim_blocks(true).lstrip_blocks(true).build();
+    environment.set_syntax(syntax.expect("the delimiters are the default ones"));
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    // Debug information would copy the messages into errors.
+    environment.set_debug(false);
+
+    minijinja_contrib::add_to_environment(&mut environment);
+    environment.set_unknown_method_callback(methods::call);
+    environment.set_formatter(|output, state, value| match value.as_str() {
+        Some(text) => Ok(output.write_str(text)?),
+        None => Ok(output.write_str(&printing::to_str(state, value)?)?),
+    });
+    environment.add_filter("string", printing::to_str);
+    environment.add_filter("tojson", printing::to_json);
+    environment.add_filter("trim", trim);
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_iterable);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+    environment
+}
+
+/// Jinja reads any line ending as `\n`. transformers' `generation` block only marks text for
+/// training, so it becomes a `with` block, which has the same scope and whitespace rules.
+pub fn translate(source: &str) -> String {
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let tags = source.split("{%").map(|rest| {
+        let inside = rest.split_once("%}").map_or("", |(inside, _)| inside);
+        match inside.trim_matches(['-', '+']).trim() {
+            "generation" | "endgeneration" => rest.replacen("generation", "with", 1),
+            _ => rest.to_owned(),
+        }
+    });
+    tags.collect::<Vec<_>>().join("{%")
+}
+
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+fn trim(state: &State, value: &Value, characters: Option<&str>) -> Result<String, Error> {
+    let text = printing::to_str(state, value)?;
+    Ok(text.trim_matches(methods::among(characters)).to_owned())
+}
+
+/// In Python a string and a dict are sequences, and `None` is not iterable.
+fn is_iterable(value: &Value) -> bool {
+    use ValueKind::*;
+    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
+}
+
+fn raise_exception(message: &Value) -> Result<Value, Error> {
+    Err(invalid(message.to_string()))
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
+        .map_err(|error| invalid(error.to_string()))
+}

@@ -1,0 +1,81 @@
+//! Where a checkpoint keeps its chat templates.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::text::config::{self, LoadError};
+
+pub const DEFAULT: &str = "default";
+
+/// The texts of templates, by name.
+pub type Sources = BTreeMap<String, String>;
+
+/// The `chat_template` of a JSON file.
+#[derive(Clone, Deserialize)]
+#[serde(untagged)]
+pub enum Embedded {
+    One(String),
+    List(Vec<Named>),
+    Map(Sources),
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Named {
+    name: String,
+    template: String,
+}
+
+#[derive(Default, Deserialize)]
+struct File {
+    chat_template: Option<Embedded>,
+}
+
+impl From<Embedded> for Sources {
+    fn from(embedded: Embedded) -> Self {
+        match embedded {
+            Embedded::One(source) => [(DEFAULT.to_owned(), source)].into(),
+            Embedded::List(list) => (list.into_iter())
+                .map(|entry| (entry.name, entry.template))
+                .collect(),
+            Embedded::Map(sources) => sources,
+        }
+    }
+}
+
+/// The templates of the first place that has any. `configured` is from `tokenizer_config.json`.
+pub fn find(model_dir: &Path, configured: Option<Embedded>) -> Result<Sources, LoadError> {
+    let sources = jinja_files(model_dir)?;
+    if !sources.is_empty() {
+        return Ok(sources);
+    }
+    let embedded_in = |name| {
+        config::read_if_present::<File>(&model_dir.join(name)).map(|file| file.chat_template)
+    };
+    let embedded = match embedded_in("chat_template.json")?.or(configured) {
+        None => embedded_in("processor_config.json")?,
+        found => found,
+    };
+    Ok(embedded.map(Sources::from).unwrap_or_default())
+}
+
+fn jinja_files(model_dir: &Path) -> Result<Sources, LoadError> {
+    let mut paths = vec![(DEFAULT.to_owned(), model_dir.join("chat_template.jinja"))];
+    let directory = model_dir.join("additional_chat_templates");
+    if directory.is_dir() {
+        let unreadable = |error| LoadError::new(&directory, error);
+        for entry in directory.read_dir().map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".jinja") {
+                paths.push((name.to_owned(), entry.path()));
+            }
+        }
+    }
+    (paths.into_iter().filter(|(_, path)| path.exists()))
+        .map(|(name, path)| match std::fs::read_to_string(&path) {
+            Ok(source) => Ok((name, source)),
+            Err(error) => Err(LoadError::new(&path, error)),
+        })
+        .collect()
+}

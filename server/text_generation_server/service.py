@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from text_generation_server.runner.overlap import overlapped
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 from text_generation_server.runner.warm_up import warm_up
+from text_generation_server.watchdog import Watchdog
 
 # A stream of steps, the one that replaces it, and health checks beside them.
 _HANDLER_THREADS = 4
@@ -92,6 +94,8 @@ class ShardService:
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
         self._computing = threading.Lock()
+        self._watchdog = Watchdog(self._check_device)
+        self._watchdog.start()
 
     def handler(self) -> grpc.GenericRpcHandler:
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
@@ -131,6 +135,12 @@ class ShardService:
                     self._runner = Runner(self._model, limits)
             except (UserError, MemoryError) as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except RuntimeError as error:
+                self._watchdog.require_working_device(error)
+                raise
+            started = time.monotonic()
+            self._runner.try_one_token()
+            self._watchdog.seconds_per_token = time.monotonic() - started
             return pb.WarmupResponse(
                 num_blocks=self._runner.num_blocks, max_idle_blocks=self._runner.max_idle_blocks
             )
@@ -165,24 +175,36 @@ class ShardService:
         inputs: Iterator[pb.StepInput],
         request: pb.StepRequest,
     ) -> PendingStep:
+        tokens = sum(request.lengths) + len(request.guesses)
+
         def read_masks() -> pb.Masks:
-            # A stream that never sends them must not keep the next one out.
-            self._computing.release()
-            try:
-                message = next(inputs, pb.StepInput())
-            finally:
-                self._computing.acquire()
-            self._require_newest(slots)
-            return _require(message, "masks").masks
+            turn.close()  # Waiting for the router is no hang, and must not keep a new stream out.
+            masks = _require(next(inputs, pb.StepInput()), "masks").masks
+            turn.enter_context(self._turn(slots, tokens))
+            return masks
 
+        with ExitStack() as turn:
+            turn.enter_context(self._turn(slots, tokens))
+            pending = runner.launch(slots, request, read_masks)
+
+        def collect() -> pb.StepResponse:
+            with self._watchdog.watch(tokens):
+                return pending()
+
+        return collect
+
+    def _check_device(self) -> None:
+        if isinstance(backend := self._model.backend, DeviceBackend):
+            backend.device.synchronize()
+
+    @contextmanager
+    def _turn(self, slots: Slots, tokens: int) -> Iterator[None]:
         with self._computing:
-            self._require_newest(slots)
-            return runner.launch(slots, request, read_masks)
-
-    def _require_newest(self, slots: Slots) -> None:
-        """A late step would overwrite blocks and tokens that a newer stream now owns."""
-        if slots is not self._newest_slots:
-            raise RuntimeError("a newer stream of steps has replaced this one")
+            # A late step would overwrite blocks and tokens that the newer stream now owns.
+            if slots is not self._newest_slots:
+                raise RuntimeError("a newer stream of steps has replaced this one")
+            with self._watchdog.watch(tokens):
+                yield
 
 
 def _require(message: pb.StepInput, kind: str) -> pb.StepInput:

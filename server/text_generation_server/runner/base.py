@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from text_generation_server.backends.base import Batch, BatchOperation, Span
+from text_generation_server.errors import UserError
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse
 from text_generation_server.runner.report import Outcome, report_picks, report_prompt
 from text_generation_server.runner.slots import Pick, Row, Slot, Slots
@@ -67,6 +68,16 @@ class BaseRunner(ABC, Generic[Result]):
             return response
 
         return collect
+
+    def try_one_token(self) -> None:
+        """The smallest real step. A model that cannot generate must fail before the port opens."""
+        step = StepRequest(slots=[0], starts=[0], lengths=[1], new_block_counts=[1], new_blocks=[0])
+        step.admissions.add(slot=0, token_ids=[0], prompt_length=1)
+        self.rehearse(step)
+
+    def rehearse(self, step: StepRequest, read_masks: Callable[[], Masks] = Masks) -> None:
+        for failure in self.step(Slots(), step, read_masks).failures:
+            raise UserError(failure.message)
 
     def _score_prompt(self, slot: Slot, first: int, end: int) -> Iterator[Result]:
         for start in range(first, end, self.scoring_tokens):

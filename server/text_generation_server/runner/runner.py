@@ -16,10 +16,10 @@ from torch import Tensor
 from text_generation_server.backends.base import Draw, Logits
 from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.pb.shard_pb2 import StepRequest, WarmupRequest
+from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.base import BaseRunner
 from text_generation_server.runner.report import Outcome
-from text_generation_server.runner.slots import Pick, Slots
+from text_generation_server.runner.slots import Pick
 from text_generation_server.runner.vocabulary import MASK_BIASES, Mask, Vocabulary
 
 # The rest is left to activations, the router and whatever else the machine runs.
@@ -41,7 +41,7 @@ class Runner(BaseRunner[list[Outcome]]):
         max_tokens = limits.max_step_tokens + limits.max_step_guesses
         max_outputs = max(limits.num_slots + limits.max_step_guesses, self.scoring_tokens)
         self._forward = backend.compile(partial(model.forward, attentions), max_tokens, max_outputs)
-        self._warm_up()
+        self.try_one_token()
 
     def _score(self, logits: Tensor, targets: list[int], top_n: int) -> list[Outcome]:
         rows = self._usable(logits)
@@ -87,13 +87,6 @@ class Runner(BaseRunner[list[Outcome]]):
         if len(self.vocabulary.unused_ids):
             rows[:, self.vocabulary.unused_ids] = -math.inf
         return rows
-
-    def _warm_up(self) -> None:
-        """Runs a real step, so that a model that cannot generate fails before the port opens."""
-        step = StepRequest(slots=[0], starts=[0], lengths=[1], new_block_counts=[1], new_blocks=[0])
-        step.admissions.add(slot=0, token_ids=[0], prompt_length=1)
-        for failure in self.step(Slots(), step).failures:
-            raise UserError(failure.message)
 
 
 def _outcome(row: Logits, token_id: int, known: tuple[int, float], top_n: int) -> Outcome:

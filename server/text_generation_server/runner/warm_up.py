@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle, islice
 
 import torch
@@ -10,12 +11,19 @@ from loguru import logger
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.pb.shard_pb2 import Sampling, StepRequest, WarmupRequest
+from text_generation_server.pb.shard_pb2 import (
+    Masks,
+    Sampling,
+    StepRequest,
+    WarmupRequest,
+    Watermark,
+)
 from text_generation_server.runner.queued import QueuedRunner
-from text_generation_server.runner.slots import Slots
 
 # Every logit processor at once, which takes the most memory.
 _COSTLIEST = Sampling(
+    logit_bias={0: 1.0},
+    watermark=Watermark(gamma=0.5, delta=2.0),
     repetition_penalty=1.1,
     frequency_penalty=0.1,
     temperature=0.9,
@@ -92,17 +100,19 @@ class _WarmUp:
 
     def _rehearse(self, tokens: int, num_blocks: int) -> QueuedRunner:
         runner = QueuedRunner(self._model, self._backend, self._limits, num_blocks)
-        for step in self._steps(tokens, runner):
-            # A model that cannot generate must fail before the port opens.
-            for failure in runner.step(Slots(), step).failures:
-                raise UserError(failure.message)
+        runner.try_one_token()
+        if not self._device.is_simulated:
+            for step in self._largest_steps(tokens, runner):
+                runner.rehearse(step, partial(_masks_for, step, runner))
         return runner
 
-    def _steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
-        """The smallest, then the largest of each kind. No answer is kept, so blocks are shared."""
+    def _largest_steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
+        """One of each kind. No answer is kept, so blocks are shared."""
         context, rows = runner.max_context, min(self._limits.num_slots, tokens)
 
-        def step(spans: list[tuple[int, int]], **admission: object) -> StepRequest:
+        def step(
+            spans: list[tuple[int, int]], guesses: int = 0, **admission: object
+        ) -> StepRequest:
             request = StepRequest()
             for slot, (start, stop) in enumerate(spans):
                 fields = {"token_ids": [0] * stop, "prompt_length": stop, **admission}
@@ -110,13 +120,13 @@ class _WarmUp:
                 request.slots.append(slot)
                 request.starts.append(start)
                 request.lengths.append(stop - start)
-                request.new_block_counts.append(count := self._blocks(stop))
+                share = math.ceil((guesses - len(request.guesses)) / (len(spans) - slot))
+                request.guess_counts.append(guessed := min(share, context - stop))
+                request.guesses.extend([0] * guessed)
+                request.new_block_counts.append(count := self._blocks(stop + guessed))
                 request.new_blocks.extend(islice(cycle(range(runner.num_blocks)), count))
             return request
 
-        yield step([(0, 1)])
-        if self._device.is_simulated:
-            return
         # The most tokens and the most rows, with a prompt that ends at the longest context.
         lengths = [1] * rows
         spare = tokens - rows
@@ -124,8 +134,19 @@ class _WarmUp:
             lengths[row] += (more := min(spare, context - 1))
             spare -= more
         spans = [(context - lengths[0], context), *((0, length) for length in lengths[1:])]
-        yield step(spans, sampling=_COSTLIEST, top_n_tokens=5)
-        yield step([(0, min(tokens, context, runner.scoring_tokens + 1))], prompt_logprobs=True)
+        costliest = step(spans, sampling=_COSTLIEST, top_n_tokens=5)
+        costliest.awaits_masks = True
+        yield costliest
+        if guesses := self._limits.max_step_guesses:  # The most rows of logits.
+            spans = [(0, min(length, max(context // 2, 1))) for length in lengths]
+            yield step(spans, guesses, sampling=_COSTLIEST, top_n_tokens=5)
+        scored = min(tokens, context, runner.scoring_tokens + 1)
+        yield step([(0, scored)], prompt_logprobs=True, prompt_top_n_tokens=5)
 
     def _blocks(self, tokens: int) -> int:
         return math.ceil(tokens / self._backend.block_size)
+
+
+def _masks_for(step: StepRequest, runner: QueuedRunner) -> Masks:
+    everything = b"\xff" * runner.vocabulary.mask_bytes
+    return Masks(slots=step.slots, allowed=[everything] * len(step.slots))

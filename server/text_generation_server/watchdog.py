@@ -1,0 +1,81 @@
+"""Ends a shard that is alive but can compute no more, so that the launcher starts another."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
+
+from loguru import logger
+
+# Enough to compile a kernel, or to read swapped weights back in.
+_LEAST_PATIENCE_SECONDS = 60
+# How many times slower than the worst that is known a step must be to count as hung.
+_MARGIN = 10
+
+
+class _Work(NamedTuple):
+    started: int
+    tokens: int
+
+
+class Watchdog:
+    """It counts its own ticks and reads no clock, so time in a paused container is not a hang."""
+
+    def __init__(self, check_device: Callable[[], None]) -> None:
+        self._check_device = check_device
+        self.seconds_per_token = 0.0
+        """What a step of one token takes. Larger steps take less for each of theirs."""
+        self._now = self._longest = 0
+        self._work_by_thread: dict[int, _Work] = {}
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_ticking, name="watchdog", daemon=True).start()
+
+    @contextmanager
+    def watch(self, tokens: int) -> Iterator[None]:
+        """For work on a step of `tokens`. It must not wait for the router."""
+        thread = threading.get_ident()
+        work = self._work_by_thread[thread] = _Work(self._now, tokens)
+        try:
+            yield
+        except Exception as error:
+            self.require_working_device(error)
+            raise
+        except BaseException as panic:  # From Rust. gRPC would leave the stream open and silent.
+            _end(f"The CPU kernels failed in a step: {panic}")
+        finally:
+            del self._work_by_thread[thread]
+            self._longest = max(self._longest, self._now - work.started)
+
+    def require_working_device(self, cause: Exception) -> None:
+        """After some faults, such as a stray address, a GPU runs nothing more for this process."""
+        try:
+            self._check_device()
+        except RuntimeError:
+            logger.opt(exception=cause).error("A step failed")
+            gist = str(cause).partition("\n")[0]
+            _end(f"A fault has left the GPU unusable ({type(cause).__name__}: {gist})")
+
+    def tick(self) -> None:
+        """A second has passed."""
+        self._now += 1
+        for thread, (started, tokens) in self._work_by_thread.copy().items():
+            slowest = max(self._longest, tokens * self.seconds_per_token)
+            if (waited := self._now - started) > max(_LEAST_PATIENCE_SECONDS, _MARGIN * slowest):
+                stack = traceback.format_stack(sys._current_frames().get(thread))
+                logger.error(f"A step is stuck here:\n{''.join(stack).rstrip()}")
+                _end(f"A step of {tokens} tokens has hung for {waited} s")
+
+    def _keep_ticking(self) -> None:
+        while True:
+            time.sleep(1)
+            self.tick()
+
+
+def _end(cause: str) -> NoReturn:
+    logger.error(f"{cause}; ending the shard so that it can be restarted")
+    os._exit(1)  # An orderly exit would wait for the thread or the device that is stuck.

@@ -1,55 +1,23 @@
-"""A small model on the CUDA back end, and a router's side of the steps that it runs."""
+"""A small model on the CUDA back end, and ways to watch what it does."""
 
 from contextlib import contextmanager
 
 import pytest
 import torch
 from loguru import logger
-from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
-from checkpoint_files import fixture_path
 from passes import load
+from steps import DIRECTORY
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.rowwise import TorchRowKernels
-from text_generation_server.pb.shard_pb2 import StepRequest, WarmupRequest
-
-# Its head has 512 rows, and its tokenizer 500 tokens.
-DIRECTORY = fixture_path("qwen2-gptq")
-EXPECTED = load_file(f"{DIRECTORY}.expected.safetensors")
-PROMPT = EXPECTED["input_ids"].tolist()
-GREEDY = EXPECTED["greedy_ids"].tolist()
-BLOCKS_PER_SLOT = 4
 
 
 def cuda_model(directory=DIRECTORY, **options):
     """By default with plain torch's kernels, which the interpreter does not slow down."""
     plain = {"dtype": "float32", "matrix_kernel": "torch", "attention_kernel": "torch"}
     return load(directory, create_backend(BackendOptions("cuda", threads=1, **plain | options)))
-
-
-def limits(**changes):
-    sizes = {"max_step_tokens": 64, "num_slots": 4, "max_cache_tokens": 512, "num_token_ids": 500}
-    return WarmupRequest(**sizes | changes)
-
-
-def step(*rows, admit=(), release=()):
-    """Rows are (slot, start, length). A slot gets all its blocks at position 0."""
-    request = StepRequest(released_slots=release)
-    for admission in admit:
-        token_ids = admission.get("token_ids", PROMPT)
-        defaults = {"token_ids": token_ids, "prompt_length": len(token_ids)}
-        request.admissions.add(**defaults | admission)
-    for slot, start, length in rows:
-        first = slot * BLOCKS_PER_SLOT
-        blocks = range(first, first + BLOCKS_PER_SLOT) if start == 0 else []
-        request.slots.append(slot)
-        request.starts.append(start)
-        request.lengths.append(length)
-        request.new_block_counts.append(len(blocks))
-        request.new_blocks.extend(reversed(blocks))
-    return request
 
 
 @contextmanager

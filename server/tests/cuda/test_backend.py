@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from checkpoint_files import fixture_path
-from cuda_steps import EXPECTED, PROMPT, cuda_model, logged
+from cuda_steps import cuda_model, logged
 from cuda_steps import plain_rows as plain_rows
 from passes import all_logits
+from steps import EXPECTED, PROMPT
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import AttentionSpec, Weights
 from text_generation_server.backends.cuda import kernel_set

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from cuda_steps import GREEDY, PROMPT, NoWaiting, cuda_model, limits, logged, step
+from cuda_steps import NoWaiting, cuda_model, logged
 from cuda_steps import plain_rows as plain_rows
+from steps import GREEDY, PROMPT, limits, step
 from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.cuda import graphs
 from text_generation_server.backends.cuda.staging import Layout

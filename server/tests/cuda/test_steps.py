@@ -7,22 +7,24 @@ from queue import SimpleQueue
 import grpc
 import pytest
 
-from cuda_steps import DIRECTORY, GREEDY, PROMPT, NoWaiting, cuda_model, limits, step
+from cuda_steps import NoWaiting, cuda_model
 from cuda_steps import plain_rows as plain_rows
 from passes import load
+from steps import DIRECTORY, EVERY_PROCESSOR, GREEDY, PATIENCE, PROMPT, limits, masks, served, step
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner import Runner
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
-from text_generation_server.service import start_server
 
 pytestmark = pytest.mark.usefixtures("plain_rows")
-PATIENCE = 60  # Seconds. It only keeps a deadlock from hanging the run.
 
 PENALIZED = pb.Sampling(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=-0.4)
 REPETITIVE = pb.Sampling(repetition_penalty=0.2, frequency_penalty=2)
 DRAWN = pb.Sampling(seed=7, temperature=1.5, top_k=3, top_p=0.95, presence_penalty=1)
+EVERYTHING = {"sampling": EVERY_PROCESSOR, "top_n_tokens": 2}
+SCORED = {"prompt_logprobs": True, "prompt_top_n_tokens": 2}
+MASKS = masks({0: range(0, 500, 3)})
 
 SCRIPTS = {
     "penalties": [
@@ -52,10 +54,18 @@ SCRIPTS = {
     ],
     "scored prompts in chunks": [
         step((2, 0, 24), admit=[{"slot": 2}]),
-        step((2, 24, 1), (0, 0, 10), admit=[{"slot": 0, "prompt_logprobs": True}]),
+        step((2, 24, 1), (0, 0, 10), admit=[{"slot": 0, **SCORED}]),
         step((1, 0, 9), admit=[{"slot": 1}]),
         step((2, 25, 1), (0, 10, 14), (1, 9, 15)),
         step((0, 24, 1), (1, 24, 1)),
+    ],
+    "every processor, under masks": [
+        step((0, 0, 24), (1, 0, 24), admit=[{"slot": 0, **EVERYTHING}, {"slot": 1, **EVERYTHING}]),
+        *(step((1, 24 + i, 1), (0, 24 + i, 1), awaits_masks=i % 2 == 0) for i in range(4)),
+    ],
+    "guesses": [
+        step((0, 0, 24), (1, 0, 24), admit=[{"slot": 0, **EVERYTHING}, {"slot": 1}]),
+        step((0, 24, 1), (1, 24, 1), guesses={0: [1, 1], 1: [GREEDY[1], 0, 0]}),
     ],
     "a token outside the model": [
         step((0, 0, 2), (1, 0, 24), admit=[{"slot": 0, "token_ids": [3, 500]}, {"slot": 1}]),
@@ -71,13 +81,14 @@ def new_runner(**changes):
 
 def launch_all_then_collect(runner, steps):
     slots = Slots()
-    pending = [runner.launch(slots, request) for request in steps]
+    pending = [runner.launch(slots, request, lambda: MASKS) for request in steps]
     return [collect() for collect in pending]
 
 
 def split_off_logprobs(response):
-    logprobs = []
-    for part in (response, *response.top_tokens, *response.prompt_logprobs):
+    logprobs, prompts = [], response.prompt_logprobs
+    prompt_tops = [top for prompt in prompts for top in prompt.top_tokens]
+    for part in (response, *response.top_tokens, *prompts, *prompt_tops):
         logprobs += part.logprobs
         part.ClearField("logprobs")
     return logprobs
@@ -86,11 +97,11 @@ def split_off_logprobs(response):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
     monkeypatch.setattr(QueuedRunner, "scoring_tokens", 6)
-    unused = {"unused_token_ids": [GREEDY[2]]}
-    oracle, slots = Runner(load(DIRECTORY, ReferenceBackend()), limits(**unused)), Slots()
-    responses = launch_all_then_collect(new_runner(**unused), SCRIPTS[script])
+    changes = {"unused_token_ids": [GREEDY[2]], "max_step_guesses": 5}
+    oracle, slots = Runner(load(DIRECTORY, ReferenceBackend()), limits(**changes)), Slots()
+    responses = launch_all_then_collect(new_runner(**changes), SCRIPTS[script])
     for request, response in zip(SCRIPTS[script], responses, strict=True):
-        expected = oracle.step(slots, request)
+        expected = oracle.step(slots, request, lambda: MASKS)
         assert split_off_logprobs(response) == pytest.approx(split_off_logprobs(expected), abs=2e-3)
         assert response == expected
 
@@ -98,11 +109,16 @@ def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
 def test_launching_never_waits_whatever_the_requests_ask_for():
     model = cuda_model(attention_kernel="triton", cuda_graphs=())
     runner, slots = QueuedRunner(model, model.backend, limits(unused_token_ids=[9]), 16), Slots()
-    asking = {"token_ids": PROMPT[:3], "sampling": DRAWN, "top_n_tokens": 2}
-    admit = [{"slot": 0, "prompt_logprobs": True, **asking}, {"slot": 1, "token_ids": [5]}]
+    admit = [
+        {"slot": 0, "token_ids": PROMPT[:3], "sampling": DRAWN, **SCORED},
+        {"slot": 1, "token_ids": [5]},
+        # A watermark waits, though only for the step before, unless the host knows its last token.
+        {"slot": 2, "token_ids": [5], **EVERYTHING},
+    ]
+    first = step((0, 0, 3), (1, 0, 1), (2, 0, 1), admit=admit, guesses={2: [1]}, awaits_masks=True)
     with NoWaiting():
-        first = runner.launch(slots, step((0, 0, 3), (1, 0, 1), admit=admit))
-        second = runner.launch(slots, step((0, 3, 1), (1, 1, 1)))
+        requests = (first, step((0, 3, 1), (1, 1, 1)))
+        first, second = (runner.launch(slots, request, lambda: MASKS) for request in requests)
     assert len(first().prompt_logprobs[0].logprobs) == 2 and second().slots == [0, 1]
 
 
@@ -143,54 +159,34 @@ def test_a_step_that_breaks_the_protocol_never_reaches_the_device(steps, fault):
         launch_all_then_collect(new_runner(), steps)
 
 
-class SlowShard:
-    """A shard behind gRPC whose device finishes a step only when the test says so."""
-
-    def __init__(self, channel, device, monkeypatch):
-        self._channel, self._streams = channel, []
-        self._call("unary_unary", "Warmup", pb.WarmupResponse)(limits(max_cache_tokens=256))
-        self.launched, download = SimpleQueue(), device.download
-
-        def gated(tensors):
-            copies, finished = download(tensors), threading.Event()
-            self.launched.put(finished.set)
-            return lambda: finished.wait(PATIENCE) and copies()
-
-        monkeypatch.setattr(device, "download", gated)
-
-    def open(self):
-        """A function that sends a step and returns what finishes it, and the responses."""
-        self._streams.append(requests := SimpleQueue())
-        call = self._call("stream_stream", "Step", pb.StepResponse)
-
-        def send(request, launches=True):
-            requests.put(pb.StepInput(step=request))
-            return self.launched.get(timeout=PATIENCE) if launches else None
-
-        return send, call(iter(requests.get, None), timeout=PATIENCE)
-
-    def close(self):
-        for requests in self._streams:
-            requests.put(None)
-
-    def _call(self, kind, name, response):
-        return getattr(self._channel, kind)(
-            f"/shardline.v1.Shard/{name}", lambda m: m.SerializeToString(), response.FromString
-        )
-
-
 @pytest.fixture
-def shard(tmp_path_factory, monkeypatch):
-    model, path = cuda_model(), tmp_path_factory.mktemp("s") / "shard"
-    server = start_server(model, path)
-    with grpc.insecure_channel(f"unix:{path}") as channel:
-        yield (shard := SlowShard(channel, model.backend.device, monkeypatch))
-        shard.close()
-    server.stop(grace=None).wait()
+def open_stream(tmp_path_factory, monkeypatch):
+    """To a shard behind gRPC whose device finishes a step only when the test says so."""
+    model, launched = cuda_model(), SimpleQueue()
+    download = model.backend.device.download
+
+    def gated(tensors):
+        copies, finished = download(tensors), threading.Event()
+        launched.put(finished.set)
+        return lambda: finished.wait(PATIENCE) and copies()
+
+    def open_stream():
+        """A function that sends a step and returns what finishes it, and the responses."""
+        send, responses = client.open()
+
+        def launch(request, launches=True):
+            send(request)
+            return launched.get(timeout=PATIENCE) if launches else None
+
+        return launch, responses
+
+    with served(model, tmp_path_factory.mktemp("s")) as client:
+        monkeypatch.setattr(model.backend.device, "download", gated)
+        yield open_stream
 
 
-def test_a_step_is_launched_during_the_one_before_and_answered_without_a_next(shard):
-    send, responses = shard.open()
+def test_a_step_is_launched_during_the_one_before_and_answered_without_a_next(open_stream):
+    send, responses = open_stream()
     finish = send(step((0, 0, 24), admit=[{"slot": 0}]))
     for index in range(5):
         finish_next = send(step((0, 24 + index, 1)))
@@ -201,8 +197,8 @@ def test_a_step_is_launched_during_the_one_before_and_answered_without_a_next(sh
     assert next(responses).token_ids == [GREEDY[5]]
 
 
-def test_a_fault_ends_the_stream_after_the_answers_before_it(shard):
-    send, responses = shard.open()
+def test_a_fault_ends_the_stream_after_the_answers_before_it(open_stream):
+    send, responses = open_stream()
     finish = send(step((0, 0, 24), admit=[{"slot": 0}]))
     send(step((0, 30, 1)), launches=False)
     finish()
@@ -211,12 +207,12 @@ def test_a_fault_ends_the_stream_after_the_answers_before_it(shard):
         next(responses)
 
 
-def test_a_new_stream_is_untouched_by_the_steps_of_one_that_hung_up(shard):
-    send, responses = shard.open()
+def test_a_new_stream_is_untouched_by_the_steps_of_one_that_hung_up(open_stream):
+    send, responses = open_stream()
     admit = [{"slot": 0, "token_ids": PROMPT[::-1], "sampling": PENALIZED}]
     unfinished = [send(step((0, 0, 24), admit=admit)), send(step((0, 24, 1)))]
     responses.cancel()
-    send, responses = shard.open()
+    send, responses = open_stream()
     for finish in (
         *unfinished,
         send(step((0, 0, 24), admit=[{"slot": 0}])),
@@ -226,11 +222,11 @@ def test_a_new_stream_is_untouched_by_the_steps_of_one_that_hung_up(shard):
     assert [next(responses).token_ids[0] for _ in range(2)] == GREEDY[:2]
 
 
-def test_a_replaced_stream_may_launch_nothing_more(shard):
-    send_old, old = shard.open()
+def test_a_replaced_stream_may_launch_nothing_more(open_stream):
+    send_old, old = open_stream()
     send_old(step((0, 0, 24), admit=[{"slot": 0, "token_ids": PROMPT[::-1]}]))()
     next(old)
-    send, responses = shard.open()
+    send, responses = open_stream()
     send(step((0, 0, 24), admit=[{"slot": 0}]))()
     send_old(step((0, 24, 1)), launches=False)
     with pytest.raises(grpc.RpcError, match="a newer stream"):

@@ -6,8 +6,9 @@ import re
 import pytest
 import torch
 
-from cuda_steps import DIRECTORY, cuda_model, limits
+from cuda_steps import cuda_model
 from cuda_steps import plain_rows as plain_rows
+from steps import DIRECTORY, limits
 from text_generation_server import service
 from text_generation_server.backends import BackendOptions
 from text_generation_server.backends.cuda import devices, kernel_set
@@ -63,6 +64,12 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     largest = memory.batches[1]
     assert len(largest.positions) == 64 and largest.context_lengths.tolist() == [512, 1, 1, 1]
     assert memory.warm_up(max_cache_tokens=100).num_blocks == 7
+
+
+def test_guesses_are_rehearsed_on_top_of_the_largest_step(monkeypatch):
+    memory = Memory(monkeypatch, (64 + 10) * TOKEN_BYTES + 20 * BLOCK_BYTES)
+    assert memory.warm_up(max_step_guesses=10).num_blocks == 20
+    assert max(len(batch.positions) for batch in memory.batches) == 64 + 10
 
 
 def test_an_8_bit_cache_holds_more(monkeypatch):

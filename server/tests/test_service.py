@@ -1,0 +1,199 @@
+"""The stream of steps over gRPC, and what ends the shard."""
+
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+
+import grpc
+import pytest
+from loguru import logger
+
+from runners import QueuedOnCpu, Shard, both_runners, model_of
+from steps import GREEDY, PATIENCE, limits, masks, served, step
+from text_generation_server import watchdog
+from text_generation_server.pb import shard_pb2 as pb
+from text_generation_server.runner.base import BaseRunner
+from text_generation_server.watchdog import Watchdog
+
+FIRST = step((0, 0, 24), admit=[{"slot": 0}])
+MASKED = step((0, 0, 24), admit=[{"slot": 0}], awaits_masks=True)
+
+
+@pytest.fixture
+def watchdogs(monkeypatch):
+    """They tick only when the test says so."""
+    started = []
+    monkeypatch.setattr(Watchdog, "start", lambda self: started.append(self))
+    return started
+
+
+@pytest.fixture
+def client(kind, tmp_path_factory, watchdogs):
+    with served(model_of(kind, "float32"), tmp_path_factory.mktemp("s")) as client:
+        yield client
+
+
+class ExitedError(Exception):
+    pass
+
+
+@pytest.fixture
+def last_words(monkeypatch):
+    """Gets the last line of the log each time that the process would have ended."""
+    lines, last = [], SimpleQueue()
+
+    def leave(status):
+        assert status != 0
+        last.put(lines[-1])
+        raise ExitedError
+
+    monkeypatch.setattr(watchdog.os, "_exit", leave)
+    sink = logger.add(lambda message: lines.append(message.record["message"]))
+    yield last
+    logger.remove(sink)
+
+
+def pass_seconds(dog, seconds):
+    with suppress(ExitedError):
+        for _ in range(seconds):
+            dog.tick()
+
+
+def signal_when_masks_are_awaited(monkeypatch):
+    awaited, launch = threading.Event(), BaseRunner.launch
+
+    def signalling(self, slots, request, read_masks):
+        return launch(self, slots, request, lambda: awaited.set() or read_masks())
+
+    monkeypatch.setattr(BaseRunner, "launch", signalling)
+    return awaited
+
+
+@pytest.mark.parametrize("kind", ["plain"])
+def test_a_cpu_asks_for_timed_steps_and_a_bounded_idle_cache(client):
+    assert client.call("Info", pb.InfoRequest()).preferred_step_milliseconds == 150
+    assert client.call("Warmup", limits()).max_idle_blocks > 0
+
+
+@both_runners
+def test_masks_are_read_after_the_forward_pass_and_also_if_nothing_samples(kind):
+    shard, events = Shard(kind), []
+    shard.watch_passes(lambda _: events.append("pass"))
+    for request in (MASKED, step(release=[0], awaits_masks=True)):
+        shard.runner.step(shard.slots, request, lambda: events.append("masks") or masks({}))
+    assert events == ["pass", "masks", "masks"]
+
+
+@both_runners
+def test_the_step_before_is_answered_while_masks_are_awaited(client):
+    send, responses = client.open()
+    send(FIRST)
+    send(step((0, 24, 1), awaits_masks=True))
+    assert next(responses).token_ids == GREEDY[:1]
+    send(masks({0: [77]}))
+    send(step(release=[0], awaits_masks=True))
+    send(masks({}))
+    send(FIRST)
+    assert [next(responses).token_ids for _ in range(3)] == [[77], [], GREEDY[:1]]
+
+
+@both_runners
+def test_messages_that_break_the_protocol_end_only_their_stream(client):
+    for messages, fault in (
+        ([masks({})], "expected step"),
+        ([MASKED, FIRST], "expected masks"),
+        ([MASKED, pb.Masks(slots=[0], allowed=[b"\xff" * 62])], "fewer than 500 bits"),
+    ):
+        send, responses = client.open()
+        for message in messages:
+            send(message)
+        with pytest.raises(grpc.RpcError, match=fault):
+            next(responses)
+    send, responses = client.open()
+    send(FIRST)
+    assert next(responses).token_ids == GREEDY[:1]
+
+
+@both_runners
+def test_masks_that_never_come_keep_no_new_stream_out(client, monkeypatch):
+    awaited = signal_when_masks_are_awaited(monkeypatch)
+    send_old, old = client.open()
+    send_old(MASKED)
+    assert awaited.wait(PATIENCE)
+    send, responses = client.open()
+    send(FIRST)
+    assert next(responses).token_ids == GREEDY[:1]
+    send_old(masks({0: [77]}))
+    with pytest.raises(grpc.RpcError, match="a newer stream"):
+        next(old)
+    send(step((0, 24, 1)))
+    assert next(responses).token_ids == GREEDY[1:2]
+
+
+@both_runners
+def test_waiting_for_the_router_is_no_hang(client, watchdogs, last_words, monkeypatch):
+    awaited = signal_when_masks_are_awaited(monkeypatch)
+    send, _responses = client.open()
+    send(MASKED)
+    assert awaited.wait(PATIENCE)
+    client.call("Warmup", limits())  # Returns only once the step has given up its turn.
+    pass_seconds(watchdogs[0], 10_000)
+    assert last_words.empty()
+
+
+@pytest.mark.parametrize(("kind", "place"), [("plain", "launch"), ("queued", "collect")])
+def test_a_step_that_hangs_ends_the_shard(client, watchdogs, last_words, monkeypatch, place):
+    hanging, freed = threading.Event(), threading.Event()
+
+    def hang(*_):
+        hanging.set()
+        freed.wait(PATIENCE)
+        return pb.StepResponse
+
+    monkeypatch.setattr(BaseRunner, "launch", hang if place == "launch" else lambda *_: hang)
+    send, responses = client.open()
+    send(FIRST)
+    assert hanging.wait(PATIENCE)
+    pass_seconds(watchdogs[0], 60)
+    assert last_words.empty()
+    pass_seconds(watchdogs[0], 10_000)
+    assert "A step of 24 tokens has hung" in last_words.get_nowait()
+    responses.cancel()
+    freed.set()
+
+
+def test_patience_grows_with_the_step_and_with_the_slowest_so_far(last_words):
+    dog = Watchdog(lambda: None)
+    dog.seconds_per_token = 0.5
+    with dog.watch(tokens=100):
+        pass_seconds(dog, 500)
+    assert last_words.empty()
+    with dog.watch(tokens=1):
+        pass_seconds(dog, 10_000)
+    assert "has hung for 5001 s" in last_words.get_nowait()
+
+
+class PanicException(BaseException):
+    """As PyO3 raises it."""
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "words"),
+    [
+        (
+            "queued",
+            RuntimeError("bad address\nHints"),
+            "unusable (RuntimeError: bad address)",
+        ),
+        ("plain", PanicException("out of bounds"), "kernels failed in a step: out of bounds"),
+    ],
+)
+def test_a_fault_beyond_repair_ends_the_shard(client, last_words, monkeypatch, fault, words):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr(BaseRunner, "launch", fail)
+    monkeypatch.setattr(QueuedOnCpu.device, "synchronize", fail)
+    send, _responses = client.open()
+    send(FIRST)
+    assert words in last_words.get(timeout=PATIENCE)

@@ -20,6 +20,10 @@ pub enum RequestError {
 pub enum ValidationError {
     #[error("the body nests arrays and objects more than {0} deep; flatten it")]
     Depth(usize),
+    #[error("the body must have {0}")]
+    Missing(&'static str),
+    #[error("`instances` must have 1 to {max} entries. Given: {given}")]
+    Instances { max: usize, given: usize },
     #[error("`inputs` cannot be empty")]
     EmptyInput,
     #[error("`inputs` must have less than {max} tokens. Given: {given}")]

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
@@ -16,7 +17,7 @@ use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, http, logging};
+use crate::{Args, http, logging, pb};
 
 const LISTEN_BACKLOG: u32 = 1024;
 /// Bounds what a slow reader costs. The kernel would let it grow to megabytes.
@@ -48,19 +49,25 @@ pub fn run(args: &Args) -> Result<(), Error> {
         .build()?;
     runtime.block_on(async {
         let mut stop = stop_signal()?;
-        let patience = Patience::new(Duration::from_millis(args.client_timeout_milliseconds));
-        let (listener, app) = tokio::select! {
-            started = start(args, patience.clone()) => started?,
+        let (listener, model, generator) = tokio::select! {
+            started = start(args) => started?,
             () = &mut stop => return Ok(()),
         };
+        let patience = Patience::new(Duration::from_millis(args.client_timeout_milliseconds));
+        let generator = Arc::new(generator);
+        let app = http::app(args, model, Arc::clone(&generator), patience.clone());
         info!(target: logging::READY, "Connected");
         info!(target: logging::READY, "Listening on http://{}", listener.local_addr()?);
+        let stop = async {
+            stop.await;
+            generator.stop_recovering();
+        };
         http::serve(listener, app, patience, stop).await;
         Ok(())
     })
 }
 
-async fn start(args: &Args, patience: Patience) -> Result<(TcpListener, axum::Router), Error> {
+async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator), Error> {
     // Bound first, so that a port in use is reported before a long warm-up, and opened last.
     let address = SocketAddr::new(ip_address(&args.hostname), args.port);
     let cannot_listen = |error| Error::Listen(address, error);
@@ -87,8 +94,8 @@ async fn start(args: &Args, patience: Patience) -> Result<(TcpListener, axum::Ro
     let engine = Engine::start(shards, plan, pipeline);
 
     let generator = Generator::new(args, engine, tokenizer, limits);
-    let app = http::app(args, model, generator, patience);
-    Ok((socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?, app))
+    let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
+    Ok((listener, model, generator))
 }
 
 fn ip_address(hostname: &str) -> IpAddr {

@@ -49,6 +49,7 @@ impl Prompt {
 pub struct Accepted {
     request: Request,
     constraint: Option<Box<dyn Constraint>>,
+    prompt_characters: usize,
     stop: Vec<String>,
     echo: bool,
     /// No output is wanted. The engine samples one token all the same.
@@ -100,12 +101,13 @@ impl Generator {
         &self.limits
     }
 
-    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
-        &self.tokenizer
-    }
-
     pub async fn is_healthy(&self) -> bool {
         self.engine.is_healthy().await
+    }
+
+    /// For shutdown: requests no longer wait for shards that are lost.
+    pub fn stop_recovering(&self) {
+        self.engine.stop_recovering();
     }
 
     /// Runs work whose length a client decides, such as tokenizing or rendering a template, on
@@ -132,6 +134,7 @@ impl Generator {
         let place = Arc::clone(&self.places).try_acquire_owned();
         let place = place.map_err(|_| RequestError::Overloaded)?;
 
+        let prompt_characters = prompt.num_characters();
         let prompt = self.tokenize(prompt, parameters.truncate).await?;
         self.check_ids(&prompt)?;
         let output_length = parameters.output_length(prompt.len(), &self.limits)?;
@@ -155,6 +158,7 @@ impl Generator {
         Ok(Accepted {
             request,
             constraint,
+            prompt_characters,
             stop: parameters.stop.clone(),
             echo: parameters.echo,
             prompt_only: output_length == 0,

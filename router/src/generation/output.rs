@@ -59,6 +59,7 @@ pub struct Summary {
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
+    pub prompt_characters: usize,
     pub prompt_tokens: usize,
     /// How many of `prompt_tokens` the prefix cache held.
     pub cached_tokens: usize,

@@ -46,6 +46,7 @@ impl Generation {
             },
             prompt_only: accepted.prompt_only,
             usage: Usage {
+                prompt_characters: accepted.prompt_characters,
                 prompt_tokens: request.prompt.len(),
                 validation: queued - accepted.received,
                 ..Usage::default()

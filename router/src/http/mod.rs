@@ -10,6 +10,7 @@ mod observe;
 mod openai;
 mod openapi;
 mod patience;
+mod platforms;
 mod reply;
 mod status;
 
@@ -28,7 +29,7 @@ pub use connections::serve;
 pub use patience::Patience;
 
 struct App {
-    generator: Generator,
+    generator: Arc<Generator>,
     model_id: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
@@ -44,12 +45,13 @@ type Routes = OpenApiRouter<Arc<App>>;
 pub fn app(
     args: &Args,
     model: pb::InfoResponse,
-    generator: Generator,
+    generator: Arc<Generator>,
     patience: Patience,
 ) -> Router {
     let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
         .merge(native::routes())
         .merge(openai::routes())
+        .merge(platforms::routes())
         .merge(status::routes())
         .split_for_parts();
     routes = routes.route_layer(from_fn(observe::observe));
@@ -58,7 +60,7 @@ pub fn app(
         routes = routes.route_layer(require_key);
     }
     routes
-        .merge(openapi::swagger_ui(document, args.api_key.is_some()))
+        .merge(openapi::swagger_ui(&document, args.api_key.is_some()))
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)
         .layer(DefaultBodyLimit::max(args.payload_limit))

@@ -1,14 +1,14 @@
-//! The OpenAPI document and Swagger UI. A route describes its own body and answer; what all
-//! `POST` routes share is added here.
+//! The OpenAPI document and Swagger UI. A route describes its own body and answer; what several
+//! routes share is added here.
 
+use serde_json::{Value, json};
 use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{self, Content, Ref, ResponseBuilder};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
 use super::error::ApiError;
 
-const KEY_SCHEME: &str = "api_key";
+const JSON: &str = "application/json";
+const EVENTS: &str = "text/event-stream";
 
 const ERRORS: [(&str, &str); 9] = [
     ("400", "The body is not JSON"),
@@ -33,24 +33,71 @@ const ERRORS: [(&str, &str); 9] = [
 )]
 pub struct Preamble;
 
-pub fn swagger_ui(mut document: openapi::OpenApi, needs_key: bool) -> SwaggerUi {
-    let paths = document.paths.paths.values_mut();
-    for operation in paths.filter_map(|path| path.post.as_mut()) {
-        for (status, cause) in ERRORS {
-            let body = Content::new(Some(Ref::from_schema_name("ApiError")));
-            let response = ResponseBuilder::new()
-                .description(cause)
-                .content("application/json", body);
-            (operation.responses.responses).insert(status.to_owned(), response.into());
+pub fn swagger_ui(document: &utoipa::openapi::OpenApi, needs_key: bool) -> SwaggerUi {
+    let mut document = json!(document);
+    for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
+        let Some(operation) = item.get_mut("post") else {
+            continue;
+        };
+        describe_errors(operation);
+        describe_events(operation, path.starts_with("/v1/"));
+        if needs_key {
+            operation["security"] = json!([{"api_key": []}]);
         }
-        operation.security = needs_key.then(|| vec![SecurityRequirement::new(KEY_SCHEME, [""; 0])]);
     }
     if needs_key {
-        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-        (document.components.get_or_insert_default()).add_security_scheme(KEY_SCHEME, bearer);
+        document["components"]["securitySchemes"] =
+            json!({"api_key": {"type": "http", "scheme": "bearer"}});
     }
+    describe_invocations(&mut document["paths"]);
     SwaggerUi::new("/docs")
-        .url("/api-doc/openapi.json", document)
+        .external_url_unchecked("/api-doc/openapi.json", document)
         // Otherwise the page tells an outside service where it is served.
         .config(Config::default().validator_url("none"))
+}
+
+fn describe_errors(operation: &mut Value) {
+    let content = json!({JSON: {"schema": {"$ref": "#/components/schemas/ApiError"}}});
+    for (status, cause) in ERRORS {
+        operation["responses"][status] = json!({"description": cause, "content": content});
+    }
+}
+
+/// A route gives the type of its chunks. OpenAPI wants that of an event, whose data is a string.
+fn describe_events(operation: &mut Value, is_openai: bool) {
+    let Some(stream) = operation["responses"]["200"]["content"].get_mut(EVENTS) else {
+        return;
+    };
+    let as_text =
+        |schema| json!({"type": "string", "contentMediaType": JSON, "contentSchema": schema});
+    let chunk = stream["schema"].take();
+    let data = if is_openai {
+        let error = object(json!({"error": object(json!({
+            "message": {"type": "string"},
+            "http_status_code": {"type": "integer"},
+        }))}));
+        json!({"anyOf": [{"const": "[DONE]"}, as_text(json!({"anyOf": [chunk, error]}))]})
+    } else {
+        as_text(chunk)
+    };
+    stream["schema"] = object(json!({"data": data}));
+}
+
+/// An object that has all of these properties.
+fn object(properties: Value) -> Value {
+    let names = properties.as_object().map(|of| Vec::from_iter(of.keys()));
+    json!({"type": "object", "required": names, "properties": properties})
+}
+
+/// `/invocations` takes and returns whatever the routes that it stands for do.
+fn describe_invocations(paths: &mut Value) {
+    let routes = ["/", "/v1/chat/completions", "/v1/completions"].map(|path| &paths[path]["post"]);
+    let any = |schema: fn(&Value) -> &Value| json!({"schema": {"anyOf": routes.map(schema)}});
+    let body = any(|route| &route["requestBody"]["content"][JSON]["schema"]);
+    let answer = any(|route| &route["responses"]["200"]["content"][JSON]["schema"]);
+    let event = any(|route| &route["responses"]["200"]["content"][EVENTS]["schema"]);
+
+    let operation = &mut paths["/invocations"]["post"];
+    operation["requestBody"] = json!({"required": true, "content": {JSON: body}});
+    operation["responses"]["200"]["content"] = json!({JSON: answer, EVENTS: event});
 }

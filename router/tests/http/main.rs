@@ -5,6 +5,7 @@ mod completions;
 mod fake_shard;
 mod lifecycle;
 mod native;
+mod platforms;
 mod refusals;
 mod server;
 mod stalled_clients;

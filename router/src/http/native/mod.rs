@@ -10,7 +10,8 @@ use utoipa_axum::routes;
 use super::body::Body;
 use super::error::ApiError;
 use super::reply::Reply;
-use super::{Routes, State};
+use super::{App, Routes, State};
+use crate::generation::Usage;
 use call::Call;
 pub(super) use tokenize::{InputToken, input_tokens};
 use wire::{GenerateRequest, GenerateResponse, StreamItem};
@@ -61,13 +62,26 @@ async fn generate_either_way(
     app: State,
     Body(request): Body<GenerateRequest>,
 ) -> Result<Response, ApiError> {
-    let reply = Reply::new(&app, request.inputs.chars().count());
+    respond(&app, request).await
+}
+
+pub(super) async fn respond(app: &App, request: GenerateRequest) -> Result<Response, ApiError> {
+    let reply = Reply::new(app, request.inputs.chars().count());
     let streams = request.stream == Some(true);
     let task = app.model.model_pipeline_tag.as_deref();
     let call = Call::new(request, task.is_none_or(|task| task == "text-generation"));
     if streams {
-        return Ok(call.stream(&app, reply).await);
+        return Ok(call.stream(app, reply).await);
     }
-    let (response, usage) = call.complete(&app).await?;
+    let (response, usage) = call.complete(app).await?;
     Ok(reply.json(&[usage], [response]))
+}
+
+/// The answer's text alone.
+pub(super) async fn predict(
+    app: &App,
+    request: GenerateRequest,
+) -> Result<(String, Usage), ApiError> {
+    let (response, usage) = Call::new(request, false).complete(app).await?;
+    Ok((response.generated_text, usage))
 }

@@ -87,7 +87,7 @@ def options_of(monkeypatch):
     """Runs `serve` as far as the service, and returns the options that it was handed."""
     handed = []
     monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.setattr(service, "serve", lambda _, socket_path, options: handed.append(options))
+    monkeypatch.setattr(service, "serve", lambda _, options, **__: handed.append(options))
 
     def invoke(*flags, env=None):
         result = CliRunner().invoke(cli.app, ["serve", str(MODEL), *flags], env=env)

@@ -1,6 +1,7 @@
 """The native CPU kernels, built from `server/kernels`."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,9 +43,22 @@ class KvCache:
     @staticmethod
     def block_bytes(shape: _Heads, cache_dtype: str) -> int: ...
 
+class Exchange:
+    def __init__(
+        self, path: str, rank: int, shards: int, spins: bool, patience: timedelta
+    ) -> None: ...
+
 class Op:
     @staticmethod
+    def all_reduce(exchange: Exchange, input: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def all_gather(
+        exchange: Exchange, widths: Sequence[int], input: Buffer, output: Buffer
+    ) -> Op: ...
+    @staticmethod
     def embed(table: Matrix, scale: float, output: Buffer) -> Op: ...
+    @staticmethod
+    def embed_part(table: Matrix, scale: float, first_id: int, output: Buffer) -> Op: ...
     @staticmethod
     def angles(frequencies: _Floats, output: Buffer) -> Op: ...
     @staticmethod

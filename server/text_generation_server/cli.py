@@ -3,7 +3,6 @@
 Each command imports what it needs, so that help and downloads do not wait for torch.
 """
 
-import os
 import signal
 import sys
 from enum import StrEnum
@@ -15,8 +14,12 @@ from loguru import logger
 
 from text_generation_server import logs, models
 from text_generation_server.backends import BackendOptions
+from text_generation_server.checkpoint import Config
 from text_generation_server.errors import UserError
 from text_generation_server.quantize.options import DEFAULT_FORMAT, FormatName, Options
+from text_generation_server.sharding import Place
+from text_generation_server.sharding.cuts import require_workable
+from text_generation_server.sharding.endpoints import Endpoints, TcpEndpoint
 
 app = typer.Typer(
     help="Shardline's model shard, and the tools that prepare checkpoints for it.",
@@ -90,6 +93,9 @@ def download_weights(
     merge_lora: Annotated[
         bool, typer.Option("--merge-lora", help="Accepted, but an adapter is refused.")
     ] = False,
+    num_shard: Annotated[
+        int, typer.Option(min=1, help="Fail unless the model can be split over this many shards.")
+    ] = 1,
     trust_remote_code: TrustRemoteCode = False,
     logger_level: LoggerLevel = LogLevel.INFO,
     json_output: JsonOutput = False,
@@ -98,9 +104,12 @@ def download_weights(
     _start_logging(logger_level, json_output, trust_remote_code)
     from text_generation_server.checkpoint.repository import Repository
 
-    repository = Repository.open(
-        model_id, revision, quantize, lambda config, _: models.require_supported(config)
-    )
+    def check(config: Config, quantization: object | None) -> None:
+        models.require_supported(config)
+        require_workable(config, num_shard, quantization is not None)
+
+    repository = Repository.open(model_id, revision, quantize, check)
+    check(repository.config, repository.quantization)  # Some formats show only in the weights.
     logger.info(f"The files of {model_id} are in {repository.directory}")
 
 
@@ -130,6 +139,13 @@ def serve(
     uds_path: Annotated[
         Path, typer.Option(help="The shard listens on this path followed by -RANK.")
     ] = Path("/tmp/text-generation-server"),
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Listen on TCP too. Callers need SHARD_SECRET."),
+    ] = None,
+    sharded: Annotated[
+        bool, typer.Option("--sharded", help="Fail unless WORLD_SIZE is more than 1.")
+    ] = False,
     speculate: RoutersOption = None,
     max_input_tokens: RoutersOption = None,
     otlp_endpoint: RoutersOption = None,
@@ -138,14 +154,18 @@ def serve(
     logger_level: LoggerLevel = LogLevel.INFO,
     json_output: JsonOutput = False,
 ) -> None:
-    """Load a model and run the router's steps, over gRPC on a Unix socket."""
+    """Load a model and run the router's steps over gRPC, as shard RANK of WORLD_SIZE."""
     _start_logging(logger_level, json_output, trust_remote_code)
     if speculate or max_input_tokens or otlp_endpoint or otlp_service_name:
         logger.warning(
             "--speculate, --max-input-tokens and --otlp-* have no effect on a shard; "
             "give them to the router"
         )
-    socket_path = Path(f"{uds_path}-{_rank()}")
+    place = Place.from_environment()
+    if sharded and place.count == 1:
+        raise UserError("--sharded needs several shards; set WORLD_SIZE and RANK for each")
+    place.claim_gpu()
+    endpoints = Endpoints(uds_path, None if listen is None else TcpEndpoint.at(listen))
     options = BackendOptions(
         name=backend,
         dtype=dtype,
@@ -161,7 +181,7 @@ def serve(
 
     checkpoint = Checkpoint.open(model_id, revision, quantize)
     models.require_supported(checkpoint.config)
-    service.serve(checkpoint, socket_path=socket_path, options=options)
+    service.serve(checkpoint, place=place, endpoints=endpoints, options=options)
 
 
 @app.command(name="quantize")
@@ -230,10 +250,3 @@ def _memory_fraction(fraction: float) -> float:
     if not 0 < fraction <= 1:
         raise UserError(f"--cuda-memory-fraction is {fraction:g}; give one above 0 and at most 1")
     return fraction
-
-
-def _rank() -> int:
-    rank = os.environ.get("RANK") or "0"
-    if not rank.isdecimal():
-        raise UserError(f"RANK is {rank!r}; set it to the shard's number, counting from 0")
-    return int(rank)

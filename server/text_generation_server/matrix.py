@@ -31,6 +31,29 @@ class Group(NamedTuple):
         return self.rows // BLOCK_ROWS * self.bits
 
 
+class RowCut(NamedTuple):
+    """What is left of a matrix's groups in some of its stored rows, and where that lies."""
+
+    groups: tuple[Group, ...]
+    touched: slice
+    """The groups' indices. One that is cut in two belongs to both sides."""
+    words: slice
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], start: int, stop: int) -> RowCut:
+        stored_rows = sum(group.rows for group in groups)
+        if start % BLOCK_ROWS or stop % BLOCK_ROWS or not 0 <= start < stop <= stored_rows:
+            raise ValueError(f"rows {start} to {stop} are not whole blocks of this matrix")
+        kept, firsts = [], []
+        for index, (group, row, word) in enumerate(_placed(groups)):
+            skipped = Group(max(start - row, 0), group.bits)
+            if (rows := min(stop - row, group.rows) - skipped.rows) > 0:
+                kept.append(Group(rows, group.bits))
+                firsts.append((index, word + skipped.words))
+        (index, word), words = firsts[0], sum(group.words for group in kept)
+        return cls(tuple(kept), slice(index, index + len(kept)), slice(word, word + words))
+
+
 @dataclass(frozen=True, eq=False)
 class CodedScales:
     """Scales kept as 4-bit codes: scale = fp16((code + 1)^2 * unit)."""
@@ -94,7 +117,7 @@ class PackedMatrix:
         """float32 [inputs, outputs]. Products of 16-bit scales are exact."""
         scales = self.scales.float()
         parts = []
-        for index, (group, _, word) in enumerate(self._placed_groups()):
+        for index, (group, _, word) in enumerate(_placed(self.groups)):
             values = unpack(self.words[word : word + group.words], group.bits).float()
             zero = 1 << (group.bits - 1) if self.zeros is None else self.zeros[index]
             parts.append((values - zero) * scales[index])
@@ -117,22 +140,12 @@ class PackedMatrix:
 
         The products of slices that cover the matrix add up to its product.
         """
-        if start % BLOCK_ROWS or stop % BLOCK_ROWS or not 0 <= start < stop <= self.stored_rows:
-            raise ValueError(f"rows {start} to {stop} are not whole blocks of this matrix")
-        indices, groups, words = [], [], []
-        for index, (group, row, word) in enumerate(self._placed_groups()):
-            skipped = Group(max(start - row, 0), group.bits)
-            kept = Group(min(stop - row, group.rows) - skipped.rows, group.bits)
-            if kept.rows > 0:
-                indices.append(index)
-                groups.append(kept)
-                words.append(self.words[word + skipped.words :][: kept.words])
-        touched = slice(indices[0], indices[-1] + 1)
+        groups, touched, words = RowCut.of(self.groups, start, stop)
         order = torch.arange(self.in_features) if self.permutation is None else self.permutation
         return replace(
             self,
-            words=torch.cat(words),
-            groups=tuple(groups),
+            words=self.words[words].clone(),
+            groups=groups,
             scales=self.scales[touched],
             zeros=None if self.zeros is None else self.zeros[touched],
             permutation=order[start:stop],
@@ -177,14 +190,6 @@ class PackedMatrix:
             zeros=torch.cat(zeros, dim=1) if zeros else None,
         )
 
-    def _placed_groups(self) -> Iterator[tuple[Group, int, int]]:
-        """Each group with its first stored row and its first row of `words`."""
-        row = word = 0
-        for group in self.groups:
-            yield group, row, word
-            row += group.rows
-            word += group.words
-
 
 @dataclass(frozen=True, eq=False)
 class DenseMatrix:
@@ -219,6 +224,15 @@ class DenseMatrix:
 
 
 Matrix = PackedMatrix | DenseMatrix
+
+
+def _placed(groups: Sequence[Group]) -> Iterator[tuple[Group, int, int]]:
+    """Each group with its first stored row and its first row of words."""
+    row = word = 0
+    for group in groups:
+        yield group, row, word
+        row += group.rows
+        word += group.words
 
 
 def _require_lined_up(first: Matrix, others: Sequence[Matrix]) -> None:

@@ -31,16 +31,34 @@ from text_generation_server.runner.overlap import overlapped
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 from text_generation_server.runner.warm_up import warm_up
+from text_generation_server.sharding import Place
+from text_generation_server.sharding.endpoints import Endpoints, TcpEndpoint
+from text_generation_server.sharding.guards import OneRun, RequireSecret, leave
+from text_generation_server.sharding.rendezvous import meeting
 from text_generation_server.watchdog import Watchdog
 
 # A stream of steps, the one that replaces it, and health checks beside them.
 _HANDLER_THREADS = 4
 
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.so_reuseport", 0),  # Or two servers could share a port, and split its calls.
+    ("grpc.http2.max_ping_strikes", 0),  # Pings are how the router notices a dead link.
+]
 
-def serve(checkpoint: Checkpoint, *, socket_path: Path, options: BackendOptions) -> None:
+
+def serve(
+    checkpoint: Checkpoint, *, place: Place, endpoints: Endpoints, options: BackendOptions
+) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
-    model = _load(checkpoint, create_backend(options))
+    with meeting(place, endpoints.meeting_file) as group:
+        backend = create_backend(options, group)
+        if place.master:
+            remedy = "give every node the same"
+            group.require_same("their checkpoint", checkpoint.fingerprint(), f"{remedy} files")
+            group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
+    model = _load(checkpoint, backend)
     logger.info(
         f"Loaded {checkpoint.config.model_type} ({checkpoint.format_name}) in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
@@ -51,13 +69,15 @@ def serve(checkpoint: Checkpoint, *, socket_path: Path, options: BackendOptions)
     gc.freeze()
     heartbeat.start()
 
-    server = start_server(model, socket_path)
+    server = start_server(model, endpoints.socket(place.rank), endpoints.tcp)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
         threading.Event().wait()
     except KeyboardInterrupt:
         server.stop(grace=None).wait()
+        if place.count > 1:
+            leave()
 
 
 def _load(checkpoint: Checkpoint, backend: Backend) -> Decoder:
@@ -66,17 +86,27 @@ def _load(checkpoint: Checkpoint, backend: Backend) -> Decoder:
         return load_model(checkpoint, backend)
     except torch.OutOfMemoryError as error:
         size = sum(path.stat().st_size for path in checkpoint.directory.glob("*.safetensors"))
+        size //= backend.group.size
         raise UserError(
             f"The weights need about {size} bytes and room to work in, but {free} are free on the "
             "GPU; raise --cuda-memory-fraction, free the GPU of other programs, use a checkpoint "
-            "with fewer bits, or set --backend cpu"
+            "with fewer bits or more shards, or set --backend cpu"
         ) from error
 
 
-def start_server(model: Decoder, socket_path: Path) -> grpc.Server:
-    unlimited = [("grpc.max_receive_message_length", -1)]
-    server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), options=unlimited)
+def start_server(model: Decoder, socket_path: Path, tcp: TcpEndpoint | None = None) -> grpc.Server:
+    guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
+    if model.backend.group.size > 1:
+        guards.append(OneRun())
+    server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
     server.add_generic_rpc_handlers([ShardService(model).handler()])
+    if tcp:
+        try:
+            server.add_insecure_port(tcp.address)
+        except RuntimeError as error:
+            raise UserError(
+                f"Cannot listen on {tcp.address}; free the port, or choose another --master-port"
+            ) from error
     try:
         server.add_insecure_port(f"unix:{socket_path}")
     except RuntimeError as error:
@@ -166,6 +196,8 @@ class ShardService:
             raise  # The router has hung up.
         except Exception as error:
             logger.exception("A step failed")
+            if self._model.backend.group.size > 1:  # The others may be waiting within this step.
+                leave(f"{type(error).__name__}: {error}")
             context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
 
     def _launch(

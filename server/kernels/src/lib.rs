@@ -12,6 +12,7 @@
 pub mod batch;
 pub mod buffer;
 pub mod element;
+pub mod exchange;
 pub mod matrix;
 mod memory;
 pub mod ops;
@@ -28,6 +29,9 @@ pub mod simd;
 pub enum Error {
     #[error("{0}")]
     Invalid(&'static str),
+    /// The shards can no longer compute together.
+    #[error("{0}")]
+    Group(&'static str),
     #[error("cannot allocate {bytes} bytes: {source}")]
     Memory {
         bytes: usize,

@@ -114,6 +114,12 @@ impl<T: Pod> DerefMut for Weights<T> {
 /// Memory whose parts are read and written by several threads at once.
 pub struct Shared(MmapRaw);
 
+impl From<MmapRaw> for Shared {
+    fn from(mapping: MmapRaw) -> Self {
+        Self(mapping)
+    }
+}
+
 impl Shared {
     pub fn zeroed(bytes: usize) -> Result<Self> {
         map(bytes).map(Self)

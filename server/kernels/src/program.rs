@@ -57,7 +57,7 @@ impl Program {
         let task_counts: Vec<_> = self.phases.iter().map(|p| replay.task_count(p)).collect();
         let _running = lock(&RUNNING);
         pool.run(&task_counts, &replay);
-        Ok(())
+        self.ops.iter().try_for_each(|op| op.as_checked().outcome())
     }
 }
 

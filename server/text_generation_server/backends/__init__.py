@@ -14,26 +14,33 @@ from text_generation_server.errors import UserError
 
 if TYPE_CHECKING:
     from text_generation_server.backends.base import Backend
+    from text_generation_server.sharding.group import Group
 
 __all__ = ["BackendOptions", "create_backend"]
 
 
-def create_backend(options: BackendOptions) -> Backend:
-    match name := options.name or _default_name():
+def create_backend(options: BackendOptions, group: Group | None = None) -> Backend:
+    from text_generation_server.sharding.group import ALONE
+
+    name, group = options.name or _default_name(), group or ALONE
+    group.require_same("their back end", name, "give each shard a GPU, or set --backend cpu")
+    match name:
         case "cuda":
             from text_generation_server.backends.cuda.backend import CudaBackend
 
-            return CudaBackend(options)
+            return CudaBackend(options, group)
         case "cpu":
             from text_generation_server.backends.cpu import CpuBackend
 
             _refuse_cuda_options(name, options)
-            return CpuBackend(options.dtype or "float16", options.threads)
+            return CpuBackend(options.dtype or "float16", options.threads, group=group)
         case "reference":
             from text_generation_server.backends.reference import ReferenceBackend
+            from text_generation_server.sharding.cores import claim_cores
 
             _refuse_cuda_options(name, options)
-            return ReferenceBackend(options.dtype or "float32", options.threads)
+            threads = claim_cores(group.place, options.threads).threads
+            return ReferenceBackend(options.dtype or "float32", threads, group)
         case _:
             raise UserError(f"There is no back end named {name!r}; use cuda, cpu or reference")
 

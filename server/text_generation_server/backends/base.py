@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_server.matrix import DenseMatrix, Matrix
+from text_generation_server.sharding.group import ALONE, Group
 
 
 class Span(NamedTuple):
@@ -103,10 +104,17 @@ class Backend(ABC):
     max_steps_in_flight: int = 1
     fuses_matrices: bool = True
     """Whether matrices that line up should reach `linear` as one."""
+    group: Group = ALONE
+    """The shards that compute the model together."""
 
     @abstractmethod
-    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
-        """Each token's column of `table`, times `scale`."""
+    def embedding(
+        self, table: DenseMatrix, scale: float, first_id: int | None = None
+    ) -> BatchOperation:
+        """Each token's column of `table`, times `scale`.
+
+        With `first_id` the table holds the ids from that one on, and any other gives zeros.
+        """
 
     @abstractmethod
     def rotary(self, frequencies: Tensor) -> BatchOperation:
@@ -145,6 +153,14 @@ class Backend(ABC):
     @abstractmethod
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
         """Lets torch code, such as a collective, update `x` in place in every pass."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every shard's `x`, which it may overwrite."""
+        return x if self.group.size == 1 else self.on_host(x, self.group.all_reduce)
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every shard's `x` side by side. `widths` has the width of each."""
+        return x if self.group.size == 1 else self.group.all_gather(x, widths)
 
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:  # noqa: B027
         """Follows the last weights, and may still change `block_size` and `description`."""

@@ -23,6 +23,7 @@ from text_generation_server.backends.base import (
     Weights,
 )
 from text_generation_server.matrix import DenseMatrix
+from text_generation_server.sharding.group import ALONE, Group
 
 _NONLINEARITIES: dict[Nonlinearity, Operation] = {
     "silu": functional.silu,
@@ -41,14 +42,20 @@ class ReferenceBackend(Backend):
     preferred_step_tokens = 512
     preferred_step_milliseconds = 150
 
-    def __init__(self, dtype: str = "float32", threads: int | None = None) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, dtype: str = "float32", threads: int | None = None, group: Group = ALONE
+    ) -> None:
+        self.dtype, self.group = dtype, group
         self._cache_dtype: torch.dtype = getattr(torch, dtype)
         if threads is not None:
             torch.set_num_threads(threads)
 
-    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
-        return lambda batch: table.weight[batch.token_ids].float() * scale
+    def embedding(
+        self, table: DenseMatrix, scale: float, first_id: int | None = None
+    ) -> BatchOperation:
+        if first_id is None:
+            return lambda batch: table.weight[batch.token_ids].float() * scale
+        return lambda batch: look_up(table.weight, torch.tensor(batch.token_ids) - first_id) * scale
 
     def rotary(self, frequencies: Tensor) -> BatchOperation:
         def angles(batch: Batch) -> Tensor:
@@ -105,7 +112,7 @@ class ReferenceBackend(Backend):
         return 2 * self.block_size * spec.kv_heads * spec.head_size * self._cache_dtype.itemsize
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes()
+        return host_memory.free_bytes() // self.group.place.local_count
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return forward
@@ -141,6 +148,12 @@ class _Attention:
             self._values[places[start:]] = values[rows].to(self._values.dtype)
             outputs.append(attend(spec, queries[rows], self._keys[places], self._values[places]))
         return torch.cat(outputs).flatten(1)
+
+
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """The table's rows in float32, and zeros for the indices that are outside it."""
+    inside = indices.clamp(0, len(table) - 1)
+    return table.index_select(0, inside).float().masked_fill_((inside != indices)[:, None], 0)
 
 
 def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,8 @@ from text_generation_server.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from text_generation_server.checkpoint.cut import Index
+
 FLOATS = ("F16", "BF16", "F32")
 INT32 = ("I32",)
 
@@ -20,6 +23,7 @@ Shape = Sequence[int | None]
 """None stands for any length."""
 
 _LFS_POINTER = b"version https://git-lfs"
+_FINGERPRINT_SAMPLES = 256
 
 
 class Header(NamedTuple):
@@ -32,7 +36,8 @@ class TensorFiles:
     """Finds tensors by name, checks them as they are read, and remembers which were not.
 
     Tensors are copied out with `pread`, so their memory is returned when they are dropped. Pages
-    of a mapped file would stay resident beside the back end's repacked copy.
+    of a mapped file would stay resident beside the back end's repacked copy. A part of a tensor is
+    copied from a mapping that lasts no longer, so only the pages with that part are read.
     """
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -71,13 +76,22 @@ class TensorFiles:
             expected = ", ".join("any" if length is None else str(length) for length in shape)
             raise self.invalid(name, f"has shape {list(header.shape)}, not [{expected}]")
 
-    def read(self, name: str, shape: Shape, dtypes: Sequence[str]) -> Tensor:
+    def read(
+        self, name: str, shape: Shape, dtypes: Sequence[str], part: Sequence[Index] = ()
+    ) -> Tensor:
+        """`part` indexes the first axes."""
         self.check(name, shape, dtypes)
-        tensor: Tensor = self._load(name, "pt")
+        is_whole = all(
+            isinstance(index, slice) and index.indices(length) == (0, length, 1)
+            for index, length in zip(part, self._headers[name].shape, strict=False)
+        )
+        tensor: Tensor = self._load(name, "pt", () if is_whole else part)
         return tensor
 
-    def read_scales(self, name: str, shape: Shape, dtypes: Sequence[str] = FLOATS) -> Tensor:
-        scales = self.read(name, shape, dtypes)
+    def read_scales(
+        self, name: str, shape: Shape, dtypes: Sequence[str] = FLOATS, part: Sequence[Index] = ()
+    ) -> Tensor:
+        scales = self.read(name, shape, dtypes, part)
         if not scales.isfinite().all():
             raise self.invalid(name, "holds scales that are not finite")
         return scales
@@ -87,6 +101,17 @@ class TensorFiles:
         header = self.header(name)
         self.check(name, [1] * len(header.shape), ("I64", "I32"))
         return int(self._load(name, "np").item())
+
+    def fingerprint(self) -> str:
+        """A digest of samples from all over the files: enough to tell two models apart."""
+        digest = blake2b(digest_size=8)
+        for path in sorted({header.path for header in self._headers.values()}):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for sample in range(_FINGERPRINT_SAMPLES):
+                    file.seek(size * sample // _FINGERPRINT_SAMPLES)
+                    digest.update(file.read(256))
+        return digest.hexdigest()
 
     def skip(self, names: Iterable[str]) -> None:
         self._unread.difference_update(names)
@@ -109,10 +134,16 @@ class TensorFiles:
             view = file.get_slice(name)
             self._headers[name] = Header(path, view.get_dtype(), tuple(view.get_shape()))
 
-    def _load(self, name: str, framework: str) -> Any:
+    def _load(self, name: str, framework: str, part: Sequence[Index] = ()) -> Any:
         self._unread.discard(name)
+        path = self._headers[name].path
         try:
-            return self._open(self._headers[name].path, framework).get_tensor(name)
+            if not part:
+                return self._open(path, framework).get_tensor(name)
+            # With `pread`, safetensors reads a whole tensor for any slice of it.
+            mapped: Any = safe_open(path, framework, backend="mmap")
+            view = mapped.get_tensor(name)[tuple(part)]
+            return view.new_empty(view.shape).copy_(view)
         except (SafetensorError, OSError) as error:
             raise self.invalid(name, f"cannot be read ({error})") from error
 

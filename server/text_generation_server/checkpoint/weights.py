@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
+from hashlib import blake2b
+
 from torch import Tensor
 
+from text_generation_server.checkpoint.cut import ALL, WHOLE, Cut
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.errors import UserError
@@ -59,13 +63,30 @@ class Checkpoint:
         return self._tensors.read(name, shape, FLOATS)
 
     def has_matrix(self, module: str) -> bool:
-        return self._is_packed(module) or self.has(f"{module}.weight")
+        return self._has_packed_parts(module) or self.has(f"{module}.weight")
 
-    def matrix(self, module: str, in_features: int, out_features: int) -> Matrix:
+    def is_packed(self, module: str) -> bool:
         # With no tensors at all, the error should name the ones that this format would have.
-        if self._reader and (self._is_packed(module) or not self.has(f"{module}.weight")):
-            return self._reader.matrix(module, in_features, out_features)
-        return DenseMatrix(self.tensor(f"{module}.weight", (out_features, in_features)))
+        is_absent = not self.has(f"{module}.weight")
+        return self._has_packed_parts(module) or (self.is_quantized and is_absent)
+
+    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut = WHOLE) -> Matrix:
+        if self._reader and self.is_packed(module):
+            return self._reader.matrix(module, in_features, out_features, cut)
+        return self.dense(module, in_features, out_features, cut)
+
+    def dense(
+        self, module: str, in_features: int, out_features: int, cut: Cut = WHOLE
+    ) -> DenseMatrix:
+        rows = slice(cut.rows.start, cut.rows.stop) if cut.rows else ALL
+        shape, part = (out_features, in_features), (cut.columns, rows)
+        return DenseMatrix(self._tensors.read(f"{module}.weight", shape, FLOATS, part))
+
+    def input_order(self, module: str, in_features: int) -> Tensor | None:
+        """The matrix's `permutation`, without reading its values."""
+        if self._reader and self.is_packed(module):
+            return self._reader.input_order(module, in_features)
+        return None
 
     def bias(self, module: str, out_features: int) -> Tensor | None:
         """None if absent or all zeros, which some quantizers write for layers that have none."""
@@ -74,17 +95,24 @@ class Checkpoint:
         bias = self.tensor(f"{module}.bias", (out_features,))
         return bias if bias.any() else None
 
-    def head(self, module: str, in_features: int, out_features: int, tied: bool) -> Matrix | None:
+    def head(
+        self, module: str, in_features: int, out_features: int, tied: bool, cut: Cut = WHOLE
+    ) -> Matrix | None:
         """The output head, or None where the embedding table serves as one.
 
         A quantized head is used even if the config says tied, as its converter intends.
         """
-        if self._is_packed(module):
-            return self.matrix(module, in_features, out_features)
+        if self._has_packed_parts(module):
+            return self.matrix(module, in_features, out_features, cut)
         if tied:
             self._tensors.skip([f"{module}.weight"])
             return None
-        return DenseMatrix(self.tensor(f"{module}.weight", (out_features, in_features)))
+        return self.dense(module, in_features, out_features, cut)
+
+    def fingerprint(self) -> str:
+        """Differs between models, as far as their settings and samples of their weights show."""
+        settings = json.dumps(self.config.values, sort_keys=True)
+        return blake2b((settings + self._tensors.fingerprint()).encode(), digest_size=8).hexdigest()
 
     def check_all_read(self) -> None:
         """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""
@@ -98,7 +126,7 @@ class Checkpoint:
                 "check that config.json belongs to these weights, or remove the tensors"
             )
 
-    def _is_packed(self, module: str) -> bool:
+    def _has_packed_parts(self, module: str) -> bool:
         return any(self.has(f"{module}.{part}") for part in self._packed_parts)
 
     def _is_harmless(self, name: str) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from text_generation_server.backends.base import Backend, Weights
 from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.cut import ALL, Cut, Index
 from text_generation_server.matrix import Matrix
 
 
@@ -15,13 +16,32 @@ class Projection(NamedTuple):
     matrix: Matrix
     bias: Tensor | None = None
 
-    @classmethod
-    def load(cls, checkpoint: Checkpoint, module: str, inputs: int, outputs: int) -> "Projection":
-        return cls(checkpoint.matrix(module, inputs, outputs), checkpoint.bias(module, outputs))
 
-    def select_outputs(self, outputs: Tensor) -> "Projection":
-        bias = None if self.bias is None else self.bias[outputs]
-        return Projection(self.matrix.select_columns(outputs), bias)
+class StoredProjection(NamedTuple):
+    """A projection that is still on disk, so that a shard can read just its part."""
+
+    checkpoint: Checkpoint
+    module: str
+    inputs: int
+    outputs: int
+
+    def input_order(self) -> Tensor | None:
+        """The input that each stored row multiplies. None means in order."""
+        return self.checkpoint.input_order(self.module, self.inputs)
+
+    def read(self) -> Projection:
+        return self.read_columns(ALL)
+
+    def read_columns(self, columns: Index) -> Projection:
+        matrix = self.checkpoint.matrix(self.module, self.inputs, self.outputs, Cut(None, columns))
+        bias = self.checkpoint.bias(self.module, self.outputs)
+        return Projection(matrix, None if bias is None else bias[columns])
+
+    def read_rows(self, rows: range) -> Projection:
+        """Some stored rows, over their own inputs. Only the first rows come with the bias."""
+        matrix = self.checkpoint.matrix(self.module, self.inputs, self.outputs, Cut(rows))
+        bias = self.checkpoint.bias(self.module, self.outputs)
+        return Projection(matrix, bias if rows.start == 0 else None)
 
 
 def side_by_side(backend: Backend, projections: Sequence[Projection]) -> Weights:

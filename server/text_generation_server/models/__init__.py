@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from text_generation_server.errors import UserError
+from text_generation_server.sharding.cuts import require_workable
 
 if TYPE_CHECKING:
     from text_generation_server.backends.base import Backend
@@ -32,6 +33,7 @@ def require_supported(config: Config) -> None:
 
 def load_model(checkpoint: Checkpoint, backend: Backend) -> Decoder:
     require_supported(checkpoint.config)
+    require_workable(checkpoint.config, backend.group.size, checkpoint.is_quantized)
     family: type[Decoder] = resolve_name(f"{__name__}.{_FAMILIES[checkpoint.config.model_type]}")
     model = family(checkpoint, backend)
     checkpoint.check_all_read()

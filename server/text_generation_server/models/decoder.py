@@ -11,19 +11,21 @@ from text_generation_server.backends.base import (
     AttentionSpec,
     Backend,
     Batch,
-    BatchOperation,
     Operation,
     PagedAttention,
 )
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.layers.linear import Linear, Projection
+from text_generation_server.layers.linear import Linear, StoredProjection
 from text_generation_server.layers.rotary import rotary_frequencies
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.layers.vocabulary import load_vocabulary
 
 
 @dataclass
 class Block(ABC):
-    """One layer, as what comes before and after attention, which alone mixes tokens."""
+    """One layer, as what comes before and after attention, which alone mixes tokens.
+
+    A shard has some of its heads and some of its MLP, so the outputs of both need an `all_reduce`.
+    """
 
     backend: Backend
     attention: AttentionSpec
@@ -55,7 +57,13 @@ class Decoder(ABC):
         )
         self.rotary = backend.rotary(frequencies)
         # The largest tensors come first, while their passing second copy adds to nothing else.
-        self.embed, self.head = self._load_vocabulary()
+        self.embed, self.head = load_vocabulary(
+            backend,
+            self.embedding_name,
+            self.embedding_scale(),
+            self.projection(self.head_name, self.hidden_size, self.vocab_size),
+            tied=self.config.flag("tie_word_embeddings", self.default_tied),
+        )
         self.blocks = [self.load_block(layer) for layer in range(self.size("num_hidden_layers"))]
         self.final_norm = self.load_norm(self.final_norm_name)
 
@@ -93,18 +101,5 @@ class Decoder(ABC):
     def vector(self, name: str, length: int | None = None) -> Tensor:
         return self.checkpoint.tensor(name, (length or self.hidden_size,)).float()
 
-    def projection(self, module: str, inputs: int, outputs: int) -> Projection:
-        return Projection.load(self.checkpoint, module, inputs, outputs)
-
-    def _load_vocabulary(self) -> tuple[BatchOperation, Operation]:
-        shape = (self.vocab_size, self.hidden_size)
-        table = DenseMatrix(self.checkpoint.tensor(f"{self.embedding_name}.weight", shape))
-        embed = self.backend.embedding(table, self.embedding_scale())
-        tied = self.config.flag("tie_word_embeddings", self.default_tied)
-        head = (
-            self.checkpoint.head(self.head_name, self.hidden_size, self.vocab_size, tied) or table
-        )
-        if self.checkpoint.is_quantized:
-            head = self.backend.compact_head(head)
-        bias = self.checkpoint.bias(self.head_name, self.vocab_size)
-        return embed, Linear(self.backend, Projection(head, bias))
+    def projection(self, module: str, inputs: int, outputs: int) -> StoredProjection:
+        return StoredProjection(self.checkpoint, module, inputs, outputs)

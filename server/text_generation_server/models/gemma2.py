@@ -16,9 +16,10 @@ class Gemma2Block(LlamaBlock):
     post_feedforward_layernorm: Operation
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self.backend.add(x, self.post_attention_layernorm(self.o_proj(attended)))
-        fed_forward = self.mlp(self.pre_feedforward_layernorm(x))
-        return self.backend.add(x, self.post_feedforward_layernorm(fed_forward))
+        add, all_reduce = self.backend.add, self.backend.all_reduce
+        x = add(x, self.post_attention_layernorm(all_reduce(self.o_proj(attended))))
+        fed_forward = all_reduce(self.mlp(self.pre_feedforward_layernorm(x)))
+        return add(x, self.post_feedforward_layernorm(fed_forward))
 
 
 class Gemma2(Llama):

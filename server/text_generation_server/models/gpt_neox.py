@@ -2,26 +2,28 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from text_generation_server.backends.base import AttentionSpec, Operation
-from text_generation_server.layers.linear import Linear
+from text_generation_server.layers.attention import AttentionHeads
 from text_generation_server.layers.mlp import feed_forward, read_nonlinearity
 from text_generation_server.models.decoder import Block, Decoder
 
 
 @dataclass
 class GptNeoxBlock(Block):
-    dense: Linear
+    dense: Operation
     post_attention_layernorm: Operation
     mlp: Operation
     parallel: bool
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        with_attention = self.backend.add(x, self.dense(attended))
-        mlp_input = self.post_attention_layernorm(x if self.parallel else with_attention)
-        return self.backend.add(with_attention, self.mlp(mlp_input))
+        add, all_reduce = self.backend.add, self.backend.all_reduce
+        if self.parallel:
+            both = add(self.dense(attended), self.mlp(self.post_attention_layernorm(x)))
+            return add(x, all_reduce(both))
+        x = add(x, all_reduce(self.dense(attended)))
+        return add(x, all_reduce(self.mlp(self.post_attention_layernorm(x))))
 
 
 class GptNeox(Decoder):
@@ -32,20 +34,19 @@ class GptNeox(Decoder):
 
     def load_block(self, layer: int) -> GptNeoxBlock:
         prefix, hidden = f"gpt_neox.layers.{layer}", self.hidden_size
-        heads, size = self.size("num_attention_heads"), self.head_size()
-        inner = self.size("intermediate_size")
-        qkv = self.projection(f"{prefix}.attention.query_key_value", hidden, 3 * heads * size)
-        by_role = torch.arange(3 * heads * size).view(heads, 3, size).transpose(0, 1).flatten()
+        count, size = self.size("num_attention_heads"), self.head_size()
+        width, inner = count * size, self.size("intermediate_size")
+        heads = AttentionHeads(self.backend, AttentionSpec(count, count, size, size**-0.5))
         # GELU cannot absorb a quantizer's scaling of the next layer's inputs, so it is stored.
         divisors = f"{prefix}.mlp.act.scales"
         return GptNeoxBlock(
             self.backend,
-            AttentionSpec(heads, heads, size, size**-0.5),
+            heads.spec,
             input_layernorm=self.load_norm(f"{prefix}.input_layernorm"),
-            qkv=Linear(self.backend, qkv.select_outputs(by_role)),
-            dense=Linear(
-                self.backend, self.projection(f"{prefix}.attention.dense", heads * size, hidden)
+            qkv=heads.interleaved_qkv(
+                self.projection(f"{prefix}.attention.query_key_value", hidden, 3 * width)
             ),
+            dense=heads.output(self.projection(f"{prefix}.attention.dense", width, hidden)),
             post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
             mlp=feed_forward(
                 self.backend,

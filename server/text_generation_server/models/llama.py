@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from text_generation_server.backends.base import AttentionSpec, Nonlinearity, Operation
-from text_generation_server.layers.linear import Linear
+from text_generation_server.layers.attention import AttentionHeads
 from text_generation_server.layers.mlp import feed_forward, read_nonlinearity
 from text_generation_server.models.decoder import Block, Decoder
 
@@ -14,13 +14,14 @@ _LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
 
 @dataclass
 class LlamaBlock(Block):
-    o_proj: Linear
+    o_proj: Operation
     post_attention_layernorm: Operation
     mlp: Operation
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self.backend.add(x, self.o_proj(attended))
-        return self.backend.add(x, self.mlp(self.post_attention_layernorm(x)))
+        add, all_reduce = self.backend.add, self.backend.all_reduce
+        x = add(x, all_reduce(self.o_proj(attended)))
+        return add(x, all_reduce(self.mlp(self.post_attention_layernorm(x))))
 
 
 class Llama(Decoder):
@@ -29,19 +30,17 @@ class Llama(Decoder):
         attention, inner = self.attention_spec(layer), self.size("intermediate_size")
         query_width = attention.query_heads * attention.head_size
         kv_width = attention.kv_heads * attention.head_size
+        heads = AttentionHeads(self.backend, attention)
         return LlamaBlock(
             self.backend,
-            attention,
+            heads.spec,
             input_layernorm=self.load_norm(f"{prefix}.input_layernorm"),
-            qkv=Linear(
-                self.backend,
+            qkv=heads.qkv(
                 self.projection(f"{prefix}.self_attn.q_proj", hidden, query_width),
                 self.projection(f"{prefix}.self_attn.k_proj", hidden, kv_width),
                 self.projection(f"{prefix}.self_attn.v_proj", hidden, kv_width),
             ),
-            o_proj=Linear(
-                self.backend, self.projection(f"{prefix}.self_attn.o_proj", query_width, hidden)
-            ),
+            o_proj=heads.output(self.projection(f"{prefix}.self_attn.o_proj", query_width, hidden)),
             post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
             mlp=feed_forward(
                 self.backend,

@@ -49,9 +49,10 @@ class _WarmUp:
         tokens = self._limits.max_step_tokens
         self._device.release_unused()
         free = self._device.free_bytes()
-        needed = self._measure(tokens, free)
-        if needed is None or needed >= free:
-            raise self._shortage(free)
+        with self._backend.group.rehearsing():  # One shard may run out of memory, and not all.
+            needed = self._measure(tokens, free)
+            if needed is None or needed >= free:
+                raise self._shortage(free)
         fitting = self._blocks(tokens) + (free - needed) // self._block_bytes
         count = min(fitting, self._blocks(self._limits.max_cache_tokens))
         try:

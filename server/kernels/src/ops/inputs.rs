@@ -9,7 +9,14 @@ use crate::matrix::Matrix;
 use crate::{Result, ensure};
 
 /// Each token's column of `table`, times `scale`.
-pub fn embed(table: Arc<Matrix>, scale: f32, output: Buffer) -> Result<Op> {
+///
+/// With `first_id` the table holds the ids from that one on, and any other gives zeros.
+pub fn embed(
+    table: Arc<Matrix>,
+    scale: f32,
+    first_id: Option<usize>,
+    output: Buffer,
+) -> Result<Op> {
     ensure(
         matches!(*table, Matrix::Dense(_))
             && output.shape().rows == Rows::Tokens
@@ -19,6 +26,7 @@ pub fn embed(table: Arc<Matrix>, scale: f32, output: Buffer) -> Result<Op> {
     Ok(Op::Row(Arc::new(Embed {
         table,
         scale,
+        first_id,
         output,
     })))
 }
@@ -26,6 +34,7 @@ pub fn embed(table: Arc<Matrix>, scale: f32, output: Buffer) -> Result<Op> {
 struct Embed {
     table: Arc<Matrix>,
     scale: f32,
+    first_id: Option<usize>,
     output: Buffer,
 }
 
@@ -36,7 +45,10 @@ impl Checked for Embed {
 
     fn check(&self, batch: &Batch) -> Result<()> {
         let known = (batch.tokens().iter()).all(|token| token.id < self.table.columns());
-        ensure(known, "a token id is outside the embedding table")
+        ensure(
+            known || self.first_id.is_some(),
+            "a token id is outside the embedding table",
+        )
     }
 }
 
@@ -47,7 +59,13 @@ impl RowOp for Embed {
         };
         // SAFETY: the row is this thread's alone.
         let output = unsafe { self.output.row_mut(row) };
-        table.read_column(step.batch.tokens()[row].id, output);
+        match step.batch.tokens()[row]
+            .id
+            .checked_sub(self.first_id.unwrap_or(0))
+        {
+            Some(column) if column < table.columns() => table.read_column(column, output),
+            _ => output.fill(0.0),
+        }
         for value in output {
             *value *= self.scale;
         }

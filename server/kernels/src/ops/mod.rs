@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod cache;
+pub mod collective;
 pub mod inputs;
 pub mod linear;
 pub mod quantize;
@@ -43,6 +44,11 @@ pub trait Checked: Send + Sync {
 
     /// Refuses a batch that it cannot run, before anything is written.
     fn check(&self, _batch: &Batch) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says, after a run, whether what it wrote can be used.
+    fn outcome(&self) -> Result<()> {
         Ok(())
     }
 }

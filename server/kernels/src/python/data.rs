@@ -1,6 +1,8 @@
-//! Buffers, matrices and caches.
+//! Buffers, matrices, caches, and the memory that shards share.
 
+use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{Pod, try_cast_slice};
 use numpy::ndarray::ArrayViewMut2;
@@ -10,6 +12,7 @@ use pyo3::prelude::*;
 use crate::batch::Rows;
 use crate::buffer::{self, Shape};
 use crate::element::Dtype;
+use crate::exchange::{self, Member};
 use crate::matrix::integer::Block;
 use crate::matrix::{self, BLOCK, DenseMatrix, Group, PackedMatrix, PackedSource, ScaleSource};
 use crate::ops::cache::{self, Heads};
@@ -134,6 +137,30 @@ impl KvCache {
     #[staticmethod]
     fn block_bytes(shape: (usize, usize, usize), cache_dtype: &str) -> Result<usize> {
         Ok(heads(shape).block_bytes(dtype(cache_dtype)?))
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Exchange(pub Arc<exchange::Exchange>);
+
+#[pymethods]
+impl Exchange {
+    #[new]
+    fn new(
+        path: &str,
+        rank: usize,
+        shards: usize,
+        spins: bool,
+        patience: Duration,
+    ) -> PyResult<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        let member = Member {
+            rank,
+            shards,
+            spins,
+            patience,
+        };
+        Ok(Self(Arc::new(exchange::Exchange::open(&file, member)?)))
     }
 }
 

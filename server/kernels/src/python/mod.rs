@@ -4,7 +4,7 @@ mod data;
 mod engine;
 mod ops;
 
-use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::Error;
@@ -13,6 +13,7 @@ impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(_) => PyValueError::new_err(error.to_string()),
+            Error::Group(_) => PyRuntimeError::new_err(error.to_string()),
             Error::Memory { .. } => PyMemoryError::new_err(error.to_string()),
         }
     }
@@ -21,7 +22,7 @@ impl From<Error> for PyErr {
 #[pymodule]
 mod _kernels {
     #[pymodule_export]
-    use super::data::{Blocks, Buffer, KvCache, Matrix};
+    use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix};
     #[pymodule_export]
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
     #[pymodule_export]

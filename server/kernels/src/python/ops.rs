@@ -3,10 +3,10 @@
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::data::{Blocks, Buffer, KvCache, Matrix};
+use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix};
 use crate::ops::linear::{self, Output, Product};
 use crate::ops::rowwise::{Activation, Add, Nonlinearity, Norm, Permute, RowFunction, SoftCap};
-use crate::ops::{self, attention, cache, inputs, quantize};
+use crate::ops::{self, attention, cache, collective, inputs, quantize};
 use crate::{Error, Result};
 
 /// One or more operations that belong together.
@@ -66,7 +66,44 @@ enum Input<'py> {
 impl Op {
     #[staticmethod]
     fn embed(table: &Matrix, scale: f32, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::embed(table.0.clone(), scale, output.0.clone()))
+        Self::single(inputs::embed(
+            table.0.clone(),
+            scale,
+            None,
+            output.0.clone(),
+        ))
+    }
+
+    #[staticmethod]
+    fn embed_part(table: &Matrix, scale: f32, first_id: usize, output: &Buffer) -> Result<Self> {
+        Self::single(inputs::embed(
+            table.0.clone(),
+            scale,
+            Some(first_id),
+            output.0.clone(),
+        ))
+    }
+
+    #[staticmethod]
+    fn all_reduce(exchange: &Exchange, input: &Buffer, output: &Buffer) -> Result<Self> {
+        let (input, output) = (input.0.clone(), output.0.clone());
+        Self::single(collective::all_reduce(exchange.0.clone(), input, output))
+    }
+
+    #[staticmethod]
+    fn all_gather(
+        exchange: &Exchange,
+        widths: Vec<usize>,
+        input: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let (input, output) = (input.0.clone(), output.0.clone());
+        Self::single(collective::all_gather(
+            exchange.0.clone(),
+            widths,
+            input,
+            output,
+        ))
     }
 
     #[staticmethod]

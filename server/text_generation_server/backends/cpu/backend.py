@@ -24,7 +24,11 @@ from text_generation_server.backends.base import (
     PagedAttention,
     Weights,
 )
-from text_generation_server.backends.cpu.instruction_set import choose_instruction_set
+from text_generation_server.backends.cpu.exchange import open_exchange
+from text_generation_server.backends.cpu.instruction_set import (
+    OVERRIDE_VARIABLE,
+    choose_instruction_set,
+)
 from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
 from text_generation_server.backends.cpu.weights import (
     Floats,
@@ -34,6 +38,8 @@ from text_generation_server.backends.cpu.weights import (
     round_to_bytes,
 )
 from text_generation_server.matrix import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
+from text_generation_server.sharding.cores import claim_cores
+from text_generation_server.sharding.group import ALONE, Group
 
 _Products = list[tuple[_kernels.Matrix, Tensor | Blocks]]
 
@@ -51,11 +57,20 @@ class CpuBackend(Backend):
     max_steps_in_flight = 2  # The next step is there when one ends, and no core waits for it.
 
     def __init__(
-        self, dtype: str = "float16", threads: int | None = None, instruction_set: str | None = None
+        self,
+        dtype: str = "float16",
+        threads: int | None = None,
+        instruction_set: str | None = None,
+        group: Group = ALONE,
     ) -> None:
+        threads, has_own_cores = claim_cores(group.place, threads)
         threads = threads or _kernels.usable_cores()
         instruction_set = instruction_set or choose_instruction_set()
-        self.dtype = dtype
+        # Each shard samples for itself, so all must round alike.
+        remedy = f"set {OVERRIDE_VARIABLE} to kernels that every machine runs"
+        group.require_same("their CPU kernels", instruction_set, remedy)
+        self.dtype, self.group = dtype, group
+        self._exchange = open_exchange(group, spins=has_own_cores)
         self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
         self._engine = _kernels.Engine(instruction_set, threads)
         self._stream: Stream = Eager(self._engine)
@@ -63,8 +78,12 @@ class CpuBackend(Backend):
         self._repacked: WeakKeyDictionary[Matrix, _kernels.Matrix] = WeakKeyDictionary()
         torch.set_num_threads(threads)
 
-    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
+    def embedding(
+        self, table: DenseMatrix, scale: float, first_id: int | None = None
+    ) -> BatchOperation:
         make_op = partial(Op.embed, self._repack(table), scale)
+        if first_id is not None:
+            make_op = partial(Op.embed_part, self._repack(table), scale, first_id)
         return partial(self._from_batch, make_op, table.in_features)
 
     def rotary(self, frequencies: Tensor) -> BatchOperation:
@@ -128,8 +147,23 @@ class CpuBackend(Backend):
         return self._from_batch(make_op, self._stream.shape(x).width, batch, for_outputs=True)
 
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
-        self._stream.submit_to_host(x, update)
+        self._stream.submit_to_host(update, x)
         return x
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._exchange is None:
+            return super().all_reduce(x)
+        return self._map(partial(Op.all_reduce, self._exchange), x)
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        if self.group.size == 1:
+            return x
+        if self._exchange is not None:
+            return self._map(partial(Op.all_gather, self._exchange, widths), x, width=sum(widths))
+        gather = partial(self.group.all_gather, widths=widths)
+        output = self._stream.allocate(self._stream.shape(x)._replace(width=sum(widths)))
+        self._stream.submit_to_host(lambda part, whole: whole.copy_(gather(part)), x, output)
+        return output
 
     def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
         cache = _kernels.KvCache(_heads(spec), self.dtype, num_blocks)
@@ -147,7 +181,7 @@ class CpuBackend(Backend):
         return _kernels.KvCache.block_bytes(_heads(spec), self.dtype)
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes()
+        return host_memory.free_bytes() // self.group.place.local_count
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         # Loading is over, and from now on torch's threads would only compete with the pool.

@@ -58,7 +58,8 @@ class Stream(ABC):
         """`shape` is that of the output. An operation that reads no batch has None."""
 
     @abstractmethod
-    def submit_to_host(self, x: Tensor, update: Callable[[Tensor], object]) -> None: ...
+    def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
+        """`update` gets the rows of each tensor that the batch uses."""
 
     @abstractmethod
     def _adopt(self, x: Tensor) -> tuple[Shape, Buffer]:
@@ -83,8 +84,8 @@ class Eager(Stream):
     def submit(self, op: Op, shape: Shape, batch: Batch | None) -> None:
         self._engine.run(Program([op]), *(batch or self._batch_of(shape.capacity)))
 
-    def submit_to_host(self, x: Tensor, update: Callable[[Tensor], object]) -> None:
-        update(x)
+    def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
+        update(*tensors)
 
     def _adopt(self, x: Tensor) -> tuple[Shape, Buffer]:
         return self._place(self.allocate(Shape(len(x), x.shape[1], False)).copy_(x))
@@ -137,10 +138,10 @@ class Recorder(Stream):
     def submit(self, op: Op, shape: Shape, batch: Batch | None) -> None:
         self._ops.append(op)
 
-    def submit_to_host(self, x: Tensor, update: Callable[[Tensor], object]) -> None:
+    def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
         self._end_program()
-        rows_of_x = self._live_rows(x)
-        self._segments.append(lambda batch: update(rows_of_x(batch)))
+        views = list(map(self._live_rows, tensors))
+        self._segments.append(lambda batch: update(*(rows(batch) for rows in views)))
 
     def _adopt(self, x: Tensor) -> tuple[Shape, Buffer]:
         raise RuntimeError("an operation was given a tensor that the recording did not compute")

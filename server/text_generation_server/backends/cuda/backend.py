@@ -32,7 +32,10 @@ from text_generation_server.backends.cuda.self_check import Norm, Placement, emp
 from text_generation_server.backends.cuda.staging import StagedBatch, stage
 from text_generation_server.backends.device import DeviceBackend, Feed
 from text_generation_server.backends.options import BackendOptions
+from text_generation_server.backends.reference import look_up
+from text_generation_server.errors import UserError
 from text_generation_server.matrix import DenseMatrix
+from text_generation_server.sharding.group import ALONE, Group
 
 
 @dataclass
@@ -47,8 +50,11 @@ class CudaBackend(DeviceBackend):
     device_type = "cuda"
     device: Gpu | Interpreter
 
-    def __init__(self, options: BackendOptions) -> None:
+    def __init__(self, options: BackendOptions, group: Group = ALONE) -> None:
         device = self.device = find_device(options.cuda_memory_fraction)
+        self.group = group
+        if not device.is_simulated:
+            group.connect_gpus(device.place)
         self.dtype = choose_dtype(options, device)
         dtype = getattr(torch, self.dtype)
         cache_dtype = choose_cache_dtype(options) or dtype
@@ -66,11 +72,17 @@ class CudaBackend(DeviceBackend):
         if options.threads is not None:
             torch.set_num_threads(options.threads)
 
-    def embedding(self, table: DenseMatrix, scale: float) -> BatchOperation:
+    def embedding(
+        self, table: DenseMatrix, scale: float, first_id: int | None = None
+    ) -> BatchOperation:
         weight = self._kernels.table(table)
 
         def embed(batch: Batch) -> Tensor:
-            rows = weight.index_select(0, self._staged(batch).ids).float()
+            ids = self._staged(batch).ids
+            if first_id is None:
+                rows = weight.index_select(0, ids).float()
+            else:
+                rows = look_up(weight, ids - first_id)
             return rows if scale == 1 else rows.mul_(scale)
 
         return embed
@@ -157,11 +169,15 @@ class CudaBackend(DeviceBackend):
     def compile_fed(self, forward: BatchOperation, feed: Feed) -> BatchOperation:
         passes = Passes(forward, self.device, self.block_size, feed)
         sizes = useful_sizes(self._graph_sizes, len(feed.latest_tokens))
+        # A graph pads its batch, so shards with different graphs would reduce different shapes.
+        self.group.require_same("their CUDA graphs", sizes, "set --cuda-graphs 0")
         if not sizes:
             return passes
         if (capture := self.device.graph_capture()) is None:
             self._drop_graphs("they need a GPU")
         elif not passes.capture(capture, sizes, feed.max_context, self.target.dtype):
+            if self.group.size > 1:
+                raise UserError("A shard could not capture its CUDA graphs; set --cuda-graphs 0")
             self._graph_sizes = []
         elif sizes != self._captured_sizes:  # Warm-up captures them more than once.
             self._captured_sizes = sizes
@@ -169,7 +185,9 @@ class CudaBackend(DeviceBackend):
         return passes
 
     def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, draws)
+        token_ids, logprobs = sampling.sample(logits, draws)
+        self.group.broadcast(token_ids)  # Two GPUs need not round a draw alike.
+        return token_ids, logprobs
 
     def _linear(self, weights: Weights, dtype: torch.dtype) -> Operation:
         width = sum(matrix.out_features for matrix in weights.matrices)

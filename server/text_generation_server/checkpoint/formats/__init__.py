@@ -11,7 +11,10 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from text_generation_server.checkpoint.config import Config
+    from text_generation_server.checkpoint.cut import Cut
     from text_generation_server.checkpoint.tensors import TensorFiles
     from text_generation_server.matrix import PackedMatrix
 
@@ -21,7 +24,12 @@ class Reader(Protocol):
 
     def __init__(self, tensors: TensorFiles, settings: Config) -> None: ...
 
-    def matrix(self, module: str, in_features: int, out_features: int) -> PackedMatrix: ...
+    def input_order(self, module: str, in_features: int) -> Tensor | None:
+        """The whole matrix's `permutation`, without reading its values."""
+
+    def matrix(
+        self, module: str, in_features: int, out_features: int, cut: Cut
+    ) -> PackedMatrix: ...
 
 
 @dataclass(frozen=True)

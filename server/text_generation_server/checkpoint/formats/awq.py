@@ -6,14 +6,17 @@ qzeros   int32 [G, N / 8], interleaved    int32 [N, G / 8], padded
 scales   fp16  [G, N]                     fp16  [N, G], padded
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from text_generation_server.bits import CHUNK_WORDS, unpack, unpack_columns, word_count
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.formats.grouping import Grouping, grouped_matrix
-from text_generation_server.checkpoint.tensors import INT32, TensorFiles
+from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.formats.grouping import Grouping, input_order, read_grouped
+from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.matrix import PackedMatrix
 
 AWQ_BITS = 4
@@ -33,28 +36,41 @@ class AwqReader:
         self._grouping = Grouping.read(settings, size_key)
         self._is_gemv = settings.text("version", settings.text("format", "gemm")).lower() == "gemv"
 
-    def matrix(self, module: str, in_features: int, out_features: int) -> PackedMatrix:
-        read = self._read_gemv if self._is_gemv else self._read_gemm
-        words, scales, zeros = read(module, in_features, out_features)
-        return grouped_matrix(words, AWQ_BITS, scales, zeros, self._grouping.in_order(in_features))
+    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
+        layout = self._read_gemv if self._is_gemv else self._read_gemm
+        read = partial(layout, module, (in_features, out_features), cut)
+        return read_grouped(read, AWQ_BITS, self._grouping.in_order(in_features), cut.rows)
 
-    def _read_gemm(self, module: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    def input_order(self, module: str, in_features: int) -> Tensor | None:
+        return input_order(self._grouping.in_order(in_features))
+
+    def _read_gemm(
+        self, module: str, shape: tuple[int, int], cut: Cut, rows: slice, groups: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        tensors, (inputs, outputs) = self._tensors, shape
         count, width = self._grouping.count(inputs), word_count(outputs, AWQ_BITS)
-        words = self._tensors.read(f"{module}.qweight", (inputs, width), INT32)
-        scales = self._tensors.read_scales(f"{module}.scales", (count, outputs))
-        zeros = unpack_columns(self._tensors.read(f"{module}.qzeros", (count, width), INT32), 4)
-        zeros = zeros.view(count, width, 8)[:, :, _NIBBLE_OF_COLUMN].flatten(1)
-        return _pack_along_inputs(words)[:, :outputs], scales, zeros[:, :outputs]
+        columns, kept = cut.packed_columns(outputs, AWQ_BITS)
+        words = tensors.read(f"{module}.qweight", (inputs, width), INT32, (rows, columns))
+        part = (groups, cut.columns)
+        scales = tensors.read_scales(f"{module}.scales", (count, outputs), FLOATS, part)
+        zeros = tensors.read(f"{module}.qzeros", (count, width), INT32, (groups, columns))
+        zeros = unpack_columns(zeros, AWQ_BITS).view(len(zeros), -1, 8)[:, :, _NIBBLE_OF_COLUMN]
+        return _pack_along_inputs(words)[:, kept], scales, zeros.flatten(1)[:, kept]
 
-    def _read_gemv(self, module: str, inputs: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
-        count = self._grouping.count(inputs)
-        shape = (outputs, word_count(inputs, AWQ_BITS))
-        words = self._tensors.read(f"{module}.qweight", shape, INT32)
-        zeros = unpack(self._tensors.read(f"{module}.qzeros", (outputs, None), INT32).T, AWQ_BITS)
+    def _read_gemv(
+        self, module: str, shape: tuple[int, int], cut: Cut, rows: slice, groups: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        tensors, (inputs, outputs), columns = self._tensors, shape, cut.columns
+        count, width = self._grouping.count(inputs), word_count(inputs, AWQ_BITS)
+        part = (columns, slice(word_count(rows.start, AWQ_BITS), word_count(rows.stop, AWQ_BITS)))
+        words = tensors.read(f"{module}.qweight", (outputs, width), INT32, part)
+        zeros = tensors.read(f"{module}.qzeros", (outputs, None), INT32, [columns])
+        zeros = unpack(zeros.T, AWQ_BITS)
         if len(zeros) < count or len(zeros) >= count + 32:
-            raise self._tensors.invalid(f"{module}.qzeros", f"does not hold {count} groups")
-        scales = self._tensors.read_scales(f"{module}.scales", (outputs, len(zeros)))
-        return words.T.contiguous(), scales.T[:count].contiguous(), zeros[:count]
+            raise tensors.invalid(f"{module}.qzeros", f"does not hold {count} groups")
+        part = (columns, groups)
+        scales = tensors.read_scales(f"{module}.scales", (outputs, len(zeros)), FLOATS, part)
+        return words.T.contiguous(), scales.T.contiguous(), zeros[groups]
 
 
 def _pack_along_inputs(gemm_words: Tensor) -> Tensor:

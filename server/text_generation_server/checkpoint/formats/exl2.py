@@ -12,8 +12,16 @@ from torch import Tensor
 
 from text_generation_server.bits import unpack_columns
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.tensors import INT32, TensorFiles
-from text_generation_server.matrix import BLOCK_ROWS, WIDTHS, CodedScales, Group, PackedMatrix
+from text_generation_server.matrix import (
+    BLOCK_ROWS,
+    WIDTHS,
+    CodedScales,
+    Group,
+    PackedMatrix,
+    RowCut,
+)
 
 CODE_BITS = 4
 
@@ -31,19 +39,32 @@ class Exl2Reader:
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
         self._tensors = tensors  # The settings give only averages.
 
-    def matrix(self, module: str, in_features: int, out_features: int) -> PackedMatrix:
-        columns = padded_columns(out_features)
-        words = self._tensors.read(f"{module}.q_weight", (None, columns), INT32)
-        permutation = self._permutation(f"{module}.q_invperm", in_features)
-        groups = self._groups(f"{module}.q_groups", len(words), in_features)
-        codes = self._tensors.read(f"{module}.q_scale", (len(groups), columns // 8), INT32)
-        scale_max = self._tensors.read_scales(f"{module}.q_scale_max", (len(groups),), ("F16",))
-        units = scale_units(scale_max)[:, None].expand(-1, columns)
-        scales = CodedScales(unpack_columns(codes, CODE_BITS), units)
-        padded = PackedMatrix(words, groups, scales, None, permutation, in_features)
-        return padded.select_columns(slice(out_features))
+    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
+        tensors, padded = self._tensors, padded_columns(out_features)
+        tensors.check(f"{module}.q_weight", (None, padded), INT32)
+        packed_rows = tensors.header(f"{module}.q_weight").shape[0]
+        permutation = self.input_order(module, in_features)
+        all_groups = self._groups(f"{module}.q_groups", packed_rows, in_features)
+        count, rows = len(all_groups), cut.rows or range(in_features)
+        groups, touched, word_rows = RowCut.of(all_groups, rows.start, rows.stop)
+        columns = cut.columns
+        if isinstance(columns, slice):  # An open end would take in the padding.
+            columns = slice(*columns.indices(out_features))
 
-    def _permutation(self, name: str, in_features: int) -> Tensor | None:
+        words = tensors.read(f"{module}.q_weight", (None, padded), INT32, (word_rows, columns))
+        code_words, kept = cut.packed_columns(out_features, CODE_BITS)
+        codes = tensors.read(
+            f"{module}.q_scale", (count, padded // 8), INT32, (touched, code_words)
+        )
+        scale_max = tensors.read_scales(f"{module}.q_scale_max", (count,), ("F16",))[touched]
+        units = scale_units(scale_max)[:, None].expand(-1, words.shape[1])
+        scales = CodedScales(unpack_columns(codes, CODE_BITS)[:, kept], units)
+        return PackedMatrix(
+            words, groups, scales, None, None if cut.rows else permutation, len(rows)
+        )
+
+    def input_order(self, module: str, in_features: int) -> Tensor | None:
+        name = f"{module}.q_invperm"
         stored_rows = self._tensors.read(name, (in_features,), INT32).long()
         in_order = torch.arange(in_features)
         sorted_rows, permutation = stored_rows.sort()

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from text_generation_server.bits import unpack_columns, word_count
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.formats.grouping import Grouping, grouped_matrix
-from text_generation_server.checkpoint.tensors import INT32, TensorFiles
+from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.formats.grouping import Grouping, input_order, read_grouped
+from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.errors import UserError
 from text_generation_server.matrix import PackedMatrix
 
@@ -32,24 +33,33 @@ class GptqReader:
         meta = settings.section("meta")
         self._by_gptqmodel = bool(meta and "gptqmodel" in str(meta.values.get("quantizer")).lower())
 
-    def matrix(self, module: str, in_features: int, out_features: int) -> PackedMatrix:
-        count = self._grouping.count(in_features)
-        shape = (word_count(in_features, self._bits), out_features)
-        words = self._tensors.read(f"{module}.qweight", shape, INT32)
-        scales = self._tensors.read_scales(f"{module}.scales", (count, out_features))
-        zeros = self._zeros(f"{module}.qzeros", count, out_features)
-        group_of_input = self._group_of_input(f"{module}.g_idx", count, in_features)
-        return grouped_matrix(words, self._bits, scales, zeros, group_of_input)
+    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
+        tensors, bits, count = self._tensors, self._bits, self._grouping.count(in_features)
 
-    def _zeros(self, name: str, count: int, out_features: int) -> Tensor:
-        bits = self._bits
-        words = self._tensors.read(name, (count, word_count(out_features, bits)), INT32)
+        def read(inputs: slice, groups: slice) -> tuple[Tensor, Tensor, Tensor]:
+            shape = (word_count(in_features, bits), out_features)
+            rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
+            words = tensors.read(f"{module}.qweight", shape, INT32, (rows, cut.columns))
+            shape, part = (count, out_features), (groups, cut.columns)
+            scales = tensors.read_scales(f"{module}.scales", shape, FLOATS, part)
+            return words, scales, self._zeros(f"{module}.qzeros", shape, groups, cut)
+
+        return read_grouped(read, bits, self._group_of_input(module, in_features), cut.rows)
+
+    def input_order(self, module: str, in_features: int) -> Tensor | None:
+        return input_order(self._group_of_input(module, in_features))
+
+    def _zeros(self, name: str, shape: tuple[int, int], groups: slice, cut: Cut) -> Tensor:
+        bits, (count, out_features) = self._bits, shape
+        columns, kept = cut.packed_columns(out_features, bits)
+        stored_shape = (count, word_count(out_features, bits))
+        words = self._tensors.read(name, stored_shape, INT32, (groups, columns))
         if self._stores_true_zeros:
-            return unpack_columns(words, bits)[:, :out_features]
+            return unpack_columns(words, bits)[:, kept]
         if self._by_gptqmodel and bits in _ONE_IN_EVERY_FIELD:
             # It subtracts from whole words, so a zero point of 0 borrows from the next field.
-            return unpack_columns(words + _ONE_IN_EVERY_FIELD[bits], bits)[:, :out_features]
-        zeros = (unpack_columns(words, bits)[:, :out_features] + 1) & ((1 << bits) - 1)
+            return unpack_columns(words + _ONE_IN_EVERY_FIELD[bits], bits)[:, kept]
+        zeros = (unpack_columns(words, bits)[:, kept] + 1) & ((1 << bits) - 1)
         # Some of its versions used other offsets at 3 bits. Only symmetric zeros can show which.
         if self._by_gptqmodel and (zeros != 1 << (bits - 1)).any():
             raise UserError(
@@ -58,7 +68,8 @@ class GptqReader:
             )
         return zeros
 
-    def _group_of_input(self, name: str, count: int, in_features: int) -> Tensor:
+    def _group_of_input(self, module: str, in_features: int) -> Tensor:
+        name, count = f"{module}.g_idx", self._grouping.count(in_features)
         if name not in self._tensors:
             return self._grouping.in_order(in_features)
         groups = self._tensors.read(name, (in_features,), (*INT32, "I64")).long()

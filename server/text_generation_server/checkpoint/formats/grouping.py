@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,9 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.matrix import BLOCK_ROWS, Group, PackedMatrix
 
 ALL_INPUTS = -1
+
+ReadPart = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
+"""The words of some inputs, which start on a block, and the scales and zeros of some groups."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,34 @@ class Grouping:
         return torch.arange(in_features) // self.rows(in_features)
 
 
+def input_order(group_of_input: Tensor) -> Tensor | None:
+    """The inputs by group. The last of a group repeats until the group is whole blocks."""
+    order = group_of_input.argsort(stable=True)
+    sizes = torch.bincount(group_of_input)
+    if (sizes % BLOCK_ROWS).any():
+        sizes = sizes[sizes > 0]
+        repeats = torch.ones_like(order)
+        repeats[sizes.cumsum(0) - 1] += -sizes % BLOCK_ROWS
+        return order.repeat_interleave(repeats)
+    return None if torch.equal(order, torch.arange(len(order))) else order
+
+
+def read_grouped(
+    read: ReadPart, bits: int, group_of_input: Tensor, rows: range | None
+) -> PackedMatrix:
+    """The matrix, or as in `Cut` some of its stored rows."""
+    if rows is not None and input_order(group_of_input) is not None:
+        # Those rows are scattered over all the words, so it takes them all to find them.
+        whole = read_grouped(read, bits, group_of_input, None)
+        return whole.slice_rows(rows.start, rows.stop).without_permutation()
+    rows = rows or range(len(group_of_input))
+    inputs = slice(rows.start, rows.stop)
+    groups = group_of_input[inputs]
+    first, last = int(groups.min()), int(groups.max())
+    words, scales, zeros = read(inputs, slice(first, last + 1))
+    return grouped_matrix(words, bits, scales, zeros, groups - first)
+
+
 def grouped_matrix(
     words: Tensor, bits: int, scales: Tensor, zeros: Tensor, group_of_input: Tensor
 ) -> PackedMatrix:
@@ -45,14 +77,12 @@ def grouped_matrix(
     sizes = torch.bincount(group_of_input, minlength=len(scales))
     if not sizes.all():
         scales, zeros, sizes = scales[sizes > 0], zeros[sizes > 0], sizes[sizes > 0]
-    order = group_of_input.argsort(stable=True)
-    permutation: Tensor | None = order
+    permutation = input_order(group_of_input)
     if (sizes % BLOCK_ROWS).any():
-        words, permutation = _gather_padded(words, bits, zeros, torch.split(order, sizes.tolist()))
-    elif torch.equal(order, torch.arange(in_features)):
-        permutation = None
-    else:
-        words = gather(words, bits, order)
+        by_group = torch.split(group_of_input.argsort(stable=True), sizes.tolist())
+        words = _gather_padded(words, bits, zeros, by_group)
+    elif permutation is not None:
+        words = gather(words, bits, permutation)
     groups = tuple(Group(size + -size % BLOCK_ROWS, bits) for size in sizes.tolist())
     is_symmetric = bool((zeros == 1 << (bits - 1)).all())
     return PackedMatrix(
@@ -62,14 +92,13 @@ def grouped_matrix(
 
 def _gather_padded(
     words: Tensor, bits: int, zeros: Tensor, inputs_by_group: tuple[Tensor, ...]
-) -> tuple[Tensor, Tensor]:
-    """The words and permutation of groups filled up with rows that hold their zero points."""
+) -> Tensor:
+    """The words of groups filled up with rows that hold their zero points."""
     # With the zero points packed ahead of the values, value g is the filling for group g.
     fillings = torch.nn.functional.pad(zeros, (0, 0, 0, -len(zeros) % BLOCK_ROWS))
-    sources, permutation = [], []
+    sources = []
     for group, inputs in enumerate(inputs_by_group):
         missing = -len(inputs) % BLOCK_ROWS
         sources += [inputs + len(fillings), torch.full((missing,), group)]
-        permutation += [inputs, inputs[-1].expand(missing)]
     extended = torch.cat([pack(fillings, bits), words])
-    return gather(extended, bits, torch.cat(sources)), torch.cat(permutation)
+    return gather(extended, bits, torch.cat(sources))

@@ -1,0 +1,22 @@
+"""Shards as threads of the test's process, which start much sooner than processes."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from unittest import mock
+
+from torch.distributed import HashStore
+
+from text_generation_server.sharding import Place
+from text_generation_server.sharding.group import Group
+
+
+def run_shards(count, work, patience=timedelta(seconds=60)):
+    """The results of `work(group)` by rank. As if on separate machines, they talk through Gloo."""
+    store = HashStore()
+
+    def run(rank):
+        return work(Group(Place(rank, count, local_count=1), store, patience))
+
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(count) as threads:
+        return list(threads.map(run, range(count)))

@@ -1,0 +1,40 @@
+"""The shared memory through which the CPU shards of one machine reduce and gather.
+
+A decode step has dozens of collectives of a few kilobytes. Through Gloo each one leaves the
+recording and crosses several threads and a socket; through this memory it is one native operation.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+
+from loguru import logger
+
+from text_generation_server import _kernels
+from text_generation_server.sharding.group import Group
+
+
+def open_exchange(group: Group, spins: bool) -> _kernels.Exchange | None:
+    """None for a shard that is alone, and for all shards if any of them cannot share memory."""
+    if group.size == 1 or group.place.local_count < group.size:
+        return None
+    exchange, problem, path = None, None, None
+    with ExitStack() as cleanup:
+        # Memory without a name needs no room in /dev/shm, and no crash can leave it behind.
+        if group.rank == 0 and hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("shardline-exchange")
+            cleanup.callback(os.close, descriptor)
+            path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        if (path := group.exchange(path)[0]) is None:
+            problem = "this system has no memfd_create"
+        else:
+            try:
+                exchange = _kernels.Exchange(path, group.rank, group.size, spins, group.patience)
+            except OSError as error:
+                problem = f"shard {group.rank} cannot map {path}: {error}"
+        problems = [found for found in group.exchange(problem) if found]
+    if problems:
+        logger.warning(f"Reducing through Gloo, which is slower than shared memory: {problems[0]}")
+        return None
+    return exchange

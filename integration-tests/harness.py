@@ -152,7 +152,7 @@ class Launch:
     def client(self, api_key=None):
         """Waits until the server is ready."""
         self.wait_for("Connected")
-        return Client(self.wait_for(r"Listening on (http://\S+)")[1], api_key)
+        return Client(self.wait_for(r"Listening on (http://[\d.:]+)")[1], api_key)
 
     def finish(self, code):
         """Expects an exit with `code` that leaves nothing behind, and returns the last line."""

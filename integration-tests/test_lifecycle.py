@@ -1,4 +1,4 @@
-"""Signals and crashes while the server works."""
+"""Signals to the launcher."""
 
 import os
 import signal
@@ -33,10 +33,15 @@ def test_ctrl_c_while_loading_exits_cleanly(backend):
         assert launch.finish(0).endswith("Stopped")
 
 
-def test_killing_the_launcher_leaves_no_process(backend):
-    with Launch(FIXTURES / "exl2/qwen2-exl2", backend=backend) as launch:
-        launch.client()
+def test_a_killed_launcher_leaves_nothing_in_the_way_of_the_next(backend, tmp_path_factory):
+    model, sockets = FIXTURES / "exl2/qwen2-exl2", tmp_path_factory.mktemp("uds") / "s"
+    with Launch(model, "--shard-uds-path", sockets, backend=backend) as launch:
+        port = launch.client().url.rpartition(":")[2]
         assert len(launch.processes()) == 3
+        os.kill(*launch.shards(), signal.SIGSTOP)
         launch.process.kill()
 
         wait_until(lambda: launch.processes() == {})
+
+    with Launch(model, "--shard-uds-path", sockets, backend=backend, port=port) as launch:
+        assert launch.client().get("/health").status_code == 200

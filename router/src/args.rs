@@ -97,7 +97,7 @@ pub struct Args {
     #[arg(long, env)]
     pub json_output: bool,
     /// The OTLP/gRPC collector to send traces to.
-    #[arg(long, env)]
+    #[arg(long, env, hide_env_values = true)]
     pub otlp_endpoint: Option<String>,
     /// The service's name in traces.
     #[arg(long, env, default_value = "text-generation-inference.router")]

@@ -14,6 +14,7 @@ pub mod logging;
 mod scheduler;
 pub mod server;
 mod shards;
+mod telemetry;
 mod text;
 
 pub use args::Args;

@@ -142,7 +142,6 @@ impl Plan {
             max_idle_blocks: (cache.max_idle_blocks).map_or(usize::MAX, |blocks| blocks as usize),
             ..self.capacity
         };
-        metrics::gauge!("tgi_batch_max_total_tokens").set(cache_tokens as f64);
         tracing::info!(
             "Limits: max_input_tokens={} max_total_tokens={} max_batch_prefill_tokens={} \
              max_batch_total_tokens={cache_tokens} max_batch_size={}",

@@ -1,29 +1,44 @@
-//! Logs on standard output, filtered by `LOG_LEVEL`.
+//! Logs on standard output, filtered by `LOG_LEVEL`, and spans to the collector of traces.
 
 use std::io::{IsTerminal, stdout};
 
-use tracing_subscriber::EnvFilter;
+use tracing::warn;
 use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::{EnvFilter, Layer, fmt};
+
+use crate::Args;
+use crate::telemetry::traces::Traces;
 
 /// The target of the lines that the launcher and scripts wait for. No level hides them.
 pub const READY: &str = "ready";
 
-/// Installs the global logger: text, or one flat JSON object per line.
-pub fn init(json: bool) {
+/// Installs the global logger: text, or one flat JSON object per line. Traces are sent for as long
+/// as the result is kept. A setting that cannot be used costs a warning, and not the server.
+pub fn init(args: &Args) -> Option<Traces> {
     let setting = std::env::var("LOG_LEVEL").unwrap_or_default();
-    let (filter, problem) = match filter(&setting) {
+    let (filter, bad_filter) = match filter(&setting) {
         Ok(filter) => (filter, None),
         Err(problem) => (EnvFilter::new("info"), Some(problem)),
     };
-    let logger = tracing_subscriber::fmt().with_env_filter(filter);
-    if json {
-        logger.json().flatten_event(true).init();
+    let log = if args.json_output {
+        let json = fmt::layer().json().flatten_event(true);
+        json.with_current_span(false).with_span_list(false).boxed()
     } else {
-        logger.with_ansi(stdout().is_terminal()).init();
+        fmt::layer().with_ansi(stdout().is_terminal()).boxed()
+    };
+    let endpoint = args.otlp_endpoint.as_ref().filter(|url| !url.is_empty());
+    let traces = endpoint.map(|url| Traces::start(url, &args.otlp_service_name));
+    let subscriber = tracing_subscriber::registry()
+        .with(traces.iter().flatten().next().map(Traces::layer))
+        .with(log.with_filter(filter));
+    // Unlike `init`, this leaves the `log` crate unheard. The tokenizer quotes prompts through it.
+    tracing::subscriber::set_global_default(subscriber).expect("the log is set up once");
+
+    if let Some(problem) = bad_filter {
+        warn!("LOG_LEVEL={setting} is not a level or a filter ({problem}); using info");
     }
-    if let Some(problem) = problem {
-        tracing::warn!("LOG_LEVEL={setting} is not a level or a filter ({problem}); using info");
-    }
+    (traces?.inspect_err(|problem| warn!("No traces will be sent: {problem}"))).ok()
 }
 
 fn filter(setting: &str) -> Result<EnvFilter, impl std::error::Error + use<>> {

@@ -17,7 +17,7 @@ use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, http, logging, pb};
+use crate::{Args, http, logging, pb, telemetry};
 
 const LISTEN_BACKLOG: u32 = 1024;
 /// Bounds what a slow reader costs. The kernel would let it grow to megabytes.
@@ -40,7 +40,7 @@ pub enum Error {
     Runtime(#[from] io::Error),
 }
 
-/// Serves until SIGTERM, SIGINT or SIGHUP, then finishes the requests in flight.
+/// Serves until SIGTERM, SIGINT, SIGHUP or SIGUSR1, then finishes the requests in flight.
 pub fn run(args: &Args) -> Result<(), Error> {
     // One thread carries a token from the shard's socket to the client's. It wakes no other, and
     // leaves the remaining cores to the model.
@@ -55,13 +55,10 @@ pub fn run(args: &Args) -> Result<(), Error> {
         };
         let patience = Patience::new(Duration::from_millis(args.client_timeout_milliseconds));
         let generator = Arc::new(generator);
+        give_up_on_signal(Arc::clone(&generator))?;
         let app = http::app(args, model, Arc::clone(&generator), patience.clone());
         info!(target: logging::READY, "Connected");
         info!(target: logging::READY, "Listening on http://{}", listener.local_addr()?);
-        let stop = async {
-            stop.await;
-            generator.stop_recovering();
-        };
         http::serve(listener, app, patience, stop).await;
         Ok(())
     })
@@ -91,6 +88,7 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
     info!("Warming up");
     let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
     let limits = plan.limits();
+    telemetry::metrics::install(&limits);
     let engine = Engine::start(shards, plan, pipeline);
 
     let generator = Generator::new(args, engine, tokenizer, limits);
@@ -120,16 +118,28 @@ fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
+/// The launcher restarts shards even during a drain. SIGUSR1 is how it says that it has given up.
+fn give_up_on_signal(generator: Arc<Generator>) -> io::Result<()> {
+    let mut lost = signal(SignalKind::user_defined1())?;
+    tokio::spawn(async move {
+        lost.recv().await;
+        generator.stop_recovering();
+    });
+    Ok(())
+}
+
 /// Installs the handlers at once; the future completes on the first signal.
 fn stop_signal() -> io::Result<Pin<Box<impl Future<Output = ()>>>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
+    let mut lost = signal(SignalKind::user_defined1())?;
     Ok(Box::pin(async move {
         let name = tokio::select! {
             _ = terminate.recv() => "SIGTERM",
             _ = interrupt.recv() => "SIGINT",
             _ = hangup.recv() => "SIGHUP",
+            _ = lost.recv() => "SIGUSR1",
         };
         info!("Received {name}; finishing the requests in flight");
     }))

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use metrics::{counter, gauge, histogram};
 
-use crate::scheduler::{Load, Scheduler, Step, Update};
+use crate::scheduler::{Capacity, Load, Scheduler, Step, Update};
 
 /// TGI's two kinds of step, which its dashboards tell apart.
 #[derive(Clone, Copy)]
@@ -72,6 +72,10 @@ pub fn record_delivery(Returned { method, begun }: Returned, deliver: impl FnOnc
 pub fn record_prompt(length: usize, cached: usize) {
     counter!("shardline_prefix_cache_queried_tokens").increment(length as u64);
     counter!("shardline_prefix_cache_hit_tokens").increment(cached as u64);
+}
+
+pub fn record_capacity(capacity: &Capacity) {
+    gauge!("tgi_batch_max_total_tokens").set((capacity.num_blocks * capacity.block_size) as f64);
 }
 
 pub fn record_load(load: &Load) {

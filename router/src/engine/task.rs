@@ -65,6 +65,7 @@ impl Task {
     }
 
     async fn serve(&mut self, pipeline: &mut Pipeline) -> Result<(), ShardError> {
+        metrics::record_capacity(&pipeline.capacity);
         let mut returned = None;
         loop {
             while let Ok(command) = self.inbox.try_recv() {

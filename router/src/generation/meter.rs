@@ -41,6 +41,7 @@ impl Meter {
             inference_seconds = Empty,
             finish_reason = Empty,
             failure = Empty,
+            otel.status_code = Empty,
         );
         Self {
             span,
@@ -81,6 +82,9 @@ impl Drop for Meter {
         if let Some(cause) = self.failure {
             count_failure(cause);
             self.span.record("failure", cause);
+            if cause != "dropped" {
+                self.span.record("otel.status_code", "error");
+            }
         }
     }
 }

@@ -105,7 +105,7 @@ impl Generator {
         self.engine.is_healthy().await
     }
 
-    /// For shutdown: requests no longer wait for shards that are lost.
+    /// Requests no longer wait for shards that are lost.
     pub fn stop_recovering(&self) {
         self.engine.stop_recovering();
     }

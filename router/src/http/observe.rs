@@ -4,15 +4,18 @@
 
 use std::collections::HashMap;
 
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, Method};
 use axum::middleware::Next;
 use axum::response::Response;
+use http_body_util::BodyExt;
 use opentelemetry::Context;
 use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::Status;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use tracing::Instrument;
 use tracing::field::Empty;
+use tracing::{Instrument, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::generation::count_refusal;
@@ -44,7 +47,25 @@ pub async fn observe(request: Request, next: Next) -> Response {
     {
         count_refusal(cause);
     }
-    response
+    // A stream goes on after its handler has returned.
+    let open = OpenSpan(span);
+    response.map(|body| Body::new(body.map_err(move |error| open.fail(error))))
+}
+
+/// Makes a span last until this is dropped. Traces end a span when it was last exited.
+struct OpenSpan(Span);
+
+impl OpenSpan {
+    fn fail(&self, error: axum::Error) -> axum::Error {
+        self.0.set_status(Status::error("the response broke off"));
+        error
+    }
+}
+
+impl Drop for OpenSpan {
+    fn drop(&mut self) {
+        self.0.in_scope(|| ());
+    }
 }
 
 /// The trace that the W3C `traceparent` and `tracestate` headers name, if any.

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::{IntoResponses, ToSchema};
@@ -10,6 +11,7 @@ use utoipa_axum::routes;
 use super::error::ApiError;
 use super::{Routes, State};
 use crate::limits::Limits;
+use crate::telemetry;
 
 pub(super) fn routes() -> Routes {
     Routes::default()
@@ -17,6 +19,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(ping))
         .routes(routes!(root))
         .routes(routes!(info))
+        .routes(routes!(metrics))
 }
 
 /// Check that the model can generate
@@ -90,4 +93,14 @@ async fn info(app: State) -> Response {
         docker_label: option_env!("DOCKER_LABEL"),
     };
     Json(info).into_response()
+}
+
+/// Read the Prometheus metrics
+#[utoipa::path(
+    get, path = "/metrics", tag = "Status",
+    responses((status = 200, description = "The metrics", content_type = "text/plain", body = str)),
+)]
+async fn metrics() -> impl IntoResponse {
+    let format = [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    (format, telemetry::metrics::render())
 }

@@ -3,7 +3,6 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::process::Command;
 
 use crate::fake_shard::{CONTEXT, FakeShard};
 use crate::server::{Server, command};
@@ -73,12 +72,7 @@ async fn a_signal_closes_the_port_and_lets_requests_finish() {
         server.shard.pause_after(0);
         let stream = server.stream("w", json!({})).await;
 
-        let kill = format!("kill -{signal} {}", server.process.id().unwrap());
-        Command::new("sh")
-            .args(["-c", &kill])
-            .status()
-            .await
-            .unwrap();
+        server.signal(signal).await;
         while TcpStream::connect(&server.address).await.is_ok() {}
 
         server.shard.resume();

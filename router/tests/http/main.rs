@@ -9,3 +9,4 @@ mod platforms;
 mod refusals;
 mod server;
 mod stalled_clients;
+mod traces;

@@ -82,6 +82,12 @@ impl Server {
         }
     }
 
+    pub async fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id().unwrap());
+        let status = Command::new("sh").args(["-c", &kill]).status().await;
+        assert!(status.unwrap().success());
+    }
+
     pub fn request(&self, method: &str, path: &str) -> Builder {
         Request::builder()
             .method(method)

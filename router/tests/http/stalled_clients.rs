@@ -5,7 +5,6 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
 use crate::server::Server;
@@ -121,9 +120,7 @@ async fn no_stalled_client_holds_up_a_shutdown() {
         never_read(&server).await,
     ];
 
-    let kill = format!("kill -TERM {}", server.process.id().unwrap());
-    let killed = Command::new("sh").args(["-c", &kill]).status().await;
-    assert!(killed.unwrap().success());
+    server.signal("TERM").await;
     let exit = timeout(HANG, server.process.wait()).await;
     assert!(exit.unwrap().unwrap().success());
 }

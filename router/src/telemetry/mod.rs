@@ -1,0 +1,4 @@
+//! What the router tells monitoring systems. None of it holds a prompt, an answer or a key.
+
+pub mod metrics;
+pub mod traces;

@@ -1,12 +1,13 @@
 """Packed matrices for tests: generated ones, and those that each format's own tools made."""
 
 import torch
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES, read_json, write_checkpoint
 from text_generation_server.bits import pack
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.matrix import CodedScales, Group, PackedMatrix
+from text_generation_server.matrix import WIDTHS, CodedScales, Group, PackedMatrix
 
 
 def random_matrix(groups, columns, scales=torch.float16, zeros=False, permuted=False):
@@ -25,6 +26,32 @@ def random_matrix(groups, columns, scales=torch.float16, zeros=False, permuted=F
     return PackedMatrix(words, groups, table, points if zeros else None, order, rows)
 
 
+@st.composite
+def packed_matrices(draw, rows, columns=None):
+    """Any mix of widths and group sizes, with every kind of scales, zeros and permutation."""
+    groups, columns = [], columns or draw(st.integers(1, 100))
+    while left := rows - sum(size for size, _ in groups):
+        size = min(left, draw(st.sampled_from([32, 64, 96, 128])))
+        groups.append((size, draw(st.sampled_from(WIDTHS))))
+    return draw(matrices_with(groups, columns))
+
+
+@st.composite
+def matrices_with(draw, groups, columns):
+    torch.manual_seed(draw(st.integers(0, 2**31)))
+    scales = draw(st.sampled_from([torch.float16, torch.bfloat16, torch.float32, 1, 32, 1000]))
+    matrix = random_matrix(groups, columns, scales, draw(st.booleans()), draw(st.booleans()))
+    if matrix.zeros is not None:
+        matrix.zeros[0, 0] = 0  # Only exllamav2 cannot hold it, so `random_matrix` has none.
+    return matrix
+
+
+def uniform_matrix(rows, columns):
+    """Every weight is 7."""
+    words, scales = pack(torch.full((rows, columns), 15), 4), torch.ones(1, columns).half()
+    return PackedMatrix(words, (Group(rows, 4),), scales, None, None, rows)
+
+
 def fixture_cases(*formats):
     cases = {}
     for name in formats:
@@ -40,11 +67,14 @@ def fixture_tensors(case):
     return {key.removeprefix(prefix): it for key, it in stored.items() if key.startswith(prefix)}
 
 
+def load_matrix(directory, case, parts):
+    tensors = {f"layer.{part}": tensor for part, tensor in parts.items()}
+    checkpoint = Checkpoint.open(write_checkpoint(directory, tensors, quantization_config=case))
+    return checkpoint.matrix("layer", case["in_features"], case["out_features"])
+
+
 def fixture_matrix(case, directory):
     """The matrix, its bias, and the float16 [inputs, outputs] that the format's tools decode."""
     parts = fixture_tensors(case)
     expected = parts.pop("expected" if "expected" in parts else "weight")
-    tensors = {f"layer.{part}": tensor for part, tensor in parts.items()}
-    checkpoint = Checkpoint.open(write_checkpoint(directory, tensors, quantization_config=case))
-    matrix = checkpoint.matrix("layer", case["in_features"], case["out_features"])
-    return matrix, parts.get("bias"), expected.T
+    return load_matrix(directory, case, parts), parts.get("bias"), expected.T

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from packed_matrices import packed_matrices
 from text_generation_server import _kernels
 from text_generation_server.backends.base import (
     Activation,
@@ -19,7 +20,7 @@ from text_generation_server.backends.base import (
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.bits import pack
-from text_generation_server.matrix import WIDTHS, CodedScales, DenseMatrix, Group, PackedMatrix
+from text_generation_server.matrix import WIDTHS, DenseMatrix, Group, PackedMatrix
 
 pytestmark = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 examples = settings(max_examples=60, deadline=None, derandomize=True)
@@ -38,27 +39,6 @@ def cpu(isa, dtype="float32"):
 def assert_close(actual, expected):
     allowed = 1e-5 * max(float(expected.abs().max()), 1e-3)
     torch.testing.assert_close(actual, expected, atol=allowed, rtol=0)
-
-
-@st.composite
-def packed_matrices(draw, rows, columns=None):
-    """Any mix of widths and group sizes, with every kind of scales, zeros and permutation."""
-    groups, columns = [], columns or draw(widths)
-    while left := rows - sum(group.rows for group in groups):
-        size = min(left, draw(st.sampled_from([32, 64, 96, 128])))
-        groups.append(Group(size, draw(st.sampled_from(WIDTHS))))
-    words = torch.cat([pack(torch.randint(2**g.bits, (g.rows, columns)), g.bits) for g in groups])
-    shape = (len(groups), columns)
-    kind = draw(st.sampled_from(["tile", "column", torch.float16, torch.bfloat16, torch.float32]))
-    if isinstance(kind, torch.dtype):
-        scales = (torch.rand(shape) / 64).to(kind)
-    else:
-        # Small enough that many units are float16 subnormals.
-        units = (torch.rand(shape if kind == "column" else (len(groups), 1)) / 8192).half()
-        scales = CodedScales(torch.randint(16, shape, dtype=torch.uint8), units.expand(shape))
-    zeros = torch.stack([torch.randint(2**g.bits, (columns,), dtype=torch.uint8) for g in groups])
-    zeros, order = (draw(st.sampled_from([None, it])) for it in (zeros, torch.randperm(rows)))
-    return PackedMatrix(words, tuple(groups), scales, zeros, order, rows)
 
 
 @st.composite

@@ -1,4 +1,4 @@
-"""Both back ends' sampling against transformers' logit processors."""
+"""Every back end's sampling against transformers' logit processors."""
 
 import math
 
@@ -13,6 +13,7 @@ from transformers import (
     TypicalLogitsWarper,
 )
 
+from runners import QueuedOnCpu
 from text_generation_server import _kernels
 from text_generation_server.backends.base import Draw
 from text_generation_server.backends.cpu import CpuBackend
@@ -24,10 +25,11 @@ temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None,
 filters = st.builds(Draw, temperatures, counts, masses, masses, st.none())
 
 
-@pytest.fixture(scope="module", params=["reference", *_kernels.instruction_sets()])
+@pytest.fixture(scope="module", params=["reference", "queued", *_kernels.instruction_sets()])
 def backend(request):
+    others = {"reference": ReferenceBackend, "queued": QueuedOnCpu}
     name = request.param
-    return ReferenceBackend() if name == "reference" else CpuBackend(instruction_set=name)
+    return others[name]() if name in others else CpuBackend(instruction_set=name)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

@@ -2,55 +2,32 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from checkpoint_files import FIXTURES, read_json, write_checkpoint
+from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors, load_matrix
 from text_generation_server.bits import pack, pack_columns
-from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
 
-
-def cases(format_name):
-    listing = read_json(FIXTURES / format_name / "layers.json")
-    entries = listing["cases"] if isinstance(listing, dict) else listing
-    return {case["name"]: case | {"quant_method": format_name} for case in entries}
-
-
-CASES = cases("exl2") | cases("gptq") | cases("awq")
-
-
-def tensors_of(name):
-    stored = load_file(FIXTURES / CASES[name]["quant_method"] / "layers.safetensors")
-    return {
-        key.partition(".")[2]: value for key, value in stored.items() if key.startswith(f"{name}.")
-    }
-
-
-def load(directory, case, parts):
-    tensors = {f"layer.{part}": tensor for part, tensor in parts.items()}
-    checkpoint = Checkpoint.open(write_checkpoint(directory, tensors, quantization_config=case))
-    return checkpoint.matrix("layer", case["in_features"], case["out_features"])
+CASES = fixture_cases("exl2", "gptq", "awq")
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_fixture_matrices_decode_bit_for_bit(name, tmp_path):
-    parts = tensors_of(name)
-    expected = parts.pop("expected" if "expected" in parts else "weight")
-    decoded = load(tmp_path, CASES[name], parts).dequantize().T.half()
+    matrix, _, expected = fixture_matrix(CASES[name], tmp_path)
+    decoded = matrix.dequantize().half()
     assert torch.equal(decoded.view(torch.int16), expected.view(torch.int16))
 
 
-@pytest.mark.parametrize("name", cases("exl2"))
+@pytest.mark.parametrize("name", fixture_cases("exl2"))
 def test_exl2_groups_are_those_of_the_converter(name, tmp_path):
     case = CASES[name]
     expected = list(zip(case["group_rows"], case["group_bits"], strict=True))
-    assert list(load(tmp_path, case, tensors_of(name)).groups) == expected
+    assert list(load_matrix(tmp_path, case, fixture_tensors(case)).groups) == expected
 
 
-@pytest.mark.parametrize("name", cases("gptq"))
+@pytest.mark.parametrize("name", fixture_cases("gptq"))
 def test_symmetric_zeros_and_plain_orders_are_not_stored(name, tmp_path):
     case = CASES[name]
-    matrix = load(tmp_path, case, tensors_of(name))
+    matrix = load_matrix(tmp_path, case, fixture_tensors(case))
     is_scattered = case["desc_act"] and not case["static_groups"] and case["group_size"] != -1
     assert (matrix.zeros is None) == case["sym"]
     assert (matrix.permutation is not None) == is_scattered
@@ -77,7 +54,7 @@ def test_groups_that_are_not_whole_blocks_are_padded(bits, inputs, group_size, o
         "scales": scales,
         "g_idx": group_of.int(),
     }
-    matrix = load(tmp_path, case | {"in_features": inputs, "out_features": 32}, parts)
+    matrix = load_matrix(tmp_path, case | {"in_features": inputs, "out_features": 32}, parts)
     assert matrix.stored_rows > inputs
     assert torch.equal(matrix.dequantize(), (values - zeros[group_of]) * scales[group_of].float())
 
@@ -100,16 +77,16 @@ def test_groups_that_are_not_whole_blocks_are_padded(bits, inputs, group_size, o
     ],
 )
 def test_impossible_values_are_refused_by_name(name, part, index, value, problem, tmp_path):
-    parts = tensors_of(name)
+    parts = fixture_tensors(CASES[name])
     parts[part][index] = value
     with pytest.raises(UserError, match=rf"layer\.{part} in .*model\.safetensors .*{problem}"):
-        load(tmp_path, CASES[name], parts)
+        load_matrix(tmp_path, CASES[name], parts)
 
 
 def test_three_bit_zeros_by_gptqmodel_load_only_when_visibly_right(tmp_path):
     case = CASES["v1_b3_g128_sym"] | {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}
-    parts = tensors_of("v1_b3_g128_sym")
-    assert torch.equal(load(tmp_path, case, parts).dequantize().T.half(), parts["weight"])
+    parts = fixture_tensors(CASES["v1_b3_g128_sym"])
+    assert torch.equal(load_matrix(tmp_path, case, parts).dequantize().T.half(), parts["weight"])
     faulty_fields = torch.tensor([0] * 10 + [4] + [3] * 11 + [2] * 10).repeat(2, 2)
     with pytest.raises(UserError, match="3-bit v1 zero points by GPTQModel"):
-        load(tmp_path, case, parts | {"qzeros": pack_columns(faulty_fields, 3)})
+        load_matrix(tmp_path, case, parts | {"qzeros": pack_columns(faulty_fields, 3)})

@@ -250,13 +250,16 @@ def test_a_gpu_makes_cuda_the_default_and_is_otherwise_missed(monkeypatch):
         create_backend(BackendOptions("cuda"))
 
 
-def test_the_cpu_back_end_does_not_import_triton():
+def test_nothing_is_imported_before_it_is_needed(tmp_path):
+    for name in ("exllamav2", "exllamav2_ext"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
     program = """
 import sys
 from text_generation_server.backends import BackendOptions, create_backend
 assert "torch" not in sys.modules
 import text_generation_server.service
 create_backend(BackendOptions("cpu"))
-print("triton" in sys.modules)
+assert "triton" not in sys.modules
+import text_generation_server.backends.cuda.matrix
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0

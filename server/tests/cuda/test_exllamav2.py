@@ -1,6 +1,5 @@
 """The exllamav2 adapter: against a stand-in, and on a GPU that has the package against that."""
 
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -11,12 +10,17 @@ import pytest
 import torch
 
 from exllamav2_stand_in import Extension, group_map
-from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors, random_matrix
+from packed_matrices import (
+    fixture_cases,
+    fixture_matrix,
+    fixture_tensors,
+    random_matrix,
+    uniform_matrix,
+)
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.matrix import exllamav2_kernel, exllamav2_tensors
 from text_generation_server.backends.cuda.matrix.exllamav2_kernel import Exllamav2MatrixKernel
-from text_generation_server.bits import pack, pack_columns, unpack_columns
-from text_generation_server.matrix import Group, PackedMatrix
+from text_generation_server.bits import pack_columns, unpack_columns
 
 CASES = fixture_cases("exl2", "gptq", "awq")
 ON_CPU = Target(torch.device("cpu"), torch.float16, torch.float16, (8, 0), 8)
@@ -107,8 +111,7 @@ def test_products_with_any_strides(kernel, dtype, columns, margin):
 
 
 def test_a_float32_output_exceeds_float16(kernel):
-    words = pack(torch.full((64, 32), 15), 4)
-    matrix = PackedMatrix(words, (Group(64, 4),), torch.ones(1, 32).half(), None, None, 64)
+    matrix = uniform_matrix(64, 32)
     x = torch.full((1, 64), 1024.0, dtype=torch.float16, device=kernel.target.device)
     output = torch.empty(1, 32, device=x.device)
     kernel.bind(matrix, None)(x, output)
@@ -179,10 +182,3 @@ def test_an_extension_that_is_not_prebuilt_needs_a_compiler(install, monkeypatch
     assert small_kernel(ON_GPU).refusal(matrix) is None
     small_kernel(ON_CPU).bind(matrix, None)
     assert extension.handed_over["q_weight"].equal(matrix.words)
-
-
-def test_importing_the_kernels_does_not_import_it(tmp_path):
-    for name in ("exllamav2", "exllamav2_ext"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
-    script = "import text_generation_server.backends.cuda.matrix"
-    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0

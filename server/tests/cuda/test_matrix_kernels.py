@@ -8,7 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packed_matrices import fixture_cases, fixture_matrix, random_matrix
+from packed_matrices import (
+    fixture_cases,
+    fixture_matrix,
+    matrices_with,
+    random_matrix,
+    uniform_matrix,
+)
 from text_generation_server.backends.cuda.matrix import layout, torch_kernel
 from text_generation_server.backends.cuda.matrix.tiles import split_count, split_programs, tiles_for
 from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
@@ -58,14 +64,12 @@ def assert_is_product(actual, x, matrix, bias=None):
 
 @st.composite
 def matrices(draw):
-    torch.manual_seed(draw(st.integers(0, 2**31)))
+    """Triton takes only a few changes of width."""
     groups = []
     for bits in draw(st.lists(st.sampled_from(WIDTHS), min_size=1, max_size=3)):
         sizes = st.sampled_from([32, 64, 96, 128, 256])
         groups += [(draw(sizes), bits)] * draw(st.integers(0, 1)) + [(draw(sizes), bits)]
-    scales = draw(st.sampled_from([*DTYPES, 1, 32, 1000]))
-    columns = draw(st.sampled_from([1, 24, 32, 67]))
-    return random_matrix(groups, columns, scales, draw(st.booleans()), draw(st.booleans()))
+    return draw(matrices_with(groups, draw(st.sampled_from([1, 24, 32, 67]))))
 
 
 @both_kernels
@@ -102,8 +106,7 @@ def test_fixture_matrices_keep_every_weight_to_the_bit(make_target, kernel_type,
 @both_kernels
 @pytest.mark.parametrize("tokens", [2, LONG_PREFILL])
 def test_a_float32_output_exceeds_float16(make_target, kernel_type, tokens):
-    words = pack(torch.full((512, 3), 15), 4)
-    matrix = PackedMatrix(words, (Group(512, 4),), torch.ones(1, 3).half(), None, None, 512)
+    matrix = uniform_matrix(512, 3)
     x = torch.full((tokens, 512), 1000.0).half()
     assert (multiply(kernel_type(make_target()), matrix, x) == 512 * 7 * 1000).all()
 

@@ -5,10 +5,8 @@ import torch
 
 from attention_steps import spec_of
 from text_generation_server.backends.base import Activation
-from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.backends.cuda.rowwise import ROW_KERNELS, TritonRowKernels
+from text_generation_server.backends.cuda.rowwise import ROW_KERNELS
 from text_generation_server.backends.reference import ReferenceBackend, rotate
-from triton_compilation import compile_launches
 
 REFERENCE = ReferenceBackend()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -121,32 +119,3 @@ def test_every_float16_rounds_to_the_nearest_float8_or_saturates(make_kernels, c
     expected[~numbers.isfinite()] = torch.nan
     for cache in caches:
         torch.testing.assert_close(cache[:8, 0].float(), expected, atol=0, rtol=0, equal_nan=True)
-
-
-def warm_up_and_serve(capability):
-    kernels = TritonRowKernels(Target(torch.device("cpu"), *[torch.bfloat16] * 2, capability, 108))
-    for tokens, phase in ((1, "warm-up"), (16, "serving"), (77, "serving")):
-        yield phase
-        for width, full in ((768, False), (3584, True), (8192, False)):
-            x, weight = torch.empty(tokens, width), torch.empty(width)
-            addend, bias = (x.half(), weight) if full else (None, None)
-            kernels.norm(x, addend, weight, bias, 1e-5, full, torch.bfloat16)
-        x = torch.empty(tokens, 2 * 18944, dtype=torch.bfloat16)
-        for kind, gated in zip(KINDS, (True, False, True, False), strict=True):
-            kernels.activation(x, kind, gated, torch.empty(18944) if gated else None)
-        slots = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
-        for cache_dtype, size, rotary in zip(
-            [torch.bfloat16, *FLOAT8], (128, 80, 256), (128, 20, 256), strict=True
-        ):
-            qkv = torch.empty(tokens, 36 * size, dtype=torch.bfloat16)
-            angles, cache = torch.empty(tokens, rotary), torch.empty(1, 16, 4, size).to(cache_dtype)
-            kernels.rotate_and_cache(spec_of(28, 4, size), qkv, angles, cache, cache, slots)
-
-
-def test_one_token_compiles_all_that_serving_needs():
-    launches = compile_launches(warm_up_and_serve)
-    warmed, served = (
-        {it.binary for it in launches if it.phase == p} for p in ("warm-up", "serving")
-    )
-    assert served == warmed
-    assert {it.name for it in launches} == {"add_and_norm", "activate", "rotate_and_cache"}

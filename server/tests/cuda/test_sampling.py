@@ -1,4 +1,4 @@
-"""Batched sampling against transformers' logit processors and the reference back end."""
+"""Batched sampling on the device, against the reference back end."""
 
 import math
 
@@ -6,18 +6,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import (
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-    TypicalLogitsWarper,
-)
 
+from cuda_steps import NoWaiting
 from text_generation_server.backends.base import Draw
 from text_generation_server.backends.cuda.sampling import sample
 from text_generation_server.backends.reference import ReferenceBackend
 
-WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper)
 masses = st.sampled_from([None, 0.05, 0.5, 0.9])
 temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None, 1, 7, 5000])
 noises = st.sampled_from([None, 0.0, 0.31, 0.77])
@@ -33,18 +27,16 @@ def chosen(logits, draws):
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.integers(0, 2**31), st.integers(2, 700), batches)
-def test_each_row_of_a_mixed_batch_matches_transformers(device, seed, size, draws):
+def test_each_row_of_a_mixed_batch_matches_the_reference(device, seed, size, draws):
     original = 3 * torch.randn(len(draws), size + 3, generator=torch.Generator().manual_seed(seed))
     wider = original.to(device, copy=True)
     results = chosen(wider[:, :size], draws)
     assert wider[:, size:].cpu().equal(original[:, size:])
 
     for row, (draw, (token, logprob)) in enumerate(zip(draws, results, strict=True)):
-        expected = original[None, row, :size]
-        assert token == ReferenceBackend().sample(expected.clone().numpy(), [draw])[0][0]
-        for warper, setting in zip(WARPERS, draw, strict=False):
-            expected = expected if setting is None else warper(setting)(None, expected)
-        expected, filtered = expected[0].log_softmax(dim=0), wider[row, :size].cpu()
+        reference = original[None, row, :size].clone()
+        assert token == ReferenceBackend().sample(reference.numpy(), [draw])[0][0]
+        expected, filtered = reference[0].log_softmax(dim=0), wider[row, :size].cpu()
         torch.testing.assert_close(filtered.log_softmax(dim=0), expected, atol=2e-5, rtol=0)
         assert logprob == pytest.approx(float(expected[token]), abs=2e-5)
 
@@ -88,9 +80,9 @@ def test_a_faulty_row_is_reported_and_spoils_no_other(device, draw, bad):
 
 
 @pytest.mark.parametrize("draws", [[Draw()], [Draw(top_k=5, noise=0.5)], EVERY_STAGE])
-def test_the_host_never_reads_a_value(draws):
-    # Meta tensors have none, so reading one raises.
-    tokens, logprobs = sample(torch.empty(len(draws), 100, device="meta"), draws)
+def test_the_host_never_reads_a_value(device, draws):
+    with NoWaiting():
+        tokens, logprobs = sample(torch.zeros(len(draws), 100, device=device), draws)
     assert tokens.shape == logprobs.shape == (len(draws),)
 
 

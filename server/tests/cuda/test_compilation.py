@@ -1,0 +1,128 @@
+"""Triton's kernels compile and fit on real GPUs, and compile only while they warm up."""
+
+from typing import get_args
+
+import pytest
+import torch
+
+from attention_steps import spec_of
+from packed_matrices import random_matrix
+from text_generation_server.backends.base import Nonlinearity
+from text_generation_server.backends.cuda.attention.paged import TILINGS, TritonAttention
+from text_generation_server.backends.cuda.kernel import DeviceBatch, Target
+from text_generation_server.backends.cuda.matrix.tiles import tiles_for
+from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatrixKernel
+from text_generation_server.backends.cuda.rowwise import TritonRowKernels
+from triton_compilation import SHARED_MEMORY, compile_launches
+
+KERNELS = {
+    *("attend_prompts", "attend_lone_tokens", "merge_splits"),
+    *("multiply", "dequantize", "permute"),
+    *("add_and_norm", "activate", "rotate_and_cache"),
+}
+
+# Each row of the table at its largest head, which needs the most shared memory, and each type.
+ATTENTION_CASES = [
+    (torch.float16, torch.float8_e5m2, spec_of(2, 2, 16)),
+    (torch.bfloat16, torch.float8_e4m3fn, spec_of(8, 2, 64)),
+    (torch.float16, torch.float16, spec_of(28, 4, 128)),
+    (torch.bfloat16, torch.bfloat16, spec_of(16, 8, 256, window=4096, soft_cap=50.0)),
+    (torch.float32, torch.float32, spec_of(2, 2, 256)),
+]
+
+
+def attend(kernel, spec, lengths, entries=1, misalignment=0):
+    def integers(*shape):
+        whole = torch.empty(misalignment + torch.Size(shape).numel(), dtype=torch.int32)
+        return whole[misalignment:].view(shape)
+
+    target, tokens, spans = kernel.target, sum(lengths), len(lengths)
+    fields = [(tokens,), (tokens,), (spans + 1,), (spans,), (spans, entries)]
+    batch = DeviceBatch(*(integers(*shape) for shape in fields), max(lengths), 16 * entries)
+    queries = torch.empty(tokens, spec.query_heads, spec.head_size, dtype=target.dtype)
+    cache = torch.empty(1, 16, spec.kv_heads, spec.head_size, dtype=target.cache_dtype)
+    kernel.attend(spec, queries, cache, cache, batch)
+
+
+def attention(capability):
+    for dtype, cache_dtype, spec in ATTENTION_CASES:
+        kernel = TritonAttention(Target(torch.device("cpu"), dtype, cache_dtype, capability, 108))
+        yield "warm-up"
+        for length in kernel.warm_up_query_lengths():
+            attend(kernel, spec, [length])
+        yield "serving"
+        for index, lengths in enumerate([[1], [1] * 16, [1] * 300, [1, 77, 1], [16] * 16]):
+            attend(kernel, spec, lengths, entries=4**index, misalignment=index)
+
+
+def products(capability):
+    # Between them: each plane and kind of scales. 8 bits take the most shared memory.
+    cases = {
+        torch.float16: random_matrix([(32, 8), (32, 8), (128, 3)], 72, scales=72, permuted=True),
+        torch.bfloat16: random_matrix([(64, 6)] * 8, 72, zeros=True),
+        torch.float32: random_matrix([(32, 8)] * 4, 72, scales=torch.float32, zeros=True),
+    }
+    for dtype, matrix in cases.items():
+        kernel = TritonMatrixKernel(Target(torch.device("cpu"), dtype, dtype, capability, 108))
+        product = kernel.bind(matrix, torch.zeros(72))
+        warm_up, serving = kernel.warm_up_token_counts(), (1, 2, 16, 31, 32, 48, 256, 512)
+        if dtype == torch.bfloat16:  # Its table is that of float16.
+            warm_up, serving = warm_up[:1], serving[:3]
+        yield "warm-up"
+        for tokens in warm_up:
+            product(torch.zeros(tokens, matrix.in_features, dtype=dtype), torch.zeros(tokens, 72))
+        yield "serving"
+        for tokens in serving:
+            for margin in (0, 1, 8):
+                x = torch.zeros(tokens, margin + matrix.in_features, dtype=dtype)
+                product(x[:, margin:], torch.zeros(tokens, margin + 72)[:, margin:])
+
+
+def rows(capability):
+    kernels = TritonRowKernels(Target(torch.device("cpu"), *[torch.bfloat16] * 2, capability, 108))
+    for tokens, phase in ((1, "warm-up"), (16, "serving"), (77, "serving")):
+        yield phase
+        for width, full in ((768, False), (3584, True), (8192, False)):
+            x, weight = torch.empty(tokens, width), torch.empty(width)
+            addend, bias = (x.half(), weight) if full else (None, None)
+            kernels.norm(x, addend, weight, bias, 1e-5, full, torch.bfloat16)
+        x = torch.empty(tokens, 2 * 18944, dtype=torch.bfloat16)
+        for kind, gated in zip(get_args(Nonlinearity), (True, False, True, False), strict=True):
+            kernels.activation(x, kind, gated, torch.empty(18944) if gated else None)
+        slots = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
+        for cache_dtype, size, rotary in zip(
+            [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2],
+            (128, 80, 256),
+            (128, 20, 256),
+            strict=True,
+        ):
+            qkv = torch.empty(tokens, 36 * size, dtype=torch.bfloat16)
+            angles, cache = torch.empty(tokens, rotary), torch.empty(1, 16, 4, size).to(cache_dtype)
+            kernels.rotate_and_cache(spec_of(28, 4, size), qkv, angles, cache, cache, slots)
+
+
+def warm_up_and_serve(capability):
+    for launch_all in (attention, products, rows):
+        yield from launch_all(capability)
+
+
+@pytest.fixture(scope="module")
+def launches():
+    return compile_launches(warm_up_and_serve)
+
+
+def test_the_attention_cases_cover_the_table():
+    assert {(dtype.itemsize, spec.head_size) for dtype, _, spec in ATTENTION_CASES} >= set(TILINGS)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+def test_warming_up_compiles_all_that_serving_needs(launches, capability):
+    own = [launch for launch in launches if launch.capability == capability]
+    warmed, served = (
+        {(launch.name, launch.binary) for launch in own if launch.phase == phase}
+        for phase in ("warm-up", "serving")
+    )
+    assert served == warmed
+    assert {name for name, _ in warmed} == KERNELS
+    tiles = len(tiles_for(torch.float16)) + len(tiles_for(torch.float32)) + 1
+    assert sum(name == "multiply" for name, _ in warmed) == tiles

@@ -165,11 +165,9 @@ def test_a_step_that_hangs_ends_the_shard(client, watchdogs, last_words, monkeyp
 def test_patience_grows_with_the_step_and_with_the_slowest_so_far(last_words):
     dog = Watchdog(lambda: None)
     dog.seconds_per_token = 0.5
-    with dog.watch(tokens=100):
-        pass_seconds(dog, 500)
+    dog.run(100, lambda: pass_seconds(dog, 500))
     assert last_words.empty()
-    with dog.watch(tokens=1):
-        pass_seconds(dog, 10_000)
+    dog.run(1, lambda: pass_seconds(dog, 10_000))
     assert "has hung for 5001 s" in last_words.get_nowait()
 
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -207,36 +206,32 @@ class ShardService:
         inputs: Iterator[pb.StepInput],
         request: pb.StepRequest,
     ) -> PendingStep:
-        tokens = sum(request.lengths) + len(request.guesses)
+        def receive() -> pb.StepInput:
+            self._computing.release()  # Masks that never come must not keep a new stream out.
+            try:
+                return next(inputs, pb.StepInput())
+            finally:
+                self._computing.acquire()
 
         def read_masks() -> pb.Masks:
-            turn.close()  # Waiting for the router is no hang, and must not keep a new stream out.
-            masks = _require(next(inputs, pb.StepInput()), "masks").masks
-            turn.enter_context(self._turn(slots, tokens))
-            return masks
+            message = self._watchdog.excuse(receive)
+            self._require_newest(slots)
+            return _require(message, "masks").masks
 
-        with ExitStack() as turn:
-            turn.enter_context(self._turn(slots, tokens))
-            pending = runner.launch(slots, request, read_masks)
-
-        def collect() -> pb.StepResponse:
-            with self._watchdog.watch(tokens):
-                return pending()
-
-        return collect
+        tokens = sum(request.lengths) + len(request.guesses)
+        with self._computing:
+            self._require_newest(slots)
+            pending = self._watchdog.run(tokens, partial(runner.launch, slots, request, read_masks))
+        return partial(self._watchdog.run, tokens, pending)
 
     def _check_device(self) -> None:
         if isinstance(backend := self._model.backend, DeviceBackend):
             backend.device.synchronize()
 
-    @contextmanager
-    def _turn(self, slots: Slots, tokens: int) -> Iterator[None]:
-        with self._computing:
-            # A late step would overwrite blocks and tokens that the newer stream now owns.
-            if slots is not self._newest_slots:
-                raise RuntimeError("a newer stream of steps has replaced this one")
-            with self._watchdog.watch(tokens):
-                yield
+    def _require_newest(self, slots: Slots) -> None:
+        """A late step would overwrite blocks and tokens that a newer stream now owns."""
+        if slots is not self._newest_slots:
+            raise RuntimeError("a newer stream of steps has replaced this one")
 
 
 def _require(message: pb.StepInput, kind: str) -> pb.StepInput:

@@ -5,9 +5,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
 
 from loguru import logger
 
@@ -16,10 +15,7 @@ _LEAST_PATIENCE_SECONDS = 60
 # How many times slower than the worst that is known a step must be to count as hung.
 _MARGIN = 10
 
-
-class _Work(NamedTuple):
-    started: int
-    tokens: int
+Result = TypeVar("Result")
 
 
 class Watchdog:
@@ -30,26 +26,35 @@ class Watchdog:
         self.seconds_per_token = 0.0
         """What a step of one token takes. Larger steps take less for each of theirs."""
         self._now = self._longest = 0
-        self._work_by_thread: dict[int, _Work] = {}
+        # By thread: when its work began, and the tokens of its step.
+        self._watched: dict[int, tuple[int, int]] = {}
 
     def start(self) -> None:
         threading.Thread(target=self._keep_ticking, name="watchdog", daemon=True).start()
 
-    @contextmanager
-    def watch(self, tokens: int) -> Iterator[None]:
-        """For work on a step of `tokens`. It must not wait for the router."""
+    def run(self, tokens: int, work: Callable[[], Result]) -> Result:
+        """Watches over work on a step of `tokens`."""
         thread = threading.get_ident()
-        work = self._work_by_thread[thread] = _Work(self._now, tokens)
+        self._watched[thread] = self._now, tokens
         try:
-            yield
+            return work()
         except Exception as error:
             self.require_working_device(error)
             raise
         except BaseException as panic:  # From Rust. gRPC would leave the stream open and silent.
             _end(f"The CPU kernels failed in a step: {panic}")
         finally:
-            del self._work_by_thread[thread]
-            self._longest = max(self._longest, self._now - work.started)
+            started, _ = self._watched.pop(thread)
+            self._longest = max(self._longest, self._now - started)
+
+    def excuse(self, wait: Callable[[], Result]) -> Result:
+        """Interrupts `run` for something that may take any time, such as waiting for the router."""
+        thread = threading.get_ident()
+        _, tokens = self._watched.pop(thread)
+        try:
+            return wait()
+        finally:
+            self._watched[thread] = self._now, tokens
 
     def require_working_device(self, cause: Exception) -> None:
         """After some faults, such as a stray address, a GPU runs nothing more for this process."""
@@ -63,7 +68,7 @@ class Watchdog:
     def tick(self) -> None:
         """A second has passed."""
         self._now += 1
-        for thread, (started, tokens) in self._work_by_thread.copy().items():
+        for thread, (started, tokens) in self._watched.copy().items():
             slowest = max(self._longest, tokens * self.seconds_per_token)
             if (waited := self._now - started) > max(_LEAST_PATIENCE_SECONDS, _MARGIN * slowest):
                 stack = traceback.format_stack(sys._current_frames().get(thread))

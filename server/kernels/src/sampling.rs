@@ -6,6 +6,12 @@ use crate::simd::{Isa, Simd, math, vectors, with_simd};
 /// Logits whose weights are summed together while the drawn one is sought.
 const SEARCH_STRIDE: usize = 256;
 
+/// How far below the largest key a threshold is looked for, in turn, before all keys are tried.
+const REACHES: [f32; 6] = [4.0, 6.0, 9.0, 14.0, 24.0, 48.0];
+
+/// Keys that are passed over together if none of them is within reach.
+const GATHER_STRIDE: usize = 64;
+
 /// How to choose one token. The filters apply in the order of the fields.
 #[derive(Clone, Copy, Default)]
 pub struct Draw {
@@ -21,8 +27,9 @@ pub struct Draw {
 ///
 /// `logits` is left as filtered, up to a constant: a token that is ruled out has minus infinity.
 pub fn choose(isa: Isa, logits: &mut [f32], draw: Draw) -> (usize, f32) {
-    with_scratch(2 * logits.len(), |scratch| {
-        let (weights, keys) = scratch.split_at_mut(logits.len());
+    with_scratch(4 * logits.len(), |scratch| {
+        let (weights, scratch) = scratch.split_at_mut(logits.len());
+        let (keys, spare) = scratch.split_at_mut(logits.len());
         with_simd!(isa, |s| {
             let mut total = weigh(s, logits, draw.temperature, weights);
             if !total.is_finite() {
@@ -30,16 +37,16 @@ pub fn choose(isa: Isa, logits: &mut [f32], draw: Draw) -> (usize, f32) {
             }
             if let Some(k) = draw.top_k.filter(|&k| (k as usize) < logits.len()) {
                 keys.fill(1.0);
-                let least = threshold(s, logits, keys, k as f32);
+                let least = threshold(s, logits, keys, k as f32, spare);
                 total = keep(s, logits, weights, None, least);
             }
             if let Some(p) = draw.top_p {
-                let least = threshold(s, logits, weights, p * total);
+                let least = threshold(s, logits, weights, p * total, spare);
                 total = keep(s, logits, weights, None, least);
             }
             if let Some(p) = draw.typical_p {
                 typicality(s, logits, weights, total, keys);
-                let least = threshold(s, keys, weights, p * total);
+                let least = threshold(s, keys, weights, p * total, spare);
                 total = keep(s, logits, weights, Some(keys), least);
             }
             let token = match draw.noise {
@@ -68,26 +75,64 @@ fn weigh<S: Simd>(s: S, logits: &mut [f32], temperature: Option<f32>, weights: &
 }
 
 /// The largest value such that the keys at or above it weigh `needed`. No key is positive.
+///
+/// It is nearly always among the few keys close to 0, so those are gathered in `spare` first.
 #[inline(always)]
-fn threshold<S: Simd>(s: S, keys: &[f32], weights: &[f32], needed: f32) -> f32 {
+fn threshold<S: Simd>(s: S, keys: &[f32], weights: &[f32], needed: f32, spare: &mut [f32]) -> f32 {
     let needed = needed.max(f32::MIN_POSITIVE);
+    let mut reach = f32::INFINITY;
+    for trial in REACHES {
+        if mass_from(s, keys, weights, -trial) >= needed {
+            reach = trial;
+            break;
+        }
+    }
+    let (keys, weights) = gather(s, keys, weights, -reach, spare);
     // Magnitudes are ordered as their bits are.
-    let (mut low, mut high) = (0, f32::INFINITY.to_bits());
+    let (mut low, mut high) = (0, reach.to_bits());
     while low < high {
         let middle = low.midpoint(high);
-        let least = s.splat(-f32::from_bits(middle));
-        let mut mass = s.splat(0.0);
-        for at in vectors::<S>(keys.len()) {
-            let (key, weight) = (s.load_at(keys, at, 0.0), s.load_at(weights, at, 0.0));
-            mass = s.add(mass, s.where_at_least(key, least, weight));
-        }
-        if s.sum_lanes(mass) >= needed {
+        if mass_from(s, keys, weights, -f32::from_bits(middle)) >= needed {
             high = middle;
         } else {
             low = middle + 1;
         }
     }
     -f32::from_bits(low)
+}
+
+/// The weight of the keys at or above `least`.
+#[inline(always)]
+fn mass_from<S: Simd>(s: S, keys: &[f32], weights: &[f32], least: f32) -> f32 {
+    let (least, mut mass) = (s.splat(least), s.splat(0.0));
+    for at in vectors::<S>(keys.len()) {
+        let (key, weight) = (s.load_at(keys, at, 0.0), s.load_at(weights, at, 0.0));
+        mass = s.add(mass, s.where_at_least(key, least, weight));
+    }
+    s.sum_lanes(mass)
+}
+
+/// The keys at or above `least` and their weights, in the two halves of `spare`.
+#[inline(always)]
+fn gather<'a, S: Simd>(
+    s: S,
+    keys: &[f32],
+    weights: &[f32],
+    least: f32,
+    spare: &'a mut [f32],
+) -> (&'a [f32], &'a [f32]) {
+    let (near_keys, near_weights) = spare.split_at_mut(keys.len());
+    let mut count = 0;
+    for (keys, weights) in (keys.chunks(GATHER_STRIDE)).zip(weights.chunks(GATHER_STRIDE)) {
+        if math::largest(s, keys) >= least {
+            for (&key, &weight) in keys.iter().zip(weights) {
+                // Always written and only sometimes kept, which needs no branch.
+                (near_keys[count], near_weights[count]) = (key, weight);
+                count += usize::from(key >= least);
+            }
+        }
+    }
+    (&near_keys[..count], &near_weights[..count])
 }
 
 /// Rules out the tokens whose key, or else logit, is below `least`. Returns the weight left.
@@ -129,7 +174,7 @@ fn typicality<S: Simd>(s: S, logits: &[f32], weights: &[f32], total: f32, keys: 
     }
 }
 
-/// The first token with the largest logit.
+/// The first token with the largest logit. None is positive.
 #[inline(always)]
 fn likeliest<S: Simd>(s: S, logits: &[f32]) -> usize {
     let (mut best, mut start) = (f32::NEG_INFINITY, 0);
@@ -137,6 +182,9 @@ fn likeliest<S: Simd>(s: S, logits: &[f32]) -> usize {
         let largest = math::largest(s, part);
         if largest > best {
             (best, start) = (largest, index * SEARCH_STRIDE);
+        }
+        if best == 0.0 {
+            break;
         }
     }
     start + (logits[start..].iter().position(|&logit| logit == best)).unwrap_or(0)

@@ -32,19 +32,31 @@ def backend(request):
     return others[name]() if name in others else CpuBackend(instruction_set=name)
 
 
+def warped(logits, draw):
+    for warper, setting in zip(WARPERS, draw, strict=False):
+        logits = logits if setting is None else warper(setting)(None, logits)
+    return logits.log_softmax(dim=1)
+
+
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.integers(0, 2**31), st.integers(2, 700), filters)
 def test_filters_match_transformers(backend, seed, size, draw):
     logits = 3 * torch.randn(1, size, generator=torch.Generator().manual_seed(seed))
-    expected = logits.clone()
-    for warper, setting in zip(WARPERS, draw, strict=False):
-        expected = expected if setting is None else warper(setting)(None, expected)
-    expected = expected.log_softmax(dim=1)
+    expected = warped(logits, draw)
 
     [(token, logprob)] = backend.sample(logits.numpy(), [draw])
     torch.testing.assert_close(logits.log_softmax(dim=1), expected, atol=2e-5, rtol=0)
     assert token == expected.argmax()
     assert logprob == pytest.approx(float(expected.max()), abs=1e-5)
+
+
+@pytest.mark.parametrize("spread", [0.1, 3, 40])
+@pytest.mark.parametrize("draw", [Draw(top_k=900), Draw(top_p=0.8), Draw(typical_p=0.8)])
+def test_a_filter_finds_its_cut_near_the_peak_or_far_below(backend, spread, draw):
+    logits = spread * torch.randn(1, 5003, generator=torch.Generator().manual_seed(0))
+    expected = warped(logits, draw)
+    backend.sample(logits.numpy(), [draw])
+    assert logits.isfinite().equal(expected.isfinite())
 
 
 def test_evenly_spread_noise_gives_each_token_its_share(backend):

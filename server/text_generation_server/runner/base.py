@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Generic, TypeVar
 
 from torch import Tensor
@@ -47,8 +47,9 @@ class BaseRunner(ABC, Generic[Result]):
         scored, batch, picks = [], Batch([], [], []), []
         for row in slots.rows(request):
             if row.start < (stop := min(row.stop, row.slot.scored_positions)):
+                first = len(results)
                 results += self._score_prompt(row.slot, row.start, stop)
-                scored.append((row.slot, stop - row.start))
+                scored.append((row.slot, slice(first, len(results))))
                 row = row._replace(start=stop)
             if row.start < row.stop:
                 picks += _add_row(batch, row)
@@ -61,10 +62,11 @@ class BaseRunner(ABC, Generic[Result]):
         fetch = self._fetch(results)
 
         def collect() -> StepResponse:
-            outcomes = chain.from_iterable(fetch())
-            for slot, count in scored:
-                report_prompt(slot, list(islice(outcomes, count)), response)
-            report_picks(picks, list(outcomes), masks, self.vocabulary, response)
+            passes = fetch()
+            for slot, own in scored:
+                report_prompt(slot, list(chain(*passes[own])), response)
+            if picks:
+                report_picks(picks, passes[-1], masks, self.vocabulary, response)
             return response
 
         return collect
@@ -106,11 +108,10 @@ class BaseRunner(ABC, Generic[Result]):
 def _add_row(batch: Batch, row: Row) -> list[Pick]:
     """Every pick of a row is sampled at once, each as if the guesses before it were right."""
     slot, start, stop, guesses = row
-    token_ids = slot.token_ids[start:stop]
     samples = stop == len(slot.token_ids)
-    if min(token_ids[: len(token_ids) - samples], default=0) < 0:
+    if start < stop - samples and min(slot.token_ids[start : stop - samples]) < 0:
         raise ValueError(f"slot {slot.number} was scheduled before its latest token")
-    batch.token_ids.extend(token_ids + guesses)
+    batch.token_ids.extend(slot.token_ids[start:stop] + guesses)
     batch.spans.append(Span(start, stop + len(guesses), slot.blocks))
     if not samples:
         return []

@@ -19,6 +19,7 @@ from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.base import BaseRunner
 from text_generation_server.runner.report import Outcome
+from text_generation_server.runner.sampling import LARGEST_LOGIT
 from text_generation_server.runner.slots import Pick
 from text_generation_server.runner.vocabulary import MASK_BIASES, Mask, Vocabulary
 
@@ -27,6 +28,7 @@ _CACHE_SHARE_OF_FREE_MEMORY = 0.8
 # A block costs memory once it is written, so this bounds what an idle server holds for prefixes.
 _IDLE_SHARE_OF_FREE_MEMORY = 0.1
 
+_TOKENS_PER_PEAK = 128
 _HOST = torch.device("cpu")
 
 
@@ -41,6 +43,7 @@ class Runner(BaseRunner[list[Outcome]]):
         max_tokens = limits.max_step_tokens + limits.max_step_guesses
         max_outputs = max(limits.num_slots + limits.max_step_guesses, self.scoring_tokens)
         self._forward = backend.compile(partial(model.forward, attentions), max_tokens, max_outputs)
+        self._view: tuple[Tensor | None, Logits] = None, np.empty(0, np.float32)
         self.try_one_token()
 
     def _score(self, logits: Tensor, targets: list[int], top_n: int) -> list[Outcome]:
@@ -83,7 +86,10 @@ class Runner(BaseRunner[list[Outcome]]):
             row += MASK_BIASES.take(mask, axis=0).ravel()[: len(row)]
 
     def _usable(self, logits: Tensor) -> Logits:
-        rows: Logits = logits.numpy()[:, : self.vocabulary.size]
+        viewed, rows = self._view
+        if logits is not viewed:  # A recording gives the same tensor for the same number of rows.
+            rows = logits.numpy()[:, : self.vocabulary.size]
+            self._view = logits, rows
         if len(self.vocabulary.unused_ids):
             rows[:, self.vocabulary.unused_ids] = -math.inf
         return rows
@@ -101,9 +107,10 @@ def _outcome(row: Logits, token_id: int, known: tuple[int, float], top_n: int) -
 
 def _likeliest(row: Logits, count: int) -> list[int]:
     """Up to `count` token ids, best first and then lowest first, without those ruled out."""
-    cut = max(len(row) - count, 0)
-    least = max(np.partition(row, cut)[cut], np.finfo(np.float32).min)
-    ids = np.flatnonzero(row >= least)
+    # At least `count` tokens reach the `count`-th highest peak, and few more, so little is sorted.
+    peaks = np.sort(np.maximum.reduceat(row, np.arange(0, len(row), _TOKENS_PER_PEAK)))
+    least = peaks[-count] if count <= len(peaks) else -math.inf
+    ids = np.flatnonzero(row >= max(least, -LARGEST_LOGIT))
     best: list[int] = ids[np.argsort(-row[ids], kind="stable")[:count]].tolist()
     return best
 

@@ -41,6 +41,7 @@ run: install
 test: install
 	cargo test --locked --workspace
 	$(BIN)/pytest -m "not cuda"
+	$(BIN)/pytest server/tests/cuda
 
 # On the GPU if there is one, and otherwise in Triton's interpreter.
 check-cuda: $(INSTALL)

@@ -1,5 +1,6 @@
 """The Triton and the plain torch product, against `PackedMatrix.dequantize`."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +25,13 @@ from text_generation_server.matrix import WIDTHS, Group, PackedMatrix
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 FIXTURE_CASES = fixture_cases("exl2", "gptq", "awq")
+# The interpreter is slow, so it gets every width, kind of scales and zeros, and ragged edge once.
+SAMPLE = [
+    *("all_widths", "short_last_g128", "head_padded", "one_group", "small_weights_8_6"),
+    *("v1_b2_g128_sym", "v2_b3_g32_asym_act", "v1_b4_g128_asym_act_short_last_group"),
+    *("v2_b8_gall_asym", "gemm_g32_zero0"),
+]
+IN_TRITON = FIXTURE_CASES if torch.cuda.is_available() else SAMPLE
 MIXED = [(32, 8), (128, 5), (96, 5), *[(64, 3)] * 4]
 LONG_PREFILL = 257
 
@@ -93,8 +101,13 @@ def test_every_tile_of_the_table(make_target, dtype):
         assert_is_product(multiply(kernel, matrix, x, bias), x, matrix, bias)
 
 
-@both_kernels
-@pytest.mark.parametrize("name", FIXTURE_CASES)
+@pytest.mark.parametrize(
+    ("kernel_type", "name"),
+    [
+        *itertools.product([small_triton], IN_TRITON),
+        *itertools.product([TorchMatrixKernel], FIXTURE_CASES),
+    ],
+)
 def test_fixture_matrices_keep_every_weight_to_the_bit(make_target, kernel_type, name, tmp_path):
     matrix, _, expected = fixture_matrix(FIXTURE_CASES[name], tmp_path)
     kernel = kernel_type(make_target(torch.float16))

@@ -72,10 +72,10 @@ pub struct Args {
     #[arg(long, env, default_value_t = 0)]
     pub speculate: usize,
     /// The share of the vocabulary that a watermark favours.
-    #[arg(long, env, default_value_t = 0.5)]
+    #[arg(long, env, default_value_t = 0.5, value_parser = up_to(1.0))]
     pub watermark_gamma: f32,
     /// What a watermark adds to the favoured logits.
-    #[arg(long, env, default_value_t = 2.0)]
+    #[arg(long, env, default_value_t = 2.0, value_parser = up_to(f32::MAX))]
     pub watermark_delta: f32,
     /// Refuses requests with a grammar.
     #[arg(long, env)]
@@ -102,4 +102,11 @@ pub struct Args {
     /// The service's name in traces.
     #[arg(long, env, default_value = "text-generation-inference.router")]
     pub otlp_service_name: String,
+}
+
+fn up_to(most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|x| (0.0..=most).contains(x));
+        number.ok_or_else(|| format!("give a number from 0 to {most:?}"))
+    }
 }

@@ -32,7 +32,7 @@ impl From<tonic::Status> for ShardError {
     fn from(status: tonic::Status) -> Self {
         // Only a status made on this side, from a transport error, has a source.
         if std::error::Error::source(&status).is_some() {
-            tracing::debug!("Transport error: {status:?}");
+            tracing::trace!("Transport error: {status:?}");
             Self::Disconnected
         } else {
             Self::Failed(status.message().to_owned())

@@ -13,7 +13,7 @@ INSTALL := $(if $(filter 1,$(SKIP_INSTALL)),,install)
 NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client proto \
 	-name '*.rs' -o -name '*.proto' -o -name Cargo.toml) Cargo.toml Cargo.lock
 
-.PHONY: install run test check-cuda lint format bench bench-cuda lock
+.PHONY: install run test check-cuda lint format bench bench-cuda soak lock
 
 install: .venv/.installed
 
@@ -21,7 +21,7 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Python 3.11 or later is needed; name it with PYTHON=..."; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --requirement requirements.txt
 	@touch $@
 
 .venv/.installed: .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)
@@ -40,7 +40,7 @@ run: install
 
 test: install
 	cargo test --locked --workspace
-	$(BIN)/pytest -m "not cuda"
+	$(BIN)/pytest -m "not cuda" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest server/tests/cuda
 
 # On the GPU if there is one, and otherwise in Triton's interpreter.
@@ -66,6 +66,9 @@ bench: install
 
 bench-cuda: $(INSTALL)
 	$(PYTHON_BIN) -m benchmarks.cuda $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Pins what pyproject.toml asks for, keeping the present pins where it can.
 lock: .venv/.dependencies

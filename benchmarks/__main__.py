@@ -1,15 +1,14 @@
 """`python -m benchmarks`. What needs torch or matplotlib is imported only when it is asked for."""
 
 import shlex
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benchmarks import host, peer, report, targets
-from benchmarks.commands import BenchmarkError, progress
+from benchmarks.commands import progress, run_app
+from benchmarks.features import measure_features
 from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
 from benchmarks.plan import make_plan
 from benchmarks.race import race
@@ -35,8 +34,10 @@ def compare(
     workloads: Annotated[
         list[WorkloadName] | None, typer.Option("--workload", "-w", help="Repeatable.")
     ] = None,
-    kl: Annotated[
-        bool, typer.Option("--kl", help="Measure accuracy, and only the workloads that are named.")
+    kl: Annotated[bool, typer.Option("--kl", help="Measure accuracy.")] = False,
+    features: Annotated[
+        bool,
+        typer.Option("--features", help="Time sampling, grammars, speculation and overtaking."),
     ] = False,
     text: Annotated[
         Path | None,
@@ -53,8 +54,10 @@ def compare(
     svg: Annotated[Path | None, typer.Option(callback=_writable, help="Save a chart.")] = None,
 ) -> None:
     """Compare Shardline with llama.cpp. With no selection, measure all that has a target."""
-    wants_speed = bool(workloads) or not kl
-    wants_accuracy = kl or (not workloads and Model.SMALL in (models or Model))
+    everything = not (workloads or kl or features)
+    wants_speed = everything or bool(workloads)
+    wants_accuracy = kl or (everything and Model.SMALL in (models or Model))
+    wants_features = features or (everything and Model.SMALL in (models or Model))
     four_bit = [format_ for format_ in FOUR_BIT_FORMATS if format_ in (formats or Format)]
     if kl and not (four_bit and Model.SMALL in (models or Model)):
         raise typer.BadParameter(f"--kl needs {Model.SMALL} in a 4-bit format; select them too")
@@ -67,6 +70,8 @@ def compare(
     record = Record(host.cpu_model(), threads or usable_cores(), peer_name)
     if wants_accuracy:
         _measure_accuracy(record, four_bit, text)
+    if wants_features:
+        record.contrasts += measure_features(record.threads)
     if wants_speed:
         plan = make_plan(models or [], formats or [], workloads or [], rounds)
         for (model, capacity), heats in plan.items():
@@ -92,9 +97,4 @@ def _measure_accuracy(record: Record, formats: list[Format], text: Path | None) 
 
 
 if __name__ == "__main__":
-    # Unwind, so that the servers stop and unfinished cache entries are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        app()
-    except BenchmarkError as error:
-        sys.exit(f"error: {error}")
+    run_app(app)

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
@@ -15,6 +17,15 @@ Word = str | int | Path
 
 class BenchmarkError(Exception):
     """A failure whose message names the cause and, where there is one, the remedy."""
+
+
+def run_app(app: Callable[[], object]) -> None:
+    # Unwind, so that the servers stop and unfinished cache entries are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except BenchmarkError as error:
+        sys.exit(f"error: {error}")
 
 
 def program(name: str) -> Path:

@@ -31,7 +31,10 @@ def make_plan(
         for name in dict.fromkeys(workloads or WorkloadName):
             if name is WorkloadName.LONG and model is Model.LARGE and not (models and workloads):
                 continue
-            workload = replace(WORKLOADS[name], rounds=rounds or WORKLOADS[name].rounds)
+            # llama.cpp takes minutes over each round of this one.
+            is_slow = model is Model.LARGE and name is WorkloadName.PREFIX
+            usual_rounds = 1 if is_slow else WORKLOADS[name].rounds
+            workload = replace(WORKLOADS[name], rounds=rounds or usual_rounds)
             every_width = model is Model.LARGE and name is WorkloadName.DECODE
             chosen = formats or (list(Format) if every_width else FOUR_BIT_FORMATS)
             heat = Heat(workload, list(dict.fromkeys(chosen)))

@@ -44,6 +44,7 @@ def race(
             _run_heat(record, model, heat, ours, peer)
         for format_, server in ours.items():
             tokens = max(heat.workload.peak_tokens for heat in heats if format_ in heat.formats)
+            tokens = max(tokens, servers.prefix_cache_tokens(server))
             record.footprints.append(_footprint(model, format_, server, tokens))
 
 

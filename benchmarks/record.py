@@ -1,6 +1,7 @@
 """What a run measured. The table, the targets, the chart and the JSON all come from this."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from statistics import median
 
 from benchmarks.models import Format, Model
@@ -55,6 +56,22 @@ class Footprint:
     bare_torch: int
 
 
+class Feature(StrEnum):
+    TOP_P = "top-p against greedy"
+    GRAMMAR = "JSON grammar against greedy"
+    GUESSES_HIT = "speculation on a copied passage"
+    GUESSES_MISS = "speculation on fresh text"
+    OVERTAKING = "first token of a short prompt against a long one"
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Shardline against itself: how many times faster it was with a feature, in each round."""
+
+    feature: Feature
+    ratios: list[float]
+
+
 @dataclass
 class Record:
     cpu: str
@@ -65,6 +82,7 @@ class Record:
     comparisons: list[Comparison] = field(default_factory=list)
     traffic: dict[Model, Traffic] = field(default_factory=dict)
     footprints: list[Footprint] = field(default_factory=list)
+    contrasts: list[Contrast] = field(default_factory=list)
     kl_divergences: dict[Format, float] = field(default_factory=dict)
 
 

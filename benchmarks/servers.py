@@ -1,13 +1,15 @@
 """The two servers, as child processes on free loopback ports."""
 
+import os
 import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 
@@ -42,13 +44,18 @@ class Server:
 
 
 @contextmanager
-def shardline(checkpoint: Path, capacity: Capacity, flags: Sequence[Word]) -> Iterator[Server]:
+def shardline(
+    checkpoint: Path,
+    capacity: Capacity,
+    flags: Sequence[Word],
+    variables: Mapping[str, str] | None = None,
+) -> Iterator[Server]:
     command: list[Word] = [
         *(program("text-generation-launcher"), "--model-id", checkpoint, *flags),
         *("--hostname", "127.0.0.1", "--port", 0, "--max-batch-total-tokens", capacity.tokens),
     ]
     _read_into_disk_cache(checkpoint)
-    with _serve(checkpoint.name, command) as server:
+    with _serve(checkpoint.name, command, variables) as server:
         yield server
 
 
@@ -59,6 +66,23 @@ def shardline_kernels(server: Server) -> str:
 def shard_peak_memory(server: Server) -> int:
     (shard,) = (child for child in server.process.children() if "serve" in child.cmdline())
     return host.peak_memory(Path(f"/proc/{shard.pid}/status").read_text())
+
+
+def metrics(server: Server) -> dict[str, float]:
+    """By name and labels, as Prometheus writes them."""
+    with urlopen(f"{server.url}/metrics") as response:
+        lines = response.read().decode().splitlines()
+    samples = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
+    return {name: float(value) for name, value in samples}
+
+
+def prefix_cache_tokens(server: Server) -> int:
+    """What an idle server keeps of earlier requests."""
+    figures = metrics(server)
+    cached, free = (
+        figures[f'shardline_kv_cache_blocks{{state="{s}"}}'] for s in ("cached", "free")
+    )
+    return round(figures["tgi_batch_max_total_tokens"] * cached / (cached + free))
 
 
 def kv_bytes_per_token(server: Server) -> float:
@@ -73,8 +97,7 @@ def llama_cpp(
     command: list[Word] = [
         *(peer.binary("llama-server"), "--model", gguf, "--threads", threads),
         *("--host", "127.0.0.1", "--port", 0, "-np", capacity.sequences, "-c", capacity.tokens),
-        # No prompt recurs, so saving them would only cost it time.
-        *("--no-cache-prompt", "--cache-ram", 0),
+        *(() if capacity.prompts_recur else ("--no-cache-prompt", "--cache-ram", 0)),
         # The lowest level that lists the instruction sets. It logs nothing for each token.
         *("--verbosity", 4),
         *extra_flags,
@@ -94,11 +117,16 @@ def llama_cpp_kernels(server: Server) -> str:
 
 
 @contextmanager
-def _serve(name: str, command: Sequence[Word]) -> Iterator[Server]:
+def _serve(
+    name: str, command: Sequence[Word], variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(prefix="benchmark-", suffix=".log") as file:
         log, started = Path(file.name), time.monotonic()
         words = [str(word) for word in command]
-        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        env = {**os.environ, **(variables or {})}
+        process = subprocess.Popen(
+            words, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+        )
         try:
             url = _wait_for_url(name, process, log)
             yield Server(name, psutil.Process(process.pid), log, url, time.monotonic() - started)

@@ -5,16 +5,28 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
-from benchmarks.record import Comparison, Footprint, Record, round_ratios
+from benchmarks.record import Comparison, Contrast, Feature, Footprint, Record, round_ratios
 from benchmarks.workloads import Figure
 
-_LEAST_RATIO = {Figure.DECODE: 1.1, Figure.PREFILL: 1.8, Figure.CLIENTS: 1.7}
+_LEAST_RATIO = {
+    Figure.DECODE: 1.1,
+    Figure.PREFILL: 1.8,
+    Figure.CLIENTS: 1.7,
+    Figure.SHARED_PREFIX: 8,
+}
 _LEAST_EXL2_DECODE_RATIO = 1.3
 _SUFFICIENT_BANDWIDTH_SHARE = 0.8
 _MEMORY_PER_WEIGHT_BYTE = 1.2
 _MEMORY_ALLOWANCE = 200e6
 _MOST_READY_SECONDS = 15
 _MOST_KL_DIVERGENCE = 0.004
+_LEAST_FEATURE_RATIO = {
+    Feature.TOP_P: 0.9,
+    Feature.GRAMMAR: 0.9,
+    Feature.GUESSES_HIT: 1.5,
+    Feature.GUESSES_MISS: 0.95,
+    Feature.OVERTAKING: 10,
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ def judge(record: Record) -> list[Verdict]:
         *map(_memory, record.footprints),
         *(_start_up(launch) for launch in record.footprints if launch.model is Model.LARGE),
         *_accuracy(record),
+        *map(_feature, record.contrasts),
     ]
 
 
@@ -104,3 +117,13 @@ def _accuracy(record: Record) -> Iterator[Verdict]:
             f"<= {_MOST_KL_DIVERGENCE}",
             divergence <= _MOST_KL_DIVERGENCE,
         )
+
+
+def _feature(contrast: Contrast) -> Verdict:
+    least, ratios = _LEAST_FEATURE_RATIO[contrast.feature], contrast.ratios
+    return Verdict(
+        f"{Model.SMALL} {contrast.feature}",
+        f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})",
+        f">= {least}x",
+        median(ratios) >= least,
+    )

@@ -1,7 +1,7 @@
 """The loads that both servers are put under, through the one client."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from benchmarks.commands import BenchmarkError, program, progress, run
@@ -16,6 +16,7 @@ class Figure(StrEnum):
     DECODE = "decode"
     PREFILL = "prefill"
     CLIENTS = "16 clients"
+    SHARED_PREFIX = "shared prefix"
     LONG_DECODE = "decode at 4k"
     LONG_PREFILL = "prefill at 4k"
 
@@ -26,6 +27,8 @@ class Capacity:
 
     sequences: int
     tokens: int
+    prompts_recur: bool = False
+    """Only then does llama.cpp keep its prompt cache, which otherwise just costs it time."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +40,24 @@ class Workload:
     """The figures that it yields, and the client's name for the rate behind each."""
     capacity: Capacity = Capacity(sequences=16, tokens=16384)
     rounds: int = 3
+    shared_tokens: int = 0
+    """How many of the input tokens are the same for every client."""
     vocab_size: int = 32_000
     """Prompts are drawn from the token ids below this."""
 
     @property
     def peak_tokens(self) -> int:
-        return self.clients * (self.input_tokens + self.output_tokens)
+        own_tokens = self.input_tokens - self.shared_tokens + self.output_tokens
+        return self.shared_tokens + self.clients * own_tokens
 
     def warm_up(self, url: str) -> None:
         """A short load of the same shape, which touches the weights and starts the threads."""
-        _drive(url, self, min(self.input_tokens, 16), output_tokens=4)
+        _drive(url, replace(self, input_tokens=16, shared_tokens=0, output_tokens=4))
 
     def measure(self, url: str) -> dict[Figure, float]:
         for _ in range(_ATTEMPTS):
-            summary = _drive(url, self, self.input_tokens, self.output_tokens)
-            if summary["cached_tokens"]:
+            summary = _drive(url, self)
+            if summary["cached_tokens"] and not self.shared_tokens:
                 progress.print("Repeating a run whose random prompt began like a cached one")
             elif self._held_back(summary):
                 progress.print("Repeating a run whose tokens were held back as unfinished UTF-8")
@@ -74,6 +80,7 @@ class WorkloadName(StrEnum):
     DECODE = "decode"
     PREFILL = "prefill"
     CLIENTS = "clients"
+    PREFIX = "prefix"
     LONG = "long"
 
 
@@ -82,6 +89,14 @@ WORKLOADS = {
     WorkloadName.DECODE: Workload(1, 16, 1 + 128, {Figure.DECODE: "decode"}, rounds=5),
     WorkloadName.PREFILL: Workload(1, 512, 1, {Figure.PREFILL: "prefill"}),
     WorkloadName.CLIENTS: Workload(16, 128, 64, {Figure.CLIENTS: "output"}),
+    WorkloadName.PREFIX: Workload(
+        16,
+        512 + 32,
+        32,
+        {Figure.SHARED_PREFIX: "output"},
+        Capacity(sequences=16, tokens=16384, prompts_recur=True),
+        shared_tokens=512,
+    ),
     WorkloadName.LONG: Workload(
         1,
         4096,
@@ -92,10 +107,11 @@ WORKLOADS = {
 }
 
 
-def _drive(url: str, load: Workload, input_tokens: int, output_tokens: int) -> dict[str, float]:
+def _drive(url: str, load: Workload) -> dict[str, float]:
     output = run(
         *(program("text-generation-benchmark"), "--url", url, "--concurrency", load.clients),
-        *("--input-tokens", input_tokens, "--output-tokens", output_tokens),
+        *("--input-tokens", load.input_tokens, "--output-tokens", load.output_tokens),
+        *("--shared-tokens", load.shared_tokens),
         *("--requests", 1, "--warmup", 0, "--vocab-size", load.vocab_size, "--json"),
     )
     summary: dict[str, float] = json.loads(output)[0]

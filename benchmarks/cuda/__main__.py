@@ -2,8 +2,6 @@
 
 import os
 import shlex
-import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.commands import BenchmarkError, progress
+from benchmarks.commands import BenchmarkError, progress, run_app
 from benchmarks.cuda import checkpoints, exllama, report, shardline
 from benchmarks.cuda.results import Result
 from benchmarks.cuda.setups import QWEN2_7B, TINY
@@ -83,9 +81,4 @@ def _attempt(engine: str, measure: Callable[[str], Result]) -> Result:
 
 
 if __name__ == "__main__":
-    # Unwind, so that the servers stop and unfinished cache entries are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        app()
-    except BenchmarkError as error:
-        sys.exit(f"error: {error}")
+    run_app(app)

@@ -32,6 +32,10 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_value = "128")]
     input_tokens: Vec<NonZeroUsize>,
 
+    /// How many tokens all the prompts of a row begin with, to measure a prefix cache
+    #[arg(long, default_value_t = 0)]
+    shared_tokens: usize,
+
     /// Tokens in each reply
     #[arg(long, value_delimiter = ',', default_value = "64")]
     output_tokens: Vec<NonZeroUsize>,
@@ -73,6 +77,7 @@ impl Args {
                 sweep.extend(self.concurrency.iter().map(|concurrency| Workload {
                     concurrency: concurrency.get(),
                     input_tokens: input_tokens.get(),
+                    shared_tokens: self.shared_tokens,
                     output_tokens: output_tokens.get(),
                     requests_per_client: self.requests.get(),
                 }));

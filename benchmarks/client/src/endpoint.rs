@@ -50,9 +50,21 @@ impl Endpoint {
         })
     }
 
+    /// Never seeded: a server may still have cached the prompts of an earlier run.
+    pub fn random_tokens(&self, count: usize) -> Vec<u32> {
+        (0..count)
+            .map(|_| fastrand::u32(..self.vocab_size))
+            .collect()
+    }
+
     /// Sends one request of the workload's lengths, and reads its stream to the end.
-    pub async fn complete(&self, workload: Workload, progress: &ProgressBar) -> Result<Reply> {
-        let request = self.request(workload)?;
+    pub async fn complete(
+        &self,
+        workload: Workload,
+        shared: &[u32],
+        progress: &ProgressBar,
+    ) -> Result<Reply> {
+        let request = self.request(workload, shared)?;
         let mut reader = ReplyReader::new(Instant::now());
         let exchange = async {
             let mut body = self.send(request).await?;
@@ -70,11 +82,9 @@ impl Endpoint {
         reader.finish(workload.input_tokens, workload.output_tokens)
     }
 
-    fn request(&self, workload: Workload) -> Result<Request<String>> {
-        // Never seeded: a repeated prompt would measure the server's prefix cache.
-        let prompt: Vec<_> = (0..workload.input_tokens)
-            .map(|_| fastrand::u32(..self.vocab_size))
-            .collect();
+    fn request(&self, workload: Workload, shared: &[u32]) -> Result<Request<String>> {
+        let own = self.random_tokens(workload.input_tokens - shared.len());
+        let prompt = [shared, &own].concat();
         let mut body = json!({
             "prompt": prompt,
             "max_tokens": workload.output_tokens,

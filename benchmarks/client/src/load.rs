@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use serde::Serialize;
@@ -17,6 +17,8 @@ const REDRAWS_PER_SECOND: u8 = 4;
 pub struct Workload {
     pub concurrency: usize,
     pub input_tokens: usize,
+    /// How many of the input tokens are the same in every prompt.
+    pub shared_tokens: usize,
     pub output_tokens: usize,
     pub requests_per_client: usize,
 }
@@ -38,11 +40,16 @@ pub struct Run {
 
 /// Stops at the first failure: figures that leave out failed requests would flatter the server.
 pub async fn run(endpoint: &Endpoint, workload: Workload, label: &str) -> Result<Run> {
+    ensure!(
+        workload.shared_tokens <= workload.input_tokens,
+        "--shared-tokens is part of --input-tokens, so it cannot be larger"
+    );
+    let shared = endpoint.random_tokens(workload.shared_tokens);
     let progress = progress_bar(workload, label)?;
     let client = async |_| {
         let mut replies = Vec::new();
         for _ in 0..workload.requests_per_client {
-            replies.push(endpoint.complete(workload, &progress).await?);
+            replies.push(endpoint.complete(workload, &shared, &progress).await?);
         }
         anyhow::Ok(replies)
     };

@@ -37,7 +37,7 @@ async fn benchmark(args: &Args) -> Result<()> {
         let label = workload.to_string();
         let run = load::run(&endpoint, workload, &label).await;
         let summary = Summary::new(workload, &run.context(label)?);
-        if summary.cached_tokens > 0 {
+        if summary.cached_tokens > 0 && workload.shared_tokens == 0 {
             eprintln!(
                 "warning: {workload}: {} prompt tokens came from the server's cache",
                 summary.cached_tokens

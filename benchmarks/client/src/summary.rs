@@ -137,6 +137,7 @@ mod tests {
         let workload = Workload {
             concurrency: 2,
             input_tokens: 10,
+            shared_tokens: 0,
             output_tokens: 3,
             requests_per_client: 1,
         };

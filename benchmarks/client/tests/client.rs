@@ -108,6 +108,28 @@ async fn requests_are_greedy_streams_of_fresh_token_ids() {
 }
 
 #[tokio::test]
+async fn the_prompts_of_a_row_share_a_prefix_that_no_other_row_has() {
+    let server = FakeServer::start(1, obliging).await;
+    stdout(benchmark(&server.url, "--concurrency 2,3 --shared-tokens 120").await);
+
+    let distinct = |length| {
+        let requests = server.requests.lock().unwrap();
+        let prompts = requests
+            .iter()
+            .map(|(_, body)| body["prompt"].as_array().unwrap());
+        prompts
+            .map(|prompt| &prompt[..length])
+            .collect::<HashSet<_>>()
+            .len()
+    };
+    assert_eq!((distinct(120), distinct(128)), (1 + 2, 1 + 5 * 3));
+    assert_fails(
+        benchmark(&server.url, "--shared-tokens 129").await,
+        "cannot be larger",
+    );
+}
+
+#[tokio::test]
 async fn a_sweep_reports_every_combination() {
     let server = FakeServer::start(1, obliging).await;
     let flags = "--concurrency 1,3 --input-tokens 7 --output-tokens 1,4 --requests 2";

@@ -1,0 +1,137 @@
+"""What a feature costs or saves, as Shardline against itself on the 135M model."""
+
+import random
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import models, servers
+from benchmarks.commands import BenchmarkError, progress
+from benchmarks.models import Format, Model
+from benchmarks.record import Contrast, Feature
+from benchmarks.servers import Server
+from benchmarks.streams import Stream, read_stream
+from benchmarks.workloads import Capacity
+
+_CAPACITY = Capacity(sequences=2, tokens=8192)
+# Many short rounds, because the differences are smaller than a machine's drift.
+_ROUNDS = 15
+_TOKENS = 128
+_GUESSES = 4
+
+_LONG_PROMPT, _SHORT_PROMPT, _OVERTAKING_ROUNDS = 4096, 10, 5
+# The short request follows within this many seconds, and so meets any moment of a step.
+_MOST_DELAY = 0.3
+
+_STORY = "The Lighthouse Keeper\n\nA novel in forty chapters.\n\nChapter 1\n\nIt was late in"
+_DRAFT = (
+    "The keeper of the lighthouse kept a diary of the wether, the passing ships and the birds that "
+    "rested on the rail. In winter the boat came once a month with oil, flour and leters, and he "
+    "read each one twice before he put it away. One morning in March he saw a small red sail far "
+    "to the north, were no ship had any business to be. He watched it thru his glass until noon, "
+    "when the fog came down and hid it. That night he left the lamp burning brighter then usual, "
+    "and set a second plate on the table, altho he could not have said why. At dawn somebody "
+    "knocked on the door, and he went down the stairs with his boots in his hand."
+)
+_PROOFREADING = f"Draft:\n{_DRAFT}\n\nThe same text, with its spelling corrected:\nThe keeper"
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "home_town": {"type": "string", "maxLength": 40},
+        "retired": {"type": "boolean"},
+    },
+    "required": ["name", "age", "home_town", "retired"],
+    "additionalProperties": False,
+}
+_PEOPLE = {"type": "json", "value": {"type": "array", "items": _PERSON, "minItems": 20}}
+
+
+@dataclass(frozen=True)
+class _Generation:
+    server: Server
+    prompt: str
+    parameters: dict[str, Any]
+
+    def run(self, seed: int) -> Stream:
+        parameters = {**self.parameters, "seed": seed, "max_new_tokens": _TOKENS}
+        body = {"inputs": self.prompt, "parameters": parameters}
+        return read_stream(f"{self.server.url}/generate_stream", body)
+
+
+def measure_features(threads: int) -> list[Contrast]:
+    checkpoint = models.checkpoint(Model.SMALL, Format.EXL2)
+    flags = ["--backend", "cpu", "--threads", str(threads)]
+    with (
+        servers.shardline(checkpoint, _CAPACITY, flags) as plain,
+        servers.shardline(checkpoint, _CAPACITY, [*flags, "--speculate", _GUESSES]) as guessing,
+    ):
+        greedy = _Generation(plain, _STORY, {})
+        return [
+            _cost(Feature.TOP_P, _Generation(plain, _STORY, {"top_p": 0.9}), greedy),
+            _cost(Feature.GRAMMAR, _Generation(plain, _STORY, {"grammar": _PEOPLE}), greedy),
+            _speculation(Feature.GUESSES_HIT, guessing, plain, _PROOFREADING, {}),
+            _speculation(Feature.GUESSES_MISS, guessing, plain, _STORY, {"do_sample": True}),
+            Contrast(Feature.OVERTAKING, [_overtaking(plain) for _ in range(_OVERTAKING_ROUNDS)]),
+        ]
+
+
+def _rounds(
+    feature: Feature, subject: _Generation, baseline: _Generation
+) -> Iterator[tuple[Stream, Stream]]:
+    """They take turns to go first. A sampled text that ends early is too short to time."""
+    progress.print(f"Timing {feature}")
+    subject.run(0), baseline.run(0)
+    num_rounds = 0
+    for seed in range(10 * _ROUNDS):
+        order = 1 if num_rounds % 2 else -1
+        ours, theirs = [side.run(seed) for side in (subject, baseline)[::order]][::order]
+        if len(ours.events) == len(theirs.events) == _TOKENS:
+            yield ours, theirs
+            num_rounds += 1
+        if num_rounds == _ROUNDS:
+            return
+    raise BenchmarkError(f"The model ends its text before {_TOKENS} tokens in {feature}")
+
+
+def _cost(feature: Feature, subject: _Generation, baseline: _Generation) -> Contrast:
+    rounds = _rounds(feature, subject, baseline)
+    return Contrast(feature, [ours.decode_rate / theirs.decode_rate for ours, theirs in rounds])
+
+
+def _speculation(
+    feature: Feature, guessing: Server, plain: Server, prompt: str, parameters: dict[str, Any]
+) -> Contrast:
+    sides = (_Generation(server, prompt, parameters) for server in (guessing, plain))
+    before = _guesses(guessing)
+    ratios = []
+    for ours, theirs in _rounds(feature, *sides):
+        if ours.events != theirs.events:
+            raise BenchmarkError(f"--speculate changed an answer in {feature}")
+        ratios.append(ours.decode_rate / theirs.decode_rate)
+    right, wrong = (now - then for now, then in zip(_guesses(guessing), before, strict=True))
+    progress.print(f"  {right:.0f} guesses were right and {wrong:.0f} wrong")
+    return Contrast(feature, ratios)
+
+
+def _guesses(server: Server) -> list[float]:
+    figures = servers.metrics(server)
+    names = (f'shardline_guessed_tokens{{outcome="{outcome}"}}' for outcome in ("right", "wrong"))
+    return [figures.get(name, 0) for name in names]
+
+
+def _overtaking(server: Server) -> float:
+    def time_to_first_token(length: int) -> float:
+        prompt = random.choices(range(32_000), k=length)
+        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": True}
+        return read_stream(f"{server.url}/v1/completions", body).arrivals[0]
+
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(time_to_first_token, _LONG_PROMPT)
+        time.sleep(random.uniform(_MOST_DELAY / 10, _MOST_DELAY))
+        short = time_to_first_token(_SHORT_PROMPT)
+    progress.print(f"  first tokens after {short:.3f} s and {long.result():.3f} s")
+    return long.result() / short

@@ -1,0 +1,1 @@
+"""Overloads a server for minutes on end, and checks every reply."""

@@ -1,0 +1,110 @@
+"""`python -m benchmarks.soak`. It exits with 1 if any reply is wrong or memory grows."""
+
+import asyncio
+import random
+import time
+from statistics import median
+from typing import Annotated
+
+import typer
+
+from benchmarks import models, servers
+from benchmarks.commands import BenchmarkError, Word, progress, run_app
+from benchmarks.models import Format, Model
+from benchmarks.servers import Server
+from benchmarks.soak import cases, clients
+from benchmarks.workloads import Capacity
+
+_CONCURRENCY_LIMIT = 32
+_NUM_CLIENTS = 10 * _CONCURRENCY_LIMIT
+# Too small for a full batch, so blocks are evicted and requests preempted all the time.
+_CAPACITY = Capacity(sequences=_CONCURRENCY_LIMIT, tokens=2048)
+_DISTINCT_REQUESTS = 400
+_MALFORMED_SHARE = 0.1
+_LEAST_CHECKED_SHARE = 0.2
+_MEMORY_SAMPLES = 100
+_MOST_GROWTH = 5e6
+_MOST_SECONDS_PER_REQUEST = 0.2
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_000) -> None:
+    """Send mixed requests at ten times the concurrency limit, on loopback, and check each."""
+    checkpoint, rng = models.checkpoint(Model.SMALL, Format.EXL2), random.Random(0)
+    valid, malformed = cases.valid_cases(_DISTINCT_REQUESTS, rng), cases.malformed_cases()
+    mix = [
+        rng.choice(malformed if rng.random() < _MALFORMED_SHARE else valid) for _ in range(requests)
+    ]
+
+    progress.print("Taking each answer alone, with no prefix cache and no speculation")
+    uncached = {"PREFIX_CACHING": "0"}
+    with servers.shardline(checkpoint, _CAPACITY, ["--backend", "cpu"], uncached) as server:
+        solo = asyncio.run(clients.solo_replies(server.url, valid))
+
+    flags: list[Word] = ["--backend", "cpu", "--speculate", 3]
+    flags += ["--max-concurrent-requests", _CONCURRENCY_LIMIT]
+    with servers.shardline(checkpoint, _CAPACITY, flags) as server:
+        memory: list[dict[str, int]] = []
+
+        def on_progress(done: int) -> None:
+            if done % (requests // _MEMORY_SAMPLES) == 0:
+                memory.append(_resident_memory(server))
+            if done % 1000 == 0:
+                progress.print(f"  {done} requests")
+
+        started, most_seconds = time.monotonic(), requests * _MOST_SECONDS_PER_REQUEST
+        load = clients.overload(server.url, mix, solo, _NUM_CLIENTS, on_progress)
+        try:
+            tally = asyncio.run(asyncio.wait_for(load, most_seconds))
+        except TimeoutError:
+            raise BenchmarkError(f"Requests were still open after {most_seconds:.0f} s") from None
+        print(
+            f"{requests} requests of {_NUM_CLIENTS} clients in {time.monotonic() - started:.0f} s"
+        )
+        faults = [*_report_replies(tally), *_report_server(server), *_report_memory(memory)]
+    if faults:
+        raise BenchmarkError("\n".join([f"{len(faults)} faults, the first being:", *faults[:10]]))
+
+
+def _resident_memory(server: Server) -> dict[str, int]:
+    return {
+        "shard" if "serve" in child.cmdline() else "router": child.memory_info().rss
+        for child in server.process.children()
+    }
+
+
+def _report_replies(tally: clients.Tally) -> list[str]:
+    for outcome, count in tally.outcomes.most_common():
+        print(f"  {count} {outcome}")
+    print(f"  {tally.overloads} more attempts were refused as overloaded, and made again")
+    if tally.outcomes[clients.RIGHT] < _LEAST_CHECKED_SHARE * tally.outcomes.total():
+        return [*tally.faults, "too few answers were checked"]
+    return tally.faults
+
+
+def _report_server(server: Server) -> list[str]:
+    time.sleep(1)  # for the last steps of clients that left
+    figures = servers.metrics(server)
+    for name, value in sorted(figures.items()):
+        if name.startswith("shardline_"):
+            print(f"{name} {value:.0f}")
+    must_be_zero = ('shardline_kv_cache_blocks{state="used"}', "shardline_recoveries")
+    return [f"{name} is not 0" for name in must_be_zero if figures[name]]
+
+
+def _report_memory(samples: list[dict[str, int]]) -> list[str]:
+    """The first fifth of the run is left out: buffers and caches are still filling."""
+    faults, fifth = [], len(samples) // 5
+    for process in samples[0]:
+        sizes = [sample[process] for sample in samples]
+        early, late = median(sizes[fifth : 2 * fifth]), median(sizes[-fifth:])
+        print(f"The {process}'s memory went from {early / 1e6:.1f} MB to {late / 1e6:.1f} MB")
+        if late - early > _MOST_GROWTH:
+            faults.append(f"the {process}'s memory grew")
+    return faults
+
+
+if __name__ == "__main__":
+    run_app(app)

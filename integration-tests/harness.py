@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 FIXTURES = Path(__file__).parents[1] / "server" / "tests" / "fixtures"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,6 +72,16 @@ class Client:
         return requests.post(
             self.url + route, json=body, headers=self._headers, stream=stream, timeout=PATIENCE
         )
+
+    def metric(self, name, **labels):
+        (value,) = (
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for sample in family.samples
+            # The parser adds this suffix to counters.
+            if sample.name.removesuffix("_total") == name and sample.labels == labels
+        )
+        return value
 
     def generate(self, inputs, **parameters):
         body = {"inputs": inputs, "parameters": {"details": True, **parameters}}

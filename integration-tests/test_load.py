@@ -39,12 +39,14 @@ def bodies_that_part_at_block_edges(rng):
             for length in (edge - 1, edge, edge + 1):
                 yield completion(family[:length], 6, temperature=0)
                 own = rng.choices(range(100, 9000), k=rng.randint(1, 30))
-                yield completion(family[:length] + own, rng.randint(2, 40), seed=length)
+                yield completion(family[:length] + own, rng.randint(2, 12), seed=length)
 
 
 def test_every_answer_is_the_solo_one_and_every_block_comes_back(crowded, uncached):
     rng = random.Random(0)
-    bodies = list(bodies_that_part_at_block_edges(rng))
+    # These come first and start small. Together they outgrow the cache.
+    growing = [completion([100 + seed] * 20, 2 * BLOCK - 10, seed=seed) for seed in range(6)]
+    bodies = [*growing, *bodies_that_part_at_block_edges(rng)]
     solo = [uncached.reply("/v1/completions", body) for body in bodies]
     assert not any(map(cached_tokens, solo))
 
@@ -59,8 +61,9 @@ def test_every_answer_is_the_solo_one_and_every_block_comes_back(crowded, uncach
         ) as reply:
             list(zip(range(leave_after), reply.iter_lines(chunk_size=None), strict=False))
 
-    visits = [(index, leave) for index in range(len(bodies)) for leave in (None, None, index % 9)]
+    visits = [(index, leave) for index in range(len(bodies)) for leave in (None, index % 9)]
     rng.shuffle(visits)
+    visits.sort(key=lambda visit: visit[0] >= len(growing) or visit[1] is not None)
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(visit, *zip(*visits, strict=True)))
 

@@ -9,6 +9,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::gpu::Gpu;
+use crate::layout::Nodes;
 use crate::logging::LogLevel;
 
 /// The values of `--quantize` that can be served.
@@ -46,6 +47,8 @@ pub struct Args {
     pub model: Model,
     #[command(flatten, next_help_heading = "Shards")]
     pub shards: Shards,
+    #[command(flatten, next_help_heading = "Several machines")]
+    pub nodes: Nodes,
     #[command(flatten, next_help_heading = "GPU")]
     pub gpu: Gpu,
     #[command(flatten, next_help_heading = "HTTP")]
@@ -95,19 +98,21 @@ pub struct Shards {
     /// a GPU, else cpu]
     #[arg(long, env, value_parser = ["cuda", "cpu", "reference"])]
     pub backend: Option<String>,
-    /// CPU threads of each shard [default: the cores available]
+    /// CPU threads of each shard [default: its share of the cores]
     #[arg(long, env, value_name = "N")]
     pub threads: Option<NonZeroU32>,
-    /// Processes to split the model over; only 1 is supported
+    /// Processes to split the model over, on all nodes together [default: one for each GPU, or
+    /// else for each node]
     #[arg(long, env, value_name = "N")]
     pub num_shard: Option<NonZeroU32>,
-    /// Whether to split the model; only false is supported
+    /// false keeps to one shard, and true insists on several
     #[arg(long, env)]
     pub sharded: Option<bool>,
     /// Shard R listens on the Unix socket PATH-R [default: in a private directory]
     #[arg(long, env, value_name = "PATH")]
     pub shard_uds_path: Option<PathBuf>,
-    /// Restart the shards when one gives no sign of life for this long; 0 never does
+    /// Restart the shards when one gives no sign of life for this long; 0 never does. Also how
+    /// long another node may be silent
     #[arg(long, env, default_value_t = 15, value_name = "SECONDS")]
     shard_timeout: u32,
 }
@@ -232,12 +237,6 @@ pub struct Inert {
     /// Only the HTTP port is opened
     #[arg(long, env, value_name = "PORT")]
     prometheus_port: Option<u16>,
-    /// A single shard needs no rendezvous
-    #[arg(long, env, value_name = "HOST")]
-    master_addr: Option<String>,
-    /// A single shard needs no rendezvous
-    #[arg(long, env, value_name = "PORT")]
-    master_port: Option<u16>,
     /// Prompt log-probabilities are always available
     #[arg(long, env)]
     enable_prefill_logprobs: bool,

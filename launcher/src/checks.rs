@@ -7,7 +7,8 @@ use std::num::NonZeroU32;
 use anyhow::{Result, bail, ensure};
 use log::warn;
 
-use crate::args::{Args, Http, Limits, Model, SUPPORTED_FORMATS, Shards};
+use crate::args::{Args, Http, Limits, Model, SUPPORTED_FORMATS};
+use crate::layout::Layout;
 
 /// Variables that tune TGI, and why they do nothing here. The children do not inherit them.
 pub const INERT_VARIABLES: [(&str, &str); 5] = [
@@ -29,12 +30,13 @@ pub const INERT_VARIABLES: [(&str, &str); 5] = [
 
 /// What follows from flags that passed the checks.
 pub struct Plan {
-    pub address: SocketAddr,
-    pub num_shards: u32,
+    /// Where HTTP is served, which only node 0 does.
+    pub address: Option<SocketAddr>,
+    pub layout: Layout,
     pub max_input_tokens: Option<NonZeroU32>,
 }
 
-pub fn check(args: &Args) -> Result<Plan> {
+pub async fn check(args: &Args) -> Result<Plan> {
     if let Some(flag) = args.refused.given.first() {
         let value = flag.value.as_ref().map(|value| format!(" {value}"));
         bail!(
@@ -46,10 +48,13 @@ pub fn check(args: &Args) -> Result<Plan> {
     }
     check_model(&args.model)?;
     args.gpu.check(&args.shards)?;
+    let layout = Layout::choose(args).await?;
     let plan = Plan {
-        num_shards: num_shards(&args.shards)?,
         max_input_tokens: check_limits(&args.limits)?,
-        address: free_address(&args.http)?,
+        address: (layout.node == 0)
+            .then(|| free_address(&args.http))
+            .transpose()?,
+        layout,
     };
     report_inert_settings(args);
     Ok(plan)
@@ -79,18 +84,6 @@ fn check_model(model: &Model) -> Result<()> {
         );
     }
     Ok(())
-}
-
-fn num_shards(shards: &Shards) -> Result<u32> {
-    const REMEDY: &str = "The model runs in one shard, on one GPU or on --threads cores";
-    match (shards.sharded, shards.num_shard.map(NonZeroU32::get)) {
-        (None | Some(false), None | Some(1)) => Ok(1),
-        (Some(sharded @ true), Some(count @ 1)) | (Some(sharded @ false), Some(count)) => {
-            bail!("--sharded {sharded} contradicts --num-shard {count}. Leave one of them out")
-        }
-        (_, Some(count)) => bail!("--num-shard {count} is not supported. {REMEDY}"),
-        (Some(true), None) => bail!("--sharded true is not supported. {REMEDY}"),
-    }
 }
 
 /// Checks input < total <= cache among the limits that are set, and returns the input limit.

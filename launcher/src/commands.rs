@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,6 +13,8 @@ use log::LevelFilter;
 use crate::args::Args;
 use crate::checks::{INERT_VARIABLES, Plan};
 use crate::heartbeat;
+use crate::layout::SECRET_VARIABLE;
+use crate::nodes::Route;
 use crate::sockets::Sockets;
 
 const COMPUTE_TYPE: &str = "COMPUTE_TYPE";
@@ -37,10 +40,14 @@ impl<'a> Commands<'a> {
     }
 
     pub fn download(&self) -> Command {
-        self.server("download-weights")
+        let several = Some(self.plan.layout.shards).filter(|&count| count > 1);
+        let mut command = self.server("download-weights");
+        command.option("--num-shard", text(several));
+        command
     }
 
-    pub fn shard(&self, rank: u32) -> Command {
+    pub fn shard(&self, rank: u32, route: Option<Route>) -> Command {
+        let layout = &self.plan.layout;
         let beat = self.args.shards.timeout().map(heartbeat::interval);
         let beat = beat.map(|interval| interval.as_secs_f64().to_string());
         let mut command = self.server("serve");
@@ -53,12 +60,31 @@ impl<'a> Commands<'a> {
             .option("--threads", text(self.args.shards.threads))
             .option("--uds-path", [self.sockets.prefix()])
             .env("RANK", rank.to_string())
-            .env("WORLD_SIZE", self.plan.num_shards.to_string())
+            .env("WORLD_SIZE", layout.shards.to_string())
+            .env("LOCAL_WORLD_SIZE", layout.shards_per_node().to_string())
             .variable(heartbeat::VARIABLE, beat);
+        if let (Some(master), Some(route)) = (&layout.master, route) {
+            command
+                .env("MASTER_ADDR", route.master.to_string())
+                .env("MASTER_PORT", master.rendezvous_port().to_string());
+            if layout.node > 0 {
+                let address = SocketAddr::new(route.own, master.shard_port(rank));
+                command
+                    .option("--listen", [address.to_string()])
+                    .env(SECRET_VARIABLE, &master.secret);
+            }
+        }
         command
     }
 
-    pub fn router(&self, gpu_name: Option<&str>) -> Command {
+    pub fn router(&self, gpu_name: Option<&str>, remote_shards: &[SocketAddr]) -> Command {
+        let address = self.plan.address.expect("only node 0 has a router");
+        let secret = self
+            .plan
+            .layout
+            .master
+            .as_ref()
+            .map(|master| &master.secret);
         let Args {
             model,
             http,
@@ -69,13 +95,17 @@ impl<'a> Commands<'a> {
         } = self.args;
         let compute_type = (env::var(COMPUTE_TYPE).ok())
             .filter(|given| !given.is_empty())
-            .or_else(|| Some(format!("{}-{}", self.plan.num_shards, gpu_name?)));
+            .or_else(|| Some(format!("{}-{}", self.plan.layout.shards, gpu_name?)));
         let mut command = child_command(&self.router);
         command
             .option("--master-shard-uds-path", [self.sockets.path(0)])
+            .option(
+                "--remote-shard",
+                remote_shards.iter().map(SocketAddr::to_string),
+            )
             .option("--model-id", [&model.model_id])
-            .option("--hostname", [self.plan.address.ip().to_string()])
-            .option("--port", [self.plan.address.port().to_string()])
+            .option("--hostname", [address.ip().to_string()])
+            .option("--port", [address.port().to_string()])
             .option("--cors-allow-origin", &http.cors_allow_origin)
             .option(
                 "--tokenizer-config-path",
@@ -93,6 +123,7 @@ impl<'a> Commands<'a> {
             .variable(COMPUTE_TYPE, compute_type)
             .env("LOG_LEVEL", self.args.log_level.to_string())
             // Never arguments: every user of the machine can read a command line.
+            .variable(SECRET_VARIABLE, secret)
             .variable("API_KEY", http.api_key.as_ref())
             .variable("OTLP_ENDPOINT", traces.otlp_endpoint.as_ref());
         for (flag, limit) in [
@@ -165,6 +196,9 @@ fn text(value: Option<impl ToString>) -> Option<String> {
 /// A child would read the launcher's variables as its own flags, unchecked, so it inherits none.
 fn child_command(program: &Path) -> Command {
     let mut command = Command::new(program);
+    command
+        .env_remove(SECRET_VARIABLE)
+        .env_remove("REMOTE_SHARD");
     for name in Args::variables() {
         command.env_remove(name);
     }

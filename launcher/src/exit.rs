@@ -6,6 +6,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
 
 /// Plain output that follows an ERROR line this closely is the noise of shutting down.
 const TEARDOWN: Duration = Duration::from_secs(5);
@@ -90,6 +91,22 @@ pub struct Exit {
     pub had_loaded: bool,
     /// How long it had been silent, if the launcher killed it for that.
     pub silence: Option<Duration>,
+}
+
+/// The exit of a shard on any node, as far as a restart depends on it.
+#[derive(Serialize, Deserialize)]
+pub struct Crash {
+    pub cause: String,
+    pub had_loaded: bool,
+}
+
+impl From<&Exit> for Crash {
+    fn from(exit: &Exit) -> Self {
+        Self {
+            cause: exit.to_string(),
+            had_loaded: exit.had_loaded,
+        }
+    }
 }
 
 impl std::error::Error for Exit {}

@@ -2,7 +2,6 @@
 //! a GPU; what can be judged without one is judged here, before the download.
 
 use anyhow::{Result, bail, ensure};
-use log::warn;
 
 use crate::args::Shards;
 use crate::host;
@@ -71,16 +70,11 @@ impl Gpu {
     }
 }
 
-/// Unless told otherwise TGI spreads a model over every visible GPU, so an operator may expect it.
-pub async fn report_unused(shards: &Shards) {
-    if shards.num_shard.is_some() || shards.sharded.is_some() || other_backend(shards).is_some() {
-        return;
-    }
-    if let count @ 2.. = host::visible_gpus().await {
-        warn!(
-            "{count} GPUs are visible, but the model runs in one shard and uses only the first. \
-             CUDA_VISIBLE_DEVICES chooses which"
-        );
+/// How many GPUs the shards of this machine can use.
+pub async fn count(shards: &Shards) -> u32 {
+    match other_backend(shards) {
+        Some(_) => 0,
+        None => host::visible_gpus().await as u32,
     }
 }
 

@@ -9,9 +9,11 @@ mod exit;
 mod gpu;
 mod heartbeat;
 mod host;
+mod layout;
 mod logging;
 #[cfg(test)]
 mod manual;
+mod nodes;
 mod shards;
 mod sockets;
 mod supervisor;

@@ -1,27 +1,25 @@
-//! The shards as one group: they load together, and when one crashes they all start again.
+//! The shards of all nodes as one group: they load together, and when one crashes they all start again.
 //!
 //! They come back at the same sockets. The router finds them there and resumes its requests, so
 //! nothing needs to be said to it.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use log::{error, info, warn};
 use nix::sys::signal::Signal;
-use tokio::time::sleep;
 
 use crate::children::Children;
 use crate::commands::Commands;
-use crate::exit::{Exit, Role};
+use crate::exit::{Crash, Exit, Role};
+use crate::nodes::Followers;
 use crate::sockets::Sockets;
 
 /// The router fails a request that has been in three crashes, so one request cannot cause this many.
 const MAX_CRASHES: usize = 6;
 const CRASH_WINDOW: Duration = Duration::from_secs(5 * 60);
-
-const SOCKET_POLL: Duration = Duration::from_millis(25);
-const LOADING_REMINDER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -36,6 +34,7 @@ enum Phase {
 pub struct Shards<'a> {
     commands: &'a Commands<'a>,
     sockets: &'a Sockets,
+    pub followers: Followers,
     phase: Phase,
     crashes: Crashes,
 }
@@ -45,17 +44,30 @@ impl<'a> Shards<'a> {
         Self {
             commands,
             sockets,
+            followers: Followers::default(),
             phase: Phase::Serving,
             crashes: Crashes::default(),
         }
     }
 
     /// Starts the shards for the first time, and waits until they listen.
-    pub async fn load(&self, children: &mut Children) -> Result<()> {
+    pub async fn load(&mut self, children: &mut Children) -> Result<()> {
+        if !self.followers.are_idle() {
+            info!("Waiting for the other nodes to prepare the model");
+        }
+        while !self.followers.are_idle() {
+            self.followers.next_news().await?;
+        }
         self.start(children)?;
-        tokio::select! {
-            exit = children.next_exit() => Err(exit.into()),
-            () = wait_until_loaded(self.sockets, Instant::now()) => Ok(()),
+        let mut listening = pin!(self.sockets.wait_until_listening(Instant::now()));
+        loop {
+            tokio::select! {
+                exit = children.next_exit() => return Err(exit.into()),
+                news = self.followers.next_news() => if let Some(crash) = news? {
+                    bail!(crash.cause);
+                },
+                () = &mut listening, if self.followers.have_loaded() => return Ok(()),
+            }
         }
     }
 
@@ -63,74 +75,73 @@ impl<'a> Shards<'a> {
     /// that they are lost for good. Safe to cancel: the next call carries on with a restart.
     pub async fn keep_alive(&mut self, children: &mut Children) -> Result<Exit> {
         loop {
-            let exit = match self.phase {
-                Phase::Ending if !children.running().any(Role::is_shard) => {
-                    self.sockets.remove();
-                    self.start(children)?;
-                    let since = Instant::now();
-                    self.phase = Phase::Reloading { since };
-                    continue;
-                }
-                Phase::Serving | Phase::Ending => children.next_exit().await,
-                Phase::Reloading { since } => tokio::select! {
-                    exit = children.next_exit() => exit,
-                    () = wait_until_loaded(self.sockets, since) => {
-                        info!("The shards are back after {:.1} s", since.elapsed().as_secs_f32());
-                        self.phase = Phase::Serving;
-                        continue;
-                    }
-                },
-            };
-            if exit.role == Role::Router {
-                return Ok(exit);
+            let is_clear = !children.running().any(Role::is_shard) && self.followers.are_idle();
+            if matches!(self.phase, Phase::Ending) && is_clear {
+                self.sockets.remove();
+                self.start(children)?;
+                let since = Instant::now();
+                self.phase = Phase::Reloading { since };
             }
-            self.handle(exit, children)?;
+            let (phase, have_others_loaded) = (self.phase, self.followers.have_loaded());
+            let reloaded = async {
+                match phase {
+                    Phase::Reloading { since } if have_others_loaded => {
+                        self.sockets.wait_until_listening(since).await;
+                        since.elapsed()
+                    }
+                    _ => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                exit = children.next_exit() => match (exit.role, phase) {
+                    (Role::Router, _) => return Ok(exit),
+                    (_, Phase::Ending) if exit.signal() == Some(Signal::SIGKILL) => {}
+                    _ => self.handle(&Crash::from(&exit), children)?,
+                },
+                news = self.followers.next_news() => if let Some(crash) = news? {
+                    self.handle(&crash, children)?;
+                },
+                outage = reloaded => {
+                    info!("The shards are back after {:.1} s", outage.as_secs_f32());
+                    self.phase = Phase::Serving;
+                }
+            }
         }
     }
 
-    fn handle(&mut self, exit: Exit, children: &Children) -> Result<()> {
+    fn handle(&mut self, Crash { cause, had_loaded }: &Crash, children: &Children) -> Result<()> {
         match self.phase {
             // A shard that lost a peer may be seen to end before the peer, so each is heard.
-            Phase::Ending if exit.signal() != Some(Signal::SIGKILL) => warn!("{exit}"),
-            Phase::Ending => {}
+            Phase::Ending => warn!("{cause}"),
             // The router may reach a shard, and crash it, before the launcher finds it listening.
-            Phase::Reloading { .. } if !exit.had_loaded => bail!("The restart failed. {exit}"),
+            Phase::Reloading { .. } if !had_loaded => bail!("The restart failed. {cause}"),
             // What crashes in the first warm-up would do so in every other.
-            _ if !children.has_router_connected() => return Err(exit.into()),
+            _ if !children.has_router_connected() => bail!("{cause}"),
             Phase::Serving | Phase::Reloading { .. } => {
                 let count = self.crashes.record(Instant::now());
                 let minutes = CRASH_WINDOW.as_secs() / 60;
                 if count >= MAX_CRASHES {
-                    bail!("Giving up after {count} crashes in {minutes} minutes. {exit}");
+                    bail!("Giving up after {count} crashes in {minutes} minutes. {cause}");
                 }
-                error!("{exit}");
+                error!("{cause}");
                 warn!(
                     "Restarting the shards: crash {count} in {minutes} minutes, \
                      of {MAX_CRASHES} that end the server"
                 );
                 children.signal(Role::is_shard, Signal::SIGKILL);
+                self.followers.kill_shards();
                 self.phase = Phase::Ending;
             }
         }
         Ok(())
     }
 
-    fn start(&self, children: &mut Children) -> Result<()> {
-        (self.sockets.ranks())
-            .try_for_each(|rank| children.start(Role::Shard(rank), self.commands.shard(rank)))
-    }
-}
-
-/// Has no time limit, because a large model on a slow disk takes as long as it takes.
-async fn wait_until_loaded(sockets: &Sockets, since: Instant) {
-    let mut reminded = Instant::now();
-    while !sockets.all_listening().await {
-        if reminded.elapsed() >= LOADING_REMINDER {
-            let seconds = since.elapsed().as_secs();
-            info!("Still loading the model after {seconds} s");
-            reminded = Instant::now();
-        }
-        sleep(SOCKET_POLL).await;
+    fn start(&mut self, children: &mut Children) -> Result<()> {
+        self.followers.start_shards();
+        let route = self.followers.route;
+        (self.sockets.ranks()).try_for_each(|rank| {
+            children.start(Role::Shard(rank), self.commands.shard(rank, route))
+        })
     }
 }
 

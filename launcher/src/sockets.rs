@@ -1,26 +1,33 @@
 //! The Unix sockets on which the shards listen.
 
+use std::fmt::Display;
 use std::fs::{self, Permissions};
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use log::info;
 use tempfile::TempDir;
 use tokio::net::UnixStream;
+use tokio::time::sleep;
+
+const SOCKET_POLL: Duration = Duration::from_millis(25);
+const LOADING_REMINDER: Duration = Duration::from_secs(10);
 
 /// Shard `rank` listens at `{prefix}-{rank}`. Dropping this removes the sockets.
 pub struct Sockets {
     prefix: PathBuf,
-    count: u32,
+    ranks: Range<u32>,
     _directory: Option<TempDir>,
 }
 
 impl Sockets {
-    /// Makes room for `count` sockets at `prefix`, or else in a directory that only this user can
+    /// Makes room for this node's sockets at `prefix`, or else in a directory that only this user can
     /// enter, since a shard trusts whoever connects to it.
-    pub async fn reserve(prefix: Option<&Path>, count: u32) -> Result<Self> {
+    pub async fn reserve(prefix: Option<&Path>, ranks: Range<u32>) -> Result<Self> {
         let (prefix, directory) = match prefix {
             Some(prefix) => (prefix.to_owned(), None),
             None => {
@@ -28,14 +35,16 @@ impl Sockets {
                 (directory.path().join("shard"), Some(directory))
             }
         };
-        for rank in 0..count {
+        for rank in ranks.clone() {
             vacate(&socket_path(&prefix, rank)).await?;
         }
-        Ok(Self {
+        let sockets = Self {
             prefix,
-            count,
+            ranks,
             _directory: directory,
-        })
+        };
+        sockets.remove();
+        Ok(sockets)
     }
 
     pub fn prefix(&self) -> &Path {
@@ -47,7 +56,7 @@ impl Sockets {
     }
 
     pub fn ranks(&self) -> Range<u32> {
-        0..self.count
+        self.ranks.clone()
     }
 
     /// Removes the files that dead shards have left.
@@ -56,10 +65,27 @@ impl Sockets {
             // A shard that stopped cleanly has removed its own.
             let _ = fs::remove_file(self.path(rank));
         }
+        // Where the shards of one machine meet. They remove it themselves once they have.
+        if self.ranks.len() > 1 {
+            let _ = fs::remove_file(socket_path(&self.prefix, "group"));
+        }
+    }
+
+    /// Has no time limit, because a large model on a slow disk takes as long as it takes.
+    pub async fn wait_until_listening(&self, since: Instant) {
+        let mut reminded = Instant::now();
+        while !self.all_listening().await {
+            if reminded.elapsed() >= LOADING_REMINDER {
+                let seconds = since.elapsed().as_secs();
+                info!("Still loading the model after {seconds} s");
+                reminded = Instant::now();
+            }
+            sleep(SOCKET_POLL).await;
+        }
     }
 
     /// Connects, because a socket's file exists a moment before anything listens on it.
-    pub async fn all_listening(&self) -> bool {
+    async fn all_listening(&self) -> bool {
         for rank in self.ranks() {
             if UnixStream::connect(self.path(rank)).await.is_err() {
                 return false;
@@ -75,9 +101,9 @@ impl Drop for Sockets {
     }
 }
 
-fn socket_path(prefix: &Path, rank: u32) -> PathBuf {
+fn socket_path(prefix: &Path, suffix: impl Display) -> PathBuf {
     let mut path = prefix.as_os_str().to_owned();
-    path.push(format!("-{rank}"));
+    path.push(format!("-{suffix}"));
     path.into()
 }
 

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use log::{info, warn};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
@@ -13,6 +13,8 @@ use crate::args::Args;
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::exit::{Exit, Role};
+use crate::layout::Layout;
+use crate::nodes::Follower;
 use crate::shards::Shards;
 use crate::sockets::Sockets;
 use crate::{checks, gpu, host};
@@ -29,60 +31,60 @@ pub async fn run(args: &Args) -> Result<()> {
     if args.env {
         host::log_facts().await;
     }
-    let plan = checks::check(args)?;
-    let sockets = Sockets::reserve(args.shards.shard_uds_path.as_deref(), plan.num_shards).await?;
+    let plan = checks::check(args).await?;
+    let layout = &plan.layout;
+    let prefix = args.shards.shard_uds_path.as_deref();
+    let sockets = Sockets::reserve(prefix, layout.ranks_of(layout.node)).await?;
     let commands = Commands::new(args, &plan, &sockets)?;
-    let mut shards = Shards::new(&commands, &sockets);
     let mut launch = Launch {
         children: Children::new(args.shards.timeout()),
         grace: Duration::from_secs(args.graceful_termination_timeout),
         signals,
     };
 
-    let mut outcome = tokio::select! {
-        // systemd signals the children too, and their ends are then no failure.
-        biased;
-        signal = launch.signals.next() => {
-            info!("Received {signal}; stopping");
-            Ok(())
-        }
-        Err(error) = serve(args, &commands, &mut shards, &mut launch.children) => Err(error),
+    info!(
+        "Shardline {} is starting {}",
+        env!("CARGO_PKG_VERSION"),
+        args.model.model_id
+    );
+    let outcome = match layout.node {
+        0 => launch.lead(args, layout, &commands, &sockets).await,
+        _ => launch.follow(args, layout, &commands, &sockets).await,
     };
-    // The router goes first: it needs the shards to finish its requests.
-    if outcome.is_ok() && launch.children.has_router_connected() {
-        outcome = launch.drain(&mut shards).await;
-    }
-    let signal = match outcome {
-        Ok(()) => Signal::SIGTERM,
-        Err(_) => SHARDS_ARE_LOST,
-    };
-    launch.stop(Role::is_router, signal).await;
     launch.stop(|_| true, Signal::SIGTERM).await;
     outcome
 }
 
 async fn serve(
     args: &Args,
+    layout: &Layout,
     commands: &Commands<'_>,
     shards: &mut Shards<'_>,
     children: &mut Children,
 ) -> Result<Infallible> {
-    info!(
-        "Shardline {} is starting {}",
-        env!("CARGO_PKG_VERSION"),
-        args.model.model_id
-    );
-    gpu::report_unused(&args.shards).await;
+    shards
+        .followers
+        .gather(layout, args.shards.timeout())
+        .await?;
     let gpu_name = gpu::name(&args.shards).await;
 
     children.start(Role::Download, commands.download())?;
-    let download = children.next_exit().await;
+    let download = loop {
+        tokio::select! {
+            exit = children.next_exit() => break exit,
+            news = shards.followers.next_news() => drop(news?),
+        }
+    };
     if !download.status.success() {
         return Err(download.into());
     }
     shards.load(children).await?;
 
-    children.start(Role::Router, commands.router(gpu_name.as_deref()))?;
+    let remote_shards = shards.followers.shard_addresses(layout);
+    children.start(
+        Role::Router,
+        commands.router(gpu_name.as_deref(), &remote_shards),
+    )?;
     let router = shards.keep_alive(children).await?;
     if !children.has_router_connected()
         && let Ok(shard) = timeout(KNOCK_ON, children.next_exit()).await
@@ -100,6 +102,80 @@ struct Launch {
 }
 
 impl Launch {
+    /// As node 0, or the only one. Returns once the router is gone.
+    async fn lead(
+        &mut self,
+        args: &Args,
+        layout: &Layout,
+        commands: &Commands<'_>,
+        sockets: &Sockets,
+    ) -> Result<()> {
+        let mut shards = Shards::new(commands, sockets);
+        let mut departed = None;
+        let mut outcome = tokio::select! {
+            // systemd signals the children too, and their ends are then no failure.
+            biased;
+            () = self.signals.next() => Ok(()),
+            node = shards.followers.departure() => {
+                warn!("Node {node} is stopping, and so must the others");
+                departed = Some(node);
+                Ok(())
+            }
+            Err(error) = serve(args, layout, commands, &mut shards, &mut self.children) => Err(error),
+        };
+        // The router goes first: it needs the shards to finish its requests.
+        if outcome.is_ok() && self.children.has_router_connected() {
+            outcome = self.drain(&mut shards).await;
+        }
+        if outcome.is_err() && layout.nodes > 1 {
+            // Over a dead link they would wait within their step, and the router for them.
+            self.stop(Role::is_shard, Signal::SIGTERM).await;
+        }
+        let signal = match outcome {
+            Ok(()) => Signal::SIGTERM,
+            Err(_) => SHARDS_ARE_LOST,
+        };
+        self.stop(Role::is_router, signal).await;
+        shards.followers.dismiss(cause(&outcome)).await;
+        // When all nodes are told to stop, it does not matter which hears it first.
+        match departed {
+            Some(node)
+                if outcome.is_ok() && timeout(KNOCK_ON, self.signals.next()).await.is_err() =>
+            {
+                Err(anyhow!("Node {node} was stopped"))
+            }
+            _ => outcome,
+        }
+    }
+
+    /// As any other node. After a signal its shards still serve the requests in flight.
+    async fn follow(
+        &mut self,
+        args: &Args,
+        layout: &Layout,
+        commands: &Commands<'_>,
+        sockets: &Sockets,
+    ) -> Result<()> {
+        let mut follower = tokio::select! {
+            () = self.signals.next() => return Ok(()),
+            joined = Follower::join(layout, args.shards.timeout(), commands, sockets) => joined?,
+        };
+        self.children.start(Role::Download, commands.download())?;
+        let outcome = tokio::select! {
+            biased;
+            () = self.signals.next() => {
+                follower.give_notice();
+                tokio::select! {
+                    outcome = follower.follow(&mut self.children) => outcome,
+                    _ = self.signals.out_of_patience(self.grace) => Ok(()),
+                }
+            }
+            outcome = follower.follow(&mut self.children) => outcome,
+        };
+        follower.leave(cause(&outcome)).await;
+        outcome
+    }
+
     /// Lets the router finish its requests, for which shards that crash are still restarted.
     async fn drain(&mut self, shards: &mut Shards<'_>) -> Result<()> {
         self.ask(Role::is_router, Signal::SIGTERM);
@@ -138,6 +214,10 @@ impl Launch {
     }
 }
 
+fn cause(outcome: &Result<()>) -> Option<String> {
+    outcome.as_ref().err().map(|error| format!("{error:#}"))
+}
+
 async fn wait_until_gone(children: &mut Children, chosen: fn(Role) -> bool, sent: Signal) {
     while children.running().any(chosen) {
         report(&children.next_exit().await, sent);
@@ -167,12 +247,13 @@ impl Signals {
         })
     }
 
-    async fn next(&mut self) -> Signal {
-        tokio::select! {
+    async fn next(&mut self) {
+        let signal = tokio::select! {
             _ = self.terminate.recv() => Signal::SIGTERM,
             _ = self.interrupt.recv() => Signal::SIGINT,
             _ = self.hangup.recv() => Signal::SIGHUP,
-        }
+        };
+        info!("Received {signal}; stopping");
     }
 
     /// Waits for `grace` or Ctrl-C, and says which it was.

@@ -1,5 +1,6 @@
 //! The command line. Every flag also reads the environment variable of the same name.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -12,9 +13,12 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 #[derive(clap::Parser)]
 #[command(version)]
 pub struct Args {
-    /// The Unix socket of shard 0.
+    /// The Unix socket of shard 0. The machine's other shards are found beside it.
     #[arg(long, env, default_value = "/tmp/text-generation-server-0")]
     pub master_shard_uds_path: PathBuf,
+    /// A shard on another machine, which asks for SHARD_SECRET; repeat for several.
+    #[arg(long, env, value_name = "IP:PORT", value_delimiter = ',')]
+    pub remote_shard: Vec<SocketAddr>,
     /// The model's name in responses.
     #[arg(long, env)]
     pub model_id: String,

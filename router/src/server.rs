@@ -76,7 +76,7 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
         );
     }
 
-    let shards = Shards::connect(&[&args.master_shard_uds_path]).await?;
+    let shards = Shards::connect(&args.master_shard_uds_path, &args.remote_shard).await?;
     let model = shards.info().await?;
     let tokenizer = Tokenizer::load(
         Path::new(&model.model_dir),

@@ -139,7 +139,7 @@ class ShardService:
 
     def info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         checkpoint, backend = self._model.checkpoint, self._model.backend
-        return pb.InfoResponse(
+        info = pb.InfoResponse(
             model_dir=str(checkpoint.directory.absolute()),
             model_sha=checkpoint.sha,
             model_pipeline_tag=checkpoint.pipeline_tag,
@@ -152,6 +152,9 @@ class ShardService:
             preferred_step_milliseconds=backend.preferred_step_milliseconds,
             max_steps_in_flight=backend.max_steps_in_flight,
         )
+        if backend.group.size > 1:
+            info.num_shards = backend.group.size
+        return info
 
     def warm_up(self, limits: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
         with self._computing:

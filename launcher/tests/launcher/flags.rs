@@ -203,8 +203,6 @@ fn unsupported_flags_are_refused_by_name_and_value() {
         "--rope-scaling dynamic",
         "--rope-factor 2.5",
         "--ngrok",
-        "--num-shard 2",
-        "--sharded true",
     ] {
         assert_has(
             &Setup::new(flags).refusal(),
@@ -226,6 +224,9 @@ fn contradictions_name_both_flags() {
         ("--max-total-tokens 9", "--max-batch-total-tokens 8"),
         ("--sharded true", "--num-shard 1"),
         ("--sharded false", "--num-shard 2"),
+        ("--sharded false", "--nnodes 2"),
+        ("--num-shard 3", "--nnodes 2"),
+        ("--node-rank 2", "--nnodes 2"),
     ] {
         let line = Setup::new(&format!("{first} {second}")).refusal();
         assert_has(&line, first);

@@ -1,4 +1,4 @@
-//! The flags of the `cuda` back end, and what is said about GPUs that stay idle.
+//! The flags of the `cuda` back end, and how GPUs decide the number of shards.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -75,28 +75,32 @@ fn a_bad_value_exits_with_2() {
 }
 
 #[test]
-fn of_several_gpus_one_is_used_and_the_log_says_so() {
-    let launch = Setup::new("")
-        .env("CUDA_VISIBLE_DEVICES", "2,GPU-5e1f")
-        .serve();
-    assert_has(launch.find("2 GPUs are visible").1, "only the first");
-    let shard = launch.child("shard");
-    assert_eq!(shard.env["WORLD_SIZE"], "1");
-    assert_eq!(shard.env["CUDA_VISIBLE_DEVICES"], "2,GPU-5e1f");
+fn every_visible_gpu_gets_a_shard_unless_a_flag_says_otherwise() {
+    for (flags, devices, count) in [
+        ("", "2,GPU-5e1f", "2"),
+        ("--sharded true", "0,1,2", "3"),
+        ("--num-shard 2", "0,1,2", "2"),
+        ("", "0", "1"),
+        ("", "0,-1,1", "1"),
+        ("--num-shard 1", "0,1", "1"),
+        ("--sharded false", "0,1", "1"),
+        ("--backend cpu", "0,1", "1"),
+        ("--backend cpu --num-shard 3", "0", "3"),
+    ] {
+        let launch = Setup::new(flags)
+            .env("CUDA_VISIBLE_DEVICES", devices)
+            .serve();
+        let shard = launch.child("shard");
+        assert_eq!(shard.env["WORLD_SIZE"], count, "{flags} with {devices}");
+        assert_eq!(shard.env["CUDA_VISIBLE_DEVICES"], devices);
+    }
 }
 
 #[test]
-fn nothing_is_said_where_no_more_gpus_are_expected() {
-    for (flags, devices) in [
-        ("", "0"),
-        ("", "0,-1,1"),
-        ("--num-shard 1", "0,1"),
-        ("--sharded false", "0,1"),
-        ("--backend cpu", "0,1"),
-    ] {
-        let setup = Setup::new(flags).env("CUDA_VISIBLE_DEVICES", devices);
-        assert_eq!(setup.serve().count("GPUs"), 0, "{flags} with {devices}");
-    }
+fn more_shards_than_gpus_are_refused() {
+    let refusal = |flags| Setup::new(flags).env("CUDA_VISIBLE_DEVICES", "0").refusal();
+    assert_has(&refusal("--num-shard 2"), "at most --num-shard 1");
+    assert_has(&refusal("--sharded true"), "finds no two GPUs");
 }
 
 /// A directory with an `nvidia-smi` that lists three GPUs, and a PATH that finds it.

@@ -4,5 +4,6 @@
 mod flags;
 mod gpu;
 mod harness;
+mod nodes;
 mod recovery;
 mod supervision;

@@ -76,7 +76,9 @@ def option(flag):
 
 if __name__ == "__main__":
     record = {"pid": os.getpid(), "argv": sys.argv, "env": dict(os.environ)}
-    (DIRECTORY / f"{ROLE}.json").write_text(json.dumps(record))
+    draft = DIRECTORY / f"{os.getpid()}.json"  # Several shards write at once.
+    draft.write_text(json.dumps(record))
+    draft.replace(DIRECTORY / f"{ROLE}.json")
     with (DIRECTORY / f"{ROLE}.starts").open("a") as tally:
         tally.write("|")
     exec(os.environ.get(f"STAND_IN_{ROLE.upper()}", "" if ROLE == "download" else "serve()"))

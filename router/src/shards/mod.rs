@@ -1,24 +1,29 @@
 //! The gRPC client. Every call goes to all shards, and rank 0 answers for them.
 
+mod connect;
 mod steps;
 
-use std::path::{Path, PathBuf};
+use std::net::SocketAddr;
+use std::path::Path;
 
 use futures_util::future::try_join_all;
-use tonic::transport::{Channel, Endpoint};
 
 use crate::pb;
-use crate::pb::shard_client::ShardClient;
 use crate::scheduler::UnexpectedResponse;
+use connect::Client;
 pub use steps::StepStream;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ShardError {
     #[error(
-        "no shard answers at {path} ({cause}); \
-         start `text-generation-server serve` first, or correct --master-shard-uds-path"
+        "no shard answers at {place} ({cause}); \
+         start `text-generation-server serve` first, or correct {flag}"
     )]
-    Connect { path: PathBuf, cause: String },
+    Connect {
+        place: String,
+        flag: &'static str,
+        cause: String,
+    },
     /// The shard's own account of a failure, which is written for the operator.
     #[error("{0}")]
     Failed(String),
@@ -26,6 +31,8 @@ pub enum ShardError {
     Disconnected,
     #[error("the shard {0}; use a router and a shard from the same release")]
     Contract(String),
+    #[error("the shards differ in {0}; give them the same kind of device, release and flags")]
+    Disagree(&'static str),
 }
 
 impl From<tonic::Status> for ShardError {
@@ -49,26 +56,38 @@ impl From<UnexpectedResponse> for ShardError {
 /// Connections to the shards, in rank order. A broken one is made again on the next call.
 #[derive(Clone)]
 pub struct Shards {
-    clients: Vec<ShardClient<Channel>>,
+    clients: Vec<Client>,
 }
 
 impl Shards {
-    pub async fn connect(sockets: &[&Path]) -> Result<Self, ShardError> {
-        assert!(!sockets.is_empty(), "a model has at least one shard");
-        let clients = try_join_all(sockets.iter().map(|&path| async move {
-            connect(path).await.map_err(|error| ShardError::Connect {
-                path: path.to_owned(),
-                cause: root_cause(&error),
-            })
-        }));
-        Ok(Self {
-            clients: clients.await?,
-        })
+    /// Shard 0 says how many there are. Those that are not `remote` have sockets beside its own.
+    pub async fn connect(master: &Path, remote: &[SocketAddr]) -> Result<Self, ShardError> {
+        let mut first = connect::local(master).await?;
+        let info = first.info(pb::InfoRequest {}).await?.into_inner();
+        let count = info.num_shards.unwrap_or(1) as usize;
+        if remote.len() >= count {
+            let problem = format!("there are {count} shards, so fewer can be a --remote-shard");
+            return Err(ShardError::Failed(problem));
+        }
+        let mut clients = vec![first];
+        for rank in 1..count - remote.len() {
+            clients.push(connect::local(&connect::socket_of(rank, master)?).await?);
+        }
+        clients.extend(try_join_all(remote.iter().copied().map(connect::remote)).await?);
+        Ok(Self { clients })
     }
 
     pub async fn info(&self) -> Result<pb::InfoResponse, ShardError> {
-        let info = self.call_all(|mut client| async move { client.info(pb::InfoRequest {}).await });
-        let info = info.await?.swap_remove(0);
+        let infos =
+            self.call_all(|mut client| async move { client.info(pb::InfoRequest {}).await });
+        let mut infos = infos.await?;
+        let info = infos.swap_remove(0);
+        if infos
+            .iter()
+            .any(|other| other.block_size != info.block_size)
+        {
+            return Err(ShardError::Disagree("the size of their cache blocks"));
+        }
         let sizes = [
             info.block_size,
             info.preferred_step_tokens,
@@ -85,6 +104,7 @@ impl Shards {
         &self,
         request: &pb::WarmupRequest,
     ) -> Result<pb::WarmupResponse, ShardError> {
+        self.require_all().await?;
         let caches =
             self.call_all(|mut client| async move { client.warmup(request.clone()).await });
         let caches = caches.await?;
@@ -103,13 +123,19 @@ impl Shards {
     /// Opens a stream of steps. It takes the first one because a shard sends nothing, not even
     /// headers, before its first response.
     pub async fn open_steps(&self, first: pb::StepRequest) -> Result<StepStream, ShardError> {
+        self.require_all().await?;
         StepStream::open(&self.clients, first).await
     }
 
-    async fn call_all<T, F>(
-        &self,
-        call: impl Fn(ShardClient<Channel>) -> F,
-    ) -> Result<Vec<T>, ShardError>
+    /// Work that reached only some of the shards would leave those waiting for the rest.
+    async fn require_all(&self) -> Result<(), ShardError> {
+        if self.clients.len() > 1 {
+            self.ping().await?;
+        }
+        Ok(())
+    }
+
+    async fn call_all<T, F>(&self, call: impl Fn(Client) -> F) -> Result<Vec<T>, ShardError>
     where
         F: Future<Output = tonic::Result<tonic::Response<T>>>,
     {
@@ -119,13 +145,4 @@ impl Shards {
             .map(tonic::Response::into_inner)
             .collect())
     }
-}
-
-async fn connect(socket: &Path) -> Result<ShardClient<Channel>, tonic::transport::Error> {
-    let endpoint = Endpoint::from_shared(format!("unix:{}", socket.display()))?;
-    Ok(ShardClient::new(endpoint.connect().await?).max_decoding_message_size(usize::MAX))
-}
-
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }

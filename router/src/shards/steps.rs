@@ -6,10 +6,9 @@ use std::task::{Context, Poll};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
-use tonic::transport::Channel;
 
 use super::ShardError;
-use crate::pb::shard_client::ShardClient;
+use super::connect::Client;
 use crate::pb::step_input::Kind;
 use crate::pb::{Masks, StepInput, StepRequest, StepResponse};
 
@@ -25,10 +24,7 @@ struct Link {
 }
 
 impl StepStream {
-    pub(super) async fn open(
-        clients: &[ShardClient<Channel>],
-        first: StepRequest,
-    ) -> Result<Self, ShardError> {
+    pub(super) async fn open(clients: &[Client], first: StepRequest) -> Result<Self, ShardError> {
         let links = clients
             .iter()
             .map(|client| Link::open(client.clone(), first.clone()));
@@ -68,17 +64,24 @@ impl StepStream {
         if self.links.iter().any(|link| link.response.is_none()) {
             return Poll::Pending;
         }
-        let responses = self
+        let mut responses = self
             .links
             .iter_mut()
             .filter_map(|link| link.response.take());
-        let of_rank_0 = responses.reduce(|first, _| first);
-        Poll::Ready(of_rank_0.ok_or(ShardError::Disconnected))
+        let of_rank_0 = responses.next().expect("a model has at least one shard");
+        // Each goes on from its own token, so one that differs would spoil all that follow.
+        let differs = |other: &StepResponse| {
+            other.slots != of_rank_0.slots || other.token_ids != of_rank_0.token_ids
+        };
+        Poll::Ready(match responses.filter(differs).count() {
+            0 => Ok(of_rank_0),
+            _ => Err(ShardError::Disagree("the tokens that they sampled")),
+        })
     }
 }
 
 impl Link {
-    async fn open(mut client: ShardClient<Channel>, first: StepRequest) -> tonic::Result<Self> {
+    async fn open(mut client: Client, first: StepRequest) -> tonic::Result<Self> {
         let (inputs, mut queue) = mpsc::unbounded_channel();
         let messages = stream::iter([Kind::Step(first)])
             .chain(stream::poll_fn(move |context| queue.poll_recv(context)))

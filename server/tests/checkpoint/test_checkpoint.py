@@ -5,7 +5,6 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from checkpoint_files import (
     FIXTURES,
@@ -15,6 +14,7 @@ from checkpoint_files import (
     fixture_path,
     read_tensors,
 )
+from dequantized import load_into_transformers
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
 from text_generation_server.matrix import DenseMatrix, PackedMatrix
@@ -25,34 +25,6 @@ Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 def open_checkpoint(directory, **options):
     return Checkpoint.open(str(directory), **options)
-
-
-@torch.no_grad()
-def load_into_transformers(checkpoint):
-    config = AutoConfig.from_pretrained(checkpoint.directory)
-    model = AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", dtype=torch.float32
-    ).eval()
-    head_name = "embed_out" if config.model_type == "gpt_neox" else "lm_head"
-    for name, module in model.named_modules():
-        if not isinstance(module, torch.nn.Linear):
-            for key, parameter in module.named_parameters(name, recurse=False):
-                parameter.copy_(checkpoint.tensor(key, parameter.shape))
-            continue
-        sizes = (module.in_features, module.out_features)
-        if module is model.get_output_embeddings():
-            matrix = checkpoint.head(head_name, *sizes, config.tie_word_embeddings)
-        else:
-            matrix = checkpoint.matrix(name, *sizes)
-        if matrix is not None:
-            module.weight = torch.nn.Parameter(matrix.dequantize().T)
-        if checkpoint.format_name == "exl2":  # Its expected logits come from float16 weights.
-            module.weight.copy_(module.weight.half())
-        if checkpoint.has(scales := name.replace("dense_4h_to_h", "act.scales")):
-            module.weight /= checkpoint.tensor(scales, sizes[:1])
-        if module.bias is not None:
-            module.bias.copy_(checkpoint.bias(name, module.out_features))
-    return model
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

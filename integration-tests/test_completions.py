@@ -2,6 +2,9 @@
 
 from unittest.mock import ANY
 
+import openai
+import pytest
+
 from harness import COUNTING, chat_prompt
 
 ROUTE = "/v1/completions"
@@ -51,6 +54,26 @@ def test_a_stream_with_ignore_eos_runs_to_its_limit_and_reports_usage(server, to
     ]
     assert (summary["choices"], summary["usage"]) == ([], usage(len(prompt), 64))
     assert done == "[DONE]"
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the whole route
+def test_echo_gives_a_prompt_the_scores_that_it_had_as_an_output(server, tokenizer):
+    start = "Un café coûte 3 €, and 漢字 means"
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        request = {"model": "any", "temperature": 0, "logprobs": 2, "echo": True}
+        (first,) = client.completions.create(prompt=start, max_tokens=5, **request).choices
+        ids = tokenizer.encode(first.text)
+        (scored,) = client.completions.create(prompt=ids, max_tokens=0, **request).choices
+
+    spans = tokenizer(first.text, return_offsets_mapping=True).offset_mapping
+    assert first.text.startswith(start)
+    assert (scored.text, scored.logprobs.tokens) == (first.text, first.logprobs.tokens)
+    assert scored.logprobs.token_logprobs == first.logprobs.token_logprobs
+    assert scored.logprobs.top_logprobs == first.logprobs.top_logprobs
+    assert scored.logprobs.token_logprobs[0] is None
+    assert all(len(top) in (2, 3) for top in scored.logprobs.top_logprobs[1:])
+    for choice in (first, scored):
+        assert choice.logprobs.text_offset == [begin for begin, _ in spans]
 
 
 def test_an_id_outside_the_vocabulary_is_refused(server, tokenizer):

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -62,6 +62,10 @@ class Handler(BaseHTTPRequestHandler):
             {"type": "file", "path": key, "rfilename": key, "size": len(data), "oid": digest(data)}
             for key, data in files.items()
         ]
+        if kind == "tree" and parse_qs(urlsplit(self.path).query)["recursive"][0].lower() != "true":
+            folders = {key.rpartition("/")[0] for key in files} - {""}
+            listing += [{"type": "directory", "path": path, "oid": sha} for path in folders]
+            listing = [entry for entry in listing if entry["path"].rpartition("/")[0] == name]
         if kind == "tree":
             return self.reply(200, listing)
         if kind != "resolve":
@@ -117,6 +121,17 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
     hub.requests.clear()
     for revision in ("4.0bpw", checkpoint.sha):
         assert Checkpoint.open(MODEL, revision).directory == checkpoint.directory
+    assert hub.requests == []
+
+
+def test_every_source_of_chat_templates_is_downloaded(hub):
+    sources = {"chat_template.jinja", "chat_template.json", "processor_config.json"}
+    sources.add("additional_chat_templates/tool_use.jinja")
+    hub.branches["4.0bpw"] |= dict.fromkeys(sources, b"{}")
+    directory = Checkpoint.open(MODEL, "4.0bpw").directory
+    assert all((directory / name).is_file() for name in sources)
+    hub.requests.clear()
+    Checkpoint.open(MODEL, "4.0bpw")
     assert hub.requests == []
 
 

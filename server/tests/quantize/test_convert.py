@@ -98,7 +98,9 @@ def test_output_has_the_fixtures_layout_and_the_sources_weights(
     ],
 )
 def test_settings_and_text_files_are_written(options, name, left_out, source):
-    for file_name in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin.index.json"):
+    texts = ("tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+    (source / "additional_chat_templates").mkdir()
+    for file_name in (*texts, "pytorch_model.bin.index.json"):
         (source / file_name).write_text(file_name)
     written = write(source, options)
     config, theirs = (read_json(each / "config.json") for each in (written, fixture_path(name)))
@@ -106,7 +108,7 @@ def test_settings_and_text_files_are_written(options, name, left_out, source):
         config.pop("quantization_config").keys() == theirs["quantization_config"].keys() - left_out
     )
     assert config == read_json(source / "config.json")
-    for file_name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+    for file_name in (*texts, "generation_config.json"):
         assert (written / file_name).read_text() == (source / file_name).read_text()
     assert not list(written.glob("*.index.json"))
 

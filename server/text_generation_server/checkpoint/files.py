@@ -13,16 +13,17 @@ from text_generation_server.errors import UserError
 CONFIG = "config.json"
 MODEL_CARD = "README.md"
 TOKENIZER = "tokenizer.json"
-TEXT_FILES = (
+_TEXT_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
     "generation_config.json",
 )
-"""What turns text into tokens and ends a generation."""
+NAMED_TEMPLATES = "additional_chat_templates"
 OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 # Left by exllamav2's converter, whose working directory is sometimes uploaded with the model.
@@ -32,9 +33,16 @@ _SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})\.safeten
 
 def list_names(directory: Path) -> set[str]:
     try:
-        return {path.name for path in directory.iterdir() if path.is_file()}
+        paths = [*directory.iterdir(), *directory.glob(f"{NAMED_TEMPLATES}/*")]
+        return {path.relative_to(directory).as_posix() for path in paths if path.is_file()}
     except OSError as error:
         raise UserError(f"Cannot list {directory}: {error.strerror}") from error
+
+
+def text_files(names: Iterable[str]) -> set[str]:
+    """What turns text into tokens and ends a generation."""
+    template = re.compile(rf"{NAMED_TEMPLATES}/[^/]+\.jinja")
+    return {name for name in names if name in _TEXT_FILES or template.fullmatch(name)}
 
 
 def weight_files(names: Iterable[str]) -> list[str]:

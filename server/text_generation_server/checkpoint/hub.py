@@ -30,7 +30,6 @@ from text_generation_server.checkpoint.detection import SETTINGS_FILES
 from text_generation_server.errors import UserError
 from text_generation_server.logs import Progress
 
-_SMALL_FILES = (files.CONFIG, *SETTINGS_FILES, *files.TEXT_FILES)
 _PARALLEL_DOWNLOADS = 4
 
 # The library prints its warnings besides passing them on to our log.
@@ -114,7 +113,9 @@ def _fetch_small_files(model_id: str, revision: str, with_weights: bool) -> Snap
     if constants.is_offline_mode():
         raise errors.OfflineModeIsEnabled
     api = HfApi(token=_token())
-    entries = api.list_repo_tree(model_id, revision=revision)
+    entries = list(api.list_repo_tree(model_id, revision=revision))
+    if any(entry.path == files.NAMED_TEMPLATES for entry in entries):
+        entries += api.list_repo_tree(model_id, files.NAMED_TEMPLATES, revision=revision)
     sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     weights = []
     if with_weights:
@@ -134,7 +135,8 @@ def _fetch_small_files(model_id: str, revision: str, with_weights: bool) -> Snap
 
 def _small_files(listed: Collection[str]) -> set[str]:
     older = () if files.TOKENIZER in listed else files.OLDER_TOKENIZER_FILES
-    return {name for name in (*_SMALL_FILES, *older) if name in listed}
+    others = {files.CONFIG, *SETTINGS_FILES, *older}
+    return files.text_files(listed) | others.intersection(listed)
 
 
 def _suggest_revisions(api: HfApi, model_id: str, revision: str) -> str:

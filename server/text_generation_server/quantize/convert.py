@@ -43,9 +43,10 @@ def convert(model_id: str, revision: str | None, output: Path, options: Options)
         write_json(directory / files.CONFIG, _config(source, writer))
         if writer.settings_file is not None:
             write_json(directory / writer.settings_file, writer.settings)
-        for name in (*files.TEXT_FILES, *files.OLDER_TOKENIZER_FILES):
-            if (source.directory / name).is_file():
-                shutil.copyfile(source.directory / name, directory / name)
+        present = files.list_names(source.directory)
+        for name in files.text_files(present) | present.intersection(files.OLDER_TOKENIZER_FILES):
+            (directory / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source.directory / name, directory / name)
         tensors = _tensors(source, writer, pool)
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")

@@ -1,6 +1,7 @@
 //! Structured output: which tokens may come next, if the text is to match a grammar.
 
 mod schema;
+mod survey;
 #[cfg(test)]
 pub(super) mod tests;
 
@@ -18,8 +19,9 @@ pub(super) use schema::prepare as prepare_schema;
 /// The longest regular expression, or schema as JSON, or all tools' schemas together.
 const MAX_GRAMMAR_BYTES: usize = 512 * 1024;
 /// llguidance recurses once for each property of an object. Only the pages used cost memory.
-const COMPILER_STACK_BYTES: usize = 256 * 1024 * 1024;
-const MAX_ERROR_CHARACTERS: usize = 400;
+const COMPILER_STACK_BYTES: usize = 64 * 1024 * 1024;
+/// In characters: errors quote the grammar.
+const MAX_ERROR_LINE: usize = 200;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grammar {
@@ -139,18 +141,29 @@ fn regex_as_lark(regex: &str) -> Result<String, String> {
     }
 }
 
-/// llguidance's message, without its appendices and long quotations.
+/// llguidance's message, without what it says of the Lark source, which the client did not write.
 fn describe(error: impl Display) -> String {
     let message = error.to_string();
-    let message = (["\n<non-verbose/>", "\n<backtrace>"].iter())
-        .fold(message.as_str(), |message, appendix| {
-            message.split_once(appendix).map_or(message, |(own, _)| own)
-        });
+    let message = match message
+        .strip_prefix("at ")
+        .and_then(|rest| rest.split_once("): "))
+    {
+        Some((_position, cause)) => cause,
+        None => &message,
+    };
     if message.starts_with("NoExtension") {
-        "no token can continue it".to_owned()
-    } else if message.contains("coerce_one_of") {
-        "the options of a `oneOf` may overlap; use `anyOf`".to_owned()
-    } else {
-        message.chars().take(MAX_ERROR_CHARACTERS).collect()
+        return "no token can continue it".to_owned();
     }
+    if message.contains("coerce_one_of") {
+        return "the options of a `oneOf` may overlap; use `anyOf`".to_owned();
+    }
+    let is_appendix = |line: &str| {
+        let number = line.split_once(" | ").map(|(number, _)| number.trim());
+        line.starts_with('<') || number.is_some_and(|number| number.parse::<u32>().is_ok())
+    };
+    let lines = message.lines().take_while(|line| !is_appendix(line));
+    let lines: Vec<_> = lines
+        .map(|line| format!("{line:.MAX_ERROR_LINE$}"))
+        .collect();
+    lines.join("\n")
 }

@@ -135,7 +135,22 @@ fn a_bad_grammar_is_refused_with_its_cause() {
     let fixture = Fixture::new(byte_level_json());
     let schema = Grammar::JsonSchema;
     let lenient = json!({"lenient": true});
+    let many = |count| -> Value {
+        (0..count)
+            .map(|name: u32| (name.to_string(), true))
+            .collect()
+    };
     for (grammar, cause) in [
+        (schema(json!({"properties": many(1025)})), "limit is 1024"),
+        (
+            schema(json!({"properties": many(129), "minProperties": 1})),
+            "limit is 128",
+        ),
+        (
+            schema(json!({"patternProperties": many(65)})),
+            "limit is 64",
+        ),
+        (schema(json!({"oneOf": vec![true; 1025]})), "limit is 1024"),
         (regex("(a"), "unclosed group"),
         (regex("(?=a)a"), "look-around"),
         (regex("a\\"), "inside an escape"),
@@ -146,7 +161,10 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (schema(json!(false)), "Unsatisfiable"),
         (schema(json!({"type": "text"})), "Invalid type"),
         (schema(json!({"uniqueItems": true})), "uniqueItems"),
-        (schema(json!({"not": {}, "x-guidance": lenient})), "not"),
+        (
+            schema(json!({"not": {}, "x-guidance": lenient})),
+            r#"keys: ["not"]"#,
+        ),
         (schema(json!({"format": "colour"})), "colour"),
         (
             schema(json!({"oneOf": [{"minimum": 1}, {"maximum": 3}]})),

@@ -79,3 +79,28 @@ fn jinja_files(model_dir: &Path) -> Result<Sources, LoadError> {
         })
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn each_place_overrides_the_later_ones() {
+        let dir = tempfile::tempdir().unwrap();
+        let write = |name, text: &str| std::fs::write(dir.path().join(name), text).unwrap();
+        let list = json!([{"name": "rag", "template": "r"}, {"name": "default", "template": "b"}]);
+        let configured = || serde_json::from_value(list.clone()).unwrap();
+        let found = |configured| json!(find(dir.path(), configured).unwrap());
+
+        assert_eq!(found(None), json!({}));
+        write("processor_config.json", r#"{"chat_template": "a"}"#);
+        assert_eq!(found(None), json!({"default": "a"}));
+        assert_eq!(found(configured()), json!({"default": "b", "rag": "r"}));
+        write("chat_template.json", r#"{"chat_template": "c"}"#);
+        assert_eq!(found(configured()), json!({"default": "c"}));
+        write("chat_template.jinja", "d");
+        assert_eq!(found(configured()), json!({"default": "d"}));
+    }
+}

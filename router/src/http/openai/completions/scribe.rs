@@ -1,5 +1,6 @@
 //! Writes one choice of a completion: the echoed prompt, the text, and log-probabilities.
 
+use std::iter::once;
 use std::mem::take;
 
 use serde::Serialize;
@@ -78,38 +79,38 @@ pub struct PromptText {
 impl PromptText {
     /// Blocks.
     pub fn of(prompt: Prompt, tokenizer: &Tokenizer) -> Result<Self, ValidationError> {
-        let (text, ends) = match prompt {
+        let (text, starts) = match prompt {
             Prompt::Text(text) | Prompt::Templated(text) => {
                 let spans = (tokenizer.spans(&text, true))
                     .map_err(|error| ValidationError::Tokenizer(error.to_string()))?;
-                (text, spans.iter().map(|span| span.stop).collect())
+                // Some tokenizers leave a token's leading space out of its span.
+                let previous_ends = once(0).chain(spans.iter().map(|span| span.stop));
+                let starts =
+                    (spans.iter().zip(previous_ends)).map(|(span, end)| span.start.min(end));
+                (text, starts.collect())
             }
             Prompt::TokenIds(ids) => decode(&ids, tokenizer),
         };
-        // A token starts where the last one ended: some tokenizers leave spaces out of spans.
-        let mut characters = text.char_indices().peekable();
-        let (mut offsets, mut offset) = (Vec::new(), 0);
-        for end in ends {
-            offsets.push(offset);
-            while characters.next_if(|&(at, _)| at < end).is_some() {
-                offset += 1;
-            }
-        }
-        Ok(Self { text, offsets })
+        let characters: Vec<_> = text.char_indices().map(|(at, _)| at).collect();
+        let offsets = (starts.iter()).map(|start| characters.partition_point(|at| at < start));
+        Ok(Self {
+            offsets: offsets.collect(),
+            text,
+        })
     }
 }
 
-/// The text, and its length in bytes after each token.
+/// The text, and the byte at which each token starts.
 fn decode(ids: &[u32], tokenizer: &Tokenizer) -> (String, Vec<usize>) {
     let mut detokenizer = Detokenizer::default();
-    let (mut text, mut ends) = (String::new(), Vec::new());
-    for (&id, count) in ids.iter().zip(1..) {
+    let (mut text, mut starts) = (String::new(), Vec::new());
+    for &id in ids {
+        starts.push(text.len());
         if !tokenizer.is_special(id) {
-            text += &detokenizer.push(id, count == ids.len(), tokenizer);
+            text += &detokenizer.push(id, true, tokenizer);
         }
-        ends.push(text.len());
     }
-    (text, ends)
+    (text, starts)
 }
 
 pub struct CompletionScribe {

@@ -15,11 +15,11 @@ from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatr
 from text_generation_server.backends.cuda.rowwise import TritonRowKernels
 from triton_compilation import SHARED_MEMORY, compile_launches
 
-KERNELS = {
-    *("attend_prompts", "attend_lone_tokens", "merge_splits"),
-    *("multiply", "dequantize", "permute"),
-    *("add_and_norm", "activate", "rotate_and_cache"),
-}
+# It is sm_89 with more shared memory and no 8-bit floats, so it skips the slow cases without them.
+AMPERE = (8, 0)
+ATTENTION = {"attend_prompts", "attend_lone_tokens", "merge_splits"}
+PRODUCTS = {"multiply", "dequantize", "permute"}
+ROWS = {"add_and_norm", "activate", "rotate_and_cache"}
 
 # Each row of the table at its largest head, which needs the most shared memory, and each type.
 ATTENTION_CASES = [
@@ -46,6 +46,8 @@ def attend(kernel, spec, lengths, entries=1, misalignment=0):
 
 def attention(capability):
     for dtype, cache_dtype, spec in ATTENTION_CASES:
+        if capability == AMPERE and cache_dtype.itemsize > 1:
+            continue
         kernel = TritonAttention(Target(torch.device("cpu"), dtype, cache_dtype, capability, 108))
         yield "warm-up"
         for length in kernel.warm_up_query_lengths():
@@ -102,8 +104,10 @@ def rows(capability):
 
 
 def warm_up_and_serve(capability):
-    for launch_all in (attention, products, rows):
-        yield from launch_all(capability)
+    yield from attention(capability)
+    yield from rows(capability)
+    if capability != AMPERE:
+        yield from products(capability)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +127,12 @@ def test_warming_up_compiles_all_that_serving_needs(launches, capability):
         for phase in ("warm-up", "serving")
     )
     assert served == warmed
-    assert {name for name, _ in warmed} == KERNELS
+    assert {name for name, _ in warmed} - PRODUCTS == ATTENTION | ROWS
+
+
+@pytest.mark.parametrize("capability", sorted(SHARED_MEMORY.keys() - {AMPERE}), ids=str)
+def test_every_tile_of_the_product_compiles(launches, capability):
+    own = {(it.name, it.binary) for it in launches if it.capability == capability}
+    assert {name for name, _ in own} >= PRODUCTS
     tiles = len(tiles_for(torch.float16)) + len(tiles_for(torch.float32)) + 1
-    assert sum(name == "multiply" for name, _ in warmed) == tiles
+    assert sum(name == "multiply" for name, _ in own) == tiles

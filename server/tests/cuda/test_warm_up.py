@@ -10,7 +10,7 @@ from cuda_steps import cuda_model
 from cuda_steps import plain_rows as plain_rows
 from steps import DIRECTORY, limits
 from text_generation_server import service
-from text_generation_server.backends import BackendOptions
+from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda import devices, kernel_set
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
@@ -100,7 +100,7 @@ def test_a_model_that_cannot_generate_fails_its_warm_up(monkeypatch):
         warm_up(model, model.backend, limits())
 
 
-def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch, tmp_path):
+def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
     def bind(self, matrix, bias):
         raise torch.OutOfMemoryError
 
@@ -108,7 +108,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch, tmp_path):
     size = sum(path.stat().st_size for path in DIRECTORY.glob("*.safetensors"))
     options = BackendOptions("cuda", matrix_kernel="torch")
     with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
-        service.serve(Checkpoint.open(str(DIRECTORY)), socket_path=tmp_path / "s", options=options)
+        service._load(Checkpoint.open(str(DIRECTORY)), create_backend(options))
 
 
 def test_free_memory_is_the_lesser_of_the_cards_and_the_fractions(monkeypatch):

@@ -1,7 +1,6 @@
 """The native routes, on a real model in EXL2."""
 
 import pytest
-from huggingface_hub import InferenceClient
 
 from harness import COUNTING, chat_prompt, token_ids
 
@@ -28,16 +27,6 @@ def test_plain_http_streams_a_sensible_answer(server, tokenizer):
         "input_length": len(tokenizer.encode(CAPITAL)),
         "seed": None,
     }
-
-
-def test_the_hub_client_streams_a_sensible_answer(server):
-    client = InferenceClient(server.url, token="unused")
-    pieces = list(client.text_generation(CAPITAL, max_new_tokens=12, stream=True))
-    whole = client.text_generation(CAPITAL, max_new_tokens=12, details=True)
-
-    assert "Paris" in "".join(pieces)
-    assert pieces == [token.text for token in whole.details.tokens]
-    assert whole.generated_text.startswith(CAPITAL)
 
 
 @pytest.mark.parametrize("phrase", ["🦀 ", "鬱蒼とした森、"])

@@ -20,6 +20,8 @@ pub enum RequestError {
 pub enum ValidationError {
     #[error("the body nests arrays and objects more than {0} deep; flatten it")]
     Depth(usize),
+    #[error("the body must be a JSON object")]
+    NotAnObject,
     #[error("the body must have {0}")]
     Missing(&'static str),
     #[error("`instances` must have 1 to {max} entries. Given: {given}")]

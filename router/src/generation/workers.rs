@@ -36,3 +36,32 @@ impl Workers {
         (result.await).map_err(|panic| RequestError::Generation(panic.to_string()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::sync::mpsc;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_full_line_refuses_and_a_job_that_is_left_never_runs() {
+        let workers = Workers::new(1, 1);
+        let (release, held) = mpsc::channel();
+        let mut running = pin!(workers.run(move || held.recv()));
+        assert!((&mut running).now_or_never().is_none());
+
+        let (ran, runs) = mpsc::channel();
+        let mut waiting = Box::pin(workers.run(move || ran.send(())));
+        assert!((&mut waiting).now_or_never().is_none());
+        let refused = workers.run(|| ()).await;
+        assert!(matches!(refused, Err(RequestError::Overloaded)));
+
+        drop(waiting);
+        release.send(()).unwrap();
+        assert!(running.await.is_ok() && workers.run(|| ()).await.is_ok());
+        assert_eq!(runs.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    }
+}

@@ -53,8 +53,12 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Body<T> {
     }
 }
 
-/// Gives a body, or a part of one, its type. An error names the field at fault.
+/// Gives a body, or a body within one, its type. An error names the field at fault.
 pub fn parse<T: DeserializeOwned>(json: &RawValue) -> Result<T, ApiError> {
+    // The parser would take an array for the fields in their order.
+    if !json.get().starts_with('{') {
+        return Err(ValidationError::NotAnObject.into());
+    }
     // The syntax is known to be right, though the parser blames it for a number out of range.
     let Json(value) = Json::from_bytes(json.get().as_bytes())
         .map_err(|rejection| refusal(StatusCode::UNPROCESSABLE_ENTITY, rejection))?;

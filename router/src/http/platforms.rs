@@ -25,7 +25,6 @@ pub(super) fn routes() -> Routes {
 
 /// The fields that tell the routes' bodies apart.
 #[derive(Deserialize)]
-#[serde(expecting = "an object")]
 struct Marks {
     inputs: Option<IgnoredAny>,
     messages: Option<IgnoredAny>,

@@ -9,9 +9,9 @@ use crate::server::Server;
 const PATH: &str = "/v1/chat/completions";
 
 /// The prompt is the contents alone, so the model goes on from the last one.
-const TEMPLATE: &str = "{% for message in messages %}{{ message.content }}{% endfor %}";
+pub const TEMPLATE: &str = "{% for message in messages %}{{ message.content }}{% endfor %}";
 
-async fn start_with(template: &str, flags: &str) -> Server {
+pub async fn start_with(template: &str, flags: &str) -> Server {
     let config = tempfile::NamedTempFile::new().unwrap();
     let content = json!({"eos_token": "</s>", "chat_template": template});
     std::fs::write(&config, content.to_string()).unwrap();

@@ -1,5 +1,6 @@
 //! Drives the real binary over HTTP, with a fake shard behind it.
 
+mod accounting;
 mod chat;
 mod completions;
 mod fake_shard;

@@ -266,3 +266,16 @@ async fn tokenize_takes_any_length_and_ignores_the_parameters() {
     let reply = server.post("/tokenize", json!({"inputs": ""})).await;
     assert_eq!(reply.json().await, json!([]));
 }
+
+#[tokio::test]
+async fn a_grammar_steers_the_answer_unless_grammars_are_disabled() {
+    let parameters = json!({"grammar": {"type": "regex", "value": "bcX[w-z]"}});
+    let server = Server::start("").await;
+    let reply = server.generate("a", parameters.clone()).await;
+    assert_eq!(reply.json().await["generated_text"], "bcXw");
+
+    let server = Server::start("--disable-grammar-support").await;
+    let (status, _, message) = server.generate("a", parameters).await.error().await;
+    assert_eq!(status, 422);
+    assert_eq!(message, "Input validation error: grammar is not supported");
+}

@@ -1,19 +1,10 @@
 use serde_json::json;
 
-use crate::server::Server;
-
-/// A server whose chat template is the last message's text.
-async fn start(flags: &str) -> Server {
-    let config = tempfile::NamedTempFile::new().unwrap();
-    let content = json!({"eos_token": "</s>", "chat_template": "{{ messages[-1].content }}"});
-    std::fs::write(&config, content.to_string()).unwrap();
-    let path = config.path().display();
-    Server::start(&format!("--tokenizer-config-path {path} {flags}")).await
-}
+use crate::chat::{TEMPLATE, start_with};
 
 #[tokio::test]
 async fn invocations_acts_as_the_route_that_the_body_suits() {
-    let server = start("").await;
+    let server = start_with(TEMPLATE, "").await;
     let invoke = async |body| server.post("/invocations", body).await;
     let messages = json!([{"role": "user", "content": "w"}]);
 
@@ -36,7 +27,7 @@ async fn invocations_acts_as_the_route_that_the_body_suits() {
 
 #[tokio::test]
 async fn vertex_answers_in_order_and_honours_every_parameter() {
-    let server = start("--max-concurrent-requests 3").await;
+    let server = start_with(TEMPLATE, "--max-concurrent-requests 3").await;
     let predict = async |all| server.post("/vertex", json!({"instances": all})).await;
 
     let reply = predict(json!([

@@ -78,6 +78,7 @@ async fn bad_bodies_and_routes_get_json_errors() {
         (post(), "{", 400, "EOF"),
         (post(), &" ".repeat(65), 413, "--payload-limit"),
         (server.request("POST", "/"), "{}", 415, "application/json"),
+        (post(), r#"["a", null, null]"#, 422, "a JSON object"),
         (post(), "{}", 422, "missing field `inputs`"),
         (
             post(),
@@ -121,7 +122,7 @@ async fn requests_over_the_concurrency_limit_are_refused_at_once() {
 }
 
 #[tokio::test]
-async fn the_api_key_guards_only_the_generation_routes() {
+async fn the_api_key_guards_every_post_route_and_no_other() {
     let server = Server::start("--api-key Secret").await;
     let body = json!({"inputs": "z"});
     for (header, status) in [
@@ -134,13 +135,23 @@ async fn the_api_key_guards_only_the_generation_routes() {
             .header("authorization", header);
         assert_eq!(send(request, &body.to_string()).await.status, status);
     }
-    for path in ["/", "/generate_stream", "/v1/completions"] {
+    let guarded = "/ /generate_stream /tokenize /chat_tokenize /invocations /vertex \
+                   /v1/completions /v1/chat/completions";
+    for path in guarded.split(' ') {
         assert_eq!(
             server.post(path, body.clone()).await.error().await.1,
             "unauthorized"
         );
     }
-    for path in ["/", "/health", "/ping", "/info", "/v1/models"] {
+    for path in [
+        "/",
+        "/health",
+        "/ping",
+        "/info",
+        "/v1/models",
+        "/metrics",
+        "/docs/",
+    ] {
         assert_eq!(server.get(path).await.status, 200);
     }
 }

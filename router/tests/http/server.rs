@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use axum::body::{Body, to_bytes};
 use axum::http::request::Builder;
@@ -14,6 +15,9 @@ use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
 use crate::fake_shard::FakeShard;
+
+/// Only a server that waits for ever takes this long.
+pub const HANG: Duration = Duration::from_secs(120);
 
 pub struct Server {
     pub shard: FakeShard,
@@ -28,15 +32,10 @@ pub fn command(dir: &Path, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_text-generation-router"));
     command
         .env_clear()
+        .env("HOSTNAME", "localhost")
         .env("PORT", "0")
         .env("MASTER_SHARD_UDS_PATH", dir.join("shard-0"));
-    command.args([
-        "--model-id",
-        "alphabet",
-        "--hostname",
-        "localhost",
-        "--json-output",
-    ]);
+    command.args(["--model-id", "alphabet", "--json-output"]);
     command.args(flags.split_whitespace()).kill_on_drop(true);
     command
 }

@@ -7,12 +7,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 
-use crate::server::Server;
+use crate::server::{HANG, Server};
 
 const IMPATIENT: &str = "--client-timeout-milliseconds 500";
 const LARGE_EVENTS: &str = "--max-top-n-tokens 20";
-/// Only a server that waits for ever takes this long.
-const HANG: Duration = Duration::from_secs(120);
 
 fn head(path: &str, content_length: usize) -> String {
     format!(

@@ -19,6 +19,7 @@ pub struct Controls {
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     /// How many choices to generate for each prompt.
+    #[schema(minimum = 1)]
     n: Option<usize>,
 
     /// By default, the rest of the context.
@@ -29,13 +30,18 @@ pub struct Controls {
     ignore_eos: Option<bool>,
 
     /// 0 is greedy, and anything else samples.
+    #[schema(minimum = 0)]
     temperature: Option<f32>,
+    #[schema(exclusive_minimum = 0, maximum = 1)]
     top_p: Option<f32>,
     /// Added to the logits of these token ids: -100 to 100.
     #[schema(value_type = Option<HashMap<String, f32>>)]
     logit_bias: Option<LogitBias>,
+    #[schema(exclusive_minimum = 0)]
     repetition_penalty: Option<f32>,
+    #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f32>,
+    #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f32>,
     /// Choice i of a prompt uses `seed` + i.
     #[schema(format = "uint64")]

@@ -14,6 +14,14 @@ use crate::text::{self, Conversation, Grammar, Offer};
     dead_code,
     reason = "it only describes the body, whose halves are parsed apart"
 )]
+#[schema(examples(
+    json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}),
+    json!({
+        "messages": [{"role": "user", "content": "What time is it?"}], "max_tokens": 40,
+        "tools": [{"type": "function", "function": {"name": "now"}}], "tool_choice": "now",
+        "stream": true, "stream_options": {"include_usage": true}, "logprobs": true,
+    }),
+))]
 pub struct ChatRequest {
     #[serde(flatten)]
     #[schema(inline)]
@@ -25,6 +33,7 @@ pub struct ChatRequest {
 #[derive(Deserialize, ToSchema)]
 pub struct Fields {
     /// If the last one is the assistant's, it is continued.
+    #[schema(min_items = 1)]
     messages: Vec<Message>,
     /// More variables for the template. `chat_template` names one of the model's templates.
     #[schema(value_type = Option<Object>)]

@@ -23,6 +23,10 @@ use scribe::{CompletionChoice, CompletionScribe, PromptText};
     dead_code,
     reason = "it only describes the body, whose halves are parsed apart"
 )]
+#[schema(examples(
+    json!({"prompt": "The capital of France is", "max_tokens": 20}),
+    json!({"prompt": ["One", "Two"], "max_tokens": 2, "echo": true, "logprobs": 2, "stream": true}),
+))]
 pub struct CompletionRequest {
     #[serde(flatten)]
     #[schema(inline)]

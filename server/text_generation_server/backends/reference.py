@@ -25,7 +25,7 @@ from text_generation_server.backends.base import (
 from text_generation_server.matrix import DenseMatrix
 from text_generation_server.sharding.group import ALONE, Group
 
-_NONLINEARITIES: dict[Nonlinearity, Operation] = {
+NONLINEARITIES: dict[Nonlinearity, Operation] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -88,7 +88,7 @@ class ReferenceBackend(Backend):
 
         def activate(x: Tensor) -> Tensor:
             gate, up = x.chunk(2, dim=1) if gated else (x, 1)
-            return _NONLINEARITIES[kind](gate) * up * (1 if factors is None else factors)
+            return NONLINEARITIES[kind](gate) * up * (1 if factors is None else factors)
 
         return activate
 

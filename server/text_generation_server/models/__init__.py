@@ -31,11 +31,17 @@ def require_supported(config: Config) -> None:
         )
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend) -> Decoder:
+def describe_model(checkpoint: Checkpoint, backend: Backend) -> Decoder:
+    """The model without its weights, for those who read a block at a time."""
     require_supported(checkpoint.config)
     require_workable(checkpoint.config, backend.group.size, checkpoint.is_quantized)
     family: type[Decoder] = resolve_name(f"{__name__}.{_FAMILIES[checkpoint.config.model_type]}")
-    model = family(checkpoint, backend)
+    return family(checkpoint, backend)
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend) -> Decoder:
+    model = describe_model(checkpoint, backend)
+    model.load_weights()
     checkpoint.check_all_read()
     backend.finish_loading([block.attention for block in model.blocks])
     return model

@@ -11,6 +11,7 @@ from text_generation_server.backends.base import (
     AttentionSpec,
     Backend,
     Batch,
+    Nonlinearity,
     Operation,
     PagedAttention,
 )
@@ -56,9 +57,12 @@ class Decoder(ABC):
             self.config.rope, self.head_size(), self.default_rotary_fraction
         )
         self.rotary = backend.rotary(frequencies)
+
+    def load_weights(self) -> None:
+        """Until this is called, the model only describes its architecture."""
         # The largest tensors come first, while their passing second copy adds to nothing else.
         self.embed, self.head = load_vocabulary(
-            backend,
+            self.backend,
             self.embedding_name,
             self.embedding_scale(),
             self.projection(self.head_name, self.hidden_size, self.vocab_size),
@@ -78,13 +82,30 @@ class Decoder(ABC):
         return self.logits(self.final_norm(x))
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.head(x)
+        cap = self.logit_cap()
+        return self.backend.soft_cap(self.head(x), cap) if cap else self.head(x)
+
+    def logit_cap(self) -> float | None:
+        return None
 
     def embedding_scale(self) -> float:
         return 1.0
 
     def head_size(self) -> int:
         return self.size("head_dim", self.hidden_size // self.size("num_attention_heads"))
+
+    def has_parallel_residual(self) -> bool:
+        """Whether the MLP reads the block's input, and not the sum with attention's output."""
+        return False
+
+    @abstractmethod
+    def attention_spec(self, layer: int) -> AttentionSpec: ...
+
+    @abstractmethod
+    def nonlinearity(self) -> Nonlinearity: ...
+
+    @abstractmethod
+    def norm_epsilon(self) -> float: ...
 
     @abstractmethod
     def load_norm(self, module: str) -> Operation: ...

@@ -34,9 +34,8 @@ class Gemma2(Llama):
             post_feedforward_layernorm=self.load_norm(f"{prefix}.post_feedforward_layernorm"),
         )
 
-    def logits(self, x: Tensor) -> Tensor:
-        cap = self.config.optional_number("final_logit_softcapping", 30.0)
-        return self.backend.soft_cap(self.head(x), cap) if cap else self.head(x)
+    def logit_cap(self) -> float | None:
+        return self.config.optional_number("final_logit_softcapping", 30.0)
 
     def embedding_scale(self) -> float:
         return math.sqrt(self.hidden_size)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec, Operation
+from text_generation_server.backends.base import AttentionSpec, Nonlinearity, Operation
 from text_generation_server.layers.attention import AttentionHeads
 from text_generation_server.layers.mlp import feed_forward, read_nonlinearity
 from text_generation_server.models.decoder import Block, Decoder
@@ -36,7 +36,7 @@ class GptNeox(Decoder):
         prefix, hidden = f"gpt_neox.layers.{layer}", self.hidden_size
         count, size = self.size("num_attention_heads"), self.head_size()
         width, inner = count * size, self.size("intermediate_size")
-        heads = AttentionHeads(self.backend, AttentionSpec(count, count, size, size**-0.5))
+        heads = AttentionHeads(self.backend, self.attention_spec(layer))
         # GELU cannot absorb a quantizer's scaling of the next layer's inputs, so it is stored.
         divisors = f"{prefix}.mlp.act.scales"
         return GptNeoxBlock(
@@ -51,14 +51,26 @@ class GptNeox(Decoder):
             mlp=feed_forward(
                 self.backend,
                 [self.projection(f"{prefix}.mlp.dense_h_to_4h", hidden, inner)],
-                read_nonlinearity(self.config, "hidden_act", "gelu"),
+                self.nonlinearity(),
                 self.projection(f"{prefix}.mlp.dense_4h_to_h", inner, hidden),
                 1 / self.vector(divisors, inner) if self.checkpoint.has(divisors) else None,
             ),
-            parallel=self.config.flag("use_parallel_residual", True),
+            parallel=self.has_parallel_residual(),
         )
 
     def load_norm(self, module: str) -> Operation:
         weight, bias = self.vector(f"{module}.weight"), self.vector(f"{module}.bias")
-        epsilon = self.config.number("layer_norm_eps", 1e-5)
-        return self.backend.norm(weight, bias, epsilon, centred=True)
+        return self.backend.norm(weight, bias, self.norm_epsilon(), centred=True)
+
+    def norm_epsilon(self) -> float:
+        return self.config.number("layer_norm_eps", 1e-5)
+
+    def nonlinearity(self) -> Nonlinearity:
+        return read_nonlinearity(self.config, "hidden_act", "gelu")
+
+    def has_parallel_residual(self) -> bool:
+        return self.config.flag("use_parallel_residual", True)
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        heads, size = self.size("num_attention_heads"), self.head_size()
+        return AttentionSpec(heads, heads, size, size**-0.5)

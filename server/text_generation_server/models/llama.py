@@ -51,8 +51,10 @@ class Llama(Decoder):
         )
 
     def load_norm(self, module: str) -> Operation:
-        epsilon = self.config.number("rms_norm_eps", 1e-6)
-        return self.backend.norm(self.norm_weight(module), None, epsilon, centred=False)
+        return self.backend.norm(self.norm_weight(module), None, self.norm_epsilon(), centred=False)
+
+    def norm_epsilon(self) -> float:
+        return self.config.number("rms_norm_eps", 1e-6)
 
     def norm_weight(self, module: str) -> Tensor:
         return self.vector(f"{module}.weight")

@@ -22,7 +22,7 @@ from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_col
 from text_generation_server.matrix import BLOCK_ROWS, Group
 from text_generation_server.quantize.families import Role
 from text_generation_server.quantize.formats.exl2_allocation import allocate
-from text_generation_server.quantize.formats.exl2_presets import HEAD, HEAD_BITS, groups_of
+from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEADS, groups_of
 from text_generation_server.quantize.output import write_json, write_weights
 from text_generation_server.quantize.source import Projection
 
@@ -49,7 +49,7 @@ def write_exl2(shape: Shape, directory: Path) -> None:
     """With the mix of widths and group sizes that `text-generation-server quantize` would pick."""
     *decoder, head = (projection for stage in _stages(shape) for projection in stage)
     groups, bits = allocate(decoder, BITS)
-    groups[head] = groups_of(HEAD, head.in_features)
+    groups[head] = groups_of(HEADS[HEAD_BITS], head.in_features)
 
     def encode(stage: Sequence[Projection]) -> Tensors:
         # As in a converted model, an input has one order, whichever projection reads it.

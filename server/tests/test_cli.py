@@ -138,11 +138,15 @@ def test_a_bad_gpu_value_is_refused_before_torch_is_imported(flag, value):
     assert value in message
 
 
-def test_quantize_says_that_calibration_is_not_available(tmp_path):
-    result = run("quantize", MODEL, tmp_path / "out")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--rtn", "--samples", "4"], "--rtn does not calibrate"), (["--percdamp", "0"], "above 0")],
+)
+def test_quantize_refuses_options_that_it_would_have_to_ignore(flags, message, tmp_path):
+    result = run("quantize", MODEL, tmp_path / "out", *flags)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert "Calibration is not available yet; pass --rtn" in line
+    assert message in line
 
 
 @pytest.mark.parametrize(("seconds_per_step", "shares"), [(1, ["50%"]), (0.1, [])])

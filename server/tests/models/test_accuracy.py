@@ -35,7 +35,7 @@ thought about this for some time, and then said that she would rather not eat it
 @pytest.mark.parametrize(
     "options",
     [
-        Options("exl2", 4.25, None, False),
+        Options("exl2", 4.25),
         Options("gptq", 4, 64, True),
         Options("awq", 4, 64, False),
     ],

@@ -4,10 +4,10 @@ import re
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from checkpoint_files import edit_json, edit_tensors, fixture_path, read_json, read_tensors
+from dense_twins import decoder_bits_per_weight, layout, make_dense_twin
 from text_generation_server import cli, logs
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
@@ -17,18 +17,6 @@ from text_generation_server.quantize.options import FormatName, Options
 
 EXL2, GPTQ, AWQ = FormatName.EXL2, FormatName.GPTQ, FormatName.AWQ
 Q_PROJ = "model.layers.0.self_attn.q_proj"
-
-
-def make_dense_twin(name, directory, **changes):
-    """A dense model with random weights and the config of a fixture."""
-    values = read_json(fixture_path(name) / "config.json") | changes
-    values.pop("quantization_config", None)
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**values))
-    for key, parameter in model.named_parameters():
-        parameter.data.normal_(std=0.5 if "norm" in key else 0.02)
-    model.save_pretrained(directory)
-    return directory
 
 
 @pytest.fixture
@@ -48,15 +36,6 @@ def read_matrix(directory, module, like):
 def relative_error(directory, module, weight):
     decoded = read_matrix(directory, module, weight).dequantize().T
     return (decoded - weight.float()).norm() / weight.float().norm()
-
-
-def layout(directory):
-    """Names, types and shapes, apart from lengths that follow from EXL2's choice of groups."""
-    by_groups = (".q_weight", ".q_scale", ".q_scale_max", ".q_groups")
-    return {
-        name: (tensor.dtype, tensor.shape[name.endswith(by_groups) :])
-        for name, tensor in read_tensors(directory).items()
-    }
 
 
 @pytest.mark.parametrize(
@@ -151,10 +130,9 @@ def test_gptq_group_sizes(requested, rows, source):
 @pytest.mark.parametrize("bits", [2.7, 3.3, 4.25, 5.0, 6.1, 8.0])
 def test_exl2_meets_its_size_on_disk(bits, source):
     written = write(source, Options(EXL2, bits))
-    stored, dense = read_tensors(written), read_tensors(source)
-    size = sum(8 * tensor.nbytes for name, tensor in stored.items() if "_proj.q_" in name)
+    dense = read_tensors(source)
     weights = {name: tensor for name, tensor in dense.items() if name.endswith("_proj.weight")}
-    assert size / sum(map(torch.numel, weights.values())) == pytest.approx(bits, abs=0.02)
+    assert decoder_bits_per_weight(written, source) == pytest.approx(bits, abs=0.02)
     for name, weight in weights.items():
         groups = read_matrix(written, name.removesuffix(".weight"), weight).groups
         assert [g.bits for g in groups] == sorted((g.bits for g in groups), reverse=True)
@@ -223,6 +201,9 @@ def test_large_models_are_split_with_a_true_index(source, monkeypatch):
         (Options(EXL2, 9), "between 2 and 8"),
         (Options(EXL2, 2), r"at least 2\.\d\d bits"),
         (Options(EXL2, 4, 64), "drop --group-size"),
+        (Options(EXL2, 4, act_order=False), "drop --no-act-order"),
+        (Options(EXL2, 4, head_bits=7), "--head-bits must be"),
+        (Options(GPTQ, 4, head_bits=6), "drop --head-bits"),
     ],
 )
 def test_impossible_settings_are_refused(options, message, source):
@@ -242,6 +223,31 @@ def test_unsuitable_models_are_refused(source):
 def test_an_existing_directory_is_never_overwritten(source):
     with pytest.raises(UserError, match="already exists"):
         write(source, Options(GPTQ, 4), source.name)
+
+
+def test_overwrite_replaces_only_a_quantized_checkpoint(source):
+    written = write(source, Options(GPTQ, 4))
+    convert(str(source), None, written, Options(AWQ, 4), overwrite=True)
+    assert Checkpoint.open(str(written)).format_name == "awq"
+    assert not (written / "quantize_config.json").exists()
+    for other in (source, source.parent, source / "config.json"):
+        with pytest.raises(UserError, match="--overwrite leaves it alone"):
+            convert(str(source), None, other, Options(AWQ, 4), overwrite=True)
+    assert set(source.parent.iterdir()) == {source, written}
+
+
+def test_two_runs_cannot_share_an_output(source):
+    with output.staged(source.parent / "out", overwrite=False, job=None) as workspace:
+        with pytest.raises(UserError, match="Another process is writing"):
+            write(source, Options(GPTQ, 4))
+        assert workspace.checkpoint.is_dir()
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 8])
+def test_exl2_head_bits(bits, source):
+    written = write(source, Options(EXL2, 4, head_bits=bits))
+    assert read_tensors(written)["lm_head.q_groups"][-2] == bits
+    assert read_json(written / "config.json")["quantization_config"]["head_bits"] == bits
 
 
 def test_a_failure_part_way_leaves_nothing_behind(source):

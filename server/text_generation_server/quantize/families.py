@@ -24,11 +24,14 @@ class Stage:
 
     modules: Mapping[str, Role]
     norm: str | None = None
+    output_norm: str | None = None
+    """Between the module and the residual stream."""
 
 
 @dataclass(frozen=True)
 class Family:
     stages: tuple[Stage, ...]
+    """Attention's two, then the MLP's two."""
     layers: str = "model.layers"
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
@@ -36,11 +39,18 @@ class Family:
     tied_by_default: bool = False
     norm_offset: float = 0.0
     """Norms multiply by their weight plus this."""
+    centres_norms: bool = False
     ungated_activation: str | None = None
     """The module between the up and down projections, where there is no gate."""
 
+    def divisors_name(self, layer: int) -> str:
+        """The tensor that an ungated activation's output is divided by."""
+        return f"{self.layers}.{layer}.{self.ungated_activation}.scales"
 
-def _gated_stages(mlp_norm: str) -> tuple[Stage, ...]:
+
+def _gated_stages(
+    mlp_norm: str, after_attention: str | None = None, after_mlp: str | None = None
+) -> tuple[Stage, ...]:
     attention = {
         "self_attn.q_proj": Role.QUERY_KEY,
         "self_attn.k_proj": Role.QUERY_KEY,
@@ -48,15 +58,20 @@ def _gated_stages(mlp_norm: str) -> tuple[Stage, ...]:
     }
     return (
         Stage(attention, "input_layernorm"),
-        Stage({"self_attn.o_proj": Role.ATTENTION_OUT}),
+        Stage({"self_attn.o_proj": Role.ATTENTION_OUT}, output_norm=after_attention),
         Stage({"mlp.gate_proj": Role.GATE, "mlp.up_proj": Role.UP}, mlp_norm),
-        Stage({"mlp.down_proj": Role.DOWN}),
+        Stage({"mlp.down_proj": Role.DOWN}, output_norm=after_mlp),
     )
 
 
 _LLAMA = Family(_gated_stages("post_attention_layernorm"))
 _GEMMA2 = replace(
-    _LLAMA, stages=_gated_stages("pre_feedforward_layernorm"), tied_by_default=True, norm_offset=1.0
+    _LLAMA,
+    stages=_gated_stages(
+        "pre_feedforward_layernorm", "post_attention_layernorm", "post_feedforward_layernorm"
+    ),
+    tied_by_default=True,
+    norm_offset=1.0,
 )
 _GPT_NEOX = Family(
     stages=(
@@ -69,6 +84,7 @@ _GPT_NEOX = Family(
     embedding="gpt_neox.embed_in",
     final_norm="gpt_neox.final_layer_norm",
     head="embed_out",
+    centres_norms=True,
     ungated_activation="mlp.act",
 )
 _FAMILIES = {

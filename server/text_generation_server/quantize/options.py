@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 
 
 class FormatName(StrEnum):
@@ -11,6 +12,21 @@ class FormatName(StrEnum):
 
 
 DEFAULT_FORMAT = FormatName.GPTQ
+DEFAULT_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Calibration:
+    file: Path | None = None
+    """None has the model write its own text."""
+    samples: int = 32
+    length: int | None = None
+    """None is `DEFAULT_LENGTH`, or the model's context if that is shorter."""
+    seed: int = 0
+    damping: float = 0.01
+    """Added to each Hessian's diagonal, as a share of its mean."""
+    measurement: Path | None = None
+    device: str | None = None
 
 
 @dataclass(frozen=True)
@@ -18,4 +34,8 @@ class Options:
     format: FormatName
     bits: float
     group_size: int | None = None
-    act_order: bool = False
+    act_order: bool | None = None
+    """None orders the inputs if there is calibration and the format can."""
+    head_bits: int | None = None
+    calibration: Calibration | None = None
+    """None rounds to nearest."""

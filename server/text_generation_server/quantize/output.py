@@ -1,17 +1,20 @@
-"""The output directory, which appears whole or not at all."""
+"""The output directory, which appears whole or not at all, and the work that precedes it."""
 
+import fcntl
 import json
+import os
 import shutil
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from text_generation_server.checkpoint import Config, files
 from text_generation_server.checkpoint.files import shard_name
 from text_generation_server.errors import UserError
 
@@ -19,26 +22,117 @@ MAX_FILE_BYTES = 2 * 10**9
 """A file is assembled in memory, so this also bounds what a conversion holds."""
 
 
-def require_absent(output: Path) -> None:
-    if output.exists() or output.is_symlink():
-        raise UserError(f"{output} already exists; remove it, or name a new directory")
+def check_output(output: Path, overwrite: bool) -> None:
+    if not (output.exists() or output.is_symlink()):
+        return
+    if not overwrite:
+        raise UserError(f"{output} already exists; name a new directory, or pass --overwrite")
+    config = output / files.CONFIG
+    is_quantized = config.is_file() and "quantization_config" in Config.read(config)
+    if (
+        output.is_symlink()
+        or not output.is_dir()
+        or not (is_quantized or not any(output.iterdir()))
+    ):
+        raise UserError(
+            f"{output} is not the directory of a quantized checkpoint, so --overwrite leaves it "
+            "alone; name another"
+        )
+
+
+class Workspace:
+    """A hidden directory beside the output. Each file in it is whole, so a later run can go on."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.checkpoint = directory / "checkpoint"
+        """Becomes the output."""
+
+    def begin(self, job: str) -> None:
+        """Keeps what an earlier run left only if it had the same `job`."""
+        path = self.directory / "job"
+        if not (path.is_file() and path.read_text() == job):
+            if path.is_file():
+                logger.warning(
+                    "An interrupted run had another model, text or options; starting anew"
+                )
+            for entry in self.directory.iterdir():
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            self.save(path.name, lambda unfinished: unfinished.write_text(job))
+        for leftover in (self.checkpoint, self.directory / "replaced"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        self.checkpoint.mkdir()
+
+    def save(self, name: str, write: Callable[[Path], object]) -> None:
+        unfinished = self.directory / "unfinished"
+        write(unfinished)
+        _flush(unfinished)
+        unfinished.rename(self.directory / name)
+
+    def save_tensors(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        whole = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        self.save(name, lambda path: save_file(whole, path))
 
 
 @contextmanager
-def staged(output: Path) -> Iterator[Path]:
-    """A hidden directory beside `output`, renamed to it on success and removed otherwise."""
-    staging = output.with_name(f".{output.name}.partial-{uuid.uuid4().hex[:8]}")
+def staged(output: Path, overwrite: bool, job: str | None) -> Iterator[Workspace]:
+    """Renames the workspace's checkpoint to `output` on success.
+
+    With a `job`, which identifies the inputs, the work outlives any failure but a refusal of them.
+    """
+    directory = output.with_name(f".{output.name}.partial")
     try:
-        staging.mkdir(parents=True)
-        yield staging
-        require_absent(output)
-        staging.rename(output)
+        with _locked(directory, output):
+            workspace, keep = Workspace(directory), job is not None
+            try:
+                workspace.begin(job or "")
+                try:
+                    yield workspace
+                except UserError:
+                    keep = False
+                    raise
+                _publish(workspace, output, overwrite)
+                keep = False
+            finally:
+                if keep:
+                    logger.info(f"The work so far is in {directory}; the same command resumes it")
+                else:
+                    shutil.rmtree(directory, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"Cannot write {output} ({error}); check the free space and permissions there"
         ) from error
+
+
+@contextmanager
+def _locked(directory: Path, output: Path) -> Iterator[None]:
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(
+                f"Another process is writing {output}; wait, or name another"
+            ) from error
+        yield
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        os.close(descriptor)
+
+
+def _publish(workspace: Workspace, output: Path, overwrite: bool) -> None:
+    for path in filter(Path.is_file, workspace.checkpoint.rglob("*")):
+        _flush(path)
+    check_output(output, overwrite)
+    if output.exists():
+        output.rename(workspace.directory / "replaced")
+    workspace.checkpoint.rename(output)
+
+
+def _flush(path: Path) -> None:
+    """Or a power cut could leave the new name on a file without its contents."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:

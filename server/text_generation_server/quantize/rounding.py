@@ -1,75 +1,114 @@
-"""Rounding to the nearest point of each group's grid.
+"""Each group's grid, and rounding to its nearest point.
 
-Weights are [inputs, outputs] here. A group is a run of rows, with a grid for each column.
+Weights are [inputs, outputs] here. A group is a run of rows, with a grid for each column. Where the
+rows come with a cost, which is the loss for a squared error of 1, the grid that costs least is
+searched for, and it usually clips the largest weights.
 """
 
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.exl2 import scale_units
-from text_generation_server.matrix import CodedScales
+from text_generation_server.matrix import CodedScales, Group
 
 _SMALLEST_HALF = 2.0**-24
 _CODES = 16
 _SCALE_FACTORS = (1.1, 1.0, 0.9, 0.8, 0.65)
 """Scales to try, relative to the one that just spans a column. Clipping pays at narrow widths."""
+_FINE_SCALE_FACTORS = (1.1, 1.02, 0.95, 0.88, 0.8, 0.7, 0.6, 0.5)
+_CLIPPING_STEP = {2: 0.17, 3: 0.11, 4: 0.065, 8: 0.005}
+"""Each end of a column's range is moved in by up to three steps, as shares of its length."""
 
 
-class AffineGroups(NamedTuple):
+class Grid(NamedTuple):
+    """`weight = (value - zero) * scale`, with float32 [outputs] that the format stores exactly."""
+
+    bits: int
+    scale: Tensor
+    zero: Tensor
+    codes: Tensor | None = None
+    """uint8 [outputs], where the scales are stored as codes."""
+    scale_max: Tensor | None = None
+    """float16 []: the scale of the highest code."""
+
+    @property
+    def step_range(self) -> tuple[Tensor, Tensor]:
+        """The lowest and highest of `value - zero`."""
+        return -self.zero, (1 << self.bits) - 1 - self.zero
+
+    def steps(self, rows: Tensor) -> Tensor:
+        return (rows / self.scale).round_().clamp_(*self.step_range)
+
+    def squared_errors(self, rows: Tensor) -> Tensor:
+        return self.steps(rows).mul_(self.scale).sub_(rows).square_()
+
+
+Fit = Callable[[Tensor, int, Tensor | None], Grid]
+"""A group's grid, from its float32 rows, its width, and perhaps the cost of each row."""
+
+
+class Rounded(NamedTuple):
     values: Tensor
-    """uint8 [inputs, outputs]."""
-    scales: Tensor
-    """float16 [groups, outputs]."""
-    zeros: Tensor
-    """uint8 [groups, outputs]."""
+    """uint8 [inputs, outputs], with the rows as the groups take them."""
+    grids: list[Grid]
+
+    def dequantize(self, groups: Sequence[Group]) -> Tensor:
+        parts = zip(
+            torch.split(self.values, [group.rows for group in groups]), self.grids, strict=True
+        )
+        return torch.cat([(values - grid.zero) * grid.scale for values, grid in parts])
 
 
-class CodedGroup(NamedTuple):
-    values: Tensor
-    """uint8 [rows, outputs], around a zero point of 2^(bits - 1)."""
-    codes: Tensor
-    """uint8 [outputs]."""
-    scale_max: Tensor
-    """float16 []."""
+def round_to_nearest(weight: Tensor, groups: Sequence[Group], fit: Fit) -> Rounded:
+    values, grids = [], []
+    for stored, group in zip(
+        torch.split(weight, [group.rows for group in groups]), groups, strict=True
+    ):
+        rows = stored.float()
+        grids.append(grid := fit(rows, group.bits, None))
+        values.append(grid.steps(rows).add_(grid.zero).byte())
+    return Rounded(torch.cat(values), grids)
 
 
-def round_affine(weight: Tensor, bits: int, group_rows: int, lowest_zero: int = 0) -> AffineGroups:
-    """Grids that span each column's range, with zero points no lower than `lowest_zero`."""
+def fit_affine(rows: Tensor, bits: int, costs: Tensor | None, lowest_zero: int = 0) -> Grid:
+    """A scale and a zero point no lower than `lowest_zero`. Without costs nothing is clipped."""
     top = (1 << bits) - 1
-    values, scales, zeros = [], [], []
-    for rows in torch.split(weight, group_rows):
-        group = rows.to(torch.float32, copy=True)
-        low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
-        # The second bound leaves room for the highest weight above a zero point that is raised.
-        scale = _half_at_least(torch.maximum((high - low) / top, high / (top - lowest_zero)))
-        zero = (-low / scale).round().clamp(lowest_zero, top)
-        values.append(group.div_(scale.float()).round_().add_(zero).clamp_(0, top).byte())
-        scales.append(scale)
-        zeros.append(zero.byte())
-    return AffineGroups(torch.cat(values), torch.stack(scales), torch.stack(zeros))
+    shares = [1.0] if costs is None else [1 - step * _CLIPPING_STEP[bits] for step in range(4)]
+    low_shares, high_shares = rows.new_tensor(list(product(shares, shares))).T[:, :, None]
+    low, high = low_shares * rows.amin(0).clamp(max=0), high_shares * rows.amax(0).clamp(min=0)
+    # The second bound leaves room for the highest weight above a zero point that is raised.
+    scales = _half_at_least(torch.maximum((high - low) / top, high / (top - lowest_zero))).float()
+    zeros = (-low / scales).round().clamp(lowest_zero, top)
+    if costs is None:
+        return Grid(bits, scales[0], zeros[0])
+    best = _cheapest(rows, costs, [Grid(bits, *pair) for pair in zip(scales, zeros, strict=True)])
+    return Grid(bits, scales.gather(0, best)[0], zeros.gather(0, best)[0])
 
 
-def round_coded(rows: Tensor, bits: int) -> CodedGroup:
-    """One symmetric group, each column taking the scale code that suits it best."""
-    group, zero = rows.float(), 1 << (bits - 1)
-    spanning = group.abs().amax(0) / (zero - 0.5)
+def fit_coded(rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
+    """A symmetric grid, each column taking the scale code that suits it best."""
+    middle = 1 << (bits - 1)
+    spanning = rows.abs().amax(0) / (middle - 0.5)
     scale_max = _half_at_least(spanning.max() / _CODES**2) * _CODES**2
     unit = scale_units(scale_max)
-    wanted = torch.tensor(_SCALE_FACTORS)[:, None] * spanning
+    factors = _SCALE_FACTORS if costs is None else _FINE_SCALE_FACTORS
+    wanted = rows.new_tensor(factors)[:, None] * spanning
     codes = ((wanted / unit).sqrt().round().clamp(1, _CODES) - 1).byte()
     scales = CodedScales(codes, unit.expand_as(codes)).float()
+    zero = torch.full_like(spanning, middle)
+    best = _cheapest(rows, costs, [Grid(bits, scale, zero) for scale in scales])
+    return Grid(bits, scales.gather(0, best)[0], zero, codes.gather(0, best)[0], scale_max)
 
-    def steps(scale: Tensor) -> Tensor:
-        return (group / scale).round_().clamp_(-zero, zero - 1)
 
-    errors = torch.stack(
-        [steps(scale).mul_(scale).sub_(group).square_().sum(0) for scale in scales]
-    )
-    best = errors.min(dim=0, keepdim=True).indices
-    values = steps(scales.gather(0, best)).add_(zero).byte()
-    return CodedGroup(values, codes.gather(0, best)[0], scale_max)
+def _cheapest(rows: Tensor, costs: Tensor | None, grids: Sequence[Grid]) -> Tensor:
+    """[1, outputs]: the index of each column's best grid."""
+    errors = (grid.squared_errors(rows) for grid in grids)
+    losses = [each.sum(0) if costs is None else costs @ each for each in errors]
+    return torch.stack(losses).min(dim=0, keepdim=True).indices
 
 
 def _half_at_least(scale: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import torch
 from torch import Tensor
 
-from text_generation_server.checkpoint import Config
+from text_generation_server.checkpoint import Checkpoint, Config
 from text_generation_server.checkpoint.detection import Quantization
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
@@ -47,6 +48,7 @@ class SourceModel:
         _require_quantizable(repository.config, repository.quantization)
         self.directory = repository.directory
         self.config = repository.config
+        self.checkpoint = Checkpoint(repository)
         self.family = family = family_of(self.config)
         self._tensors = repository.tensors
         self.layer_count = self.config.integer("num_hidden_layers")
@@ -62,10 +64,22 @@ class SourceModel:
         head_weight = f"{family.embedding if self._is_tied else family.head}.weight"
         head = self._projection(family.head, Role.HEAD, self.layer_count, head_weight)
         self.head = SharedInput((head,), family.final_norm)
+        self._by_module = {each.module: each for each in (*self.projections, head)}
 
     @classmethod
     def open(cls, model_id: str, revision: str | None) -> SourceModel:
         return cls(Repository.open(model_id, revision, precheck=_require_quantizable))
+
+    def projection(self, module: str) -> Projection:
+        return self._by_module[module]
+
+    def fingerprint(self) -> str:
+        """A digest of all the weights, which reading them also checks."""
+        digest = blake2b(digest_size=16)
+        for name in sorted(name for name in self._tensors if not is_surplus(name)):
+            digest.update(name.encode())
+            digest.update(self.read(name).flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     def has(self, name: str) -> bool:
         return name in self._tensors

@@ -1,20 +1,26 @@
 """Writes AWQ in the gemm layout."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.awq import AWQ_BITS, COLUMN_OF_NIBBLE
 from text_generation_server.errors import UserError
+from text_generation_server.matrix import Group
 from text_generation_server.quantize.families import Role
 from text_generation_server.quantize.formats.writer import (
     Writer,
-    check_group_size,
     check_shapes,
+    check_single_width,
     choose_grouping,
     dividing_group_size,
+    scales_and_zeros,
+    single_width_groups,
 )
 from text_generation_server.quantize.options import Options
-from text_generation_server.quantize.rounding import round_affine
+from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
+from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
 
 
@@ -25,7 +31,7 @@ class AwqWriter(Writer):
             raise UserError(f"AWQ has 4 bits, not {options.bits:g}; use --format gptq or exl2")
         if options.act_order:
             raise UserError("AWQ cannot store an order; drop --act-order, or use --format gptq")
-        check_group_size(options)
+        check_single_width(options)
 
     def __init__(self, options: Options, source: SourceModel) -> None:
         check_shapes(source, "AWQ", output_multiple=8)
@@ -38,6 +44,7 @@ class AwqWriter(Writer):
                     f"{each.in_features} inputs of {each.module}; "
                     f"use --group-size {dividing_group_size(source)}"
                 )
+        self.layout = Layout(self._grouping, reorders_inputs=False, stores_divisors=True)
         self.description = f"AWQ with group size {self._grouping.size}"
         self.settings = {
             "quant_method": "awq",
@@ -48,20 +55,25 @@ class AwqWriter(Writer):
             "modules_to_not_convert": None,
         }
 
-    def encode(
-        self, projection: Projection, weight: Tensor, order: Tensor | None
-    ) -> dict[str, Tensor]:
-        rows = self._grouping.rows(projection.in_features)
-        values, scales, zeros = round_affine(weight, AWQ_BITS, rows)
-        return {"qweight": _interleave(values), "qzeros": _interleave(zeros), "scales": scales}
+    def groups(self, projection: Projection) -> tuple[Group, ...]:
+        return single_width_groups(self._grouping, AWQ_BITS, projection.in_features)
+
+    def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
+        return fit_affine(rows, bits, costs)
+
+    def encode(self, rounded: Rounded, groups: Sequence[Group], order: Tensor) -> dict[str, Tensor]:
+        scales, zeros = scales_and_zeros(rounded)
+        return {
+            "qweight": _interleave(rounded.values),
+            "qzeros": _interleave(zeros),
+            "scales": scales,
+        }
 
     def placeholders(self) -> dict[str, Tensor]:
         """An ungated activation's output is divided by scales, which rounding leaves at 1."""
         family = self._source.family
         return {
-            f"{family.layers}.{down.layer}.{family.ungated_activation}.scales": torch.ones(
-                down.in_features, dtype=torch.float16
-            )
+            family.divisors_name(down.layer): torch.ones(down.in_features, dtype=torch.float16)
             for down in self._source.projections
             if family.ungated_activation and down.role is Role.DOWN
         }

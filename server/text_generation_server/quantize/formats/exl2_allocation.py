@@ -35,7 +35,7 @@ class _Ladder:
         self.projections = projections
         first = projections[0]
         by_size = {
-            sum(_stored_bits(each, groups) for each in projections): groups
+            sum(stored_bits(each, groups) for each in projections): groups
             for groups in (groups_of(preset, first.in_features) for preset in PRESETS[first.role])
         }
         self.sizes = sorted(by_size)
@@ -74,11 +74,7 @@ def allocate(projections: Sequence[Projection], target: float) -> Allocation:
     ladders = [_Ladder(members, projections[-1].layer + 1) for members in alike.values()]
     weights = sum(projection.size for projection in projections)
     smallest = sum(ladder.sizes[0] for ladder in ladders)
-    if target < smallest / weights - TOLERANCE:
-        raise UserError(
-            f"EXL2 needs at least {smallest / weights:.2f} bits per weight for this model, "
-            f"not {target:g}; raise --bits"
-        )
+    require_reachable(smallest / weights, target)
 
     unspent = target * weights - smallest
     while affordable := [ladder for ladder in ladders if ladder.cost(1) <= unspent]:
@@ -87,6 +83,14 @@ def allocate(projections: Sequence[Projection], target: float) -> Allocation:
         unspent -= cost
     groups = {each: ladder.groups for ladder in ladders for each in ladder.projections}
     return Allocation(groups, target - unspent / weights)
+
+
+def require_reachable(smallest: float, target: float) -> None:
+    if target < smallest - TOLERANCE:
+        raise UserError(
+            f"EXL2 needs at least {smallest:.2f} bits per weight for this model, "
+            f"not {target:g}; raise --bits"
+        )
 
 
 def _trade(ladders: Sequence[_Ladder], unspent: float) -> float:
@@ -100,7 +104,7 @@ def _trade(ladders: Sequence[_Ladder], unspent: float) -> float:
     return sum(ladder.move(steps) for ladder, steps in best)
 
 
-def _stored_bits(projection: Projection, groups: Sequence[Group]) -> int:
+def stored_bits(projection: Projection, groups: Sequence[Group]) -> int:
     per_column = sum(group.rows * group.bits + CODE_BITS for group in groups)
     per_group = 16 + 2 * 16  # A largest scale, a width and an offset.
     permutation = 32 * projection.in_features

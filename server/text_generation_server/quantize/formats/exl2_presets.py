@@ -22,14 +22,14 @@ def _mixed(bits: int, group_size: int, percent_wider: int) -> Preset:
     return (Band(bits + 1, group_size, percent_wider), Band(bits, group_size))
 
 
-_SIZES = (128, 64, 32)
+GROUP_SIZES = (128, 64, 32)
 _WIDE_START = Band(8, 32, 5)
 
 _ATTENTION: tuple[Preset, ...] = (
     *(_mixed(2, 64, percent) for percent in (5, 10, 25)),
-    *(_mixed(3, size, 10) for size in _SIZES),
+    *(_mixed(3, size, 10) for size in GROUP_SIZES),
     _mixed(3, 32, 25),
-    *((Band(bits, size),) for bits in (4, 5, 6) for size in _SIZES),
+    *((Band(bits, size),) for bits in (4, 5, 6) for size in GROUP_SIZES),
     *(_mixed(bits, 32, percent) for bits in (4, 5) for percent in (10, 25)),
     (Band(8, 128),),
 )
@@ -54,7 +54,15 @@ PRESETS = {
     Role.DOWN: _DOWN,
 }
 HEAD_BITS = 6
-HEAD: Preset = (Band(8, 128, 15), Band(HEAD_BITS, 128))
+HEADS: dict[int, Preset] = {
+    2: (Band(4, 32, 30), Band(2, 32)),
+    3: _mixed(3, 32, 15),
+    4: (Band(6, 32, 15), Band(4, 32)),
+    5: _mixed(5, 128, 15),
+    6: (Band(8, 128, 15), Band(6, 128)),
+    8: (Band(8, 128),),
+}
+"""By `--head-bits`."""
 
 
 def groups_of(preset: Preset, in_features: int) -> tuple[Group, ...]:

@@ -1,14 +1,18 @@
 """What a format provides to the conversion, and the checks that several formats share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.grouping import ALL_INPUTS, Grouping
 from text_generation_server.errors import UserError
-from text_generation_server.matrix import BLOCK_ROWS
+from text_generation_server.matrix import BLOCK_ROWS, Group
 from text_generation_server.quantize.options import Options
+from text_generation_server.quantize.rounding import Grid, Rounded
+from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
 
 _USUAL_GROUP_SIZES = (128, 64, 32)
@@ -23,8 +27,8 @@ class Writer(ABC):
     keeps_bfloat16 = True
     """Otherwise the tensors that stay dense all become float16."""
     quantizes_head = False
-    reorders_inputs = False
 
+    layout: Layout
     description: str
     settings: dict[str, Any]
     """The `quantization_config`."""
@@ -39,20 +43,38 @@ class Writer(ABC):
         """Refuses options that do not suit this model."""
 
     @abstractmethod
-    def encode(
-        self, projection: Projection, weight: Tensor, order: Tensor | None
-    ) -> dict[str, Tensor]:
-        """The tensors of a weight [inputs, outputs], by suffix.
+    def groups(self, projection: Projection) -> tuple[Group, ...]: ...
 
-        `order` lists the inputs by falling importance, if `reorders_inputs` asks for that.
-        """
+    @abstractmethod
+    def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
+        """A `Fit` among the grids that the format can store."""
+
+    @abstractmethod
+    def encode(self, rounded: Rounded, groups: Sequence[Group], order: Tensor) -> dict[str, Tensor]:
+        """A matrix's tensors, by suffix. `order` has the input of each of the rounded rows."""
+
+    def tensors(self, projection: Projection, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:
+        parts = self.encode(rounded, self.groups(projection), order)
+        return {f"{projection.module}.{part}": tensor.cpu() for part, tensor in parts.items()}
+
+    def dense_type(self, original: torch.dtype) -> torch.dtype:
+        """What a tensor that stays dense is stored as."""
+        return original if original == torch.bfloat16 and self.keeps_bfloat16 else torch.float16
+
+    def record_calibration(self, length: int) -> None:  # noqa: B027
+        """Notes the windows' length in the settings, if they have a place for it."""
 
     def placeholders(self) -> dict[str, Tensor]:
         """Tensors that change nothing, but that the format's own tools expect to find."""
         return {}
 
 
-def check_group_size(options: Options) -> None:
+def check_single_width(options: Options) -> None:
+    """For the formats that have one width and group size throughout, and a dense head."""
+    if options.head_bits is not None:
+        raise UserError("Only EXL2 quantizes the head; drop --head-bits, or use --format exl2")
+    if options.calibration and options.calibration.measurement:
+        raise UserError("Only EXL2 is measured; drop --measurement, or use --format exl2")
     size = options.group_size
     if size is not None and size != ALL_INPUTS and (size <= 0 or size % BLOCK_ROWS):
         raise UserError(f"--group-size must be a multiple of {BLOCK_ROWS}, or -1, not {size}")
@@ -76,3 +98,14 @@ def dividing_group_size(source: SourceModel) -> int:
 
 def choose_grouping(options: Options, source: SourceModel) -> Grouping:
     return Grouping(options.group_size or dividing_group_size(source))
+
+
+def single_width_groups(grouping: Grouping, bits: int, in_features: int) -> tuple[Group, ...]:
+    rows = grouping.rows(in_features)
+    return tuple(Group(min(rows, in_features - at), bits) for at in range(0, in_features, rows))
+
+
+def scales_and_zeros(rounded: Rounded) -> tuple[Tensor, Tensor]:
+    """float16 and uint8 [groups, outputs]."""
+    scales = torch.stack([grid.scale for grid in rounded.grids])
+    return scales.half(), torch.stack([grid.zero for grid in rounded.grids]).byte()

@@ -1,0 +1,65 @@
+"""The figures of `evaluate`, against transformers and the fixtures' expected logits."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+from checkpoint_files import edit_tensors, fixture_path, read_tensors
+from dense_twins import make_dense_twin, write_text
+from text_generation_server import cli, logs
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.errors import UserError
+from text_generation_server.quantize.evaluate import evaluate
+from text_generation_server.quantize.network import Network
+
+
+def test_the_command_prints_what_transformers_gives(tmp_path, monkeypatch):
+    original, model = (make_dense_twin("qwen2-gptq", tmp_path / name) for name in "ab")
+    head = read_tensors(model)["lm_head.weight"]
+    edit_tensors(original, {"lm_head.weight": 5 * head})
+    edit_tensors(model, {"lm_head.weight": 5 * head + 0.03 * torch.randn_like(head)})
+    path = write_text(tmp_path / "text.txt")
+    token_ids = AutoTokenizer.from_pretrained(model).encode(
+        path.read_text(), add_special_tokens=False
+    )
+    windows = torch.tensor(token_ids[:150]).view(3, 50)
+    with torch.no_grad():
+        ours, theirs = (
+            AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32)(windows, labels=windows)
+            for each in (model, original)
+        )
+    p, q = theirs.logits.log_softmax(-1), ours.logits.log_softmax(-1)
+    divergence = torch.nn.functional.kl_div(q, p, log_target=True, reduction="sum") / 150
+    agreement = 100 * (p.argmax(-1) == q.argmax(-1)).float().mean()
+
+    monkeypatch.setattr(logs, "configure", lambda *_, **__: None)
+    arguments = [model, "--text", path, "--against", original, "--samples", 3, "--length", 50]
+    result = CliRunner().invoke(cli.app, ["evaluate", *map(str, arguments)])
+    printed = [
+        float(line.split(":")[1].split()[0].rstrip("%")) for line in result.stdout.splitlines()
+    ]
+    expected = [ours.loss.exp(), theirs.loss.exp(), divergence, agreement]
+    assert printed == pytest.approx(list(map(float, expected)), rel=2e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma2-exl2", "qwen2-gptq", "gpt-neox-awq"])
+def test_quantized_checkpoints_give_their_expected_logits(name):
+    expected = load_file(f"{fixture_path(name)}.expected.safetensors")
+    network = Network(Checkpoint.open(str(fixture_path(name))), None, "cpu")
+    x = network.embedding()(expected["input_ids"][None])
+    for layer in range(network.layer_count):
+        x = network.block(layer)(x)
+    # EXL2's expected values come from weights rounded to float16.
+    tolerance = 0.03 if name.endswith("exl2") else 0.002
+    torch.testing.assert_close(network.head()(x)[0], expected["logits"], atol=tolerance, rtol=0)
+
+
+def test_short_text_and_unrelated_models_are_refused(tmp_path):
+    model, other = (Checkpoint.open(str(fixture_path(n))) for n in ("qwen2-exl2", "llama-exl2"))
+    path = write_text(tmp_path / "text.txt", words=100)
+    with pytest.raises(UserError, match="but 8 windows need 4,096"):
+        evaluate(model, None, path, 8)
+    with pytest.raises(UserError, match="different vocabularies"):
+        evaluate(model, other, path, 1, 16)

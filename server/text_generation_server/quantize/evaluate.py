@@ -1,0 +1,108 @@
+"""How well a model predicts a text, and how far it is from another, in float32."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.errors import UserError
+from text_generation_server.logs import Progress
+from text_generation_server.quantize.network import Network
+from text_generation_server.quantize.records import read_text
+from text_generation_server.quantize.text import Tokenizer, too_short
+
+_LOGIT_ROWS = 128
+"""Positions whose logits exist at once."""
+
+
+class Comparison(NamedTuple):
+    original_perplexity: float
+    divergence: float
+    """The mean over all positions of KL(original, model), in nats."""
+    standard_error: float | None
+    """Of the divergence, across windows."""
+    agreement: float
+
+
+class Scores(NamedTuple):
+    perplexity: float
+    comparison: Comparison | None
+
+    def __str__(self) -> str:
+        lines = {"Perplexity": f"{self.perplexity:.2f}"}
+        if self.comparison:
+            perplexity, divergence, error, agreement = self.comparison
+            spread = "" if error is None else f" (standard error {error:.4f})"
+            lines["Original's perplexity"] = f"{perplexity:.2f}"
+            lines["Mean KL divergence"] = f"{divergence:.4f}{spread}"
+            lines["Top-1 agreement"] = f"{agreement:.2%}"
+        return "\n".join(f"{name + ':':<23}{value}" for name, value in lines.items())
+
+
+def evaluate(
+    model: Checkpoint,
+    original: Checkpoint | None,
+    path: Path,
+    samples: int,
+    length: int | None = None,
+    device: str | None = None,
+) -> Scores:
+    """On the text's first `samples` windows, which get no special tokens."""
+    networks = [Network(model, length, device)]
+    token_ids = _first_windows(networks[0], path, samples)
+    if original is not None:
+        networks.append(other := Network(original, networks[0].length, device))
+        if other.vocab_size != networks[0].vocab_size or not token_ids.equal(
+            _first_windows(other, path, samples)
+        ):
+            raise UserError(
+                "The two models have different vocabularies; give --against the model's original"
+            )
+    progress = Progress("Evaluating", sum(network.layer_count for network in networks))
+    streams = [_log_probabilities(each, token_ids, progress) for each in networks]
+    following = torch.split(
+        token_ids.roll(-1, dims=1).flatten().to(networks[0].device), _LOGIT_ROWS
+    )
+
+    likelihoods, divergences, agreements = [], [], []
+    for tokens, *predictions in zip(following, *streams, strict=True):
+        likelihoods.append(torch.cat([each.gather(1, tokens[:, None]) for each in predictions], 1))
+        ours, theirs = predictions[0], predictions[-1]
+        divergences.append((theirs.exp() * (theirs - ours)).sum(1))
+        agreements.append(ours.argmax(1) == theirs.argmax(1))
+    # Nothing follows a window's last position.
+    means = torch.cat(likelihoods).view(*token_ids.shape, -1)[:, :-1].double().mean((0, 1))
+    if not means.isfinite().all():
+        raise UserError("The logits are not finite; check the weights")
+    perplexities = (-means).exp().tolist()
+    if original is None:
+        return Scores(perplexities[0], None)
+    by_window = torch.cat(divergences).view(samples, -1).double().mean(1)
+    error = float(by_window.std()) / math.sqrt(samples) if samples > 1 else None
+    agreement = float(torch.cat(agreements).double().mean())
+    comparison = Comparison(perplexities[1], float(by_window.mean()), error, agreement)
+    return Scores(perplexities[0], comparison)
+
+
+def _first_windows(network: Network, path: Path, samples: int) -> Tensor:
+    tokenizer = Tokenizer(network.checkpoint.directory, network.vocab_size)
+    token_ids = tokenizer.encode(read_text(path))
+    if len(token_ids) < samples * network.length:
+        raise too_short(path, len(token_ids), samples, network.length)
+    return torch.tensor(token_ids[: samples * network.length]).view(samples, -1)
+
+
+def _log_probabilities(network: Network, token_ids: Tensor, progress: Progress) -> Iterator[Tensor]:
+    """For a few positions at a time, of all the windows in turn."""
+    x = network.embedding()(token_ids)
+    for layer in range(network.layer_count):
+        x = network.block(layer).by_window(x)
+        progress.advance(1)
+    head = network.head()
+    network.checkpoint.check_all_read()
+    for rows in torch.split(x.flatten(0, 1), _LOGIT_ROWS):
+        yield head(rows).log_softmax(dim=-1)

@@ -1,0 +1,65 @@
+"""Rounding with error feedback, as in GPTQ: rows that are still free make up for each error."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from text_generation_server.matrix import Group
+from text_generation_server.quantize.hessian import Factor
+from text_generation_server.quantize.rounding import Fit, Grid, Rounded
+
+_BATCH_ROWS = 128
+"""The errors of at most this many rows reach the later ones in one product."""
+
+
+def round_with_feedback(
+    weight: Tensor, factor: Factor, stored_order: Tensor, groups: Sequence[Group], fit: Fit
+) -> Rounded:
+    """Takes the rows in the factor's order. The groups are runs of `stored_order`.
+
+    A group's grid is fitted as late as possible, to weights that have had most of their feedback.
+    """
+    pending, costs = weight[factor.order], factor.costs
+    feedback = factor.upper / factor.upper.diagonal()[:, None]
+    turn_of_stored = factor.order.argsort()[stored_order]
+    turns_by_group = torch.split(turn_of_stored, [group.rows for group in groups])
+    group_of_turn = torch.empty_like(turn_of_stored)
+    for index, turns in enumerate(turns_by_group):
+        group_of_turn[turns] = index
+
+    grids: dict[int, Grid] = {}
+    values = torch.empty_like(pending, dtype=torch.uint8)
+    start = 0
+    for size in _batch_sizes(groups):
+        batch = slice(start, start := start + size)
+        members = group_of_turn[batch].tolist()
+        for index in set(members) - grids.keys():
+            turns = turns_by_group[index]
+            grids[index] = fit(pending[turns], groups[index].bits, costs[turns])
+        values[batch], errors = _round_batch(pending[batch], feedback[batch, batch], members, grids)
+        pending[start:].addmm_(feedback[batch, start:].T, errors, alpha=-1)
+    return Rounded(values[turn_of_stored], [grids[index] for index in range(len(groups))])
+
+
+def _batch_sizes(groups: Sequence[Group]) -> list[int]:
+    return [
+        min(_BATCH_ROWS, group.rows - start)
+        for group in groups
+        for start in range(0, group.rows, _BATCH_ROWS)
+    ]
+
+
+def _round_batch(
+    rows: Tensor, feedback: Tensor, members: list[int], grids: dict[int, Grid]
+) -> tuple[Tensor, Tensor]:
+    """The values, and the errors that remain to be passed on. `members` has each row's group."""
+    ranges = {index: grids[index].step_range for index in set(members)}
+    steps, errors = torch.empty_like(rows), rows.clone()
+    incoming = feedback.T.contiguous()
+    for row, (index, step, error) in enumerate(zip(members, steps, errors, strict=True)):
+        scale = grids[index].scale
+        error.addmv_(errors[:row].T, incoming[row, :row], alpha=-1)
+        torch.div(error, scale, out=step).round_().clamp_(*ranges[index])
+        error.addcmul_(step, scale, value=-1)
+    return steps.add_(torch.stack([grids[index].zero for index in members])).byte(), errors

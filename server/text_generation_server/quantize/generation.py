@@ -1,0 +1,71 @@
+"""Calibration text that the model writes itself, sampled from its unchanged distribution."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from text_generation_server.backends import host_memory
+from text_generation_server.errors import UserError
+from text_generation_server.logs import Progress
+from text_generation_server.quantize.blocks import Block
+from text_generation_server.quantize.network import Network
+
+_BATCH_WINDOWS = 32
+
+
+def generate(
+    network: Network, prefix: Sequence[int], openings: Tensor, seed: int, decoder_bytes: int
+) -> Tensor:
+    """[windows, length]. Each window starts with `prefix` and one of `openings`."""
+    generator = torch.Generator().manual_seed(seed)
+    starts = torch.tensor([[*prefix, opening] for opening in openings.tolist()])
+    batches = torch.split(starts[:, : network.length], _BATCH_WINDOWS)
+    progress = Progress("Writing calibration text", len(batches) * network.length)
+    is_gpu = network.device.type == "cuda"
+    free_bytes = torch.cuda.mem_get_info()[0] if is_gpu else host_memory.free_bytes()
+    keeps_blocks = decoder_bytes < free_bytes / 2
+    if not keeps_blocks:
+        logger.warning(
+            "The model is too large to keep in memory, so it is read again for every token that it "
+            "writes; --calibration is much faster"
+        )
+    return torch.cat(
+        [_extend(network, each, generator, keeps_blocks, progress) for each in batches]
+    )
+
+
+def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """A token for each row. The noise comes from the CPU, whatever the device."""
+    cumulative = logits.softmax(dim=-1).cumsum(dim=-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise UserError("The model's logits are not finite; check its weights")
+    noise = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+    return torch.searchsorted(cumulative, noise * cumulative[:, -1:])[:, 0]
+
+
+def _extend(
+    network: Network,
+    token_ids: Tensor,
+    generator: torch.Generator,
+    keeps_blocks: bool,
+    progress: Progress,
+) -> Tensor:
+    embed, head = network.embedding(), network.head()
+    caches = [network.cache(layer, len(token_ids)) for layer in range(network.layer_count)]
+
+    def read(layer: int) -> Block:
+        return network.block(layer, caches[layer])
+
+    block: Callable[[int], Block] = cache(read) if keeps_blocks else read
+    new = token_ids
+    while token_ids.shape[1] < network.length:
+        x = embed(new)
+        for layer in range(network.layer_count):
+            x = block(layer)(x)
+        new = draw(head(x[:, -1]), generator).cpu()[:, None]
+        token_ids = torch.cat([token_ids, new], dim=1)
+        progress.advance(1)
+    return token_ids

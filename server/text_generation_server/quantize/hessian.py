@@ -1,0 +1,115 @@
+"""What calibration knows about a matrix's inputs: their second moments, and a factor of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from text_generation_server.errors import UserError
+
+_BANDS = 4
+_ENERGY_CAP = 100
+"""The most that one token counts for, in median tokens."""
+_LEAST_RETRY_DAMPING = 1e-3
+_MOST_DAMPING = 100
+
+
+class Factor(NamedTuple):
+    """`upper.T @ upper` is the inverse of a damped Hessian whose inputs are in `order`."""
+
+    upper: Tensor
+    order: Tensor
+
+    @classmethod
+    def of(cls, hessian: Tensor, order: Tensor, damping: float, module: str) -> Factor:
+        if not hessian.isfinite().all():
+            raise UserError(f"The inputs of {module} are not finite; check the model's weights")
+        # In reverse order, the inverse of the Hessian's own factor is the factor of its inverse.
+        backwards = order.flip(0)
+        mean = float(hessian.diagonal().mean()) or 1.0
+        while damping <= _MOST_DAMPING:
+            damped = hessian[backwards][:, backwards]
+            damped.diagonal().add_(damping * mean)
+            lower, failure = torch.linalg.cholesky_ex(damped)
+            if not failure:
+                identity = torch.eye(len(order), device=lower.device)
+                inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+                return cls(inverse.flip(0, 1).contiguous(), order)
+            damping = max(10 * damping, _LEAST_RETRY_DAMPING)
+            logger.warning(f"The Hessian of {module} did not factorize; damping it by {damping:g}")
+        raise UserError(f"The Hessian of {module} cannot be factorized; use other calibration text")
+
+    @property
+    def costs(self) -> Tensor:
+        """The loss for a squared error of 1 in each row, once later rows have made up for it."""
+        return self.upper.diagonal() ** -2
+
+
+class Moments:
+    """Sums of `x.T @ x` and `x.T @ target`, kept apart for the even and the odd windows."""
+
+    def __init__(self, windows: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for index, (x, target) in enumerate(windows):
+            if index == 0:
+                self._grams = x.new_zeros(2, x.shape[-1], x.shape[-1])
+                self._crosses = x.new_zeros(2, x.shape[-1], target.shape[-1])
+            add_lower_gram(self._grams[index % 2], x)
+            self._crosses[index % 2].addmm_(x.flatten(0, -2).T, target.flatten(0, -2))
+        self._grams = mirrored(self._grams)
+
+    @property
+    def hessian(self) -> Tensor:
+        return self._grams.sum(0)
+
+    def divide(self, scales: Tensor) -> None:
+        """As if the inputs and the targets had both been divided by `scales`."""
+        for sums in (self._grams, self._crosses):
+            sums /= scales[:, None] * scales
+
+    def toward_inputs(self, weight: Tensor, factor: Factor) -> Tensor:
+        """`weight`, corrected so that `x @ weight` comes closer to `target @ weight`."""
+        return weight + _correction((self._crosses - self._grams) @ weight, factor)
+
+    def toward_outputs(self, weight: Tensor, factor: Factor) -> Tensor:
+        """`weight`, corrected so that `x @ weight` comes closer to `target`."""
+        return weight + _correction(self._crosses - self._grams @ weight, factor)
+
+
+def _correction(gradients: Tensor, factor: Factor) -> Tensor:
+    """The least-squares step, in each direction only as far as both halves of the text agree.
+
+    Most of what earlier blocks lost cannot be recovered from these inputs, and a full step would
+    fit that noise. What the halves share is the signal, so this is a Wiener filter.
+    """
+    even, odd = factor.upper @ gradients[:, factor.order]
+    whitened = even + odd
+    trust = (4 * (even * odd).sum(1) / whitened.square().sum(1)).nan_to_num(0).clamp(0, 1)
+    return torch.mm(factor.upper.T, whitened * trust[:, None])[factor.order.argsort()]
+
+
+def add_lower_gram(total: Tensor, x: Tensor) -> None:
+    """Adds `x.T @ x` on and below the diagonal, which takes five eighths of the work."""
+    rows, stop = x.flatten(0, -2), 0
+    for band in rows.chunk(_BANDS, dim=1):
+        start, stop = stop, stop + band.shape[1]
+        total[start:stop, :stop].addmm_(band.T, rows[:, :stop])
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    return lower.tril() + lower.tril(-1).mT
+
+
+def token_weights(x: Tensor, result: Tensor) -> Tensor:
+    """[windows, positions, 1]: factors for the inputs `x` of a matrix that adds to `result`.
+
+    A norm reads the result, so an error counts relative to its size. This and the cap keep a first
+    token, whose activations can be a thousand times the others', from swamping the statistics.
+    """
+    weights = 1 / (result.square().mean(-1, keepdim=True) + 1e-12)
+    energies = x.square().sum(-1, keepdim=True) * weights
+    excess = energies / (_ENERGY_CAP * energies.flatten().sort().values[energies.numel() // 2])
+    return (weights / excess.nan_to_num(1, posinf=1).clamp(min=1)).sqrt()

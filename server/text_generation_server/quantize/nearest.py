@@ -1,0 +1,57 @@
+"""Rounding a whole model to nearest, which needs no text and takes its matrices in parallel."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from text_generation_server.logs import Progress
+from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.rounding import round_to_nearest
+from text_generation_server.quantize.source import SharedInput, SourceModel
+
+_MAX_WORKERS = 8
+"""Each holds a few matrices, so this bounds memory."""
+
+
+def nearest_tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]]:
+    inputs = [source.head, *source.decoder] if writer.quantizes_head else source.decoder
+    sizes = [sum(projection.size for projection in shared.projections) for shared in inputs]
+    progress = Progress("Quantizing", sum(sizes))
+    with _workers() as pool:
+        results = pool.map(partial(_encode, source, writer), inputs)
+        for size, tensors in zip(sizes, results, strict=True):
+            yield from tensors.items()
+            progress.advance(size)
+
+
+def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[str, Tensor]:
+    weights = [source.read(projection.weight_name) for projection in shared.projections]
+    in_order = torch.arange(shared.projections[0].in_features)
+    order = source.input_order(shared, weights) if writer.layout.reorders_inputs else in_order
+    tensors: dict[str, Tensor] = {}
+    for projection, weight in zip(shared.projections, weights, strict=True):
+        stored = weight.T.contiguous()[order]
+        rounded = round_to_nearest(stored, writer.groups(projection), writer.fit)
+        tensors |= writer.tensors(projection, rounded, order)
+    return tensors
+
+
+@contextmanager
+def _workers() -> Iterator[Executor]:
+    """Threads that each take whole matrices, in place of torch's, which share every operation.
+
+    Rounding is many small operations, and on a busy machine waiting for all threads after each
+    takes several times as long as the work.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(min(threads, _MAX_WORKERS))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

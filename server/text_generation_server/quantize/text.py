@@ -1,0 +1,136 @@
+"""Turning text and chats into windows of a model's tokens."""
+
+import json
+import random
+import re
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import tokenizers
+import torch
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from torch import Tensor
+
+from text_generation_server.checkpoint import Config, files
+from text_generation_server.errors import UserError
+from text_generation_server.quantize.records import Chat, read_records, read_text
+
+_CHARACTERS_PER_TOKEN = 4
+_TRAINING_TAGS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
+_TEMPLATE_DATE = date(2025, 1, 1)
+"""For templates that ask for today, which would make each day's checkpoint different."""
+
+
+class Tokenizer:
+    def __init__(self, directory: Path, vocab_size: int) -> None:
+        self._directory, self._vocab_size = directory, vocab_size
+        path = directory / files.TOKENIZER
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"Cannot read {path} ({error}); add the model's tokenizer") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def encode(self, text: str) -> list[int]:
+        """Without special tokens, other than those that the text spells out."""
+        encodable = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+        token_ids: list[int] = self._tokenizer.encode(encodable, add_special_tokens=False).ids
+        if (highest := max(token_ids, default=0)) >= self._vocab_size:
+            raise UserError(
+                f"The tokenizer gives token {highest}, but the model has only {self._vocab_size}; "
+                f"check that {self._directory / files.TOKENIZER} belongs to it"
+            )
+        return token_ids
+
+    @cached_property
+    def prefix(self) -> list[int]:
+        """The special tokens that start every prompt."""
+        encoding = self._tokenizer.encode("a")
+        return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
+    def openings(self, count: int, seed: int) -> Tensor:
+        """Tokens to start texts with: capitalized words, if the vocabulary has enough."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        size = min(self._vocab_size, self._tokenizer.get_vocab_size())
+        plain = [token for token in range(size) if token not in added]
+        texts = self._tokenizer.decode_batch([[token] for token in plain])
+        words = [t for t, text in zip(plain, texts, strict=True) if text.strip().istitle()]
+        return torch.tensor(random.Random(seed).choices(words or plain, k=count))
+
+    def render(self, chat: Chat) -> str:
+        template = self._template
+        try:
+            return template.render(messages=chat, add_generation_prompt=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The model's chat template refuses a chat that starts {chat[0]['content'][:40]!r} "
+                f"({error}); correct or remove it"
+            ) from error
+
+    @cached_property
+    def _template(self) -> Template:
+        settings: dict[str, Any] = {}
+        for name in ("processor_config.json", "tokenizer_config.json", "chat_template.json"):
+            path = self._directory / name
+            settings |= Config.read(path).values if path.is_file() else {}
+        path = self._directory / "chat_template.jinja"
+        source = read_text(path) if path.is_file() else settings.get("chat_template")
+        if isinstance(source, list):
+            source = {each.get("name"): each.get("template") for each in source}.get("default")
+        if not isinstance(source, str):
+            raise UserError("The model has no chat template; calibrate it on text, not on chats")
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **{"ensure_ascii": False} | options
+        )
+        names = {"raise_exception": _refuse, "strftime_now": _TEMPLATE_DATE.strftime} | {
+            key: token.get("content") if isinstance(token, dict) else token
+            for key, token in settings.items()
+            if key.endswith("_token") and token
+        }
+        try:
+            return environment.from_string(_TRAINING_TAGS.sub(r"{#\1 \2#}", source), names)
+        except TemplateError as error:
+            raise UserError(
+                f"The model's chat template is not valid ({error}); calibrate it on plain text"
+            ) from error
+
+
+def calibration_windows(
+    tokenizer: Tokenizer, path: Path, samples: int, length: int, seed: int
+) -> Tensor:
+    """[samples, length], from passages all over the file. Only those are tokenized."""
+    passage = re.compile(rf".{{1,{length * _CHARACTERS_PER_TOKEN}}}\S{{0,100}}", re.DOTALL)
+    passages: list[str | Chat] = []
+    for record in read_records(path):
+        passages += passage.findall(f"{record}\n") if isinstance(record, str) else [record]
+    random.Random(seed).shuffle(passages)
+
+    prefix = tokenizer.prefix[: length - 1]
+    width = length - len(prefix)
+    token_ids: list[int] = []
+    for each in passages:
+        new = tokenizer.encode(each if isinstance(each, str) else tokenizer.render(each))
+        # A template may spell out the prefix, which every window gets anyway.
+        token_ids += new[len(prefix) :] if new[: len(prefix)] == prefix else new
+        if len(token_ids) >= samples * width:
+            starts = range(0, samples * width, width)
+            return torch.tensor([prefix + token_ids[start : start + width] for start in starts])
+    raise too_short(path, len(token_ids), samples, width)
+
+
+def too_short(path: Path, tokens: int, samples: int, length: int) -> UserError:
+    return UserError(
+        f"{path} has {tokens:,} tokens, but {samples} windows need {samples * length:,}; "
+        "use more text, or lower --samples or --length"
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -5,7 +5,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::fake_shard::{CONTEXT, FakeShard};
-use crate::server::{Server, command};
+use crate::server::{HANG, Server, command};
 
 const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz";
 
@@ -201,4 +201,18 @@ async fn speculation_gives_the_same_stream_in_fewer_steps() {
     }
     assert_eq!(runs[0].0, runs[1].0);
     assert!(runs[1].1 + 4 <= runs[0].1);
+}
+
+#[tokio::test]
+async fn a_drain_ends_once_the_lost_shards_are_given_up() {
+    let mut server = Server::start("").await;
+    server.shard.state.send_modify(|state| state.broken = true);
+    let stream = server.stream("a", json!({})).await;
+    server.wait_for_log("Generation is interrupted").await;
+
+    server.signal("TERM").await;
+    server.signal("USR1").await;
+    let events = tokio::time::timeout(HANG, stream.events()).await.unwrap();
+    assert_eq!(events[0]["error_type"], "generation");
+    assert!(server.process.wait().await.unwrap().success());
 }

@@ -13,6 +13,7 @@ from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
 from benchmarks.plan import make_plan
 from benchmarks.race import race
 from benchmarks.record import Record
+from benchmarks.shards import ShardCheck, measure_speed, measure_split
 from benchmarks.workloads import WorkloadName
 from text_generation_server._kernels import usable_cores
 
@@ -39,6 +40,9 @@ def compare(
         bool,
         typer.Option("--features", help="Time sampling, grammars, speculation and overtaking."),
     ] = False,
+    shards: Annotated[
+        list[ShardCheck] | None, typer.Option(help="Compare two shards with one. Repeatable.")
+    ] = None,
     text: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="The text to measure accuracy on."),
@@ -54,7 +58,7 @@ def compare(
     svg: Annotated[Path | None, typer.Option(callback=_writable, help="Save a chart.")] = None,
 ) -> None:
     """Compare Shardline with llama.cpp. With no selection, measure all that has a target."""
-    everything = not (workloads or kl or features)
+    everything = not (workloads or kl or features or shards)
     wants_speed = everything or bool(workloads)
     wants_accuracy = kl or (everything and Model.SMALL in (models or Model))
     wants_features = features or (everything and Model.SMALL in (models or Model))
@@ -72,6 +76,12 @@ def compare(
         _measure_accuracy(record, four_bit, text)
     if wants_features:
         record.contrasts += measure_features(record.threads)
+    if everything and Model.LARGE in (models or Model):
+        shards = [ShardCheck.LARGE, *([ShardCheck.SPEED] if record.threads > 1 else [])]
+    if ShardCheck.LARGE in (shards or []):
+        record.split = measure_split()
+    if ShardCheck.SPEED in (shards or []):
+        record.shard_speeds = measure_speed(record.threads)
     if wants_speed:
         plan = make_plan(models or [], formats or [], workloads or [], rounds)
         for (model, capacity), heats in plan.items():

@@ -34,6 +34,11 @@ def peak_memory(status: str) -> int:
     return int(_field(status, "VmHWM").removesuffix("kB")) * 1024
 
 
+def private_memory(status: str) -> int:
+    """Likewise its resident bytes that belong to no file."""
+    return int(_field(status, "RssAnon").removesuffix("kB")) * 1024
+
+
 @functools.cache
 def bare_torch_memory() -> int:
     script = "import torch; print(open('/proc/self/status').read())"

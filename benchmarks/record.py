@@ -72,6 +72,25 @@ class Contrast:
     ratios: list[float]
 
 
+@dataclass(frozen=True)
+class ShardSpeed:
+    """Tokens a second in each round, on the same number of threads in all."""
+
+    figure: Figure
+    one_shard: list[float]
+    two_shards: list[float]
+    two_through_gloo: list[float]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Layers of Qwen2-72B's shape in float32, on one shard and on two."""
+
+    largest_logprob_difference: float
+    whole_bytes: int
+    shard_bytes: list[int]
+
+
 @dataclass
 class Record:
     cpu: str
@@ -83,6 +102,8 @@ class Record:
     traffic: dict[Model, Traffic] = field(default_factory=dict)
     footprints: list[Footprint] = field(default_factory=list)
     contrasts: list[Contrast] = field(default_factory=list)
+    shard_speeds: list[ShardSpeed] = field(default_factory=list)
+    split: Split | None = None
     kl_divergences: dict[Format, float] = field(default_factory=dict)
 
 

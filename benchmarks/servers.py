@@ -63,9 +63,13 @@ def shardline_kernels(server: Server) -> str:
     return server.logged(r"Computing with (.+)")[1]
 
 
+def shard_statuses(server: Server) -> list[str]:
+    shards = (child for child in server.process.children() if "serve" in child.cmdline())
+    return [Path(f"/proc/{shard.pid}/status").read_text() for shard in shards]
+
+
 def shard_peak_memory(server: Server) -> int:
-    (shard,) = (child for child in server.process.children() if "serve" in child.cmdline())
-    return host.peak_memory(Path(f"/proc/{shard.pid}/status").read_text())
+    return host.peak_memory(*shard_statuses(server))
 
 
 def metrics(server: Server) -> dict[str, float]:

@@ -1,8 +1,11 @@
-"""Times one stream, for requests that `text-generation-benchmark` does not send."""
+"""Sends and times the requests that `text-generation-benchmark` does not."""
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -21,19 +24,30 @@ class Stream:
         return (len(self.arrivals) - 1) / (self.arrivals[-1] - self.arrivals[0])
 
 
+def read_reply(url: str, body: dict[str, Any]) -> Any:
+    with _post(url, body) as response:
+        return json.load(response)
+
+
 def read_stream(url: str, body: dict[str, Any]) -> Stream:
-    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     lines, arrivals, sent = [], [], time.perf_counter()
-    try:
-        with urlopen(request) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    arrivals.append(time.perf_counter() - sent)
-                    lines.append(line)
-    except HTTPError as error:
-        raise BenchmarkError(f"{url} answered {error.code}: {error.read().decode()}") from None
+    with _post(url, body) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                arrivals.append(time.perf_counter() - sent)
+                lines.append(line)
     # Parsed afterwards, since the client shares its cores with the server.
     events = [json.loads(line.removeprefix(b"data: ")) for line in lines]
     if "error" in events[-1]:
         raise BenchmarkError(f"{url} ended a stream with {events[-1]}")
     return Stream(events, arrivals)
+
+
+@contextmanager
+def _post(url: str, body: dict[str, Any]) -> Iterator[HTTPResponse]:
+    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    try:
+        with urlopen(request) as response:
+            yield response
+    except HTTPError as error:
+        raise BenchmarkError(f"{url} answered {error.code}: {error.read().decode()}") from None

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
-from benchmarks.record import Comparison, Contrast, Feature, Footprint, Record, round_ratios
+from benchmarks.record import (
+    Comparison,
+    Contrast,
+    Feature,
+    Footprint,
+    Record,
+    ShardSpeed,
+    Split,
+    round_ratios,
+)
 from benchmarks.workloads import Figure
 
 _LEAST_RATIO = {
@@ -20,6 +29,9 @@ _MEMORY_PER_WEIGHT_BYTE = 1.2
 _MEMORY_ALLOWANCE = 200e6
 _MOST_READY_SECONDS = 15
 _MOST_KL_DIVERGENCE = 0.004
+_LEAST_SHARDED_RATIO = 0.8
+_MOST_SHARDED_DIFFERENCE = 0.001
+_MOST_SHARD_SHARE = 0.6
 _LEAST_FEATURE_RATIO = {
     Feature.TOP_P: 0.9,
     Feature.GRAMMAR: 0.9,
@@ -46,6 +58,8 @@ def judge(record: Record) -> list[Verdict]:
         *(_start_up(launch) for launch in record.footprints if launch.model is Model.LARGE),
         *_accuracy(record),
         *map(_feature, record.contrasts),
+        *map(_shard_speed, record.shard_speeds),
+        *(_split(record.split) if record.split else ()),
     ]
 
 
@@ -117,6 +131,36 @@ def _accuracy(record: Record) -> Iterator[Verdict]:
             f"<= {_MOST_KL_DIVERGENCE}",
             divergence <= _MOST_KL_DIVERGENCE,
         )
+
+
+def _shard_speed(speed: ShardSpeed) -> Verdict:
+    ratio, through_gloo = (
+        median(round_ratios(rates, speed.one_shard))
+        for rates in (speed.two_shards, speed.two_through_gloo)
+    )
+    return Verdict(
+        f"{Model.LARGE} {speed.figure}, two shards against one",
+        f"{ratio:.2f}x ({through_gloo:.2f}x through Gloo)",
+        f">= {_LEAST_SHARDED_RATIO}x",
+        ratio >= _LEAST_SHARDED_RATIO,
+    )
+
+
+def _split(split: Split) -> Iterator[Verdict]:
+    difference, largest = split.largest_logprob_difference, max(split.shard_bytes)
+    yield Verdict(
+        "72b layers, log-probabilities of two shards against one",
+        f"{difference:.6f}",
+        f"<= {_MOST_SHARDED_DIFFERENCE}",
+        difference <= _MOST_SHARDED_DIFFERENCE,
+    )
+    whole = split.whole_bytes
+    yield Verdict(
+        "72b layers, weight memory of the larger shard",
+        f"{largest / whole:.1%}: {largest / 1e6:.0f} of {whole / 1e6:.0f} MB",
+        f"<= {_MOST_SHARD_SHARE:.0%}",
+        largest <= _MOST_SHARD_SHARE * whole,
+    )
 
 
 def _feature(contrast: Contrast) -> Verdict:

@@ -118,6 +118,8 @@ class Launch:
         self._scratch = tempfile.TemporaryDirectory()
         address = ["--hostname", "127.0.0.1", "--port", port]
         flags = ["--model-id", model, "--backend", backend, *address, *flags]
+        if backend == "cuda" and "--num-shard" not in flags:
+            flags += ["--num-shard", 1]
         if backend == "cuda" and not has_gpu():
             env = {"TRITON_INTERPRET": "1", **(env or {})}
         self.process = subprocess.Popen(

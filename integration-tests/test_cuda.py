@@ -5,6 +5,7 @@ The interpreter takes seconds for a token, so each format gets one launch of its
 
 import numpy as np
 import pytest
+import torch
 
 from expected import MAX_FLOAT32_ERROR, Expected
 from harness import FIXTURES, Launch, token_ids
@@ -15,10 +16,20 @@ NEW_TOKENS = 2
 FLAGS = ["--matrix-kernel", "triton", "--attention-kernel", "triton", "--dtype", "float32"]
 
 
-@pytest.mark.parametrize("checkpoint", ["gptq/gemma2-gptq", "awq/gpt-neox-awq", "exl2/gemma2-exl2"])
-def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint):
+@pytest.mark.parametrize(
+    ("checkpoint", "shards"),
+    [
+        ("gptq/gemma2-gptq", 1),
+        ("awq/gpt-neox-awq", 1),
+        ("exl2/gemma2-exl2", 1),
+        ("exl2/gemma2-exl2", 2),
+    ],
+)
+def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint, shards):
+    if 0 < torch.cuda.device_count() < shards:
+        pytest.skip(f"needs {shards} GPUs")
     expected = Expected(checkpoint)
-    with Launch(FIXTURES / checkpoint, *FLAGS, backend="cuda") as launch:
+    with Launch(FIXTURES / checkpoint, *FLAGS, "--num-shard", shards, backend="cuda") as launch:
         details = expected.ask(launch.client(), NEW_TOKENS)
 
     # Plain torch would give the right answer too, and hide a kernel that it had replaced.

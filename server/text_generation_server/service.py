@@ -33,7 +33,7 @@ from text_generation_server.runner.warm_up import warm_up
 from text_generation_server.sharding import Place
 from text_generation_server.sharding.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.sharding.guards import OneRun, RequireSecret, leave
-from text_generation_server.sharding.rendezvous import meeting
+from text_generation_server.sharding.rendezvous import join
 from text_generation_server.watchdog import Watchdog
 
 # A stream of steps, the one that replaces it, and health checks beside them.
@@ -51,12 +51,12 @@ def serve(
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
-    with meeting(place, endpoints.meeting_file) as group:
-        backend = create_backend(options, group)
-        if place.master:
-            remedy = "give every node the same"
-            group.require_same("their checkpoint", checkpoint.fingerprint(), f"{remedy} files")
-            group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
+    group = join(place, endpoints.meeting_file)
+    backend = create_backend(options, group)
+    if place.master:
+        remedy = "give every node the same"
+        group.require_same("their checkpoint", checkpoint.fingerprint(), f"{remedy} files")
+        group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
     model = _load(checkpoint, backend)
     logger.info(
         f"Loaded {checkpoint.config.model_type} ({checkpoint.format_name}) in "

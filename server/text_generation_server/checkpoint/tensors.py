@@ -142,8 +142,9 @@ class TensorFiles:
                 return self._open(path, framework).get_tensor(name)
             # With `pread`, safetensors reads a whole tensor for any slice of it.
             mapped: Any = safe_open(path, framework, backend="mmap")
-            view = mapped.get_tensor(name)[tuple(part)]
-            return view.new_empty(view.shape).copy_(view)
+            selected = mapped.get_tensor(name)[tuple(part)]
+            is_view = all(isinstance(index, slice) for index in part)
+            return selected.clone() if is_view else selected
         except (SafetensorError, OSError) as error:
             raise self.invalid(name, f"cannot be read ({error})") from error
 

@@ -2,8 +2,6 @@
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -16,12 +14,10 @@ from text_generation_server.sharding.place import Place
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-@contextmanager
-def meeting(place: Place, file: Path) -> Iterator[Group]:
-    """The group, which outlives the block. Whatever else connects its shards must do so inside."""
+def join(place: Place, file: Path) -> Group:
+    """Waits for the other shards."""
     if place.count == 1:
-        yield ALONE
-        return
+        return ALONE
     try:
         store = _tcp_store(place, *place.master) if place.master else _file_store(place, file)
         store.set(f"arrived/{place.rank}", "")
@@ -33,16 +29,16 @@ def meeting(place: Place, file: Path) -> Iterator[Group]:
             f"The {place.count} shards could not meet at {where} ({error}); "
             "check that all of them run, and that each can reach every other"
         ) from error
-    yield group
-    group.exchange(None)  # Nobody reads the file after this, and the next start must not find it.
-    file.unlink(missing_ok=True)
+    file.unlink(missing_ok=True)  # All have it open, and the next start must not find it.
+    return group
 
 
 def _file_store(place: Place, file: Path) -> distributed.Store:
     # A file takes no port, and what Gloo and NCCL open stays on the loopback interface.
     os.environ.update(dict.fromkeys(_INTERFACE_VARIABLES, _interface("127.0.0.1")))
-    file.touch(mode=0o600)
-    return distributed.FileStore(str(file), -1)
+    # By a descriptor that stays open, since NCCL may look at the store after the name is gone.
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    return distributed.FileStore(f"/dev/fd/{descriptor}", -1)
 
 
 def _tcp_store(place: Place, host: str, port: int) -> distributed.Store:

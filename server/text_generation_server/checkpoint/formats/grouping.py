@@ -59,8 +59,10 @@ def read_grouped(
     """The matrix, or as in `Cut` some of its stored rows."""
     if rows is not None and input_order(group_of_input) is not None:
         # Those rows are scattered over all the words, so it takes them all to find them.
-        whole = read_grouped(read, bits, group_of_input, None)
-        return whole.slice_rows(rows.start, rows.stop).without_permutation()
+        matrix = read_grouped(read, bits, group_of_input, None)
+        if len(rows) < matrix.stored_rows:
+            matrix = matrix.slice_rows(rows.start, rows.stop)
+        return matrix.without_permutation()
     rows = rows or range(len(group_of_input))
     inputs = slice(rows.start, rows.stop)
     groups = group_of_input[inputs]

@@ -1,0 +1,154 @@
+"""Two shards against one: their speed on the 1.5B model, and layers of a 72B model's shape."""
+
+import os
+import secrets
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import host, models, servers
+from benchmarks.cache import cached
+from benchmarks.commands import BenchmarkError, Word, program, progress
+from benchmarks.cuda.setups import Shape
+from benchmarks.models import Format, Model
+from benchmarks.record import ShardSpeed, Split
+from benchmarks.servers import Server
+from benchmarks.streams import read_reply
+from benchmarks.workloads import WORKLOADS, Capacity, Figure, WorkloadName
+
+_CAPACITY = Capacity(sequences=1, tokens=1024)
+
+_QWEN2_72B = Shape(
+    num_hidden_layers=3,
+    hidden_size=8192,
+    intermediate_size=29_568,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+    vocab_size=152_064,
+)
+# What a shard of this takes is the process itself.
+_TOY = replace(
+    _QWEN2_72B, hidden_size=512, intermediate_size=512, num_attention_heads=8, vocab_size=512
+)
+_PROMPT, _NEW_TOKENS = "Two_shards,_one_answer:_0123456789", 8
+
+
+class ShardCheck(StrEnum):
+    SPEED = "speed"
+    LARGE = "72b"
+
+
+def measure_speed(threads: int) -> list[ShardSpeed]:
+    """One shard has all the threads, and each of two has half."""
+    if threads < 2:
+        raise BenchmarkError("Timing two shards needs at least two threads")
+    checkpoint, half = models.checkpoint(Model.LARGE, Format.EXL2), threads // 2
+    with ExitStack() as stack:
+        one, two, apart = entrants = [
+            stack.enter_context(_serve(checkpoint, "--threads", 2 * half)),
+            stack.enter_context(_serve(checkpoint, "--threads", half, "--num-shard", 2)),
+            stack.enter_context(_serve_as_two_nodes(checkpoint, half)),
+        ]
+        speeds = []
+        for name in (WorkloadName.DECODE, WorkloadName.PREFILL):
+            workload = WORKLOADS[name]
+            (figure,) = workload.rates
+            rates: dict[Server, list[float]] = {server: [] for server in entrants}
+            for server in entrants:
+                workload.warm_up(server.url)
+            for number in range(workload.rounds):
+                first = number % len(entrants)
+                for server in entrants[first:] + entrants[:first]:
+                    rates[server].append(workload.measure(server.url)[figure])
+                _report_round(figure, [rates[server][-1] for server in entrants])
+            speeds.append(ShardSpeed(figure, rates[one], rates[two], rates[apart]))
+    return speeds
+
+
+def measure_split() -> Split:
+    large, toy = _random_exl2("qwen2-72b-3-layers", _QWEN2_72B), _random_exl2("qwen2-toy", _TOY)
+    (bare,) = _ask(toy, 1).resident
+    whole, split = _ask(large, 1), _ask(large, 2)
+    if whole.token_ids != split.token_ids:
+        raise BenchmarkError(f"One shard gave {whole.token_ids}, but two gave {split.token_ids}")
+    return Split(
+        max(abs(one - two) for one, two in zip(whole.logprobs, split.logprobs, strict=True)),
+        whole_bytes=whole.resident[0] - bare,
+        shard_bytes=[resident - bare for resident in split.resident],
+    )
+
+
+class _Answer(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+    resident: list[int]
+    """Each shard's bytes afterwards."""
+
+
+def _ask(checkpoint: Path, count: int) -> _Answer:
+    """The prompt's tokens, the generated ones, and the likeliest five in each of their places."""
+    progress.print(f"Serving {checkpoint.name} with --num-shard {count}")
+    with _serve(checkpoint, "--dtype", "float32", "--num-shard", count) as server:
+        parameters = {
+            "max_new_tokens": _NEW_TOKENS,
+            "top_n_tokens": 5,
+            "decoder_input_details": True,
+        }
+        details = read_reply(
+            f"{server.url}/generate", {"inputs": _PROMPT, "parameters": parameters}
+        )["details"]
+        resident = [host.private_memory(status) for status in servers.shard_statuses(server)]
+    tokens = details["prefill"][1:] + details["tokens"]
+    likeliest = [token for place in details["top_tokens"] for token in place]
+    logprobs = [token["logprob"] for token in tokens + likeliest]
+    return _Answer([token["id"] for token in tokens], logprobs, resident)
+
+
+def _random_exl2(name: str, shape: Shape) -> Path:
+    from benchmarks.cuda.checkpoints import write_exl2  # needs torch
+
+    return cached(f"models/{name}-exl2", lambda path: write_exl2(shape, path))
+
+
+def _serve(checkpoint: Path, *flags: Word) -> AbstractContextManager[Server]:
+    return servers.shardline(checkpoint, _CAPACITY, ["--backend", "cpu", *flags])
+
+
+@contextmanager
+def _serve_as_two_nodes(checkpoint: Path, threads: int) -> Iterator[Server]:
+    """Both on the loopback interface, so the shards talk through Gloo without a network's delay."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags: list[Word] = ["--backend", "cpu", "--threads", threads, "--nnodes", 2]
+    flags += ["--master-addr", "127.0.0.1", "--master-port", port]
+    secret = {"SHARD_SECRET": secrets.token_hex()}
+    command = [
+        program("text-generation-launcher"),
+        "--model-id",
+        checkpoint,
+        *flags,
+        "--node-rank",
+        1,
+    ]
+    with subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | secret,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ) as follower:
+        try:
+            with servers.shardline(checkpoint, _CAPACITY, flags, secret) as server:
+                yield server
+        finally:
+            follower.terminate()
+
+
+def _report_round(figure: Figure, rates: list[float]) -> None:
+    progress.print(
+        "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}".format(figure, *rates)
+    )

@@ -72,6 +72,9 @@ def test_echo_gives_a_prompt_the_scores_that_it_had_as_an_output(server, tokeniz
     assert scored.logprobs.top_logprobs == first.logprobs.top_logprobs
     assert scored.logprobs.token_logprobs[0] is None
     assert all(len(top) in (2, 3) for top in scored.logprobs.top_logprobs[1:])
+    # lm-evaluation-harness tells a greedy token by this equality.
+    best = [max(top.values()) for top in scored.logprobs.top_logprobs[-5:]]
+    assert best == scored.logprobs.token_logprobs[-5:]
     for choice in (first, scored):
         assert choice.logprobs.text_offset == [begin for begin, _ in spans]
 

@@ -3,8 +3,7 @@
 use std::iter::once;
 use std::mem::take;
 
-use serde::Serialize;
-use serde_json::{Map, Value};
+use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
 use crate::error::ValidationError;
@@ -30,20 +29,32 @@ struct CompletionLogprobs {
     token_logprobs: Vec<Option<f32>>,
     /// The likeliest tokens, best first, and the token itself.
     #[schema(value_type = Vec<Option<std::collections::HashMap<String, Option<f32>>>>)]
-    top_logprobs: Vec<Option<Map<String, Value>>>,
+    top_logprobs: Vec<Option<ByName>>,
     /// In characters, from the start of the prompt.
     text_offset: Vec<usize>,
+}
+
+/// A map whose numbers print as those of `token_logprobs`, with which clients compare them.
+struct ByName(Vec<(String, f32)>);
+
+impl Serialize for ByName {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, logprob)| (name, logprob)))
+    }
 }
 
 impl CompletionLogprobs {
     fn push(&mut self, bytes: &[u8], logprob: Option<f32>, top: &[Token], offset: usize) {
         self.top_logprobs.push(logprob.map(|logprob| {
-            let mut by_name = Map::new();
+            let mut entries: Vec<(String, f32)> = Vec::new();
             let top = top.iter().map(|token| (&token.bytes[..], token.logprob));
             for (bytes, logprob) in top.chain([(bytes, logprob)]) {
-                by_name.entry(token_name(bytes)).or_insert(logprob.into());
+                let name = token_name(bytes);
+                if entries.iter().all(|(other, _)| *other != name) {
+                    entries.push((name, logprob));
+                }
             }
-            by_name
+            ByName(entries)
         }));
         self.tokens.push(token_name(bytes));
         self.token_logprobs.push(logprob);

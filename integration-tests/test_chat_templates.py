@@ -1,4 +1,4 @@
-"""Prompts are those of transformers' `apply_chat_template`, and calls are in the template's syntax."""
+"""Prompts are those of transformers, and calls are in the syntax of the template."""
 
 import json
 import shutil

@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    runtime.block_on(async {
+    let result = runtime.block_on(async {
         let mut stop = stop_signal()?;
         let (listener, model, generator) = tokio::select! {
             started = start(args) => started?,
@@ -61,7 +61,10 @@ pub fn run(args: &Args) -> Result<(), Error> {
         info!(target: logging::READY, "Listening on http://{}", listener.local_addr()?);
         http::serve(listener, app, patience, stop).await;
         Ok(())
-    })
+    });
+    // Whatever still runs on other threads is for clients that have left.
+    runtime.shutdown_background();
+    result
 }
 
 async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator), Error> {

@@ -107,7 +107,11 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&eos_ids)));
     let mut factory = ParserFactory::new_simple(&vocabulary).map_err(describe)?;
     // Otherwise it prints the client's grammar and output.
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // Room for the widest objects that are accepted, with every property optional.
+    limits.max_items_in_row = 10_000;
+    limits.step_max_items = 200_000;
     Ok(factory)
 }
 
@@ -129,6 +133,7 @@ fn translate(grammar: &Grammar) -> Result<TopLevelGrammar, String> {
 }
 
 fn regex_as_lark(regex: &str) -> Result<String, String> {
+    survey::check_regex(regex)?;
     let trailing_backslashes = regex.len() - regex.trim_end_matches('\\').len();
     if regex.is_empty() {
         Err("the regular expression is empty".to_owned())

@@ -1,4 +1,4 @@
-//! Refuses a schema that would cost llguidance too much, whose own limits come too late for some.
+//! Refuses a grammar that would cost llguidance too much, whose own limits come too late for some.
 
 use std::collections::HashMap;
 
@@ -13,9 +13,26 @@ const MAX_DEPTH: usize = 64;
 const MAX_EXPANDED_SIZE: u64 = 200_000;
 // llguidance's work grows with the square of each of these, or faster.
 const MAX_PROPERTIES: usize = 1024;
-const MAX_COUNTED_PROPERTIES: usize = 128;
+const MAX_COUNTED_PROPERTIES: usize = 64;
 const MAX_ONE_OF_OPTIONS: usize = 1024;
 const MAX_PROPERTY_PATTERNS: usize = 64;
+const MAX_REGEX_OPERATORS: usize = 512;
+
+/// What costs is Unicode classes, and runs of parts that may be empty, which need one of these.
+pub fn check_regex(regex: &str) -> Result<(), String> {
+    let operators = ["?", "*", "{", "(", "\\p", "\\P"];
+    match operators
+        .iter()
+        .flat_map(|text| regex.matches(text))
+        .count()
+    {
+        ..=MAX_REGEX_OPERATORS => Ok(()),
+        count => Err(format!(
+            "a regular expression has {count} groups, repetitions and Unicode classes; \
+             the limit is {MAX_REGEX_OPERATORS}"
+        )),
+    }
+}
 
 /// An upper estimate of what llguidance builds, which can be exponential in the schema's text.
 #[derive(Clone, Copy, Default)]
@@ -202,6 +219,10 @@ impl<'a> Survey<'a> {
                 ("enum", Value::Array(values)) => {
                     let options = values.iter().map(literal);
                     conditions.push(options.fold(Extent::default(), Extent::or));
+                }
+                ("pattern", Value::String(regex)) => check_regex(regex)?,
+                ("patternProperties", Value::Object(by_regex)) => {
+                    by_regex.keys().try_for_each(|regex| check_regex(regex))?;
                 }
                 ("const", value) => conditions.push(literal(value)),
                 _ => {}

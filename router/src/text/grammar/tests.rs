@@ -120,6 +120,29 @@ fn json_fits_its_schema_in_order_and_with_single_spaces() {
     }
 }
 
+#[test]
+fn a_schema_at_the_limits_can_be_followed() {
+    let fixture = Fixture::new(byte_level_json());
+    let counted =
+        json!({"properties": many(64), "minProperties": 1, "additionalProperties": false});
+    for schema in [json!({"properties": many(1024)}), counted] {
+        assert!(fixture.matches(&Grammar::JsonSchema(schema), r#"{"0": 1, "9": 2}"#));
+    }
+}
+
+#[test]
+fn a_mask_that_takes_too_much_work_is_an_error() {
+    let fixture = Fixture::new(byte_level_json());
+    let mut state = fixture.compiler.compile(&regex(&"a?".repeat(512))).unwrap();
+    let ids = fixture.tokenizer.encode_bare("a").unwrap();
+    let error = (0..3).find_map(|_| state.allowed_after(&ids).err());
+    assert!(error.unwrap().contains("cannot be followed"));
+}
+
+fn many(count: u32) -> Value {
+    (0..count).map(|name| (name.to_string(), true)).collect()
+}
+
 /// Definitions 0 to `length`, each of which `link` builds from a reference to the next.
 fn chain(length: usize, link: fn(Value) -> Value) -> Grammar {
     let next = |index: usize| json!({"type": "object", "$ref": format!("#/$defs/{}", index + 1)});
@@ -135,22 +158,22 @@ fn a_bad_grammar_is_refused_with_its_cause() {
     let fixture = Fixture::new(byte_level_json());
     let schema = Grammar::JsonSchema;
     let lenient = json!({"lenient": true});
-    let many = |count| -> Value {
-        (0..count)
-            .map(|name: u32| (name.to_string(), true))
-            .collect()
-    };
     for (grammar, cause) in [
         (schema(json!({"properties": many(1025)})), "limit is 1024"),
         (
-            schema(json!({"properties": many(129), "minProperties": 1})),
-            "limit is 128",
+            schema(json!({"properties": many(65), "minProperties": 1})),
+            "limit is 64",
         ),
         (
             schema(json!({"patternProperties": many(65)})),
             "limit is 64",
         ),
         (schema(json!({"oneOf": vec![true; 1025]})), "limit is 1024"),
+        (regex(&"a?".repeat(513)), "limit is 512"),
+        (
+            schema(json!({"pattern": "(a|)".repeat(513)})),
+            "limit is 512",
+        ),
         (regex("(a"), "unclosed group"),
         (regex("(?=a)a"), "look-around"),
         (regex("a\\"), "inside an escape"),

@@ -28,6 +28,8 @@ pub fn environment() -> Environment<'static> {
     environment.add_filter("string", printing::to_str);
     environment.add_filter("tojson", printing::to_json);
     environment.add_filter("trim", trim);
+    environment.add_filter("e", escape);
+    environment.add_filter("escape", escape);
     environment.add_test("iterable", is_iterable);
     environment.add_test("sequence", is_iterable);
     environment.add_function("raise_exception", raise_exception);
@@ -56,6 +58,20 @@ pub fn invalid(message: impl Into<String>) -> Error {
 fn trim(state: &State, value: &Value, characters: Option<&str>) -> Result<String, Error> {
     let text = printing::to_str(state, value)?;
     Ok(text.trim_matches(methods::among(characters)).to_owned())
+}
+
+fn escape(state: &State, value: &Value) -> Result<String, Error> {
+    let entities = [
+        ('&', "&amp;"),
+        ('<', "&lt;"),
+        ('>', "&gt;"),
+        ('\'', "&#39;"),
+        ('"', "&#34;"),
+    ];
+    let replace = |text: String, (character, entity)| text.replace(character, entity);
+    Ok(entities
+        .into_iter()
+        .fold(printing::to_str(state, value)?, replace))
 }
 
 /// In Python a string and a dict are sequences, and `None` is not iterable.

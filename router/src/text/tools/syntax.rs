@@ -8,7 +8,12 @@ use crate::text::Tokenizer;
 /// Every call begins so. The grammar's rule `call` is the rest.
 pub const CALL_START: &str = r#"{"name""#;
 
-#[derive(Debug, PartialEq)]
+const PROSE_OR_BARE_CALL: &str = r#"
+start: PROSE? | OPENING call
+OPENING: /[ \t\r\n]*/ "{" /[ \t\r\n]*/ "\"name\""
+PROSE: /(?s:.+)/ & ~(OPENING /(?s:.*)/)
+"#;
+
 pub struct Syntax {
     pub arguments_key: &'static str,
     /// Without one, a call is the whole answer.
@@ -18,7 +23,6 @@ pub struct Syntax {
 }
 
 /// The text around calls, in pieces of which any may be a special token. None has `{` or `"`.
-#[derive(Debug, PartialEq)]
 pub struct Frame {
     /// Ends the prose.
     pub marker: &'static str,
@@ -80,11 +84,7 @@ impl Syntax {
         let start = Value::from(CALL_START);
         let Some(frame) = &self.frame else {
             return if allows_prose {
-                format!(
-                    "start: PROSE? | OPENING call\n\
-                     OPENING: /[ \\t\\r\\n]*/ \"{{\" /[ \\t\\r\\n]*/ \"\\\"name\\\"\"\n\
-                     PROSE: /(?s:.+)/ & ~(OPENING /(?s:.*)/)\n"
-                )
+                PROSE_OR_BARE_CALL.to_owned()
             } else {
                 format!("start: {start} call\n")
             };

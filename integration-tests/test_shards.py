@@ -67,13 +67,14 @@ def test_a_count_that_cannot_work_is_refused_before_any_shard_starts(smollm2_exl
         assert not any("shard-0" in line for line in launch.log)
 
 
+@pytest.fixture(scope="class")
+def launch(smollm2_exl2):
+    with sharded(smollm2_exl2, 3) as launch:
+        yield launch
+
+
 class TestSmolLM2At3Shards:
     """These share one server, and run in order."""
-
-    @pytest.fixture(scope="class")
-    def launch(self, smollm2_exl2):
-        with sharded(smollm2_exl2, 3) as launch:
-            yield launch
 
     def test_answers(self, launch, smollm2_exl2):
         assert_answers_as_transformers(launch.client(), smollm2_exl2, MAX_FLOAT32_ERROR["exl2"])

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -163,8 +164,9 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(format_name, source, monke
 def test_the_work_of_a_run_with_other_options_is_not_resumed(source, calibration, monkeypatch):
     options, other = (Options(GPTQ, 4, calibration=replace(calibration, seed=n)) for n in (0, 1))
     with monkeypatch.context() as patches:
-        patches.setattr("text_generation_server.quantize.convert.write_json", None)
-        with pytest.raises(TypeError):
+        full_disk = Mock(side_effect=OSError("No space left on device"))
+        patches.setattr("text_generation_server.quantize.convert.write_json", full_disk)
+        with pytest.raises(UserError, match="check the free space"):
             write(source, other)
     assert list(source.parent.glob(".out.partial/block-*"))
     assert contents(write(source, options)) == contents(write(source, options, "fresh"))

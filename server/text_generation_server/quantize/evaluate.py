@@ -17,6 +17,8 @@ from text_generation_server.quantize.text import Tokenizer, too_short
 
 _LOGIT_ROWS = 128
 """Positions whose logits exist at once."""
+_LONGEST_TOKEN = 64
+"""In characters, on average. The text beyond need not be tokenized."""
 
 
 class Comparison(NamedTuple):
@@ -90,7 +92,7 @@ def evaluate(
 
 def _first_windows(network: Network, path: Path, samples: int) -> Tensor:
     tokenizer = Tokenizer(network.checkpoint.directory, network.vocab_size)
-    token_ids = tokenizer.encode(read_text(path))
+    token_ids = tokenizer.encode(read_text(path)[: samples * network.length * _LONGEST_TOKEN])
     if len(token_ids) < samples * network.length:
         raise too_short(path, len(token_ids), samples, network.length)
     return torch.tensor(token_ids[: samples * network.length]).view(samples, -1)

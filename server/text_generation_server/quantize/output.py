@@ -78,7 +78,7 @@ class Workspace:
 def staged(output: Path, overwrite: bool, job: str | None) -> Iterator[Workspace]:
     """Renames the workspace's checkpoint to `output` on success.
 
-    With a `job`, which identifies the inputs, the work outlives any failure but a refusal of them.
+    With a `job`, which identifies the inputs, the work outlives any failure.
     """
     directory = output.with_name(f".{output.name}.partial")
     try:
@@ -86,11 +86,7 @@ def staged(output: Path, overwrite: bool, job: str | None) -> Iterator[Workspace
             workspace, keep = Workspace(directory), job is not None
             try:
                 workspace.begin(job or "")
-                try:
-                    yield workspace
-                except UserError:
-                    keep = False
-                    raise
+                yield workspace
                 _publish(workspace, output, overwrite)
                 keep = False
             finally:

@@ -26,7 +26,7 @@ install: .venv/.installed
 
 .venv/.installed: .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)
 	@command -v cargo >/dev/null || { echo "Rust is needed; see https://rustup.rs"; exit 1; }
-	@echo "Building the launcher, the router and the kernels; the first time takes a few minutes"
+	@echo "Building the launcher, the router and the kernels; the first time takes about 10 minutes on two cores"
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 

@@ -4,11 +4,12 @@ import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import models, servers
-from benchmarks.commands import BenchmarkError, progress
+from benchmarks.commands import BenchmarkError, Word, progress
 from benchmarks.models import Format, Model
 from benchmarks.record import Contrast, Feature
 from benchmarks.servers import Server
@@ -26,16 +27,20 @@ _LONG_PROMPT, _SHORT_PROMPT, _OVERTAKING_ROUNDS = 4096, 10, 5
 _MOST_DELAY = 0.3
 
 _STORY = "The Lighthouse Keeper\n\nA novel in forty chapters.\n\nChapter 1\n\nIt was late in"
-_DRAFT = (
-    "The keeper of the lighthouse kept a diary of the wether, the passing ships and the birds that "
-    "rested on the rail. In winter the boat came once a month with oil, flour and leters, and he "
-    "read each one twice before he put it away. One morning in March he saw a small red sail far "
-    "to the north, were no ship had any business to be. He watched it thru his glass until noon, "
-    "when the fog came down and hid it. That night he left the lamp burning brighter then usual, "
-    "and set a second plate on the table, altho he could not have said why. At dawn somebody "
-    "knocked on the door, and he went down the stairs with his boots in his hand."
+_PASSAGE = (
+    "Tom kept the lighthouse, and he kept a diary of the weather and the passing ships. In winter "
+    "the boat came once a month with oil, flour and letters, and he read each one twice before he "
+    "put it away. One morning in March he saw a small red sail far to the north, where no ship had "
+    "any business to be. He watched it through his glass until noon, when the fog came down and "
+    "hid it. That night he left the lamp burning brighter than usual, and set a second plate on "
+    "the table, although he could not have said why. At dawn somebody knocked on the door, and Tom "
+    "went down the stairs with his boots in his hand. On the step stood a child in a wet coat, who "
+    "asked him whether this was Norway, and seemed very sorry to hear that it was not."
 )
-_PROOFREADING = f"Draft:\n{_DRAFT}\n\nThe same text, with its spelling corrected:\nThe keeper"
+_RETELLING = (
+    f"{_PASSAGE}\n\nThe same passage, word for word, but about Anna:\n\n"
+    "Anna kept the lighthouse, and she kept a diary of the weather and the passing ships. In winter"
+)
 _PERSON = {
     "type": "object",
     "properties": {
@@ -63,19 +68,25 @@ class _Generation:
 
 
 def measure_features(threads: int) -> list[Contrast]:
-    checkpoint = models.checkpoint(Model.SMALL, Format.EXL2)
-    flags = ["--backend", "cpu", "--threads", str(threads)]
-    with (
-        servers.shardline(checkpoint, _CAPACITY, flags) as plain,
-        servers.shardline(checkpoint, _CAPACITY, [*flags, "--speculate", _GUESSES]) as guessing,
-    ):
+    def serve(format_: Format, *flags: Word) -> AbstractContextManager[Server]:
+        checkpoint = models.checkpoint(Model.SMALL, format_)
+        common: list[Word] = ["--backend", "cpu", "--threads", threads]
+        return servers.shardline(checkpoint, _CAPACITY, [*common, *flags])
+
+    with serve(Format.EXL2) as plain:
         greedy = _Generation(plain, _STORY, {})
-        return [
+        contrasts = [
             _cost(Feature.TOP_P, _Generation(plain, _STORY, {"top_p": 0.9}), greedy),
             _cost(Feature.GRAMMAR, _Generation(plain, _STORY, {"grammar": _PEOPLE}), greedy),
-            _speculation(Feature.GUESSES_HIT, guessing, plain, _PROOFREADING, {}),
-            _speculation(Feature.GUESSES_MISS, guessing, plain, _STORY, {"do_sample": True}),
             Contrast(Feature.OVERTAKING, [_overtaking(plain) for _ in range(_OVERTAKING_ROUNDS)]),
+        ]
+    # Rounded to 4 bits, so small a model falls into a loop instead of retelling the passage.
+    wide = Format.EXL2_WIDE
+    with serve(wide) as plain, serve(wide, "--speculate", _GUESSES) as guessing:
+        return [
+            *contrasts,
+            _speculation(Feature.GUESSES_HIT, guessing, plain, _RETELLING, {}),
+            _speculation(Feature.GUESSES_MISS, guessing, plain, _STORY, {"do_sample": True}),
         ]
 
 

@@ -33,7 +33,7 @@ def test_float32_gives_the_expected_tokens_and_logprobs(checkpoint, backend, rec
 
     assert token_ids(details["tokens"]) == expected.greedy_ids
     error = np.max(expected.prompt_errors(details) + expected.generated_errors(details))
-    record_property("max_logprob_error", error)
+    record_property("max_logprob_error", float(error))
     assert error <= MAX_FLOAT32_ERROR[quantization]
 
 
@@ -45,7 +45,7 @@ def test_the_default_path_stays_close(checkpoint, backend, record_property):
     # Judged apart, because likely tokens have small errors that would flatter the prompt's mean.
     prompt_error = np.mean(expected.prompt_errors(details))
     generated_error = np.mean(expected.generated_errors(details))
-    record_property("mean_prompt_error", prompt_error)
-    record_property("mean_generated_error", generated_error)
+    record_property("mean_prompt_error", float(prompt_error))
+    record_property("mean_generated_error", float(generated_error))
     assert prompt_error < MAX_MEAN_DEFAULT_ERROR
     assert generated_error < MAX_MEAN_DEFAULT_ERROR

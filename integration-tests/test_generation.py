@@ -4,7 +4,7 @@ import pytest
 
 from harness import COUNTING, chat_prompt, token_ids
 
-CAPITAL = chat_prompt("What is the capital of France?")
+CAPITAL = chat_prompt("What is the capital of France? Answer in one short sentence.")
 STORY = "Once upon a time, there was"
 MONTHS = "The months of the year are January, February, March, April,"
 

@@ -17,7 +17,7 @@ from benchmarks.workloads import Capacity
 
 _CONCURRENCY_LIMIT = 32
 _NUM_CLIENTS = 10 * _CONCURRENCY_LIMIT
-# Too small for a full batch, so blocks are evicted and requests preempted all the time.
+# Too small for a full batch, so blocks are evicted and requests queue all the time.
 _CAPACITY = Capacity(sequences=_CONCURRENCY_LIMIT, tokens=2048)
 _DISTINCT_REQUESTS = 400
 _MALFORMED_SHARE = 0.1

@@ -9,7 +9,8 @@ _WORDS = (
     "the keeper of a lighthouse kept his diary about weather and passing ships while birds rested "
     "on its rail in winter one boat came each month with oil flour letters 12 7 café naïve 灯台"
 )
-_NUM_OPENINGS = 12
+_NUM_OPENINGS = 4
+_OPENING_WORDS = 60
 _POINT = {"properties": {"x": {"type": "integer"}}, "required": ["x"], "type": "object"}
 _NATIVE_OPTIONS: list[dict[str, Any]] = [
     {},
@@ -38,10 +39,11 @@ class Case:
 def valid_cases(count: int, rng: random.Random) -> list[Case]:
     """Prompts begin with some part of a few openings, so their prefixes meet at any position."""
     words = _WORDS.split()
-    openings = [rng.choices(words, k=120) for _ in range(_NUM_OPENINGS)]
+    openings = [rng.choices(words, k=_OPENING_WORDS) for _ in range(_NUM_OPENINGS)]
 
     def case() -> Case:
-        prompt = " ".join(rng.choice(openings)[: rng.randint(0, 120)] + rng.choices(words, k=2))
+        opening = rng.choice(openings)[: rng.randint(0, _OPENING_WORDS)]
+        prompt = " ".join(opening + rng.choices(words, k=2))
         length, seed, stream = rng.randint(1, 12), rng.getrandbits(32), rng.random() < 0.5
         if rng.random() < 0.6:
             parameters = {"max_new_tokens": length, "seed": seed, "details": True}

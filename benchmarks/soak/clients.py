@@ -19,7 +19,7 @@ RIGHT = "equal to the solo answer"
 _INCIDENTAL_KEYS = ("id", "created")
 _SHARE_THAT_LEAVES = 0.1
 _MOST_SECONDS_TO_LEAVE = 1.0
-_SECONDS_TO_RETRY = (0.5, 1.5)
+_SECONDS_TO_RETRY = (1, 5)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ INSTALL := $(if $(filter 1,$(SKIP_INSTALL)),,install)
 NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client proto \
 	-name '*.rs' -o -name '*.proto' -o -name Cargo.toml) Cargo.toml Cargo.lock
 
-.PHONY: install run test check-cuda lint format bench bench-cuda soak lock
+.PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock
 
 install: .venv/.installed
 
@@ -48,10 +48,14 @@ check-cuda: $(INSTALL)
 	$(PYTHON_BIN) -m pytest server/tests/cuda
 	$(PYTHON_BIN) -m pytest integration-tests -m cuda
 
-lint: install
+lint: lint-python lint-rust
+
+lint-python: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+lint-rust: install
 	cargo fmt --all --check
 	PYO3_PYTHON="$(CURDIR)/$(BIN)/python" \
 		cargo clippy --locked --workspace --all-targets --all-features -- -D warnings

@@ -5,7 +5,7 @@ one operation to the next, which lets a back end record the calls instead of run
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -23,6 +23,8 @@ class Span(NamedTuple):
     start: int
     stop: int
     blocks: list[int]
+    adapter: int = 0
+    """Its LoRA adapter, counted from 1. 0 is the base model."""
 
 
 class Batch(NamedTuple):
@@ -78,6 +80,23 @@ class Weights(NamedTuple):
     bias: Tensor | None = None
 
 
+class Mlp(NamedTuple):
+    up: Weights
+    activation: Activation
+    down: Weights
+
+
+class LowRank(NamedTuple):
+    """What one adapter adds to a projection's outputs from `first_column` on: `x @ a @ b`."""
+
+    adapter: int
+    first_column: int
+    a: Tensor
+    """float32 [inputs, rank]."""
+    b: Tensor
+    """float32 [rank, columns]."""
+
+
 Operation = Callable[[Tensor], Tensor]
 BatchOperation = Callable[[Batch], Tensor]
 
@@ -88,6 +107,12 @@ It rotates, stores the new keys and values, and attends causally from the cache.
 heads, then the key heads, then the value heads. `angles` comes from `Backend.rotary`; where it is
 narrower than a head, the rest of the head is not rotated.
 """
+
+Experts = Callable[[Tensor, Tensor], Tensor]
+"""(x, the router's logits) to the weighted sum of the chosen experts' outputs."""
+
+LowRankUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(x, y, adapters) to y, which it may overwrite, plus what each row's adapter adds for its x."""
 
 
 class Backend(ABC):
@@ -117,8 +142,8 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def rotary(self, frequencies: Tensor) -> BatchOperation:
-        """The cosines, then the sines, of each token's position times `frequencies`."""
+    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
+        """The cosines, then the sines, of each position times `frequencies`, times `magnitude`."""
 
     @abstractmethod
     def linear(self, weights: Weights) -> Operation: ...
@@ -128,6 +153,22 @@ class Backend(ABC):
         expand, activate, reduce = self.linear(up), self.activation(activation), self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 
+    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
+        """Each row goes through the `chosen` MLPs with the highest logits, the first if they tie.
+
+        Their weights are the softmax of all logits, or with `renormalize` of the chosen ones. All
+        have the same shapes and activation. `mlps` reads each from disk when it is asked for.
+        """
+        raise NotImplementedError
+
+    def adapters(self, batch: Batch) -> Tensor:
+        """Each token's adapter, for `low_rank`. It may pass through `select_outputs`."""
+        raise NotImplementedError
+
+    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+        """An adapter may have no update, or several. Those of one adapter share no column."""
+        raise NotImplementedError
+
     def compact_head(self, head: Matrix) -> Matrix:
         """The form in which a quantized model's output head is fastest to use."""
         return head
@@ -135,6 +176,12 @@ class Backend(ABC):
     @abstractmethod
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
         """RMSNorm, or with `centred` LayerNorm."""
+
+    def head_norm(
+        self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
+    ) -> Operation:
+        """RMSNorm of each query head and each key head of `qkv`. The weights are [head_size]."""
+        raise NotImplementedError
 
     @abstractmethod
     def activation(self, activation: Activation) -> Operation: ...

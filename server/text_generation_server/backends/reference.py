@@ -1,7 +1,7 @@
 """Plain torch in float32: slow, and the oracle that the other back ends are tested against."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -16,7 +16,11 @@ from text_generation_server.backends.base import (
     Batch,
     BatchOperation,
     Draw,
+    Experts,
     Logits,
+    LowRank,
+    LowRankUpdate,
+    Mlp,
     Nonlinearity,
     Operation,
     PagedAttention,
@@ -57,11 +61,11 @@ class ReferenceBackend(Backend):
             return lambda batch: table.weight[batch.token_ids].float() * scale
         return lambda batch: look_up(table.weight, torch.tensor(batch.token_ids) - first_id) * scale
 
-    def rotary(self, frequencies: Tensor) -> BatchOperation:
+    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
         def angles(batch: Batch) -> Tensor:
             positions = torch.cat([torch.arange(span.start, span.stop) for span in batch.spans])
             radians = positions[:, None] * frequencies
-            return torch.cat([radians.cos(), radians.sin()], dim=1)
+            return torch.cat([radians.cos(), radians.sin()], dim=1) * magnitude
 
         return angles
 
@@ -74,12 +78,39 @@ class ReferenceBackend(Backend):
 
         return multiply
 
+    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
+        experts = [self.mlp(*mlp) for mlp in mlps]
+        return lambda x, logits: mix_experts(experts, x, *route(logits, chosen, renormalize))
+
+    def adapters(self, batch: Batch) -> Tensor:
+        return torch.cat([torch.full((s.stop - s.start, 1), s.adapter) for s in batch.spans])
+
+    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+        def update(x: Tensor, y: Tensor, adapters: Tensor) -> Tensor:
+            for adapter, first, a, b in updates:
+                rows = adapters[:, 0] == adapter
+                y[rows, first : first + b.shape[1]] += x[rows] @ a @ b
+            return y
+
+        return update
+
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
         def normalize(x: Tensor) -> Tensor:
             if centred:
                 x = x - x.mean(dim=1, keepdim=True)
             x = x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
             return x if bias is None else x + bias
+
+        return normalize
+
+    def head_norm(
+        self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
+    ) -> Operation:
+        def normalize(qkv: Tensor) -> Tensor:
+            queries, keys, values = _split_heads(spec, qkv)
+            queries = functional.rms_norm(queries, [spec.head_size], query_weight, epsilon)
+            keys = functional.rms_norm(keys, [spec.head_size], key_weight, epsilon)
+            return torch.cat([queries, keys, values], dim=1).flatten(1)
 
         return normalize
 
@@ -133,13 +164,11 @@ class _Attention:
 
     def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         spec = self._spec
-        heads = qkv.reshape(len(qkv), -1, spec.head_size)
-        ends = [spec.query_heads, spec.query_heads + spec.kv_heads]
-        queries, keys, values = heads.tensor_split(ends, dim=1)
+        queries, keys, values = _split_heads(spec, qkv)
         queries, keys = rotate(queries, angles), rotate(keys, angles)
 
         outputs, row = [], 0
-        for start, stop, blocks in batch.spans:
+        for start, stop, blocks, _ in batch.spans:
             rows = slice(row, row := row + stop - start)
             positions = torch.arange(stop)
             places = torch.tensor(blocks)[positions // self._block_size] * self._block_size
@@ -154,6 +183,23 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
     """The table's rows in float32, and zeros for the indices that are outside it."""
     inside = indices.clamp(0, len(table) - 1)
     return table.index_select(0, inside).float().masked_fill_((inside != indices)[:, None], 0)
+
+
+def route(logits: Tensor, chosen: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, both [rows, chosen]."""
+    choices = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
+    weights = logits.softmax(dim=1).gather(1, choices)
+    return choices, weights / weights.sum(dim=1, keepdim=True) if renormalize else weights
+
+
+def mix_experts(
+    experts: Sequence[Operation], x: Tensor, choices: Tensor, weights: Tensor
+) -> Tensor:
+    total = torch.zeros_like(x)
+    for index in sorted(set(choices.flatten().tolist())):
+        rows, places = torch.where(choices == index)
+        total.index_add_(0, rows, experts[index](x[rows]) * weights[rows, places, None])
+    return total
 
 
 def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -173,6 +219,12 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     x, y, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
     return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)
+
+
+def _split_heads(spec: AttentionSpec, qkv: Tensor) -> tuple[Tensor, ...]:
+    """Queries, keys and values, each [rows, heads, size]."""
+    heads = qkv.unflatten(1, (-1, spec.head_size))
+    return heads.tensor_split([spec.query_heads, spec.query_heads + spec.kv_heads], dim=1)
 
 
 def _soft_cap(x: Tensor, cap: float) -> Tensor:

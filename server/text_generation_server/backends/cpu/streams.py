@@ -82,7 +82,7 @@ class Eager(Stream):
         return Shape(Shape(0, width, for_outputs).rows(batch), width, for_outputs)
 
     def submit(self, op: Op, shape: Shape, batch: Batch | None) -> None:
-        self._engine.run(Program([op]), *(batch or self._batch_of(shape.capacity)))
+        self._engine.run(Program([op]), *_native(batch or self._batch_of(shape.capacity)))
 
     def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
         update(*tensors)
@@ -154,8 +154,12 @@ class Recorder(Stream):
 
     def _end_program(self) -> None:
         engine, program = self._engine, Program(self._ops)
-        self._segments.append(lambda batch: engine.run(program, *batch))
+        self._segments.append(lambda batch: engine.run(program, *_native(batch)))
         self._ops = []
+
+
+def _native(batch: Batch) -> tuple[list[int], list[tuple[int, int, list[int]]], list[int]]:
+    return batch.token_ids, [span[:3] for span in batch.spans], batch.output_rows
 
 
 class _ForbidTorch(TorchFunctionMode):

@@ -1,0 +1,133 @@
+"""A LoRA adapter in PEFT's layout, as layers see it: two small matrices for a module's name.
+
+Opening one checks all that can be known without the base model, and needs no torch.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from hashlib import blake2b
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from text_generation_server.checkpoint.adapter_settings import MERGE_REMEDY, AdapterSettings
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.tensors import FLOATS, TensorFiles
+from text_generation_server.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_FACTOR = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight"
+)
+_VOCABULARY = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|lm_head)\.")
+
+
+class _Factors(NamedTuple):
+    """The names of one module's tensors."""
+
+    down: str
+    up: str
+    scale: float
+
+
+class Adapter:
+    """Every call reads from disk and keeps nothing."""
+
+    def __init__(self, name: str, settings: AdapterSettings, tensors: TensorFiles) -> None:
+        self.name = name
+        self.base_model = settings.base_model
+        """What it was trained on, if it says."""
+        self._tensors = tensors
+        self._modules = self._pair_tensors(settings)
+        self._unread = set(self._modules)
+
+    @classmethod
+    def open(cls, name: str, location: str, revision: str | None = None) -> Adapter:
+        """`location` is a directory or a Hub id."""
+        directory = Path(os.path.expanduser(location))  # noqa: PTH111 (never raises)
+        settings = AdapterSettings(Config.read(directory / "adapter_config.json"))
+        return cls(name, settings, TensorFiles([directory / "adapter_model.safetensors"]))
+
+    def targets(self, module: str) -> bool:
+        return module in self._modules
+
+    def low_rank(
+        self, module: str, in_features: int, out_features: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """A [in, rank] and B [rank, out] in float32: the adapter adds `x @ A @ B`."""
+        if (factors := self._modules.get(module)) is None:
+            return None
+        inputs = self._tensors.header(factors.down).shape[1]
+        outputs = self._tensors.header(factors.up).shape[0]
+        if (inputs, outputs) != (in_features, out_features):
+            raise self._misfit(
+                f"its {module} takes {inputs} values to {outputs}, "
+                f"and the model's takes {in_features} to {out_features}"
+            )
+        self._unread.discard(module)
+        return self._read(factors.down, 1.0), self._read(factors.up, factors.scale)
+
+    def check_all_read(self) -> None:
+        """Refuses an adapter that the model applies only in part: its answers would be wrong."""
+        if self._unread:
+            first, *others = sorted(self._unread)
+            more = f" and {len(others)} more" if others else ""
+            raise self._misfit(f"it changes {first}{more}, which this model cannot adapt or lacks")
+
+    def fingerprint(self) -> str:
+        """Differs between adapters, as far as their names, scales and samples of weights show."""
+        described = json.dumps([self.name, sorted(self._modules.items())])
+        digest = blake2b((described + self._tensors.fingerprint()).encode(), digest_size=8)
+        return digest.hexdigest()
+
+    def _pair_tensors(self, settings: AdapterSettings) -> dict[str, _Factors]:
+        names: dict[tuple[str, str], str] = {}
+        for name in self._tensors:
+            match = _FACTOR.fullmatch(name)
+            if match is None or _VOCABULARY.search(name):
+                raise self._unsupported(name)
+            if names.setdefault((match["module"], match["side"]), name) != name:
+                raise self._tensors.invalid(name, "is there under a second name too")
+        if not names:
+            raise UserError(f"The adapter {self.name} has no tensors; save it again")
+
+        modules = {}
+        for (module, side), name in names.items():
+            if (module, other := "B" if side == "A" else "A") not in names:
+                raise self._tensors.invalid(name, f"has no lora_{other} beside it")
+            rank, scale = settings.rank(module), settings.scale(module)
+            self._tensors.check(name, (rank, None) if side == "A" else (None, rank), FLOATS)
+            modules[module] = _Factors(names[module, "A"], names[module, "B"], scale)
+        return modules
+
+    def _read(self, name: str, scale: float) -> Tensor:
+        values = self._tensors.read(name, (None, None), FLOATS).float() * scale
+        if not values.isfinite().all():
+            raise UserError(
+                f"Tensor {name} in {self._tensors.header(name).path} holds values that are not "
+                "finite; training may have diverged, so use an earlier checkpoint of the adapter"
+            )
+        return values.T.contiguous()
+
+    def _unsupported(self, name: str) -> UserError:
+        if _VOCABULARY.search(name):
+            what = "changes the embeddings or the output head"
+        elif name.endswith(".bias"):
+            what = "has trained biases"
+        else:
+            what = "has more than LoRA's two matrices"
+        return UserError(
+            f"The adapter {self.name} {what} ({name} in {self._tensors.header(name).path}), "
+            f"which is not supported; {MERGE_REMEDY}"
+        )
+
+    def _misfit(self, problem: str) -> UserError:
+        base = self.base_model or "the model that it was trained on"
+        return UserError(
+            f"The adapter {self.name} does not fit the model: {problem}; "
+            f"serve it over {base} or a quantized copy of that, or {MERGE_REMEDY}"
+        )

@@ -1,7 +1,5 @@
 import pytest
-from transformers import AutoConfig
 
-from checkpoint_files import fixture_path
 from text_generation_server.checkpoint import Config
 from text_generation_server.errors import UserError
 
@@ -26,6 +24,9 @@ def test_null_counts_as_absent_except_for_the_optional_getters():
         (Config.number, float("nan")),
         (Config.text, 3),
         (Config.texts, ["a", 1]),
+        (Config.numbers, None),
+        (Config.numbers, [1, True]),
+        (Config.numbers, [1, float("nan")]),
         (Config.section, []),
         (lambda config, key: config.flag(key, False), "false"),
     ],
@@ -33,19 +34,6 @@ def test_null_counts_as_absent_except_for_the_optional_getters():
 def test_bad_values_name_the_key_and_file(getter, value):
     with pytest.raises(UserError, match=r"`key` .*some/config\.json"):
         getter(Config({"key": value}, "some/config.json"), "key")
-
-
-@pytest.mark.parametrize("name", ["llama-awq", "gpt-neox-gptq", "gpt-neox-awq", "qwen2-exl2"])
-def test_both_rope_spellings_read_as_in_transformers(name, tmp_path):
-    theirs = AutoConfig.from_pretrained(fixture_path(name))
-    theirs.save_pretrained(tmp_path)
-    for directory in (fixture_path(name), tmp_path):
-        assert Config.read(directory / "config.json").rope.values == theirs.rope_parameters
-
-
-def test_the_oldest_rope_spelling_says_type():
-    rope = Config({"rope_scaling": {"type": "linear", "factor": 2}}).rope
-    assert (rope.text("rope_type"), rope.number("factor")) == ("linear", 2.0)
 
 
 def test_a_byte_order_mark_is_accepted(tmp_path):

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from text_generation_server.checkpoint import rope
 from text_generation_server.errors import UserError
 
 T = TypeVar("T")
 
-# Top-level keys of transformers 4.x, and their names in 5.x's `rope_parameters`. Later ones win.
-_TOP_LEVEL_ROPE_KEYS = {
-    "rope_theta": "rope_theta",
-    "rotary_emb_base": "rope_theta",
-    "partial_rotary_factor": "partial_rotary_factor",
-    "rotary_pct": "partial_rotary_factor",
-    "original_max_position_embeddings": "original_max_position_embeddings",
-}
+_LARGEST = sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -50,16 +45,11 @@ class Config:
     @property
     def rope(self) -> Config:
         """The rotary settings as in 5.x's `rope_parameters`, whichever spelling the file uses."""
-        merged: dict[str, Any] = {"rope_type": "default"}
-        merged |= {
-            new: self.values[old] for old, new in _TOP_LEVEL_ROPE_KEYS.items() if old in self
-        }
-        for section in (self.section("rope_parameters"), self.section("rope_scaling")):
-            if section is not None:
-                merged |= {key: value for key, value in section.values.items() if key in section}
-                older_type = section.text("type", merged["rope_type"])
-                merged["rope_type"] = section.text("rope_type", older_type)
-        return Config(merged, f"the RoPE settings of {self.origin}")
+        return self.rope_for(rope.FULL)
+
+    def rope_for(self, layer_type: str) -> Config:
+        """`rope`, in a family whose `sliding_attention` and `full_attention` layers differ."""
+        return Config(rope.settings_of(self, layer_type), f"the RoPE settings of {self.origin}")
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -97,6 +87,13 @@ class Config:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise self.invalid(key, "a list of strings")
         return value
+
+    def numbers(self, key: str) -> list[float]:
+        expected = "a list of finite numbers"
+        items = self._get(key, None, (list,), expected)
+        if not all(type(item) in (int, float) and abs(item) <= _LARGEST for item in items):
+            raise self.invalid(key, expected)
+        return [float(item) for item in items]
 
     def section(self, key: str) -> Config | None:
         if key not in self:

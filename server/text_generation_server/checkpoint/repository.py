@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from text_generation_server.checkpoint import detection, files
+from text_generation_server.checkpoint import detection, files, multimodal
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.errors import UserError
@@ -27,6 +27,8 @@ class Repository:
     config: Config
     tensors: TensorFiles
     quantization: detection.Quantization | None
+    is_multimodal: bool
+    """Whether `config` and `tensors` are only the language model of a larger one."""
 
     @classmethod
     def open(
@@ -57,15 +59,17 @@ class Repository:
 
         if not (directory / files.CONFIG).is_file():
             raise UserError(f"{model_id} has no config.json; name a model in transformers' layout")
-        config = Config.read(directory / files.CONFIG)
+        whole = Config.read(directory / files.CONFIG)
+        config, is_multimodal = multimodal.text_config(whole), multimodal.is_multimodal(whole)
         declared = detection.declared_quantization(directory, config, quantize)
         if precheck is not None:
             precheck(config, declared)
         if snapshot is not None:
             snapshot.download_weights()
-        tensors = _open_weights(directory, override)
+        tensors = _open_weights(directory, override, is_multimodal)
         quantization = detection.detect(declared, tensors, quantize)
-        return cls(directory, snapshot.sha if snapshot else None, config, tensors, quantization)
+        sha = snapshot.sha if snapshot else None
+        return cls(directory, sha, config, tensors, quantization, is_multimodal)
 
     @property
     def pipeline_tag(self) -> str | None:
@@ -76,7 +80,7 @@ class Repository:
         return tag[1] if tag else None
 
 
-def _open_weights(directory: Path, override: str | None) -> TensorFiles:
+def _open_weights(directory: Path, override: str | None, is_multimodal: bool) -> TensorFiles:
     place, remedy = str(directory), "fetch them, from another revision if this one has none"
     if override:
         directory = Path(override)
@@ -84,4 +88,5 @@ def _open_weights(directory: Path, override: str | None) -> TensorFiles:
         if not directory.is_dir():
             raise UserError(f"{place} is not a directory; correct or unset it")
     names = files.require_weights(files.list_names(directory), place, remedy)
-    return TensorFiles([directory / name for name in names])
+    paths = [directory / name for name in names]
+    return TensorFiles(paths, multimodal.text_name if is_multimodal else str)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +30,7 @@ class Header(NamedTuple):
     path: Path
     dtype: str
     shape: tuple[int, ...]
+    stored_name: str
 
 
 class TensorFiles:
@@ -40,12 +41,13 @@ class TensorFiles:
     copied from a mapping that lasts no longer, so only the pages with that part are read.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str | None] = str) -> None:
+        """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
         self._place = paths[0] if len(paths) == 1 else paths[0].with_name("*.safetensors")
         self._open_files: dict[tuple[Path, str], Any] = {}
         self._headers: dict[str, Header] = {}
         for path in paths:
-            self._read_headers(path)
+            self._read_headers(path, rename)
         self._unread = set(self._headers)
 
     def __contains__(self, name: str) -> bool:
@@ -123,26 +125,28 @@ class TensorFiles:
             "the file is damaged or does not match the model's settings, so fetch both again"
         )
 
-    def _read_headers(self, path: Path) -> None:
+    def _read_headers(self, path: Path, rename: Callable[[str], str | None]) -> None:
         file = self._open(path, "np")
-        for name in file.offset_keys():
+        for stored in file.offset_keys():
+            if (name := rename(stored)) is None:
+                continue
             if name in self._headers:
                 raise UserError(
                     f"Tensor {name} is in both {self._headers[name].path} and {path}; "
                     "keep one set of weights in the directory"
                 )
-            view = file.get_slice(name)
-            self._headers[name] = Header(path, view.get_dtype(), tuple(view.get_shape()))
+            view = file.get_slice(stored)
+            self._headers[name] = Header(path, view.get_dtype(), tuple(view.get_shape()), stored)
 
     def _load(self, name: str, framework: str, part: Sequence[Index] = ()) -> Any:
         self._unread.discard(name)
-        path = self._headers[name].path
+        path, _, _, stored = self._headers[name]
         try:
             if not part:
-                return self._open(path, framework).get_tensor(name)
+                return self._open(path, framework).get_tensor(stored)
             # With `pread`, safetensors reads a whole tensor for any slice of it.
             mapped: Any = safe_open(path, framework, backend="mmap")
-            selected = mapped.get_tensor(name)[tuple(part)]
+            selected = mapped.get_tensor(stored)[tuple(part)]
             is_view = all(isinstance(index, slice) for index in part)
             return selected.clone() if is_view else selected
         except (SafetensorError, OSError) as error:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from hashlib import blake2b
 
+from loguru import logger
 from torch import Tensor
 
+from text_generation_server.checkpoint import rope
 from text_generation_server.checkpoint.cut import ALL, WHOLE, Cut
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
@@ -47,13 +50,22 @@ class Checkpoint:
         self.format_name = found.format.name if found else "dense"
         self._packed_parts = found.format.parts if found else ()
         self._reader = found.format.open(self._tensors, found.settings) if found else None
+        if repository.is_multimodal:
+            logger.info("Only the language model is loaded: the vision weights are left out")
 
     @classmethod
     def open(
-        cls, model_id: str, revision: str | None = None, quantize: str | None = None
+        cls,
+        model_id: str,
+        revision: str | None = None,
+        quantize: str | None = None,
+        rope_scaling: str | None = None,
+        rope_factor: float | None = None,
     ) -> Checkpoint:
-        """`model_id` is a directory or a Hub id, and `quantize` a format that it must have."""
-        return cls(Repository.open(model_id, revision, quantize))
+        """`model_id` is a directory or a Hub id. The rest are the flags of the same names."""
+        repository = Repository.open(model_id, revision, quantize)
+        config = rope.override(repository.config, rope_scaling, rope_factor)
+        return cls(replace(repository, config=config))
 
     def has(self, name: str) -> bool:
         return name in self._tensors

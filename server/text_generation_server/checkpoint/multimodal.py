@@ -1,0 +1,59 @@
+"""Repositories that hold a language model beside a vision tower, seen as that model alone."""
+
+import re
+
+from text_generation_server.checkpoint.config import Config
+
+# By the outer `model_type`. A nested config is saved without the values that equal these.
+_TEXT_DEFAULTS = {
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "vocab_size": 262_208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+    },
+}
+_OUTER_KEYS = (
+    "quantization_config",
+    "compression_config",
+    "tie_word_embeddings",
+    "dtype",
+    "torch_dtype",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+)
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_LANGUAGE = re.compile(r"(model\.)?language_model\.(model\.)?")
+
+
+def is_multimodal(config: Config) -> bool:
+    return config.text("model_type", "") in _TEXT_DEFAULTS
+
+
+def text_config(config: Config) -> Config:
+    """The config that the language model would have in a repository of its own."""
+    if not is_multimodal(config):
+        return config
+    inner = config.section("text_config")
+    if inner is None:
+        raise config.invalid("text_config", "the settings of the language model")
+    defaults = _TEXT_DEFAULTS[config.model_type]
+    values = {**inner.values, **{key: value for key, value in defaults.items() if key not in inner}}
+    values |= {key: config.values[key] for key in _OUTER_KEYS if key in config}
+    return Config(values, inner.origin)
+
+
+def text_name(stored: str) -> str | None:
+    """A tensor's or module's name in the language model alone. None if it serves vision."""
+    if _VISION.match(stored):
+        return None
+    if prefix := _LANGUAGE.match(stored):
+        rest = stored[prefix.end() :]
+        return rest if rest.startswith("lm_head") else f"model.{rest}"
+    return stored

@@ -13,14 +13,13 @@ use crate::layout::Nodes;
 use crate::logging::LogLevel;
 
 /// The values of `--quantize` that can be served.
-pub const SUPPORTED_FORMATS: [&str; 3] = ["exl2", "gptq", "awq"];
+pub const SUPPORTED_FORMATS: [&str; 4] = ["exl2", "gptq", "awq", "compressed-tensors"];
 
 /// TGI's other values. They parse, so that the refusal can say more than "invalid value".
-const OTHER_FORMATS: [&str; 7] = [
+const OTHER_FORMATS: [&str; 6] = [
     "bitsandbytes",
     "bitsandbytes-fp4",
     "bitsandbytes-nf4",
-    "compressed-tensors",
     "eetq",
     "fp8",
     "marlin",
@@ -74,13 +73,24 @@ pub struct Model {
     /// A commit, branch, tag or refs/pr/N on the Hub [default: main]
     #[arg(long, env)]
     pub revision: Option<String>,
-    /// exl2, gptq or awq: fail unless the checkpoint has this format [default: detected]
+    /// exl2, gptq, awq or compressed-tensors: fail unless the checkpoint has this format
+    /// [default: detected]
     #[arg(long, env, hide_possible_values = true)]
     #[arg(value_parser = [&SUPPORTED_FORMATS[..], &OTHER_FORMATS].concat())]
     pub quantize: Option<String>,
     /// The precision of the computation; float32 never quantizes activations
     #[arg(long, env, value_parser = ["float16", "bfloat16", "float32"])]
     pub dtype: Option<String>,
+    /// LoRA adapters that requests may choose, separated by commas: ID, ID@REVISION or NAME=PATH
+    #[arg(long, env, value_name = "ADAPTERS")]
+    pub lora_adapters: Option<String>,
+    /// Stretch the context in this way, in place of the model's own RoPE scaling [default: linear
+    /// with --rope-factor, else the model's]
+    #[arg(long, env, value_parser = ["linear", "dynamic"])]
+    pub rope_scaling: Option<String>,
+    /// How many times longer the context becomes [default: 1 with --rope-scaling, else the model's]
+    #[arg(long, env, value_name = "FACTOR", value_parser = parse_stretch)]
+    pub rope_factor: Option<f64>,
     /// Take the chat template and special tokens from this file, not tokenizer_config.json
     #[arg(long, env, value_name = "FILE")]
     pub tokenizer_config_path: Option<PathBuf>,
@@ -255,15 +265,6 @@ pub struct Inert {
 /// TGI's flags that would change answers or memory use. The refusal quotes the help as its remedy.
 #[derive(clap::Args)]
 pub struct Refused {
-    /// Merge the adapter into the model and serve the result
-    #[arg(long, env, value_name = "ADAPTERS")]
-    lora_adapters: Option<String>,
-    /// Leave it out: RoPE settings come from the model's config.json
-    #[arg(long, env, value_parser = ["linear", "dynamic"])]
-    rope_scaling: Option<String>,
-    /// Leave it out: RoPE settings come from the model's config.json
-    #[arg(long, env, value_name = "FACTOR")]
-    rope_factor: Option<f32>,
     /// Run the ngrok agent beside the server
     #[arg(long, env)]
     ngrok: bool,
@@ -302,6 +303,11 @@ impl Args {
 fn parse_share(text: &str) -> Result<f32, &'static str> {
     let share = text.parse().ok().filter(|x| (0.0..=1.0).contains(x));
     share.ok_or("give a number from 0 to 1")
+}
+
+fn parse_stretch(text: &str) -> Result<f64, &'static str> {
+    let factor = text.parse().ok().filter(|x| (1.0..=f64::MAX).contains(x));
+    factor.ok_or("give a finite number that is at least 1")
 }
 
 fn parse_bonus(text: &str) -> Result<f32, &'static str> {

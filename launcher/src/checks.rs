@@ -65,7 +65,7 @@ fn check_model(model: &Model) -> Result<()> {
         ensure!(
             SUPPORTED_FORMATS.contains(&format.as_str()),
             "--quantize {format} is not supported. Serve a dense checkpoint or one in {}; \
-             `text-generation-server quantize` writes those",
+             `text-generation-server quantize` writes the first three",
             SUPPORTED_FORMATS.join(", ")
         );
     }

@@ -56,6 +56,8 @@ impl<'a> Commands<'a> {
         }
         command
             .option("--dtype", self.args.model.dtype.as_ref())
+            .option("--rope-scaling", self.args.model.rope_scaling.as_ref())
+            .option("--rope-factor", text(self.args.model.rope_factor))
             .option("--backend", self.args.shards.backend.as_ref())
             .option("--threads", text(self.args.shards.threads))
             .option("--uds-path", [self.sockets.prefix()])
@@ -162,7 +164,7 @@ impl<'a> Commands<'a> {
         command
     }
 
-    /// What the download and the shards have in common: which checkpoint, and where it is kept.
+    /// What the download and the shards have in common: which files, and where they are kept.
     fn server(&self, subcommand: &str) -> Command {
         let model = &self.args.model;
         let level = match self.args.log_level.level {
@@ -176,6 +178,7 @@ impl<'a> Commands<'a> {
             .args([subcommand, &model.model_id])
             .option("--revision", model.revision.as_ref())
             .option("--quantize", model.quantize.as_ref())
+            .option("--lora-adapters", model.lora_adapters.as_ref())
             .option("--logger-level", [level])
             .arg("--json-output")
             .variable("HF_HUB_CACHE", model.huggingface_hub_cache.as_ref())

@@ -74,7 +74,16 @@ pub enum ValidationError {
     #[error("`logit_bias` values must be >= -100 and <= 100")]
     LogitBias,
     #[error("the adapter `{0}` is not loaded; leave `adapter_id` out to use the base model")]
-    UnknownAdapter(String),
+    NoAdapters(String),
+    #[error(
+        "the adapter `{name}` is not loaded; \
+         choose `{loaded}`, or `{base_model}` for the base model"
+    )]
+    UnknownAdapter {
+        name: String,
+        loaded: String,
+        base_model: String,
+    },
     #[error("grammar is not valid: {0}")]
     Grammar(String),
     #[error("grammar is not supported")]

@@ -88,6 +88,7 @@ impl Plan {
                 num_token_ids: tokenizer.num_ids(),
                 unused_token_ids: tokenizer.unused_ids(),
                 max_step_guesses: step_guesses as u32,
+                max_total_tokens: Some(total.min(cache_tokens) as u32),
             },
             capacity: Capacity {
                 step_tokens,
@@ -142,7 +143,7 @@ impl Plan {
             max_idle_blocks: (cache.max_idle_blocks).map_or(usize::MAX, |blocks| blocks as usize),
             ..self.capacity
         };
-        tracing::info!(
+        tracing::debug!(
             "Limits: max_input_tokens={} max_total_tokens={} max_batch_prefill_tokens={} \
              max_batch_total_tokens={cache_tokens} max_batch_size={}",
             self.limits.max_input_tokens,

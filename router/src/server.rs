@@ -94,7 +94,7 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
     telemetry::metrics::install(&limits);
     let engine = Engine::start(shards, plan, pipeline);
 
-    let generator = Generator::new(args, engine, tokenizer, limits);
+    let generator = Generator::new(args, engine, tokenizer, limits, model.adapters.clone());
     let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
     Ok((listener, model, generator))
 }

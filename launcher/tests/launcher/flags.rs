@@ -86,6 +86,23 @@ fn the_children_get_their_flags() {
 }
 
 #[test]
+fn adapters_are_downloaded_and_reach_the_shard_with_the_rope_scaling() {
+    let adapters = "org/sql@v2,poems=/data/poems";
+    let setup = Setup::new("--rope-scaling dynamic --rope-factor 2.5");
+    let launch = setup.env("LORA_ADAPTERS", adapters).serve();
+    let (download, shard) = (launch.child("download"), launch.child("shard"));
+    assert_eq!(download.option("--lora-adapters"), Some(adapters));
+    assert_eq!(shard.option("--lora-adapters"), Some(adapters));
+    assert_eq!(shard.option("--rope-scaling"), Some("dynamic"));
+    assert_eq!(shard.option("--rope-factor"), Some("2.5"));
+    for factor in ["0.5", "inf", "nan"] {
+        let mut launch = Setup::new(&format!("--rope-factor {factor}")).start();
+        launch.finish(2);
+        assert_eq!(launch.count("at least 1"), 1);
+    }
+}
+
+#[test]
 fn variables_reach_the_router_as_flags_only() {
     let mut setup = Setup::new("");
     for (flag, value) in ROUTER_SETTINGS {
@@ -199,9 +216,6 @@ fn unsupported_flags_are_refused_by_name_and_value() {
     for flags in [
         "--quantize bitsandbytes-nf4",
         "--quantize marlin",
-        "--lora-adapters a,b=c",
-        "--rope-scaling dynamic",
-        "--rope-factor 2.5",
         "--ngrok",
     ] {
         assert_has(

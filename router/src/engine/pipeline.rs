@@ -23,7 +23,7 @@ pub enum StartError {
 
 pub struct Pipeline {
     pub scheduler: Scheduler,
-    pub(super) capacity: Capacity,
+    pub capacity: Capacity,
     steps: StepStream,
     /// The steps in flight, and when the shards could begin on each.
     in_flight: VecDeque<(Method, Instant)>,

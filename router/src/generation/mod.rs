@@ -1,5 +1,6 @@
 //! A generation as the routes see it: a prompt and parameters in, tokens with their text out.
 
+mod adapters;
 mod meter;
 mod output;
 mod parameters;
@@ -17,6 +18,7 @@ use crate::limits::Limits;
 use crate::scheduler::Request;
 use crate::text::{Grammar, GrammarCompiler, GrammarState, Tokenizer};
 use crate::{Args, pb};
+pub use adapters::{ANY_MODEL, Adapters};
 pub use meter::count_refusal;
 pub use output::{Output, PromptToken, Token, Transcript, Usage};
 pub use parameters::{Choice, Parameters, Sampling};
@@ -68,6 +70,7 @@ pub struct Generator {
     engine: Engine,
     tokenizer: Arc<Tokenizer>,
     limits: Limits,
+    adapters: Adapters,
     watermark: pb::Watermark,
     places: Arc<Semaphore>,
     text_workers: Workers,
@@ -78,7 +81,13 @@ pub struct Generator {
 }
 
 impl Generator {
-    pub fn new(args: &Args, engine: Engine, tokenizer: Tokenizer, limits: Limits) -> Self {
+    pub fn new(
+        args: &Args,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        adapters: Vec<String>,
+    ) -> Self {
         let max_waiting = limits.max_concurrent_requests + SPARE_WAITING_JOBS;
         let tokenizer = Arc::new(tokenizer);
         Self {
@@ -87,6 +96,7 @@ impl Generator {
                 .then(|| Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer)))),
             tokenizer,
             limits,
+            adapters: Adapters::new(args.model_id.clone(), adapters),
             watermark: pb::Watermark {
                 gamma: args.watermark_gamma,
                 delta: args.watermark_delta,
@@ -99,6 +109,10 @@ impl Generator {
 
     pub fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    pub fn adapters(&self) -> &Adapters {
+        &self.adapters
     }
 
     pub async fn is_healthy(&self) -> bool {
@@ -130,6 +144,7 @@ impl Generator {
         let received = Instant::now();
         let sampling = parameters.sampling.resolve(self.watermark)?;
         parameters.check(&self.limits)?;
+        let adapter = self.adapters.number(parameters.adapter.as_deref())?;
         self.check_ids(sampling.logit_bias.keys())?;
         let place = Arc::clone(&self.places).try_acquire_owned();
         let place = place.map_err(|_| RequestError::Overloaded)?;
@@ -144,6 +159,7 @@ impl Generator {
         };
         let request = Request {
             prompt,
+            adapter,
             max_new_tokens: output_length.max(1),
             eos_ids: if parameters.ignore_eos {
                 Arc::default()

@@ -23,6 +23,7 @@ pub struct Parameters {
     pub prompt_logprobs: bool,
     pub prompt_top_n_tokens: u32,
     pub grammar: Option<Grammar>,
+    /// An adapter's name, or the base model's.
     pub adapter: Option<String>,
     pub sampling: Sampling,
 }
@@ -54,7 +55,7 @@ pub enum Choice {
 }
 
 impl Parameters {
-    /// Checks what does not depend on the prompt, apart from [`Sampling`].
+    /// Checks what does not depend on the prompt, apart from the adapter and [`Sampling`].
     pub(super) fn check(&self, limits: &Limits) -> Result<(), ValidationError> {
         if self.max_new_tokens == Some(0) && !self.echo {
             return Err(ValidationError::NotPositive("max_new_tokens"));
@@ -65,9 +66,6 @@ impl Parameters {
         }
         if self.stop.iter().any(String::is_empty) {
             return Err(ValidationError::EmptyStopSequence);
-        }
-        if let Some(name) = &self.adapter {
-            return Err(ValidationError::UnknownAdapter(name.clone()));
         }
         let max = limits.max_top_n_tokens;
         let given = self.top_n_tokens.max(self.prompt_top_n_tokens);

@@ -123,10 +123,12 @@ impl BlockPool {
 mod tests {
     use super::*;
 
+    const EMPTY: PrefixId = PrefixId::Empty { adapter: 0 };
+
     /// Computes `tokens`, one to a block, and leaves them idle.
     fn compute(pool: &mut BlockPool, tokens: &[u32]) {
         let table: Vec<_> = tokens.iter().map(|_| pool.allocate().unwrap()).collect();
-        let mut prefix = PrefixId::default();
+        let mut prefix = EMPTY;
         for (tokens, &block) in tokens.chunks(1).zip(&table) {
             prefix = pool.publish(prefix, tokens, block);
         }
@@ -134,7 +136,7 @@ mod tests {
     }
 
     fn hits(pool: &BlockPool, tokens: &[u32]) -> Vec<u32> {
-        let found = pool.find(PrefixId::default(), tokens.chunks(1));
+        let found = pool.find(EMPTY, tokens.chunks(1));
         found.map(|entry| entry.block).collect()
     }
 

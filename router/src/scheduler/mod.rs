@@ -25,7 +25,6 @@ use std::time::Duration;
 use crate::pb;
 use blocks::BlockPool;
 use pace::Pace;
-use prefix::PrefixId;
 use running::Running;
 use sequence::Sequence;
 pub use sequence::{CRASHES_TO_SUSPECT, FinishReason, Request, RequestId, Sample};
@@ -249,7 +248,7 @@ impl Scheduler {
         };
         let block_size = self.capacity.block_size;
         let skippable = oldest.skippable().chunks_exact(block_size);
-        let hits = self.blocks.find(PrefixId::default(), skippable);
+        let hits = self.blocks.find(oldest.root(), skippable);
         let shared = hits.filter(|hit| self.blocks.is_held(hit.block)).count();
         let needed = oldest.tokens.len().div_ceil(block_size) - shared;
         // A spare block for each running request keeps the newcomer from being preempted at once.

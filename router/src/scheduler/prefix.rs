@@ -1,15 +1,21 @@
 //! Which computed block holds which tokens.
 //!
-//! Blocks form a tree: one is found by its parent and its own tokens, compared exactly. A parent
-//! is named by an id that is never used again, so a block whose parent was evicted is out of
-//! reach, and cannot be taken for the child of whatever is put in the parent's place.
+//! Blocks form a tree for each adapter: one is found by its parent and its own tokens, compared
+//! exactly. A parent is named by an id that is never used again, so a block whose parent was
+//! evicted is out of reach, and cannot be taken for the child of whatever takes the parent's place.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// Names a sequence of whole blocks. The default is the empty one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct PrefixId(u64);
+/// Names a sequence of whole blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PrefixId {
+    /// Each adapter has its own, since it makes other keys and values of the same tokens.
+    Empty {
+        adapter: u32,
+    },
+    Computed(u64),
+}
 
 type Key = (PrefixId, Arc<[u32]>);
 
@@ -44,7 +50,7 @@ impl PrefixTree {
             replaced.prefix
         } else {
             self.last_id += 1;
-            PrefixId(self.last_id)
+            PrefixId::Computed(self.last_id)
         };
         self.keys.insert(block, key.clone());
         self.entries.insert(key, Entry { block, prefix });

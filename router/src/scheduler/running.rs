@@ -33,6 +33,7 @@ pub struct Running {
 impl Running {
     pub fn new(sequence: Sequence, slot: u32, block_size: usize) -> Self {
         Self {
+            prefix: sequence.root(),
             sequence,
             slot,
             blocks: Vec::new(),
@@ -44,7 +45,6 @@ impl Running {
             block_size,
             num_computed: 0,
             num_published: 0,
-            prefix: PrefixId::default(),
             next_sample: Sample::default(),
         }
     }
@@ -103,6 +103,7 @@ impl Running {
         let end = self.num_scheduled + self.block_size;
         (leader.num_computed < end && end <= leader.num_scheduled && !leader.ended)
             && self.num_published == self.blocks.len()
+            && self.sequence.root() == leader.sequence.root()
             && (self.sequence.skippable().get(..end))
                 .is_some_and(|tokens| leader.sequence.tokens.starts_with(tokens))
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::guess::Guesser;
+use super::prefix::PrefixId;
 use crate::pb;
 
 pub type RequestId = u64;
@@ -16,6 +17,8 @@ const TOKENS_TO_ACQUIT: usize = 8;
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// Its LoRA adapter, from 1, or 0 for the base model.
+    pub adapter: u32,
     pub max_new_tokens: usize,
     pub eos_ids: Arc<[u32]>,
     pub sampling: pb::Sampling,
@@ -86,6 +89,7 @@ impl Sequence {
         let scored = self.needs_prompt_logprobs();
         pb::Admission {
             slot,
+            adapter: self.request.adapter,
             token_ids: self.tokens.clone(),
             prompt_length: self.prompt_length as u32,
             sampling: Some(self.request.sampling.clone()),
@@ -97,6 +101,12 @@ impl Sequence {
                 0
             },
         }
+    }
+
+    /// Where its blocks begin in the prefix cache.
+    pub fn root(&self) -> PrefixId {
+        let adapter = self.request.adapter;
+        PrefixId::Empty { adapter }
     }
 
     pub fn has_output(&self) -> bool {

@@ -31,6 +31,7 @@ pub struct State {
     pub pause_at: Option<usize>,
     /// Every step fails.
     pub broken: bool,
+    pub adapters: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -206,6 +207,8 @@ impl Shard for FakeShard {
     async fn info(&self, _: Request<pb::InfoRequest>) -> Result<Response<pb::InfoResponse>> {
         Ok(Response::new(pb::InfoResponse {
             model_dir: self.model_dir.clone(),
+            tokenizer_dir: self.model_dir.clone(),
+            adapters: self.state.borrow().adapters.clone(),
             vocab_size: 160,
             max_position_embeddings: CONTEXT,
             block_size: 4,

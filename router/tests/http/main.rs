@@ -1,6 +1,7 @@
 //! Drives the real binary over HTTP, with a fake shard behind it.
 
 mod accounting;
+mod adapters;
 mod chat;
 mod completions;
 mod fake_shard;

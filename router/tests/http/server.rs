@@ -46,8 +46,18 @@ impl Server {
     }
 
     pub async fn with_steps_in_flight(steps: u32, flags: &str) -> Self {
+        Self::launch(steps, &[], flags).await
+    }
+
+    pub async fn with_adapters(names: &[&str], flags: &str) -> Self {
+        Self::launch(1, names, flags).await
+    }
+
+    async fn launch(steps: u32, adapters: &[&str], flags: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let shard = FakeShard::start(dir.path(), steps);
+        let adapters = adapters.iter().map(|&name| name.to_owned()).collect();
+        shard.state.send_modify(|state| state.adapters = adapters);
         let mut process = command(dir.path(), flags)
             .stdout(Stdio::piped())
             .spawn()

@@ -53,7 +53,7 @@ pub struct GenerateParameters {
     /// Samples this many answers, and returns the one with the highest mean log-probability.
     #[schema(minimum = 1)]
     pub best_of: Option<usize>,
-    /// An adapter that the server has loaded.
+    /// A LoRA adapter that the server has loaded. By default the base model answers.
     pub adapter_id: Option<String>,
 
     /// Puts `inputs` in front of `generated_text`.

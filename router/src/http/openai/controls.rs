@@ -10,12 +10,13 @@ use serde::de::IgnoredAny;
 use utoipa::ToSchema;
 
 use crate::error::{RequestError, ValidationError};
-use crate::generation::{Accepted, Choice, Generator, Parameters, Prompt, Sampling};
+use crate::generation::{ANY_MODEL, Accepted, Choice, Generator, Parameters, Prompt, Sampling};
 
 #[derive(Deserialize, ToSchema)]
 pub struct Controls {
-    /// Any name is accepted.
-    pub model: Option<String>,
+    /// A LoRA adapter's name, or the model's id or `tgi` for the base model. A server without
+    /// adapters accepts any name.
+    model: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     /// How many choices to generate for each prompt.
@@ -82,6 +83,16 @@ impl TryFrom<String> for TokenId {
 }
 
 impl Controls {
+    /// The model that the client has named, if it cares which.
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref().filter(|&name| name != ANY_MODEL)
+    }
+
+    /// Without adapters the name has no meaning, and clients send all sorts.
+    pub fn adapter(&self, generator: &Generator) -> Option<&str> {
+        (self.model()).filter(|_| !generator.adapters().names().is_empty())
+    }
+
     pub fn streams(&self) -> bool {
         self.stream == Some(true)
     }
@@ -94,7 +105,7 @@ impl Controls {
         self.n.unwrap_or(1)
     }
 
-    pub fn parameters(&self) -> Parameters {
+    pub fn parameters(&self, generator: &Generator) -> Parameters {
         let greedy = self.temperature == Some(0.0);
         Parameters {
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
@@ -104,6 +115,7 @@ impl Controls {
                 None => Vec::new(),
             },
             ignore_eos: self.ignore_eos == Some(true),
+            adapter: self.adapter(generator).map(str::to_owned),
             sampling: Sampling {
                 choice: if greedy {
                     Choice::Greedy

@@ -36,21 +36,22 @@ struct Model {
     owned_by: String,
 }
 
-/// List the model
+/// List the model and its adapters
 #[utoipa::path(
     get, path = "/v1/models", tag = "OpenAI",
-    responses((status = 200, description = "The model that is served", body = ModelList)),
+    responses((status = 200, description = "The base model comes first", body = ModelList)),
 )]
 async fn models(app: State) -> Json<ModelList> {
-    let model = Model {
-        id: app.model_id.clone(),
+    let ids = std::iter::once(&app.model_id).chain(app.generator.adapters().names());
+    let model = |id: &String| Model {
+        id: id.clone(),
         object: "model",
         created: 0,
         owned_by: app.model_id.clone(),
     };
     Json(ModelList {
         object: "list",
-        data: vec![model],
+        data: ids.map(model).collect(),
     })
 }
 

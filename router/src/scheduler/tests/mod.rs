@@ -116,6 +116,24 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
 }
 
 #[test]
+fn adapters_share_a_step_but_only_their_own_prefixes() {
+    let mut simulation = Simulation::new(Capacity {
+        step_tokens: 64,
+        ..ROOMY
+    });
+    for lengths in [[9, 9, 9], [1, 1, 1]] {
+        for adapter in 0..3 {
+            simulation.add(Request {
+                adapter,
+                ..request(5, 9, 1)
+            });
+        }
+        assert_eq!(simulation.step(), lengths);
+    }
+    assert_eq!(simulation.cached_tokens, [0, 0, 0, 8, 8, 8]);
+}
+
+#[test]
 fn the_next_turn_finds_the_last_answer_but_computes_its_last_token() {
     let first = request(5, 6, 7);
     let mut simulation = run(ROOMY, std::slice::from_ref(&first));

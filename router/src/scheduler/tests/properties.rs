@@ -44,12 +44,14 @@ prop_compose! {
         fault in prop::option::weighted(0.1, prop::sample::select(&[POISON, FATAL])),
         place in any::<prop::sample::Index>(),
         max_new_tokens in 1..=MAX_LENGTH - MAX_PROMPT,
+        adapter in prop_oneof![3 => Just(0), 2 => Just(1), 1 => Just(2)],
         prompt_logprobs in prop::bool::weighted(0.2),
     ) -> Request {
         if let Some(token) = fault {
             *place.get_mut(&mut prompt) = token;
         }
-        Request { prompt, max_new_tokens, prompt_logprobs, eos_ids: [EOS].into(), ..Request::default() }
+        let eos_ids = [EOS].into();
+        Request { prompt, adapter, max_new_tokens, prompt_logprobs, eos_ids, ..Request::default() }
     }
 }
 

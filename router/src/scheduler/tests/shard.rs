@@ -1,7 +1,8 @@
 //! A shard without a model, which asserts every rule of the contract.
 //!
-//! In place of keys and values its cache holds a hash of the tokens up to each position. So it
-//! knows when a row reads a block that is unfilled, overwritten or made after other tokens.
+//! In place of keys and values its cache holds a hash of the adapter and the tokens up to each
+//! position. So it knows when a row reads a block that is unfilled, overwritten, or made after
+//! other tokens or by another adapter.
 
 use std::collections::HashMap;
 
@@ -16,17 +17,17 @@ pub const FATAL: u32 = 98;
 /// After a prompt with this token the model counts from 1 to 3, over and over.
 pub const WALTZ: u32 = 97;
 
-fn hash(context: &[u32]) -> u64 {
+fn hash(adapter: u32, context: &[u32]) -> u64 {
     let mix = |hash: u64, &token| (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    context.iter().fold(7, mix)
+    context.iter().fold(7 + (u64::from(adapter) << 32), mix)
 }
 
 /// There are few tokens, so that prefixes meet and guesses are sometimes right.
-pub fn next_token(context: &[u32]) -> u32 {
+pub fn next_token(adapter: u32, context: &[u32]) -> u32 {
     if context.contains(&WALTZ) {
         return context.len() as u32 % 3 + 1;
     }
-    match hash(context) >> 59 {
+    match hash(adapter, context) >> 59 {
         0 => EOS,
         1..8 => 1,
         _ => 2,
@@ -122,7 +123,7 @@ impl ModelShard {
             });
         } else {
             let context = [&tokens[..positions.end], guesses].concat();
-            self.attend(&slot.table, &context, positions.start);
+            self.attend(&slot, &context, positions.start);
             answer(&mut slot.admission, positions, guesses, out);
         }
         self.slots.insert(number, slot);
@@ -130,8 +131,8 @@ impl ModelShard {
     }
 
     /// Reads `context` up to `start`, and writes the rest.
-    fn attend(&mut self, table: &[u32], context: &[u32], start: usize) {
-        let block_size = self.capacity.block_size;
+    fn attend(&mut self, slot: &Slot, context: &[u32], start: usize) {
+        let (table, block_size) = (&slot.table, self.capacity.block_size);
         assert!(start < context.len());
         assert!(
             table.len() <= (context.len() + self.capacity.row_guesses).div_ceil(block_size),
@@ -139,7 +140,7 @@ impl ModelShard {
         );
         for position in 0..context.len() {
             let cell = (table[position / block_size], position % block_size);
-            let value = hash(&context[..=position]);
+            let value = hash(slot.admission.adapter, &context[..=position]);
             if position < start {
                 assert_eq!(self.cache.get(&cell), Some(&value), "read a wrong block");
             } else {
@@ -175,7 +176,7 @@ fn answer(
         return;
     }
     for index in 0.. {
-        let token = next_token(tokens);
+        let token = next_token(request.adapter, tokens);
         tokens.push(token);
         out.slots.push(slot);
         out.token_ids.push(token);

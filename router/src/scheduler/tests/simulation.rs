@@ -34,7 +34,8 @@ impl Answer {
             answer.prompt_logprobs = scored.map(|&token| -(token as f32)).collect();
         }
         while answer.end.is_none() {
-            let token = next_token(&[&request.prompt[..], &answer.tokens].concat());
+            let context = [&request.prompt[..], &answer.tokens].concat();
+            let token = next_token(request.adapter, &context);
             answer.tokens.push(token);
             if answer.tokens.len() == request.max_new_tokens {
                 answer.end = Some(Ok(FinishReason::Length));

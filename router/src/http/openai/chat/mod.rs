@@ -43,9 +43,8 @@ pub async fn chat_completions(
 
 pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
     let (mut answer, reply) = start(app, body).await?;
-    // TGI's clients send "tgi" for whichever model is served.
-    let model = answer.controls.model.as_ref().filter(|&name| name != "tgi");
-    let identity = |object| Identity::new(object, "chatcmpl", model.unwrap_or(&app.model_id));
+    let model = answer.controls.model().unwrap_or(&app.model_id);
+    let identity = |object| Identity::new(object, "chatcmpl", model);
     if !answer.controls.streams() {
         let identity = identity("chat.completion");
         let (choices, usages) = answer.whole::<ChatChoice>().await?;
@@ -87,7 +86,7 @@ async fn start(app: &App, body: &RawValue) -> Result<(Answer<ChatScribe>, Reply)
     let parameters = Parameters {
         top_n_tokens: top_logprobs.unwrap_or(0),
         grammar: call_grammar.or(format),
-        ..controls.parameters()
+        ..controls.parameters(generator)
     };
     let prompt = Prompt::Templated(chat.text);
     let reply = Reply::new(app, prompt.num_characters());

@@ -91,7 +91,7 @@ pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
         echo,
         prompt_logprobs: echo && has_logprobs,
         prompt_top_n_tokens: if echo { top_n_tokens } else { 0 },
-        ..controls.parameters()
+        ..controls.parameters(generator)
     };
     let prompts = fields
         .prompt
@@ -124,7 +124,8 @@ pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
         choices: generations.zip(scribes).collect(),
         controls,
     };
-    let identity = Identity::new("text_completion", "cmpl", &app.model_id);
+    let model = answer.controls.adapter(generator).unwrap_or(&app.model_id);
+    let identity = Identity::new("text_completion", "cmpl", model);
     if answer.controls.streams() {
         return Ok(reply.stream(answer.events(identity)));
     }

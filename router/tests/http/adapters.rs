@@ -1,0 +1,68 @@
+use serde_json::{Value, json};
+
+use crate::server::Server;
+
+/// Each route, with a body that names `model` in the route's own way.
+fn requests(model: Option<&str>) -> [(&'static str, Value); 3] {
+    let parameters = json!({"adapter_id": model, "max_new_tokens": 1});
+    let messages = json!([{"role": "user", "content": "a"}]);
+    [
+        (
+            "/generate",
+            json!({"inputs": "a", "parameters": parameters}),
+        ),
+        (
+            "/v1/completions",
+            json!({"model": model, "prompt": "a", "max_tokens": 1}),
+        ),
+        (
+            "/v1/chat/completions",
+            json!({"model": model, "messages": messages, "max_tokens": 1}),
+        ),
+    ]
+}
+
+async fn start() -> Server {
+    let dir = tempfile::tempdir().unwrap();
+    let config = dir.path().join("config.json");
+    let content = json!({"eos_token": "</s>", "chat_template": "{{ messages[0].content }}"});
+    std::fs::write(&config, content.to_string()).unwrap();
+    let flags = format!("--tokenizer-config-path {}", config.display());
+    Server::with_adapters(&["sql", "org/poems"], &flags).await
+}
+
+#[tokio::test]
+async fn every_route_chooses_an_adapter_by_name_and_openai_s_name_it() {
+    let server = start().await;
+    for (model, number, reported) in [
+        (Some("sql"), 1, "sql"),
+        (None, 0, "alphabet"),
+        (Some("org/poems"), 2, "org/poems"),
+        (Some("tgi"), 0, "alphabet"),
+        (Some("alphabet"), 0, "alphabet"),
+    ] {
+        for (path, body) in requests(model) {
+            let reply = server.post(path, body).await;
+            assert_eq!(reply.status, 200, "{path} {model:?}");
+            assert_eq!(server.shard.last_admission().adapter, number);
+            if path != "/generate" {
+                assert_eq!(reply.json().await["model"], reported);
+            }
+        }
+    }
+    let models = server.get("/v1/models").await.json().await;
+    let ids = models["data"].as_array().unwrap().iter();
+    let ids: Vec<_> = ids.map(|model| model["id"].as_str().unwrap()).collect();
+    assert_eq!(ids, ["alphabet", "sql", "org/poems"]);
+}
+
+#[tokio::test]
+async fn an_unknown_name_is_refused_with_the_known_ones() {
+    let server = start().await;
+    let message = "Input validation error: the adapter `SQL` is not loaded; \
+                   choose `sql`, `org/poems`, or `alphabet` for the base model";
+    for (path, body) in requests(Some("SQL")) {
+        let error = server.post(path, body).await.error().await;
+        assert_eq!(error, (422, "validation".to_owned(), message.to_owned()));
+    }
+}

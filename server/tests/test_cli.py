@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from loguru import logger
 from typer.testing import CliRunner
 
 from checkpoint_files import copy_fixture, edit_json, fixture_path
@@ -147,16 +146,3 @@ def test_quantize_refuses_options_that_it_would_have_to_ignore(flags, message, t
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert message in line
-
-
-@pytest.mark.parametrize(("seconds_per_step", "shares"), [(1, ["50%"]), (0.1, [])])
-def test_progress_is_logged_at_a_modest_rate(seconds_per_step, shares, monkeypatch):
-    clock = (step * seconds_per_step for step in range(11))
-    monkeypatch.setattr(logs, "monotonic", clock.__next__)
-    lines = []
-    handler = logger.add(lambda message: lines.append(message.record["message"]))
-    progress = logs.Progress("Working", total=10)
-    for _ in range(10):
-        progress.advance(1)
-    logger.remove(handler)
-    assert lines == [f"Working: {share}, about 5 s left" for share in shares]

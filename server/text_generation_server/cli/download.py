@@ -1,0 +1,54 @@
+"""`download-weights`, which the launcher runs on every node before the shards."""
+
+from typing import Annotated, Literal
+
+import typer
+from loguru import logger
+
+from text_generation_server import models
+from text_generation_server.checkpoint import Config
+from text_generation_server.cli.options import (
+    JsonOutput,
+    LoggerLevel,
+    LogLevel,
+    ModelId,
+    Quantize,
+    Revision,
+    TrustRemoteCode,
+    start_logging,
+)
+from text_generation_server.sharding.cuts import require_workable
+
+
+def download_weights(
+    model_id: ModelId,
+    revision: Revision = None,
+    quantize: Quantize = None,
+    extension: Annotated[
+        Literal[".safetensors", ".bin"],
+        typer.Option(help="Accepted: safetensors are read if there are any, else .bin files."),
+    ] = ".safetensors",
+    auto_convert: Annotated[
+        bool, typer.Option(help="Accepted: .bin weights are read as they are, unconverted.")
+    ] = True,
+    merge_lora: Annotated[
+        bool, typer.Option("--merge-lora", help="Accepted, but an adapter is refused.")
+    ] = False,
+    num_shard: Annotated[
+        int, typer.Option(min=1, help="Fail unless the model can be split over this many shards.")
+    ] = 1,
+    trust_remote_code: TrustRemoteCode = False,
+    logger_level: LoggerLevel = LogLevel.INFO,
+    json_output: JsonOutput = False,
+) -> None:
+    """Fetch the files that serving needs, unless they are here already, and check them."""
+    start_logging(logger_level, json_output, trust_remote_code)
+    from text_generation_server.checkpoint.repository import Repository
+
+    def check(config: Config, quantization: object | None) -> None:
+        models.require_supported(config)
+        require_workable(config, num_shard, quantization is not None)
+
+    repository = Repository.open(model_id, revision, quantize, check)
+    check(repository.config, repository.quantization)  # Some formats show only in the weights.
+    logger.info(f"The files of {model_id} are in {repository.directory}")

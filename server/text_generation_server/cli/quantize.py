@@ -1,0 +1,128 @@
+"""`quantize`, and `evaluate` to judge its result."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from text_generation_server.cli.options import (
+    Device,
+    JsonOutput,
+    Length,
+    LoggerLevel,
+    LogLevel,
+    ModelId,
+    Revision,
+    TrustRemoteCode,
+    start_logging,
+)
+from text_generation_server.errors import UserError
+from text_generation_server.quantize.options import (
+    DEFAULT_FORMAT,
+    Calibration,
+    FormatName,
+    Options,
+)
+
+
+def quantize_model(
+    model_id: ModelId,
+    output: Annotated[Path, typer.Argument(help="The directory to create.")],
+    format_name: Annotated[
+        FormatName, typer.Option("--format", case_sensitive=False, help="The format to write.")
+    ] = DEFAULT_FORMAT,
+    bits: Annotated[
+        float, typer.Option(help="Bits per weight; an average where the format mixes widths.")
+    ] = 4,
+    group_size: Annotated[
+        int | None,
+        typer.Option(
+            "--group-size",
+            "--groupsize",
+            help="Inputs that share a scale, or -1 for all. By default 128, 64 or 32, whichever "
+            "is the first to divide the model's sizes.",
+        ),
+    ] = None,
+    act_order: Annotated[
+        bool | None,
+        typer.Option(help="Group GPTQ's inputs by importance, not position. On unless --rtn."),
+    ] = None,
+    head_bits: Annotated[
+        int | None, typer.Option(help="The width of EXL2's output head. By default 6.")
+    ] = None,
+    calibration_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--calibration",
+            help="Plain text, or JSON Lines of text or chats. By default the model writes its own.",
+        ),
+    ] = None,
+    samples: Annotated[
+        int, typer.Option(min=1, help="Windows of calibration text.")
+    ] = Calibration.samples,
+    length: Length = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, help="Chooses the calibration text.")
+    ] = Calibration.seed,
+    percdamp: Annotated[
+        float, typer.Option(help="Damping, as a share of each Hessian's mean diagonal.")
+    ] = Calibration.damping,
+    measurement: Annotated[
+        Path | None, typer.Option(help="The measurement.json of an EXL2 copy of the same model.")
+    ] = None,
+    device: Device = None,
+    rtn: Annotated[
+        bool, typer.Option("--rtn", help="Round each weight to nearest, without calibration.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a quantized checkpoint at the output.")
+    ] = False,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    logger_level: LoggerLevel = LogLevel.INFO,
+    json_output: JsonOutput = False,
+) -> None:
+    """Write a quantized copy of a dense model. If interrupted, the same command resumes."""
+    start_logging(logger_level, json_output, trust_remote_code)
+    if not 0 < percdamp < 1:
+        raise UserError(f"--percdamp is {percdamp:g}; give one above 0 and below 1")
+    calibration = Calibration(
+        calibration_file, samples, length, seed, percdamp, measurement, device
+    )
+    if rtn and calibration != Calibration():
+        raise UserError(
+            "--rtn does not calibrate; drop it, or drop --calibration, --samples, --length, "
+            "--seed, --percdamp, --measurement and --device"
+        )
+    from text_generation_server.quantize.convert import convert
+
+    # Unwind, so that unfinished work is removed or reported.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    options = Options(
+        format_name, bits, group_size, act_order, head_bits, None if rtn else calibration
+    )
+    convert(model_id, revision, output, options, overwrite)
+
+
+def evaluate_model(
+    model_id: ModelId,
+    text: Annotated[Path, typer.Option(help="A file of plain text.")],
+    against: Annotated[
+        str | None, typer.Option(help="The original model, as a Hub id or a local directory.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Windows, from the text's start.")] = 8,
+    length: Length = None,
+    device: Device = None,
+    revision: Revision = None,
+    logger_level: LoggerLevel = LogLevel.INFO,
+) -> None:
+    """Print a model's perplexity, and its KL divergence from and agreement with its original."""
+    start_logging(logger_level, json_output=False)
+    from text_generation_server.checkpoint import Checkpoint
+    from text_generation_server.quantize.evaluate import evaluate
+
+    model = Checkpoint.open(model_id, revision)
+    original = None if against is None else Checkpoint.open(against)
+    typer.echo(evaluate(model, original, text, samples, length, device))

@@ -34,6 +34,7 @@ from text_generation_server.sharding import Place
 from text_generation_server.sharding.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.sharding.guards import OneRun, RequireSecret, leave
 from text_generation_server.sharding.rendezvous import join
+from text_generation_server.summary import summarize
 from text_generation_server.watchdog import Watchdog
 
 # A stream of steps, the one that replaces it, and health checks beside them.
@@ -59,11 +60,10 @@ def serve(
         group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
     model = _load(checkpoint, backend)
     logger.info(
-        f"Loaded {checkpoint.config.model_type} ({checkpoint.format_name}) in "
+        f"Loaded {checkpoint.config.model_type} in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
         f"{sum(block.qkv.fused for block in model.blocks)} of {len(model.blocks)} layers"
     )
-    logger.info(f"Computing with {model.backend.description}, dtype {model.backend.dtype}")
     # What is loaded lives for good, and walking it in a collection would pause every stream.
     gc.freeze()
     heartbeat.start()
@@ -151,6 +151,7 @@ class ShardService:
             preferred_step_tokens=backend.preferred_step_tokens,
             preferred_step_milliseconds=backend.preferred_step_milliseconds,
             max_steps_in_flight=backend.max_steps_in_flight,
+            summary=summarize(self._model),
         )
         if backend.group.size > 1:
             info.num_shards = backend.group.size

@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from loguru import logger
 from torch import Tensor
 
 from text_generation_server.backends.base import Draw, Logits
@@ -127,8 +126,4 @@ def _count_blocks(model: Decoder, max_tokens: int) -> tuple[int, int]:
             f"The KV cache needs at least {block_bytes} bytes, but {free} are free; "
             "free some memory or use a smaller model"
         )
-    logger.info(
-        f"KV cache: {count * backend.block_size} tokens, "
-        f"{count * block_bytes / 2**20:.0f} MiB when full"
-    )
     return count, int(free * _IDLE_SHARE_OF_FREE_MEMORY) // block_bytes

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import cycle, islice
 
 import torch
-from loguru import logger
 
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.errors import UserError
@@ -64,10 +63,6 @@ class _WarmUp:
                 f"{free - needed} were free a moment ago; another program may be using the GPU, "
                 f"so set --max-batch-total-tokens {count * self._backend.block_size // 2}"
             ) from error
-        logger.info(
-            f"KV cache: {count * self._backend.block_size} tokens, "
-            f"{count * self._block_bytes / 2**20:.0f} MiB"
-        )
         return runner
 
     def _measure(self, tokens: int, free: int) -> int | None:

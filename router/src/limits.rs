@@ -60,9 +60,10 @@ impl Plan {
         tokenizer: &Tokenizer,
     ) -> Result<Self, LimitError> {
         let context = model.max_position_embeddings as usize;
+        let default = (model.default_positions).map_or(context, |positions| positions as usize);
         let total = or(
             args.max_total_tokens,
-            context.min(tokenizer.max_length().unwrap_or(context)),
+            default.min(tokenizer.max_length().unwrap_or(default)),
         );
         if total > context {
             return Err(LimitError::TotalOverContext { total, context });

@@ -19,7 +19,7 @@ from text_generation_server import heartbeat
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.device import DeviceBackend
-from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.errors import UserError
 from text_generation_server.models import load_model
 from text_generation_server.models.decoder import Decoder
@@ -52,6 +52,7 @@ def serve(
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
+    tokenizer_dir = tokenizer.prepare(checkpoint.directory) if place.rank == 0 else None
     group = join(place, endpoints.meeting_file)
     backend = create_backend(options, group)
     if place.master:
@@ -68,7 +69,7 @@ def serve(
     gc.freeze()
     heartbeat.start()
 
-    server = start_server(model, endpoints.socket(place.rank), endpoints.tcp)
+    server = start_server(model, endpoints.socket(place.rank), endpoints.tcp, tokenizer_dir)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -93,12 +94,17 @@ def _load(checkpoint: Checkpoint, backend: Backend) -> Decoder:
         ) from error
 
 
-def start_server(model: Decoder, socket_path: Path, tcp: TcpEndpoint | None = None) -> grpc.Server:
+def start_server(
+    model: Decoder,
+    socket_path: Path,
+    tcp: TcpEndpoint | None = None,
+    tokenizer_dir: Path | None = None,
+) -> grpc.Server:
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
     if model.backend.group.size > 1:
         guards.append(OneRun())
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
-    server.add_generic_rpc_handlers([ShardService(model).handler()])
+    server.add_generic_rpc_handlers([ShardService(model, tokenizer_dir).handler()])
     if tcp:
         try:
             server.add_insecure_port(tcp.address)
@@ -117,8 +123,8 @@ def start_server(model: Decoder, socket_path: Path, tcp: TcpEndpoint | None = No
 
 
 class ShardService:
-    def __init__(self, model: Decoder) -> None:
-        self._model = model
+    def __init__(self, model: Decoder, tokenizer_dir: Path | None = None) -> None:
+        self._model, self._tokenizer_dir = model, tokenizer_dir
         self._runner: Runner | QueuedRunner | None = None
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
@@ -141,6 +147,7 @@ class ShardService:
         checkpoint, backend = self._model.checkpoint, self._model.backend
         info = pb.InfoResponse(
             model_dir=str(checkpoint.directory.absolute()),
+            tokenizer_dir=str(self._tokenizer_dir or ""),
             model_sha=checkpoint.sha,
             model_pipeline_tag=checkpoint.pipeline_tag,
             device_type=backend.device_type,

@@ -59,6 +59,14 @@ def serve(
         Literal["float16", "bfloat16", "float32"] | None,
         typer.Option(help="The type of the activations. By default the back end chooses."),
     ] = None,
+    rope_scaling: Annotated[
+        Literal["linear", "dynamic"] | None,
+        typer.Option(envvar="ROPE_SCALING", help="Replaces the model's own RoPE scaling."),
+    ] = None,
+    rope_factor: Annotated[
+        float | None,
+        typer.Option(envvar="ROPE_FACTOR", help="How many times longer the context becomes."),
+    ] = None,
     backend: Annotated[
         Literal["cuda", "cpu", "reference"] | None,
         typer.Option(
@@ -116,7 +124,7 @@ def serve(
     from text_generation_server import service
     from text_generation_server.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint.open(model_id, revision, quantize)
+    checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.require_supported(checkpoint.config)
     service.serve(checkpoint, place=place, endpoints=endpoints, options=options)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 
 from loguru import logger
 
@@ -63,6 +64,17 @@ class AdapterSettings:
             raise settings.invalid(key, "finite")
         rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self._stabilized else rank)
+
+
+def not_a_model(model_id: str, revision: str | None, config: Config) -> UserError:
+    """The error for an adapter in the place of a model, with the flags that serve it."""
+    base = config.text("base_model_name_or_path", "") or "BASE_MODEL"
+    entry = f"tuned={model_id}@{revision}" if revision else f"tuned={model_id}"
+    flags = shlex.join(["--model-id", base, "--lora-adapters", entry])
+    return UserError(
+        f"{model_id} is a PEFT adapter, not a whole model; serve it with {flags}, "
+        'and give "tuned" as a request\'s `model` or `adapter_id`'
+    )
 
 
 def _require_plain_lora(config: Config) -> None:

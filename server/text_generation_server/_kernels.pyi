@@ -11,6 +11,7 @@ _Floats = NDArray[np.float32]
 _Heads = tuple[int, int, int]
 _Activation = tuple[str, bool, _Floats | None]
 _Products = Sequence[tuple[Matrix, Buffer | Blocks]]
+_Projection = tuple[Sequence[tuple[Matrix, NDArray[np.uint32] | None]], _Floats | None]
 
 BLOCK_TOKENS: int
 
@@ -38,6 +39,24 @@ class Matrix:
     @staticmethod
     def dense(weight: _Bytes, weight_dtype: str) -> Matrix: ...
 
+class Expert:
+    def __init__(
+        self, features: int, up: _Projection, fields: _Activation, down: _Projection, rounds: bool
+    ) -> None: ...
+
+class Experts:
+    def __init__(self, all: Sequence[Expert], chosen: int, renormalize: bool) -> None: ...
+    def widths(self) -> Widths: ...
+
+class Widths: ...
+
+class Workspace:
+    def __init__(self, input: Buffer, widths: Widths) -> None: ...
+
+class LowRank:
+    def __init__(self, updates: Sequence[tuple[int, int, _Floats, _Floats]]) -> None: ...
+    def partials_width(self) -> int: ...
+
 class KvCache:
     def __init__(self, shape: _Heads, cache_dtype: str, blocks: int) -> None: ...
     @staticmethod
@@ -60,7 +79,9 @@ class Op:
     @staticmethod
     def embed_part(table: Matrix, scale: float, first_id: int, output: Buffer) -> Op: ...
     @staticmethod
-    def angles(frequencies: _Floats, output: Buffer) -> Op: ...
+    def angles(frequencies: _Floats, magnitude: float, output: Buffer) -> Op: ...
+    @staticmethod
+    def adapters(output: Buffer) -> Op: ...
     @staticmethod
     def select_outputs(input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
@@ -71,6 +92,15 @@ class Op:
         bias: _Floats | None,
         epsilon: float,
         centred: bool,
+        input: Buffer,
+        output: Buffer,
+    ) -> Op: ...
+    @staticmethod
+    def head_norm(
+        shape: _Heads,
+        query_weight: _Floats,
+        key_weight: _Floats,
+        epsilon: float,
         input: Buffer,
         output: Buffer,
     ) -> Op: ...
@@ -87,6 +117,14 @@ class Op:
     @staticmethod
     def activated_linear(
         products: _Products, bias: _Floats | None, activation: _Activation, output: Blocks
+    ) -> Op: ...
+    @staticmethod
+    def experts(
+        weights: Experts, workspace: Workspace, input: Buffer, logits: Buffer, output: Buffer
+    ) -> Op: ...
+    @staticmethod
+    def low_rank(
+        weights: LowRank, input: Buffer, adapters: Buffer, partials: Buffer, output: Buffer
     ) -> Op: ...
     @staticmethod
     def rotate_and_cache(cache: KvCache, qkv: Buffer, angles: Buffer, output: Buffer) -> Op: ...
@@ -109,7 +147,7 @@ class Engine:
         self,
         program: Program,
         token_ids: Sequence[int],
-        spans: Sequence[tuple[int, int, list[int]]],
+        spans: Sequence[tuple[int, int, list[int], int]],
         output_rows: Sequence[int],
     ) -> None: ...
     def sample(

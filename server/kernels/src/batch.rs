@@ -12,6 +12,8 @@ pub struct Span {
     pub positions: Range<usize>,
     /// The sequence's block table, covering at least `positions.end`.
     pub blocks: Vec<u32>,
+    /// Its LoRA adapter, counted from 1. 0 is the base model.
+    pub adapter: u16,
 }
 
 /// What the rows of a buffer stand for.
@@ -29,6 +31,7 @@ pub struct Token {
     pub position: usize,
     /// The cache block that takes its key and value. No other span writes to that block.
     pub block: usize,
+    pub adapter: u16,
 }
 
 /// A checked batch: the spans' tokens in turn, one to a row.
@@ -49,7 +52,8 @@ impl Batch {
 
         let mut tokens = Vec::with_capacity(token_ids.len());
         let mut written_blocks = Vec::new();
-        for Span { positions, blocks } in &spans {
+        for span in &spans {
+            let (positions, blocks) = (&span.positions, &span.blocks);
             let entries = positions.start / BLOCK_TOKENS..positions.end.div_ceil(BLOCK_TOKENS);
             ensure(!positions.is_empty(), "a span must have tokens")?;
             ensure(entries.end <= blocks.len(), "a block table is too short")?;
@@ -59,6 +63,7 @@ impl Batch {
                 id: id as usize,
                 position,
                 block: blocks[position / BLOCK_TOKENS] as usize,
+                adapter: span.adapter,
             }));
         }
         written_blocks.sort_unstable();
@@ -87,6 +92,10 @@ impl Batch {
 
     pub fn spans(&self) -> &[Span] {
         &self.spans
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        self.spans.iter().any(|span| span.adapter != 0)
     }
 
     pub fn output_rows(&self) -> &[usize] {

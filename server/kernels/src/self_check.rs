@@ -170,6 +170,7 @@ impl Trial {
         let span = Span {
             positions: 0..self.tokens,
             blocks: (0..self.tokens as u32).collect(),
+            adapter: 0,
         };
         let batch = Batch::new(&vec![0; self.tokens], vec![span], Vec::new())?;
         Program::new(ops).run(self.isa, &mut Pool::default(), &batch)?;

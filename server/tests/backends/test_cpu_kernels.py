@@ -126,6 +126,20 @@ def test_norm(isa, _, tokens, width, centred, biased):
 
 
 @examples
+@given(seeds, token_counts, st.integers(1, 3), st.integers(1, 3), widths)
+def test_head_norm(isa, _, tokens, kv_heads, group, size):
+    arguments = (AttentionSpec(group * kv_heads, kv_heads, size, 1.0), *torch.randn(2, size), 0.1)
+    qkv = torch.randn(tokens, (group + 2) * kv_heads * size)
+    assert_close(cpu(isa).head_norm(*arguments)(qkv), REFERENCE.head_norm(*arguments)(qkv))
+
+
+def test_rotary_tables_keep_their_own_magnitudes(isa):
+    tables, batch = [(torch.rand(5), 1.3), (torch.rand(8),)], Batch([0] * 3, [Span(7, 10, [0])], [])
+    for rotary, table in [(cpu(isa).rotary(*table), table) for table in tables]:
+        assert_close(rotary(batch), REFERENCE.rotary(*table)(batch))
+
+
+@examples
 @given(seeds, widths, st.sampled_from(["silu", "gelu", "gelu_tanh", "relu"]), st.booleans())
 def test_activation(isa, _, width, kind, gated):
     for factors in (None, torch.rand(width)):

@@ -14,6 +14,9 @@ use std::ops::Range;
 pub use dense::DenseMatrix;
 pub use packed::{Group, PackedMatrix, PackedSource, ScaleSource};
 
+use self::float::Strided;
+use crate::simd::Simd;
+
 /// Columns in a tile.
 pub const TILE: usize = 32;
 
@@ -43,6 +46,21 @@ impl Matrix {
         match self {
             Self::Packed(matrix) => matrix.blocks() * BLOCK,
             Self::Dense(matrix) => matrix.inputs(),
+        }
+    }
+
+    /// Adds one tile of the product with unrounded inputs to `sums`, [`TILE`] to a row.
+    #[inline(always)]
+    pub fn multiply_floats<S: Simd>(
+        &self,
+        s: S,
+        tile: usize,
+        inputs: Strided<&[f32]>,
+        sums: &mut [f32],
+    ) {
+        match self {
+            Self::Packed(matrix) => float::multiply_packed(s, matrix, tile, inputs, sums),
+            Self::Dense(matrix) => matrix.multiply(s, tile, inputs, sums),
         }
     }
 

@@ -72,20 +72,22 @@ impl RowOp for Embed {
     }
 }
 
-/// The cosines, then the sines, of each token's position times `frequencies`.
-pub fn angles(frequencies: Vec<f32>, output: Buffer) -> Result<Op> {
+/// The cosines, then the sines, of each token's position times `frequencies`, times `magnitude`.
+pub fn angles(frequencies: Vec<f32>, magnitude: f32, output: Buffer) -> Result<Op> {
     ensure(
         output.shape().rows == Rows::Tokens && output.width() == 2 * frequencies.len(),
         "angles need a cosine and a sine for each token and frequency",
     )?;
     Ok(Op::Row(Arc::new(Angles {
         frequencies,
+        magnitude,
         output,
     })))
 }
 
 struct Angles {
     frequencies: Vec<f32>,
+    magnitude: f32,
     output: Buffer,
 }
 
@@ -102,8 +104,36 @@ impl RowOp for Angles {
         let (cosines, sines) = output.split_at_mut(self.frequencies.len());
         let position = step.batch.tokens()[row].position as f32;
         for (index, frequency) in self.frequencies.iter().enumerate() {
-            (sines[index], cosines[index]) = (position * frequency).sin_cos();
+            let (sine, cosine) = (position * frequency).sin_cos();
+            (sines[index], cosines[index]) = (sine * self.magnitude, cosine * self.magnitude);
         }
+    }
+}
+
+/// The number of each token's adapter, as a float, so that it can pass through [`select_outputs`].
+pub fn adapters(output: Buffer) -> Result<Op> {
+    ensure(
+        output.shape().rows == Rows::Tokens && output.width() == 1,
+        "adapters need one value for each token",
+    )?;
+    Ok(Op::Row(Arc::new(Adapters { output })))
+}
+
+struct Adapters {
+    output: Buffer,
+}
+
+impl Checked for Adapters {
+    fn shape(&self) -> Shape {
+        self.output.shape()
+    }
+}
+
+impl RowOp for Adapters {
+    unsafe fn run(&self, step: &Step, row: usize) {
+        // SAFETY: the row is this thread's alone.
+        let output = unsafe { self.output.row_mut(row) };
+        output[0] = step.batch.tokens()[row].adapter.into();
     }
 }
 

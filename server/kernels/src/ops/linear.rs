@@ -6,16 +6,16 @@ use std::sync::Arc;
 use bytemuck::{Pod, cast_slice_mut};
 
 use super::rowwise::{Activation, RowFunction};
-use super::{Checked, Op, Step, TaskOp, with_scratch};
+use super::{Checked, Op, Step, TaskOp, even_part, with_scratch};
 use crate::buffer::{Buffer, Shape};
-use crate::matrix::float::{self, Strided};
+use crate::matrix::float::Strided;
 use crate::matrix::integer::{self, Block, Inputs};
 use crate::matrix::{BLOCK, Matrix, TILE};
 use crate::simd::{Simd, vectors, with_simd};
 use crate::{Result, ensure};
 
 /// Tokens in a task at most: their sums for a tile must stay in the first-level cache.
-const MAX_TOKENS_PER_TASK: usize = 128;
+pub(super) const MAX_TOKENS_PER_TASK: usize = 128;
 
 /// A matrix with its input, in stored-row order. The input's type chooses the kernel.
 pub enum Product {
@@ -69,11 +69,7 @@ impl Product {
                 let stride = input.width();
                 // SAFETY: passed on to the caller.
                 let values = unsafe { input.values(tokens.start * stride..tokens.end * stride) };
-                let inputs = Strided { values, stride };
-                match matrix {
-                    Matrix::Packed(matrix) => float::multiply_packed(s, matrix, tile, inputs, sums),
-                    Matrix::Dense(matrix) => matrix.multiply(s, tile, inputs, sums),
-                }
+                matrix.multiply_floats(s, tile, Strided { values, stride }, sums);
             }
         }
     }
@@ -227,11 +223,8 @@ impl TaskOp for Linear {
 
     unsafe fn run(&self, step: &Step, task: usize) {
         let count = step.batch.count(self.shape().rows);
-        let (chunk, chunks) = (
-            task / self.tasks_per_chunk,
-            count.div_ceil(MAX_TOKENS_PER_TASK),
-        );
-        let tokens = chunk * count / chunks..(chunk + 1) * count / chunks;
+        let chunks = count.div_ceil(MAX_TOKENS_PER_TASK);
+        let tokens = even_part(count, task / self.tasks_per_chunk, chunks);
         let tile_sums = tokens.len() * TILE;
         with_scratch(self.tiles_per_task() * tile_sums, |sums| {
             with_simd!(step.isa, |s| {

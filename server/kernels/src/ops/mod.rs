@@ -3,8 +3,10 @@
 pub mod attention;
 pub mod cache;
 pub mod collective;
+pub mod experts;
 pub mod inputs;
 pub mod linear;
+pub mod low_rank;
 pub mod quantize;
 pub mod rowwise;
 
@@ -66,7 +68,11 @@ pub trait TaskOp: Checked {
     fn task_count(&self, step: &Step) -> usize;
 
     /// As [`Work::prefetch`](crate::pool::Work::prefetch). `tasks` is not empty.
-    fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool;
+    ///
+    /// It runs beside earlier phases, so what they have yet to choose cannot be asked for.
+    fn prefetch(&self, _step: &Step, _tasks: Range<usize>, _part: usize) -> bool {
+        false
+    }
 
     /// # Safety
     /// Meanwhile other threads may only run other tasks of this operation and step.
@@ -86,6 +92,11 @@ impl Op {
             Self::Tasks(op) => &**op,
         }
     }
+}
+
+/// The `index`-th of `parts` ranges, as even as can be, that cover `0..count`.
+fn even_part(count: usize, index: usize, parts: usize) -> Range<usize> {
+    index * count / parts..(index + 1) * count / parts
 }
 
 /// Lends this thread's scratch space: `len` values, aligned as [`Sums`], with stale contents.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::cache::Heads;
 use super::{Checked, Op, RowOp, Step};
 use crate::buffer::{Buffer, Shape};
 use crate::simd::{Simd, math, vectors, with_simd};
@@ -109,6 +110,42 @@ impl RowFunction<1> for Norm {
     }
 }
 
+/// A norm of each query head and each key head. The value heads, which come last, are copied.
+pub struct HeadNorm {
+    pub heads: Heads,
+    pub query: Norm,
+    pub key: Norm,
+}
+
+impl RowFunction<1> for HeadNorm {
+    fn fits(&self, [input]: [usize; 1], output: usize) -> bool {
+        let Heads {
+            query,
+            key_value,
+            size,
+        } = self.heads;
+        size > 0
+            && [input, output] == [(query + 2 * key_value) * size; 2]
+            && self.query.fits([size], size)
+            && self.key.fits([size], size)
+    }
+
+    #[inline(always)]
+    fn apply<S: Simd>(&self, s: S, [input]: [&[f32]; 1], output: &mut [f32]) {
+        let heads = self.heads;
+        let pairs = input.chunks(heads.size).zip(output.chunks_mut(heads.size));
+        for (head, (input, output)) in pairs.enumerate() {
+            if head < heads.query {
+                self.query.apply(s, [input], output);
+            } else if head < heads.query + heads.key_value {
+                self.key.apply(s, [input], output);
+            } else {
+                output.copy_from_slice(input);
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Nonlinearity {
     Silu,
@@ -185,6 +222,7 @@ impl RowFunction<1> for SoftCap {
 }
 
 /// `output[i] = input[order[i]]`.
+#[derive(PartialEq)]
 pub struct Permute(pub Vec<u32>);
 
 impl RowFunction<1> for Permute {

@@ -118,7 +118,7 @@ impl Matrix {
 #[pyclass(frozen)]
 pub struct KvCache(pub Arc<cache::KvCache>);
 
-fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
+pub(super) fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
     Heads {
         query,
         key_value,

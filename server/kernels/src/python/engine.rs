@@ -78,13 +78,16 @@ impl Engine {
         py: Python,
         program: &Program,
         token_ids: Vec<u32>,
-        spans: Vec<(usize, usize, Vec<u32>)>,
+        spans: Vec<(usize, usize, Vec<u32>, u16)>,
         output_rows: Vec<usize>,
     ) -> Result<()> {
-        let spans = spans.into_iter().map(|(start, stop, blocks)| Span {
-            positions: start..stop,
-            blocks,
-        });
+        let spans = spans
+            .into_iter()
+            .map(|(start, stop, blocks, adapter)| Span {
+                positions: start..stop,
+                blocks,
+                adapter,
+            });
         let batch = Batch::new(&token_ids, spans.collect(), output_rows)?;
         py.detach(|| program.0.run(self.isa, &mut lock(&self.pool), &batch))
     }

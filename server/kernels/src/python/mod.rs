@@ -3,6 +3,7 @@
 mod data;
 mod engine;
 mod ops;
+mod weights;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -27,6 +28,8 @@ mod _kernels {
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
     #[pymodule_export]
     use super::ops::Op;
+    #[pymodule_export]
+    use super::weights::{Expert, Experts, LowRank, Widths, Workspace};
 
     #[pymodule_export]
     const BLOCK_TOKENS: usize = crate::batch::BLOCK_TOKENS;

@@ -3,10 +3,13 @@
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix};
+use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix, heads};
+use super::weights::{Experts, LowRank, Workspace};
 use crate::ops::linear::{self, Output, Product};
-use crate::ops::rowwise::{Activation, Add, Nonlinearity, Norm, Permute, RowFunction, SoftCap};
-use crate::ops::{self, attention, cache, collective, inputs, quantize};
+use crate::ops::rowwise::{
+    Activation, Add, HeadNorm, Nonlinearity, Norm, Permute, RowFunction, SoftCap,
+};
+use crate::ops::{self, attention, cache, collective, experts, inputs, low_rank, quantize};
 use crate::{Error, Result};
 
 /// One or more operations that belong together.
@@ -34,9 +37,9 @@ impl Op {
 type Products<'py> = Vec<(PyRef<'py, Matrix>, Input<'py>)>;
 
 /// The nonlinearity, whether it is gated, and the factors.
-type ActivationFields<'py> = (String, bool, Option<Floats<'py>>);
+pub(super) type ActivationFields<'py> = (String, bool, Option<Floats<'py>>);
 
-fn activation((nonlinearity, gated, factors): ActivationFields) -> Result<Activation> {
+pub(super) fn activation((nonlinearity, gated, factors): ActivationFields) -> Result<Activation> {
     Ok(Activation {
         nonlinearity: match nonlinearity.as_str() {
             "silu" => Nonlinearity::Silu,
@@ -50,9 +53,9 @@ fn activation((nonlinearity, gated, factors): ActivationFields) -> Result<Activa
     })
 }
 
-type Floats<'py> = PyReadonlyArray1<'py, f32>;
+pub(super) type Floats<'py> = PyReadonlyArray1<'py, f32>;
 
-fn owned<T: Element + Clone>(array: PyReadonlyArray1<T>) -> Vec<T> {
+pub(super) fn owned<T: Element + Clone>(array: PyReadonlyArray1<T>) -> Vec<T> {
     array.as_array().to_vec()
 }
 
@@ -107,8 +110,17 @@ impl Op {
     }
 
     #[staticmethod]
-    fn angles(frequencies: Floats, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::angles(owned(frequencies), output.0.clone()))
+    fn angles(frequencies: Floats, magnitude: f32, output: &Buffer) -> Result<Self> {
+        Self::single(inputs::angles(
+            owned(frequencies),
+            magnitude,
+            output.0.clone(),
+        ))
+    }
+
+    #[staticmethod]
+    fn adapters(output: &Buffer) -> Result<Self> {
+        Self::single(inputs::adapters(output.0.clone()))
     }
 
     #[staticmethod]
@@ -137,6 +149,25 @@ impl Op {
             centred,
         };
         Self::mapping(norm, input, output)
+    }
+
+    #[staticmethod]
+    fn head_norm(
+        shape: (usize, usize, usize),
+        query_weight: Floats,
+        key_weight: Floats,
+        epsilon: f32,
+        input: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let [query, key] = [query_weight, key_weight].map(|weight| Norm {
+            weight: owned(weight),
+            bias: None,
+            epsilon,
+            centred: false,
+        });
+        let heads = heads(shape);
+        Self::mapping(HeadNorm { heads, query, key }, input, output)
     }
 
     #[staticmethod]
@@ -173,6 +204,34 @@ impl Op {
     ) -> Result<Self> {
         let output = Output::Activated(activation(fields)?, output.0.clone());
         Self::multiplying(products, bias, output)
+    }
+
+    #[staticmethod]
+    fn experts(
+        weights: &Experts,
+        workspace: &Workspace,
+        input: &Buffer,
+        logits: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let [input, logits, output] = [input, logits, output].map(|buffer| buffer.0.clone());
+        let (weights, workspace) = (weights.0.clone(), workspace.0.clone());
+        let ops = experts::mix(weights, workspace, input, logits, output)?;
+        Ok(Self(ops.into()))
+    }
+
+    #[staticmethod]
+    fn low_rank(
+        weights: &LowRank,
+        input: &Buffer,
+        adapters: &Buffer,
+        partials: &Buffer,
+        output: &Buffer,
+    ) -> Result<Self> {
+        let [input, adapters, partials, output] =
+            [input, adapters, partials, output].map(|buffer| buffer.0.clone());
+        let ops = low_rank::update(weights.0.clone(), input, adapters, partials, output)?;
+        Ok(Self(ops.into()))
     }
 
     #[staticmethod]

@@ -1,16 +1,15 @@
 """The back end's operations, each expressed as native ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor
 
 from text_generation_server import _kernels
-from text_generation_server._kernels import Blocks, Buffer, Op
+from text_generation_server._kernels import Blocks, Buffer, Op, Workspace
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
     Activation,
@@ -19,7 +18,11 @@ from text_generation_server.backends.base import (
     Batch,
     BatchOperation,
     Draw,
+    Experts,
     Logits,
+    LowRank,
+    LowRankUpdate,
+    Mlp,
     Operation,
     PagedAttention,
     Weights,
@@ -32,9 +35,13 @@ from text_generation_server.backends.cpu.instruction_set import (
 from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
 from text_generation_server.backends.cpu.weights import (
     Floats,
+    activation_fields,
     floats,
+    input_order,
     optional_floats,
     repack,
+    repack_expert,
+    repack_low_rank,
     round_to_bytes,
 )
 from text_generation_server.matrix import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
@@ -86,8 +93,8 @@ class CpuBackend(Backend):
             make_op = partial(Op.embed_part, self._repack(table), scale, first_id)
         return partial(self._from_batch, make_op, table.in_features)
 
-    def rotary(self, frequencies: Tensor) -> BatchOperation:
-        make_op = partial(Op.angles, floats(frequencies))
+    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
+        make_op = partial(Op.angles, floats(frequencies), magnitude)
         return partial(self._from_batch, make_op, 2 * len(frequencies))
 
     def linear(self, weights: Weights) -> Operation:
@@ -101,7 +108,7 @@ class CpuBackend(Backend):
         takes_blocks = isinstance(last, PackedMatrix) and last.permutation is None
         if self.dtype == "float32" or others or not (whole_blocks and takes_blocks):
             return super().mlp(up, activation, down)
-        products, fields = self._products(up.matrices), _activation_fields(activation)
+        products, fields = self._products(up.matrices), activation_fields(activation)
         up_bias, down_bias = optional_floats(up.bias), optional_floats(down.bias)
         repacked, inner, width = self._repack(last), last.in_features, last.out_features
 
@@ -113,6 +120,37 @@ class CpuBackend(Backend):
             return self._multiply([(repacked, blocks)], down_bias, x, width)
 
         return feed_forward
+
+    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
+        repacked = [repack_expert(mlp, rounds=self.dtype != "float32") for mlp in mlps]
+        experts = _kernels.Experts(repacked, chosen, renormalize)
+        widths = experts.widths()
+
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            stream = self._stream
+            key = (stream.shape(x), widths)
+            workspace = stream.scratch(key, lambda: Workspace(stream.buffer(x), widths))
+            return self._map(partial(Op.experts, experts, workspace), x, logits)
+
+        return mix
+
+    def adapters(self, batch: Batch) -> Tensor:
+        return self._from_batch(Op.adapters, 1, batch)
+
+    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+        if not updates:
+            return lambda x, y, adapters: y
+        weights = repack_low_rank(updates)
+
+        def update(x: Tensor, y: Tensor, adapters: Tensor) -> Tensor:
+            stream = self._stream
+            y, shape = stream.own(y), stream.shape(x)
+            partials = stream.allocate(shape._replace(width=weights.partials_width()))
+            buffers = map(stream.buffer, (x, adapters, partials, y))
+            stream.submit(Op.low_rank(weights, *buffers), shape, None)
+            return y
+
+        return update
 
     def compact_head(self, head: Matrix) -> Matrix:
         # Left in 16 bits, a head can be half of all that a step reads.
@@ -129,9 +167,15 @@ class CpuBackend(Backend):
         make_op = partial(Op.norm, floats(weight), optional_floats(bias), epsilon, centred)
         return partial(self._map, make_op)
 
+    def head_norm(
+        self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
+    ) -> Operation:
+        weights = floats(query_weight), floats(key_weight)
+        return partial(self._map, partial(Op.head_norm, _heads(spec), *weights, epsilon))
+
     def activation(self, activation: Activation) -> Operation:
         make_op, parts = (
-            partial(Op.activation, _activation_fields(activation)),
+            partial(Op.activation, activation_fields(activation)),
             1 + activation.gated,
         )
         return lambda x: self._map(make_op, x, width=self._stream.shape(x).width // parts)
@@ -227,8 +271,7 @@ class CpuBackend(Backend):
         """What turns an input into the form that `matrix` multiplies."""
         if not isinstance(matrix, PackedMatrix):
             return lambda x: x
-        permutation = matrix.permutation
-        order = None if permutation is None else permutation.numpy().astype(np.uint32)
+        order = input_order(matrix)
 
         def prepare(x: Tensor) -> Tensor | Blocks:
             if order is not None:
@@ -270,10 +313,6 @@ def _read_alike(first: Matrix, second: Matrix) -> bool:
     if isinstance(first, PackedMatrix) and isinstance(second, PackedMatrix):
         return first.shares_input_order(second)
     return type(first) is type(second)
-
-
-def _activation_fields(activation: Activation) -> tuple[str, bool, Floats | None]:
-    return activation.kind, activation.gated, optional_floats(activation.factors)
 
 
 def _heads(spec: AttentionSpec) -> tuple[int, int, int]:

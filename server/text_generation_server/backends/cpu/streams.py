@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from text_generation_server._kernels import Blocks, Buffer, Engine, Op, Program
 from text_generation_server.backends.base import Batch, BatchOperation, Span
+
+Space = TypeVar("Space")
 
 
 class Shape(NamedTuple):
@@ -48,7 +50,15 @@ class Stream(ABC):
 
     def allocate_blocks(self, shape: Shape, use: Hashable) -> Blocks:
         """Space for a quantized input, valid until the next one with the same shape and `use`."""
-        return Blocks(*shape)
+        return self.scratch((shape, use), lambda: Blocks(*shape))
+
+    def scratch(self, key: Hashable, make: Callable[[], Space]) -> Space:
+        """Working memory, which all that ask with the same `key` may be given in turn."""
+        return make()
+
+    def own(self, x: Tensor) -> Tensor:
+        """`x` or a copy of it, which an operation can update in place."""
+        return x if x in self._places else self._adopt(x)
 
     @abstractmethod
     def batch_shape(self, batch: Batch, width: int, for_outputs: bool) -> Shape: ...
@@ -62,8 +72,8 @@ class Stream(ABC):
         """`update` gets the rows of each tensor that the batch uses."""
 
     @abstractmethod
-    def _adopt(self, x: Tensor) -> tuple[Shape, Buffer]:
-        """The place of a tensor that this stream did not allocate."""
+    def _adopt(self, x: Tensor) -> Tensor:
+        """A copy of a tensor that this stream did not allocate."""
 
     def _view(self, shape: Shape, buffer: Buffer) -> Tensor:
         tensor = torch.from_numpy(buffer.array())
@@ -71,7 +81,7 @@ class Stream(ABC):
         return tensor
 
     def _place(self, x: Tensor) -> tuple[Shape, Buffer]:
-        place: tuple[Shape, Buffer] = self._places[x] if x in self._places else self._adopt(x)
+        place: tuple[Shape, Buffer] = self._places[self.own(x)]
         return place
 
 
@@ -82,18 +92,19 @@ class Eager(Stream):
         return Shape(Shape(0, width, for_outputs).rows(batch), width, for_outputs)
 
     def submit(self, op: Op, shape: Shape, batch: Batch | None) -> None:
-        self._engine.run(Program([op]), *_native(batch or self._batch_of(shape.capacity)))
+        self._engine.run(Program([op]), *(batch or self._batch_of(shape.capacity)))
 
     def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
         update(*tensors)
 
-    def _adopt(self, x: Tensor) -> tuple[Shape, Buffer]:
-        return self._place(self.allocate(Shape(len(x), x.shape[1], False)).copy_(x))
+    def _adopt(self, x: Tensor) -> Tensor:
+        return self.allocate(Shape(len(x), x.shape[1], False)).copy_(x)
 
     @staticmethod
     def _batch_of(count: int) -> Batch:
+        """It names an adapter, since `low_rank` skips a batch that has none."""
         rows = list(range(count))
-        return Batch(rows, [Span(0, count, rows)] if rows else [], rows)
+        return Batch(rows, [Span(0, count, rows, adapter=1)] if rows else [], rows)
 
 
 class Recorder(Stream):
@@ -103,7 +114,7 @@ class Recorder(Stream):
         super().__init__(engine)
         self._capacities = {False: max_tokens, True: max_outputs}
         self._free: defaultdict[Shape, list[Buffer]] = defaultdict(list)
-        self._blocks: dict[tuple[Shape, Hashable], Blocks] = {}
+        self._scratch: dict[Hashable, object] = {}
         self._ops: list[Op] = []
         self._segments: list[Callable[[Batch], object]] = []
 
@@ -127,10 +138,10 @@ class Recorder(Stream):
         weakref.finalize(tensor, free.append, buffer)
         return tensor
 
-    def allocate_blocks(self, shape: Shape, use: Hashable) -> Blocks:
-        if (shape, use) not in self._blocks:
-            self._blocks[shape, use] = Blocks(*shape)
-        return self._blocks[shape, use]
+    def scratch(self, key: Hashable, make: Callable[[], Space]) -> Space:
+        if key not in self._scratch:
+            self._scratch[key] = make()
+        return cast(Space, self._scratch[key])
 
     def batch_shape(self, batch: Batch, width: int, for_outputs: bool) -> Shape:
         return Shape(self._capacities[for_outputs], width, for_outputs)
@@ -143,7 +154,7 @@ class Recorder(Stream):
         views = list(map(self._live_rows, tensors))
         self._segments.append(lambda batch: update(*(rows(batch) for rows in views)))
 
-    def _adopt(self, x: Tensor) -> tuple[Shape, Buffer]:
+    def _adopt(self, x: Tensor) -> Tensor:
         raise RuntimeError("an operation was given a tensor that the recording did not compute")
 
     def _live_rows(self, x: Tensor) -> BatchOperation:
@@ -154,12 +165,8 @@ class Recorder(Stream):
 
     def _end_program(self) -> None:
         engine, program = self._engine, Program(self._ops)
-        self._segments.append(lambda batch: engine.run(program, *_native(batch)))
+        self._segments.append(lambda batch: engine.run(program, *batch))
         self._ops = []
-
-
-def _native(batch: Batch) -> tuple[list[int], list[tuple[int, int, list[int]]], list[int]]:
-    return batch.token_ids, [span[:3] for span in batch.spans], batch.output_rows
 
 
 class _ForbidTorch(TorchFunctionMode):

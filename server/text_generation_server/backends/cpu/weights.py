@@ -1,11 +1,14 @@
 """Hands weights to the kernels, which copy them into their own layout."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_server import _kernels
+from text_generation_server.backends.base import Activation, LowRank, Mlp, Weights
 from text_generation_server.matrix import (
     BLOCK_ROWS,
     CodedScales,
@@ -16,6 +19,7 @@ from text_generation_server.matrix import (
 )
 
 Floats = NDArray[np.float32]
+Order = NDArray[np.uint32]
 
 _COLUMNS_AT_ONCE = 256
 
@@ -32,6 +36,31 @@ def repack(matrix: Matrix) -> _kernels.Matrix:
     return _kernels.Matrix.packed(
         _bytes(matrix.words), matrix.groups, _bytes(scales), _dtype_name(scales), codes, zeros
     )
+
+
+def repack_expert(mlp: Mlp, rounds: bool) -> _kernels.Expert:
+    """With `rounds`, the inputs of its packed matrices are rounded to 8 bits."""
+    features, fields = mlp.up.matrices[0].in_features, activation_fields(mlp.activation)
+    return _kernels.Expert(features, _projection(mlp.up), fields, _projection(mlp.down), rounds)
+
+
+def repack_low_rank(updates: Sequence[LowRank]) -> _kernels.LowRank:
+    return _kernels.LowRank(
+        [
+            (adapter, first_column, floats(a.T.contiguous()), floats(b.T.contiguous()))
+            for adapter, first_column, a, b in updates
+        ]
+    )
+
+
+def input_order(matrix: Matrix) -> Order | None:
+    if isinstance(matrix, DenseMatrix) or matrix.permutation is None:
+        return None
+    return matrix.permutation.numpy().astype(np.uint32)
+
+
+def activation_fields(activation: Activation) -> tuple[str, bool, Floats | None]:
+    return activation.kind, activation.gated, optional_floats(activation.factors)
 
 
 def round_to_bytes(matrix: DenseMatrix) -> PackedMatrix:
@@ -55,6 +84,13 @@ def floats(vector: Tensor) -> Floats:
 
 def optional_floats(vector: Tensor | None) -> Floats | None:
     return None if vector is None else floats(vector)
+
+
+def _projection(
+    weights: Weights,
+) -> tuple[list[tuple[_kernels.Matrix, Order | None]], Floats | None]:
+    parts = [(repack(matrix), input_order(matrix)) for matrix in weights.matrices]
+    return parts, optional_floats(weights.bias)
 
 
 def _widened_unless(tensor: Tensor, *native: torch.dtype) -> Tensor:

@@ -1,28 +1,20 @@
 //! What a checkpoint's JSON files say about its tokens, beyond `tokenizer.json`.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
+use super::files::{LoadError, read, read_if_present};
 use super::template::Embedded;
 
-#[derive(Debug, thiserror::Error)]
-#[error("Cannot load {path}: {cause}; restore the file from the original model")]
-pub struct LoadError {
-    path: PathBuf,
-    cause: String,
-}
-
-impl LoadError {
-    pub(super) fn new(path: &Path, cause: impl Display) -> Self {
-        Self {
-            path: path.to_owned(),
-            cause: cause.to_string(),
-        }
-    }
+/// Where a model's text files are.
+#[derive(Clone, Copy)]
+pub struct Folders<'a> {
+    /// The checkpoint.
+    pub model: &'a Path,
+    /// The tokenizer that the shard has prepared from it.
+    pub tokenizer: &'a Path,
 }
 
 /// `tokenizer_config.json`.
@@ -40,24 +32,31 @@ pub struct TokenizerConfig {
     pub model_max_length: Option<f64>,
     #[serde(default)]
     pub added_tokens_decoder: BTreeMap<u32, AddedToken>,
+    /// Whether the text of a special token is ordinary text.
+    pub split_special_tokens: Option<bool>,
+}
+
+/// The part of that file that has no bearing on the ids.
+#[derive(Default, Deserialize)]
+struct Usage {
+    chat_template: Option<Embedded>,
+    model_max_length: Option<f64>,
 }
 
 impl TokenizerConfig {
-    /// Reads the model's file, or `replacement`.
-    pub fn load(model_dir: &Path, replacement: Option<&Path>) -> Result<Self, LoadError> {
-        let mut config: Self = match replacement {
-            Some(path) => read(path)?,
-            None => read_if_present(&model_dir.join("tokenizer_config.json"))?,
-        };
-        // As in transformers, an older checkpoint's other file has the last word.
-        if config.added_tokens_decoder.is_empty() && replacement.is_none() {
-            let older: Self = read_if_present(&model_dir.join("special_tokens_map.json"))?;
-            config.bos_token = older.bos_token.or(config.bos_token);
-            config.eos_token = older.eos_token.or(config.eos_token);
-            config.pad_token = older.pad_token.or(config.pad_token);
-            config.unk_token = older.unk_token.or(config.unk_token);
+    /// The tokens are as the shard has resolved them from all of the model's files, and the rest
+    /// is the model's own. A `replacement` stands for both.
+    pub fn load(folders: Folders, replacement: Option<&Path>) -> Result<Self, LoadError> {
+        const NAME: &str = "tokenizer_config.json";
+        if let Some(path) = replacement {
+            return read(path);
         }
-        Ok(config)
+        let usage: Usage = read_if_present(&folders.model.join(NAME))?;
+        Ok(Self {
+            chat_template: usage.chat_template,
+            model_max_length: usage.model_max_length,
+            ..read_if_present(&folders.tokenizer.join(NAME))?
+        })
     }
 
     /// The special tokens that have a name, and their texts.
@@ -114,6 +113,8 @@ impl From<&AddedToken> for tokenizers::AddedToken {
 #[derive(Default, Deserialize)]
 struct ModelConfig {
     eos_token_id: Option<TokenIds>,
+    /// The language model of a multimodal one.
+    text_config: Option<Box<ModelConfig>>,
 }
 
 #[derive(Deserialize)]
@@ -126,24 +127,12 @@ enum TokenIds {
 /// The ids that end a generation, from the first of the model's files that names any.
 pub fn eos_ids(model_dir: &Path) -> Result<Vec<u32>, LoadError> {
     for name in ["generation_config.json", "config.json"] {
-        match read_if_present::<ModelConfig>(&model_dir.join(name))?.eos_token_id {
+        let config: ModelConfig = read_if_present(&model_dir.join(name))?;
+        match (config.eos_token_id).or_else(|| config.text_config?.eos_token_id) {
             Some(TokenIds::One(id)) => return Ok(vec![id]),
             Some(TokenIds::Many(ids)) => return Ok(ids),
             None => {}
         }
     }
     Ok(Vec::new())
-}
-
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, LoadError> {
-    let bytes = std::fs::read(path).map_err(|error| LoadError::new(path, error))?;
-    serde_json::from_slice(&bytes).map_err(|error| LoadError::new(path, error))
-}
-
-pub fn read_if_present<T: DeserializeOwned + Default>(path: &Path) -> Result<T, LoadError> {
-    if path.exists() {
-        read(path)
-    } else {
-        Ok(T::default())
-    }
 }

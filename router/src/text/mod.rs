@@ -3,6 +3,7 @@
 mod config;
 mod conversation;
 mod detokenizer;
+mod files;
 mod grammar;
 mod spelling;
 mod stop;
@@ -13,9 +14,9 @@ mod tokenizer;
 mod tools;
 mod transcriber;
 
-pub use config::LoadError;
 pub use conversation::{Conversation, Message};
 pub use detokenizer::Detokenizer;
+pub use files::LoadError;
 pub use grammar::{Grammar, GrammarCompiler, GrammarState};
 use stop::StopScanner;
 pub use tokenizer::Tokenizer;

@@ -73,7 +73,11 @@ pub fn load(files: &[(&str, Value)]) -> Result<Tokenizer, LoadError> {
     for (name, content) in files {
         std::fs::write(dir.path().join(name), content.to_string()).unwrap();
     }
-    Tokenizer::load(dir.path(), None, 512)
+    let folders = config::Folders {
+        model: dir.path(),
+        tokenizer: dir.path(),
+    };
+    Tokenizer::read(folders, None, 512)
 }
 
 fn tokenizer(json: Value) -> Tokenizer {
@@ -204,6 +208,33 @@ fn the_config_files_add_tokens_and_eos_ids() {
     assert!(tokenizer.is_special(new_id));
     assert_eq!(*tokenizer.eos_ids(), [new_id, EOS]);
     assert_eq!(tokenizer.max_length(), Some(100));
+}
+
+#[test]
+fn the_prepared_tokens_count_and_not_the_models_own() {
+    let [model, prepared] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let own = json!({"eos_token": "<s>", "added_tokens_decoder": null, "model_max_length": 100});
+    let resolved = json!({"eos_token": "</s>", "split_special_tokens": true});
+    for (dir, name, content) in [
+        (&model, "tokenizer_config.json", own),
+        (
+            &model,
+            "config.json",
+            json!({"text_config": {"eos_token_id": 7}}),
+        ),
+        (&prepared, "tokenizer_config.json", resolved),
+        (&prepared, "tokenizer.json", byte_level_json()),
+    ] {
+        std::fs::write(dir.path().join(name), content.to_string()).unwrap();
+    }
+    let folders = config::Folders {
+        model: model.path(),
+        tokenizer: prepared.path(),
+    };
+    let tokenizer = Tokenizer::read(folders, None, 512).unwrap();
+    assert_eq!(*tokenizer.eos_ids(), [7, EOS]);
+    assert_eq!(tokenizer.max_length(), Some(100));
+    assert_eq!(tokenizer.encode_bare("</s>").unwrap().len(), "</s>".len());
 }
 
 #[test]

@@ -1,12 +1,14 @@
-//! A model's tokenizer: `tokenizer.json` as written, with the tokens that its config adds.
+//! A model's tokenizer: the `tokenizer.json` that the shard has prepared, and what goes with it.
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::{self, LoadError, TokenizerConfig};
+use super::config::{self, Folders, TokenizerConfig};
+use super::files::{self, LoadError};
 use super::spelling::Spelling;
 use super::template::ChatTemplates;
+use crate::pb;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -27,19 +29,39 @@ pub struct Span {
 }
 
 impl Tokenizer {
-    /// Reads the files in `model_dir`; `config_path` replaces its `tokenizer_config.json`.
-    pub fn load(
-        model_dir: &Path,
+    /// Reads the files that the shard names; `config_path` replaces `tokenizer_config.json`.
+    pub fn of_model(
+        model: &pb::InfoResponse,
+        config_path: Option<&Path>,
+    ) -> Result<Self, LoadError> {
+        let folders = Folders {
+            model: Path::new(&model.model_dir),
+            tokenizer: Path::new(&model.tokenizer_dir),
+        };
+        Self::read(folders, config_path, model.vocab_size)
+    }
+
+    /// Reads a folder whose tokenizer needs no preparing.
+    pub fn load(dir: &Path, config_path: Option<&Path>, size: u32) -> Result<Self, LoadError> {
+        let folders = Folders {
+            model: dir,
+            tokenizer: dir,
+        };
+        Self::read(folders, config_path, size)
+    }
+
+    pub(super) fn read(
+        folders: Folders,
         config_path: Option<&Path>,
         num_embeddings: u32,
     ) -> Result<Self, LoadError> {
-        let config = TokenizerConfig::load(model_dir, config_path)?;
-        let path = model_dir.join("tokenizer.json");
+        let config = TokenizerConfig::load(folders, config_path)?;
+        let path = folders.tokenizer.join("tokenizer.json");
         Self::new(
-            config::read(&path)?,
+            files::read(&path)?,
             &config,
-            ChatTemplates::load(model_dir, &config)?,
-            config::eos_ids(model_dir)?,
+            ChatTemplates::load(folders.model, &config)?,
+            config::eos_ids(folders.model)?,
             num_embeddings,
         )
         .map_err(|error| LoadError::new(&path, error))
@@ -56,6 +78,7 @@ impl Tokenizer {
         tokenizers::parallelism::set_parallelism(false);
         // A tokenizer saved after training often has these left on.
         inner.with_padding(None).with_truncation(None)?;
+        inner.set_encode_special_tokens(config.split_special_tokens == Some(true));
         inner.add_tokens(config.added_tokens_decoder.values().map(Into::into))?;
 
         let eos = config.eos_token.as_ref();

@@ -13,7 +13,8 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 
-use super::config::{LoadError, TokenizerConfig};
+use super::config::TokenizerConfig;
+use super::files::LoadError;
 pub(super) use printing::dumps;
 pub(super) use sources::Embedded;
 

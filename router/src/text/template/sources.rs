@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::text::config::{self, LoadError};
+use crate::text::files::{self, LoadError};
 
 pub const DEFAULT: &str = "default";
 
@@ -50,9 +50,8 @@ pub fn find(model_dir: &Path, configured: Option<Embedded>) -> Result<Sources, L
     if !sources.is_empty() {
         return Ok(sources);
     }
-    let embedded_in = |name| {
-        config::read_if_present::<File>(&model_dir.join(name)).map(|file| file.chat_template)
-    };
+    let embedded_in =
+        |name| files::read_if_present::<File>(&model_dir.join(name)).map(|file| file.chat_template);
     let embedded = match embedded_in("chat_template.json")?.or(configured) {
         None => embedded_in("processor_config.json")?,
         found => found,
@@ -73,10 +72,7 @@ fn jinja_files(model_dir: &Path) -> Result<Sources, LoadError> {
         }
     }
     (paths.into_iter().filter(|(_, path)| path.exists()))
-        .map(|(name, path)| match std::fs::read_to_string(&path) {
-            Ok(source) => Ok((name, source)),
-            Err(error) => Err(LoadError::new(&path, error)),
-        })
+        .map(|(name, path)| Ok((name, files::read_text(&path)?)))
         .collect()
 }
 
@@ -100,7 +96,7 @@ mod tests {
         assert_eq!(found(configured()), json!({"default": "b", "rag": "r"}));
         write("chat_template.json", r#"{"chat_template": "c"}"#);
         assert_eq!(found(configured()), json!({"default": "c"}));
-        write("chat_template.jinja", "d");
+        write("chat_template.jinja", "\u{FEFF}d");
         assert_eq!(found(configured()), json!({"default": "d"}));
     }
 }

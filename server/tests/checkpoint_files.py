@@ -1,9 +1,11 @@
 """Reading, writing and editing checkpoint directories in tests, without the code under test."""
 
+import io
 import json
 import shutil
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -11,7 +13,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def fixture_path(name):
     """The directory of a fixture checkpoint such as `qwen2-exl2`."""
-    return FIXTURES / name.rpartition("-")[2] / name
+    return next(FIXTURES.glob(f"*/{name}"))
 
 
 def copy_fixture(name, parent):
@@ -40,6 +42,11 @@ def edit_tensors(directory, changes):
     for file in directory.glob("*.safetensors"):
         file.unlink()
     save_file(kept, directory / "model.safetensors")
+
+
+def pickled(value, **options):
+    torch.save(value, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
 
 
 def write_checkpoint(directory, tensors, **config):

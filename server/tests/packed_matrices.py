@@ -69,7 +69,10 @@ def fixture_tensors(case):
 
 def load_matrix(directory, case, parts):
     tensors = {f"layer.{part}": tensor for part, tensor in parts.items()}
-    checkpoint = Checkpoint.open(write_checkpoint(directory, tensors, quantization_config=case))
+    settings = case
+    if case["quant_method"] == "compressed-tensors":
+        settings = case | {"config_groups": {"group_0": {"weights": case}}}
+    checkpoint = Checkpoint.open(write_checkpoint(directory, tensors, quantization_config=settings))
     return checkpoint.matrix("layer", case["in_features"], case["out_features"])
 
 

@@ -29,7 +29,7 @@ def open_checkpoint(directory, **options):
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_fixture_checkpoints_give_the_expected_logits(name):
-    format_name = name.rpartition("-")[2]
+    format_name = fixture_path(name).parent.name
     checkpoint = open_checkpoint(fixture_path(name), quantize=format_name)
     assert (checkpoint.format_name, checkpoint.is_quantized) == (format_name, True)
     model = load_into_transformers(checkpoint)
@@ -99,7 +99,7 @@ def test_settings_are_found_among_the_tensors_last(tmp_path):
         ({"quant_method": "gptq", "bits": 4, "group_size": 0}, "`group_size` .* is 0"),
         ({"quant_method": "awq", "version": "GEMV_FAST"}, '"GEMV_FAST"'),
         ({"quant_method": "awq", "bits": 8}, "`bits` .* is 8"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors .* not supported"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes .* not supported"),
         ({"quant_method": "exl2"}, r"says exl2, but no tensor's name ends in \.q_weight"),
     ],
 )

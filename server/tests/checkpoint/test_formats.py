@@ -1,13 +1,20 @@
 """Each format's reader, against matrices decoded by the format's own tools."""
 
+import re
+
 import pytest
 import torch
 
+from checkpoint_files import read_tensors
 from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors, load_matrix
 from text_generation_server.bits import pack, pack_columns
+from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
 
-CASES = fixture_cases("exl2", "gptq", "awq")
+CASES = fixture_cases("exl2", "gptq", "awq", "compressed-tensors")
+PACKED = re.compile(
+    r"layer\.(q_\w+|qweight|qzeros|scales|g_idx|weight_(packed|scale|shape|zero_point|g_idx))"
+)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -15,6 +22,19 @@ def test_fixture_matrices_decode_bit_for_bit(name, tmp_path):
     matrix, _, expected = fixture_matrix(CASES[name], tmp_path)
     decoded = matrix.dequantize().half()
     assert torch.equal(decoded.view(torch.int16), expected.view(torch.int16))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_describes_the_matrix(name, tmp_path):
+    matrix, _, _ = fixture_matrix(CASES[name], tmp_path)
+    checkpoint = Checkpoint.open(str(tmp_path))
+    layout = checkpoint.layout("layer", matrix.in_features, matrix.out_features)
+    assert (layout.groups, layout.has_zeros) == (matrix.groups, matrix.zeros is not None)
+    assert matrix.shares_input_order(layout)
+    packed = {
+        key: tensor for key, tensor in read_tensors(tmp_path).items() if PACKED.fullmatch(key)
+    }
+    assert layout.stored_bytes == sum(tensor.nbytes for tensor in packed.values())
 
 
 @pytest.mark.parametrize("name", fixture_cases("exl2"))
@@ -74,6 +94,9 @@ def test_groups_that_are_not_whole_blocks_are_padded(bits, inputs, group_size, o
         ("v1_b4_g32_asym", "g_idx", 5, -1, "outside 0 to 7"),
         ("v1_b4_g32_asym", "scales", 0, float("nan"), "not finite"),
         ("gemm_g64", "scales", 0, float("nan"), "not finite"),
+        ("b4_g32_sym_actorder_group", "weight_g_idx", 5, 4, "outside 0 to 3"),
+        ("b4_g32_sym_actorder_group", "weight_scale", 0, float("inf"), "not finite"),
+        ("b4_g32_sym_actorder_group", "weight_shape", 1, 120, r"says \[64, 120\]"),
     ],
 )
 def test_impossible_values_are_refused_by_name(name, part, index, value, problem, tmp_path):

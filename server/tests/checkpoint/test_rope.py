@@ -84,6 +84,20 @@ def test_the_flags_replace_the_scaling_and_keep_the_rest(flags, kind, factor, tm
     assert checkpoint.fingerprint() != Checkpoint.open(str(directory)).fingerprint()
 
 
+@pytest.mark.parametrize(
+    ("own", "kind", "length"),
+    [
+        (None, "linear", 768),
+        (None, "dynamic", 256),
+        ({"type": "linear", "factor": 2}, "linear", 384),
+        ({"type": "yarn"} | YARN, "linear", 192),
+    ],
+)
+def test_the_linear_flag_stretches_the_trained_length(own, kind, length):
+    config = Config({"max_position_embeddings": 256, "rope_scaling": own})
+    assert rope.override(config, kind, 3.0).integer("max_position_embeddings") == length
+
+
 def test_the_flags_leave_sliding_layers_alone():
     expected, configs = both_spellings(GEMMA3)
     for config in (rope.override(each, "dynamic", 2.0) for each in configs):

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from text_generation_server.checkpoint import rope
+from text_generation_server.checkpoint import files, rope
 from text_generation_server.errors import UserError
 
 T = TypeVar("T")
-
-_LARGEST = sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,8 @@ class Config:
             values = json.loads(path.read_text(encoding="utf-8-sig"))
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}") from error
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
+            files.refuse_lfs_pointer(path)
             raise UserError(f"{path} is not valid JSON ({error}); fix or replace it") from error
         if not isinstance(values, dict):
             raise UserError(f"{path} must hold a JSON object; fix or replace it")
@@ -61,10 +60,10 @@ class Config:
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = float(self._get(key, default, (int, float), "a number"))
-        if math.isnan(value):
-            raise self.invalid(key, "a number")
-        return value
+        value = self._get(key, default, (int, float), "a number")
+        if not _is_finite(value):
+            raise self.invalid(key, "a finite number")
+        return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, (bool,), "true or false")
@@ -73,12 +72,12 @@ class Config:
         return self._get(key, default, (str,), "a string")
 
     def optional_integer(self, key: str, default: int | None = None) -> int | None:
-        """An absent key gives the default, and an explicit null gives None."""
-        return self.integer(key) if key in self else self.values.get(key, default)
+        """An absent key gives the default, and an explicit null or `Infinity` gives None."""
+        return None if self._is_unlimited(key, default) else self.integer(key, default)
 
     def optional_number(self, key: str, default: float | None = None) -> float | None:
-        """An absent key gives the default, and an explicit null gives None."""
-        return self.number(key) if key in self else self.values.get(key, default)
+        """An absent key gives the default, and an explicit null or `Infinity` gives None."""
+        return None if self._is_unlimited(key, default) else self.number(key, default)
 
     def texts(self, key: str) -> list[str] | None:
         if key not in self:
@@ -91,7 +90,7 @@ class Config:
     def numbers(self, key: str) -> list[float]:
         expected = "a list of finite numbers"
         items = self._get(key, None, (list,), expected)
-        if not all(type(item) in (int, float) and abs(item) <= _LARGEST for item in items):
+        if not all(type(item) in (int, float) and _is_finite(item) for item in items):
             raise self.invalid(key, expected)
         return [float(item) for item in items]
 
@@ -105,6 +104,10 @@ class Config:
         found = json.dumps(self.values.get(key))
         return UserError(f"`{key}` in {self.origin} is {found}, but must be {expected}")
 
+    def _is_unlimited(self, key: str, default: float | None) -> bool:
+        # transformers 5 writes the second spelling, since the first is not JSON.
+        return self.values.get(key, default) in (None, math.inf, {"__float__": "Infinity"})
+
     def _get(self, key: str, default: T | None, types: tuple[type[T], ...], expected: str) -> T:
         if key not in self:
             if default is None:
@@ -114,3 +117,7 @@ class Config:
         if type(value) not in types:  # Not `isinstance`, to which true is an integer.
             raise self.invalid(key, expected)
         return value
+
+
+def _is_finite(number: float) -> bool:
+    return abs(number) <= sys.float_info.max  # `math.isfinite` raises for a huge integer.

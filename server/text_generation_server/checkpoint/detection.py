@@ -9,8 +9,6 @@ from text_generation_server.checkpoint.formats import FORMATS, Format
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.errors import UserError
 
-SETTINGS_FILES = tuple(row.settings_file for row in FORMATS if row.settings_file)
-
 _BY_NAME = {row.name: row for row in FORMATS}
 _SUPPORTED = ", ".join(_BY_NAME)
 
@@ -29,13 +27,17 @@ def declared_quantization(
     directory: Path, config: Config, requested: str | None
 ) -> Quantization | None:
     """What the JSON files say, the first one found winning. This needs no weights."""
-    settings = config.section("quantization_config") or config.section("compression_config")
-    if settings is not None:
+    settings = config.section("quantization_config")
+    if settings is not None and "quant_method" in settings:
         return _accept(settings.text("quant_method"), settings, requested)
+    if (early := config.section("compression_config")) is not None:
+        return _accept("compressed-tensors", early, requested)
     for row in FORMATS:
         if row.settings_file and (directory / row.settings_file).is_file():
-            settings = Config.read(directory / row.settings_file)
-            return _accept(settings.text("quant_method", row.name), settings, requested)
+            own = Config.read(directory / row.settings_file)
+            return _accept(own.text("quant_method", row.name), own, requested)
+    if settings is not None and settings.values:
+        raise settings.invalid("quant_method", f"one of {_SUPPORTED}")
     return None
 
 
@@ -70,15 +72,15 @@ def _undeclared(
         if stored or not row.needs_settings:
             values = {key: tensors.read_integer(name) for key, name in stored.items()}
             return _accept(row.name, Config(values, "the checkpoint's tensors"), requested)
+    places = ["`quantization_config` in config.json", *(row.settings_file for row in candidates)]
     raise UserError(
         f"The weights look like {' or '.join(row.name for row in candidates)}, but their settings "
-        f"are missing; restore `quantization_config` in config.json, or "
-        f"{' or '.join(row.settings_file for row in candidates if row.settings_file)}"
+        f"are missing; restore {' or '.join(filter(None, places))}"
     )
 
 
 def _accept(method: str, settings: Config, requested: str | None) -> Quantization:
-    row = _BY_NAME.get(method.lower())
+    row = _BY_NAME.get(method.lower().replace("_", "-"))
     if row is None:
         raise UserError(
             f"The checkpoint is quantized with {method} ({settings.origin}), which is not "
@@ -94,4 +96,6 @@ def _accept(method: str, settings: Config, requested: str | None) -> Quantizatio
             raise settings.invalid(
                 key, f"{' or '.join(known)}; use a copy of the model in a plain {row.name} layout"
             )
+    if row.check_settings is not None:
+        row.check_settings(settings)
     return Quantization(row, settings)

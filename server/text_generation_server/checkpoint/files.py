@@ -1,16 +1,21 @@
 """Which of a repository's files matter, judging by their names.
 
 Index files are never read. Converters copy them from the source model, so they often name files
-and tensors that do not exist; the safetensors headers are the truth.
+and tensors that do not exist; the weights files' own headers are the truth. So no
+name that a repository supplies is ever followed out of its folder.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+from text_generation_server.checkpoint.formats import FORMATS
 from text_generation_server.errors import UserError
 
+SAFETENSORS, PICKLED = ".safetensors", ".bin"
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 TOKENIZER = "tokenizer.json"
 _TEXT_FILES = (
@@ -26,9 +31,40 @@ _TEXT_FILES = (
 NAMED_TEMPLATES = "additional_chat_templates"
 OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 
+_SETTINGS_FILES = tuple(row.settings_file for row in FORMATS if row.settings_file)
+_ADAPTER_WEIGHTS = (f"adapter_model{SAFETENSORS}", f"adapter_model{PICKLED}")
 # Left by exllamav2's converter, whose working directory is sometimes uploaded with the model.
 _WORK_FILES = {"cal_data", "hidden_states", "input_states", "output_states"}
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})\.safetensors")
+# Not every .bin file: trainers leave their arguments and optimizer's state in others.
+_PICKLED_WEIGHTS = re.compile(r"(pytorch_model(-\d+-of-\d+)?|gptq_model-[^/]+)\.bin")
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+_LFS_POINTER = b"version https://git-lfs"
+_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What is needed of one kind of repository. The functions choose among its files' names."""
+
+    config: str
+    small_files: Callable[[Collection[str]], set[str]]
+    weight_files: Callable[[Iterable[str]], list[str]]
+    weights_description: str
+
+    def is_mistaken_adapter(self, names: Collection[str]) -> bool:
+        return self.config not in names and ADAPTER_CONFIG in names
+
+    def require_weights(self, names: Collection[str], place: str, remedy: str) -> list[str]:
+        """The weights files among `names`, which must be a complete set."""
+        weights = self.weight_files(names)
+        if missing := missing_shards(weights):
+            raise UserError(f"{place} lacks {some_of(missing)}; fetch the whole checkpoint")
+        if weights:
+            return weights
+        others = sorted(name for name in names if name.endswith((".pt", ".pth", ".gguf")))
+        if others:
+            remedy = f"{others[0]} cannot be loaded, so use a copy in safetensors"
+        raise UserError(f"{place} has no weights in {self.weights_description}; {remedy}")
 
 
 def list_names(directory: Path) -> set[str]:
@@ -46,43 +82,80 @@ def text_files(names: Iterable[str]) -> set[str]:
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
-    weights = sorted(
+    """A model's safetensors, or its pickles if it has none."""
+    visible = sorted(name for name in names if "/" not in name and not name.startswith("."))
+    safe = [
         name
-        for name in names
-        if name.endswith(".safetensors")
-        and name.removesuffix(".safetensors") not in _WORK_FILES
-        and "/" not in name
-        and not name.startswith(".")
-    )
+        for name in visible
+        if name.endswith(SAFETENSORS)
+        and name.removesuffix(SAFETENSORS) not in _WORK_FILES
+        and name not in _ADAPTER_WEIGHTS
+    ]
     # Mistral's repositories hold the model a second time, under other tensor names.
-    return [name for name in weights if not name.startswith("consolidated")] or weights
+    usual = [name for name in safe if not name.startswith("consolidated")]
+    return usual or list(filter(_PICKLED_WEIGHTS.fullmatch, visible)) or safe
 
 
 def missing_shards(weights: Collection[str]) -> list[str]:
     """The absent members of series such as `model-00001-of-00003.safetensors`."""
-    series: dict[tuple[str, int], set[int]] = {}
+    series: dict[tuple[str, int, str], set[int]] = {}
     for match in filter(None, map(_SHARD.fullmatch, weights)):
-        series.setdefault((match["stem"], int(match["count"])), set()).add(int(match["index"]))
+        key = (match["stem"], int(match["count"]), match["suffix"])
+        series.setdefault(key, set()).add(int(match["index"]))
     return [
-        shard_name(stem, index, count)
-        for (stem, count), present in series.items()
+        shard_name(stem, index, count, suffix)
+        for (stem, count, suffix), present in series.items()
         if len(present) < count
         for index in range(1, count + 1)
         if index not in present
     ]
 
 
-def shard_name(stem: str, index: int, count: int) -> str:
-    return f"{stem}-{index:05}-of-{count:05}.safetensors"
+def shard_name(stem: str, index: int, count: int, suffix: str = SAFETENSORS) -> str:
+    return f"{stem}-{index:05}-of-{count:05}{suffix}"
 
 
-def require_weights(names: Collection[str], place: str, remedy: str) -> list[str]:
-    """The weights files among `names`, which must be a complete set."""
-    weights = weight_files(names)
-    if missing := missing_shards(weights):
-        raise UserError(f"{place} lacks {', '.join(missing)}; fetch the whole checkpoint")
-    if weights:
-        return weights
-    if others := sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".gguf"))):
-        remedy = f"{others[0]} cannot be loaded, so use a copy of the model in safetensors"
-    raise UserError(f"{place} has no weights in .safetensors files; {remedy}")
+def some_of(names: list[str]) -> str:
+    """A list that is short enough for an error message."""
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def refuse_broken_links(directory: Path, contents: Contents) -> None:
+    """A snapshot that is copied or mounted without the rest of the Hub's cache has only those."""
+    names = list_names(directory)
+    links = {path.name for path in directory.iterdir() if path.is_symlink()} - names
+    needed = contents.small_files(names | links).union(contents.weight_files(names | links))
+    if broken := sorted(links & needed):
+        link = directory / broken[0]
+        raise UserError(
+            f"{link} is a link to {link.readlink()}, which is not there; "
+            "copy the directory with `cp -rL`, or mount the link's target too"
+        )
+
+
+def _model_small_files(names: Collection[str]) -> set[str]:
+    older = () if TOKENIZER in names else OLDER_TOKENIZER_FILES
+    others = {CONFIG, ADAPTER_CONFIG, *_SETTINGS_FILES, *older}
+    return text_files(names) | others.intersection(names)
+
+
+def _adapter_weight_files(names: Iterable[str]) -> list[str]:
+    return sorted(set(names).intersection(_ADAPTER_WEIGHTS), key=_ADAPTER_WEIGHTS.index)[:1]
+
+
+MODEL = Contents(
+    CONFIG, _model_small_files, weight_files, ".safetensors or pytorch_model.bin files"
+)
+ADAPTER = Contents(
+    ADAPTER_CONFIG,
+    {ADAPTER_CONFIG}.intersection,
+    _adapter_weight_files,
+    " or ".join(_ADAPTER_WEIGHTS),
+)

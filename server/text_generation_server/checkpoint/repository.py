@@ -1,19 +1,27 @@
-"""A model's files on this machine, fetched if need be and checked. This needs no torch."""
+"""A model's files on this machine, fetched if need be and checked. Safetensors need no torch."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from loguru import logger
 
 from text_generation_server.checkpoint import detection, files, multimodal
+from text_generation_server.checkpoint.adapter_settings import not_a_model
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.storage import WeightsFile
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.errors import UserError
+
+if TYPE_CHECKING:
+    from text_generation_server.checkpoint.hub import Snapshot
+
+Precheck = Callable[[Config, detection.Quantization | None], None]
 
 _FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
 _PIPELINE_TAG = re.compile(r"^pipeline_tag:[ \t]*['\"]?([\w-]+)", re.MULTILINE)
@@ -36,37 +44,43 @@ class Repository:
         model_id: str,
         revision: str | None = None,
         quantize: str | None = None,
-        precheck: Callable[[Config, detection.Quantization | None], None] | None = None,
+        precheck: Precheck | None = None,
     ) -> Repository:
         """`model_id` is a directory or a Hub id, and `quantize` a format that it must have.
 
         `precheck` may refuse the model by its settings, before any weights are downloaded.
         """
+        return cls._open(model_id, revision, quantize, precheck, download=True)
+
+    @classmethod
+    def peek(cls, model_id: str, revision: str | None = None) -> Repository:
+        """As `open`, but weights that are not here stay on the Hub, and are read from there."""
+        return cls._open(model_id, revision, None, None, download=False)
+
+    @classmethod
+    def _open(
+        cls,
+        model_id: str,
+        revision: str | None,
+        quantize: str | None,
+        precheck: Precheck | None,
+        download: bool,
+    ) -> Repository:
         detection.check_request(quantize)
         override = os.environ.get("WEIGHTS_CACHE_OVERRIDE")
-        directory = Path(os.path.expanduser(model_id)).absolute()  # noqa: PTH111 (never raises)
-        snapshot = None
-        if model_id and directory.is_dir():
-            if revision is not None:
-                logger.warning(f"--revision {revision} has no effect on a local directory")
-        elif directory.is_file() or model_id.startswith(("/", ".", "~")):
-            raise UserError(f"{model_id} is not a directory; name the one that has config.json")
-        else:
-            from text_generation_server.checkpoint import hub  # Slow to import.
-
-            snapshot = hub.open_snapshot(model_id, revision or "main", with_weights=not override)
-            directory = snapshot.directory
-
-        if not (directory / files.CONFIG).is_file():
-            raise UserError(f"{model_id} has no config.json; name a model in transformers' layout")
+        directory, snapshot = _locate(model_id, revision, files.MODEL, with_weights=not override)
+        if (directory / files.ADAPTER_CONFIG).is_file():
+            logger.warning(f"The adapter in {model_id} is applied only if given to --lora-adapters")
         whole = Config.read(directory / files.CONFIG)
         config, is_multimodal = multimodal.text_config(whole), multimodal.is_multimodal(whole)
         declared = detection.declared_quantization(directory, config, quantize)
         if precheck is not None:
             precheck(config, declared)
-        if snapshot is not None:
-            snapshot.download_weights()
-        tensors = _open_weights(directory, override, is_multimodal)
+        if override:
+            weights = _overridden_weights(override)
+        else:
+            weights = _weights(directory, snapshot, files.MODEL, download)
+        tensors = TensorFiles(weights, multimodal.text_name if is_multimodal else str)
         quantization = detection.detect(declared, tensors, quantize)
         sha = snapshot.sha if snapshot else None
         return cls(directory, sha, config, tensors, quantization, is_multimodal)
@@ -80,13 +94,68 @@ class Repository:
         return tag[1] if tag else None
 
 
-def _open_weights(directory: Path, override: str | None, is_multimodal: bool) -> TensorFiles:
-    place, remedy = str(directory), "fetch them, from another revision if this one has none"
-    if override:
-        directory = Path(override)
-        place, remedy = f"WEIGHTS_CACHE_OVERRIDE ({override})", "put them there, or unset it"
-        if not directory.is_dir():
-            raise UserError(f"{place} is not a directory; correct or unset it")
-    names = files.require_weights(files.list_names(directory), place, remedy)
-    paths = [directory / name for name in names]
-    return TensorFiles(paths, multimodal.text_name if is_multimodal else str)
+@dataclass(frozen=True)
+class AdapterFiles:
+    """A repository as PEFT writes it."""
+
+    directory: Path
+    config: Config
+    tensors: TensorFiles
+
+    @classmethod
+    def open(cls, adapter_id: str, revision: str | None = None) -> AdapterFiles:
+        """`adapter_id` is a directory or a Hub id."""
+        directory, snapshot = _locate(adapter_id, revision, files.ADAPTER, with_weights=True)
+        config = Config.read(directory / files.ADAPTER_CONFIG)
+        weights = _weights(directory, snapshot, files.ADAPTER, download=True)
+        return cls(directory, config, TensorFiles(weights))
+
+
+def _locate(
+    name: str, revision: str | None, contents: files.Contents, with_weights: bool
+) -> tuple[Path, Snapshot | None]:
+    """The directory with the small files, and the snapshot if that is in the Hub's cache."""
+    directory, snapshot = _expanded(name), None
+    if name and os.path.isdir(directory):  # noqa: PTH112 (never raises)
+        if revision is not None:
+            logger.warning(f"--revision {revision} has no effect on a local directory")
+        files.refuse_broken_links(directory, contents)
+    elif os.path.lexists(directory) or name.startswith(("/", ".", "~")):
+        raise UserError(f"{name!r} is not a directory; name the one that has {contents.config}")
+    else:
+        from text_generation_server.checkpoint import hub  # Slow to import.
+
+        snapshot = hub.open_snapshot(name, revision or "main", contents, with_weights)
+        directory = snapshot.directory
+    names = files.list_names(directory)
+    if contents.is_mistaken_adapter(names):
+        raise not_a_model(name, revision, Config.read(directory / files.ADAPTER_CONFIG))
+    if contents.config not in names:
+        raise UserError(f"{name} has no {contents.config}; name what `save_pretrained` wrote")
+    return directory, snapshot
+
+
+def _weights(
+    directory: Path, snapshot: Snapshot | None, contents: files.Contents, download: bool
+) -> Sequence[Path | WeightsFile]:
+    if snapshot and download:
+        snapshot.download_weights()
+    remote = snapshot.remote_weights() if snapshot and not download else {}
+    remedy = "fetch them, from another revision if this one has none"
+    names = contents.require_weights(
+        {*files.list_names(directory), *remote}, str(directory), remedy
+    )
+    return [remote.get(name, directory / name) for name in names]
+
+
+def _overridden_weights(override: str) -> Sequence[Path | WeightsFile]:
+    directory, place = _expanded(override), f"WEIGHTS_CACHE_OVERRIDE ({override})"
+    if not directory.is_dir():
+        raise UserError(f"{place} is not a directory; correct or unset it")
+    names = files.list_names(directory)
+    weights = files.MODEL.require_weights(names, place, "put them there, or unset it")
+    return [directory / name for name in weights]
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 _FLAG_KINDS = ("linear", "dynamic")
+_LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 # Top-level keys of transformers 4.x, and their names in 5.x. Later ones win.
 _FRACTION_KEYS = dict.fromkeys(("partial_rotary_factor", "rotary_pct"), "partial_rotary_factor")
@@ -63,8 +65,27 @@ def override(config: Config, kind: str | None, factor: float | None) -> Config:
     parameters |= {"rope_type": kind, "factor": factor}
     if _is_by_layer_type(config.section("rope_parameters")):
         parameters = {FULL: parameters, SLIDING: settings_of(config, SLIDING)}
-    changes = {"rope_parameters": parameters, "rope_scaling": None, _ORIGINAL_LENGTH: None}
+    changes: dict[str, Any] = {
+        "rope_parameters": parameters,
+        "rope_scaling": None,
+        _ORIGINAL_LENGTH: None,
+    }
+    if kind == "linear":  # A config's length includes linear scaling, but not dynamic.
+        changes[_LENGTH] = _stretched_length(config, factor)
     return replace(config, values={**config.values, **changes})
+
+
+def _stretched_length(config: Config, factor: float) -> int | None:
+    """The context of linear scaling by `factor`, in place of the config's own."""
+    if _LENGTH not in config:
+        logger.warning(f"{config.origin} has no `{_LENGTH}`, so its default is not scaled")
+        return None
+    own, trained = config.rope, config.number(_LENGTH)
+    if own.text("rope_type") == "linear":
+        trained /= max(own.number("factor"), 1)
+    elif own.text("rope_type") != "default":
+        trained = own.number(_ORIGINAL_LENGTH, trained)
+    return int(min(trained * factor, sys.maxsize))
 
 
 def _sections(config: Config, layer_type: str) -> list[Config]:

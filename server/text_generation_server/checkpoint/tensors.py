@@ -1,14 +1,13 @@
-"""The tensors of a set of safetensors files, read one at a time."""
+"""The tensors of a set of weights files, read one at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-
+from text_generation_server.checkpoint.storage import Header, WeightsFile, open_file
 from text_generation_server.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,36 +17,35 @@ if TYPE_CHECKING:
 
 FLOATS = ("F16", "BF16", "F32")
 INT32 = ("I32",)
+INTEGERS = ("I32", "I64")
 
 Shape = Sequence[int | None]
 """None stands for any length."""
 
-_LFS_POINTER = b"version https://git-lfs"
 _FINGERPRINT_SAMPLES = 256
 
 
-class Header(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    stored_name: str
-
-
 class TensorFiles:
-    """Finds tensors by name, checks them as they are read, and remembers which were not.
+    """Finds tensors by name, checks them as they are read, and remembers which were not."""
 
-    Tensors are copied out with `pread`, so their memory is returned when they are dropped. Pages
-    of a mapped file would stay resident beside the back end's repacked copy. A part of a tensor is
-    copied from a mapping that lasts no longer, so only the pages with that part are read.
-    """
-
-    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str | None] = str) -> None:
+    def __init__(
+        self, files: Sequence[Path | WeightsFile], rename: Callable[[str], str | None] = str
+    ) -> None:
         """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
-        self._place = paths[0] if len(paths) == 1 else paths[0].with_name("*.safetensors")
-        self._open_files: dict[tuple[Path, str], Any] = {}
+        opened = [open_file(file) if isinstance(file, Path) else file for file in files]
+        self._files = {file.path: file for file in opened}
+        first = opened[0].path
+        self._place = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
         self._headers: dict[str, Header] = {}
-        for path in paths:
-            self._read_headers(path, rename)
+        for header in (header for file in opened for header in file.headers()):
+            if (name := rename(header.stored_name)) is None:
+                continue
+            if name in self._headers:
+                raise UserError(
+                    f"Tensor {name} is in both {self._headers[name].path} and {header.path}; "
+                    "keep one set of weights in the directory"
+                )
+            self._headers[name] = header
         self._unread = set(self._headers)
 
     def __contains__(self, name: str) -> bool:
@@ -81,33 +79,46 @@ class TensorFiles:
     def read(
         self, name: str, shape: Shape, dtypes: Sequence[str], part: Sequence[Index] = ()
     ) -> Tensor:
-        """`part` indexes the first axes."""
         self.check(name, shape, dtypes)
+        return self.load(name, part)
+
+    def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
+        """A tensor that has been checked. `part` indexes the first axes."""
+        header = self.header(name)
         is_whole = all(
             isinstance(index, slice) and index.indices(length) == (0, length, 1)
-            for index, length in zip(part, self._headers[name].shape, strict=False)
+            for index, length in zip(part, header.shape, strict=False)
         )
-        tensor: Tensor = self._load(name, "pt", () if is_whole else part)
+        self._unread.discard(name)
+        return self._files[header.path].load(header.stored_name, () if is_whole else part)
+
+    def load_finite(self, name: str, part: Sequence[Index] = ()) -> Tensor:
+        tensor = self.load(name, part)
+        if not tensor.isfinite().all():
+            raise self.invalid(name, "holds values that are not finite")
         return tensor
 
-    def read_scales(
-        self, name: str, shape: Shape, dtypes: Sequence[str] = FLOATS, part: Sequence[Index] = ()
-    ) -> Tensor:
-        scales = self.read(name, shape, dtypes, part)
-        if not scales.isfinite().all():
-            raise self.invalid(name, "holds scales that are not finite")
-        return scales
-
     def read_integer(self, name: str) -> int:
-        """A tensor of one element, read without torch."""
+        """A tensor of one element, read from safetensors without torch."""
         header = self.header(name)
-        self.check(name, [1] * len(header.shape), ("I64", "I32"))
-        return int(self._load(name, "np").item())
+        self.check(name, [1] * len(header.shape), INTEGERS)
+        self._unread.discard(name)
+        return self._files[header.path].integer(header.stored_name)
+
+    def measure(self, names: Sequence[str]) -> int:
+        """The bytes of those of the tensors that exist, which then count as used."""
+        self.skip(names)
+        return sum(self._headers[name].nbytes for name in names if name in self)
+
+    def release(self) -> None:
+        """Frees what the files hold in memory, until one is read again."""
+        for file in self._files.values():
+            file.release()
 
     def fingerprint(self) -> str:
         """A digest of samples from all over the files: enough to tell two models apart."""
         digest = blake2b(digest_size=8)
-        for path in sorted({header.path for header in self._headers.values()}):
+        for path in sorted(self._files):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for sample in range(_FINGERPRINT_SAMPLES):
@@ -124,51 +135,3 @@ class TensorFiles:
             f"Tensor {name} in {self._headers[name].path} {problem}; "
             "the file is damaged or does not match the model's settings, so fetch both again"
         )
-
-    def _read_headers(self, path: Path, rename: Callable[[str], str | None]) -> None:
-        file = self._open(path, "np")
-        for stored in file.offset_keys():
-            if (name := rename(stored)) is None:
-                continue
-            if name in self._headers:
-                raise UserError(
-                    f"Tensor {name} is in both {self._headers[name].path} and {path}; "
-                    "keep one set of weights in the directory"
-                )
-            view = file.get_slice(stored)
-            self._headers[name] = Header(path, view.get_dtype(), tuple(view.get_shape()), stored)
-
-    def _load(self, name: str, framework: str, part: Sequence[Index] = ()) -> Any:
-        self._unread.discard(name)
-        path, _, _, stored = self._headers[name]
-        try:
-            if not part:
-                return self._open(path, framework).get_tensor(stored)
-            # With `pread`, safetensors reads a whole tensor for any slice of it.
-            mapped: Any = safe_open(path, framework, backend="mmap")
-            selected = mapped.get_tensor(stored)[tuple(part)]
-            is_view = all(isinstance(index, slice) for index in part)
-            return selected.clone() if is_view else selected
-        except (SafetensorError, OSError) as error:
-            raise self.invalid(name, f"cannot be read ({error})") from error
-
-    def _open(self, path: Path, framework: str) -> Any:
-        if (path, framework) not in self._open_files:
-            try:
-                self._open_files[path, framework] = safe_open(path, framework, backend="pread")
-            except OSError as error:
-                raise UserError(f"Cannot read {path}: {error}") from error
-            except SafetensorError as error:
-                raise _unreadable(path, error) from error
-        return self._open_files[path, framework]
-
-
-def _unreadable(path: Path, error: Exception) -> UserError:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-    # In the Hub's cache the file is a link, and a new download would reuse its target.
-    return UserError(
-        f"{path} is truncated or damaged ({error}); "
-        f"delete {path.resolve() if path.is_symlink() else 'it'} and fetch it again"
-    )

@@ -9,8 +9,9 @@ from hashlib import blake2b
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.checkpoint import rope
+from text_generation_server.checkpoint import files, rope
 from text_generation_server.checkpoint.cut import ALL, WHOLE, Cut
+from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.errors import UserError
@@ -28,7 +29,6 @@ _SURPLUS_SUFFIXES = (
     "gptq_groupsize",
     "gptq_sym",
 )
-_NAMES_SHOWN = 5
 
 
 def is_surplus(name: str) -> bool:
@@ -71,8 +71,9 @@ class Checkpoint:
         return name in self._tensors
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A floating-point tensor, in the type that it is stored in."""
-        return self._tensors.read(name, shape, FLOATS)
+        """A small floating-point tensor, in the type that it is stored in."""
+        self._tensors.check(name, shape, FLOATS)
+        return self._tensors.load_finite(name)
 
     def has_matrix(self, module: str) -> bool:
         return self._has_packed_parts(module) or self.has(f"{module}.weight")
@@ -90,9 +91,22 @@ class Checkpoint:
     def dense(
         self, module: str, in_features: int, out_features: int, cut: Cut = WHOLE
     ) -> DenseMatrix:
+        if self._has_packed_parts(module) and not self.has(f"{module}.weight"):
+            raise UserError(
+                f"{module} is quantized in {self.directory}, but must be dense; "
+                "use a copy of the model in which only projections and the head are quantized"
+            )
         rows = slice(cut.rows.start, cut.rows.stop) if cut.rows else ALL
         shape, part = (out_features, in_features), (cut.columns, rows)
         return DenseMatrix(self._tensors.read(f"{module}.weight", shape, FLOATS, part))
+
+    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
+        """Checks a matrix's tensors, reads only its small ones, and counts them all as used."""
+        if self._reader and self.is_packed(module):
+            return self._reader.layout(module, in_features, out_features)
+        name = f"{module}.weight"
+        self._tensors.check(name, (out_features, in_features), FLOATS)
+        return Layout(self._tensors.measure([name]), dense_dtype=self._tensors.header(name).dtype)
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         """The matrix's `permutation`, without reading its values."""
@@ -129,11 +143,10 @@ class Checkpoint:
     def check_all_read(self) -> None:
         """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""
         unused = [name for name in self._tensors.unread if not self._is_harmless(name)]
+        self._tensors.release()
         if unused:
-            names = ", ".join(unused[:_NAMES_SHOWN])
-            more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
             raise UserError(
-                f"The {self.config.model_type} model does not use {names}{more}, "
+                f"The {self.config.model_type} model does not use {files.some_of(unused)}, "
                 f"found in {self._tensors.header(unused[0]).path}; "
                 "check that config.json belongs to these weights, or remove the tensors"
             )

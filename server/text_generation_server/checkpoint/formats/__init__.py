@@ -5,16 +5,23 @@ The rows need no torch, so that a checkpoint can be refused before its weights a
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
+
+from text_generation_server.checkpoint.formats.schemes import (
+    awq_schemes,
+    compressed_tensors_schemes,
+    gptq_schemes,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from text_generation_server.checkpoint.config import Config
     from text_generation_server.checkpoint.cut import Cut
+    from text_generation_server.checkpoint.layout import Layout
     from text_generation_server.checkpoint.tensors import TensorFiles
     from text_generation_server.matrix import PackedMatrix
 
@@ -26,6 +33,9 @@ class Reader(Protocol):
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         """The whole matrix's `permutation`, without reading its values."""
+
+    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
+        """Checks the type and shape of each tensor, and reads only those that describe rows."""
 
     def matrix(
         self, module: str, in_features: int, out_features: int, cut: Cut
@@ -48,6 +58,8 @@ class Format:
     """Settings that may be stored as scalar tensors instead."""
     layouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Settings that select a layout, with the values that the reader knows, in lower case."""
+    check_settings: Callable[[Config], object] | None = None
+    """Raises for other settings that the reader cannot follow."""
 
     def open(self, tensors: TensorFiles, settings: Config) -> Reader:
         reader: type[Reader] = resolve_name(f"{__name__}.{self.reader}")
@@ -73,6 +85,7 @@ FORMATS = (
             "is_marlin_format": ("false",),
             "pack_dtype": ("int32",),
         },
+        check_settings=gptq_schemes,
     ),
     Format(
         name="awq",
@@ -85,5 +98,13 @@ FORMATS = (
             "zero_point": ("true",),
             "pack_dtype": ("int32",),
         },
+        check_settings=awq_schemes,
+    ),
+    Format(
+        name="compressed-tensors",
+        reader="compressed_tensors:CompressedTensorsReader",
+        parts=("weight_packed", "weight_scale"),
+        layouts={"format": ("pack-quantized", "mixed-precision")},
+        check_settings=compressed_tensors_schemes,
     ),
 )

@@ -6,8 +6,6 @@ qzeros   int32 [G, N / 8], interleaved    int32 [N, G / 8], padded
 scales   fp16  [G, N]                     fp16  [N, G], padded
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,61 +13,70 @@ from torch import Tensor
 from text_generation_server.bits import CHUNK_WORDS, unpack, unpack_columns, word_count
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
-from text_generation_server.checkpoint.formats.grouping import Grouping, input_order, read_grouped
+from text_generation_server.checkpoint.formats.grouped_reader import (
+    GroupedReader,
+    Parts,
+    StoredModule,
+)
+from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.checkpoint.formats.schemes import AWQ_BITS as AWQ_BITS
+from text_generation_server.checkpoint.formats.schemes import Scheme, awq_schemes
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
-from text_generation_server.matrix import PackedMatrix
 
-AWQ_BITS = 4
 COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 """Which of its eight columns a gemm word holds, from the lowest nibble up."""
 
 _NIBBLE_OF_COLUMN = [COLUMN_OF_NIBBLE.index(column) for column in range(8)]
 
 
-class AwqReader:
+class AwqReader(GroupedReader):
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
-        self._tensors = tensors
-        early = "w_bit" in settings
-        bits_key, size_key = ("w_bit", "q_group_size") if early else ("bits", "group_size")
-        if settings.integer(bits_key) != AWQ_BITS:
-            raise settings.invalid(bits_key, str(AWQ_BITS))
-        self._grouping = Grouping.read(settings, size_key)
+        super().__init__(tensors, awq_schemes(settings))
         self._is_gemv = settings.text("version", settings.text("format", "gemm")).lower() == "gemv"
 
-    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
-        layout = self._read_gemv if self._is_gemv else self._read_gemm
-        read = partial(layout, module, (in_features, out_features), cut)
-        return read_grouped(read, AWQ_BITS, self._grouping.in_order(in_features), cut.rows)
+    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
+        count = Grouping(scheme.group_size).count(inputs)
+        if self._is_gemv:  # Versions pad the groups differently, so `_read_gemv` checks those.
+            return {
+                "qweight": ((outputs, word_count(inputs, AWQ_BITS)), INT32),
+                "qzeros": ((outputs, None), INT32),
+                "scales": ((outputs, None), FLOATS),
+            }
+        width = outputs and word_count(outputs, AWQ_BITS)
+        return {
+            "qweight": ((inputs, width), INT32),
+            "qzeros": ((count, width), INT32),
+            "scales": ((count, outputs), FLOATS),
+        }
 
-    def input_order(self, module: str, in_features: int) -> Tensor | None:
-        return input_order(self._grouping.in_order(in_features))
+    def read_part(
+        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return (self._read_gemv if self._is_gemv else self._read_gemm)(module, cut, inputs, groups)
 
     def _read_gemm(
-        self, module: str, shape: tuple[int, int], cut: Cut, rows: slice, groups: slice
+        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, (inputs, outputs) = self._tensors, shape
-        count, width = self._grouping.count(inputs), word_count(outputs, AWQ_BITS)
-        columns, kept = cut.packed_columns(outputs, AWQ_BITS)
-        words = tensors.read(f"{module}.qweight", (inputs, width), INT32, (rows, columns))
-        part = (groups, cut.columns)
-        scales = tensors.read_scales(f"{module}.scales", (count, outputs), FLOATS, part)
-        zeros = tensors.read(f"{module}.qzeros", (count, width), INT32, (groups, columns))
+        tensors, name = self._tensors, module.name
+        columns, kept = cut.packed_columns(module.out_features, AWQ_BITS)
+        words = tensors.load(f"{name}.qweight", (inputs, columns))
+        scales = tensors.load_finite(f"{name}.scales", (groups, cut.columns))
+        zeros = tensors.load(f"{name}.qzeros", (groups, columns))
         zeros = unpack_columns(zeros, AWQ_BITS).view(len(zeros), -1, 8)[:, :, _NIBBLE_OF_COLUMN]
         return _pack_along_inputs(words)[:, kept], scales, zeros.flatten(1)[:, kept]
 
     def _read_gemv(
-        self, module: str, shape: tuple[int, int], cut: Cut, rows: slice, groups: slice
+        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, (inputs, outputs), columns = self._tensors, shape, cut.columns
-        count, width = self._grouping.count(inputs), word_count(inputs, AWQ_BITS)
-        part = (columns, slice(word_count(rows.start, AWQ_BITS), word_count(rows.stop, AWQ_BITS)))
-        words = tensors.read(f"{module}.qweight", (outputs, width), INT32, part)
-        zeros = tensors.read(f"{module}.qzeros", (outputs, None), INT32, [columns])
-        zeros = unpack(zeros.T, AWQ_BITS)
+        tensors, name, columns = self._tensors, module.name, cut.columns
+        count = Grouping(module.scheme.group_size).count(module.in_features)
+        rows = slice(word_count(inputs.start, AWQ_BITS), word_count(inputs.stop, AWQ_BITS))
+        words = tensors.load(f"{name}.qweight", (columns, rows))
+        zeros = unpack(tensors.load(f"{name}.qzeros", [columns]).T, AWQ_BITS)
         if len(zeros) < count or len(zeros) >= count + 32:
-            raise tensors.invalid(f"{module}.qzeros", f"does not hold {count} groups")
-        part = (columns, groups)
-        scales = tensors.read_scales(f"{module}.scales", (outputs, len(zeros)), FLOATS, part)
+            raise tensors.invalid(f"{name}.qzeros", f"does not hold {count} groups")
+        tensors.check(f"{name}.scales", (module.out_features, len(zeros)), FLOATS)
+        scales = tensors.load_finite(f"{name}.scales", (columns, groups))
         return words.T.contiguous(), scales.T.contiguous(), zeros[groups]
 
 

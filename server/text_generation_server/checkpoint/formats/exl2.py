@@ -13,6 +13,7 @@ from torch import Tensor
 from text_generation_server.bits import unpack_columns
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.tensors import INT32, TensorFiles
 from text_generation_server.matrix import (
     BLOCK_ROWS,
@@ -24,6 +25,8 @@ from text_generation_server.matrix import (
 )
 
 CODE_BITS = 4
+
+_PARTS = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm")
 
 
 def padded_columns(out_features: int) -> int:
@@ -40,28 +43,32 @@ class Exl2Reader:
         self._tensors = tensors  # The settings give only averages.
 
     def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
-        tensors, padded = self._tensors, padded_columns(out_features)
-        tensors.check(f"{module}.q_weight", (None, padded), INT32)
-        packed_rows = tensors.header(f"{module}.q_weight").shape[0]
-        permutation = self.input_order(module, in_features)
-        all_groups = self._groups(f"{module}.q_groups", packed_rows, in_features)
-        count, rows = len(all_groups), cut.rows or range(in_features)
-        groups, touched, word_rows = RowCut.of(all_groups, rows.start, rows.stop)
+        tensors, rows = self._tensors, cut.rows or range(in_features)
+        layout = self.layout(module, in_features, out_features)
+        groups, touched, word_rows = RowCut.of(layout.groups, rows.start, rows.stop)
         columns = cut.columns
         if isinstance(columns, slice):  # An open end would take in the padding.
             columns = slice(*columns.indices(out_features))
 
-        words = tensors.read(f"{module}.q_weight", (None, padded), INT32, (word_rows, columns))
+        words = tensors.load(f"{module}.q_weight", (word_rows, columns))
         code_words, kept = cut.packed_columns(out_features, CODE_BITS)
-        codes = tensors.read(
-            f"{module}.q_scale", (count, padded // 8), INT32, (touched, code_words)
-        )
-        scale_max = tensors.read_scales(f"{module}.q_scale_max", (count,), ("F16",))[touched]
+        codes = tensors.load(f"{module}.q_scale", (touched, code_words))
+        scale_max = tensors.load_finite(f"{module}.q_scale_max")[touched]
         units = scale_units(scale_max)[:, None].expand(-1, words.shape[1])
         scales = CodedScales(unpack_columns(codes, CODE_BITS)[:, kept], units)
         return PackedMatrix(
-            words, groups, scales, None, None if cut.rows else permutation, len(rows)
+            words, groups, scales, None, None if cut.rows else layout.permutation, len(rows)
         )
+
+    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
+        tensors, padded = self._tensors, padded_columns(out_features)
+        tensors.check(f"{module}.q_weight", (None, padded), INT32)
+        packed_rows = tensors.header(f"{module}.q_weight").shape[0]
+        permutation = self.input_order(module, in_features)
+        groups = self._groups(f"{module}.q_groups", packed_rows, in_features)
+        tensors.check(f"{module}.q_scale", (len(groups), padded // 8), INT32)
+        tensors.check(f"{module}.q_scale_max", (len(groups),), ("F16",))
+        return Layout(tensors.measure([f"{module}.{part}" for part in _PARTS]), groups, permutation)
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         name = f"{module}.q_invperm"

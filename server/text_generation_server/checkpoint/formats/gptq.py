@@ -11,49 +11,51 @@ from torch import Tensor
 from text_generation_server.bits import unpack_columns, word_count
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
-from text_generation_server.checkpoint.formats.grouping import Grouping, input_order, read_grouped
+from text_generation_server.checkpoint.formats.grouped_reader import (
+    GroupedReader,
+    Parts,
+    StoredModule,
+)
+from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.checkpoint.formats.schemes import GPTQ_WIDTHS as GPTQ_WIDTHS
+from text_generation_server.checkpoint.formats.schemes import Scheme, gptq_schemes
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.errors import UserError
-from text_generation_server.matrix import PackedMatrix
-
-GPTQ_WIDTHS = (2, 3, 4, 8)
 
 _ONE_IN_EVERY_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
-class GptqReader:
+class GptqReader(GroupedReader):
+    index_part = "g_idx"
+
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
-        self._tensors = tensors
-        self._bits = settings.integer("bits")
-        if self._bits not in GPTQ_WIDTHS:
-            raise settings.invalid("bits", "2, 3, 4 or 8")
-        self._grouping = Grouping.read(settings, "group_size")
+        super().__init__(tensors, gptq_schemes(settings))
         layout = settings.text("checkpoint_format", settings.text("format", "gptq"))
         self._stores_true_zeros = layout.lower() == "gptq_v2"
         meta = settings.section("meta")
         self._by_gptqmodel = bool(meta and "gptqmodel" in str(meta.values.get("quantizer")).lower())
 
-    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
-        tensors, bits, count = self._tensors, self._bits, self._grouping.count(in_features)
+    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
+        count = Grouping(scheme.group_size).count(inputs)
+        return {
+            "qweight": ((word_count(inputs, scheme.bits), outputs), INT32),
+            "qzeros": ((count, outputs and word_count(outputs, scheme.bits)), INT32),
+            "scales": ((count, outputs), FLOATS),
+        }
 
-        def read(inputs: slice, groups: slice) -> tuple[Tensor, Tensor, Tensor]:
-            shape = (word_count(in_features, bits), out_features)
-            rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
-            words = tensors.read(f"{module}.qweight", shape, INT32, (rows, cut.columns))
-            shape, part = (count, out_features), (groups, cut.columns)
-            scales = tensors.read_scales(f"{module}.scales", shape, FLOATS, part)
-            return words, scales, self._zeros(f"{module}.qzeros", shape, groups, cut)
+    def read_part(
+        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        bits = module.scheme.bits
+        rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
+        words = self._tensors.load(f"{module.name}.qweight", (rows, cut.columns))
+        scales = self._tensors.load_finite(f"{module.name}.scales", (groups, cut.columns))
+        return words, scales, self._zeros(module, cut, groups)
 
-        return read_grouped(read, bits, self._group_of_input(module, in_features), cut.rows)
-
-    def input_order(self, module: str, in_features: int) -> Tensor | None:
-        return input_order(self._group_of_input(module, in_features))
-
-    def _zeros(self, name: str, shape: tuple[int, int], groups: slice, cut: Cut) -> Tensor:
-        bits, (count, out_features) = self._bits, shape
-        columns, kept = cut.packed_columns(out_features, bits)
-        stored_shape = (count, word_count(out_features, bits))
-        words = self._tensors.read(name, stored_shape, INT32, (groups, columns))
+    def _zeros(self, module: StoredModule, cut: Cut, groups: slice) -> Tensor:
+        name, bits = f"{module.name}.qzeros", module.scheme.bits
+        columns, kept = cut.packed_columns(module.out_features, bits)
+        words = self._tensors.load(name, (groups, columns))
         if self._stores_true_zeros:
             return unpack_columns(words, bits)[:, kept]
         if self._by_gptqmodel and bits in _ONE_IN_EVERY_FIELD:
@@ -67,12 +69,3 @@ class GptqReader:
                 "GPTQModel, which some of its versions wrote wrongly; use a copy saved as gptq_v2"
             )
         return zeros
-
-    def _group_of_input(self, module: str, in_features: int) -> Tensor:
-        name, count = f"{module}.g_idx", self._grouping.count(in_features)
-        if name not in self._tensors:
-            return self._grouping.in_order(in_features)
-        groups = self._tensors.read(name, (in_features,), (*INT32, "I64")).long()
-        if groups.min() < 0 or groups.max() >= count:
-            raise self._tensors.invalid(name, f"names groups outside 0 to {count - 1}")
-        return groups

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from text_generation_server.bits import gather, pack
-from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS as ALL_INPUTS
 from text_generation_server.matrix import BLOCK_ROWS, Group, PackedMatrix
-
-ALL_INPUTS = -1
 
 ReadPart = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
 """The words of some inputs, which start on a block, and the scales and zeros of some groups."""
@@ -23,13 +21,6 @@ class Grouping:
     size: int
     """Inputs per group, or `ALL_INPUTS`. The last group may be short."""
 
-    @classmethod
-    def read(cls, settings: Config, key: str) -> Grouping:
-        size = settings.integer(key)
-        if size <= 0 and size != ALL_INPUTS:
-            raise settings.invalid(key, "positive, or -1 for a single group")
-        return cls(size)
-
     def rows(self, in_features: int) -> int:
         return in_features if self.size == ALL_INPUTS else self.size
 
@@ -38,7 +29,7 @@ class Grouping:
 
     def in_order(self, in_features: int) -> Tensor:
         """The group of each input, where groups are consecutive."""
-        return torch.arange(in_features) // self.rows(in_features)
+        return torch.arange(in_features) // min(self.rows(in_features), in_features)
 
 
 def input_order(group_of_input: Tensor) -> Tensor | None:
@@ -85,11 +76,16 @@ def grouped_matrix(
         words = _gather_padded(words, bits, zeros, by_group)
     elif permutation is not None:
         words = gather(words, bits, permutation)
-    groups = tuple(Group(size + -size % BLOCK_ROWS, bits) for size in sizes.tolist())
+    groups = padded_groups(group_of_input, bits)
     is_symmetric = bool((zeros == 1 << (bits - 1)).all())
     return PackedMatrix(
         words, groups, scales, None if is_symmetric else zeros, permutation, in_features
     )
+
+
+def padded_groups(group_of_input: Tensor, bits: int) -> tuple[Group, ...]:
+    sizes = torch.bincount(group_of_input).tolist()
+    return tuple(Group(size + -size % BLOCK_ROWS, bits) for size in sizes if size)
 
 
 def _gather_padded(

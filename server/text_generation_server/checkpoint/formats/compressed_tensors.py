@@ -1,0 +1,60 @@
+"""compressed-tensors' `pack-quantized`. With K inputs, N outputs, G groups and b bits:
+
+weight_packed      int32 [N, K b / 32]  signed values plus 2^(b - 1), packed along K
+weight_scale       float [N, G]
+weight_zero_point  int32 [N b / 32, G]  likewise, packed along N; only if asymmetric
+weight_g_idx       int32 [K]            the group of each input; only if `actorder` is group
+weight_shape       int64 [2]            N and K
+"""
+
+import torch
+from torch import Tensor
+
+from text_generation_server.bits import unpack, word_count
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.formats.grouped_reader import (
+    GroupedReader,
+    Parts,
+    StoredModule,
+)
+from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.checkpoint.formats.schemes import Scheme, compressed_tensors_schemes
+from text_generation_server.checkpoint.tensors import FLOATS, INT32, INTEGERS, TensorFiles
+
+
+class CompressedTensorsReader(GroupedReader):
+    index_part = "weight_g_idx"
+
+    def __init__(self, tensors: TensorFiles, settings: Config) -> None:
+        super().__init__(tensors, compressed_tensors_schemes(settings))
+
+    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
+        count = Grouping(scheme.group_size).count(inputs)
+        parts: Parts = {
+            "weight_packed": ((outputs, word_count(inputs, scheme.bits)), INT32),
+            "weight_scale": ((outputs, count), FLOATS),
+            "weight_shape": ((2,), INTEGERS),
+        }
+        if not scheme.is_symmetric:
+            shape = (outputs and word_count(outputs, scheme.bits), count)
+            parts["weight_zero_point"] = (shape, INT32)
+        if scheme.is_scattered:
+            parts["weight_g_idx"] = ((inputs,), INTEGERS)
+        return parts
+
+    def read_part(
+        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        tensors, name, bits = self._tensors, module.name, module.scheme.bits
+        expected = [module.out_features, module.in_features]
+        if (shape := tensors.load(f"{name}.weight_shape").tolist()) != expected:
+            raise tensors.invalid(f"{name}.weight_shape", f"says {shape}, not {expected}")
+        rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
+        words = tensors.load(f"{name}.weight_packed", (cut.columns, rows)).T.contiguous()
+        scales = tensors.load_finite(f"{name}.weight_scale", (cut.columns, groups)).T.contiguous()
+        if module.scheme.is_symmetric:
+            return words, scales, torch.full(scales.shape, 1 << (bits - 1), dtype=torch.uint8)
+        columns, kept = cut.packed_columns(module.out_features, bits)
+        zeros = unpack(tensors.load(f"{name}.weight_zero_point", (columns, groups)), bits)
+        return words, scales, zeros[kept].T.contiguous()

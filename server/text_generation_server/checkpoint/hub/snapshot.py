@@ -1,0 +1,153 @@
+"""Finding a revision in the cache or on the Hub, and fetching its small files."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from loguru import logger
+
+from text_generation_server.checkpoint import files
+from text_generation_server.checkpoint.hub import download
+from text_generation_server.checkpoint.hub.access import HubUnreachableError, explained, token
+from text_generation_server.checkpoint.hub.remote import RemoteFile
+from text_generation_server.errors import UserError
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository. Its small files are on disk, and its weights may be pending."""
+
+    model_id: str
+    directory: Path
+    pending: Sequence[RepoFile] = ()
+    """The weights files that are still to be fetched."""
+
+    @property
+    def sha(self) -> str:
+        return self.directory.name
+
+    def download_weights(self) -> None:
+        if self.pending:
+            download.download_weights(self.model_id, self.directory, self.pending)
+
+    def remote_weights(self) -> dict[str, RemoteFile]:
+        """The pending files by name, to be read where they are."""
+        if any(file.path.endswith(files.PICKLED) for file in self.pending):
+            raise UserError(
+                f"{self.model_id} has only pickled weights, which cannot be read from afar; "
+                f"run `text-generation-server download-weights {self.model_id}` first"
+            )
+
+        def open_remote(file: RepoFile) -> tuple[str, RemoteFile]:
+            return file.path, RemoteFile(self.model_id, self.sha, file.path, file.size)
+
+        with ThreadPoolExecutor(download.PARALLEL_REQUESTS) as pool:
+            return dict(pool.map(open_remote, self.pending))
+
+
+def open_snapshot(
+    model_id: str, revision: str, contents: files.Contents, with_weights: bool
+) -> Snapshot:
+    """A complete copy in the cache is used without asking the Hub."""
+    with explained(model_id, revision):
+        cached, absent = _find_cached(model_id, revision, contents, with_weights)
+    if cached is not None and not absent:
+        return cached
+    try:
+        with explained(model_id, revision):
+            return _fetch_small_files(model_id, revision, contents, with_weights)
+    except HubUnreachableError:
+        if cached is None:
+            raise
+        logger.warning(f"The Hub is out of reach, so {model_id} loads without {', '.join(absent)}")
+        return cached
+
+
+def _find_cached(
+    model_id: str, revision: str, contents: files.Contents, with_weights: bool
+) -> tuple[Snapshot | None, list[str]]:
+    """A snapshot that can be served, and the small files that it is known to lack."""
+    # Volumes filled by older TGI images have the repositories directly under HF_HOME.
+    for cache in (constants.HF_HUB_CACHE, constants.HF_HOME):
+        config = try_to_load_from_cache(model_id, contents.config, cache, revision)
+        if not isinstance(config, str):
+            continue
+        snapshot = Snapshot(model_id, Path(config).parent)
+        present = files.list_names(snapshot.directory)
+        try:
+            tree = get_cached_repo_tree(model_id, revision=snapshot.sha, cache_dir=cache)
+            listed = {file.path for file in tree}
+        except errors.CachedRepoTreeNotFoundError:
+            listed = present | {files.TOKENIZER}
+        if not with_weights or _has_weights(present, listed, contents):
+            return snapshot, sorted(contents.small_files(listed) - present)
+    return None, []
+
+
+def _has_weights(
+    present: Collection[str], listed: Collection[str], contents: files.Contents
+) -> bool:
+    """Whether all the files of one kind are here, even if the repository has a better kind."""
+    weights = contents.weight_files(present)
+    if not weights or files.missing_shards(weights):
+        return False
+    of_this_kind = [name for name in listed if name.endswith(Path(weights[0]).suffix)]
+    return set(weights).issuperset(contents.weight_files(of_this_kind))
+
+
+def _fetch_small_files(
+    model_id: str, revision: str, contents: files.Contents, with_weights: bool
+) -> Snapshot:
+    if constants.is_offline_mode():
+        raise errors.OfflineModeIsEnabled
+    api = HfApi(token=token())
+    entries = list(api.list_repo_tree(model_id, revision=revision))
+    if any(entry.path == files.NAMED_TEMPLATES for entry in entries):
+        entries += api.list_repo_tree(model_id, files.NAMED_TEMPLATES, revision=revision)
+    listed = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+    weights = []
+    if with_weights and not contents.is_mistaken_adapter(listed):
+        has_any = contents.weight_files(listed)
+        remedy = "" if has_any else _suggest_revisions(api, model_id, revision, contents)
+        weights = contents.require_weights(listed, f"Revision {revision} of {model_id}", remedy)
+    # Unlike single downloads, this records the revision's commit and file list in the cache.
+    directory = snapshot_download(
+        model_id,
+        revision=revision,
+        allow_patterns=[*contents.small_files(listed), files.MODEL_CARD],
+        token=token(),
+        tqdm_class=download.bar_feeding(None),
+    )
+    pending = [listed[name] for name in weights if not Path(directory, name).is_file()]
+    return Snapshot(model_id, Path(directory), pending)
+
+
+def _suggest_revisions(api: HfApi, model_id: str, revision: str, contents: files.Contents) -> str:
+    """Quantized repositories often keep each bitrate on a branch, and nothing on `main`."""
+
+    def if_it_has_weights(name: str) -> str | None:
+        entries = api.list_repo_tree(model_id, revision=name)
+        return name if contents.weight_files(entry.path for entry in entries) else None
+
+    try:
+        refs = api.list_repo_refs(model_id)
+        others = sorted({ref.name for ref in (*refs.branches, *refs.tags)} - {revision})
+        with ThreadPoolExecutor(download.PARALLEL_REQUESTS) as pool:
+            choices = ", ".join(filter(None, pool.map(if_it_has_weights, others)))
+    except errors.HfHubHTTPError:  # Mirrors need not list branches.
+        return "choose another with --revision"
+    if not choices:
+        return "nor has any other, so check the id"
+    return f"choose one that has them with --revision: {choices}"

@@ -1,0 +1,17 @@
+"""The kinds of file that hold tensors. Only reading a pickle or a tensor needs torch."""
+
+from pathlib import Path
+
+from text_generation_server.checkpoint.files import PICKLED
+from text_generation_server.checkpoint.storage.base import Header, WeightsFile
+from text_generation_server.checkpoint.storage.safe import SafetensorsFile
+
+__all__ = ["Header", "WeightsFile", "open_file"]
+
+
+def open_file(path: Path) -> WeightsFile:
+    if path.suffix == PICKLED:
+        from text_generation_server.checkpoint.storage.pickled import PickledFile
+
+        return PickledFile(path)
+    return SafetensorsFile(path)

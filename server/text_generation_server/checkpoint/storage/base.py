@@ -1,0 +1,67 @@
+"""What a file of tensors offers, however and wherever it is stored."""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from text_generation_server.checkpoint.files import refuse_lfs_pointer
+from text_generation_server.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from text_generation_server.checkpoint.cut import Index
+
+
+class Header(NamedTuple):
+    path: Path
+    stored_name: str
+    dtype: str
+    """As safetensors names it, such as BF16."""
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
+
+class WeightsFile(ABC):
+    """Its methods take stored names, and raise `UserError` for a damaged file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @abstractmethod
+    def headers(self) -> list[Header]: ...
+
+    @abstractmethod
+    def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
+        """A contiguous tensor that shares no memory with the file. `part` indexes its axes."""
+
+    def integer(self, name: str) -> int:
+        return int(self.load(name).item())
+
+    @abstractmethod
+    def release(self) -> None:
+        """Gives up what was kept to make reading quick. The file can still be read."""
+
+    def damaged(self, reason: object) -> UserError:
+        refuse_lfs_pointer(self.path)
+        # In the Hub's cache the file is a link, and a new download would reuse its target.
+        target = self.path.resolve() if self.path.is_symlink() else "it"
+        return UserError(
+            f"{self.path} is truncated or damaged ({reason}); delete {target} and fetch it again"
+        )
+
+
+def copy_part(tensor: Tensor, part: Sequence[Index]) -> Tensor:
+    """As `WeightsFile.load` returns it, with one copy however it is indexed."""
+    selected = tensor[tuple(part)]
+    is_view = all(isinstance(index, slice) for index in part)
+    return selected.clone() if is_view and selected.is_contiguous() else selected.contiguous()

@@ -118,7 +118,7 @@ impl Nodes {
             .with_context(|| {
                 format!(
                     "--nnodes {nodes} needs {SECRET_VARIABLE}: the same on every node, in ASCII \
-                 without spaces. `openssl rand -hex 32` makes one"
+                     without spaces. `openssl rand -hex 32` makes one"
                 )
             })?;
         Ok(Some(Master {

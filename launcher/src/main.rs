@@ -15,6 +15,7 @@ mod logging;
 mod manual;
 mod nodes;
 mod shards;
+mod signals;
 mod sockets;
 mod supervisor;
 

@@ -6,8 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use log::{info, warn};
 use nix::sys::signal::Signal;
-use tokio::signal::unix::{self, SignalKind};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::args::Args;
 use crate::children::Children;
@@ -16,6 +15,7 @@ use crate::exit::{Exit, Role};
 use crate::layout::Layout;
 use crate::nodes::Follower;
 use crate::shards::Shards;
+use crate::signals::Signals;
 use crate::sockets::Sockets;
 use crate::{checks, gpu, host};
 
@@ -37,6 +37,10 @@ pub async fn run(args: &Args) -> Result<()> {
     let sockets = Sockets::reserve(prefix, layout.ranks_of(layout.node)).await?;
     let commands = Commands::new(args, &plan, &sockets)?;
     let mut launch = Launch {
+        args,
+        layout,
+        commands: &commands,
+        sockets: &sockets,
         children: Children::new(args.shards.timeout()),
         grace: Duration::from_secs(args.graceful_termination_timeout),
         signals,
@@ -48,13 +52,14 @@ pub async fn run(args: &Args) -> Result<()> {
         args.model.model_id
     );
     let outcome = match layout.node {
-        0 => launch.lead(args, layout, &commands, &sockets).await,
-        _ => launch.follow(args, layout, &commands, &sockets).await,
+        0 => launch.lead().await,
+        _ => launch.follow().await,
     };
     launch.stop(|_| true, Signal::SIGTERM).await;
     outcome
 }
 
+/// Takes node 0 from gathering the others to the end of its router.
 async fn serve(
     args: &Args,
     layout: &Layout,
@@ -94,40 +99,45 @@ async fn serve(
     Err(router.into())
 }
 
-/// The children, and what decides how long they get to stop.
-struct Launch {
+/// The children, how they are started, and what decides how long they get to stop.
+struct Launch<'a> {
+    args: &'a Args,
+    layout: &'a Layout,
+    commands: &'a Commands<'a>,
+    sockets: &'a Sockets,
     children: Children,
     grace: Duration,
     signals: Signals,
 }
 
-impl Launch {
+impl Launch<'_> {
     /// As node 0, or the only one. Returns once the router is gone.
-    async fn lead(
-        &mut self,
-        args: &Args,
-        layout: &Layout,
-        commands: &Commands<'_>,
-        sockets: &Sockets,
-    ) -> Result<()> {
-        let mut shards = Shards::new(commands, sockets);
-        let mut departed = None;
+    async fn lead(&mut self) -> Result<()> {
+        let mut shards = Shards::new(self.commands, self.sockets);
+        let (departure, mut departed) = (shards.followers.departure(), None);
+        let serving = serve(
+            self.args,
+            self.layout,
+            self.commands,
+            &mut shards,
+            &mut self.children,
+        );
         let mut outcome = tokio::select! {
             // systemd signals the children too, and their ends are then no failure.
             biased;
             () = self.signals.next() => Ok(()),
-            node = shards.followers.departure() => {
+            node = departure => {
                 warn!("Node {node} is stopping, and so must the others");
                 departed = Some(node);
                 Ok(())
             }
-            Err(error) = serve(args, layout, commands, &mut shards, &mut self.children) => Err(error),
+            Err(error) = serving => Err(error),
         };
         // The router goes first: it needs the shards to finish its requests.
         if outcome.is_ok() && self.children.has_router_connected() {
             outcome = self.drain(&mut shards).await;
         }
-        if outcome.is_err() && layout.nodes > 1 {
+        if outcome.is_err() && self.layout.nodes > 1 {
             // Over a dead link they would wait within their step, and the router for them.
             self.stop(Role::is_shard, Signal::SIGTERM).await;
         }
@@ -149,18 +159,14 @@ impl Launch {
     }
 
     /// As any other node. After a signal its shards still serve the requests in flight.
-    async fn follow(
-        &mut self,
-        args: &Args,
-        layout: &Layout,
-        commands: &Commands<'_>,
-        sockets: &Sockets,
-    ) -> Result<()> {
+    async fn follow(&mut self) -> Result<()> {
+        let silence = self.args.shards.timeout();
         let mut follower = tokio::select! {
             () = self.signals.next() => return Ok(()),
-            joined = Follower::join(layout, args.shards.timeout(), commands, sockets) => joined?,
+            joined = Follower::join(self.layout, silence, self.commands, self.sockets) => joined?,
         };
-        self.children.start(Role::Download, commands.download())?;
+        self.children
+            .start(Role::Download, self.commands.download())?;
         let outcome = tokio::select! {
             biased;
             () = self.signals.next() => {
@@ -228,39 +234,5 @@ async fn wait_until_gone(children: &mut Children, chosen: fn(Role) -> bool, sent
 fn report(exit: &Exit, sent: Signal) {
     if !exit.status.success() && exit.signal() != Some(sent) {
         warn!("{exit}");
-    }
-}
-
-/// The signals that ask the launcher to stop.
-struct Signals {
-    terminate: unix::Signal,
-    interrupt: unix::Signal,
-    hangup: unix::Signal,
-}
-
-impl Signals {
-    fn listen() -> std::io::Result<Self> {
-        Ok(Self {
-            terminate: unix::signal(SignalKind::terminate())?,
-            interrupt: unix::signal(SignalKind::interrupt())?,
-            hangup: unix::signal(SignalKind::hangup())?,
-        })
-    }
-
-    async fn next(&mut self) {
-        let signal = tokio::select! {
-            _ = self.terminate.recv() => Signal::SIGTERM,
-            _ = self.interrupt.recv() => Signal::SIGINT,
-            _ = self.hangup.recv() => Signal::SIGHUP,
-        };
-        info!("Received {signal}; stopping");
-    }
-
-    /// Waits for `grace` or Ctrl-C, and says which it was.
-    async fn out_of_patience(&mut self, grace: Duration) -> String {
-        tokio::select! {
-            () = sleep(grace) => format!("it is still running {} s after SIGTERM", grace.as_secs()),
-            _ = self.interrupt.recv() => "interrupted while stopping".to_owned(),
-        }
     }
 }

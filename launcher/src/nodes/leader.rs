@@ -56,7 +56,7 @@ impl Followers {
             .with_context(|| {
                 format!(
                     "Node 0 needs a --master-addr of this machine and a free --master-port, \
-                 but cannot listen on {host}:{port}"
+                     but cannot listen on {host}:{port}"
                 )
             })?;
         let address = listener.local_addr()?;
@@ -145,12 +145,8 @@ impl Followers {
     pub fn departure(&self) -> impl Future<Output = u32> + use<> {
         let mut leaving = self.leaving.subscribe();
         async move {
-            let node = leaving
-                .wait_for(Option::is_some)
-                .await
-                .ok()
-                .and_then(|node| *node);
-            node.expect("the followers outlive the launch")
+            let node = leaving.wait_for(Option::is_some).await;
+            (node.ok().and_then(|node| *node)).expect("the followers outlive the launch")
         }
     }
 
@@ -181,12 +177,8 @@ impl Followers {
     }
 
     pub async fn dismiss(self, failure: Option<String>) {
-        join_all(
-            self.nodes
-                .into_values()
-                .map(|node| node.link.close(failure.clone())),
-        )
-        .await;
+        let close = |node: Node| node.link.close(failure.clone());
+        join_all(self.nodes.into_values().map(close)).await;
     }
 }
 
@@ -201,11 +193,8 @@ async fn examine(mut link: Link, layout: Rc<Layout>) -> Option<(u32, Link)> {
         return None;
     };
     let expected = link::setup(&layout);
-    let reason = if bool::from(
-        secret
-            .as_bytes()
-            .ct_ne(layout.master.as_ref()?.secret.as_bytes()),
-    ) {
+    let own_secret = layout.master.as_ref()?.secret.as_bytes();
+    let reason = if secret.as_bytes().ct_ne(own_secret).into() {
         format!("{SECRET_VARIABLE} differs between the nodes")
     } else if setup != expected || !(1..layout.nodes).contains(&node) {
         format!("node {node} is {setup}, but node 0 is {expected}")

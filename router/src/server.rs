@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -81,11 +80,7 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
 
     let shards = Shards::connect(&args.master_shard_uds_path, &args.remote_shard).await?;
     let model = shards.info().await?;
-    let tokenizer = Tokenizer::load(
-        Path::new(&model.model_dir),
-        args.tokenizer_config_path.as_deref(),
-        model.vocab_size,
-    )?;
+    let tokenizer = Tokenizer::of_model(&model, args.tokenizer_config_path.as_deref())?;
 
     let mut plan = Plan::new(args, &model, &tokenizer)?;
     info!("Warming up");

@@ -16,9 +16,10 @@ def dense(inputs, outputs, dtype=torch.float32):
 
 
 def fused_expert(index):
-    """As GPTQ and AWQ store them."""
-    up = random_matrix([(32, 4)] * 2, 192, zeros=True)
-    down = random_matrix([(32, 4)] * 3, FEATURES, zeros=True)
+    """As GPTQ and AWQ store them. From the fourth on they are wider, as padded groups make them."""
+    blocks = 2 if index < 3 else 3
+    up = random_matrix([(32, 4)] * 2, 2 * 32 * blocks, zeros=True)
+    down = random_matrix([(32, 4)] * blocks, FEATURES, zeros=True)
     return Mlp(Weights([up]), Activation("silu", True), Weights([down]))
 
 

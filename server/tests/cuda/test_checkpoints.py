@@ -15,7 +15,7 @@ SAMPLE = [fixture_path(name) for name in ("qwen2-exl2", "gemma2-gptq", "gpt-neox
 IN_TRITON = CHECKPOINTS if torch.cuda.is_available() else SAMPLE
 
 # EXL2's expected values come from weights rounded to float16; ours are not rounded.
-TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002}
+TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002, "compressed-tensors": 0.002}
 TRITON = {"matrix_kernel": "triton", "attention_kernel": "triton"}
 
 

@@ -7,11 +7,14 @@ import torch
 
 from attention_steps import spec_of
 from packed_matrices import random_matrix
+from routed_weights import dense
 from text_generation_server.backends.base import Nonlinearity
 from text_generation_server.backends.cuda.attention.paged import TILINGS, TritonAttention
 from text_generation_server.backends.cuda.kernel import DeviceBatch, Target
 from text_generation_server.backends.cuda.matrix.tiles import tiles_for
 from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatrixKernel
+from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
+from text_generation_server.backends.cuda.routed.grouped import TritonRoutedKernel
 from text_generation_server.backends.cuda.rowwise import TritonRowKernels
 from triton_compilation import SHARED_MEMORY, compile_launches
 
@@ -19,7 +22,8 @@ from triton_compilation import SHARED_MEMORY, compile_launches
 AMPERE = (8, 0)
 ATTENTION = {"attend_prompts", "attend_lone_tokens", "merge_splits"}
 PRODUCTS = {"multiply", "dequantize", "permute"}
-ROWS = {"add_and_norm", "activate", "rotate_and_cache"}
+ROUTED = {"multiply_packed", "multiply_dense", "permute_slots"}
+ROWS = {"add_and_norm", "norm_heads", "activate", "rotate_and_cache"}
 
 # Each row of the table at its largest head, which needs the most shared memory, and each type.
 ATTENTION_CASES = [
@@ -80,6 +84,25 @@ def products(capability):
                 product(x[:, margin:], torch.zeros(tokens, margin + 72)[:, margin:])
 
 
+def routed(capability):
+    # As EXL2 leaves them, with different widths. 8 bits take the most shared memory.
+    forms = ([(32, 8)] * 4, [(128, 3)])
+    packed = [[Piece(random_matrix(form, 72, scales=72, permuted=True), 0)] for form in forms]
+    adapters = [[], [Piece(dense(8, 72), 0, 8)]]
+    cases = [(torch.bfloat16, packed, False), (torch.bfloat16, adapters, True)]
+    for dtype, members, adds in cases:
+        kernel = TritonRoutedKernel(Target(torch.device("cpu"), dtype, dtype, capability, 108))
+        weights = RoutedWeights(members, 128, torch.float32 if adds else dtype, adds)
+        product = kernel.bind(weights)
+        warm_up = [(slots, 1, 72) for slots in kernel.warm_up_slot_counts(2)]
+        for phase, shapes in (("warm-up", warm_up), ("serving", [(1, 2, 80), (16, 16, 73)])):
+            yield phase
+            for tokens, chosen, width in shapes:
+                routes = Routes.of(torch.zeros(tokens * chosen, dtype=torch.int64), 2)
+                output = torch.zeros(tokens * chosen, width, dtype=weights.dtype)
+                product(torch.zeros(tokens, 128, dtype=dtype), routes, output)
+
+
 def rows(capability):
     kernels = TritonRowKernels(Target(torch.device("cpu"), *[torch.bfloat16] * 2, capability, 108))
     for tokens, phase in ((1, "warm-up"), (16, "serving"), (77, "serving")):
@@ -88,6 +111,7 @@ def rows(capability):
             x, weight = torch.empty(tokens, width), torch.empty(width)
             addend, bias = (x.half(), weight) if full else (None, None)
             kernels.norm(x, addend, weight, bias, 1e-5, full, torch.bfloat16)
+        kernels.head_norm(spec_of(32, 4, 128), torch.empty(tokens, 5120), torch.empty(2, 128), 1e-6)
         x = torch.empty(tokens, 2 * 18944, dtype=torch.bfloat16)
         for kind, gated in zip(get_args(Nonlinearity), (True, False, True, False), strict=True):
             kernels.activation(x, kind, gated, torch.empty(18944) if gated else None)
@@ -108,6 +132,7 @@ def warm_up_and_serve(capability):
     yield from rows(capability)
     if capability != AMPERE:
         yield from products(capability)
+        yield from routed(capability)
 
 
 @pytest.fixture(scope="module")
@@ -127,12 +152,12 @@ def test_warming_up_compiles_all_that_serving_needs(launches, capability):
         for phase in ("warm-up", "serving")
     )
     assert served == warmed
-    assert {name for name, _ in warmed} - PRODUCTS == ATTENTION | ROWS
+    assert {name for name, _ in warmed} - PRODUCTS - ROUTED == ATTENTION | ROWS
 
 
 @pytest.mark.parametrize("capability", sorted(SHARED_MEMORY.keys() - {AMPERE}), ids=str)
 def test_every_tile_of_the_product_compiles(launches, capability):
     own = {(it.name, it.binary) for it in launches if it.capability == capability}
-    assert {name for name, _ in own} >= PRODUCTS
+    assert {name for name, _ in own} >= PRODUCTS | ROUTED
     tiles = len(tiles_for(torch.float16)) + len(tiles_for(torch.float32)) + 1
     assert sum(name == "multiply" for name, _ in own) == tiles

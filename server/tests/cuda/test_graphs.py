@@ -85,11 +85,12 @@ def test_without_a_sound_graph_decoding_goes_on(monkeypatch, capture, options, r
 
 
 def test_a_padded_batch_as_kernels_see_it():
-    batch = Batch([7, 8, 9, -2], [Span(15, 18, [5, 2, 9]), Span(3, 4, [4])], [2, 3])
+    batch = Batch([7, 8, 9, -2], [Span(15, 18, [5, 2, 9], 2), Span(3, 4, [4], 1)], [2, 3])
     layout = Layout.of(batch, 16)._replace(tokens=6, spans=4)
     staged = layout.view(layout.pack(batch), 3, 18, all_outputs=False)
     seen = staged.on_device
     assert staged.ids.tolist() == [7, 8, 9, -2, 0, 0] and staged.outputs.tolist() == [2, 3]
+    assert staged.adapters.tolist() == [2, 2, 2, 1, 0, 0]
     assert seen.positions.tolist() == [15, 16, 17, 3, 0, 0]
     assert seen.cache_slots.tolist() == [95, 32, 33, 67, -1, -1]
     assert seen.query_starts.tolist() == [0, 3, 4, 5, 6]

@@ -55,6 +55,14 @@ def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device
     assert_rounded(normed, REFERENCE.norm(weight, None, 1e-5, False)(2 * x.float()), torch.float32)
 
 
+@pytest.mark.parametrize("spec", [spec_of(14, 2, 64), spec_of(1, 1, 80)])
+def test_head_norm(make_kernels, device, spec):
+    qkv = 3 * torch.randn(3, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+    weights = torch.randn(2, spec.head_size)
+    actual = make_kernels().head_norm(spec, *on(device, qkv, weights), 0.5)
+    assert_rounded(actual, REFERENCE.head_norm(spec, *weights, 0.5)(qkv), torch.float32)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("gated", "scaled"), [(False, False), (True, False), (True, True)])

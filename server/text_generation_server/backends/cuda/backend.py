@@ -4,8 +4,9 @@ The residual stream and all that is added to it are float32, as are Q, K and V b
 rotated, and the logits. The inputs of products and of attention have the back end's dtype.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -18,6 +19,10 @@ from text_generation_server.backends.base import (
     Batch,
     BatchOperation,
     Draw,
+    Experts,
+    LowRank,
+    LowRankUpdate,
+    Mlp,
     Operation,
     PagedAttention,
     Weights,
@@ -25,9 +30,11 @@ from text_generation_server.backends.base import (
 from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_device
 from text_generation_server.backends.cuda.dtypes import choose_cache_dtype, choose_dtype
+from text_generation_server.backends.cuda.experts import Mixture
 from text_generation_server.backends.cuda.graphs import Passes, useful_sizes
 from text_generation_server.backends.cuda.kernel import AttentionKernel, Target
 from text_generation_server.backends.cuda.kernel_set import SMALLEST_BLOCK, KernelSet
+from text_generation_server.backends.cuda.low_rank import Adapters, LowRankUpdates
 from text_generation_server.backends.cuda.self_check import Norm, Placement, empty_cache
 from text_generation_server.backends.cuda.staging import StagedBatch, stage
 from text_generation_server.backends.device import DeviceBackend, Feed
@@ -66,7 +73,7 @@ class CudaBackend(DeviceBackend):
         self.preferred_step_tokens = 64 if device.is_simulated else 2048
         self._kernels = KernelSet(self.target, device, options)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
-        self._rotary_width = 0
+        self._rotary_widths: set[int] = set()
         self._graph_sizes = [size for size in options.cuda_graphs if size > 0]
         self._captured_sizes: list[int] = []
         if options.threads is not None:
@@ -87,12 +94,14 @@ class CudaBackend(DeviceBackend):
 
         return embed
 
-    def rotary(self, frequencies: Tensor) -> BatchOperation:
-        self._rotary_width, on_device = 2 * len(frequencies), self._vector(frequencies)
+    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
+        self._rotary_widths.add(2 * len(frequencies))
+        on_device = self._vector(frequencies)
 
         def angles(batch: Batch) -> Tensor:
             radians = self._staged(batch).on_device.positions[:, None] * on_device
-            return torch.cat([radians.cos(), radians.sin()], dim=1)
+            table = torch.cat([radians.cos(), radians.sin()], dim=1)
+            return table if magnitude == 1 else table.mul_(magnitude)
 
         return angles
 
@@ -105,6 +114,25 @@ class CudaBackend(DeviceBackend):
         activate = self._activation(activation, sum(m.out_features for m in up.matrices))
         reduce = self.linear(down)
         return lambda x: reduce(activate(expand(x)))
+
+    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
+        # A kernel that fails its check is replaced, so the host keeps the layer until then.
+        mix = Mixture(self._kernels, self.target, list(mlps), chosen, renormalize)
+        return lambda x, logits: mix(self._operand(x).contiguous(), _value(logits))
+
+    def adapters(self, batch: Batch) -> Tensor:
+        return cast(Tensor, Adapters(self._staged(batch).adapters))
+
+    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+        if not updates:
+            return lambda x, y, adapters: y
+        add_updates = LowRankUpdates(self._kernels, self.target, updates)
+
+        def update(x: Tensor, y: Tensor, adapters: Tensor) -> Tensor:
+            x, y = self._operand(x).contiguous(), _value(y).float().contiguous()
+            return add_updates(x, y, cast(Adapters, adapters))
+
+        return update
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
         kernels = self._kernels.for_norm(Norm(weight, bias, epsilon, centred))
@@ -120,8 +148,18 @@ class CudaBackend(DeviceBackend):
 
         return normalize
 
+    def head_norm(
+        self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
+    ) -> Operation:
+        weights = torch.stack([query_weight, key_weight]).float()
+        kernels = self._kernels.for_head_norm(spec, weights, epsilon)
+        on_device = self._vector(weights)
+        return lambda qkv: kernels.head_norm(spec, _value(qkv), on_device, epsilon)
+
     def activation(self, activation: Activation) -> Operation:
-        return lambda x: self._activation(activation, x.shape[1])(x.to(self.target.dtype))
+        # Only a pass shows the width. Choosing waits for the device, so later ones must not.
+        for_width = cache(partial(self._activation, activation))
+        return lambda x: for_width(x.shape[1])(x.to(self.target.dtype))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         # Models only pass activations from one operation to the next, and never look inside.
@@ -132,7 +170,11 @@ class CudaBackend(DeviceBackend):
 
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         rows = self._staged(batch).outputs
-        return x if rows is None else _value(x).index_select(0, rows)
+        if rows is None:
+            return x
+        if isinstance(x, Adapters):
+            return cast(Tensor, Adapters(x.numbers.index_select(0, rows)))
+        return _value(x).index_select(0, rows)
 
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
         """A graph replays what `update` queued on the device, and nothing else that it did."""
@@ -142,18 +184,21 @@ class CudaBackend(DeviceBackend):
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:
         self._attention_kernels, self.block_size = self._kernels.for_attention(specs)
         for spec in self._attention_kernels:
-            self._kernels.for_rotation(spec, self._rotary_width, self.block_size)
+            for width in self._rotary_widths:
+                self._kernels.for_rotation(spec, width, self.block_size)
         self.description = f"{self.device.name} ({self._kernels.report()})"
         if not all(kernel.capturable for kernel in self._attention_kernels.values()):
             self._drop_graphs("attention in plain torch cannot be captured")
+        if jobs := self._kernels.uncapturable_jobs():
+            self._drop_graphs(f"{' and '.join(jobs)} in plain torch cannot be captured")
 
     def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
         kernel = self._attention_kernels[spec]
-        rows = self._kernels.for_rotation(spec, self._rotary_width, self.block_size)
+        rows_for = cache(partial(self._kernels.for_rotation, spec, block_size=self.block_size))
         keys, values = empty_cache(self.target, spec, num_blocks, self.block_size)
 
         def attend(qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-            on_device = self._staged(batch).on_device
+            on_device, rows = self._staged(batch).on_device, rows_for(angles.shape[1])
             queries = rows.rotate_and_cache(spec, qkv, angles, keys, values, on_device.cache_slots)
             return kernel.attend(spec, queries, keys, values, on_device).flatten(1)
 
@@ -199,7 +244,7 @@ class CudaBackend(DeviceBackend):
             products.append((self._kernels.product(matrix, bias, placement), columns))
 
         def multiply(x: Tensor) -> Tensor:
-            x = _value(x).to(self.target.dtype)
+            x = self._operand(x)
             output = x.new_empty((len(x), width), dtype=dtype)
             for product, columns in products:
                 product(x, output[:, columns])
@@ -212,6 +257,9 @@ class CudaBackend(DeviceBackend):
         kind, gated, factors = activation
         factors = None if factors is None else self._vector(factors)
         return lambda x: kernels.activation(x, kind, gated, factors)
+
+    def _operand(self, x: Tensor) -> Tensor:
+        return _value(x).to(self.target.dtype)
 
     def _vector(self, vector: Tensor) -> Tensor:
         return vector.to(self.target.device, torch.float32).contiguous()

@@ -97,7 +97,7 @@ class _Graph:
         size = self._layout.spans
         # One sequence in block 0, a position to a row. Rows that share a position are alike.
         positions = [row % min(self._layout.block_size, self._max_context) for row in range(size)]
-        spans = [Span(position, position + 1, [0]) for position in positions]
+        spans = [Span(at, at + 1, [0], adapter=1 - at % 2) for at in positions]
         ids = [(size + position) % 16 for position in positions]
         replayed = self.replay(Batch(ids, spans, list(range(size)))).clone()
         require_close(replayed, self._launch(), dtype, "a pass without the graph")
@@ -112,7 +112,7 @@ def _fed(forward: BatchOperation, latest_tokens: Tensor) -> BatchOperation:
     def fed_forward(batch: Batch) -> Tensor:
         assert isinstance(batch, StagedBatch)
         fed, slots = StagedBatch([], [], []), (-1 - batch.ids).clamp_(min=0)
-        fed.outputs, fed.on_device = batch.outputs, batch.on_device
+        fed.adapters, fed.outputs, fed.on_device = batch.adapters, batch.outputs, batch.on_device
         fed.ids = torch.where(batch.ids < 0, latest_tokens.index_select(0, slots), batch.ids)
         return forward(fed)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -19,6 +19,13 @@ from text_generation_server.backends.cuda.kernel import (
     Target,
 )
 from text_generation_server.backends.cuda.matrix import MATRIX_KERNELS
+from text_generation_server.backends.cuda.routed import ROUTED_KERNELS
+from text_generation_server.backends.cuda.routed.base import (
+    Piece,
+    RoutedKernel,
+    RoutedProduct,
+    RoutedWeights,
+)
 from text_generation_server.backends.cuda.rowwise import ROW_KERNELS, RowKernels
 from text_generation_server.backends.cuda.self_check import Norm, Placement, SelfCheck
 from text_generation_server.backends.device import Device
@@ -26,6 +33,7 @@ from text_generation_server.backends.options import BackendOptions
 from text_generation_server.matrix import DenseMatrix, Matrix, PackedMatrix
 
 SMALLEST_BLOCK = 16
+_COMPARED_FORMS = 6
 
 
 class _Bound(NamedTuple):
@@ -52,14 +60,27 @@ class KernelSet:
             options.attention_kernel,
         )
         self._dense = Chooser("dense matrices", [DenseKernel()], device)
+        routed = [kernel(target) for kernel in ROUTED_KERNELS]
+        # exllamav2 has no routed product, so forcing it leaves this choice open.
+        forced = next((it.name for it in routed if it.name == options.matrix_kernel), None)
+        self._routed = {
+            job: Chooser(job, routed, device, "--matrix-kernel", forced)
+            for job in ("experts", "adapters")
+        }
         self._rows = Chooser("the rest", [kernels(target) for kernels in ROW_KERNELS], device)
         self._tables: WeakKeyDictionary[DenseMatrix, Tensor] = WeakKeyDictionary()
 
     def report(self) -> str:
         """What is in use, once everything has been chosen."""
-        self._packed.warn_if_forced_in_vain()
-        choosers = (self._packed, self._dense, self._attention, self._rows)
+        if not any(chooser.uses for chooser in self._routed.values()):
+            self._packed.warn_if_forced_in_vain()
+        choosers = (self._packed, self._dense, *self._routed.values(), self._attention, self._rows)
         return ", ".join(chooser.summary() for chooser in choosers if chooser.uses)
+
+    def uncapturable_jobs(self) -> list[str]:
+        """The routed products whose kernel waits for the device."""
+        waiting = {kernel.name for kernel in ROUTED_KERNELS if not kernel.capturable}
+        return [job for job, chooser in self._routed.items() if waiting & chooser.uses.keys()]
 
     def table(self, matrix: DenseMatrix) -> Tensor:
         """Its weights on the device. A tied table goes there once, for both its uses."""
@@ -88,9 +109,31 @@ class KernelSet:
             case, (signature, _form(matrix)), bind, check, lambda kernel: kernel.refusal(matrix)
         ).product
 
+    def routed(self, job: Literal["experts", "adapters"], weights: RoutedWeights) -> RoutedProduct:
+        forms = [tuple(map(_piece_form, member)) for member in weights.members]
+        # The last member of each form, and the first of all.
+        last_of_form = {form: index for index, form in enumerate(forms)}
+        compared = sorted({0, *sorted(last_of_form.values())[-_COMPARED_FORMS:]})
+
+        def bind(kernel: RoutedKernel) -> tuple[RoutedProduct, Sequence[int]]:
+            return kernel.bind(weights), kernel.warm_up_slot_counts(len(forms))
+
+        product, _ = self._routed[job].choose(
+            f"{job} of {weights.inputs} by {weights.width}",
+            (tuple(forms), weights.inputs, weights.dtype, weights.adds),
+            bind,
+            lambda bound: self._check.routed(*bound, weights, compared),
+            lambda kernel: kernel.refusal(weights),
+        )
+        return product
+
     def for_norm(self, norm: Norm) -> RowKernels:
         signature = (len(norm.weight), norm.bias is None, norm.centred)
         return self._row_kernels("norms", signature, partial(self._check.norm, norm=norm))
+
+    def for_head_norm(self, spec: AttentionSpec, weights: Tensor, epsilon: float) -> RowKernels:
+        check = partial(self._check.head_norm, spec=spec, weights=weights, epsilon=epsilon)
+        return self._row_kernels("norms of heads", (spec,), check)
 
     def for_activation(self, activation: Activation, width: int) -> RowKernels:
         signature = (width, activation.kind, activation.gated, activation.factors is None)
@@ -133,6 +176,12 @@ class KernelSet:
         self, case: str, signature: tuple[object, ...], check: Callable[[RowKernels], None]
     ) -> RowKernels:
         return self._rows.choose(case, (case, signature), lambda kernels: kernels, check)
+
+
+def _piece_form(piece: Piece) -> tuple[object, ...]:
+    matrix = piece.matrix
+    place = (piece.first_input, piece.first_column, matrix.in_features, matrix.out_features)
+    return place, _form(matrix) if isinstance(matrix, PackedMatrix) else None
 
 
 def _form(matrix: PackedMatrix) -> tuple[object, ...]:

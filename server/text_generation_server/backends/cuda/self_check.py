@@ -5,6 +5,7 @@ So they also compile what those passes will launch.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from text_generation_server.backends import reference
 from text_generation_server.backends.base import Activation, AttentionSpec, Batch, Span, Weights
 from text_generation_server.backends.cuda.kernel import AttentionKernel, Product, Target
+from text_generation_server.backends.cuda.routed.base import RoutedProduct, RoutedWeights, Routes
 from text_generation_server.backends.cuda.rowwise import RowKernels
 from text_generation_server.backends.cuda.staging import Layout, table_entries
 from text_generation_server.matrix import Matrix
@@ -68,10 +70,7 @@ class SelfCheck:
         bias: Tensor | None,
         placement: Placement,
     ) -> None:
-        # The reference would take minutes over whole matrices, so it gets a sample of the columns.
-        width = matrix.out_features
-        columns = torch.randint(width, (_COMPARED_COLUMNS,), generator=self._generator)
-        columns[0], columns[-1] = 0, width - 1
+        width, columns = matrix.out_features, self._some_columns(matrix)
         sample = Weights([matrix.select_columns(columns)], None if bias is None else bias[columns])
         token_counts = token_counts[:1] if self._brief else token_counts
         x = self._random(max(token_counts), matrix.in_features, dtype=self._target.dtype)
@@ -85,6 +84,38 @@ class SelfCheck:
                 raise MismatchError("it did not write exactly its own columns", tokens)
             require_close(output[:, self._put(columns)], expected[:tokens], self._target.dtype)
 
+    def routed(
+        self,
+        product: RoutedProduct,
+        slot_counts: Sequence[int],
+        weights: RoutedWeights,
+        members: Sequence[int],
+    ) -> None:
+        """The slots choose `members` in turn."""
+        x = self._random(len(members), weights.inputs, dtype=self._target.dtype)
+        covered = torch.zeros(len(members), weights.width, dtype=torch.bool)
+        samples = []
+        for row, member in enumerate(members):
+            for piece in weights.members[member]:
+                covered[row, piece.columns] = True
+                columns = self._some_columns(piece.matrix)
+                sample = self._reference.linear(Weights([piece.matrix.select_columns(columns)]))
+                expected = sample(x[row, None, piece.inputs].float()) + weights.adds
+                samples.append((row, piece.first_column + columns, expected))
+
+        for slots in slot_counts[:1] if self._brief else slot_counts:
+            rows = torch.arange(max(slots, len(members))) % len(members)
+            routes = Routes.of(self._put(torch.tensor(members)[rows]), len(weights.members))
+            inputs, blank = self._put(x[rows]), 1.0 if weights.adds else math.nan
+            output = inputs.new_full((len(rows), weights.width), blank, dtype=weights.dtype)
+            product(inputs, routes, output)
+            output, own = output.cpu(), covered[rows]
+            if not output[own].isfinite().all() or output[~own].nan_to_num(1.0).ne(1).any():
+                raise MismatchError("it did not write exactly its own columns", slots)
+            for row, columns, expected in samples:
+                actual = output[rows == row][:, columns]
+                require_close(actual, expected.expand_as(actual), self._target.dtype)
+
     def norm(self, kernels: RowKernels, norm: Norm) -> None:
         dtype, width = self._target.dtype, len(norm.weight)
         on_device = self._put(norm.weight), None if norm.bias is None else self._put(norm.bias)
@@ -97,6 +128,14 @@ class SelfCheck:
             expected = x if addend is None else x + addend
             require_close(total, expected, torch.float32)
             require_close(normed, self._reference.norm(*norm)(expected), dtype)
+
+    def head_norm(
+        self, kernels: RowKernels, spec: AttentionSpec, weights: Tensor, epsilon: float
+    ) -> None:
+        qkv = self._random(_ROWS, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+        actual = kernels.head_norm(spec, self._put(3 * qkv), self._put(weights), epsilon)
+        expected = self._reference.head_norm(spec, weights[0], weights[1], epsilon)(3 * qkv)
+        require_close(actual, expected, torch.float32)
 
     def activation(self, kernels: RowKernels, activation: Activation, width: int) -> None:
         kind, gated, factors = activation
@@ -158,6 +197,13 @@ class SelfCheck:
                 ).on_device
                 actual = kernel.attend(spec, self._put(queries), keys, values, on_device)
                 require_close(actual[:-1], torch.cat(expected), self._target.dtype)
+
+    def _some_columns(self, matrix: Matrix) -> Tensor:
+        """The reference would take minutes over whole matrices, so it gets a sample."""
+        width = matrix.out_features
+        columns = torch.randint(width, (_COMPARED_COLUMNS,), generator=self._generator)
+        columns[0], columns[-1] = 0, width - 1
+        return columns
 
     def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(dtype)

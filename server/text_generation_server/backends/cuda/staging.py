@@ -19,6 +19,8 @@ class StagedBatch(Batch):
     """A batch as the back end's operations read it. Its lists are empty."""
 
     ids: Tensor
+    adapters: Tensor
+    """Each row's."""
     outputs: Tensor | None
     """The rows whose logits are wanted, or None for all."""
     on_device: DeviceBatch
@@ -50,9 +52,10 @@ class Layout(NamedTuple):
         return self.tables_offset + self.spans * self.entries
 
     def pack(self, batch: Batch) -> Tensor:
-        """Rows and spans beyond the batch's own are padding: position 0, and not stored."""
+        """Rows and spans beyond the batch's own are padding: position 0, no adapter, not stored."""
         packed = np.zeros(self.size, dtype=np.int32)
-        ids, positions, slots, starts, lengths, outputs, tables = np.split(packed, self._offsets())
+        *parts, tables = np.split(packed, self._offsets())
+        ids, adapters, positions, slots, starts, lengths, outputs = parts
         tables = tables.reshape(self.spans, self.entries)
         tokens, spans = len(batch.token_ids), len(batch.spans)
 
@@ -70,6 +73,7 @@ class Layout(NamedTuple):
         starts[1 : self.spans + 1] = counts.cumsum()
 
         owners = np.repeat(np.arange(spans), counts[:spans])
+        adapters[:tokens] = np.array([span.adapter for span in batch.spans])[owners]
         positions[:tokens] = np.arange(tokens) + (lengths[:spans] - starts[1 : spans + 1])[owners]
         entries, offsets = np.divmod(positions[:tokens], self.block_size)
         slots[:] = -1
@@ -81,19 +85,20 @@ class Layout(NamedTuple):
     ) -> StagedBatch:
         """The batch in `packed`, without a copy."""
         *parts, tables = packed.tensor_split(self._offsets())
-        ids, positions, slots, starts, lengths, outputs = (
+        ids, adapters, positions, slots, starts, lengths, outputs = (
             part[:length] for part, length in zip(parts, self._lengths(), strict=True)
         )
         tables = tables.view(self.spans, self.entries)
         staged = StagedBatch([], [], [])
-        staged.ids, staged.outputs = ids, None if all_outputs else outputs
+        staged.ids, staged.adapters = ids, adapters
+        staged.outputs = None if all_outputs else outputs
         staged.on_device = DeviceBatch(
             positions, slots, starts, lengths, tables, max_query_length, max_context
         )
         return staged
 
     def _lengths(self) -> tuple[int, ...]:
-        return self.tokens, self.tokens, self.tokens, self.spans + 1, self.spans, self.outputs
+        return *[self.tokens] * 4, self.spans + 1, self.spans, self.outputs
 
     def _offsets(self) -> list[int]:
         return list(accumulate(map(_aligned, self._lengths())))

@@ -80,6 +80,10 @@ class DeviceMatrix:
         return padded_columns(self.out_features)
 
     @property
+    def scale_bits(self) -> int:
+        return 8 * self.scales.itemsize if self.units is None else 4
+
+    @property
     def stored_rows(self) -> int:
         return sum(segment.rows for segment in self.segments)
 

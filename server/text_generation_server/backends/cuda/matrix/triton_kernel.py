@@ -128,7 +128,7 @@ def _matrix_arguments(matrix: DeviceMatrix, counting: Tensor) -> tuple[object, .
         rows,
         bits,
         group_rows,
-        8 * matrix.scales.itemsize if matrix.units is None else 4,
+        matrix.scale_bits,
     )
 
 

@@ -35,6 +35,15 @@ class RowKernels(ABC):
         """`x + addend` in float32, or `x` itself without an addend, and its norm in `dtype`."""
 
     @abstractmethod
+    def head_norm(
+        self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        """`qkv` in float32, with the RMSNorm of each query head and each key head.
+
+        `weights` is float32 [2, head size]: that of the queries, and that of the keys.
+        """
+
+    @abstractmethod
     def activation(
         self, x: Tensor, kind: Nonlinearity, gated: bool, factors: Tensor | None
     ) -> Tensor:

@@ -11,6 +11,7 @@ from text_generation_server.backends.cuda.rowwise import fused_jit
 from text_generation_server.backends.cuda.rowwise.base import RowKernels
 
 _ACTIVATION_COLUMNS = 1024
+_HEADS_PER_PROGRAM = 8
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
@@ -43,6 +44,23 @@ class TritonRowKernels(RowKernels):
             num_warps=4 if width <= 1024 else 8 if width <= 4096 else 16,
         )
         return x if total is None else total, normed
+
+    def head_norm(
+        self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        output = qkv.new_empty(qkv.shape, dtype=torch.float32)
+        heads = spec.query_heads + 2 * spec.kv_heads
+        fused_jit.norm_heads[len(qkv), -(-heads // _HEADS_PER_PROGRAM)](
+            qkv.contiguous(),
+            weights,
+            output,
+            epsilon,
+            query_heads=spec.query_heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            tile=_HEADS_PER_PROGRAM,
+        )
+        return output
 
     def activation(
         self, x: Tensor, kind: Nonlinearity, gated: bool, factors: Tensor | None

@@ -29,6 +29,31 @@ def add_and_norm(
 
 
 @triton.jit
+def norm_heads(
+    qkv,
+    weights,
+    output,
+    epsilon,
+    query_heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    head_size: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """Grid: tokens, tiles of the heads. Value heads are copied."""
+    padded_size: tl.constexpr = triton.next_power_of_2(head_size)
+    all_heads: tl.constexpr = query_heads + 2 * kv_heads
+    heads = tl.program_id(1) * tile + tl.arange(0, tile)[:, None]
+    dims = tl.arange(0, padded_size)[None, :]
+    inside = (heads < all_heads) & (dims < head_size)
+    places = (tl.program_id(0).to(tl.int64) * all_heads + heads) * head_size + dims
+
+    x = _load(qkv + places, inside)
+    gains = _load(weights + tl.where(heads < query_heads, 0, head_size) + dims, inside)
+    normed = x * tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / head_size + epsilon) * gains
+    tl.store(output + places, tl.where(heads < query_heads + kv_heads, normed, x), inside)
+
+
+@triton.jit
 def activate(
     x,
     factors,

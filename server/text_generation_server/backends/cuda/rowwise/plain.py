@@ -31,6 +31,11 @@ class TorchRowKernels(RowKernels):
             normed = functional.rms_norm(total.float(), list(weight.shape), weight, epsilon)
         return total, (normed if bias is None else normed + bias).to(dtype)
 
+    def head_norm(
+        self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        return ReferenceBackend().head_norm(spec, weights[0], weights[1], epsilon)(qkv.float())
+
     def activation(
         self, x: Tensor, kind: Nonlinearity, gated: bool, factors: Tensor | None
     ) -> Tensor:

@@ -1,0 +1,144 @@
+"""Experts and adapters against the reference back end, in each kernel for routed products."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from cuda_steps import NoWaiting, logged
+from cuda_steps import plain_rows as plain_rows
+from packed_matrices import random_matrix
+from routed_weights import FEATURES, batch_with, dense, random_experts, random_updates
+from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends.base import Activation, Mlp, Weights
+from text_generation_server.backends.cuda import kernel_set
+from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
+from text_generation_server.backends.cuda.routed.grouped import TritonRoutedKernel
+from text_generation_server.backends.cuda.routed.plain import TorchRoutedKernel
+from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.errors import UserError
+
+REFERENCE = ReferenceBackend()
+pytestmark = pytest.mark.usefixtures("plain_rows")
+both_kernels = pytest.mark.parametrize("kernel", ["triton", "torch"])
+
+
+def cuda(kernel=None, dtype="float32"):
+    return create_backend(BackendOptions("cuda", dtype, threads=1, matrix_kernel=kernel))
+
+
+def capturable(kernel):
+    return NoWaiting() if kernel == "triton" else nullcontext()
+
+
+def assert_close(actual, expected, share=1e-5):
+    torch.testing.assert_close(actual.cpu(), expected, atol=share * expected.abs().max(), rtol=0)
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("kind", "dtype", "renormalize", "share"),
+    [
+        ("mixed", "float32", True, 1e-5),
+        ("dense", "float32", False, 1e-5),
+        ("permuted", "float16", True, 4e-3),
+    ],
+)
+def test_experts(device, kernel, kind, dtype, renormalize, share):
+    mlps = random_experts(kind, 3)
+    mix = cuda(kernel, dtype).experts(iter(mlps), 2, renormalize)
+    x, logits = torch.randn(4, FEATURES), torch.randn(4, 3)
+    logits[0] = 1  # A tie.
+    inputs = x.to(device), logits.to(device)
+    with capturable(kernel):
+        actual = mix(*inputs)
+    assert_close(actual, REFERENCE.experts(mlps, 2, renormalize)(x, logits), share)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "counts"), [(torch.float32, [17, 0, 1]), (torch.bfloat16, [1, 0, 65])], ids=str
+)
+def test_a_member_with_several_tiles_of_slots_steps_and_columns(make_target, device, dtype, counts):
+    """The first has one kind of segment twice, and nobody chooses the second, which is NaN."""
+    torch.manual_seed(0)
+    forms = ([(32, 4), (32, 3), (32, 3), (160, 4)], [(256, 8)], [(128, 4)] * 2)
+    matrices = [random_matrix(form, 40 if dtype == torch.float32 else 130) for form in forms]
+    matrices[1].scales.fill_(torch.nan)
+    weights = RoutedWeights([[Piece(matrix, 3)] for matrix in matrices], 256, torch.float32)
+    choices = torch.arange(3).repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts))]
+    x, output = torch.randn(len(choices), 256).to(dtype), torch.ones(len(choices), weights.width)
+    expected = output.clone()
+    for member, matrix in enumerate(matrices):
+        expected[choices == member, 3:] = x[choices == member].float() @ matrix.dequantize()
+    product, output = TritonRoutedKernel(make_target(dtype)).bind(weights), output.to(device)
+    product(x.to(device), Routes.of(choices.to(device), 3), output)
+    assert_close(output, expected, 1e-5 if dtype == torch.float32 else 2**-6)
+
+
+def test_a_nan_logit_spoils_its_own_row_and_no_other(device):
+    mix = cuda("triton").experts(random_experts("dense", 3), 1, True)
+    logits = torch.tensor([[0, torch.nan, 1], [0, 1, 2]], device=device)
+    spoiled, clean = mix(torch.ones(2, FEATURES, device=device), logits)
+    assert spoiled.isnan().all() and clean.isfinite().all()
+
+
+def test_experts_of_different_shapes_are_refused():
+    mlps = [
+        Mlp(Weights([dense(4, inner)]), Activation("relu", False), Weights([dense(inner, 4)]))
+        for inner in (8, 9)
+    ]
+    with pytest.raises(UserError, match=r"different shapes.*--backend cpu"):
+        cuda().experts(mlps, 1, True)
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("inputs", "dtype", "share"), [(1030, "float32", 1e-5), (64, "float16", 2e-3)]
+)
+def test_adapters_change_their_own_rows_and_follow_them_to_the_outputs(
+    device, kernel, inputs, dtype, share
+):
+    backend, updates = cuda(kernel, dtype), random_updates(inputs, 70)
+    batch = batch_with([3, 0, 2, 1, 4, 1], [1, 2, 1, 2, 1, 1], [7, 1, 0])
+    x, y = torch.randn(8, inputs), torch.randn(8, 70)
+    expected = REFERENCE.low_rank(updates)(x, y.clone(), REFERENCE.adapters(batch))
+    update, adapters = backend.low_rank(updates), backend.adapters(batch)
+    operands = x.to(device), y.to(device, copy=True), adapters
+    selected = [backend.select_outputs(rows, batch) for rows in operands]
+    with capturable(kernel):
+        every_row, output_rows = update(*operands), update(*selected)
+    assert_close(every_row, expected, share)
+    assert_close(output_rows, expected[batch.output_rows], share)
+    assert every_row.cpu()[[1, 2, 3, 6]].equal(y[[1, 2, 3, 6]])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda it: it._replace(members=it.members[::-1]), "disagrees with the reference"),
+        (lambda it: it._replace(members=[own[:1] for own in it.members]), "its own columns"),
+    ],
+)
+def test_a_bad_kernel_is_replaced_by_one_that_rules_out_graphs(monkeypatch, device, spoil, reason):
+    class Faulty(TorchRoutedKernel):
+        name, capturable = "faulty", True
+
+        def bind(self, weights):
+            return super().bind(spoil(weights))
+
+    monkeypatch.setattr(kernel_set, "ROUTED_KERNELS", (Faulty, TorchRoutedKernel))
+    backend, mlps = cuda(), random_experts("permuted", 2)
+    with logged() as lines:
+        mix = backend.experts(mlps, 1, True)
+        backend.finish_loading([])
+    assert "Not using faulty for experts" in lines[0] and reason in lines[0]
+    assert lines[-1] == "Decoding without CUDA graphs: experts in plain torch cannot be captured"
+    x, logits = torch.randn(2, FEATURES), torch.eye(2)
+    assert_close(mix(x.to(device), logits.to(device)), REFERENCE.experts(mlps, 1, True)(x, logits))
+
+
+def test_rotary_tables_keep_their_own_magnitudes():
+    backend, batch = cuda(), batch_with([0], [5])
+    tables = [(torch.rand(5), 1.3), (torch.rand(8),)]
+    for rotary, table in [(backend.rotary(*table), table) for table in tables]:
+        assert_close(rotary(batch), REFERENCE.rotary(*table)(batch))

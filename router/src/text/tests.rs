@@ -77,7 +77,7 @@ pub fn load(files: &[(&str, Value)]) -> Result<Tokenizer, LoadError> {
         model: dir.path(),
         tokenizer: dir.path(),
     };
-    Tokenizer::read(folders, None, 512)
+    Tokenizer::load(folders, None, 512)
 }
 
 fn tokenizer(json: Value) -> Tokenizer {
@@ -231,7 +231,7 @@ fn the_prepared_tokens_count_and_not_the_models_own() {
         model: model.path(),
         tokenizer: prepared.path(),
     };
-    let tokenizer = Tokenizer::read(folders, None, 512).unwrap();
+    let tokenizer = Tokenizer::load(folders, None, 512).unwrap();
     assert_eq!(*tokenizer.eos_ids(), [7, EOS]);
     assert_eq!(tokenizer.max_length(), Some(100));
     assert_eq!(tokenizer.encode_bare("</s>").unwrap().len(), "</s>".len());

@@ -38,19 +38,10 @@ impl Tokenizer {
             model: Path::new(&model.model_dir),
             tokenizer: Path::new(&model.tokenizer_dir),
         };
-        Self::read(folders, config_path, model.vocab_size)
+        Self::load(folders, config_path, model.vocab_size)
     }
 
-    /// Reads a folder whose tokenizer needs no preparing.
-    pub fn load(dir: &Path, config_path: Option<&Path>, size: u32) -> Result<Self, LoadError> {
-        let folders = Folders {
-            model: dir,
-            tokenizer: dir,
-        };
-        Self::read(folders, config_path, size)
-    }
-
-    pub(super) fn read(
+    pub(super) fn load(
         folders: Folders,
         config_path: Option<&Path>,
         num_embeddings: u32,

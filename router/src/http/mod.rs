@@ -11,6 +11,7 @@ mod openai;
 mod openapi;
 mod patience;
 mod platforms;
+mod playground;
 mod reply;
 mod status;
 
@@ -61,6 +62,7 @@ pub fn app(
     }
     routes
         .merge(openapi::swagger_ui(&document, args.api_key.is_some()))
+        .merge(playground::routes())
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)
         .layer(DefaultBodyLimit::max(args.payload_limit))

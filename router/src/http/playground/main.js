@@ -1,0 +1,130 @@
+// The conversation: sends the draft, streams the answer, and shows what went wrong.
+// Here and in the other files, whatever comes from the server enters the page only as text.
+
+import { Answer } from "./answer.js";
+import { chatRequest, completionRequest, generate, get } from "./api.js";
+import { copyAsCurl } from "./curl.js";
+import { adaptSettings, askForKey, expand, readSettings } from "./settings.js";
+
+const $ = (id) => document.getElementById(id);
+const draft = $("draft");
+
+// What the chat's next request begins with.
+let messages = [];
+let lastRequest = null;
+// The AbortController of the request in flight.
+let running = null;
+
+const isChat = () => $("modes").querySelector(":checked").value === "chat";
+const thread = () => $(isChat() ? "chat" : "completion");
+
+function draftRequest() {
+  const settings = readSettings();
+  if (!settings) return null;
+  return isChat()
+    ? chatRequest([...messages, { role: "user", content: draft.value }], settings)
+    : completionRequest(draft.value, settings);
+}
+
+async function send() {
+  if (!draft.value) return draft.focus();
+  const request = draftRequest();
+  if (!request) return;
+  lastRequest = request;
+  running = new AbortController();
+  $("problem").textContent = "";
+  expand(false);
+  await (isChat() ? converse(request) : stream(request, draft.value));
+  running = null;
+  refresh();
+}
+
+async function converse(request) {
+  const content = draft.value;
+  const question = thread().appendChild($("question").content.firstElementChild.cloneNode());
+  question.textContent = content;
+  draft.value = "";
+
+  const answer = await stream(request, "");
+  if (answer.hasBegun) {
+    messages.push({ role: "user", content }, { role: "assistant", content: answer.text });
+  } else {
+    // Templates want every question answered, so this one goes back to be sent again.
+    question.remove();
+    draft.value = [content, draft.value].filter(Boolean).join("\n");
+  }
+}
+
+async function stream(request, prompt) {
+  const answer = new Answer(prompt);
+  thread().append(answer.element);
+  $("scroller").scrollTop = 0; // Its end, since it is laid out in reverse.
+  refresh();
+  try {
+    for await (const part of generate(request, running.signal)) answer.add(part);
+  } catch (error) {
+    if (!running.signal.aborted) report(error);
+  }
+  if (answer.hasBegun) answer.end(running.signal.aborted ? "stopped" : "failed");
+  else answer.element.remove();
+  return answer;
+}
+
+function report(error) {
+  let { message } = error;
+  if (error.status === 401) {
+    message = lastRequest?.key
+      ? "The server refused this API key; correct it and send again"
+      : "This server needs an API key; enter it and send again";
+    askForKey();
+  }
+  $("problem").textContent = message;
+}
+
+/** Brings the controls in line with the state above. */
+function refresh() {
+  $("send").textContent = running ? "Stop" : "Send";
+  $("modes").disabled = $("clear").disabled = running !== null;
+  $("copy").disabled = !draft.value && !lastRequest;
+  $("chat").hidden = $("system-field").hidden = !isChat();
+  $("completion").hidden = isChat();
+}
+
+$("composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (running) running.abort();
+  else send();
+});
+
+draft.addEventListener("keydown", (event) => {
+  // An on-screen keyboard has no Shift+Enter, so there Enter adds a line.
+  const addsLine = event.shiftKey || matchMedia("(pointer: coarse)").matches;
+  if (event.key !== "Enter" || event.isComposing || addsLine) return;
+  event.preventDefault();
+  if (!running) send();
+});
+
+$("clear").addEventListener("click", () => {
+  if (isChat()) messages = [];
+  lastRequest = null;
+  thread().replaceChildren();
+  $("problem").textContent = "";
+  refresh();
+});
+
+$("copy").addEventListener("click", () => {
+  const request = draft.value ? draftRequest() : lastRequest;
+  if (request) copyAsCurl(request);
+});
+
+draft.addEventListener("input", refresh);
+$("modes").addEventListener("change", refresh);
+refresh();
+
+try {
+  const [info, models] = await Promise.all([get("info"), get("v1/models")]);
+  adaptSettings(info, models.data);
+  $("served").textContent = $("served").title = info.model_id;
+} catch (error) {
+  report(error);
+}

@@ -1,19 +1,18 @@
 """A LoRA adapter in PEFT's layout, as layers see it: two small matrices for a module's name.
 
-Opening one checks all that can be known without the base model, and needs no torch.
+Opening one checks all that can be known without the base model.
 """
 
 from __future__ import annotations
 
 import json
-import os
 import re
 from hashlib import blake2b
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from text_generation_server.checkpoint.adapter_settings import MERGE_REMEDY, AdapterSettings
-from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.multimodal import text_name
+from text_generation_server.checkpoint.repository import AdapterFiles
 from text_generation_server.checkpoint.tensors import FLOATS, TensorFiles
 from text_generation_server.errors import UserError
 
@@ -48,9 +47,8 @@ class Adapter:
     @classmethod
     def open(cls, name: str, location: str, revision: str | None = None) -> Adapter:
         """`location` is a directory or a Hub id."""
-        directory = Path(os.path.expanduser(location))  # noqa: PTH111 (never raises)
-        settings = AdapterSettings(Config.read(directory / "adapter_config.json"))
-        return cls(name, settings, TensorFiles([directory / "adapter_model.safetensors"]))
+        files = AdapterFiles.open(location, revision)
+        return cls(name, AdapterSettings(files.config), files.tensors)
 
     def targets(self, module: str) -> bool:
         return module in self._modules
@@ -92,8 +90,6 @@ class Adapter:
                 raise self._unsupported(name)
             if names.setdefault((match["module"], match["side"]), name) != name:
                 raise self._tensors.invalid(name, "is there under a second name too")
-        if not names:
-            raise UserError(f"The adapter {self.name} has no tensors; save it again")
 
         modules = {}
         for (module, side), name in names.items():
@@ -101,7 +97,12 @@ class Adapter:
                 raise self._tensors.invalid(name, f"has no lora_{other} beside it")
             rank, scale = settings.rank(module), settings.scale(module)
             self._tensors.check(name, (rank, None) if side == "A" else (None, rank), FLOATS)
-            modules[module] = _Factors(names[module, "A"], names[module, "B"], scale)
+            if own_name := text_name(module):  # A vision tower has no part in a text's answer.
+                modules[own_name] = _Factors(names[module, "A"], names[module, "B"], scale)
+        if not modules:
+            raise UserError(
+                f"The adapter {self.name} has no weights for a language model; save it again"
+            )
         return modules
 
     def _read(self, name: str, scale: float) -> Tensor:

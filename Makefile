@@ -4,6 +4,9 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shardline
 DEMO_SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_BITS := 6
 DEMO_MODEL := $(CACHE)/SmolLM2-135M-Instruct-exl2-$(DEMO_BITS)
+IMAGE_TARGET ?= cpu
+DEPLOY_TOOLS := $(CACHE)/deploy-tools
+RELEASE_TESTS := integration-tests/release
 
 BIN := .venv/bin
 # With SKIP_INSTALL=1 the GPU targets build and fetch nothing, and PYTHON_BIN may be any interpreter
@@ -11,9 +14,10 @@ BIN := .venv/bin
 PYTHON_BIN ?= $(BIN)/python
 INSTALL := $(if $(filter 1,$(SKIP_INSTALL)),,install)
 NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client proto \
-	-name '*.rs' -o -name '*.proto' -o -name Cargo.toml) Cargo.toml Cargo.lock
+	-type f -not -path '*/tests/*') Cargo.toml Cargo.lock
 
-.PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock
+.PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
+	dist check-installs image check-image check-deploy
 
 install: .venv/.installed
 
@@ -27,6 +31,8 @@ install: .venv/.installed
 .venv/.installed: .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)
 	@command -v cargo >/dev/null || { echo "Rust is needed; see https://rustup.rs"; exit 1; }
 	@echo "Building the launcher, the router and the kernels; the first time takes about 10 minutes on two cores"
+	@# Python would prefer an extension of this name, from an older build, to the new one.
+	@rm -f server/text_generation_server/_kernels.cpython-*.so
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 
@@ -54,6 +60,7 @@ lint-python: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 lint-rust: install
 	cargo fmt --all --check
@@ -73,6 +80,30 @@ bench-cuda: $(INSTALL)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# The wheel is built from the source distribution, which proves that complete. RUSTFLAGS could tie
+# it to this processor.
+dist: .venv/.dependencies
+	rm -rf dist
+	RUSTFLAGS= CARGO_TARGET_DIR="$(abspath $(or $(CARGO_TARGET_DIR),target))" \
+		$(BIN)/python -m build --no-isolation
+
+# pip builds the last commit, so its output is kept apart from the working tree's.
+check-installs: dist
+	CARGO_TARGET_DIR="$(CACHE)/target-git" $(BIN)/pytest $(RELEASE_TESTS)/test_installs.py $(ARGS)
+
+image:
+	deploy/build-image $(IMAGE_TARGET) $(BUILD_ARGS)
+
+check-image: image .venv/.dependencies
+	IMAGE=shardline:$(IMAGE_TARGET) $(BIN)/pytest $(RELEASE_TESTS)/test_image.py $(ARGS)
+
+$(DEPLOY_TOOLS):
+	micromamba create --yes --quiet --prefix "$@" --channel conda-forge \
+		actionlint docker-compose etcd kubernetes-client kubernetes-server prometheus shellcheck
+
+check-deploy: install $(DEPLOY_TOOLS)
+	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest $(RELEASE_TESTS)/test_validators.py $(ARGS)
 
 # Pins what pyproject.toml asks for, keeping the present pins where it can.
 lock: .venv/.dependencies

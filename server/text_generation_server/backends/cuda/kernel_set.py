@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -74,7 +74,8 @@ class KernelSet:
         """What is in use, once everything has been chosen."""
         if not any(chooser.uses for chooser in self._routed.values()):
             self._packed.warn_if_forced_in_vain()
-        choosers = (self._packed, self._dense, *self._routed.values(), self._attention, self._rows)
+        choosers: list[Chooser[Any]] = [self._packed, self._dense, *self._routed.values()]
+        choosers += [self._attention, self._rows]
         return ", ".join(chooser.summary() for chooser in choosers if chooser.uses)
 
     def uncapturable_jobs(self) -> list[str]:

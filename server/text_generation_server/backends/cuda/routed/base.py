@@ -46,7 +46,7 @@ class RoutedWeights(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(piece.columns.stop for piece in self.pieces)
+        return max(piece.first_column + piece.matrix.out_features for piece in self.pieces)
 
 
 class Routes(NamedTuple):

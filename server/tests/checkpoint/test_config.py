@@ -19,6 +19,7 @@ def test_null_counts_as_absent_except_for_the_optional_getters():
         (Config.integer, None),
         (Config.integer, True),
         (Config.integer, 1.5),
+        (Config.integer, 2**31),
         (Config.integer, float("inf")),
         (Config.optional_integer, "8"),
         (Config.number, float("nan")),

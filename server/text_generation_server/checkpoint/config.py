@@ -27,7 +27,7 @@ class Config:
     @classmethod
     def read(cls, path: Path) -> Config:
         try:
-            values = json.loads(path.read_text(encoding="utf-8-sig"))
+            values = json.loads(path.read_bytes())
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}") from error
         except (ValueError, RecursionError) as error:
@@ -57,6 +57,8 @@ class Config:
         value = self._get(key, default, (int, float), "a whole number")
         if isinstance(value, float) and not value.is_integer():
             raise self.invalid(key, "a whole number")
+        if abs(value) >= 2**31:  # Sizes and positions are 32 bits wide in the kernels.
+            raise self.invalid(key, "below 2^31")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +84,7 @@ def _stretched_length(config: Config, factor: float) -> int | None:
         trained /= max(own.number("factor"), 1)
     elif own.text("rope_type") != "default":
         trained = own.number(_ORIGINAL_LENGTH, trained)
-    return int(min(trained * factor, sys.maxsize))
+    return int(min(trained * factor, 2**31 - 1))
 
 
 def _sections(config: Config, layer_type: str) -> list[Config]:

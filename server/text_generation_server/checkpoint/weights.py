@@ -49,6 +49,7 @@ class Checkpoint:
         self.is_quantized = found is not None
         self.format_name = found.format.name if found else "dense"
         self._packed_parts = found.format.parts if found else ()
+        self._has_extras = found is not None and found.format.has_extras
         self._reader = found.format.open(self._tensors, found.settings) if found else None
         if repository.is_multimodal:
             logger.info("Only the language model is loaded: the vision weights are left out")
@@ -144,6 +145,9 @@ class Checkpoint:
         """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""
         unused = [name for name in self._tensors.unread if not self._is_harmless(name)]
         self._tensors.release()
+        if unused and self._has_extras and not any(map(self._is_parameter, unused)):
+            logger.warning(f"Ignoring {files.some_of(unused)}, which no layer has")
+            return
         if unused:
             raise UserError(
                 f"The {self.config.model_type} model does not use {files.some_of(unused)}, "
@@ -153,6 +157,9 @@ class Checkpoint:
 
     def _has_packed_parts(self, module: str) -> bool:
         return any(self.has(f"{module}.{part}") for part in self._packed_parts)
+
+    def _is_parameter(self, name: str) -> bool:
+        return name.rpartition(".")[2] in ("weight", "bias", *self._packed_parts)
 
     def _is_harmless(self, name: str) -> bool:
         if is_surplus(name):

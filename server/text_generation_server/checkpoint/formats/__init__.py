@@ -52,6 +52,8 @@ class Format:
     """The suffixes of the tensors that every quantized module has."""
     needs_settings: bool = True
     """False if the tensors describe themselves, and their names identify the format."""
+    has_extras: bool = False
+    """Whether the format lets writers add tensors of their own, which readers are to ignore."""
     settings_file: str | None = None
     """Where older tools put what is now `quantization_config`."""
     settings_tensors: Mapping[str, str] = field(default_factory=dict)
@@ -72,6 +74,7 @@ FORMATS = (
         reader="exl2:Exl2Reader",
         parts=("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
         needs_settings=False,
+        has_extras=True,
     ),
     Format(
         name="gptq",

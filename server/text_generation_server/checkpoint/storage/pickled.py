@@ -50,8 +50,11 @@ class PickledFile(WeightsFile):
 
     def _unpickle(self) -> object:
         try:
+            self._refuse_bare_pickle()
             is_mappable = self._is_mappable()
             state = torch.load(self.path, map_location="cpu", weights_only=True, mmap=is_mappable)
+        except UserError:
+            raise
         except PermissionError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}") from error
         except Exception as error:  # Damage shows as any error of the unpickler or of torch.
@@ -64,13 +67,19 @@ class PickledFile(WeightsFile):
             # Not torch's own words, which advise turning `weights_only` off.
             raise self.damaged(f"{type(error).__name__} while unpickling") from error
         if not is_mappable:
-            logger.warning(f"{self.path} is compressed or older than torch 1.6, so is read whole")
+            logger.warning(f"{self.path} is compressed, so it is read into memory whole")
         return state
+
+    def _refuse_bare_pickle(self) -> None:
+        with self.path.open("rb") as file:
+            if file.read(1) == pickle.PROTO:
+                raise UserError(
+                    f"{self.path} is in the format from before torch 1.6, which cannot be read "
+                    "safely; use a copy of the model in safetensors"
+                )
 
     def _is_mappable(self) -> bool:
         """torch would map a compressed archive too, and take its bytes for the values."""
-        if not zipfile.is_zipfile(self.path):
-            return False
         with zipfile.ZipFile(self.path) as archive:
             return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
 

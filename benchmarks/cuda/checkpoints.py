@@ -20,11 +20,11 @@ from benchmarks.cuda.setups import Setup, Shape
 from text_generation_server.bits import pack, pack_columns
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
 from text_generation_server.matrix import BLOCK_ROWS, Group
-from text_generation_server.quantize.families import Role
 from text_generation_server.quantize.formats.exl2_allocation import allocate
 from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEADS, groups_of
 from text_generation_server.quantize.output import write_json, write_weights
 from text_generation_server.quantize.source import Projection
+from text_generation_server.quantize.stages import Role
 
 BITS = 4.25
 
@@ -66,7 +66,8 @@ def write_dense(shape: Shape, directory: Path) -> None:
     def encode(stage: Sequence[Projection]) -> Tensors:
         for each in stage:
             deviation = each.in_features**-0.5
-            yield each.weight_name, _dense_matrix(each.out_features, each.in_features, deviation)
+            matrix = _dense_matrix(each.out_features, each.in_features, deviation)
+            yield f"{each.stored_module}.weight", matrix
 
     _write(shape, directory, encode, {})
 
@@ -122,7 +123,7 @@ def _stages(shape: Shape) -> Iterator[list[Projection]]:
     ]
 
     def projection(layer: int, module: str, role: Role, inputs: int, outputs: int) -> Projection:
-        return Projection(module, role, layer, inputs, outputs, f"{module}.weight")
+        return Projection(module, role, layer, inputs, outputs, module)
 
     for layer in range(shape.num_hidden_layers):
         prefix = f"model.layers.{layer}"

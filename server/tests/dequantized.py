@@ -5,7 +5,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 
 @torch.no_grad()
-def load_into_transformers(checkpoint):
+def load_into_transformers(checkpoint, exactly=False):
+    """Unless `exactly`, EXL2 is rounded to float16, as for the fixtures' expected logits."""
     config = AutoConfig.from_pretrained(checkpoint.directory)
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", dtype=torch.float32
@@ -14,19 +15,50 @@ def load_into_transformers(checkpoint):
     for name, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear):
             for key, parameter in module.named_parameters(name, recurse=False):
-                parameter.copy_(checkpoint.tensor(key, parameter.shape))
+                parameter.copy_(_parameter(checkpoint, key, parameter.shape))
             continue
         sizes = (module.in_features, module.out_features)
         if module is model.get_output_embeddings():
             matrix = checkpoint.head(head_name, *sizes, config.tie_word_embeddings)
+            if matrix is not None:
+                module.weight = torch.nn.Parameter(matrix.dequantize().T)
         else:
-            matrix = checkpoint.matrix(name, *sizes)
-        if matrix is not None:
-            module.weight = torch.nn.Parameter(matrix.dequantize().T)
-        if checkpoint.format_name == "exl2":  # Its expected logits come from float16 weights.
+            module.weight.copy_(_weight(checkpoint, name, config, *sizes))
+        if checkpoint.format_name == "exl2" and not exactly:
             module.weight.copy_(module.weight.half())
         if checkpoint.has(scales := name.replace("dense_4h_to_h", "act.scales")):
             module.weight /= checkpoint.tensor(scales, sizes[:1])
         if module.bias is not None:
             module.bias.copy_(checkpoint.bias(name, module.out_features))
     return model
+
+
+def _weight(checkpoint, module, config, inputs, outputs):
+    """[outputs, inputs]. EXL2 stores the parts of Phi-3's fused modules apart."""
+    parent, _, name = module.rpartition(".")
+    widths = {name: outputs}
+    if name == "qkv_proj" and not checkpoint.has_matrix(module):
+        kv = (outputs - config.hidden_size) // 2
+        widths = {"q_proj": config.hidden_size, "k_proj": kv, "v_proj": kv}
+    if name == "gate_up_proj" and not checkpoint.has_matrix(module):
+        widths = {"gate_proj": outputs // 2, "up_proj": outputs // 2}
+    parts = (checkpoint.matrix(f"{parent}.{part}", inputs, width) for part, width in widths.items())
+    return torch.cat([part.dequantize().T for part in parts])
+
+
+def _parameter(checkpoint, key, shape):
+    """transformers stacks a mixture's experts, and renames Mixtral's modules."""
+    names = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+    if checkpoint.config.model_type == "mixtral":
+        key = key.replace(".mlp.", ".block_sparse_moe.")
+        names = {"gate_up_proj": ["w1", "w3"], "down_proj": ["w2"]}
+    parent, _, name = key.rpartition(".")
+    if not parent.endswith(".experts"):
+        return checkpoint.tensor(key, shape)
+    count, outputs, inputs = shape
+    parts = [
+        checkpoint.matrix(f"{parent}.{expert}.{part}", inputs, outputs // len(names[name]))
+        for expert in range(count)
+        for part in names[name]
+    ]
+    return torch.cat([part.dequantize().T for part in parts]).view(shape)

@@ -9,8 +9,8 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.models import load_model
 
 
-def load(directory, backend):
-    return load_model(Checkpoint.open(str(directory)), backend)
+def load(directory, backend, adapters=()):
+    return load_model(Checkpoint.open(str(directory)), backend, adapters)
 
 
 def eager_forward(model, num_blocks):
@@ -20,6 +20,7 @@ def eager_forward(model, num_blocks):
 
 def all_logits(model, token_ids, chunk=None, compiled=True):
     """The logits after every token, computed `chunk` tokens at a time."""
+    model.set_context_length(len(token_ids))
     chunk = chunk or len(token_ids)
     blocks = list(reversed(range(len(token_ids) // model.backend.block_size + 1)))
     forward = eager_forward(model, len(blocks))

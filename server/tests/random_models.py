@@ -1,5 +1,7 @@
 """Tiny random models of every family and option, built by transformers."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -23,6 +25,16 @@ LLAMA3 = {
 }
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
 SLIDING_FIRST = ["sliding_attention", "sliding_attention", "full_attention"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [1.5, 4.0, 9.0],
+}
+PHI3 = {**GROUPED, "pad_token_id": 0}
+EXPERTS = {**GROUPED, "num_experts_per_tok": 2, "sliding_window": 9}
 CASES = {
     "llama": ("llama", {}),
     "llama-tied-biased": (
@@ -31,6 +43,19 @@ CASES = {
     ),
     "llama3-rope": ("llama", {**GROUPED, "rope_parameters": LLAMA3}),
     "linear-rope": ("llama", {"rope_parameters": LINEAR}),
+    "dynamic-rope": (
+        "llama",
+        {"max_position_embeddings": 32, "rope_parameters": LINEAR | {"rope_type": "dynamic"}},
+    ),
+    "yarn": ("llama", {"max_position_embeddings": 128, "rope_parameters": YARN}),
+    "yarn-tuned": (
+        "llama",
+        {
+            "max_position_embeddings": 128,
+            "rope_parameters": YARN
+            | {"beta_fast": 3, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5},
+        },
+    ),
     "mistral-window": ("mistral", {**GROUPED, "sliding_window": 9}),
     "mistral-no-window": ("mistral", {**GROUPED, "sliding_window": None}),
     "qwen2-window-off": ("qwen2", {**GROUPED, "sliding_window": 9, "max_window_layers": 1}),
@@ -49,6 +74,56 @@ CASES = {
             "final_logit_softcapping": None,
         },
     ),
+    "qwen3": (
+        "qwen3",
+        {
+            **GROUPED,
+            "head_dim": 16,
+            "sliding_window": 9,
+            "max_window_layers": 2,
+            "use_sliding_window": True,
+        },
+    ),
+    "gemma": ("gemma", {"num_key_value_heads": 1, "head_dim": 16}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **GROUPED,
+            "head_dim": 16,
+            "query_pre_attn_scalar": 12,
+            "sliding_window": 9,
+            "layer_types": SLIDING_FIRST,
+            "rope_parameters": {
+                "full_attention": LINEAR,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            },
+        },
+    ),
+    "phi3": ("phi3", {**PHI3, "sliding_window": 9}),
+    "phi3-longrope": (
+        "phi3",
+        {
+            **PHI3,
+            "max_position_embeddings": 128,
+            "original_max_position_embeddings": 32,
+            "rope_parameters": LONGROPE,
+        },
+    ),
+    "mixtral": ("mixtral", {**EXPERTS, "num_local_experts": 4, "intermediate_size": 72}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {
+            **EXPERTS,
+            "use_sliding_window": True,
+            "num_experts": 5,
+            "moe_intermediate_size": 64,
+            "mlp_only_layers": [1],
+        },
+    ),
+    "qwen3-moe-renormalized": (
+        "qwen3_moe",
+        {**EXPERTS, "num_experts": 5, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
     "neox-parallel": ("gpt_neox", {"hidden_size": 64}),
     "neox-sequential": (
         "gpt_neox",
@@ -57,10 +132,10 @@ CASES = {
 }
 
 
-def save_random_model(directory, case, dtype=torch.float32):
+def save_random_model(directory, case, dtype=torch.float32, **changes):
     model_type, options = CASES[case]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SIZES | options)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | options | changes))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():

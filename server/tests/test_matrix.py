@@ -110,7 +110,7 @@ def test_matrices_concatenate_only_if_their_rows_line_up(first, second):
     order = torch.arange(len(dense)) if matrix.permutation is None else matrix.permutation
     misfits = [replace(matrix, permutation=order.flip(0)), DenseMatrix(dense.T)]
     for misfit in misfits + [other] * (other.groups != matrix.groups):
-        assert not matrix.lines_up_with(misfit)
+        assert matrix.misalignment(misfit)
         with pytest.raises(ValueError, match="do not line up"):
             matrix.concatenate([misfit])
 

@@ -7,7 +7,6 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
 from typing import TYPE_CHECKING
 
 from loguru import logger
@@ -46,26 +45,6 @@ def exit_on_error() -> Iterator[None]:
         logger.exception("Unexpected failure")
         logger.error(f"{type(error).__name__}: {_one_line(error)}")
         sys.exit(1)
-
-
-class Progress:
-    """Logs how far a long task has come, at most once every few seconds."""
-
-    def __init__(self, task: str, total: float, interval_seconds: float = 5.0) -> None:
-        self._task = task
-        self._total = total
-        self._interval_seconds = interval_seconds
-        self._done = 0.0
-        self._started = self._logged = monotonic()
-
-    def advance(self, amount: float) -> None:
-        self._done += amount
-        now = monotonic()
-        if now - self._logged >= self._interval_seconds and 0 < self._done < self._total:
-            self._logged = now
-            share = self._done / self._total
-            seconds_left = (now - self._started) * (1 - share) / share
-            logger.info(f"{self._task}: {share:.0%}, about {seconds_left:.0f} s left")
 
 
 class _LibraryHandler(logging.Handler):

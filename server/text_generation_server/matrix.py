@@ -19,6 +19,8 @@ BLOCK_ROWS = 32
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 
+_PARTLY_PACKED = "only some are quantized"
+
 
 class Group(NamedTuple):
     """Consecutive stored rows that share a bit width, and a scale and zero in each column."""
@@ -160,15 +162,21 @@ class PackedMatrix:
             return self.permutation is other.permutation
         return torch.equal(self.permutation, other.permutation)
 
-    def lines_up_with(self, other: Matrix) -> bool:
-        """Whether the two can be concatenated without changing any stored number."""
-        return (
-            isinstance(other, PackedMatrix)
-            and self.groups == other.groups
-            and self.shares_input_order(other)
-            and isinstance(self.scales, CodedScales) == isinstance(other.scales, CodedScales)
-            and (self.zeros is None) == (other.zeros is None)
-        )
+    def misalignment(self, other: Matrix) -> str | None:
+        """Why the two cannot be concatenated without changing a stored number, if so."""
+        if not isinstance(other, PackedMatrix):
+            return _PARTLY_PACKED
+        if {group.bits for group in self.groups} != {group.bits for group in other.groups}:
+            return "their bit widths differ"
+        if self.groups != other.groups:
+            return "their row groups differ"
+        if not self.shares_input_order(other):
+            return "their input orders differ"
+        if isinstance(self.scales, CodedScales) != isinstance(other.scales, CodedScales):
+            return "their scales are stored differently"
+        if (self.zeros is None) != (other.zeros is None):
+            return "only some have zero points"
+        return None
 
     def concatenate(self, others: Sequence[Matrix]) -> PackedMatrix:
         """This matrix's columns, followed by those of the others."""
@@ -213,8 +221,10 @@ class DenseMatrix:
     def select_columns(self, columns: slice | Tensor) -> DenseMatrix:
         return DenseMatrix(self.weight[columns])
 
-    def lines_up_with(self, other: Matrix) -> bool:
-        return isinstance(other, DenseMatrix) and self.weight.dtype == other.weight.dtype
+    def misalignment(self, other: Matrix) -> str | None:
+        if not isinstance(other, DenseMatrix):
+            return _PARTLY_PACKED
+        return None if self.weight.dtype == other.weight.dtype else "their types differ"
 
     def concatenate(self, others: Sequence[Matrix]) -> DenseMatrix:
         """This matrix's columns, followed by those of the others."""
@@ -236,5 +246,5 @@ def _placed(groups: Sequence[Group]) -> Iterator[tuple[Group, int, int]]:
 
 
 def _require_lined_up(first: Matrix, others: Sequence[Matrix]) -> None:
-    if not all(first.lines_up_with(other) for other in others):
+    if any(map(first.misalignment, others)):
         raise ValueError("matrices whose row groups do not line up cannot be concatenated")

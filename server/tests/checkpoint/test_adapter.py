@@ -62,7 +62,7 @@ def test_each_matrix_changes_as_in_peft(base, tmp_path, settings):
         if isinstance(module, torch.nn.Linear):
             layer = model.get_submodule(name)
             found = adapter.low_rank(name, module.in_features, module.out_features)
-            assert adapter.targets(name) == (found is not None) == isinstance(layer, LoraLayer)
+            assert (found is not None) == isinstance(layer, LoraLayer)
             if found:
                 torch.testing.assert_close(found[0] @ found[1], layer.get_delta_weight("default").T)
     adapter.check_all_read()
@@ -139,6 +139,7 @@ def test_only_a_setting_that_is_unknown_and_set_gets_a_warning(directory):
         (lambda found: found | {"model.norm.weight": torch.ones(16)}, "more than.*model.norm"),
         (lambda found: found | {QUERY_B: found[QUERY_B] / 0}, "lora_B.*not finite"),
         (lambda found: found | {QUERY_B: found[QUERY_B][:8]}, "16 values to 8.*16 to 16"),
+        (lambda found: found | {"mlp.experts.lora_A.weight": torch.ones(4, 4)}, "experts.*merge"),
         (lambda found: {}, "no weights"),
         (lambda found: found, r"poet does not fit.*layers\.1\.self_attn\.q_proj"),
     ],

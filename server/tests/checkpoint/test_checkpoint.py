@@ -45,7 +45,7 @@ def test_one_layer_of_the_qwen2_fixture_lines_up_and_one_does_not():
         query = checkpoint.matrix(f"model.layers.{layer}.self_attn.q_proj", 256, 256)
         value = checkpoint.matrix(f"model.layers.{layer}.self_attn.v_proj", 256, 128)
         assert query.shares_input_order(value)
-        assert query.lines_up_with(value) == lines_up
+        assert (query.misalignment(value) is None) == lines_up
 
 
 @pytest.mark.parametrize(

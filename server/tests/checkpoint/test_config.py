@@ -4,12 +4,11 @@ from text_generation_server.checkpoint import Config
 from text_generation_server.errors import UserError
 
 
-def test_null_counts_as_absent_except_for_the_optional_getters():
+def test_null_counts_as_absent():
     config = Config({"window": None, "size": 8.0, "cap": 30})
     assert (config.integer("window", 4), config.integer("size"), config.number("cap")) == (4, 8, 30)
-    assert config.optional_integer("window", 4) is None
-    assert config.optional_integer("absent", 4) == 4
-    assert config.optional_number("cap", 50.0) == 30.0
+    assert config.optional_integer("window") is config.optional_integer("absent") is None
+    assert config.optional_number("cap") == 30.0
     assert config.texts("window") is None
 
 

@@ -6,6 +6,7 @@ from loguru import logger
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, Gemma3TextConfig
 
 from text_generation_server.checkpoint import Checkpoint, Config, multimodal
+from text_generation_server.models.defaults import with_defaults
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 
@@ -36,8 +37,9 @@ def test_only_the_language_model_is_seen(original_names, tmp_path):
 
 def test_the_text_config_gets_its_default_sizes_and_the_outer_quantization():
     outer = {"model_type": "gemma3", "text_config": {}, "quantization_config": {"bits": 4}}
-    values = dict(multimodal.text_config(Config(outer)).values)
+    values = dict(with_defaults(multimodal.text_config(Config(outer))).values)
     assert values.pop("quantization_config") == {"bits": 4}
     assert values.pop("architectures") == ["Gemma3ForCausalLM"]
-    assert {"vocab_size", "num_attention_heads"} < values.keys()
-    assert values.items() <= Gemma3TextConfig().to_dict().items()
+    expected = Gemma3TextConfig().to_dict()
+    for key in ("model_type", "vocab_size", "hidden_size", "num_key_value_heads", "head_dim"):
+        assert values[key] == expected[key]

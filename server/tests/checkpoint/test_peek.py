@@ -30,9 +30,6 @@ def test_headers_and_layouts_come_without_the_weights(hub, tmp_path):
     for module in (f"model.layers.{layer}.self_attn.q_proj" for layer in range(2)):
         expected = stored[f"{module}.g_idx"].argsort(stable=True)
         assert torch.equal(checkpoint.layout(module, 192, 192).permutation, expected)
-    table = stored["model.embed_tokens.weight"]
-    layout = checkpoint.layout("model.embed_tokens", 192, 512)
-    assert (layout.stored_bytes, layout.groups) == (table.nbytes, ())
     assert 0 < hub.sent[FIRST] + hub.sent[SECOND] < 20_000
     assert not list(tmp_path.rglob("*.safetensors"))
 

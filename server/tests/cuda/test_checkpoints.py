@@ -8,6 +8,7 @@ from checkpoint_files import FIXTURES, fixture_path
 from cuda_steps import cuda_model
 from cuda_steps import plain_rows as plain_rows
 from passes import all_logits
+from random_models import save_random_model
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 # The interpreter takes seconds over each, so it gets one of every format and kind of block.
@@ -38,6 +39,19 @@ def test_float32_logits_in_triton(directory):
 def test_float32_logits_in_the_last_resort(directory):
     logits, expected = logits_and_expected(cuda_model(directory), directory, chunk=7)
     assert (logits - expected).abs().max() < TOLERANCES[directory.parent.name]
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [(case, {}) for case in ("gemma", "phi3-longrope", "mixtral", "qwen3")]
+    + [(case, TRITON) for case in ("gemma3", "qwen3-moe")],
+)
+@torch.no_grad()
+def test_other_families_past_their_windows(tmp_path, case, options):
+    token_ids = torch.arange(3, 15)
+    expected = save_random_model(tmp_path, case)(token_ids[None]).logits[0]
+    logits = all_logits(cuda_model(tmp_path, **options), token_ids.tolist())
+    torch.testing.assert_close(logits.cpu(), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,26 @@
 """Every family and option against transformers, on tiny random models run past their windows."""
 
+import json
+
 import pytest
 import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
-from checkpoint_files import edit_json
+from checkpoint_files import edit_json, edit_tensors, read_tensors
 from passes import all_logits, load
-from random_models import CASES, SIZES, save_random_model
+from random_models import CASES, SIZES, SLIDING_FIRST, save_random_model
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.errors import UserError
+from text_generation_server.models.defaults import DEFAULTS
 
 
-def assert_matches(model, directory, backend):
-    token_ids = torch.randint(SIZES["vocab_size"], (70,))
+def assert_matches(model, directory, backend, length=70):
+    token_ids = torch.randint(SIZES["vocab_size"], (length,))
     with torch.no_grad():
         expected = model(token_ids[None]).logits[0]
     ours = load(directory, create_backend(BackendOptions(backend, "float32")))
@@ -37,11 +46,95 @@ def test_windows_without_listed_layer_types(tmp_path, case):
     assert_matches(model, tmp_path, "cpu")
 
 
+@pytest.mark.parametrize(("case", "most"), [("dynamic-rope", 96), ("phi3-longrope", 128)])
+def test_length_dependent_rope_is_served_unstretched_by_default(tmp_path, case, most):
+    assert_matches(save_random_model(tmp_path, case), tmp_path, "reference", length=32)
+    ours = load(tmp_path, create_backend(BackendOptions("reference")))
+    assert (ours.default_positions, ours.max_positions) == (32, most)
+
+
+def test_gemma3_in_the_spelling_of_its_release(tmp_path):
+    model = save_random_model(tmp_path, "gemma3")
+    edit_json(
+        tmp_path / "config.json",
+        layer_types=None,
+        rope_parameters=None,
+        sliding_window_pattern=3,
+        rope_theta=500.0,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 3.0},
+    )
+    assert_matches(model, tmp_path, "reference")
+
+
+def test_gemma3_beside_a_vision_tower(tmp_path):
+    text = save_random_model(tmp_path / "text", "gemma3")
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "image_size": 32}
+    config = Gemma3Config(
+        text_config=text.config,
+        vision_config=vision | {"num_attention_heads": 2},
+        mm_tokens_per_image=4,
+    )
+    model = Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path)
+    assert_matches(model, tmp_path, "cpu")
+
+
+def test_mistral_with_windows_only_in_listed_layers(tmp_path):
+    save_random_model(tmp_path, "mistral-window")
+    edit_json(tmp_path / "config.json", layer_types=SLIDING_FIRST)
+    assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("case", ["qwen3", "gemma3"])
+def test_head_norms_repeated_for_each_head_as_by_exllamav2(tmp_path, case):
+    model = save_random_model(tmp_path, case)
+    repeated = {
+        name: tensor.repeat(4 if "q_norm" in name else 2, 1)
+        for name, tensor in read_tensors(tmp_path).items()
+        if "q_norm" in name or "k_norm" in name
+    }
+    edit_tensors(tmp_path, repeated)
+    assert_matches(model, tmp_path, "cpu")
+
+    name = "model.layers.1.self_attn.k_norm.weight"
+    edit_tensors(tmp_path, {name: torch.randn_like(repeated[name])})
+    with pytest.raises(UserError, match=f"{name}.*differs between heads"):
+        load(tmp_path, create_backend(BackendOptions("cpu")))
+
+
+@pytest.mark.parametrize("form", ["copy", "trained", "alone"])
+def test_a_head_that_is_stored_though_the_config_says_tied(tmp_path, form):
+    save_random_model(tmp_path, "llama-tied-biased")
+    head = read_tensors(tmp_path)["model.embed_tokens.weight"].clone()
+    head[-1] += form == "trained"
+    removed = {"model.embed_tokens.weight": None} if form == "alone" else {}
+    edit_tensors(tmp_path, {"lm_head.weight": head} | removed)
+    assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("model_type", DEFAULTS)
+def test_defaults_are_those_of_transformers(model_type):
+    config = AutoConfig.for_model(model_type, use_sliding_window=True)
+    theirs = json.loads(config.to_json_string(use_diff=False))
+    rope = theirs["rope_parameters"]
+    theirs |= rope.get("full_attention", rope) | {
+        "num_experts": getattr(config, "num_experts", None),
+        "rope_local_base_freq": rope.get("sliding_attention", {}).get("rope_theta"),
+        "sliding_window_pattern": theirs.get("_sliding_window_pattern"),
+        "use_sliding_window": getattr(AutoConfig.for_model(model_type), "use_sliding_window", None),
+    }
+    assert DEFAULTS[model_type] == {key: theirs[key] for key in DEFAULTS[model_type]}
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"model_type": "bloom"}, "'bloom' is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, '`rope_type`.*"yarn"'),
+        ({"rope_parameters": {"rope_type": "helix", "factor": 2}}, '`rope_type`.*"helix"'),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 0}}, "`factor`.*positive"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "list of 6"),
         ({"hidden_act": "mish"}, '`hidden_act`.*"mish"'),
         ({"num_key_value_heads": 3}, "`num_key_value_heads`.*divisor"),
         ({"num_attention_heads": 0}, "`num_attention_heads`.*positive"),

@@ -24,14 +24,7 @@ from text_generation_server.quantize.options import Calibration, FormatName, Opt
 
 EXL2, GPTQ, AWQ = FormatName.EXL2, FormatName.GPTQ, FormatName.AWQ
 
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """On operations this small, threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.fixture
@@ -174,7 +167,7 @@ def test_the_work_of_a_run_with_other_options_is_not_resumed(source, calibration
 
 def test_the_command_takes_tgis_flags(source, calibration, monkeypatch):
     monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     flags = "--groupsize 32 --percdamp 0.05 --act-order --samples 1 --length 2 --calibration"
     written = source.parent / "out"
     arguments = ["quantize", str(source), str(written), *flags.split(), str(calibration.file)]

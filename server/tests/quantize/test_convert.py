@@ -172,7 +172,7 @@ def test_exl2_quantizes_a_tied_head_as_the_converter_does(tmp_path):
 @pytest.mark.parametrize("format_name", FormatName)
 def test_the_command_writes_the_same_bytes_again(format_name, source, monkeypatch):
     monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     first, second = write(source, Options(format_name, 4)), source.parent / "again"
     arguments = ["quantize", str(source), str(second), "--format", format_name, "--rtn"]
     assert CliRunner().invoke(cli.app, arguments).exit_code == 0
@@ -216,7 +216,7 @@ def test_unsuitable_models_are_refused(source):
     with pytest.raises(UserError, match="already quantized, as exl2"):
         convert(str(fixture_path("llama-exl2")), None, source.parent / "out", Options(GPTQ, 4))
     edit_json(source / "config.json", model_type="bloom")
-    with pytest.raises(UserError, match="type bloom cannot be quantized"):
+    with pytest.raises(UserError, match="'bloom' is not supported"):
         write(source, Options(GPTQ, 4))
 
 

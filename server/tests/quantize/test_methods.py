@@ -11,12 +11,12 @@ from text_generation_server.errors import UserError
 from text_generation_server.matrix import WIDTHS, Group
 from text_generation_server.quantize import scaling
 from text_generation_server.quantize.blocks import Activation, Linear, Sublayer
-from text_generation_server.quantize.families import Role
 from text_generation_server.quantize.feedback import round_with_feedback
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured
 from text_generation_server.quantize.hessian import Factor, Moments, token_weights
 from text_generation_server.quantize.rounding import fit_affine, fit_coded, round_to_nearest
 from text_generation_server.quantize.source import Projection
+from text_generation_server.quantize.stages import Role
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from random_models import CASES, SIZES, save_random_model
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.quantize import scaling
+from text_generation_server.quantize.blocks import Mixture
 from text_generation_server.quantize.generation import draw, generate
 from text_generation_server.quantize.network import Network
 
@@ -24,6 +25,15 @@ def scale_for_uneven_inputs(sublayer):
     return scaling.fold_inputs(sublayer, inputs.scales, torch.bfloat16), output.scales
 
 
+def scaled_sublayers(block):
+    """The experts of a mixture take scales only before their last matrix."""
+    if not isinstance(block.mlp, Mixture):
+        return block
+    for expert in block.mlp.experts:
+        scaling.fold_output(expert, torch.randn(len(expert.output.weight)).exp(), LAYOUT)
+    return [block.attention]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_transformers_before_and_after_folding(tmp_path, case):
     model = save_random_model(tmp_path, case)
@@ -34,7 +44,11 @@ def test_logits_match_transformers_before_and_after_folding(tmp_path, case):
     for layer in range(network.layer_count):
         block = network.block(layer)
         plain = block(plain)
-        scales = [each for sublayer in block for each in scale_for_uneven_inputs(sublayer)]
+        scales = [
+            each
+            for sublayer in scaled_sublayers(block)
+            for each in scale_for_uneven_inputs(sublayer)
+        ]
         if case.startswith("neox"):
             assert (scales.pop(1) == 1).all()  # V is part of a fused matrix.
         assert all(each.max() > 1.5 * each.min() for each in scales)

@@ -14,7 +14,7 @@ from text_generation_server.errors import UserError
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 
 # EXL2's expected values come from weights rounded to float16; ours are not rounded.
-TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002}
+TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002, "compressed-tensors": 0.002}
 
 
 def sharded_logits(directory, count, token_ids, backend="cpu", dtype="float32", chunk=None):
@@ -45,6 +45,11 @@ def test_dense_models_of_awkward_sizes(tmp_path, case, count):
         expected = model(token_ids[None]).logits[0]
     logits = sharded_logits(tmp_path, count, token_ids.tolist())
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["qwen3", "gemma", "gemma3", "phi3", "mixtral", "qwen3-moe"])
+def test_newer_families(tmp_path, case):
+    test_dense_models_of_awkward_sizes(tmp_path, case, 3)
 
 
 def test_logits_are_bit_identical_however_the_prompt_is_chunked():

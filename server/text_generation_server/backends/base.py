@@ -153,21 +153,21 @@ class Backend(ABC):
         expand, activate, reduce = self.linear(up), self.activation(activation), self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 
+    @abstractmethod
     def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
         """Each row goes through the `chosen` MLPs with the highest logits, the first if they tie.
 
         Their weights are the softmax of all logits, or with `renormalize` of the chosen ones. All
         have the same shapes and activation. `mlps` reads each from disk when it is asked for.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def adapters(self, batch: Batch) -> Tensor:
         """Each token's adapter, for `low_rank`. It may pass through `select_outputs`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
         """An adapter may have no update, or several. Those of one adapter share no column."""
-        raise NotImplementedError
 
     def compact_head(self, head: Matrix) -> Matrix:
         """The form in which a quantized model's output head is fastest to use."""
@@ -177,11 +177,11 @@ class Backend(ABC):
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
         """RMSNorm, or with `centred` LayerNorm."""
 
+    @abstractmethod
     def head_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
         """RMSNorm of each query head and each key head of `qkv`. The weights are [head_size]."""
-        raise NotImplementedError
 
     @abstractmethod
     def activation(self, activation: Activation) -> Operation: ...

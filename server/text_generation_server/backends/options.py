@@ -12,7 +12,7 @@ class BackendOptions:
     threads: int | None = None
     kv_cache_dtype: str | None = None
     cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
-    """The batch sizes to capture. Empty, or only 0, turns graphs off."""
+    """The batch sizes to capture. Empty turns graphs off."""
     cuda_memory_fraction: float = 1.0
     matrix_kernel: str | None = None
     attention_kernel: str | None = None

@@ -23,6 +23,7 @@ _FACTOR = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight"
 )
 _VOCABULARY = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|lm_head)\.")
+_EXPERTS = ".experts."
 
 
 class _Factors(NamedTuple):
@@ -49,9 +50,6 @@ class Adapter:
         """`location` is a directory or a Hub id."""
         files = AdapterFiles.open(location, revision)
         return cls(name, AdapterSettings(files.config), files.tensors)
-
-    def targets(self, module: str) -> bool:
-        return module in self._modules
 
     def low_rank(
         self, module: str, in_features: int, out_features: int
@@ -86,7 +84,7 @@ class Adapter:
         names: dict[tuple[str, str], str] = {}
         for name in self._tensors:
             match = _FACTOR.fullmatch(name)
-            if match is None or _VOCABULARY.search(name):
+            if match is None or _VOCABULARY.search(name) or _EXPERTS in name:
                 raise self._unsupported(name)
             if names.setdefault((match["module"], match["side"]), name) != name:
                 raise self._tensors.invalid(name, "is there under a second name too")
@@ -117,6 +115,8 @@ class Adapter:
     def _unsupported(self, name: str) -> UserError:
         if _VOCABULARY.search(name):
             what = "changes the embeddings or the output head"
+        elif _EXPERTS in name:
+            what = "changes a mixture's experts"
         elif name.endswith(".bias"):
             what = "has trained biases"
         else:

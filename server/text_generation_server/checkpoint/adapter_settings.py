@@ -60,9 +60,7 @@ class AdapterSettings:
 
     def scale(self, module: str) -> float:
         settings, key = _override(self._alphas, module) or (self._config, "lora_alpha")
-        if not math.isfinite(alpha := settings.number(key, _DEFAULT_ALPHA)):
-            raise settings.invalid(key, "finite")
-        rank = self.rank(module)
+        alpha, rank = settings.number(key, _DEFAULT_ALPHA), self.rank(module)
         return alpha / (math.sqrt(rank) if self._stabilized else rank)
 
 

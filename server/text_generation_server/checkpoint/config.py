@@ -73,13 +73,12 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, (str,), "a string")
 
-    def optional_integer(self, key: str, default: int | None = None) -> int | None:
-        """An absent key gives the default, and an explicit null or `Infinity` gives None."""
-        return None if self._is_unlimited(key, default) else self.integer(key, default)
+    def optional_integer(self, key: str) -> int | None:
+        """None for a key that is absent, null or `Infinity`."""
+        return None if self._is_unlimited(key) else self.integer(key)
 
-    def optional_number(self, key: str, default: float | None = None) -> float | None:
-        """An absent key gives the default, and an explicit null or `Infinity` gives None."""
-        return None if self._is_unlimited(key, default) else self.number(key, default)
+    def optional_number(self, key: str) -> float | None:
+        return None if self._is_unlimited(key) else self.number(key)
 
     def texts(self, key: str) -> list[str] | None:
         if key not in self:
@@ -106,9 +105,9 @@ class Config:
         found = json.dumps(self.values.get(key))
         return UserError(f"`{key}` in {self.origin} is {found}, but must be {expected}")
 
-    def _is_unlimited(self, key: str, default: float | None) -> bool:
+    def _is_unlimited(self, key: str) -> bool:
         # transformers 5 writes the second spelling, since the first is not JSON.
-        return self.values.get(key, default) in (None, math.inf, {"__float__": "Infinity"})
+        return self.values.get(key) in (None, math.inf, {"__float__": "Infinity"})
 
     def _get(self, key: str, default: T | None, types: tuple[type[T], ...], expected: str) -> T:
         if key not in self:

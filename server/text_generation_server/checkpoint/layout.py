@@ -1,4 +1,4 @@
-"""What can be known of a stored matrix without reading its values."""
+"""What can be known of a packed matrix without reading its values."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,8 @@ from text_generation_server.matrix import Group
 class Layout(NamedTuple):
     stored_bytes: int
     """Of all its tensors but the bias."""
-    groups: tuple[Group, ...] = ()
-    """As in `PackedMatrix`, like the permutation. A dense matrix has none."""
+    groups: tuple[Group, ...]
+    """As in `PackedMatrix`, like the permutation."""
     permutation: Tensor | None = None
     has_zeros: bool = False
     """Whether the settings allow zero points off the middle of the range."""
-    dense_dtype: str | None = None
-    """The type of a dense matrix, as safetensors names it."""

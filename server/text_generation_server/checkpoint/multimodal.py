@@ -4,20 +4,8 @@ import re
 
 from text_generation_server.checkpoint.config import Config
 
-# By the outer `model_type`. A nested config is saved without the values that equal these.
-_TEXT_DEFAULTS = {
-    "gemma3": {
-        "model_type": "gemma3_text",
-        "architectures": ["Gemma3ForCausalLM"],
-        "vocab_size": 262_208,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-    },
-}
+# By the outer `model_type`.
+_TEXT_DEFAULTS = {"gemma3": {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}}
 _OUTER_KEYS = (
     "quantization_config",
     "compression_config",

@@ -30,7 +30,6 @@ from text_generation_server.checkpoint.tokenizer_conversion import (
 )
 from text_generation_server.errors import UserError
 
-_LFS_POINTER = b"version https://git-lfs"
 _KEYS_THAT_CHOOSE_THE_CLASS = ("model_type", "tokenizer_class")
 
 
@@ -98,8 +97,7 @@ def _read(path: Path) -> bytes:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from error
-    if content.startswith(_LFS_POINTER):
-        raise UserError(f"{path} is a Git LFS pointer, not the tokenizer; run `git lfs pull`")
+    files.refuse_lfs_pointer(path)
     if path.name == SENTENCEPIECE:
         return content
     return content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")

@@ -30,6 +30,11 @@ _SURPLUS_SUFFIXES = (
     "gptq_sym",
 )
 
+RESCALED_KEY = "activations_rescaled"
+"""In `config.json`: a quantizer has folded scales into the norms, as AWQ does."""
+
+_ROWS_COMPARED_AT_ONCE = 4096
+
 
 def is_surplus(name: str) -> bool:
     """Whether a tensor is known to have no effect on the model's output."""
@@ -48,6 +53,8 @@ class Checkpoint:
         found = repository.quantization
         self.is_quantized = found is not None
         self.format_name = found.format.name if found else "dense"
+        is_usual = found is not None and found.format.rescales_activations
+        self.has_rescaled_activations = self.config.flag(RESCALED_KEY, is_usual)
         self._packed_parts = found.format.parts if found else ()
         self._has_extras = found is not None and found.format.has_extras
         self._reader = found.format.open(self._tensors, found.settings) if found else None
@@ -68,6 +75,10 @@ class Checkpoint:
         config = rope.override(repository.config, rope_scaling, rope_factor)
         return cls(replace(repository, config=config))
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(self._tensors.header(name).nbytes for name in self._tensors)
+
     def has(self, name: str) -> bool:
         return name in self._tensors
 
@@ -75,6 +86,29 @@ class Checkpoint:
         """A small floating-point tensor, in the type that it is stored in."""
         self._tensors.check(name, shape, FLOATS)
         return self._tensors.load_finite(name)
+
+    def common_row(self, name: str, length: int) -> Tensor:
+        """A vector for all heads, of which exllamav2's converter stores a copy for each."""
+        shape = self._tensors.header(name).shape if self.has(name) else ()
+        if len(shape) != 2 or not shape[0]:
+            return self.tensor(name, (length,))
+        rows = self.tensor(name, (shape[0], length))
+        if not rows.equal(rows[0].expand_as(rows)):
+            raise self._tensors.invalid(name, "differs between heads")
+        return rows[0]
+
+    def has_own_head(self, module: str, embedding: str) -> bool:
+        """Whether a dense head is stored that is no copy of the embedding table."""
+        names = [f"{module}.weight", f"{embedding}.weight"]
+        if not all(map(self.has, names)):
+            return False
+        shape = self._tensors.header(names[1]).shape
+        for start in range(0, shape[0] if len(shape) == 2 else 0, _ROWS_COMPARED_AT_ONCE):
+            part = [slice(start, start + _ROWS_COMPARED_AT_ONCE)]
+            head, table = (self._tensors.read(name, shape, FLOATS, part) for name in names)
+            if not head.float().equal(table.float()):
+                return True
+        return False
 
     def has_matrix(self, module: str) -> bool:
         return self._has_packed_parts(module) or self.has(f"{module}.weight")
@@ -102,12 +136,9 @@ class Checkpoint:
         return DenseMatrix(self._tensors.read(f"{module}.weight", shape, FLOATS, part))
 
     def layout(self, module: str, in_features: int, out_features: int) -> Layout:
-        """Checks a matrix's tensors, reads only its small ones, and counts them all as used."""
-        if self._reader and self.is_packed(module):
-            return self._reader.layout(module, in_features, out_features)
-        name = f"{module}.weight"
-        self._tensors.check(name, (out_features, in_features), FLOATS)
-        return Layout(self._tensors.measure([name]), dense_dtype=self._tensors.header(name).dtype)
+        """Checks a packed matrix's tensors, reads only the small ones, and counts all as used."""
+        assert self._reader is not None
+        return self._reader.layout(module, in_features, out_features)
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         """The matrix's `permutation`, without reading its values."""

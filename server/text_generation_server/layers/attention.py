@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from text_generation_server.backends.base import AttentionSpec, Backend, Operation
-from text_generation_server.layers.linear import Linear, Projection, StoredProjection
+from text_generation_server.backends.base import AttentionSpec, Backend
+from text_generation_server.layers.linear import Adaptable, Linear
+from text_generation_server.layers.projection import Projection, StoredProjection
 from text_generation_server.matrix import BLOCK_ROWS, PackedMatrix
 from text_generation_server.sharding.cuts import deal_features, deal_heads
 
@@ -31,7 +32,7 @@ class AttentionHeads:
         by_head = torch.arange(qkv.outputs).view(-1, 3, self._size)[own.start : own.stop]
         return Linear(self._backend, qkv.read_columns(by_head.transpose(0, 1).flatten()))
 
-    def output(self, projection: StoredProjection) -> Operation:
+    def output(self, projection: StoredProjection) -> Adaptable:
         """From this shard's heads to its term of the output, for `all_reduce` to add up."""
         backend, group = self._backend, self._backend.group
         if group.size == 1:
@@ -46,9 +47,13 @@ class AttentionHeads:
         # The blocks of stored rows mix heads, so each shard needs the outputs of all heads.
         order = torch.arange(projection.inputs) if order is None else order
         rows = deal_features(len(order), group.size)[group.rank]
-        matrix, bias = projection.read_rows(rows)
+        matrix, bias, updates = projection.read_rows(rows)
         assert isinstance(matrix, PackedMatrix)
         own_inputs = order[rows.start : rows.stop]
         matrix = replace(matrix, permutation=own_inputs, in_features=projection.inputs)
-        multiply = Linear(backend, Projection(matrix, bias))
-        return lambda attended: multiply(backend.all_gather(attended, widths))
+        updates = tuple(
+            each._replace(a=torch.zeros_like(whole.a).index_add_(0, own_inputs, each.a))
+            for each, whole in zip(updates, projection.updates, strict=True)
+        )
+        multiply = Linear(backend, Projection(matrix, bias, updates))
+        return lambda attended, adapters: multiply(backend.all_gather(attended, widths), adapters)

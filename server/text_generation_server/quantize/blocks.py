@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_generation_server.backends.base import AttentionSpec, Operation
-from text_generation_server.backends.reference import rotate
+from text_generation_server.backends.reference import rotate, route
 
 
 @dataclass
@@ -64,6 +64,8 @@ class Attention:
     spec: AttentionSpec
     angles: Tensor
     cache: KvCache | None = None
+    head_norms: tuple[Norm, Norm] | None = None
+    """For the queries and the keys."""
 
     def __call__(self, parts: Sequence[Tensor]) -> Tensor:
         """`parts` are queries, keys and values, or one tensor with all three for each head."""
@@ -72,6 +74,8 @@ class Attention:
             heads = torch.unflatten(parts[0], -1, (-1, 3, spec.head_size)).unbind(-2)
         else:
             heads = tuple(torch.unflatten(part, -1, (-1, spec.head_size)) for part in parts)
+        if self.head_norms:
+            heads = (self.head_norms[0](heads[0]), self.head_norms[1](heads[1]), heads[2])
         start = self.cache.length if self.cache else 0
         stop = start + parts[0].shape[1]
         queries, keys = (
@@ -139,8 +143,10 @@ class Sublayer:
     output_norm: Norm | None
     is_hidden_from_next: bool = False
 
-    def mixed(self, x: Residual) -> Tensor:
-        normed = self.norm(x.visible)
+    def __call__(self, x: Residual) -> Residual:
+        return self.add(x, self.output(self.mixed(self.norm(x.visible))))
+
+    def mixed(self, normed: Tensor) -> Tensor:
         return self.mix([linear(normed) for linear in self.inputs])
 
     def add(self, x: Residual, projected: Tensor) -> Residual:
@@ -155,12 +161,37 @@ class Sublayer:
         return Trace(normed, parts, mixed, projected, self.add(x, projected))
 
 
+@dataclass
+class Mixture:
+    """MLPs that share a norm, and of which each token takes a few."""
+
+    router: Linear
+    experts: list[Sublayer]
+    chosen: int
+    renormalize: bool
+
+    def __call__(self, x: Residual) -> Residual:
+        normed, shares = self.route(x.visible)
+        total = x.total.flatten(0, 1).clone()
+        for expert, share in zip(self.experts, shares, strict=True):
+            rows = share.nonzero()[:, 0]
+            total[rows] += share[rows, None] * expert.output(expert.mixed(normed[rows]))
+        return Residual(total.view_as(x.total), total.view_as(x.total))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The normed tokens [tokens, hidden], and the experts' shares in them [experts, tokens]."""
+        normed = self.experts[0].norm(x).flatten(0, 1)
+        logits = self.router(normed)
+        choices, weights = route(logits, self.chosen, self.renormalize)
+        return normed, torch.zeros_like(logits).scatter(1, choices, weights).T
+
+
 class Block(NamedTuple):
     attention: Sublayer
-    mlp: Sublayer
+    mlp: Sublayer | Mixture
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.mlp.trace(self.attention.trace(Residual(x, x)).result).result.total
+        return self.mlp(self.attention(Residual(x, x))).total
 
     def by_window(self, x: Tensor) -> Tensor:
         """The same, with the intermediate values of only one window at a time."""

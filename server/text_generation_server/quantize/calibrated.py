@@ -16,6 +16,7 @@ from text_generation_server.quantize.blocks import (
     Block,
     Head,
     Linear,
+    Mixture,
     Residual,
     Sublayer,
     Trace,
@@ -26,6 +27,9 @@ from text_generation_server.quantize.hessian import Factor, Moments, token_weigh
 from text_generation_server.quantize.source import SourceModel
 
 Tensors = dict[str, Tensor]
+
+_LEAST_SHARE = 0.02
+"""What an expert is taken to have of some tokens that went elsewhere, in case none came to it."""
 
 
 class Streams(NamedTuple):
@@ -45,7 +49,10 @@ class Quantizer:
         original, quantized = ([Residual(x, x) for x in torch.split(each, 1)] for each in streams)
         tensors: Tensors = {}
         for sublayer in block:
-            tensors |= self._sublayer(sublayer, original, quantized)
+            if isinstance(sublayer, Mixture):
+                tensors |= self._mixture(sublayer, original, quantized)
+            else:
+                tensors |= self._sublayer(sublayer, original, quantized)
         return tensors, Streams(*(torch.cat([x.total for x in xs]) for xs in (original, quantized)))
 
     def head(self, head: Head, streams: Streams) -> Tensors:
@@ -69,7 +76,7 @@ class Quantizer:
         scaling.fold_output(sublayer, output.scales, layout)
         tensors = self._round(sublayer.inputs, moments.hessian, inputs.order, moments.toward_inputs)
 
-        mixed = [sublayer.mixed(x) for x in quantized]
+        mixed = [sublayer.mixed(sublayer.norm(x.visible)) for x in quantized]
         windows = zip(mixed, aims.targets, aims.weights, strict=True)
         moments = Moments((x * weights, target * weights) for x, target, weights in windows)
         tensors |= self._round(
@@ -78,6 +85,35 @@ class Quantizer:
         for index, x in enumerate(mixed):
             quantized[index] = sublayer.add(quantized[index], sublayer.output(x))
         return tensors | self._folded(sublayer, norm_type)
+
+    def _mixture(
+        self, mixture: Mixture, original: list[Residual], quantized: list[Residual]
+    ) -> Tensors:
+        """Each expert is fitted to its own tokens. Their shared norm takes no scales."""
+        original[:] = map(mixture, original)
+        normed, shares = mixture.route(torch.cat([x.visible for x in quantized]))
+        linears = [linear for expert in mixture.experts for linear in expert.inputs]
+        order = scaling.shared_order(linears, normed.square().sum(0))
+        stride = max(len(mixture.experts) // mixture.chosen, 1)
+        shares[:, ::stride].clamp_(min=_LEAST_SHARE)
+        tensors: Tensors = {}
+        for expert, share in zip(mixture.experts, shares, strict=True):
+            tensors |= self._expert(expert, normed[share > 0], share[share > 0, None], order)
+        quantized[:] = map(mixture, quantized)
+        return tensors
+
+    def _expert(self, expert: Sublayer, x: Tensor, shares: Tensor, order: Tensor) -> Tensors:
+        layout, mixed = self._writer.layout, expert.mixed(x) * shares
+        target = mixed @ expert.output.weight
+        output = scaling.plan_output(expert, mixed.square().sum(0), self._damping, layout)
+        scaling.fold_output(expert, output.scales, layout)
+        hessian = (x * shares).T @ (x * shares)
+        tensors = self._round(expert.inputs, hessian, order, lambda weight, _: weight)
+        moments = Moments(zip((expert.mixed(x) * shares).chunk(2), target.chunk(2), strict=True))
+        tensors |= self._round(
+            [expert.output], moments.hessian, output.order, moments.toward_outputs
+        )
+        return tensors
 
     def _round(
         self,
@@ -108,7 +144,9 @@ class Quantizer:
             tensors[f"{producer.module}.bias"] = producer.bias.half()
         if isinstance(mix, Activation) and mix.divisors is not None:
             layer = self._source.projection(producer.module).layer
-            tensors[self._source.family.divisors_name(layer)] = mix.divisors.half()
+            name = self._source.model.divisors_name(layer)
+            assert name is not None
+            tensors[name] = mix.divisors.half()
         return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 

@@ -10,13 +10,15 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.checkpoint import files
+from text_generation_server.checkpoint.weights import RESCALED_KEY
 from text_generation_server.quantize.formats.awq import AwqWriter
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
 from text_generation_server.quantize.formats.gptq import GptqWriter
 from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.fused import rejoin
 from text_generation_server.quantize.job import Job
 from text_generation_server.quantize.nearest import nearest_tensors
-from text_generation_server.quantize.options import FormatName, Options
+from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.output import check_output, staged, write_json, write_weights
 from text_generation_server.quantize.records import read_text
 from text_generation_server.quantize.source import SourceModel
@@ -48,20 +50,25 @@ def convert(
             logger.info(f"Rounding {model_id} to {writer.description}")
             replaced, quantized = set(), nearest_tensors(source, writer)
         directory = workspace.checkpoint
-        write_json(directory / files.CONFIG, _config(source, writer))
+        write_json(directory / files.CONFIG, _config(source, writer, calibration))
         if writer.settings_file is not None:
             write_json(directory / writer.settings_file, writer.settings)
         present = files.list_names(source.directory)
         for name in files.text_files(present) | present.intersection(files.OLDER_TOKENIZER_FILES):
             (directory / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.directory / name, directory / name)
+        tensors: Iterator[tuple[str, Tensor]]
         tensors = chain(_dense_tensors(source, writer, replaced), quantized)
+        if writer.keeps_fused_modules:
+            tensors = rejoin(source.projections, tensors)
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")
 
 
-def _config(source: SourceModel, writer: Writer) -> dict[str, Any]:
+def _config(source: SourceModel, writer: Writer, calibration: Calibration | None) -> dict[str, Any]:
     config = {**source.config.values, "quantization_config": writer.settings}
+    if calibration:
+        config[RESCALED_KEY] = calibration.scaling
     return config | {
         key: "float16" for key in ("torch_dtype", "dtype") if config.get(key) == "float32"
     }

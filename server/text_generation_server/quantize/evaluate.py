@@ -10,7 +10,7 @@ from torch import Tensor
 
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
-from text_generation_server.logs import Progress
+from text_generation_server.progress import Progress
 from text_generation_server.quantize.network import Network
 from text_generation_server.quantize.records import read_text
 from text_generation_server.quantize.text import Tokenizer, too_short

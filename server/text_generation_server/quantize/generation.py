@@ -9,7 +9,7 @@ from torch import Tensor
 
 from text_generation_server.backends import host_memory
 from text_generation_server.errors import UserError
-from text_generation_server.logs import Progress
+from text_generation_server.progress import Progress
 from text_generation_server.quantize.blocks import Block
 from text_generation_server.quantize.network import Network
 

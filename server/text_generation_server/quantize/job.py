@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from text_generation_server.logs import Progress
+from text_generation_server.progress import Progress
 from text_generation_server.quantize.calibrated import Quantizer, Streams
 from text_generation_server.quantize.formats import exl2_measurement
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
@@ -50,6 +50,7 @@ class Job:
             self._losses = exl2_measurement.read_measurement(
                 calibration.measurement, self._model, source.projections
             )
+        writer.layout = writer.layout._replace(takes_scales=calibration.scaling)
         writer.record_calibration(network.length)
 
     @property
@@ -65,7 +66,7 @@ class Job:
     def run(self, workspace: Workspace) -> tuple[set[str], Iterator[tuple[str, Tensor]]]:
         """Does what remains. Returns the names of the new tensors, and the tensors in turn."""
         token_ids = self._text(workspace)
-        if isinstance(self._writer, Exl2Writer):
+        if isinstance(self._writer, Exl2Writer) and self._writer.needs_measurement:
             self._writer.allocate(self._measurement(workspace, token_ids))
         logger.info(f"Quantizing to {self._writer.description}, on the {self._network.device}")
         paths = [workspace.directory / name for name in self._quantize(workspace, token_ids)]

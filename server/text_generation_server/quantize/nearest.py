@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from text_generation_server.logs import Progress
+from text_generation_server.progress import Progress
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.rounding import round_to_nearest
 from text_generation_server.quantize.source import SharedInput, SourceModel
@@ -29,12 +29,11 @@ def nearest_tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, 
 
 
 def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[str, Tensor]:
-    weights = [source.read(projection.weight_name) for projection in shared.projections]
     in_order = torch.arange(shared.projections[0].in_features)
-    order = source.input_order(shared, weights) if writer.layout.reorders_inputs else in_order
+    order = source.input_order(shared) if writer.layout.reorders_inputs else in_order
     tensors: dict[str, Tensor] = {}
-    for projection, weight in zip(shared.projections, weights, strict=True):
-        stored = weight.T.contiguous()[order]
+    for projection in shared.projections:
+        stored = source.weight(projection).T.contiguous()[order]
         rounded = round_to_nearest(stored, writer.groups(projection), writer.fit)
         tensors |= writer.tensors(projection, rounded, order)
     return tensors

@@ -9,7 +9,9 @@ from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.reference import NONLINEARITIES, ReferenceBackend
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
+from text_generation_server.layers.projection import StoredProjection
 from text_generation_server.models import describe_model
+from text_generation_server.models.gpt_neox import GptNeox
 from text_generation_server.quantize.blocks import (
     Activation,
     Attention,
@@ -17,11 +19,12 @@ from text_generation_server.quantize.blocks import (
     Head,
     KvCache,
     Linear,
+    Mixture,
     Norm,
     Sublayer,
 )
-from text_generation_server.quantize.families import family_of
 from text_generation_server.quantize.options import DEFAULT_LENGTH
+from text_generation_server.quantize.stages import Stage, stages_of
 
 
 class Network:
@@ -31,84 +34,97 @@ class Network:
         self.checkpoint = checkpoint
         self.device = _choose_device(device)
         self._model = model = describe_model(checkpoint, ReferenceBackend())
-        self._family = family_of(checkpoint.config)
-        self.layer_count = model.size("num_hidden_layers")
+        self.layer_count = model.layer_count
         self.vocab_size = model.vocab_size
-        self.length = length or min(DEFAULT_LENGTH, model.max_positions)
+        self.length = length or min(DEFAULT_LENGTH, model.default_positions)
         if self.length > model.max_positions:
             raise UserError(
                 f"--length is {length}, but the model has {model.max_positions} positions; lower it"
             )
-        self._angles = model.rotary(Batch([], [Span(0, self.length, [])], [])).to(self.device)
+        batch = Batch([], [Span(0, self.length, [])], [])
+        rotaries = (model.backend.rotary(*rope.waves(self.length)) for rope in model.ropes)
+        self._angles = [rotary(batch).to(self.device) for rotary in rotaries]
 
     def embedding(self) -> Callable[[Tensor], Tensor]:
         table, scale = self._table(), self._model.embedding_scale()
         return lambda token_ids: table[token_ids.cpu()].to(self.device).float() * scale
 
     def block(self, layer: int, cache: KvCache | None = None) -> Block:
-        model, family, prefix = self._model, self._family, f"{self._family.layers}.{layer}"
-        spec, hidden = model.attention_spec(layer), model.hidden_size
-        query, kv = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
-        inner = model.size("intermediate_size")
-
-        def sublayer(index: int, widths: list[int], mix: Attention | Activation) -> Sublayer:
-            first, second = family.stages[2 * index : 2 * index + 2]
-            (output,) = second.modules
-            if len(first.modules) == 1 and index == 0:
-                widths = [sum(widths)]
-            return Sublayer(
-                self._norm(f"{prefix}.{first.norm}"),
-                [
-                    self._linear(f"{prefix}.{name}", hidden, width)
-                    for name, width in zip(first.modules, widths, strict=False)
-                ],
-                mix,
-                self._linear(f"{prefix}.{output}", inner if index else query, hidden),
-                self._norm(f"{prefix}.{second.output_norm}") if second.output_norm else None,
-                is_hidden_from_next=index == 0 and model.has_parallel_residual(),
+        model = self._model
+        qkv, attention_output, mlp_inputs, *mlp_outputs = stages_of(model, layer)
+        attention = self._sublayer(qkv, self._attention(layer, cache), attention_output)
+        attention.is_hidden_from_next = model.has_parallel_residual()
+        per_mlp = len(mlp_inputs.parts) // len(mlp_outputs)
+        mlps = [
+            self._sublayer(
+                mlp_inputs._replace(parts=mlp_inputs.parts[index * per_mlp :][:per_mlp]),
+                self._activation(layer),
+                output,
             )
-
-        divisors = family.divisors_name(layer)
-        activation = Activation(
-            NONLINEARITIES[model.nonlinearity()],
-            model.vector(divisors, inner).to(self.device)
-            if self.checkpoint.has(divisors)
-            else None,
-        )
-        return Block(
-            sublayer(0, [query, kv, kv], Attention(spec, self._angles, cache)),
-            sublayer(1, [inner, inner], activation),
-        )
+            for index, output in enumerate(mlp_outputs)
+        ]
+        routing = model.routing(layer)
+        if routing is None:
+            return Block(attention, mlps[0])
+        stored = model.projection(routing.router, model.hidden_size, routing.count)
+        router = self._linear(routing.router, stored)
+        return Block(attention, Mixture(router, mlps, routing.chosen, routing.renormalize))
 
     def head(self) -> Head:
-        model, module = self._model, self._family.head
-        tied = model.config.flag("tie_word_embeddings", model.default_tied)
-        matrix = self.checkpoint.head(module, model.hidden_size, self.vocab_size, tied)
+        model, module = self._model, self._model.head_name
+        matrix = self.checkpoint.head(module, model.hidden_size, self.vocab_size, model.is_tied)
         weight = matrix.dequantize() if matrix else self._table().float().T
-        linear = Linear(module, weight.to(self.device), self._bias(module, self.vocab_size))
-        return Head(self._norm(self._family.final_norm), linear, model.logit_cap())
+        bias = self._on_device(self.checkpoint.bias(module, self.vocab_size))
+        linear = Linear(module, weight.to(self.device), bias)
+        return Head(self._norm(model.final_norm_name), linear, model.logit_cap())
 
     def cache(self, layer: int, windows: int) -> KvCache:
         return KvCache(self._model.attention_spec(layer), windows, self.length, self.device)
 
+    def _sublayer(self, first: Stage, mix: Attention | Activation, second: Stage) -> Sublayer:
+        assert first.norm is not None
+        *inputs, output = (self._linear(m, stored) for m, _, stored in first.parts + second.parts)
+        output_norm = self._norm(second.output_norm) if second.output_norm else None
+        return Sublayer(self._norm(first.norm), inputs, mix, output, output_norm)
+
+    def _attention(self, layer: int, cache: KvCache | None) -> Attention:
+        model, spec = self._model, self._model.attention_spec(layer)
+        attention = Attention(spec, self._angles[model.rope_index(layer)], cache)
+        if model.has_head_norms:
+            modules = (f"model.layers.{layer}.self_attn.{each}_norm" for each in "qk")
+            query, key = (self._norm(module, model.head_gain(module)) for module in modules)
+            attention.head_norms = (query, key)
+        return attention
+
+    def _activation(self, layer: int) -> Activation:
+        model, name = self._model, self._model.divisors_name(layer)
+        activation = Activation(NONLINEARITIES[model.nonlinearity()])
+        if name and self.checkpoint.has(name):
+            activation.divisors = model.vector(name, model.size("intermediate_size")).to(
+                self.device
+            )
+        return activation
+
     def _table(self) -> Tensor:
         shape = (self.vocab_size, self._model.hidden_size)
-        return self.checkpoint.tensor(f"{self._family.embedding}.weight", shape)
+        return self.checkpoint.tensor(f"{self._model.embedding_name}.weight", shape)
 
-    def _linear(self, module: str, inputs: int, outputs: int) -> Linear:
-        weight = self.checkpoint.matrix(module, inputs, outputs).dequantize()
-        return Linear(module, weight.to(self.device).contiguous(), self._bias(module, outputs))
+    def _linear(self, module: str, stored: StoredProjection) -> Linear:
+        matrix, bias, _ = stored.read()
+        weight = matrix.dequantize().to(self.device).contiguous()
+        return Linear(module, weight, self._on_device(bias))
 
-    def _bias(self, module: str, outputs: int) -> Tensor | None:
-        bias = self.checkpoint.bias(module, outputs)
+    def _on_device(self, bias: Tensor | None) -> Tensor | None:
         return None if bias is None else bias.to(self.device).float()
 
-    def _norm(self, module: str) -> Norm:
-        model, family = self._model, self._family
-        weight = self.checkpoint.tensor(f"{module}.weight", (model.hidden_size,))
-        gain = weight.to(self.device).float() + family.norm_offset
-        bias = model.vector(f"{module}.bias").to(self.device) if family.centres_norms else None
-        return Norm(module, gain, bias, model.norm_epsilon(), family.norm_offset, weight.dtype)
+    def _norm(self, module: str, weight: Tensor | None = None) -> Norm:
+        model = self._model
+        if weight is None:
+            weight = self.checkpoint.tensor(f"{module}.weight", (model.hidden_size,))
+        gain = weight.to(self.device).float() + model.norm_offset
+        bias = model.vector(f"{module}.bias") if isinstance(model, GptNeox) else None
+        epsilon = model.norm_epsilon()
+        return Norm(module, gain, self._on_device(bias), epsilon, model.norm_offset, weight.dtype)
 
 
 def _choose_device(name: str | None) -> torch.device:

@@ -27,6 +27,8 @@ class Calibration:
     """Added to each Hessian's diagonal, as a share of its mean."""
     measurement: Path | None = None
     device: str | None = None
+    scaling: bool = True
+    """Without it, activations stay those that the original's adapters were trained on."""
 
 
 @dataclass(frozen=True)

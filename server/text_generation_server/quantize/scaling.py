@@ -29,12 +29,20 @@ class Layout(NamedTuple):
     reorders_inputs: bool
     stores_divisors: bool
     """Whether scales can follow an activation that cannot absorb them."""
+    takes_scales: bool = True
 
 
 class Plan(NamedTuple):
     order: Tensor
     """The inputs by falling importance."""
     scales: Tensor
+
+
+def shared_order(linears: Sequence[Linear], energies: Tensor) -> Tensor:
+    """For more matrices than should be put side by side."""
+    shares = (each.weight.square().sum(1) for each in linears)
+    total = sum((share / (share.sum() + _TINY) for share in shares), torch.zeros_like(energies))
+    return (energies * total).argsort(descending=True, stable=True)
 
 
 def plan_inputs(sublayer: Sublayer, hessian: Tensor, damping: float, layout: Layout) -> Plan:
@@ -122,6 +130,8 @@ def _search(
     Each iteration balances, for every scale, what it adds to the former against what it takes from
     the latter. Inputs with the same source share a scale.
     """
+    if not layout.takes_scales:
+        return torch.ones_like(costs)
     count = len(weight)
     rows = min(layout.grouping.rows(count), count)
     stored = order if layout.reorders_inputs else torch.arange(count, device=order.device)

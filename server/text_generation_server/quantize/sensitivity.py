@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.logs import Progress
 from text_generation_server.matrix import WIDTHS
+from text_generation_server.progress import Progress
 from text_generation_server.quantize import scaling
-from text_generation_server.quantize.blocks import Block, Head, Linear, Residual, Sublayer, Trace
+from text_generation_server.quantize.blocks import Head, Linear, Residual, Sublayer, Trace
 from text_generation_server.quantize.calibrated import output_weights
 from text_generation_server.quantize.formats.exl2_measurement import Losses
 from text_generation_server.quantize.formats.exl2_presets import GROUP_SIZES
@@ -53,11 +53,12 @@ def measure(
     gradients = _head_gradients(network.head(), x, calibration.seed)
     losses: dict[str, Losses] = {}
     for layer, path in reversed(list(enumerate(paths))):
-        block = network.block(layer)
-        probes = [_Probe(sublayer) for sublayer in block]
+        attention, mlp = network.block(layer)
+        assert isinstance(mlp, Sublayer)
+        probes = [_Probe(attention), _Probe(mlp)]
         inputs = torch.split(load_file(path)["x"].to(network.device), 1)
         windows = zip(inputs, gradients, strict=True)
-        gradients = [_step_back(block, probes, x, gradient) for x, gradient in windows]
+        gradients = [_step_back(probes, x, gradient) for x, gradient in windows]
         for probe in probes:
             losses |= probe.losses(calibration.damping, layout)
         path.unlink()
@@ -79,7 +80,7 @@ class _Probe:
     """Sums, over tokens, a sublayer's input moments and its matrices' squared output gradients."""
 
     def __init__(self, sublayer: Sublayer) -> None:
-        self._sublayer = sublayer
+        self.sublayer = sublayer
         self._linears = linears = [*sublayer.inputs, sublayer.output]
         self._grams = [each.weight.new_zeros(2 * [len(each.weight)]) for each in linears[-2:]]
         self._fishers = [torch.zeros_like(each.weight[0]) for each in linears]
@@ -87,7 +88,7 @@ class _Probe:
 
     @torch.no_grad()
     def add(self, trace: Trace, gradients: list[Tensor]) -> None:
-        weights = output_weights(self._sublayer, trace)
+        weights = output_weights(self.sublayer, trace)
         add_lower_gram(self._grams[0], trace.normed)
         add_lower_gram(self._grams[1], trace.mixed * weights)
         weighted = [*gradients[:-1], gradients[-1] / weights]
@@ -96,7 +97,7 @@ class _Probe:
         self._tokens += weights.numel()
 
     def losses(self, damping: float, layout: scaling.Layout) -> dict[str, Losses]:
-        sublayer = self._sublayer
+        sublayer = self.sublayer
         first, last = (mirrored(gram) / self._tokens for gram in self._grams)
         stages = [
             (sublayer.inputs, first, scaling.plan_inputs(sublayer, first, damping, layout)),
@@ -113,11 +114,11 @@ class _Probe:
         return losses
 
 
-def _step_back(block: Block, probes: list[_Probe], window: Tensor, gradient: Tensor) -> Tensor:
+def _step_back(probes: list[_Probe], window: Tensor, gradient: Tensor) -> Tensor:
     """From the gradient at a block's output to that at its input."""
     x = window.detach().requires_grad_()
-    attention = block.attention.trace(Residual(x, x))
-    mlp = block.mlp.trace(attention.result)
+    attention = probes[0].sublayer.trace(Residual(x, x))
+    mlp = probes[1].sublayer.trace(attention.result)
     outputs = [output for trace in (attention, mlp) for output in (*trace.parts, trace.projected)]
     at_input, *found = torch.autograd.grad(mlp.result.total, [x, *outputs], gradient)
     split = len(attention.parts) + 1

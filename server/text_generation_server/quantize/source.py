@@ -9,13 +9,15 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
+from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.checkpoint import Checkpoint, Config
 from text_generation_server.checkpoint.detection import Quantization
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.checkpoint.weights import is_surplus
 from text_generation_server.errors import UserError
-from text_generation_server.quantize.families import Role, Stage, family_of
+from text_generation_server.models import describe_model, require_supported
+from text_generation_server.quantize.stages import Part, Role, Stage, stages_of
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,10 @@ class Projection:
     layer: int
     in_features: int
     out_features: int
-    weight_name: str
-    """The tensor that it is made from, which for a tied head is the embedding table."""
+    stored_module: str
+    """Whose weight it is made from, which for a tied head is the embedding table."""
+    outputs: range | None = None
+    """Its share of that weight, if several projections are fused in it."""
 
     @property
     def size(self) -> int:
@@ -49,21 +53,21 @@ class SourceModel:
         self.directory = repository.directory
         self.config = repository.config
         self.checkpoint = Checkpoint(repository)
-        self.family = family = family_of(self.config)
+        self.model = model = describe_model(self.checkpoint, ReferenceBackend())
         self._tensors = repository.tensors
-        self.layer_count = self.config.integer("num_hidden_layers")
-        if self.layer_count < 1:
-            raise self.config.invalid("num_hidden_layers", "positive")
         self.decoder = [
             self._shared_input(layer, stage)
-            for layer in range(self.layer_count)
-            for stage in family.stages
+            for layer in range(model.layer_count)
+            for stage in stages_of(model, layer)
         ]
         self.projections = [each for shared in self.decoder for each in shared.projections]
-        self._is_tied = self.config.flag("tie_word_embeddings", family.tied_by_default)
-        head_weight = f"{family.embedding if self._is_tied else family.head}.weight"
-        head = self._projection(family.head, Role.HEAD, self.layer_count, head_weight)
-        self.head = SharedInput((head,), family.final_norm)
+        self.routers = [
+            routing.router for routing in map(model.routing, range(model.layer_count)) if routing
+        ]
+        stored_head = model.embedding_name if model.is_tied else model.head_name
+        stored = model.projection(stored_head, model.hidden_size, model.vocab_size)
+        head = self._projection(model.layer_count, Part(model.head_name, Role.HEAD, stored))
+        self.head = SharedInput((head,), model.final_norm_name)
         self._by_module = {each.module: each for each in (*self.projections, head)}
 
     @classmethod
@@ -91,39 +95,40 @@ class SourceModel:
             raise self._tensors.invalid(name, "holds values that are not finite in float16")
         return tensor
 
+    def weight(self, projection: Projection) -> Tensor:
+        """[outputs, inputs]."""
+        whole, own = self.read(f"{projection.stored_module}.weight"), projection.outputs
+        return whole if own is None else whole[own.start : own.stop]
+
     def names_besides(self, quantized: Sequence[Projection]) -> list[str]:
         """The tensors to carry over: neither surplus, nor quantized, nor a tied head's copy."""
-        dropped = {f"{projection.module}.weight" for projection in quantized}
-        if self._is_tied:
-            dropped.add(f"{self.family.head}.weight")
+        dropped = {f"{projection.stored_module}.weight" for projection in quantized}
+        if self.model.is_tied:
+            dropped.add(f"{self.model.head_name}.weight")
+            dropped.discard(f"{self.model.embedding_name}.weight")
         return sorted(name for name in self._tensors if not (name in dropped or is_surplus(name)))
 
-    def input_order(self, shared: SharedInput, weights: Sequence[Tensor]) -> Tensor:
+    def input_order(self, shared: SharedInput) -> Tensor:
         """The inputs by falling importance: the size of what each adds to the outputs.
 
         Without calibration text, the gain of the preceding norm stands in for the input's size.
         """
+        weights = map(self.weight, shared.projections)
         pieces = (piece for weight in weights for piece in torch.split(weight, 256))
         importance = sum((piece.float().square().sum(0) for piece in pieces), torch.zeros(()))
         if shared.norm is not None:
             gain = self._tensors.read(f"{shared.norm}.weight", importance.shape, FLOATS)
-            importance *= (gain.float() + self.family.norm_offset).square()
+            importance *= (gain.float() + self.model.norm_offset).square()
         return importance.argsort(descending=True, stable=True)
 
     def _shared_input(self, layer: int, stage: Stage) -> SharedInput:
-        prefix = f"{self.family.layers}.{layer}"
-        projections = tuple(
-            self._projection(f"{prefix}.{name}", role, layer, f"{prefix}.{name}.weight")
-            for name, role in stage.modules.items()
-        )
-        for projection in projections:
-            self._tensors.check(projection.weight_name, (None, projections[0].in_features), FLOATS)
-        return SharedInput(projections, stage.norm and f"{prefix}.{stage.norm}")
+        return SharedInput(tuple(self._projection(layer, part) for part in stage.parts), stage.norm)
 
-    def _projection(self, module: str, role: Role, layer: int, weight_name: str) -> Projection:
-        self._tensors.check(weight_name, (None, None), FLOATS)
-        out_features, in_features = self._tensors.header(weight_name).shape
-        return Projection(module, role, layer, in_features, out_features, weight_name)
+    def _projection(self, layer: int, part: Part) -> Projection:
+        module, role, stored = part
+        self._tensors.check(f"{stored.module}.weight", (stored.outputs, stored.inputs), FLOATS)
+        width = stored.outputs if stored.columns is None else len(stored.columns)
+        return Projection(module, role, layer, stored.inputs, width, stored.module, stored.columns)
 
 
 def _require_quantizable(config: Config, quantization: Quantization | None) -> None:
@@ -132,4 +137,4 @@ def _require_quantizable(config: Config, quantization: Quantization | None) -> N
             f"The model is already quantized, as {quantization.format.name}; "
             "start from its dense original"
         )
-    family_of(config)
+    require_supported(config)

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import tokenizers
 import torch
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from torch import Tensor
 
-from text_generation_server.checkpoint import Config, files
+from text_generation_server.checkpoint import Config
+from text_generation_server.checkpoint import tokenizer as tokenizer_files
 from text_generation_server.errors import UserError
 from text_generation_server.quantize.records import Chat, read_records, read_text
 
@@ -27,13 +27,7 @@ _TEMPLATE_DATE = date(2025, 1, 1)
 class Tokenizer:
     def __init__(self, directory: Path, vocab_size: int) -> None:
         self._directory, self._vocab_size = directory, vocab_size
-        path = directory / files.TOKENIZER
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"Cannot read {path} ({error}); add the model's tokenizer") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = tokenizer_files.load(directory)
 
     def encode(self, text: str) -> list[int]:
         """Without special tokens, other than those that the text spells out."""
@@ -42,7 +36,7 @@ class Tokenizer:
         if (highest := max(token_ids, default=0)) >= self._vocab_size:
             raise UserError(
                 f"The tokenizer gives token {highest}, but the model has only {self._vocab_size}; "
-                f"check that {self._directory / files.TOKENIZER} belongs to it"
+                f"check that the one in {self._directory} belongs to it"
             )
         return token_ids
 
@@ -89,11 +83,8 @@ class Tokenizer:
         environment.filters["tojson"] = lambda value, **options: json.dumps(
             value, **{"ensure_ascii": False} | options
         )
-        names = {"raise_exception": _refuse, "strftime_now": _TEMPLATE_DATE.strftime} | {
-            key: token.get("content") if isinstance(token, dict) else token
-            for key, token in settings.items()
-            if key.endswith("_token") and token
-        }
+        names = {"raise_exception": _refuse, "strftime_now": _TEMPLATE_DATE.strftime}
+        names |= tokenizer_files.special_tokens(self._directory)
         try:
             return environment.from_string(_TRAINING_TAGS.sub(r"{#\1 \2#}", source), names)
         except TemplateError as error:

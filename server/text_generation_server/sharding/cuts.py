@@ -63,7 +63,8 @@ def require_workable(config: Config, count: int, is_quantized: bool) -> None:
             "num_key_value_heads" if heads > 0 else "num_attention_heads", "positive"
         )
     attended = heads * config.integer("head_dim", config.integer("hidden_size") // heads)
-    rows = min(attended, config.integer("intermediate_size"))
+    inner = config.integer("intermediate_size")
+    rows = min(attended, inner, config.integer("moe_intermediate_size", inner))
     unit = _BLOCK if is_quantized else 1
     most, parts = min((heads, "attention heads"), (max(rows // unit, 1), "blocks in a matrix"))
     if count > most:

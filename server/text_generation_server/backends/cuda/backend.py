@@ -74,7 +74,7 @@ class CudaBackend(DeviceBackend):
         self._kernels = KernelSet(self.target, device, options)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
         self._rotary_widths: set[int] = set()
-        self._graph_sizes = [size for size in options.cuda_graphs if size > 0]
+        self._graph_sizes = list(options.cuda_graphs)
         self._captured_sizes: list[int] = []
         if options.threads is not None:
             torch.set_num_threads(options.threads)

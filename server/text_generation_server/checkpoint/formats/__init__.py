@@ -54,6 +54,8 @@ class Format:
     """False if the tensors describe themselves, and their names identify the format."""
     has_extras: bool = False
     """Whether the format lets writers add tensors of their own, which readers are to ignore."""
+    rescales_activations: bool = False
+    """Whether its quantizers change what lies between layers, which adapters read."""
     settings_file: str | None = None
     """Where older tools put what is now `quantization_config`."""
     settings_tensors: Mapping[str, str] = field(default_factory=dict)
@@ -94,6 +96,7 @@ FORMATS = (
         name="awq",
         reader="awq:AwqReader",
         parts=("qweight", "qzeros", "scales"),
+        rescales_activations=True,
         settings_file="quant_config.json",
         layouts={
             "version": ("gemm", "gemv"),

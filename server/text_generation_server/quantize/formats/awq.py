@@ -8,7 +8,6 @@ from torch import Tensor
 from text_generation_server.checkpoint.formats.awq import AWQ_BITS, COLUMN_OF_NIBBLE
 from text_generation_server.errors import UserError
 from text_generation_server.matrix import Group
-from text_generation_server.quantize.families import Role
 from text_generation_server.quantize.formats.writer import (
     Writer,
     check_shapes,
@@ -22,6 +21,7 @@ from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
 from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.quantize.stages import Role
 
 
 class AwqWriter(Writer):
@@ -52,7 +52,7 @@ class AwqWriter(Writer):
             "group_size": self._grouping.size,
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": None,
+            "modules_to_not_convert": source.routers or None,
         }
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
@@ -71,11 +71,10 @@ class AwqWriter(Writer):
 
     def placeholders(self) -> dict[str, Tensor]:
         """An ungated activation's output is divided by scales, which rounding leaves at 1."""
-        family = self._source.family
         return {
-            family.divisors_name(down.layer): torch.ones(down.in_features, dtype=torch.float16)
+            name: torch.ones(down.in_features, dtype=torch.float16)
             for down in self._source.projections
-            if family.ungated_activation and down.role is Role.DOWN
+            if down.role is Role.DOWN and (name := self._source.model.divisors_name(down.layer))
         }
 
 

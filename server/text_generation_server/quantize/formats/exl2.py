@@ -34,6 +34,7 @@ class Exl2Writer(Writer):
     for_transformers = False
     keeps_bfloat16 = False
     quantizes_head = True
+    keeps_fused_modules = False
     # Matrices with one input can differ in their groups, so scaling assumes the middle size.
     layout = Layout(Grouping(64), reorders_inputs=True, stores_divisors=False)
 
@@ -49,7 +50,7 @@ class Exl2Writer(Writer):
             raise UserError(f"--head-bits must be 2, 3, 4, 5, 6 or 8, not {options.head_bits}")
 
     def __init__(self, options: Options, source: SourceModel) -> None:
-        """With calibration, the decoder's groups are settled only by `allocate`."""
+        """If it `needs_measurement`, the decoder's groups are settled only by `allocate`."""
         check_shapes(source, "EXL2", output_multiple=1)
         self._options, self._projections = options, source.projections
         self._head_bits = options.head_bits or HEAD_BITS
@@ -62,10 +63,14 @@ class Exl2Writer(Writer):
             "head_bits": self._head_bits,
             "calibration": {"rows": 0, "length": 0, "dataset": "(none)"},
         }
-        if options.calibration is None:
-            self._adopt(allocate(source.projections, options.bits))
-        else:
+        # A few windows reach too few of a mixture's experts to rank them.
+        self.needs_measurement = options.calibration is not None and not source.routers
+        if self.needs_measurement:
             check_target(source.projections, options.bits)
+        elif options.calibration and options.calibration.measurement:
+            raise UserError("A mixture of experts is not measured; drop --measurement")
+        else:
+            self._adopt(allocate(source.projections, options.bits))
 
     def allocate(self, losses: Mapping[str, Losses]) -> None:
         self._adopt(allocate_measured(self._projections, losses, self._options.bits))

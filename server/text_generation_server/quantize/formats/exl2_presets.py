@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from text_generation_server.matrix import Group
-from text_generation_server.quantize.families import Role
+from text_generation_server.quantize.stages import Role
 
 
 class Band(NamedTuple):

@@ -27,6 +27,8 @@ class Writer(ABC):
     keeps_bfloat16 = True
     """Otherwise the tensors that stay dense all become float16."""
     quantizes_head = False
+    keeps_fused_modules = True
+    """Otherwise each projection in one is written under a name of its own."""
 
     layout: Layout
     description: str

@@ -1,0 +1,104 @@
+"""LoRA against PEFT, with two adapters and the base model in one batch."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from loguru import logger
+
+from checkpoint_files import fixture_path
+from dequantized import load_into_transformers
+from passes import eager_forward, load
+from random_models import save_random_model
+from shard_threads import run_shards
+from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends.base import Batch, Span
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.errors import UserError
+from text_generation_server.quantize.convert import convert
+from text_generation_server.quantize.options import FormatName, Options
+
+PROMPTS = torch.randint(3, 100, (3, 20), generator=torch.Generator().manual_seed(0))
+ATTENTION = r".*\.(q|v|o|qkv)_proj|.*\.query_key_value"
+
+
+def train(base, directory, targets, rank):
+    """Returns the adapted model."""
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(directory)
+    return model
+
+
+@torch.no_grad()
+def assert_matches(base, directory, scratch, backend, shards, targets="all-linear", atol=2e-4):
+    models = [
+        base,
+        train(base, scratch / "1", targets, 8),
+        train(base, scratch / "2", ATTENTION, 3),
+    ]
+    expected = torch.cat([m(ids[None]).logits[0] for m, ids in zip(models, PROMPTS, strict=True)])
+    assert (base(PROMPTS[1:]).logits.flatten(0, 1) - expected[20:]).abs().amax(1).min() > 5 * atol
+    rows = list(range(1, PROMPTS.numel(), 2))
+
+    def work(group):
+        adapters = [Adapter.open(name, str(scratch / name)) for name in "12"]
+        options = BackendOptions(backend, "float32", 1)
+        model = load(directory, create_backend(options, group), adapters)
+        forward = model.backend.compile(eager_forward(model, 3), PROMPTS.numel(), len(rows))
+        spans = [Span(0, len(ids), [index], adapter=index) for index, ids in enumerate(PROMPTS)]
+        return forward(Batch(PROMPTS.flatten().tolist(), spans, rows)).clone()
+
+    for logits in run_shards(shards, work):
+        torch.testing.assert_close(logits, expected[rows], atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize(("backend", "shards"), [("reference", 1), ("cpu", 1), ("cpu", 3)])
+@pytest.mark.parametrize("case", ["llama-tied-biased", "gemma3", "phi3", "neox-parallel"])
+def test_over_a_dense_base(tmp_path, case, backend, shards):
+    assert_matches(save_random_model(tmp_path, case), tmp_path, tmp_path, backend, shards)
+
+
+@pytest.mark.parametrize(("backend", "shards"), [("reference", 3), ("cpu", 1), ("cpu", 2)])
+@pytest.mark.parametrize("name", ["llama-exl2", "qwen2-gptq", "gemma2-awq"])
+def test_over_a_quantized_base(tmp_path, name, backend, shards):
+    directory = fixture_path(name)
+    base = load_into_transformers(Checkpoint.open(str(directory)), exactly=True)
+    assert_matches(base, directory, tmp_path, backend, shards, atol=0.002)
+
+
+def test_on_the_attention_of_a_mixture(tmp_path):
+    base = save_random_model(tmp_path, "mixtral")
+    assert_matches(base, tmp_path, tmp_path, "cpu", 1, targets=ATTENTION)
+
+
+def test_on_fused_modules_that_exl2_stores_apart(tmp_path):
+    dense, written = tmp_path / "dense", tmp_path / "exl2"
+    base = save_random_model(dense, "phi3", hidden_size=64, intermediate_size=96)
+    convert(str(dense), None, written, Options(FormatName.EXL2, 6))
+    base = load_into_transformers(Checkpoint.open(str(written)), exactly=True)
+    assert_matches(base, written, tmp_path, "cpu", 2)
+
+
+def test_an_adapter_for_layers_that_the_model_lacks_is_refused(tmp_path):
+    train(save_random_model(tmp_path / "deep", "llama"), tmp_path / "adapter", ATTENTION, 2)
+    save_random_model(tmp_path / "shallow", "llama", num_hidden_layers=2)
+    adapter = Adapter.open("poet", str(tmp_path / "adapter"))
+    with pytest.raises(UserError, match=r"poet.*layers\.2"):
+        load(tmp_path / "shallow", create_backend(BackendOptions("reference")), [adapter])
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("qwen2-awq", 1), ("qwen2-gptq", 0)])
+def test_a_base_with_rescaled_activations_gets_a_warning(tmp_path, name, warnings):
+    directory, lines = fixture_path(name), []
+    train(load_into_transformers(Checkpoint.open(str(directory))), tmp_path, ATTENTION, 2)
+    adapters = [Adapter.open("poet", str(tmp_path))]
+    sink = logger.add(lines.append, level="WARNING")
+    load(directory, create_backend(BackendOptions("reference")), adapters)
+    logger.remove(sink)
+    assert sum("rescaled its activations" in line for line in lines) == warnings

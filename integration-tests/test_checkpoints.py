@@ -17,6 +17,7 @@ CHECKPOINTS = [
     "awq/gpt-neox-awq",
     "awq/llama-awq",
     "awq/qwen2-awq",
+    "compressed-tensors/llama-w4a16",
 ]
 
 

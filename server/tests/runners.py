@@ -34,14 +34,14 @@ class QueuedOnCpu(DeviceBackend, CpuBackend):
 
 
 @cache
-def model_of(kind, dtype):
+def model_of(kind, dtype, adapters=()):
     backend = QueuedOnCpu if kind == "queued" else CpuBackend
-    return load(DIRECTORY, backend(dtype, threads=2))
+    return load(DIRECTORY, backend(dtype, threads=2), adapters)
 
 
 class Shard:
-    def __init__(self, kind="plain", dtype="float32", **changes):
-        self.model, self.slots = model_of(kind, dtype), Slots()
+    def __init__(self, kind="plain", dtype="float32", adapters=(), **changes):
+        self.model, self.slots = model_of(kind, dtype, adapters), Slots()
         self.limits = limits(**{"max_step_tokens": 256} | changes)
         if kind == "queued":
             self.runner = QueuedRunner(self.model, self.model.backend, self.limits, 16)

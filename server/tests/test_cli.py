@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from checkpoint_files import copy_fixture, edit_json, fixture_path
@@ -46,6 +47,23 @@ def test_download_weights_needs_no_torch_and_logs_json():
     assert (warning, info) == ("WARN", "INFO")
     assert "never run" in warning_text
     assert str(MODEL) in info_text
+
+
+def test_download_weights_checks_adapters_before_the_model_and_without_torch(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "use_dora": true}')
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    arguments = (tmp_path / "no-model", "--lora-adapters", f"a={tmp_path}", "--json-output")
+    result = run("download-weights", *arguments, before=forbid("torch"))
+    ((level, message),) = log_of(result)
+    assert (result.returncode, level) == (1, "ERROR")
+    assert "DoRA" in message
+
+
+def test_an_adapter_as_the_model_is_answered_with_the_right_flags(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    ((_, message),) = log_of(run("download-weights", tmp_path, "--merge-lora", "--json-output"))
+    assert f"--model-id org/base --lora-adapters tuned={tmp_path}" in message
 
 
 def test_the_level_filters_the_log():

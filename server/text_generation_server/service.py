@@ -4,7 +4,7 @@ import gc
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.checkpoint import Checkpoint, tokenizer
+from text_generation_server.checkpoint.adapter import Adapter
 from text_generation_server.errors import UserError
 from text_generation_server.models import load_model
 from text_generation_server.models.decoder import Decoder
@@ -48,7 +49,12 @@ _SERVER_OPTIONS = [
 
 
 def serve(
-    checkpoint: Checkpoint, *, place: Place, endpoints: Endpoints, options: BackendOptions
+    checkpoint: Checkpoint,
+    *,
+    adapters: Sequence[Adapter],
+    place: Place,
+    endpoints: Endpoints,
+    options: BackendOptions,
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
@@ -57,9 +63,13 @@ def serve(
     backend = create_backend(options, group)
     if place.master:
         remedy = "give every node the same"
-        group.require_same("their checkpoint", checkpoint.fingerprint(), f"{remedy} files")
+        group.require_same(
+            "their checkpoint", checkpoint.fingerprint(), f"{remedy} files and --rope-* flags"
+        )
+        loaded = [f"{adapter.name} ({adapter.fingerprint()})" for adapter in adapters]
+        group.require_same("their adapters", loaded, f"{remedy} --lora-adapters, in one order")
         group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
-    model = _load(checkpoint, backend)
+    model = _load(checkpoint, backend, adapters)
     logger.info(
         f"Loaded {checkpoint.config.model_type} in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
@@ -80,13 +90,12 @@ def serve(
             leave()
 
 
-def _load(checkpoint: Checkpoint, backend: Backend) -> Decoder:
+def _load(checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter]) -> Decoder:
     free = backend.free_bytes()
     try:
-        return load_model(checkpoint, backend)
+        return load_model(checkpoint, backend, adapters)
     except torch.OutOfMemoryError as error:
-        size = sum(path.stat().st_size for path in checkpoint.directory.glob("*.safetensors"))
-        size //= backend.group.size
+        size = checkpoint.stored_bytes // backend.group.size
         raise UserError(
             f"The weights need about {size} bytes and room to work in, but {free} are free on the "
             "GPU; raise --cuda-memory-fraction, free the GPU of other programs, use a checkpoint "
@@ -154,6 +163,8 @@ class ShardService:
             dtype=backend.dtype,
             vocab_size=self._model.vocab_size,
             max_position_embeddings=self._model.max_positions,
+            default_positions=self._model.default_positions,
+            adapters=[adapter.name for adapter in self._model.adapters],
             block_size=backend.block_size,
             preferred_step_tokens=backend.preferred_step_tokens,
             preferred_step_milliseconds=backend.preferred_step_milliseconds,
@@ -169,6 +180,8 @@ class ShardService:
             self._newest_slots = None
             self._runner = None  # Its cache must not count as memory in use.
             try:
+                length = limits.max_total_tokens or self._model.default_positions
+                self._model.set_context_length(length)
                 if isinstance(backend := self._model.backend, DeviceBackend):
                     self._runner = warm_up(self._model, backend, limits)
                 else:

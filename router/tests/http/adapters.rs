@@ -1,5 +1,6 @@
 use serde_json::{Value, json};
 
+use crate::fake_shard::State;
 use crate::server::Server;
 
 /// Each route, with a body that names `model` in the route's own way.
@@ -28,7 +29,11 @@ async fn start() -> Server {
     let content = json!({"eos_token": "</s>", "chat_template": "{{ messages[0].content }}"});
     std::fs::write(&config, content.to_string()).unwrap();
     let flags = format!("--tokenizer-config-path {}", config.display());
-    Server::with_adapters(&["sql", "org/poems"], &flags).await
+    let state = State {
+        adapters: vec!["sql".to_owned(), "org/poems".to_owned()],
+        ..State::default()
+    };
+    Server::with_shard(state, &flags).await
 }
 
 #[tokio::test]

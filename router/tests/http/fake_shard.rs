@@ -32,6 +32,7 @@ pub struct State {
     /// Every step fails.
     pub broken: bool,
     pub adapters: Vec<String>,
+    pub default_positions: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -211,6 +212,7 @@ impl Shard for FakeShard {
             adapters: self.state.borrow().adapters.clone(),
             vocab_size: 160,
             max_position_embeddings: CONTEXT,
+            default_positions: self.state.borrow().default_positions,
             block_size: 4,
             preferred_step_tokens: 8,
             max_steps_in_flight: self.steps_in_flight,

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::fake_shard::{CONTEXT, FakeShard};
+use crate::fake_shard::{CONTEXT, FakeShard, State};
 use crate::server::{HANG, Server, command};
 
 const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz";
@@ -215,4 +215,23 @@ async fn a_drain_ends_once_the_lost_shards_are_given_up() {
     let events = tokio::time::timeout(HANG, stream.events()).await.unwrap();
     assert_eq!(events[0]["error_type"], "generation");
     assert!(server.process.wait().await.unwrap().success());
+}
+
+#[tokio::test]
+async fn the_shard_learns_the_context_which_only_a_flag_takes_beyond_its_default() {
+    for (flags, total) in [
+        ("", 100),
+        ("--max-total-tokens 200", 200),
+        ("--max-batch-total-tokens 60", 60),
+    ] {
+        let state = State {
+            default_positions: Some(100),
+            ..State::default()
+        };
+        let server = Server::with_shard(state, flags).await;
+        let info = server.get("/info").await.json().await;
+        assert_eq!(info["max_total_tokens"], total);
+        let warmups = &server.shard.state.borrow().warmups;
+        assert_eq!(warmups[0].max_total_tokens, Some(total));
+    }
 }

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-use crate::fake_shard::FakeShard;
+use crate::fake_shard::{FakeShard, State};
 
 /// Only a server that waits for ever takes this long.
 pub const HANG: Duration = Duration::from_secs(120);
@@ -46,18 +46,17 @@ impl Server {
     }
 
     pub async fn with_steps_in_flight(steps: u32, flags: &str) -> Self {
-        Self::launch(steps, &[], flags).await
+        Self::launch(steps, State::default(), flags).await
     }
 
-    pub async fn with_adapters(names: &[&str], flags: &str) -> Self {
-        Self::launch(1, names, flags).await
+    pub async fn with_shard(state: State, flags: &str) -> Self {
+        Self::launch(1, state, flags).await
     }
 
-    async fn launch(steps: u32, adapters: &[&str], flags: &str) -> Self {
+    async fn launch(steps: u32, state: State, flags: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let shard = FakeShard::start(dir.path(), steps);
-        let adapters = adapters.iter().map(|&name| name.to_owned()).collect();
-        shard.state.send_modify(|state| state.adapters = adapters);
+        shard.state.send_replace(state);
         let mut process = command(dir.path(), flags)
             .stdout(Stdio::piped())
             .spawn()

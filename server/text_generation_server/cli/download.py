@@ -11,19 +11,20 @@ from text_generation_server.cli.options import (
     JsonOutput,
     LoggerLevel,
     LogLevel,
+    LoraAdapters,
     ModelId,
     Quantize,
     Revision,
     TrustRemoteCode,
     start_logging,
 )
-from text_generation_server.sharding.cuts import require_workable
 
 
 def download_weights(
     model_id: ModelId,
     revision: Revision = None,
     quantize: Quantize = None,
+    lora_adapters: LoraAdapters = None,
     extension: Annotated[
         Literal[".safetensors", ".bin"],
         typer.Option(help="Accepted: safetensors are read if there are any, else .bin files."),
@@ -32,7 +33,7 @@ def download_weights(
         bool, typer.Option(help="Accepted: .bin weights are read as they are, unconverted.")
     ] = True,
     merge_lora: Annotated[
-        bool, typer.Option("--merge-lora", help="Accepted, but an adapter is refused.")
+        bool, typer.Option("--merge-lora", help="Accepted, but use --lora-adapters.")
     ] = False,
     num_shard: Annotated[
         int, typer.Option(min=1, help="Fail unless the model can be split over this many shards.")
@@ -43,12 +44,14 @@ def download_weights(
 ) -> None:
     """Fetch the files that serving needs, unless they are here already, and check them."""
     start_logging(logger_level, json_output, trust_remote_code)
+    from text_generation_server.checkpoint import adapter_list
     from text_generation_server.checkpoint.repository import Repository
 
     def check(config: Config, quantization: object | None) -> None:
-        models.require_supported(config)
-        require_workable(config, num_shard, quantization is not None)
+        models.require_supported(config, num_shard, quantization is not None)
 
+    # Adapters are small, so their faults are found before the long download.
+    adapter_list.open_all(adapter_list.parse(lora_adapters, model_id))
     repository = Repository.open(model_id, revision, quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.
     logger.info(f"The files of {model_id} are in {repository.directory}")

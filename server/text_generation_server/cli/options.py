@@ -26,6 +26,13 @@ Quantize = Annotated[
     str | None,
     typer.Option(help="Fail unless the checkpoint has this format. It is detected anyway."),
 ]
+LoraAdapters = Annotated[
+    str | None,
+    typer.Option(
+        envvar="LORA_ADAPTERS",
+        help="PEFT adapters, separated by commas: ID, ID@REVISION or NAME=PATH.",
+    ),
+]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Accepted, but repository code is never run.")
 ]

@@ -69,6 +69,13 @@ def quantize_model(
     percdamp: Annotated[
         float, typer.Option(help="Damping, as a share of each Hessian's mean diagonal.")
     ] = Calibration.damping,
+    scaling: Annotated[
+        bool,
+        typer.Option(
+            help="Fold activation-aware scales into the weights. "
+            "Adapters trained on the original need --no-scaling."
+        ),
+    ] = Calibration.scaling,
     measurement: Annotated[
         Path | None, typer.Option(help="The measurement.json of an EXL2 copy of the same model.")
     ] = None,
@@ -89,12 +96,12 @@ def quantize_model(
     if not 0 < percdamp < 1:
         raise UserError(f"--percdamp is {percdamp:g}; give one above 0 and below 1")
     calibration = Calibration(
-        calibration_file, samples, length, seed, percdamp, measurement, device
+        calibration_file, samples, length, seed, percdamp, measurement, device, scaling
     )
     if rtn and calibration != Calibration():
         raise UserError(
             "--rtn does not calibrate; drop it, or drop --calibration, --samples, --length, "
-            "--seed, --percdamp, --measurement and --device"
+            "--seed, --percdamp, --no-scaling, --measurement and --device"
         )
     from text_generation_server.quantize.convert import convert
 

@@ -12,6 +12,7 @@ from text_generation_server.cli.options import (
     JsonOutput,
     LoggerLevel,
     LogLevel,
+    LoraAdapters,
     ModelId,
     Quantize,
     Revision,
@@ -55,6 +56,7 @@ def serve(
     model_id: ModelId,
     revision: Revision = None,
     quantize: Quantize = None,
+    lora_adapters: LoraAdapters = None,
     dtype: Annotated[
         Literal["float16", "bfloat16", "float32"] | None,
         typer.Option(help="The type of the activations. By default the back end chooses."),
@@ -122,11 +124,12 @@ def serve(
         attention_kernel=attention_kernel,
     )
     from text_generation_server import service
-    from text_generation_server.checkpoint import Checkpoint
+    from text_generation_server.checkpoint import Checkpoint, adapter_list
 
+    adapters = adapter_list.open_all(adapter_list.parse(lora_adapters, model_id))
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.require_supported(checkpoint.config)
-    service.serve(checkpoint, place=place, endpoints=endpoints, options=options)
+    service.serve(checkpoint, adapters=adapters, place=place, endpoints=endpoints, options=options)
 
 
 def _graph_sizes(text: str) -> tuple[int, ...]:

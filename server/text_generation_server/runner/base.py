@@ -7,9 +7,10 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from text_generation_server.backends.base import Batch, BatchOperation, Span
+from text_generation_server.backends.base import Batch, BatchOperation
 from text_generation_server.errors import UserError
-from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse
+from text_generation_server.models.decoder import Decoder
+from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
 from text_generation_server.runner.report import Outcome, report_picks, report_prompt
 from text_generation_server.runner.slots import Pick, Row, Slot, Slots
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
@@ -26,8 +27,11 @@ class BaseRunner(ABC, Generic[Result]):
     max_idle_blocks: int | None = None
     scoring_tokens: int
     """A prompt is scored in passes of this many tokens, since each needs a row of logits."""
-    vocabulary: Vocabulary
     _forward: BatchOperation
+
+    def __init__(self, model: Decoder, limits: WarmupRequest) -> None:
+        self.vocabulary = Vocabulary(model.vocab_size, limits)
+        self._num_adapters = model.num_adapters
 
     def step(
         self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
@@ -40,6 +44,9 @@ class BaseRunner(ABC, Generic[Result]):
         """Starts all of a step's work. `read_masks` is called as late as can be, if it has any."""
         if request.guesses and max(request.guesses) >= self.vocabulary.size:
             raise ValueError(f"the guess {max(request.guesses)} is not in the vocabulary")
+        for admission in request.admissions:
+            if admission.adapter > self._num_adapters:
+                raise ValueError(f"adapter {admission.adapter} is not loaded")
         response = StepResponse()
         self._begin(request, slots.update(request, self.vocabulary.size, response))
 
@@ -84,7 +91,7 @@ class BaseRunner(ABC, Generic[Result]):
     def _score_prompt(self, slot: Slot, first: int, end: int) -> Iterator[Result]:
         for start in range(first, end, self.scoring_tokens):
             stop = min(start + self.scoring_tokens, end)
-            spans, outputs = [Span(start, stop, slot.blocks)], list(range(stop - start))
+            spans, outputs = [slot.span(start, stop)], list(range(stop - start))
             logits = self._forward(Batch(slot.token_ids[start:stop], spans, outputs))
             targets = slot.token_ids[start + 1 : stop + 1]
             yield self._score(logits, targets, slot.prompt_top_n_tokens)
@@ -112,7 +119,7 @@ def _add_row(batch: Batch, row: Row) -> list[Pick]:
     if start < stop - samples and min(slot.token_ids[start : stop - samples]) < 0:
         raise ValueError(f"slot {slot.number} was scheduled before its latest token")
     batch.token_ids.extend(slot.token_ids[start:stop] + guesses)
-    batch.spans.append(Span(start, stop + len(guesses), slot.blocks))
+    batch.spans.append(slot.span(start, stop + len(guesses)))
     if not samples:
         return []
     count, end = 1 + len(guesses), len(batch.token_ids)

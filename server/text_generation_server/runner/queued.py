@@ -21,7 +21,7 @@ from text_generation_server.runner.base import BaseRunner
 from text_generation_server.runner.penalties import Penalties
 from text_generation_server.runner.report import Outcome
 from text_generation_server.runner.slots import Pick, Slot
-from text_generation_server.runner.vocabulary import MASK_BIASES, Mask, Vocabulary
+from text_generation_server.runner.vocabulary import MASK_BIASES, Mask
 
 _Columns = list[Tensor]
 """The fields of `Outcome`, each with a row for each row of logits. The last two are optional."""
@@ -33,9 +33,9 @@ class QueuedRunner(BaseRunner[_Columns]):
     def __init__(
         self, model: Decoder, backend: DeviceBackend, limits: WarmupRequest, num_blocks: int
     ) -> None:
+        super().__init__(model, limits)
         self._backend, self._device = backend, backend.device
         self.num_blocks = num_blocks
-        self.vocabulary = Vocabulary(model.vocab_size, limits)
         self._unused_ids = self._upload(self.vocabulary.unused_ids)
         self._mask_biases = self._upload(MASK_BIASES)
         self._penalties = Penalties(self._device, limits.num_slots, self.vocabulary.size)

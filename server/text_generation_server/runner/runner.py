@@ -20,7 +20,7 @@ from text_generation_server.runner.base import BaseRunner
 from text_generation_server.runner.report import Outcome
 from text_generation_server.runner.sampling import LARGEST_LOGIT
 from text_generation_server.runner.slots import Pick
-from text_generation_server.runner.vocabulary import MASK_BIASES, Mask, Vocabulary
+from text_generation_server.runner.vocabulary import MASK_BIASES, Mask
 
 # The rest is left to activations, the router and whatever else the machine runs.
 _CACHE_SHARE_OF_FREE_MEMORY = 0.8
@@ -35,8 +35,8 @@ class Runner(BaseRunner[list[Outcome]]):
     scoring_tokens = 64
 
     def __init__(self, model: Decoder, limits: WarmupRequest) -> None:
+        super().__init__(model, limits)
         backend = self._backend = model.backend
-        self.vocabulary = Vocabulary(model.vocab_size, limits)
         self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)
         attentions = [backend.attention(block.attention, self.num_blocks) for block in model.blocks]
         max_tokens = limits.max_step_tokens + limits.max_step_guesses

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from text_generation_server.backends.base import Span
 from text_generation_server.pb.shard_pb2 import Admission, StepRequest, StepResponse
 from text_generation_server.runner.sampling import Sampler
 
@@ -11,6 +12,7 @@ from text_generation_server.runner.sampling import Sampler
 class Slot:
     def __init__(self, admission: Admission) -> None:
         self.number = admission.slot
+        self.adapter = admission.adapter
         self.token_ids = list(admission.token_ids)
         self.blocks: list[int] = []
         self.top_n_tokens = admission.top_n_tokens
@@ -25,6 +27,9 @@ class Slot:
             self.token_ids[admission.prompt_length :],
         )
         self.sampler = Sampler(admission.sampling, prompt, output)
+
+    def span(self, start: int, stop: int) -> Span:
+        return Span(start, stop, self.blocks, self.adapter)
 
     def record(self, position: int, token_id: int) -> None:
         """Appends a sampled token, or puts it in place of what stood in for it."""

@@ -105,6 +105,7 @@ class _WarmUp:
     def _largest_steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
         """One of each kind. No answer is kept, so blocks are shared."""
         context, rows = runner.max_context, min(self._limits.num_slots, tokens)
+        adapters = cycle(range(1, self._model.num_adapters + 1) or [0])
 
         def step(
             spans: list[tuple[int, int]], guesses: int = 0, **admission: object
@@ -112,7 +113,7 @@ class _WarmUp:
             request = StepRequest()
             for slot, (start, stop) in enumerate(spans):
                 fields = {"token_ids": [0] * stop, "prompt_length": stop, **admission}
-                request.admissions.add(slot=slot, **fields)
+                request.admissions.add(slot=slot, adapter=next(adapters), **fields)
                 request.slots.append(slot)
                 request.starts.append(start)
                 request.lengths.append(stop - start)

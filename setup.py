@@ -15,4 +15,8 @@ class BuildWithMessages(build_py):
         super().run()
 
 
-setup(cmdclass={"build_py": BuildWithMessages})
+setup(
+    cmdclass={"build_py": BuildWithMessages},
+    # One wheel serves every Python from 3.11 on.
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -6,7 +6,7 @@ Each command imports what it needs, so that help and downloads do not wait for t
 import typer
 
 from text_generation_server import logs
-from text_generation_server.cli import download, quantize, serve
+from text_generation_server.cli import download, inspect, quantize, serve
 
 app = typer.Typer(
     help="Shardline's model shard, and the tools that prepare checkpoints for it.",
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("download-weights")(download.download_weights)
+app.command("inspect")(inspect.inspect_model)
 app.command("serve")(serve.serve)
 app.command("quantize")(quantize.quantize_model)
 app.command("evaluate")(quantize.evaluate_model)

@@ -1,0 +1,94 @@
+"""A report as text for people, or as JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import groupby
+
+from text_generation_server.inspection.dry_run import StoredMatrix, average_bits
+from text_generation_server.inspection.report import Layer, Report
+
+_PROBLEMS_SHOWN = 20
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(asdict(report), indent=2)
+
+
+def as_text(report: Report) -> str:
+    sections = [_table(list(_facts(report))), _layers(report.layers), list(_verdict(report))]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _facts(report: Report) -> Iterator[tuple[str, str]]:
+    yield "Model", report.model + (f" at {report.commit[:12]}" if report.commit else "")
+    if report.family:
+        yield "Family", report.family
+    if report.format:
+        yield "Format", report.format
+    if report.bits_per_weight:
+        yield "Layers", f"{len(report.layers)}, at {report.bits_per_weight:.2f} bits per weight"
+    if report.embedding:
+        yield "Embedding", _matrix(report.embedding)
+    if report.head:
+        yield "Head", "the embedding" if report.head == report.embedding else _matrix(report.head)
+    if report.tokens:
+        yield "Tokenizer", f"{report.tokens:,} tokens"
+    if report.weight_bytes:
+        yield "Weights", _size(report.weight_bytes)
+    if per_token := report.cache_bytes_per_token:
+        longest = report.max_positions
+        whole = f", and {_size(per_token * longest)} for all {longest:,}" if longest else ""
+        yield "KV cache", f"{_size(per_token)} a token in 16 bits{whole}"
+    if counts := report.shard_counts:
+        even = ", ".join(map(str, report.even_shard_counts))
+        yield "Shards", f"{_span(counts[0], counts[-1])}; the heads divide evenly among {even}"
+
+
+def _layers(layers: Sequence[Layer]) -> list[str]:
+    """Neighbours that read the same share a row."""
+    rows, first = [("Layer", "Bits per weight", "Widths", "Q, K and V")], 0
+    for cells, same in groupby(map(_cells, layers)):
+        count = len(list(same))
+        rows.append((_span(first, first + count - 1), *cells))
+        first += count
+    return _table(rows) if layers else []
+
+
+def _cells(layer: Layer) -> tuple[str, str, str]:
+    widths = sorted({width for matrix in layer.matrices for width in matrix.widths})
+    fusion = {True: "fused", False: f"apart: {layer.qkv_reason}", None: "unknown"}[layer.qkv_fused]
+    bits = f"{layer.bits_per_weight:.2f}" if layer.bits_per_weight else "unknown"
+    return bits, ", ".join(map(str, widths)), fusion
+
+
+def _verdict(report: Report) -> Iterator[str]:
+    if not report.problems:
+        yield "Nothing was found that would stop it loading."
+        return
+    yield "It would not load:"
+    yield from (f"- {problem}" for problem in report.problems[:_PROBLEMS_SHOWN])
+    if (more := len(report.problems) - _PROBLEMS_SHOWN) > 0:
+        yield f"- and {more} more, which --json lists"
+    if not report.complete:
+        yield "Some checks cannot be made until that is put right."
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _matrix(matrix: StoredMatrix) -> str:
+    return f"{_size(matrix.stored_bytes)}, at {average_bits([matrix]):.2f} bits per weight"
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first} to {last}"
+
+
+def _size(count: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} bytes"

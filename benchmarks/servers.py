@@ -60,7 +60,7 @@ def shardline(
 
 
 def shardline_kernels(server: Server) -> str:
-    return server.logged(r"Computing with (.+)")[1]
+    return server.logged(r"Device +(.+)")[1]
 
 
 def shard_statuses(server: Server) -> list[str]:
@@ -90,7 +90,7 @@ def prefix_cache_tokens(server: Server) -> int:
 
 
 def kv_bytes_per_token(server: Server) -> float:
-    tokens, mebibytes = server.logged(r"KV cache: (\d+) tokens, (\d+) MiB").groups()
+    tokens, mebibytes = server.logged(r"KV cache +(\d+) tokens, (\d+) MiB").groups()
     return int(mebibytes) * 2**20 / int(tokens)
 
 

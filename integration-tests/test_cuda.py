@@ -33,7 +33,7 @@ def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint, shards):
         details = expected.ask(launch.client(), NEW_TOKENS)
 
     # Plain torch would give the right answer too, and hide a kernel that it had replaced.
-    kernels = launch.wait_for(r"Computing with (.+)")[1]
+    kernels = launch.wait_for(r"Device +(.+)")[1]
     assert "triton for quantized matrices" in kernels
     assert "torch" not in kernels
     assert token_ids(details["tokens"]) == expected.greedy_ids[:NEW_TOKENS]

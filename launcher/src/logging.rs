@@ -3,8 +3,8 @@
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::str::FromStr;
-use std::sync::OnceLock;
-use std::time::SystemTime;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 
 use anstyle::{AnsiColor, Style};
 use log::{Level, LevelFilter};
@@ -13,16 +13,24 @@ use serde_json::{Map, Value};
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
 pub fn init(level: LevelFilter, json: bool) {
-    log::set_logger(LOGGER.get_or_init(|| Logger { json })).expect("the log is set up once");
+    let last_line = Mutex::new(Instant::now());
+    log::set_logger(LOGGER.get_or_init(|| Logger { json, last_line }))
+        .expect("the log is set up once");
     log::set_max_level(level);
 }
 
 /// Logs a child's line. The child has already applied the log level.
 pub fn relay(source: &str, line: &Line) {
-    LOGGER
-        .get()
-        .expect("the log is set up first")
-        .write(source, line);
+    logger().write(source, line);
+}
+
+/// The time since the last line from any process.
+pub fn silence() -> Duration {
+    logger().last_line().elapsed()
+}
+
+fn logger() -> &'static Logger {
+    LOGGER.get().expect("the log is set up first")
 }
 
 /// A level for every process, and `target=level` filters that only the router understands.
@@ -137,10 +145,16 @@ impl Line {
 
 struct Logger {
     json: bool,
+    last_line: Mutex<Instant>,
 }
 
 impl Logger {
+    fn last_line(&self) -> MutexGuard<'_, Instant> {
+        self.last_line.lock().expect("no holder can panic")
+    }
+
     fn write(&self, source: &str, line: &Line) {
+        *self.last_line() = Instant::now();
         let timestamp = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let render = if self.json {
             Line::to_json

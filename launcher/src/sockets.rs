@@ -14,6 +14,8 @@ use tempfile::TempDir;
 use tokio::net::UnixStream;
 use tokio::time::sleep;
 
+use crate::logging;
+
 const SOCKET_POLL: Duration = Duration::from_millis(25);
 const LOADING_REMINDER: Duration = Duration::from_secs(10);
 
@@ -73,12 +75,11 @@ impl Sockets {
 
     /// Has no time limit, because a large model on a slow disk takes as long as it takes.
     pub async fn wait_until_listening(&self, since: Instant) {
-        let mut reminded = Instant::now();
         while !self.all_listening().await {
-            if reminded.elapsed() >= LOADING_REMINDER {
+            // Shards report their own progress, except while they import or compile.
+            if logging::silence().min(since.elapsed()) >= LOADING_REMINDER {
                 let seconds = since.elapsed().as_secs();
                 info!("Still loading the model after {seconds} s");
-                reminded = Instant::now();
             }
             sleep(SOCKET_POLL).await;
         }

@@ -14,6 +14,7 @@ pub mod logging;
 mod scheduler;
 pub mod server;
 mod shards;
+mod summary;
 mod telemetry;
 mod text;
 

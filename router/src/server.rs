@@ -16,7 +16,7 @@ use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, http, logging, pb, telemetry};
+use crate::{Args, http, logging, pb, summary, telemetry};
 
 const LISTEN_BACKLOG: u32 = 1024;
 /// Bounds what a slow reader costs. The kernel would let it grow to megabytes.
@@ -56,8 +56,10 @@ pub fn run(args: &Args) -> Result<(), Error> {
         let generator = Arc::new(generator);
         give_up_on_signal(Arc::clone(&generator))?;
         let app = http::app(args, model, Arc::clone(&generator), patience.clone());
+        let address = listener.local_addr()?;
         info!(target: logging::READY, "Connected");
-        info!(target: logging::READY, "Listening on http://{}", listener.local_addr()?);
+        info!(target: logging::READY, "Listening on http://{address}");
+        summary::log_playground(address);
         http::serve(listener, app, patience, stop).await;
         Ok(())
     });
@@ -86,6 +88,7 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
     info!("Warming up");
     let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
     let limits = plan.limits();
+    summary::log(&args.model_id, &model, &limits, &pipeline.capacity);
     telemetry::metrics::install(&limits);
     let engine = Engine::start(shards, plan, pipeline);
 

@@ -28,6 +28,7 @@ use crate::generation::Generator;
 use crate::{Args, pb};
 pub use connections::serve;
 pub use patience::Patience;
+pub use playground::PATH as PLAYGROUND;
 
 struct App {
     generator: Arc<Generator>,

@@ -1,0 +1,77 @@
+//! The few lines that tell the operator what is being served, and where.
+
+use std::net::SocketAddr;
+
+use tracing::info;
+
+use crate::limits::Limits;
+use crate::scheduler::Capacity;
+use crate::{http, pb};
+
+pub fn log(model_id: &str, model: &pb::InfoResponse, limits: &Limits, capacity: &Capacity) {
+    let row = |label: &str, text: String| info!("{label:<9} {text}");
+    let summary = model.summary.clone().unwrap_or_default();
+    let shards = model.num_shards.unwrap_or(1);
+    let (on_shards, per_shard) = match shards {
+        1 => (String::new(), ""),
+        _ => (format!("; the first of {shards} shards"), " on that shard"),
+    };
+    let commit = (model.model_sha.as_ref()).map_or(String::new(), |sha| format!(" at {sha:.7}"));
+
+    row(
+        "Model",
+        format!("{model_id}{commit} ({})", summary.architecture),
+    );
+    row(
+        "Weights",
+        format!(
+            "{}, {:.2} bits per weight, {}",
+            summary.format,
+            summary.bits_per_weight,
+            size(summary.weight_bytes)
+        ),
+    );
+    if !model.adapters.is_empty() {
+        row("Adapters", model.adapters.join(", "));
+    }
+    row(
+        "Device",
+        format!(
+            "{}: {}, dtype {}{on_shards}",
+            model.device_type, summary.kernels, model.dtype
+        ),
+    );
+    row(
+        "KV cache",
+        format!(
+            "{} tokens, {} when full{per_shard}",
+            capacity.num_blocks * capacity.block_size,
+            size(capacity.num_blocks as u64 * summary.kv_block_bytes)
+        ),
+    );
+    row(
+        "Limits",
+        format!(
+            "max_input_tokens={} max_total_tokens={} max_batch_prefill_tokens={} max_batch_size={}",
+            limits.max_input_tokens,
+            limits.max_total_tokens,
+            capacity.step_tokens,
+            capacity.num_slots
+        ),
+    );
+}
+
+pub fn log_playground(address: SocketAddr) {
+    let path = http::PLAYGROUND;
+    // Browsers refuse the address that stands for every interface.
+    if address.ip().is_unspecified() {
+        info!("Try it at http://localhost:{}{path}", address.port());
+    } else {
+        info!("Try it at http://{address}{path}");
+    }
+}
+
+/// Always in MiB, so that the lines compare at a glance.
+fn size(bytes: u64) -> String {
+    format!("{} MiB", bytes.div_ceil(1 << 20))
+}

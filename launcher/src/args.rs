@@ -262,7 +262,7 @@ pub struct Inert {
     pub given: Vec<GivenFlag>,
 }
 
-/// TGI's flags that would change answers or memory use. The refusal quotes the help as its remedy.
+/// TGI's flags that cannot be honoured. The refusal quotes the help as its remedy.
 #[derive(clap::Args)]
 pub struct Refused {
     /// Run the ngrok agent beside the server
@@ -276,8 +276,6 @@ pub struct Refused {
 
 pub struct GivenFlag {
     pub name: String,
-    /// As typed; a switch has none.
-    pub value: Option<String>,
     pub help: String,
 }
 
@@ -331,16 +329,13 @@ fn given<Group: clap::Args>(matches: &ArgMatches) -> Vec<GivenFlag> {
     let group = Group::augment_args(clap::Command::new("group"));
     let describe = |flag: &Arg| {
         let id = flag.get_id().as_str();
-        let value = if flag.get_action().takes_values() {
-            Some(matches.get_raw(id)?.next()?.display().to_string())
-        } else if matches.get_flag(id) {
-            None
+        let is_given = if flag.get_action().takes_values() {
+            matches.contains_id(id)
         } else {
-            return None;
+            matches.get_flag(id)
         };
-        Some(GivenFlag {
+        is_given.then_some(GivenFlag {
             name: format!("--{}", flag.get_long()?),
-            value,
             help: flag.get_help().map(ToString::to_string).unwrap_or_default(),
         })
     };

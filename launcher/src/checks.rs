@@ -38,13 +38,7 @@ pub struct Plan {
 
 pub async fn check(args: &Args) -> Result<Plan> {
     if let Some(flag) = args.refused.given.first() {
-        let value = flag.value.as_ref().map(|value| format!(" {value}"));
-        bail!(
-            "{}{} is not supported. {}",
-            flag.name,
-            value.unwrap_or_default(),
-            flag.help
-        );
+        bail!("{} is not supported. {}", flag.name, flag.help);
     }
     check_model(&args.model)?;
     args.gpu.check(&args.shards)?;

@@ -221,7 +221,7 @@ fn locate(program: &str) -> Result<PathBuf> {
         .find(|path| is_executable(path))
         .with_context(|| {
             format!(
-                "Cannot find {program} beside {} or on PATH. `make install` installs it",
+                "Cannot find {program} beside {} or on PATH. Install Shardline again",
                 launcher.display()
             )
         })

@@ -14,7 +14,7 @@ const MAX_STEP_GUESSES: usize = 128;
 pub enum LimitError {
     #[error(
         "--max-total-tokens is {total}, but the model's context is {context} tokens; \
-         lower it or leave it unset"
+         lower it, leave it unset, or stretch the context with --rope-factor"
     )]
     TotalOverContext { total: usize, context: usize },
     #[error(

@@ -40,7 +40,8 @@ export function makeInspectable(element) {
     if (!step || event.altKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     const spans = [...element.querySelectorAll("[data-odds]")];
-    const next = spans.at((spans.indexOf(inspected) + step) % spans.length);
+    const at = spans.indexOf(inspected);
+    const next = spans.at((at < 0 ? Math.min(step, 0) : at + step) % spans.length);
     next?.scrollIntoView({ block: "nearest" });
     inspect(next);
   });

@@ -13,7 +13,7 @@ use crate::buffer::{Buffer, Shape};
 use crate::element::Dtype;
 use crate::matrix::float::Strided;
 use crate::matrix::{DenseMatrix, TILE};
-use crate::simd::{Simd, vectors, with_simd};
+use crate::simd::{Simd, math, with_simd};
 use crate::{Result, ensure};
 
 const SEGMENT_INPUTS: usize = 512;
@@ -225,7 +225,7 @@ impl Operands {
             // SAFETY: passed on to the caller.
             let partials = unsafe { self.partials.row(row) };
             for partial in partials.chunks(width).take(adapter.segments.len()) {
-                add(s, partial, ranks);
+                math::add_scaled(s, partial, 1.0, ranks);
             }
         }
         for &(expansion, tile) in &adapter.tiles[tiles] {
@@ -246,17 +246,10 @@ impl Operands {
             for (row, sums) in rows.clone().zip(sums.as_chunks::<TILE>().0) {
                 let at = row * self.output.width() + first;
                 // SAFETY: passed on to the caller.
-                add(s, sums, unsafe { self.output.values_mut(at..at + count) });
+                let output = unsafe { self.output.values_mut(at..at + count) };
+                math::add_scaled(s, sums, 1.0, output);
             }
         }
-    }
-}
-
-#[inline(always)]
-fn add<S: Simd>(s: S, term: &[f32], total: &mut [f32]) {
-    for at in vectors::<S>(total.len()) {
-        let sum = s.add(s.load_at(total, at, 0.0), s.load_at(term, at, 0.0));
-        s.store_at(total, at, sum);
     }
 }
 

@@ -108,3 +108,11 @@ pub fn exponentiate<S: Simd>(s: S, values: &mut [f32], shift: f32) -> f32 {
     }
     s.sum_lanes(total)
 }
+
+#[inline(always)]
+pub fn add_scaled<S: Simd>(s: S, term: &[f32], weight: f32, total: &mut [f32]) {
+    for at in vectors::<S>(total.len()) {
+        let (term, before) = (s.load_at(term, at, 0.0), s.load_at(total, at, 0.0));
+        s.store_at(total, at, s.mul_add(term, s.splat(weight), before));
+    }
+}

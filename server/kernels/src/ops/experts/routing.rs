@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Layer;
 use crate::ops::{RowOp, Step, with_scratch};
-use crate::simd::{Simd, math, vectors, with_simd};
+use crate::simd::{Simd, math, with_simd};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -73,16 +73,8 @@ impl RowOp for Combine {
             {
                 // SAFETY: no row operation writes products.
                 let term = unsafe { &workspace.products.row(slot)[..output.len()] };
-                add_scaled(s, term, choice.weight, output);
+                math::add_scaled(s, term, choice.weight, output);
             }
         });
-    }
-}
-
-#[inline(always)]
-fn add_scaled<S: Simd>(s: S, term: &[f32], weight: f32, total: &mut [f32]) {
-    for at in vectors::<S>(total.len()) {
-        let (term, before) = (s.load_at(term, at, 0.0), s.load_at(total, at, 0.0));
-        s.store_at(total, at, s.mul_add(term, s.splat(weight), before));
     }
 }

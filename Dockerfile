@@ -74,7 +74,7 @@ RUN --mount=type=cache,id=shardline-uv,target=/var/cache/uv \
         && uv pip install --requirements /opt/shardline/pyproject.toml --extra "$EXTRAS" \
             --no-build-isolation --no-binary exllamav2; \
     fi
-RUN --mount=from=build,source=/dist,target=/dist uv pip install --no-cache --no-deps /dist/*.whl
+RUN --mount=type=bind,from=build,source=/dist,target=/dist uv pip install --no-cache --no-deps /dist/*.whl
 # Some clusters mount the driver in that folder.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
@@ -89,4 +89,4 @@ RUN --mount=type=cache,id=shardline-uv,target=/var/cache/uv \
     echo triton >/opt/shardline/excluded.txt \
     && uv pip install --requirements /opt/shardline/pyproject.toml \
         --excludes /opt/shardline/excluded.txt ${TORCH_BACKEND:+"--torch-backend=$TORCH_BACKEND"}
-RUN --mount=from=build,source=/dist,target=/dist uv pip install --no-cache --no-deps /dist/*.whl
+RUN --mount=type=bind,from=build,source=/dist,target=/dist uv pip install --no-cache --no-deps /dist/*.whl

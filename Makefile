@@ -19,7 +19,10 @@ NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
 	dist check-installs image check-image check-deploy
 
-install: .venv/.installed
+# Named after Cargo's profile, so that an unoptimized build is never taken for the real one.
+INSTALLED := .venv/.installed-$(or $(SETUPTOOLS_RUST_CARGO_PROFILE),release)
+
+install: $(INSTALLED)
 
 .venv/.dependencies: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -28,11 +31,10 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --requirement requirements.txt
 	@touch $@
 
-.venv/.installed: .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)
+$(INSTALLED): .venv/.dependencies pyproject.toml setup.py $(NATIVE_SOURCES)
 	@command -v cargo >/dev/null || { echo "Rust is needed; see https://rustup.rs"; exit 1; }
 	@echo "Building the launcher, the router and the kernels; the first time takes about 10 minutes on two cores"
-	@# Python would prefer an extension of this name, from an older build, to the new one.
-	@rm -f server/text_generation_server/_kernels.cpython-*.so
+	@rm -f .venv/.installed-*
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 

@@ -59,7 +59,7 @@ class Docker(Container):
 class Buildah(Container):
     """A chroot. The server gets a network namespace, where port 80 is free and private."""
 
-    _COMMAND = ("buildah", "--storage-driver", os.environ.get("STORAGE_DRIVER", "vfs"))
+    _COMMAND = ("env", f"STORAGE_DRIVER={os.environ.get('STORAGE_DRIVER', 'vfs')}", "buildah")
 
     def __enter__(self):
         inspect = [*self._COMMAND, "inspect", "--type", "image", self.image]

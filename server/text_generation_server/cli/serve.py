@@ -1,5 +1,6 @@
 """`serve`: one shard."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -123,9 +124,13 @@ def serve(
         matrix_kernel=matrix_kernel,
         attention_kernel=attention_kernel,
     )
+    # Importing torch makes no garbage, but would spend a sixth of its time looking for some.
+    gc.disable()
     from text_generation_server import service
     from text_generation_server.checkpoint import Checkpoint, adapter_list
 
+    gc.freeze()
+    gc.enable()
     adapters = adapter_list.open_all(adapter_list.parse(lora_adapters, model_id))
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.require_supported(checkpoint.config)

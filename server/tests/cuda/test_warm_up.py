@@ -108,7 +108,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
     size = sum(path.stat().st_size for path in DIRECTORY.glob("*.safetensors"))
     options = BackendOptions("cuda", matrix_kernel="torch")
     with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
-        service._load(Checkpoint.open(str(DIRECTORY)), create_backend(options))
+        service._load(Checkpoint.open(str(DIRECTORY)), create_backend(options), ())
 
 
 def test_free_memory_is_the_lesser_of_the_cards_and_the_fractions(monkeypatch):

@@ -223,7 +223,7 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 def _split_heads(spec: AttentionSpec, qkv: Tensor) -> tuple[Tensor, ...]:
     """Queries, keys and values, each [rows, heads, size]."""
-    heads = qkv.unflatten(1, (-1, spec.head_size))
+    heads = torch.unflatten(qkv, 1, (-1, spec.head_size))
     return heads.tensor_split([spec.query_heads, spec.query_heads + spec.kv_heads], dim=1)
 
 

@@ -1,7 +1,7 @@
 """A mixture of experts: many MLPs, of which a router picks a few for each token."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from text_generation_server.backends.base import Backend, Mlp, Nonlinearity
 from text_generation_server.checkpoint import Checkpoint
@@ -10,7 +10,8 @@ from text_generation_server.layers.mlp import read_mlp
 from text_generation_server.layers.projection import StoredProjection
 
 
-class Routing(NamedTuple):
+@dataclass(frozen=True)
+class Routing:
     """One layer's mixture, as its family describes it."""
 
     module: str

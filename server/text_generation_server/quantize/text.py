@@ -83,8 +83,8 @@ class Tokenizer:
         environment.filters["tojson"] = lambda value, **options: json.dumps(
             value, **{"ensure_ascii": False} | options
         )
-        names = {"raise_exception": _refuse, "strftime_now": _TEMPLATE_DATE.strftime}
-        names |= tokenizer_files.special_tokens(self._directory)
+        functions = {"raise_exception": _refuse, "strftime_now": _TEMPLATE_DATE.strftime}
+        names = {**functions, **tokenizer_files.special_tokens(self._directory)}
         try:
             return environment.from_string(_TRAINING_TAGS.sub(r"{#\1 \2#}", source), names)
         except TemplateError as error:

@@ -48,8 +48,10 @@ run: install
 
 test: install
 	cargo test --locked --workspace
-	$(BIN)/pytest -m "not cuda" --numprocesses 2 --dist loadfile
-	$(BIN)/pytest server/tests/cuda
+	@# Threads that wait for each other waste the cores that the other worker needs.
+	THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		-m "not cuda$(if $(EXHAUSTIVE),, and not exhaustive)"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile server/tests/cuda
 
 # On the GPU if there is one, and otherwise in Triton's interpreter.
 check-cuda: $(INSTALL)

@@ -7,10 +7,6 @@ pytest.register_assert_rewrite("expected", "harness")
 from harness import SMOLLM2, Launch, has_gpu, program  # noqa: E402
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: serves with --backend cuda, in `make check-cuda`")
-
-
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
     """Runs a test on a GPU too. It may need no network, and no answers identical to the bit."""

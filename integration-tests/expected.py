@@ -1,6 +1,7 @@
 """What transformers computed for each fixture checkpoint, and how far an answer is from it."""
 
 import numpy as np
+import pytest
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
@@ -9,6 +10,16 @@ from harness import FIXTURES, token_ids
 # EXL2's expected values come from weights rounded to fp16; the others' from exact ones.
 MAX_FLOAT32_ERROR = {"exl2": 0.06, "gptq": 0.004, "awq": 0.004, "compressed-tensors": 0.004}
 MAX_MEAN_DEFAULT_ERROR = 0.1
+
+CHECKPOINTS = sorted(
+    str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("*/*/config.json")
+)
+# Between them, these have the three main formats and kinds of block.
+_SAMPLE = ("exl2/qwen2-exl2", "gptq/gemma2-gptq", "awq/gpt-neox-awq")
+SAMPLED_CHECKPOINTS = [
+    pytest.param(name, marks=() if name in _SAMPLE else pytest.mark.exhaustive)
+    for name in CHECKPOINTS
+]
 
 
 class Expected:

@@ -3,22 +3,14 @@
 import numpy as np
 import pytest
 
-from expected import MAX_FLOAT32_ERROR, MAX_MEAN_DEFAULT_ERROR, Expected
+from expected import (
+    CHECKPOINTS,
+    MAX_FLOAT32_ERROR,
+    MAX_MEAN_DEFAULT_ERROR,
+    SAMPLED_CHECKPOINTS,
+    Expected,
+)
 from harness import FIXTURES, Launch, token_ids
-
-CHECKPOINTS = [
-    "exl2/gemma2-exl2",
-    "exl2/llama-exl2",
-    "exl2/qwen2-exl2",
-    "gptq/gemma2-gptq",
-    "gptq/gpt-neox-gptq",
-    "gptq/qwen2-gptq",
-    "awq/gemma2-awq",
-    "awq/gpt-neox-awq",
-    "awq/llama-awq",
-    "awq/qwen2-awq",
-    "compressed-tensors/llama-w4a16",
-]
 
 
 def serve_once(checkpoint, expected, backend, *flags):
@@ -38,7 +30,7 @@ def test_float32_gives_the_expected_tokens_and_logprobs(checkpoint, backend, rec
     assert error <= MAX_FLOAT32_ERROR[quantization]
 
 
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize("checkpoint", SAMPLED_CHECKPOINTS)
 def test_the_default_path_stays_close(checkpoint, backend, record_property):
     expected = Expected(checkpoint)
     details = serve_once(checkpoint, expected, backend)

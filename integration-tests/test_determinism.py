@@ -73,5 +73,5 @@ def test_preemption_does_not_change_an_answer(smollm2_exl2, solo_answers):
 def test_the_other_blocks_are_as_steady(checkpoint, dtype):
     model = [FIXTURES / checkpoint, "--dtype", dtype]
     cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 224, "--threads", 1]
-    with Launch(*model) as alone, Launch(*model, *cramped) as crowded:
+    with Launch(*model, "--threads", 2) as alone, Launch(*model, *cramped) as crowded:
         assert answer(crowded.client(), concurrency=16) == answer(alone.client(), concurrency=1)

@@ -13,13 +13,10 @@ import torch
 from transformers import AutoTokenizer
 
 from dequantized import load_into_transformers
-from expected import MAX_FLOAT32_ERROR, Expected
+from expected import MAX_FLOAT32_ERROR, SAMPLED_CHECKPOINTS, Expected
 from harness import COUNTING, FIXTURES, Launch, program, token_ids
 from text_generation_server.checkpoint import Checkpoint
 
-CHECKPOINTS = sorted(
-    str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("*/*/config.json")
-)
 PROMPT = "The history of the printing press begins in Mainz, where a goldsmith " * 4
 
 
@@ -27,7 +24,7 @@ def sharded(model, count):
     return Launch(model, "--num-shard", count, "--dtype", "float32")
 
 
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize("checkpoint", SAMPLED_CHECKPOINTS)
 def test_fixtures_at_2_and_4_shards_side_by_side(checkpoint):
     expected = Expected(checkpoint)
     with ExitStack() as stack:

@@ -36,8 +36,8 @@ thought about this for some time, and then said that she would rather not eat it
     "options",
     [
         Options("exl2", 4.25),
-        Options("gptq", 4, 64, True),
-        Options("awq", 4, 64, False),
+        pytest.param(Options("gptq", 4, 64, True), marks=pytest.mark.exhaustive),
+        pytest.param(Options("awq", 4, 64, False), marks=pytest.mark.exhaustive),
     ],
     ids=["exl2", "gptq", "awq"],
 )

@@ -30,7 +30,11 @@ def write_svg(record: Record, path: Path) -> None:
         *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
     chart.suptitle(f"{record.cpu}, {record.threads} threads: median and range of the rounds")
-    # Text stays text, and the same record gives the same file.
+    save(chart, path)
+
+
+def save(chart: Figure, path: Path) -> None:
+    # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         chart.savefig(path, format="svg", metadata={"Date": None})
 

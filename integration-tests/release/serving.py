@@ -3,7 +3,7 @@
 import socket
 import subprocess
 from contextlib import contextmanager
-from statistics import mean
+from statistics import fmean
 
 import requests
 
@@ -50,6 +50,6 @@ def check_answers(client):
     expected = Expected(CHECKPOINT)
     details = expected.ask(client)
     errors = expected.prompt_errors(details) + expected.generated_errors(details)
-    assert mean(errors) < MAX_MEAN_DEFAULT_ERROR
+    assert fmean(errors) < MAX_MEAN_DEFAULT_ERROR
     events = client.stream(expected.prompt, max_new_tokens=len(expected.greedy_ids))
     assert [event["token"]["id"] for event in events] == token_ids(details["tokens"])

@@ -91,7 +91,8 @@ class Buildah(Container):
 
     def terminate(self):
         descendants = psutil.Process(self._process.pid).children(recursive=True)
-        (launcher,) = (it for it in descendants if it.cmdline() == self.config["Entrypoint"])
+        (name,) = self.config["Entrypoint"]
+        (launcher,) = (it for it in descendants if Path(it.exe()).name == name)
         launcher.terminate()
         return self._process.wait(PATIENCE)
 

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from checkpoint_files import read_tensors
 from cuda_steps import cuda_model
 from cuda_steps import plain_rows as plain_rows
 from steps import DIRECTORY, limits
@@ -105,7 +106,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(kernel_set.MATRIX_KERNELS[-1], "bind", bind)
-    size = sum(path.stat().st_size for path in DIRECTORY.glob("*.safetensors"))
+    size = sum(tensor.nbytes for tensor in read_tensors(DIRECTORY).values())
     options = BackendOptions("cuda", matrix_kernel="torch")
     with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
         service._load(Checkpoint.open(str(DIRECTORY)), create_backend(options), ())

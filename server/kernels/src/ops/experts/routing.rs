@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Layer;
 use crate::ops::{RowOp, Step, with_scratch};
-use crate::simd::{Simd, math, with_simd};
+use crate::simd::{math, with_simd};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -4,7 +4,7 @@ import gc
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from text_generation_server.backends.base import Backend
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.errors import UserError
 from text_generation_server.models import load_model
 from text_generation_server.models.decoder import Decoder
@@ -58,18 +59,14 @@ def serve(
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
+    fingerprints = Fingerprints(checkpoint, adapters, with_tokenizer=place.rank == 0)
     tokenizer_dir = tokenizer.prepare(checkpoint.directory) if place.rank == 0 else None
     group = join(place, endpoints.meeting_file)
     backend = create_backend(options, group)
     if place.master:
-        remedy = "give every node the same"
-        group.require_same(
-            "their checkpoint", checkpoint.fingerprint(), f"{remedy} files and --rope-* flags"
-        )
-        loaded = [f"{adapter.name} ({adapter.fingerprint()})" for adapter in adapters]
-        group.require_same("their adapters", loaded, f"{remedy} --lora-adapters, in one order")
-        group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
+        require_same_on_all_nodes(backend, adapters, fingerprints)
     model = _load(checkpoint, backend, adapters)
+    loaded = fingerprints.of_loaded()
     logger.info(
         f"Loaded {checkpoint.config.model_type} in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
@@ -79,7 +76,7 @@ def serve(
     gc.freeze()
     heartbeat.start()
 
-    server = start_server(model, endpoints.socket(place.rank), endpoints.tcp, tokenizer_dir)
+    server = start_server(model, endpoints.socket(place.rank), endpoints.tcp, tokenizer_dir, loaded)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -88,6 +85,18 @@ def serve(
         server.stop(grace=None).wait()
         if place.count > 1:
             leave()
+
+
+def require_same_on_all_nodes(
+    backend: Backend, adapters: Sequence[Adapter], fingerprints: Fingerprints
+) -> None:
+    group, remedy = backend.group, "give every node the same"
+    group.require_same("their dtype", backend.dtype, f"{remedy} --dtype")
+    names = [adapter.name for adapter in adapters]
+    group.require_same("their adapters", names, f"{remedy} --lora-adapters, in one order")
+    for part, digest in fingerprints.of_whole_model().items():
+        flags = " and --rope-* flags" if part == "config" else ""
+        group.require_same(f"their {part}", digest, f"{remedy} files{flags}")
 
 
 def _load(checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter]) -> Decoder:
@@ -108,12 +117,13 @@ def start_server(
     socket_path: Path,
     tcp: TcpEndpoint | None = None,
     tokenizer_dir: Path | None = None,
+    fingerprints: Mapping[str, str] | None = None,
 ) -> grpc.Server:
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
     if model.backend.group.size > 1:
         guards.append(OneRun())
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
-    server.add_generic_rpc_handlers([ShardService(model, tokenizer_dir).handler()])
+    server.add_generic_rpc_handlers([ShardService(model, tokenizer_dir, fingerprints).handler()])
     if tcp:
         try:
             server.add_insecure_port(tcp.address)
@@ -132,8 +142,10 @@ def start_server(
 
 
 class ShardService:
-    def __init__(self, model: Decoder, tokenizer_dir: Path | None = None) -> None:
-        self._model, self._tokenizer_dir = model, tokenizer_dir
+    def __init__(
+        self, model: Decoder, tokenizer_dir: Path | None, fingerprints: Mapping[str, str] | None
+    ) -> None:
+        self._model, self._tokenizer_dir, self._fingerprints = model, tokenizer_dir, fingerprints
         self._runner: Runner | QueuedRunner | None = None
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
@@ -170,6 +182,7 @@ class ShardService:
             preferred_step_milliseconds=backend.preferred_step_milliseconds,
             max_steps_in_flight=backend.max_steps_in_flight,
             summary=summarize(self._model),
+            fingerprints=self._fingerprints,
         )
         if backend.group.size > 1:
             info.num_shards = backend.group.size

@@ -152,15 +152,6 @@ def test_tensors_that_would_not_all_be_applied_are_refused(directory, change, ca
         adapter.check_all_read()
 
 
-def test_the_fingerprint_follows_name_scale_and_weights(directory):
-    prints = [opened(directory).fingerprint(), Adapter.open("bard", str(directory)).fingerprint()]
-    assert opened(directory).fingerprint() == prints[0]
-    edit_json(directory / "adapter_config.json", lora_alpha=9)
-    prints.append(opened(directory).fingerprint())
-    rewrite(directory, lambda found: found | {QUERY_B: -found[QUERY_B]})
-    assert len({*prints, opened(directory).fingerprint()}) == 4
-
-
 def test_the_list_has_tgi_s_syntax(tmp_path):
     (local := tmp_path / "run@3=best").mkdir()
     assert parse(f"a/b, c/d@refs/pr/1,e=/data/e,f = a/b@v2,g={local},", "base") == [

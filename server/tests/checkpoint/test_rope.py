@@ -81,7 +81,6 @@ def test_the_flags_replace_the_scaling_and_keep_the_rest(flags, kind, factor, tm
     checkpoint = Checkpoint.open(str(directory), None, None, *flags)
     kept = {"rope_theta": 77, "partial_rotary_factor": 0.5}
     assert checkpoint.config.rope.values == kept | {"rope_type": kind, "factor": factor}
-    assert checkpoint.fingerprint() != Checkpoint.open(str(directory)).fingerprint()
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,7 @@ Opening one checks all that can be known without the base model.
 
 from __future__ import annotations
 
-import json
 import re
-from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
 from text_generation_server.checkpoint.adapter_settings import MERGE_REMEDY, AdapterSettings
@@ -44,6 +42,8 @@ class Adapter:
         self._tensors = tensors
         self._modules = self._pair_tensors(settings)
         self._unread = set(self._modules)
+        self.recorded_files = tensors.recorded_files
+        self.scales = {module: factors.scale for module, factors in self._modules.items()}
 
     @classmethod
     def open(cls, name: str, location: str, revision: str | None = None) -> Adapter:
@@ -73,12 +73,6 @@ class Adapter:
             first, *others = sorted(self._unread)
             more = f" and {len(others)} more" if others else ""
             raise self._misfit(f"it changes {first}{more}, which this model cannot adapt or lacks")
-
-    def fingerprint(self) -> str:
-        """Differs between adapters, as far as their names, scales and samples of weights show."""
-        described = json.dumps([self.name, sorted(self._modules.items())])
-        digest = blake2b((described + self._tensors.fingerprint()).encode(), digest_size=8)
-        return digest.hexdigest()
 
     def _pair_tensors(self, settings: AdapterSettings) -> dict[str, _Factors]:
         names: dict[tuple[str, str], str] = {}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from text_generation_server.checkpoint.storage import Header, WeightsFile, open_file
+from text_generation_server.checkpoint.storage import Header, RecordedFile, WeightsFile, open_file
 from text_generation_server.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,8 +21,6 @@ INTEGERS = ("I32", "I64")
 Shape = Sequence[int | None]
 """None stands for any length."""
 
-_FINGERPRINT_SAMPLES = 256
-
 
 class TensorFiles:
     """Finds tensors by name, checks them as they are read, and remembers which were not."""
@@ -34,6 +31,8 @@ class TensorFiles:
         """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
         opened = [open_file(file) if isinstance(file, Path) else file for file in files]
         self._files = {file.path: file for file in opened}
+        self.recorded_files = [file for file in opened if isinstance(file, RecordedFile)]
+        """All but those that stay on the Hub."""
         first = opened[0].path
         self._place = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
         self._headers: dict[str, Header] = {}
@@ -114,17 +113,6 @@ class TensorFiles:
         """Frees what the files hold in memory, until one is read again."""
         for file in self._files.values():
             file.release()
-
-    def fingerprint(self) -> str:
-        """A digest of samples from all over the files: enough to tell two models apart."""
-        digest = blake2b(digest_size=8)
-        for path in sorted(self._files):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for sample in range(_FINGERPRINT_SAMPLES):
-                    file.seek(size * sample // _FINGERPRINT_SAMPLES)
-                    digest.update(file.read(256))
-        return digest.hexdigest()
 
     def skip(self, names: Iterable[str]) -> None:
         self._unread.difference_update(names)

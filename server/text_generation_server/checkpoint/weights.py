@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
-from hashlib import blake2b
 
 from loguru import logger
 from torch import Tensor
@@ -50,7 +48,9 @@ class Checkpoint:
         self.pipeline_tag = repository.pipeline_tag
         self.config = repository.config
         self._tensors = repository.tensors
+        self.recorded_files = repository.tensors.recorded_files
         found = repository.quantization
+        self.quantization_settings = found.settings.values if found else None
         self.is_quantized = found is not None
         self.format_name = found.format.name if found else "dense"
         is_usual = found is not None and found.format.rescales_activations
@@ -166,11 +166,6 @@ class Checkpoint:
             self._tensors.skip([f"{module}.weight"])
             return None
         return self.dense(module, in_features, out_features, cut)
-
-    def fingerprint(self) -> str:
-        """Differs between models, as far as their settings and samples of their weights show."""
-        settings = json.dumps(self.config.values, sort_keys=True)
-        return blake2b((settings + self._tensors.fingerprint()).encode(), digest_size=8).hexdigest()
 
     def check_all_read(self) -> None:
         """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""

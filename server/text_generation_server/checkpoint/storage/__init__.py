@@ -4,12 +4,17 @@ from pathlib import Path
 
 from text_generation_server.checkpoint.files import PICKLED
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile
+from text_generation_server.checkpoint.storage.recorded import RecordedFile
 from text_generation_server.checkpoint.storage.safe import SafetensorsFile
 
-__all__ = ["Header", "WeightsFile", "open_file"]
+__all__ = ["Header", "RecordedFile", "WeightsFile", "open_file"]
 
 
-def open_file(path: Path) -> WeightsFile:
+def open_file(path: Path) -> RecordedFile:
+    return RecordedFile(path, _open_by_suffix)
+
+
+def _open_by_suffix(path: Path) -> WeightsFile:
     if path.suffix == PICKLED:
         from text_generation_server.checkpoint.storage.pickled import PickledFile
 

@@ -1,0 +1,86 @@
+"""Digests of what a shard has loaded, which tell whether two shards give the same answers.
+
+The router compares a restarted shard's with those of the first start, and nodes compare theirs with
+each other. They depend on contents alone, never on paths or times. They guard against accidents,
+not forgery, so the hash is a fast one. They are never stored, so any release may change them.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from xxhash import xxh3_64
+
+from text_generation_server.checkpoint import files, tokenizer
+from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.storage.recorded import RecordedFile
+from text_generation_server.checkpoint.weights import Checkpoint
+from text_generation_server.errors import UserError
+
+
+class Fingerprints:
+    """Construct this before loading anything. Its results are keyed by names for the operator."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, adapters: Sequence[Adapter], with_tokenizer: bool
+    ) -> None:
+        self._checkpoint, self._adapters = checkpoint, adapters
+        self._files = [file for each in (checkpoint, *adapters) for file in each.recorded_files]
+        self._tokenizer = _of_tokenizer(checkpoint.directory) if with_tokenizer else None
+
+    def of_whole_model(self) -> dict[str, str]:
+        """Equal on all ranks that have the same files. Call it before any reads its own part.
+
+        This reads every tensor. It leaves out the tokenizer, which only rank 0 needs.
+        """
+        for file in self._files:
+            for header in file.headers():
+                file.load(header.stored_name)
+        return self._of_reads()
+
+    def of_loaded(self) -> dict[str, str]:
+        """Of what this rank has read. Refuses a load that may have mixed old and new files."""
+        changed = [str(file.path) for file in self._files if file.has_changed()]
+        found = self._of_reads()
+        if self._tokenizer is not None:
+            found["tokenizer"] = self._tokenizer
+            if _of_tokenizer(self._checkpoint.directory) != self._tokenizer:
+                changed.append(f"the tokenizer's files in {self._checkpoint.directory}")
+        if changed:
+            raise UserError(
+                f"Files changed on disk while the model was loading: {files.some_of(changed)}; "
+                "start the server again once they are complete"
+            )
+        return found
+
+    def _of_reads(self) -> dict[str, str]:
+        checkpoint = self._checkpoint
+        found = {
+            "config": _of_json([checkpoint.config.values, checkpoint.quantization_settings]),
+            "weights": _of_tensors(checkpoint.recorded_files),
+        }
+        for adapter in self._adapters:
+            tensors = _of_tensors(adapter.recorded_files)
+            found[f"adapter {adapter.name}"] = _of_json([adapter.scales, tensors])
+        return found
+
+
+def _of_json(values: object) -> str:
+    return xxh3_64(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _of_tensors(recorded: Iterable[RecordedFile]) -> str:
+    """The same however the tensors are spread over files, and in whatever order they were read."""
+    digests = sorted(digest for file in recorded for digest in file.digests)
+    return xxh3_64(b"".join(digests)).hexdigest()
+
+
+def _of_tokenizer(directory: Path) -> str:
+    """Of the vocabulary, the chat templates and the generation settings."""
+    contents = dict(tokenizer.read_sources(directory))
+    for name in files.text_files(files.list_names(directory)) - {files.TOKENIZER}:
+        try:
+            contents[name] = (directory / name).read_bytes()
+        except OSError as error:
+            raise UserError(f"Cannot read {directory / name}: {error.strerror}") from error
+    return _of_json({name: xxh3_64(content).hexdigest() for name, content in contents.items()})

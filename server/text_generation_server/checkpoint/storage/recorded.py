@@ -1,0 +1,94 @@
+"""A weights file that keeps a digest of every tensor read from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xxhash import xxh3_128
+
+from text_generation_server.checkpoint.storage.base import Header, WeightsFile
+from text_generation_server.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from text_generation_server.checkpoint.cut import Index
+
+
+class RecordedFile(WeightsFile):
+    """Hashes the very tensors that the caller gets, so no byte is read from disk a second time."""
+
+    def __init__(self, path: Path, opener: Callable[[Path], WeightsFile]) -> None:
+        super().__init__(path)
+        self.digests: set[bytes] = set()
+        """One for each distinct read, of the tensor's name, type, shape and values."""
+        self._opener = opener
+        self._identity = _identity(path)
+        self._file = opener(path)
+        # By digest: a function that repeats the read on another file, and returns its digest.
+        self._unchecked: dict[bytes, Callable[[WeightsFile], bytes]] = {}
+
+    def headers(self) -> list[Header]:
+        return self._file.headers()
+
+    def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
+        tensor = self._file.load(name, part)
+        self._record(_tensor_digest(name, tensor), partial(_load_digest, name, part))
+        return tensor
+
+    def integer(self, name: str) -> int:
+        value = self._file.integer(name)
+        self._record(
+            _integer_digest(name, value), lambda file: _integer_digest(name, file.integer(name))
+        )
+        return value
+
+    def release(self) -> None:
+        self._file.release()
+
+    def has_changed(self) -> bool:
+        """Whether the file now differs from anything that was read since the last call.
+
+        It is read again only if it has been written, replaced or touched since it was opened.
+        """
+        reads, self._unchecked = self._unchecked, {}
+        if _identity(self.path) == self._identity:
+            return False
+        current = self._opener(self.path)
+        try:
+            return any(repeat(current) != digest for digest, repeat in reads.items())
+        except (UserError, LookupError):  # The file is gone or half written, or lacks a tensor.
+            return True
+
+    def _record(self, digest: bytes, repeat: Callable[[WeightsFile], bytes]) -> None:
+        self.digests.add(digest)
+        self._unchecked[digest] = repeat
+
+
+def _identity(path: Path) -> tuple[int, ...] | None:
+    """Any write moves the change time, even one that restores the modification time."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _load_digest(name: str, part: Sequence[Index], file: WeightsFile) -> bytes:
+    return _tensor_digest(name, file.load(name, part))
+
+
+def _tensor_digest(name: str, tensor: Tensor) -> bytes:
+    import torch  # Not at the top: reading only headers must not need it.
+
+    digest = xxh3_128(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+    # Not `flatten`: a tensor of one element or none may keep a stride that `view` refuses.
+    digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _integer_digest(name: str, value: int) -> bytes:
+    return xxh3_128(f"{name} {value}".encode()).digest()

@@ -148,6 +148,9 @@ pub struct Http {
     /// An origin that browsers may call from; repeat it, or separate with commas [default: any]
     #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
     pub cors_allow_origin: Vec<String>,
+    /// How long an idle connection stays open; keep it above a load balancer's [default: 75]
+    #[arg(long, env, value_name = "SECONDS")]
+    pub keep_alive_timeout: Option<NonZeroU32>,
 }
 
 /// The router owns the defaults, since several depend on the loaded model.
@@ -189,6 +192,10 @@ pub struct Limits {
     /// The largest request body [default: 2000000]
     #[arg(long, env, value_name = "BYTES")]
     pub payload_limit: Option<NonZeroU64>,
+    /// The most bytes of request bodies held at once; at least --payload-limit [default: 32 times
+    /// --payload-limit]
+    #[arg(long, env, value_name = "BYTES")]
+    pub total_payload_limit: Option<NonZeroU64>,
     /// Tokenizer threads [default: 2]
     #[arg(long, env, value_name = "N")]
     pub validation_workers: Option<NonZeroU32>,
@@ -214,6 +221,10 @@ pub struct Generation {
     /// Refuse requests that need a grammar
     #[arg(long, env)]
     pub disable_grammar_support: bool,
+    /// Special tokens spelled in user and tool messages become those tokens, rather than plain
+    /// text. A user can then forge a system turn
+    #[arg(long, env)]
+    pub allow_special_tokens_in_chat: bool,
 }
 
 #[derive(clap::Args)]

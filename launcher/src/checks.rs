@@ -28,6 +28,9 @@ pub const INERT_VARIABLES: [(&str, &str); 5] = [
     ),
 ];
 
+/// The router's default for `--payload-limit`.
+const DEFAULT_PAYLOAD_LIMIT: u64 = 2_000_000;
+
 /// What follows from flags that passed the checks.
 pub struct Plan {
     /// Where HTTP is served, which only node 0 does.
@@ -41,6 +44,7 @@ pub async fn check(args: &Args) -> Result<Plan> {
         bail!("{} is not supported. {}", flag.name, flag.help);
     }
     check_model(&args.model)?;
+    check_payload_limits(&args.limits)?;
     args.gpu.check(&args.shards)?;
     let layout = Layout::choose(args).await?;
     let plan = Plan {
@@ -75,6 +79,18 @@ fn check_model(model: &Model) -> Result<()> {
             path.is_dir(),
             "--weights-cache-override {} is not a directory",
             path.display()
+        );
+    }
+    Ok(())
+}
+
+fn check_payload_limits(limits: &Limits) -> Result<()> {
+    let one = (limits.payload_limit).map_or(DEFAULT_PAYLOAD_LIMIT, u64::from);
+    if let Some(total) = limits.total_payload_limit {
+        ensure!(
+            total.get() >= one,
+            "--total-payload-limit {total} must be at least --payload-limit {one}, \
+             so that the largest request fits"
         );
     }
     Ok(())

@@ -15,6 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tokio::process::Child;
 use tokio::task::JoinSet;
 
+use crate::commits::Commits;
 use crate::exit::{Exit, LastWords, Role};
 use crate::heartbeat::{self, Pulse};
 use crate::logging::{self, Line};
@@ -69,6 +70,7 @@ impl Children {
             timeout: self.shard_timeout.filter(|_| role.is_shard()),
             pulse: Pulse::default(),
             last_words: RefCell::default(),
+            commits: RefCell::default(),
             router_connected: Rc::clone(&self.router_connected),
         };
         self.exits.spawn_local(watcher.watch(child));
@@ -130,6 +132,7 @@ struct Watcher {
     timeout: Option<Duration>,
     pulse: Pulse,
     last_words: RefCell<LastWords>,
+    commits: RefCell<Commits>,
     router_connected: Rc<Cell<bool>>,
 }
 
@@ -152,7 +155,9 @@ impl Watcher {
         Exit {
             role: self.role,
             status: status.expect("a process can wait for its own child"),
+            ended: Instant::now(),
             last_words: self.last_words.take(),
+            commits: self.commits.take(),
             had_loaded: self.pulse.has_begun(),
             silence,
         }
@@ -177,7 +182,10 @@ impl Watcher {
         while let Ok(Some(bytes)) = lines.next_segment().await {
             match &*String::from_utf8_lossy(&bytes) {
                 heartbeat::LINE => self.pulse.beat(),
-                text => self.hear(&source, text),
+                text => match Commits::from_report(text) {
+                    Some(commits) => *self.commits.borrow_mut() = commits,
+                    None => self.hear(&source, text),
+                },
             }
         }
     }
@@ -186,7 +194,7 @@ impl Watcher {
     fn hear(&self, source: &str, text: &str) {
         let mut last_words = self.last_words.borrow_mut();
         if let Some(line) = Line::from_json(text) {
-            if line.level == Level::Error {
+            if line.level == Level::Error && !line.is_about_a_request() {
                 last_words.hear_error(&line.message, Instant::now());
             }
             if self.role.is_router() && line.message == CONNECTED {

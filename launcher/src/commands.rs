@@ -12,6 +12,7 @@ use log::LevelFilter;
 
 use crate::args::Args;
 use crate::checks::{INERT_VARIABLES, Plan};
+use crate::commits::{self, Commits};
 use crate::heartbeat;
 use crate::layout::SECRET_VARIABLE;
 use crate::nodes::Route;
@@ -39,18 +40,18 @@ impl<'a> Commands<'a> {
         })
     }
 
-    pub fn download(&self) -> Command {
+    pub fn download(&self, commits: &Commits) -> Command {
         let several = Some(self.plan.layout.shards).filter(|&count| count > 1);
-        let mut command = self.server("download-weights");
+        let mut command = self.server("download-weights", commits);
         command.option("--num-shard", text(several));
         command
     }
 
-    pub fn shard(&self, rank: u32, route: Option<Route>) -> Command {
+    pub fn shard(&self, rank: u32, route: Option<Route>, commits: &Commits) -> Command {
         let layout = &self.plan.layout;
         let beat = self.args.shards.timeout().map(heartbeat::interval);
         let beat = beat.map(|interval| interval.as_secs_f64().to_string());
-        let mut command = self.server("serve");
+        let mut command = self.server("serve", commits);
         for (flag, value) in self.args.gpu.shard_flags() {
             command.option(flag, value);
         }
@@ -114,11 +115,17 @@ impl<'a> Commands<'a> {
                 model.tokenizer_config_path.as_ref(),
             )
             .option("--payload-limit", text(limits.payload_limit))
+            .option("--total-payload-limit", text(limits.total_payload_limit))
+            .option("--keep-alive-timeout", text(http.keep_alive_timeout))
             .option("--prefix-caching", text(generation.prefix_caching))
             .option("--speculate", text(generation.speculate))
             .option("--watermark-gamma", text(generation.watermark_gamma))
             .option("--watermark-delta", text(generation.watermark_delta))
             .args((generation.disable_grammar_support).then_some("--disable-grammar-support"))
+            .args(
+                (generation.allow_special_tokens_in_chat)
+                    .then_some("--allow-special-tokens-in-chat"),
+            )
             .option("--otlp-service-name", traces.otlp_service_name.as_ref())
             .arg("--json-output")
             .env_remove(COMPUTE_TYPE)
@@ -165,7 +172,7 @@ impl<'a> Commands<'a> {
     }
 
     /// What the download and the shards have in common: which files, and where they are kept.
-    fn server(&self, subcommand: &str) -> Command {
+    fn server(&self, subcommand: &str, commits: &Commits) -> Command {
         let model = &self.args.model;
         let level = match self.args.log_level.level {
             LevelFilter::Off | LevelFilter::Error => "ERROR",
@@ -181,6 +188,7 @@ impl<'a> Commands<'a> {
             .option("--lora-adapters", model.lora_adapters.as_ref())
             .option("--logger-level", [level])
             .arg("--json-output")
+            .env(commits::VARIABLE, commits.to_json())
             .variable("HF_HUB_CACHE", model.huggingface_hub_cache.as_ref())
             .variable(
                 "WEIGHTS_CACHE_OVERRIDE",

@@ -8,13 +8,24 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
+use crate::commits::Commits;
+
+/// A dying shard can take the router or another shard with it, and their end may be seen first.
+pub const KNOCK_ON: Duration = Duration::from_millis(250);
+
+/// What was printed this long before an abort is not its cause. A core dump takes some of the time.
+const STALE: Duration = Duration::from_secs(60);
+
 /// Plain output that follows an ERROR line this closely is the noise of shutting down.
 const TEARDOWN: Duration = Duration::from_secs(5);
 
 /// How the lines begin that Rust and clap print after the one with the cause.
-const EPILOGUES: [&str; 4] = [
+const EPILOGUES: [&str; 7] = [
     "note: ",
     "stack backtrace:",
+    "skipping backtrace",
+    "thread caused non-unwinding panic",
+    "thread panicked while",
     "Usage: ",
     "For more information",
 ];
@@ -33,6 +44,20 @@ impl Role {
 
     pub fn is_router(self) -> bool {
         self == Self::Router
+    }
+
+    /// What to do when this child runs out of memory.
+    fn memory_advice(self) -> &'static str {
+        match self {
+            Self::Download => "Give it more",
+            Self::Shard(_) => {
+                "Give it more, lower --max-batch-total-tokens, or serve a smaller checkpoint"
+            }
+            Self::Router => {
+                "Give it more, or lower --max-concurrent-requests, --total-payload-limit or \
+                 --validation-workers"
+            }
+        }
     }
 }
 
@@ -73,12 +98,20 @@ impl LastWords {
 
     /// A child that fails on purpose logs an error and exits with 1. In any other crash, its last
     /// ERROR line is likely to be about some earlier request.
-    fn cause(&self, code: i32) -> Option<&str> {
+    fn cause(&self, role: Role, code: i32) -> Option<&str> {
         let (_, cause) = match (&self.error, &self.plain) {
+            // Python exits with 1 after a traceback too, but the router only on purpose.
+            (Some(error), _) if code == 1 && role.is_router() => error,
             (Some(error), Some(plain)) if code == 1 && plain.0 < error.0 + TEARDOWN => error,
             (error, plain) => plain.as_ref().or(error.as_ref())?,
         };
         Some(cause)
+    }
+
+    /// What aborts says why first: a failed assertion or allocation.
+    fn cause_of_abort(&self, ended: Instant) -> Option<&str> {
+        let (time, line) = self.plain.as_ref()?;
+        (ended < *time + STALE).then_some(line)
     }
 }
 
@@ -86,7 +119,10 @@ impl LastWords {
 pub struct Exit {
     pub role: Role,
     pub status: ExitStatus,
+    pub ended: Instant,
     pub last_words: LastWords,
+    /// What it reported, if it was the download.
+    pub commits: Commits,
     /// Whether it was a shard that had begun its heartbeat.
     pub had_loaded: bool,
     /// How long it had been silent, if the launcher killed it for that.
@@ -97,14 +133,16 @@ pub struct Exit {
 #[derive(Serialize, Deserialize)]
 pub struct Crash {
     pub cause: String,
-    pub had_loaded: bool,
+    /// Whether it ended with an error of its own while loading, which another try would repeat.
+    /// A shard that was killed has not shown that it cannot load.
+    pub cannot_load: bool,
 }
 
 impl From<&Exit> for Crash {
     fn from(exit: &Exit) -> Self {
         Self {
             cause: exit.to_string(),
-            had_loaded: exit.had_loaded,
+            cannot_load: !exit.had_loaded && exit.status.code().is_some_and(|code| code != 0),
         }
     }
 }
@@ -131,7 +169,7 @@ impl fmt::Display for Exit {
         let Some(code) = self.status.code() else {
             return self.describe_signal(f);
         };
-        match (code, self.last_words.cause(code)) {
+        match (code, self.last_words.cause(self.role, code)) {
             (0, _) => write!(
                 f,
                 "stopped unasked, probably on a SIGTERM from another program"
@@ -154,14 +192,24 @@ impl Exit {
             return write!(f, "ended with {}", self.status);
         };
         write!(f, "was killed by {signal}: ")?;
-        // What aborts says why first: a failed assertion or allocation.
-        if let (Signal::SIGABRT, Some((_, line))) = (signal, &self.last_words.plain) {
-            return f.write_str(line);
+        let advice = self.role.memory_advice();
+        match (signal, self.last_words.cause_of_abort(self.ended)) {
+            // Threads that fail together mix their lines, so the size is not quoted.
+            (Signal::SIGABRT, Some(line))
+                if line.contains("memory allocation of") || line.ends_with("bytes failed") =>
+            {
+                write!(f, "it ran out of memory. {advice}")
+            }
+            (Signal::SIGABRT, Some(line)) => f.write_str(line),
+            (Signal::SIGKILL, _) => write!(f, "the system probably ran out of memory. {advice}"),
+            _ => f.write_str(self.likely_reason(signal)),
         }
-        f.write_str(match signal {
-            Signal::SIGKILL => {
-                "the system probably ran out of memory. Give it more, lower \
-                 --max-batch-total-tokens, or serve a smaller checkpoint"
+    }
+
+    fn likely_reason(&self, signal: Signal) -> &'static str {
+        match signal {
+            Signal::SIGBUS if self.role.is_router() => {
+                "its program file was probably overwritten while it ran"
             }
             Signal::SIGBUS => "a weights file probably changed while in use, or a disk is full",
             Signal::SIGILL => "this build probably needs instructions that the processor lacks",
@@ -170,7 +218,7 @@ impl Exit {
             }
             Signal::SIGXCPU | Signal::SIGXFSZ => "it passed a resource limit; see `ulimit -a`",
             _ => "another program probably sent it",
-        })
+        }
     }
 }
 
@@ -186,8 +234,12 @@ mod tests {
         ExitStatus::from_raw(signal as i32)
     }
 
-    /// The last line for a shard that logged `error`, printed `output` some seconds later and ended.
     fn describe(error: Option<&str>, seconds: u64, output: &str, status: ExitStatus) -> String {
+        shard_exit(error, seconds, output, status).to_string()
+    }
+
+    /// A shard that logged `error`, printed `output` some seconds later and ended.
+    fn shard_exit(error: Option<&str>, seconds: u64, output: &str, status: ExitStatus) -> Exit {
         let (mut last_words, start) = (LastWords::default(), Instant::now());
         if let Some(message) = error {
             last_words.hear_error(message, start);
@@ -198,11 +250,49 @@ mod tests {
         Exit {
             role: Role::Shard(0),
             status,
+            ended: start + Duration::from_secs(seconds),
             last_words,
+            commits: Commits::default(),
             had_loaded: true,
             silence: None,
         }
-        .to_string()
+    }
+
+    fn as_router(exit: Exit) -> String {
+        let role = Role::Router;
+        Exit { role, ..exit }.to_string()
+    }
+
+    #[test]
+    fn a_router_that_runs_out_of_memory_gets_its_own_advice() {
+        let output = "memory allocation of 632 bytes failed\n\
+                      note: run with `RUST_BACKTRACE=1` environment variable to display a backtrace\n\
+                      memory allocation of 72 bytes failed\n\
+                      skipping backtrace printing to avoid potential recursion";
+        for signal in [Signal::SIGABRT, Signal::SIGKILL] {
+            let line = as_router(shard_exit(None, 0, output, killed(signal)));
+            assert!(
+                line.contains(
+                    "ran out of memory. Give it more, or lower --max-concurrent-requests"
+                ),
+                "{line}"
+            );
+        }
+        let line = as_router(shard_exit(None, 0, "", killed(Signal::SIGBUS)));
+        assert!(line.contains("its program file"), "{line}");
+    }
+
+    #[test]
+    fn a_router_that_fails_on_purpose_is_quoted_however_long_its_requests_take() {
+        let exit = shard_exit(Some("The weights changed"), 60, "Noise", exited(1));
+        assert_eq!(as_router(exit), "The router failed: The weights changed");
+    }
+
+    #[test]
+    fn an_abort_is_not_blamed_on_what_was_printed_long_before() {
+        let mut exit = shard_exit(None, 0, "An old warning", killed(Signal::SIGABRT));
+        exit.ended += Duration::from_secs(3600);
+        assert!(exit.to_string().contains("native code crashed"), "{exit}");
     }
 
     #[test]

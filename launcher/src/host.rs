@@ -4,7 +4,8 @@ use std::env;
 use std::env::consts::{ARCH, OS};
 use std::time::Duration;
 
-use log::info;
+use log::{info, warn};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::process::Command;
 
 use crate::children::die_with_launcher;
@@ -29,6 +30,15 @@ pub async fn log_facts() {
     match query_gpus("name,memory.total,driver_version").await {
         gpus if gpus.is_empty() => info!("GPUs: none found by nvidia-smi"),
         gpus => info!("GPUs: {}", gpus.join("; ")),
+    }
+}
+
+/// Each connection takes a file descriptor, and the usual soft limit is only 1,024. The children
+/// inherit the new one.
+pub fn raise_open_file_limit() {
+    let files = Resource::RLIMIT_NOFILE;
+    if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
+        warn!("Cannot raise the limit on open files: {error}. Raise it with `ulimit -n`");
     }
 }
 

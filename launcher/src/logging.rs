@@ -1,22 +1,65 @@
 //! One log on standard output for the launcher and its children, as text or as JSON lines.
 
 use std::fmt::{self, Write as _};
-use std::io::Write as _;
+use std::io::{self, Write as _};
 use std::str::FromStr;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, mpsc};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use anstream::adapter::strip_str;
+use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use log::{Level, LevelFilter};
 use serde_json::{Map, Value};
 
+use crate::output::Output;
+
+const LAUNCHER: &str = "launcher";
+
+/// How long the exit waits for a reader of standard output, and then of standard error.
+const STDOUT_TIMEOUT: Duration = Duration::from_secs(3);
+const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
+
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
-pub fn init(level: LevelFilter, json: bool) {
-    let last_line = Mutex::new(Instant::now());
-    log::set_logger(LOGGER.get_or_init(|| Logger { json, last_line }))
-        .expect("the log is set up once");
+pub fn init(level: LevelFilter, json: bool) -> io::Result<FlushGuard> {
+    let format = match AutoStream::choice(&io::stdout()) {
+        _ if json => Format::Json,
+        ColorChoice::Never => Format::Plain,
+        _ => Format::Coloured,
+    };
+    let logger = Logger {
+        format,
+        output: Output::start(move |count| format.render(LAUNCHER, &Line::dropped(count)))?,
+        last_line: Mutex::new(Instant::now()),
+        last_own_line: Mutex::default(),
+    };
+    log::set_logger(LOGGER.get_or_init(|| logger)).expect("the log is set up once");
     log::set_max_level(level);
+    Ok(FlushGuard)
+}
+
+/// Dropping this writes out the lines that still wait, unless nobody reads them.
+pub struct FlushGuard;
+
+impl Drop for FlushGuard {
+    fn drop(&mut self) {
+        let logger = logger();
+        let unwritten = logger.output.flush(STDOUT_TIMEOUT);
+        if unwritten == 0 {
+            return;
+        }
+        // The launcher's last line is the cause of the exit, so it gets a second chance.
+        let notice = logger.format.render(LAUNCHER, &Line::dropped(unwritten));
+        let text = notice + &lock(&logger.last_own_line);
+        // Standard error may be the same full pipe, so this write is not waited for either.
+        let (done, wait) = mpsc::channel();
+        let write = move || done.send(io::stderr().write_all(text.as_bytes()));
+        if thread::Builder::new().spawn(write).is_ok() {
+            let _ = wait.recv_timeout(STDERR_TIMEOUT);
+        }
+    }
 }
 
 /// Logs a child's line. The child has already applied the log level.
@@ -26,11 +69,15 @@ pub fn relay(source: &str, line: &Line) {
 
 /// The time since the last line from any process.
 pub fn silence() -> Duration {
-    logger().last_line().elapsed()
+    lock(&logger().last_line).elapsed()
 }
 
 fn logger() -> &'static Logger {
     LOGGER.get().expect("the log is set up first")
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no holder can panic")
 }
 
 /// A level for every process, and `target=level` filters that only the router understands.
@@ -92,6 +139,19 @@ impl Line {
         }
     }
 
+    fn dropped(count: usize) -> Self {
+        let message = format!(
+            "Dropped {count} log lines that standard output did not take; \
+             check the program or the disk that receives the log"
+        );
+        Self::new(Level::Warn, message)
+    }
+
+    /// Such a line never explains why its process ended.
+    pub fn is_about_a_request(&self) -> bool {
+        self.fields.contains_key("request_id")
+    }
+
     /// Reads what a child writes under `--json-output`.
     pub fn from_json(text: &str) -> Option<Self> {
         let mut fields: Map<String, Value> = serde_json::from_str(text).ok()?;
@@ -135,7 +195,11 @@ impl Line {
         );
         for (key, value) in fields.iter().filter(|(key, _)| *key != "target") {
             let _ = match value {
-                Value::String(value) => write!(text, " {dim}{key}={dim:#}{value}"),
+                Value::String(value) if is_one_word(value) => {
+                    write!(text, " {dim}{key}={dim:#}{value}")
+                }
+                // A client chooses some values, and must not be able to forge a field or a line.
+                Value::String(value) => write!(text, " {dim}{key}={dim:#}{value:?}"),
                 value => write!(text, " {dim}{key}={dim:#}{value}"),
             };
         }
@@ -143,28 +207,47 @@ impl Line {
     }
 }
 
+fn is_one_word(text: &str) -> bool {
+    let is_special = |c: char| c.is_whitespace() || c.is_control() || c == '"';
+    !text.is_empty() && !text.contains(is_special)
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    Json,
+    Plain,
+    Coloured,
+}
+
+impl Format {
+    fn render(self, source: &str, line: &Line) -> String {
+        let timestamp = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let text = match self {
+            Self::Json => line.to_json(&timestamp, source),
+            Self::Plain => strip_str(&line.to_text(&timestamp, source)).to_string(),
+            Self::Coloured => line.to_text(&timestamp, source),
+        };
+        text + "\n"
+    }
+}
+
 struct Logger {
-    json: bool,
+    format: Format,
+    output: Arc<Output>,
     last_line: Mutex<Instant>,
+    last_own_line: Mutex<String>,
 }
 
 impl Logger {
-    fn last_line(&self) -> MutexGuard<'_, Instant> {
-        self.last_line.lock().expect("no holder can panic")
-    }
-
     fn write(&self, source: &str, line: &Line) {
-        *self.last_line() = Instant::now();
-        let timestamp = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let render = if self.json {
-            Line::to_json
-        } else {
-            Line::to_text
-        };
-        let text = render(line, &timestamp, source);
-        // anstream drops the colours unless this is a terminal. A closed log must not stop the
-        // server, so the result is not looked at.
-        let _ = writeln!(anstream::stdout(), "{text}");
+        *lock(&self.last_line) = Instant::now();
+        let text = self.format.render(source, line);
+        let is_own = source == LAUNCHER;
+        if is_own {
+            lock(&self.last_own_line).clone_from(&text);
+        }
+        let is_important = is_own || line.level == Level::Error && !line.is_about_a_request();
+        self.output.send(text, is_important);
     }
 }
 
@@ -176,7 +259,7 @@ impl log::Log for Logger {
     fn log(&self, record: &log::Record) {
         if self.enabled(record.metadata()) {
             self.write(
-                "launcher",
+                LAUNCHER,
                 &Line::new(record.level(), record.args().to_string()),
             );
         }
@@ -202,7 +285,7 @@ mod tests {
     fn a_text_line_keeps_a_childs_fields() {
         let json = r#"{"level":"WARN","message":"Slow","target":"http","ms":12,"route":"/info"}"#;
         let text = Line::from_json(json).unwrap().to_text("12:00", "router");
-        let plain = anstream::adapter::strip_str(&text).to_string();
+        let plain = strip_str(&text).to_string();
         assert_eq!(plain, "12:00  WARN router   Slow ms=12 route=/info");
     }
 

@@ -5,6 +5,7 @@ mod args;
 mod checks;
 mod children;
 mod commands;
+mod commits;
 mod exit;
 mod gpu;
 mod heartbeat;
@@ -14,6 +15,7 @@ mod logging;
 #[cfg(test)]
 mod manual;
 mod nodes;
+mod output;
 mod shards;
 mod signals;
 mod sockets;
@@ -23,11 +25,17 @@ use std::process::ExitCode;
 
 use tokio::task::LocalSet;
 
-// One thread, because the kernel ties a child's life to the thread that started it.
+// One thread supervises, because the kernel ties a child's life to the thread that started it.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let args = args::Args::read();
-    logging::init(args.log_level.level, args.json_output);
+    let _flush_at_exit = match logging::init(args.log_level.level, args.json_output) {
+        Ok(guard) => guard,
+        Err(error) => {
+            eprintln!("Cannot start the log: {error}. Check the limits in `ulimit -a`");
+            return ExitCode::FAILURE;
+        }
+    };
     match LocalSet::new().run_until(supervisor::run(&args)).await {
         Ok(()) => {
             log::info!("Stopped");

@@ -1,21 +1,24 @@
 //! The Unix sockets on which the shards listen.
 
+use std::cell::Cell;
 use std::fmt::Display;
-use std::fs::{self, Permissions};
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use log::info;
+use log::{info, warn};
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 use tokio::time::sleep;
 
 use crate::logging;
 
+const OWNER_ONLY: u32 = 0o700;
 const SOCKET_POLL: Duration = Duration::from_millis(25);
 const LOADING_REMINDER: Duration = Duration::from_secs(10);
 
@@ -23,6 +26,8 @@ const LOADING_REMINDER: Duration = Duration::from_secs(10);
 pub struct Sockets {
     prefix: PathBuf,
     ranks: Range<u32>,
+    /// The user whose directory the sockets are in.
+    owner: Cell<u32>,
     _directory: Option<TempDir>,
 }
 
@@ -40,7 +45,10 @@ impl Sockets {
         for rank in ranks.clone() {
             vacate(&socket_path(&prefix, rank)).await?;
         }
+        let owner =
+            owner_of(&directory_of(&prefix)).context("Cannot read the sockets' directory")?;
         let sockets = Self {
+            owner: Cell::new(owner),
             prefix,
             ranks,
             _directory: directory,
@@ -61,8 +69,34 @@ impl Sockets {
         self.ranks.clone()
     }
 
+    /// Readies the place for shards that are about to start. The router knows only this path, so a
+    /// directory that a cleaner of temporary files has removed is made again.
+    pub fn prepare(&self) -> Result<()> {
+        let directory = directory_of(&self.prefix);
+        let name = directory.display();
+        let remedy = "Set --shard-uds-path to a place that is never cleaned";
+        match owner_of(&directory) {
+            // In /tmp, anyone can take a name that has become free.
+            Ok(owner) => ensure!(
+                owner == self.owner.get(),
+                "The sockets' directory {name} was replaced by another user's. {remedy}"
+            ),
+            Err(_) => {
+                let owner = create_private(&directory).with_context(|| {
+                    format!(
+                        "The sockets' directory {name} is gone and cannot be made again. {remedy}"
+                    )
+                })?;
+                self.owner.set(owner);
+                warn!("The sockets' directory {name} was removed, and has been made again");
+            }
+        }
+        self.remove();
+        Ok(())
+    }
+
     /// Removes the files that dead shards have left.
-    pub fn remove(&self) {
+    fn remove(&self) {
         for rank in self.ranks() {
             // A shard that stopped cleanly has removed its own.
             let _ = fs::remove_file(self.path(rank));
@@ -108,10 +142,33 @@ fn socket_path(prefix: &Path, suffix: impl Display) -> PathBuf {
     path.into()
 }
 
+fn directory_of(prefix: &Path) -> PathBuf {
+    // The prefix may end in a slash, or have no directory at all.
+    let socket = Path::new(".").join(socket_path(prefix, 0));
+    socket.parent().expect("it ends in a name").to_owned()
+}
+
+/// For a symbolic link this is the link's owner, who chose where it leads.
+fn owner_of(path: &Path) -> io::Result<u32> {
+    Ok(fs::symlink_metadata(path)?.uid())
+}
+
+/// Makes a directory that only this user can enter, and returns the user.
+fn create_private(directory: &Path) -> io::Result<u32> {
+    let mut builder = DirBuilder::new();
+    builder.mode(OWNER_ONLY);
+    if let Some(parent) = directory.parent() {
+        builder.recursive(true).create(parent)?;
+    }
+    // Unlike the recursive call, this fails if someone else has just made it.
+    builder.recursive(false).create(directory)?;
+    owner_of(directory)
+}
+
 fn private_directory() -> Result<TempDir> {
     tempfile::Builder::new()
         .prefix("shardline-")
-        .permissions(Permissions::from_mode(0o700))
+        .permissions(Permissions::from_mode(OWNER_ONLY))
         .tempdir()
         .context("Cannot make a directory for the shards' sockets; set TMPDIR or --shard-uds-path")
 }
@@ -144,4 +201,19 @@ async fn vacate(path: &Path) -> Result<()> {
         refusal("is in use by another server")
     );
     fs::remove_file(path).with_context(|| refusal("has a stale socket that cannot be removed"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_directory_that_has_changed_hands_is_refused() {
+        let sockets = Sockets::reserve(None, 0..1).await.unwrap();
+        sockets.prepare().unwrap();
+        // Only root could give the directory away, so the record of its owner changes instead.
+        sockets.owner.set(sockets.owner.get() + 1);
+        let error = sockets.prepare().unwrap_err().to_string();
+        assert!(error.contains("was replaced by another user's"), "{error}");
+    }
 }

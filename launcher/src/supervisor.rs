@@ -11,7 +11,8 @@ use tokio::time::timeout;
 use crate::args::Args;
 use crate::children::Children;
 use crate::commands::Commands;
-use crate::exit::{Exit, Role};
+use crate::commits::Commits;
+use crate::exit::{Exit, KNOCK_ON, Role};
 use crate::layout::Layout;
 use crate::nodes::Follower;
 use crate::shards::Shards;
@@ -19,15 +20,13 @@ use crate::signals::Signals;
 use crate::sockets::Sockets;
 use crate::{checks, gpu, host};
 
-/// A dying shard can take the router with it, and the router's end may be seen first.
-const KNOCK_ON: Duration = Duration::from_millis(250);
-
 /// Tells the router that the shards will not come back: it fails its requests and exits.
 const SHARDS_ARE_LOST: Signal = Signal::SIGUSR1;
 
 /// Serves until a signal or a failure. Either way, no child is left when this returns.
 pub async fn run(args: &Args) -> Result<()> {
     let signals = Signals::listen().context("Cannot handle signals")?;
+    host::raise_open_file_limit();
     if args.env {
         host::log_facts().await;
     }
@@ -73,7 +72,7 @@ async fn serve(
         .await?;
     let gpu_name = gpu::name(&args.shards).await;
 
-    children.start(Role::Download, commands.download())?;
+    children.start(Role::Download, commands.download(&Commits::default()))?;
     let download = loop {
         tokio::select! {
             exit = children.next_exit() => break exit,
@@ -83,7 +82,7 @@ async fn serve(
     if !download.status.success() {
         return Err(download.into());
     }
-    shards.load(children).await?;
+    shards.load(download.commits, children).await?;
 
     let remote_shards = shards.followers.shard_addresses(layout);
     children.start(
@@ -166,7 +165,7 @@ impl Launch<'_> {
             joined = Follower::join(self.layout, silence, self.commands, self.sockets) => joined?,
         };
         self.children
-            .start(Role::Download, self.commands.download())?;
+            .start(Role::Download, self.commands.download(&Commits::default()))?;
         let outcome = tokio::select! {
             biased;
             () = self.signals.next() => {

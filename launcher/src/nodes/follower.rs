@@ -12,6 +12,7 @@ use super::link::{self, Link, Message};
 use super::{JOIN_PATIENCE, Route, WAITING_REMINDER};
 use crate::children::Children;
 use crate::commands::Commands;
+use crate::commits::Commits;
 use crate::exit::{Crash, Role};
 use crate::layout::{Layout, Master};
 use crate::sockets::Sockets;
@@ -23,6 +24,9 @@ pub struct Follower<'a> {
     sockets: &'a Sockets,
     link: Link,
     phase: Phase,
+    commits: Commits,
+    /// Known once node 0 has finished its own download.
+    leaders_commits: Option<Commits>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +60,8 @@ impl<'a> Follower<'a> {
             sockets,
             link,
             phase: Phase::Clearing,
+            commits: Commits::default(),
+            leaders_commits: None,
         })
     }
 
@@ -63,9 +69,15 @@ impl<'a> Follower<'a> {
     pub async fn follow(&mut self, children: &mut Children) -> Result<()> {
         loop {
             let (phase, leader) = (self.phase, self.link.peer);
-            if phase == Phase::Clearing && children.running().next().is_none() {
-                self.sockets.remove();
-                self.settle(Message::Idle);
+            if phase == Phase::Clearing
+                && children.running().next().is_none()
+                && let Some(commits) = &self.leaders_commits
+            {
+                if self.commits.adopt(commits) {
+                    children.start(Role::Download, self.commands.download(&self.commits))?;
+                } else {
+                    self.settle(Message::Idle);
+                }
                 continue;
             }
             let loaded = async {
@@ -77,6 +89,7 @@ impl<'a> Follower<'a> {
             tokio::select! {
                 message = self.link.receive() => {
                     match message.with_context(|| format!("Lost node 0 at {}", leader.ip()))? {
+                        Message::Pin(commits) => self.leaders_commits = Some(commits),
                         Message::Start => self.start(children)?,
                         Message::Kill => {
                             warn!("Restarting the shards, with those of the other nodes");
@@ -89,7 +102,7 @@ impl<'a> Follower<'a> {
                     }
                 }
                 exit = children.next_exit() => match exit.role {
-                    Role::Download if exit.status.success() => {}
+                    Role::Download if exit.status.success() => self.commits = exit.commits,
                     Role::Download => return Err(exit.into()),
                     _ if phase == Phase::Clearing && exit.signal() == Some(Signal::SIGKILL) => {}
                     _ => {
@@ -115,6 +128,7 @@ impl<'a> Follower<'a> {
     }
 
     fn start(&mut self, children: &mut Children) -> Result<()> {
+        self.sockets.prepare()?;
         let route = Some(Route {
             master: self.link.peer.ip(),
             own: self.link.local.ip(),
@@ -123,7 +137,10 @@ impl<'a> Follower<'a> {
             since: Instant::now(),
         };
         (self.sockets.ranks()).try_for_each(|rank| {
-            children.start(Role::Shard(rank), self.commands.shard(rank, route))
+            children.start(
+                Role::Shard(rank),
+                self.commands.shard(rank, route, &self.commits),
+            )
         })
     }
 

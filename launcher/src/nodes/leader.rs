@@ -16,6 +16,7 @@ use tokio::time::{interval, sleep, timeout};
 
 use super::link::{self, Link, Message};
 use super::{JOIN_PATIENCE, Route, WAITING_REMINDER};
+use crate::commits::Commits;
 use crate::exit::Crash;
 use crate::layout::{Layout, Master, SECRET_VARIABLE};
 
@@ -127,6 +128,12 @@ impl Followers {
         self.nodes.values().all(|node| node.state == State::Loaded)
     }
 
+    pub fn pin(&self, commits: &Commits) {
+        for node in self.nodes.values() {
+            node.link.send(Message::Pin(commits.clone()));
+        }
+    }
+
     pub fn start_shards(&mut self) {
         for node in self.nodes.values_mut() {
             node.link.send(Message::Start);
@@ -169,7 +176,7 @@ impl Followers {
             Message::Leaving => drop(self.leaving.send_replace(Some(number))),
             Message::Bye(Some(cause)) => bail!("Node {number} failed: {cause}"),
             Message::Bye(None) => bail!("Node {number} was stopped"),
-            Message::Hello { .. } | Message::Start | Message::Kill => {
+            Message::Hello { .. } | Message::Pin(_) | Message::Start | Message::Kill => {
                 bail!("Node {number} spoke out of turn")
             }
         }

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+use crate::commits::Commits;
 use crate::exit::Crash;
 use crate::layout::Layout;
 
@@ -36,6 +37,8 @@ pub enum Message {
     Crashed(Crash),
     /// From a follower: it got a signal, and serves only until the requests in flight are done.
     Leaving,
+    /// From the leader, once: the commits to load. Answer with `Idle` when their files are there.
+    Pin(Commits),
     /// From the leader: start the shards.
     Start,
     /// From the leader: kill the shards, and answer with `Idle`.

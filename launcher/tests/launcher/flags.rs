@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use crate::harness::{Setup, assert_has, eventually, variable};
 
-const ROUTER_SETTINGS: [(&str, &str); 17] = [
+const ROUTER_SETTINGS: [(&str, &str); 19] = [
     ("--max-input-tokens", "101"),
     ("--max-total-tokens", "102"),
     ("--max-batch-prefill-tokens", "103"),
@@ -23,6 +23,8 @@ const ROUTER_SETTINGS: [(&str, &str); 17] = [
     ("--max-client-batch-size", "110"),
     ("--payload-limit", "111"),
     ("--validation-workers", "112"),
+    ("--total-payload-limit", "111"),
+    ("--keep-alive-timeout", "113"),
     ("--prefix-caching", "false"),
     ("--speculate", "3"),
     ("--watermark-gamma", "0.25"),
@@ -118,10 +120,12 @@ fn variables_reach_the_router_as_flags_only() {
 #[test]
 fn switches_and_the_collector_reach_the_router() {
     let setup = Setup::new("--disable-grammar-support --otlp-endpoint http://127.0.0.1:1");
+    let setup = setup.env("ALLOW_SPECIAL_TOKENS_IN_CHAT", "true");
     let launch = setup.env("PREFIX_CACHING", "0").serve();
     let router = launch.child("router");
     assert_eq!(router.option("--prefix-caching"), Some("false"));
     assert_has(&router.arguments, "--disable-grammar-support");
+    assert_has(&router.arguments, "--allow-special-tokens-in-chat");
     assert_eq!(router.env["OTLP_ENDPOINT"], "http://127.0.0.1:1");
     assert_eq!(launch.count("WARN"), 0);
 }
@@ -236,6 +240,7 @@ fn contradictions_name_both_flags() {
         ("--max-input-tokens 8", "--max-total-tokens 8"),
         ("--max-input-tokens 8", "--max-batch-total-tokens 8"),
         ("--max-total-tokens 9", "--max-batch-total-tokens 8"),
+        ("--total-payload-limit 8", "--payload-limit 9"),
         ("--sharded true", "--num-shard 1"),
         ("--sharded false", "--num-shard 2"),
         ("--sharded false", "--nnodes 2"),
@@ -246,6 +251,8 @@ fn contradictions_name_both_flags() {
         assert_has(&line, first);
         assert_has(&line, second);
     }
+    let below_the_default = Setup::new("--total-payload-limit 1999999").refusal();
+    assert_has(&below_the_default, "--payload-limit 2000000");
     let tightest = "--max-input-tokens 8 --max-input-length 8 --max-total-tokens 9 \
                     --max-batch-total-tokens 9";
     let router = Setup::new(tightest).serve().child("router");
@@ -268,6 +275,7 @@ fn what_does_not_parse_exits_with_2() {
         (Setup::new("--no-such-flag"), "--no-such-flag"),
         (Setup::new("--quantize gguf"), "--quantize"),
         (Setup::new("--max-batch-size 0"), "--max-batch-size"),
+        (Setup::new("--keep-alive-timeout 0"), "--keep-alive-timeout"),
         (Setup::new("--watermark-gamma 1.5"), "--watermark-gamma"),
         (Setup::new("--watermark-delta inf"), "--watermark-delta"),
         (Setup::new("").env("PORT", "http"), "--port"),

@@ -1,7 +1,8 @@
 //! Installs the launcher beside stand-in children, runs it, and reads its log.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -56,6 +58,31 @@ impl Setup {
             bin,
             scratch,
         }
+        // The tests themselves may run under `nohup`.
+        .on_sighup(SigHandler::SigDfl)
+    }
+
+    /// Starts the launcher as `nohup` does.
+    pub fn nohup(self) -> Self {
+        self.on_sighup(SigHandler::SigIgn)
+    }
+
+    fn on_sighup(mut self, handler: SigHandler) -> Self {
+        // SAFETY: the closure makes only system calls, and `handler` is never a function.
+        unsafe {
+            self.command.pre_exec(move || {
+                signal(Signal::SIGHUP, handler)?;
+                Ok(SigSet::from(Signal::SIGHUP).thread_unblock()?)
+            });
+        }
+        self
+    }
+
+    pub fn open_file_limits(mut self, soft: u64, hard: u64) -> Self {
+        let limit = move || Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?);
+        // SAFETY: the closure makes one system call.
+        unsafe { self.command.pre_exec(limit) };
+        self
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -82,21 +109,26 @@ impl Setup {
         self.scratch.path().join(name)
     }
 
-    pub fn start(mut self) -> Launch {
+    pub fn start(self) -> Launch {
         let (reader, writer) = std::io::pipe().unwrap();
+        let mut launch = self.start_unread(writer.try_clone().unwrap(), writer);
+        launch.read_from(reader);
+        launch
+    }
+
+    /// Nothing reads the log until [`Launch::read_from`].
+    pub fn start_unread(
+        mut self,
+        stdout: impl Into<OwnedFd>,
+        stderr: impl Into<OwnedFd>,
+    ) -> Launch {
         self.command
             .stdin(Stdio::null())
-            .stdout(writer.try_clone().unwrap())
-            .stderr(writer);
-        let process = self.command.process_group(0).spawn().unwrap();
-        let (sender, lines) = mpsc::channel();
-        thread::spawn(move || {
-            let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
-            lines.try_for_each(|line| sender.send(line))
-        });
+            .stdout(stdout.into())
+            .stderr(stderr.into());
         Launch {
-            process,
-            lines,
+            process: self.command.process_group(0).spawn().unwrap(),
+            lines: mpsc::channel().1,
             log: Vec::new(),
             _bin: self.bin,
             scratch: self.scratch,
@@ -141,9 +173,23 @@ impl Launch {
         kill(self.pid(), signal).unwrap();
     }
 
+    pub fn read_from(&mut self, reader: impl Read + Send + 'static) {
+        let (sender, lines) = mpsc::channel();
+        self.lines = lines;
+        thread::spawn(move || {
+            let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
+            lines.try_for_each(|line| sender.send(line))
+        });
+    }
+
+    /// A path in the launcher's working directory.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
     /// Lets a stand-in past its `wait_for(name)`.
     pub fn release(&self, name: &str) {
-        fs::write(self.scratch.path().join(name), "").unwrap();
+        fs::write(self.file(name), "").unwrap();
     }
 
     pub fn wait_for(&mut self, text: &str) {

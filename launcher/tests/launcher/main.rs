@@ -5,5 +5,6 @@ mod flags;
 mod gpu;
 mod harness;
 mod nodes;
+mod output;
 mod recovery;
 mod supervision;

@@ -1,6 +1,8 @@
 //! Launchers that act as several machines, on the loopback interface.
 
+use std::fs;
 use std::net::TcpListener;
+use std::path::Path;
 
 use nix::sys::signal::{Signal, kill};
 
@@ -91,6 +93,33 @@ fn a_crash_on_either_node_restarts_the_shards_of_both() {
         assert!(!old.into_iter().any(is_running));
         assert!(is_running(leader.child("shard").pid) && is_running(follower.child("shard").pid));
     }
+}
+
+#[test]
+fn a_node_fetches_and_keeps_loading_the_commit_of_node_0() {
+    let port = free_port();
+    let own = "resolve({'model@main': 'old', 'other@main': 'own'})";
+    let follower = node(1, port, "").script("download", own).start();
+    let leader = node(0, port, "").script("download", "resolve({'model@main': 'new'})");
+    let mut leader = leader.serve();
+
+    let first = follower.child("shard");
+    kill(first.pid, Signal::SIGKILL).unwrap();
+    leader.wait_for("The shards are back");
+    for child in [follower.child("download"), first, follower.child("shard")] {
+        let expected = r#"{"model@main":"new","other@main":"own"}"#;
+        assert_eq!(child.env["SHARDLINE_COMMITS"], expected);
+    }
+}
+
+#[test]
+fn another_node_makes_its_socket_directory_again_too() {
+    let (mut leader, follower) = pair("");
+    let shard = follower.child("shard");
+    let prefix = Path::new(shard.option("--uds-path").unwrap());
+    fs::remove_dir_all(prefix.parent().unwrap()).unwrap();
+    kill(shard.pid, Signal::SIGKILL).unwrap();
+    leader.wait_for("The shards are back");
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Shards that crash or fall silent.
 
-use std::thread;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, thread};
 
 use nix::sys::signal::{Signal, kill};
 
@@ -63,6 +65,117 @@ fn a_restart_that_fails_to_load_ends_the_launch() {
     assert_has(
         &launch.finish(1),
         "The restart failed. Shard 0 failed: The weights are gone",
+    );
+}
+
+#[test]
+fn a_kill_during_a_reload_is_one_more_crash() {
+    let mut launch = Setup::new("").script("shard", SLOW_RESTART).serve();
+    for (index, signal) in [Signal::SIGKILL, Signal::SIGKILL, Signal::SIGTERM]
+        .into_iter()
+        .enumerate()
+    {
+        signal_shard(&launch, signal);
+        launch.wait_for_count("reloading", index + 1);
+    }
+    launch.release("load");
+    launch.wait_for(BACK);
+    launch.find("crash 3 in 5 minutes");
+}
+
+#[test]
+fn a_shard_that_is_killed_in_every_reload_is_given_up() {
+    let script = "serve() if starts() == 1 else os.kill(os.getpid(), signal.SIGKILL)";
+    let mut launch = Setup::new("").script("shard", script).serve();
+    signal_shard(&launch, Signal::SIGKILL);
+    assert_has(&launch.finish(1), "Giving up after 6 crashes");
+}
+
+/// In the first reload, shard 1 fails and shard 0 is killed the moment that shard 1 is gone.
+const KILLED_PEER: &str = "
+import fcntl
+lock = (DIRECTORY / 'lock').open('w')
+if starts() in (3, 4) and os.environ['RANK'] == '1':
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    (DIRECTORY / 'locked').touch()
+    wait_for('watching')
+    log('Lost shard 0', 'ERROR')
+    os._exit(1)
+if starts() in (3, 4):
+    wait_for('locked')
+    (DIRECTORY / 'watching').touch()
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    os.kill(os.getpid(), signal.SIGKILL)
+serve()
+";
+
+#[test]
+fn a_reload_that_fails_because_a_peer_was_killed_is_tried_again() {
+    let setup = Setup::new("--num-shard 2");
+    let mut launch = setup.script("shard", KILLED_PEER).serve();
+    signal_shard(&launch, Signal::SIGKILL);
+    launch.wait_for(BACK);
+    launch.find("Lost shard 0");
+    launch.find("crash 2 in 5 minutes");
+}
+
+#[test]
+fn a_socket_directory_that_was_cleaned_away_is_made_again() {
+    for flags in ["", "--shard-uds-path run/llm/s"] {
+        let setup = Setup::new(flags);
+        fs::create_dir_all(setup.file("run/llm")).unwrap();
+        let mut launch = setup.serve();
+        let prefix = launch.file(launch.child("shard").option("--uds-path").unwrap());
+        let directory = Path::parent(&prefix).unwrap();
+        fs::remove_dir_all(directory).unwrap();
+        fs::remove_dir_all(launch.file("run")).unwrap();
+        signal_shard(&launch, Signal::SIGKILL);
+        launch.wait_for(BACK);
+
+        assert_eq!(
+            directory.metadata().unwrap().permissions().mode() & 0o777,
+            0o700
+        );
+        assert_eq!(stop(launch).count("has been made again"), 1);
+    }
+}
+
+#[test]
+fn every_start_gets_the_commits_of_the_download() {
+    let setup = Setup::new("").env("SHARDLINE_COMMITS", r#"{"org/model@main":"stale"}"#);
+    let mut launch = setup
+        .script("download", "resolve({'org/model@main': 'abc'})")
+        .serve();
+    let first = launch.child("shard");
+    signal_shard(&launch, Signal::SIGKILL);
+    launch.wait_for(BACK);
+    for shard in [first, launch.child("shard")] {
+        assert_eq!(
+            shard.env["SHARDLINE_COMMITS"],
+            r#"{"org/model@main":"abc"}"#
+        );
+    }
+    assert_eq!(launch.count("abc"), 0);
+}
+
+#[test]
+fn a_router_that_refuses_the_reloaded_shard_has_the_last_word() {
+    let router = "
+log('Connected')
+wait_for('reloaded')
+log('The weights have changed. Start the server again', 'ERROR')
+for level in ('INFO', 'WARN', 'ERROR'):
+    log('Request', level, request_id='7', status=424, cause='generation')
+log('Closing the port', 'WARN')
+sys.exit(1)
+";
+    let mut launch = Setup::new("").script("router", router).serve();
+    signal_shard(&launch, Signal::SIGKILL);
+    launch.wait_for(BACK);
+    launch.release("reloaded");
+    assert_has(
+        &launch.finish(1),
+        "ERROR launcher The router failed: The weights have changed. Start the server again",
     );
 }
 

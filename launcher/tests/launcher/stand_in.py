@@ -39,6 +39,12 @@ def starts():
     return len((DIRECTORY / f"{ROLE}.starts").read_text())
 
 
+def resolve(commits):
+    """Reports as the download does: a commit that the launcher has pinned wins."""
+    pinned = json.loads(os.environ["SHARDLINE_COMMITS"])
+    print("commits", json.dumps(commits | pinned))
+
+
 def beat():
     os.write(1, b"heartbeat\n")
 

@@ -31,6 +31,35 @@ fn a_signal_drains_the_router_before_the_shard_stops() {
 }
 
 #[test]
+fn nohup_protects_the_launcher_and_its_children() {
+    // The real router installs a handler too. Python runs it before `sigwait` returns.
+    let router = "signal.signal(signal.SIGHUP, lambda *_: fail('Hung up')); serve()";
+    let mut launch = Setup::new("").nohup().script("router", router).serve();
+    launch.signal(Signal::SIGHUP);
+    kill(launch.child("router").pid, Signal::SIGHUP).unwrap();
+    for signal in [Signal::SIGHUP, Signal::SIGUSR2] {
+        kill(launch.child("shard").pid, signal).unwrap();
+    }
+    launch.wait_for("The shards are back");
+    launch.find("Shard 0 was killed by SIGUSR2");
+    launch.signal(Signal::SIGTERM);
+    launch.finish(0);
+    assert_eq!(launch.count("SIGHUP") + launch.count("Hung up"), 0);
+}
+
+#[test]
+fn the_children_may_open_as_many_files_as_the_hard_limit_allows() {
+    let script =
+        "import resource; log(f'Files: {resource.getrlimit(resource.RLIMIT_NOFILE)}'); serve()";
+    let setup = Setup::new("").open_file_limits(100, 900);
+    let launch = setup
+        .script("shard", script)
+        .script("router", script)
+        .serve();
+    assert_eq!(launch.count("Files: (900, 900)"), 2, "{:#?}", launch.log);
+}
+
+#[test]
 fn a_signal_at_any_stage_exits_with_0() {
     for stage in STAGES {
         let mut launch = Setup::new("").script(stage, "hang()").start();
@@ -124,7 +153,9 @@ fn an_uncaught_exception_is_logged_whole_and_summed_up() {
 fn a_router_that_dies_later_stops_the_rest() {
     let mut launch = Setup::new("").serve();
     kill(launch.child("router").pid, Signal::SIGKILL).unwrap();
-    assert_has(&launch.finish(1), "The router was killed by SIGKILL");
+    let line = launch.finish(1);
+    assert_has(&line, "The router was killed by SIGKILL");
+    assert_has(&line, "--max-concurrent-requests");
     assert_eq!(launch.count("shard is done"), 1);
 }
 

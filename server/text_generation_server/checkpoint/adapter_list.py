@@ -1,10 +1,11 @@
 """`--lora-adapters`: which adapters to load, and the names that requests know them by."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.repository import AdapterFiles
 from text_generation_server.errors import UserError
 
 # What TGI's clients send for whichever model is served.
@@ -33,14 +34,32 @@ def parse(text: str | None, model_id: str) -> list[AdapterSource]:
     return list(sources.values())
 
 
-def open_all(sources: Sequence[AdapterSource]) -> list[Adapter]:
-    return [Adapter.open(*source) for source in sources]
+def fetch(location: str, revision: str | None) -> str | None:
+    """Downloads an adapter that is on the Hub, and returns its commit. A directory has none."""
+    if _is_directory(location):
+        return None
+    # The cache names a snapshot's directory after its commit.
+    return AdapterFiles.open(location, revision).directory.name
+
+
+def open_all(
+    sources: Sequence[AdapterSource], pinned: Callable[[str, str | None], str | None]
+) -> list[Adapter]:
+    """`pinned` takes a location and the revision that was asked for to the one to open."""
+    return [
+        Adapter.open(name, location, pinned(location, revision))
+        for name, location, revision in sources
+    ]
+
+
+def _is_directory(location: str) -> bool:
+    return os.path.isdir(os.path.expanduser(location))  # noqa: PTH111, PTH112 (never raise)
 
 
 def _parse_entry(entry: str) -> AdapterSource:
     parts = [part.strip() for part in entry.split("=", 1)]
     location, revision = parts[-1], None
-    if "@" in location and not os.path.isdir(os.path.expanduser(location)):  # noqa: PTH111, PTH112
+    if "@" in location and not _is_directory(location):
         location, revision = location.split("@", 1)
     source = AdapterSource(parts[0] if len(parts) == 2 else location, location, revision)
     if "" in source:

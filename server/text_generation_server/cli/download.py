@@ -7,6 +7,7 @@ from loguru import logger
 
 from text_generation_server import models
 from text_generation_server.checkpoint import Config
+from text_generation_server.cli.commits import Commits
 from text_generation_server.cli.options import (
     JsonOutput,
     LoggerLevel,
@@ -50,8 +51,15 @@ def download_weights(
     def check(config: Config, quantization: object | None) -> None:
         models.require_supported(config, num_shard, quantization is not None)
 
+    commits = Commits()
     # Adapters are small, so their faults are found before the long download.
-    adapter_list.open_all(adapter_list.parse(lora_adapters, model_id))
-    repository = Repository.open(model_id, revision, quantize, check)
+    sources = adapter_list.parse(lora_adapters, model_id)
+    for _, location, asked in sources:
+        commit = adapter_list.fetch(location, commits.pinned(location, asked))
+        commits.record(location, asked, commit)
+    adapter_list.open_all(sources, commits.pinned)
+    repository = Repository.open(model_id, commits.pinned(model_id, revision), quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.
     logger.info(f"The files of {model_id} are in {repository.directory}")
+    commits.record(model_id, revision, repository.sha)
+    commits.report()

@@ -9,6 +9,7 @@ from loguru import logger
 
 from text_generation_server import models
 from text_generation_server.backends import BackendOptions
+from text_generation_server.cli.commits import Commits
 from text_generation_server.cli.options import (
     JsonOutput,
     LoggerLevel,
@@ -131,7 +132,9 @@ def serve(
 
     gc.freeze()
     gc.enable()
-    adapters = adapter_list.open_all(adapter_list.parse(lora_adapters, model_id))
+    commits = Commits()
+    adapters = adapter_list.open_all(adapter_list.parse(lora_adapters, model_id), commits.pinned)
+    revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.require_supported(checkpoint.config)
     service.serve(checkpoint, adapters=adapters, place=place, endpoints=endpoints, options=options)

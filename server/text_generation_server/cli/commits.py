@@ -1,0 +1,39 @@
+"""The commits that a launch is pinned to. `launcher/src/commits.rs` is the other end.
+
+A branch may move in the cache while a server runs. So `download-weights` reports what each revision
+resolved to, and the launcher gives that report to every shard that it starts.
+"""
+
+import json
+import os
+import sys
+
+_VARIABLE = "SHARDLINE_COMMITS"
+
+
+class Commits:
+    """The commit of each `ID@REVISION`, for the model and its adapters."""
+
+    def __init__(self) -> None:
+        text = os.environ.get(_VARIABLE)
+        self._has_launcher = bool(text)
+        self._commits: dict[str, str] = json.loads(text or "{}")
+
+    def pinned(self, name: str, revision: str | None) -> str | None:
+        """The revision to open: the commit if there is one, and otherwise `revision` itself."""
+        return self._commits.get(_key(name, revision), revision)
+
+    def record(self, name: str, revision: str | None, commit: str | None) -> None:
+        """`commit` is None for a local directory, which cannot be pinned."""
+        if commit is not None:
+            self._commits[_key(name, revision)] = commit
+
+    def report(self) -> None:
+        """Tells the launcher, if there is one. This is no log line, so no log level hides it."""
+        if self._has_launcher:
+            sys.stdout.write(f"commits {json.dumps(self._commits)}\n")
+            sys.stdout.flush()
+
+
+def _key(name: str, revision: str | None) -> str:
+    return f"{name}@{revision or 'main'}"

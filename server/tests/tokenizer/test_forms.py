@@ -180,8 +180,11 @@ def test_a_repositorys_code_is_never_run(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({}, "has no tokenizer.json, no tokenizer.model, and no pair"),
-        ({"vocab.json": {}}, "has no tokenizer.json, no tokenizer.model, and no pair"),
+        ({}, "has no tokenizer.json, no tokenizer.model, no tekken.json, and no pair"),
+        (
+            {"vocab.json": {}},
+            "has no tokenizer.json, no tokenizer.model, no tekken.json, and no pair",
+        ),
         ({"tokenizer.json": b'{"model": {'}, "/tokenizer.json (Cannot"),
         ({"tokenizer.json": b"version https://git-lfs.github.com/spec/v1"}, "json is a Git LFS"),
         ({"tokenizer.model": sentencepiece_model()[:999]}, "/tokenizer.model ("),

@@ -17,7 +17,12 @@ from pathlib import Path
 from loguru import logger
 from tokenizers import Tokenizer
 
-from text_generation_server.checkpoint import files, tokenizer_cache, tokenizer_conversion
+from text_generation_server.checkpoint import (
+    files,
+    tokenizer_cache,
+    tokenizer_conversion,
+    tokenizer_tekken,
+)
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.tokenizer_conversion import (
     ADDED_TOKENS,
@@ -28,6 +33,7 @@ from text_generation_server.checkpoint.tokenizer_conversion import (
     Converted,
     Sources,
 )
+from text_generation_server.checkpoint.tokenizer_tekken import TEKKEN
 from text_generation_server.errors import UserError
 
 _KEYS_THAT_CHOOSE_THE_CLASS = ("model_type", "tokenizer_class")
@@ -35,14 +41,15 @@ _KEYS_THAT_CHOOSE_THE_CLASS = ("model_type", "tokenizer_class")
 
 def prepare(directory: Path) -> Path:
     """A folder with the model's `tokenizer.json`, and its special tokens in `SETTINGS`."""
-    sources = read_sources(directory)
-    key = _digest(sources)
-    entry = tokenizer_cache.find(key)
-    if entry is None:
-        entry = tokenizer_cache.store(key, _convert_in_subprocess(sources, directory))
+    entry = _converted(directory)
     for level, remark in entry.remarks:
         logger.log(level, remark)
     return entry.folder
+
+
+def require_usable(directory: Path) -> None:
+    """Raises what `prepare` would, which then finds the work done."""
+    _converted(directory)
 
 
 def load(directory: Path) -> Tokenizer:
@@ -80,16 +87,25 @@ def read_sources(directory: Path) -> Sources:
     return sources | {files.CONFIG: json.dumps(choice).encode()}
 
 
+def _converted(directory: Path) -> tokenizer_cache.Entry:
+    sources = read_sources(directory)
+    key = _digest(sources)
+    entry = tokenizer_cache.find(key)
+    return entry or tokenizer_cache.store(key, _convert_in_subprocess(sources, directory))
+
+
 def _vocabulary_files(present: set[str], directory: Path) -> list[str]:
     if files.TOKENIZER in present:
         return [files.TOKENIZER]
     forms = [form for form in ([SENTENCEPIECE], VOCABULARY_AND_MERGES) if present.issuperset(form)]
-    if not forms:
-        raise UserError(
-            f"{directory} has no {files.TOKENIZER}, no {SENTENCEPIECE}, and no pair of "
-            f"{' and '.join(VOCABULARY_AND_MERGES)}; copy the tokenizer from the original model"
-        )
-    return [name for form in forms for name in form]
+    if forms:
+        return [name for form in forms for name in form]
+    if TEKKEN in present:
+        return [TEKKEN]
+    raise UserError(
+        f"{directory} has no {files.TOKENIZER}, no {SENTENCEPIECE}, no {TEKKEN}, and no pair of "
+        f"{' and '.join(VOCABULARY_AND_MERGES)}; copy the tokenizer from the original model"
+    )
 
 
 def _read(path: Path) -> bytes:
@@ -106,6 +122,7 @@ def _read(path: Path) -> bytes:
 def _digest(sources: Sources) -> str:
     """Of the files, and of the code that converts them."""
     digest = blake2b(Path(tokenizer_conversion.__file__).read_bytes(), digest_size=16)
+    digest.update(Path(tokenizer_tekken.__file__).read_bytes())
     digest.update(f"{version('transformers')} {version('tokenizers')}".encode())
     for name, content in sorted(sources.items()):
         digest.update(f"\n{name} {len(content)}\n".encode())

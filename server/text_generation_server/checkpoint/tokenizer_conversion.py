@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from text_generation_server.checkpoint import tokenizer_tekken
 from text_generation_server.checkpoint.files import TOKENIZER
+from text_generation_server.checkpoint.tokenizer_tekken import TEKKEN
 from text_generation_server.errors import UserError
 
 SENTENCEPIECE = "tokenizer.model"
@@ -66,6 +68,7 @@ def _check_vocabulary(sources: Sources, directory: Path) -> None:
     parsers = {
         TOKENIZER: Tokenizer.from_buffer,
         SENTENCEPIECE: SentencePieceProcessor().LoadFromSerializedProto,
+        TEKKEN: tokenizer_tekken.with_special_tokens,
         "vocab.json": json.loads,
         "merges.txt": bytes.decode,
     }
@@ -91,7 +94,10 @@ def _convert(sources: Sources, directory: Path) -> Converted:
         remark = f"The tokenizer's own code ({code}) is not run; the ids follow {TOKENIZER}"
         remarks.append(("WARNING", remark))
 
-    built = _build(PreTrainedTokenizerFast if code else AutoTokenizer, sources)
+    if TEKKEN in sources:
+        built = _build(PreTrainedTokenizerFast, sources | _completed_tekken(sources, settings))
+    else:
+        built = _build(PreTrainedTokenizerFast if code else AutoTokenizer, sources)
     if not _suits_vocabulary(built, written, sources):
         remark = (
             f"transformers would read this tokenizer as a {type(built).__name__}, which is for "
@@ -127,6 +133,13 @@ def _build(loader: Any, sources: Sources) -> Any:
         return loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
+def _completed_tekken(sources: Sources, settings: Json) -> Sources:
+    return {
+        TEKKEN: tokenizer_tekken.with_special_tokens(sources[TEKKEN]),
+        SETTINGS: json.dumps(tokenizer_tekken.DEFAULT_SETTINGS | settings).encode(),
+    }
+
+
 def _repository_code(settings: Json) -> str | None:
     """The class in the repository that stands for this tokenizer, unless transformers has it."""
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
@@ -145,7 +158,7 @@ def _suits_vocabulary(built: Any, written: Json | None, sources: Sources) -> boo
         return False
     result = json.loads(built.backend_tokenizer.to_str())
     if written is None:
-        return "vocab.json" in sources or not _is_byte_level(result)
+        return SENTENCEPIECE not in sources or "vocab.json" in sources or not _is_byte_level(result)
     model = result["model"]["type"]
     is_same_model = written["model"].get("type", model) == model
     return is_same_model and _is_byte_level(result) == _is_byte_level(written)

@@ -12,6 +12,10 @@ from urllib.parse import parse_qs, urlsplit
 from huggingface_hub import constants
 
 MODEL = "owner/model"
+FINE_GRAINED = (
+    "Please enable access to public gated repositories in your fine-grained token settings "
+    "to view this repository."
+)
 ROUTE = re.compile(rf"(?:/api/models)?/{MODEL}(?:/(revision|tree|resolve|refs)/?([^/]*)/?(.*))?")
 
 
@@ -27,6 +31,11 @@ def files_of(directory):
     return {path.name: path.read_bytes() for path in directory.iterdir()}
 
 
+def needed_files_of(directory):
+    """Without the indexes that converters leave, so that a download has all of them."""
+    return {name: data for name, data in files_of(directory).items() if ".index." not in name}
+
+
 class StandInHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -37,6 +46,9 @@ class StandInHub(ThreadingHTTPServer):
         self.is_private = False
         self.serves_ranges = True
         self.forbidden = set()
+        self.faults = {}
+        """For patterns of "METHOD path", the status and headers of the next answers. A status of
+        None closes the connection instead."""
         self.drop_after = {}
         """For some files, the bytes after which the next connection breaks."""
         self.requests = []
@@ -48,6 +60,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        for pattern, faults in hub.faults.items():
+            if faults and re.search(pattern, f"{self.command} {self.path}"):
+                status, headers = faults.pop(0)
+                return status and self.reply(status, headers=headers)
         route = ROUTE.fullmatch(urlsplit(self.path).path)
         if route is None:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -69,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def refuse(self, token):
+        if token == "fine-grained":
+            return self.reply(403, headers={"X-Error-Message": FINE_GRAINED})
         if token not in ("", "ordinary"):
             message = "Invalid credentials in Authorization header"
             return self.reply(401, headers={"X-Error-Message": message})

@@ -11,8 +11,8 @@ from huggingface_hub import constants, file_download
 from safetensors.torch import save
 
 from checkpoint_files import fixture_path, pickled, read_tensors
-from stand_in_hub import MODEL, commit_of, files_of, serving_hub, sha256
-from text_generation_server.checkpoint import Checkpoint
+from stand_in_hub import FINE_GRAINED, MODEL, commit_of, files_of, serving_hub, sha256
+from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.checkpoint.repository import AdapterFiles
 from text_generation_server.errors import UserError
 
@@ -116,6 +116,18 @@ def test_unusable_settings_are_refused_before_the_weights_are_fetched(hub):
     assert not hub.sent.keys() & WEIGHTS
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "has no tokenizer.json"), (b'{"model": {', r"Cannot read .*tokenizer\.json")],
+)
+def test_an_unusable_tokenizer_is_refused_before_the_weights_are_fetched(hub, content, message):
+    del hub.branches["4.0bpw"]["tokenizer.json"]
+    hub.branches["4.0bpw"] |= {"tokenizer.json": content} if content else {}
+    with pytest.raises(UserError, match=message):
+        Checkpoint.open(MODEL, "4.0bpw")
+    assert not hub.sent.keys() & WEIGHTS
+
+
 def test_hf_api_token_overrides_hf_token(hub, monkeypatch):
     hub.members = {"special"}
     with pytest.raises(UserError, match=r"is gated; .* HF_TOKEN"):
@@ -131,7 +143,7 @@ def test_overridden_weights_are_not_downloaded(hub, monkeypatch):
 
 
 def test_a_hub_that_is_down_is_named(hub, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda _: None)  # Between the library's retries.
+    monkeypatch.setattr("time.sleep", lambda _: None)  # Between the retries.
     hub.shutdown()
     hub.server_close()
     with pytest.raises(UserError, match=r"Cannot reach http://127\.0\.0\.1"):
@@ -156,6 +168,7 @@ def test_only_revisions_with_weights_are_suggested(hub):
         (True, "ordinary", "set HF_TOKEN if the model is private"),
         (False, "hf_old", "does not accept the token in HF_TOKEN"),
         (True, "hf_old", "does not accept the token in HF_TOKEN"),
+        (False, "fine-grained", f"{FINE_GRAINED}.*; give the token in HF_TOKEN permission"),
         (True, "\u201cspecial\u201d", "token in HF_TOKEN has stray characters"),
     ],
 )
@@ -164,7 +177,7 @@ def test_a_refusal_says_what_is_wrong_with_the_token(hub, monkeypatch, is_privat
     monkeypatch.setenv("HF_TOKEN", token)
     with pytest.raises(UserError, match=message) as caught:
         Checkpoint.open(MODEL, "4.0bpw")
-    assert not token or token not in str(caught.value)
+    assert not token or token not in str(caught.value).replace(FINE_GRAINED, "")
     monkeypatch.setenv("HF_TOKEN", "special\n")
     assert Checkpoint.open(MODEL, "4.0bpw").has_matrix("lm_head")
 
@@ -237,11 +250,12 @@ def test_an_uploaded_lfs_pointer_is_named(hub):
         Checkpoint.open(MODEL, "4.0bpw")
 
 
-def test_older_tokenizer_files_are_downloaded_in_place_of_tokenizer_json(hub):
-    names = {"tokenizer.model", "vocab.json", "merges.txt"}
+def test_older_tokenizer_files_are_downloaded_in_place_of_tokenizer_json(hub, monkeypatch):
+    names = {"tokenizer.model", "vocab.json", "merges.txt", "tekken.json"}
     names |= {"added_tokens.json", "special_tokens_map.json"}
     del hub.branches["4.0bpw"]["tokenizer.json"]
     hub.branches["4.0bpw"] |= dict.fromkeys(names, b"{}")
+    monkeypatch.setattr(tokenizer, "require_usable", lambda _: None)  # The files are empty.
     directory = Checkpoint.open(MODEL, "4.0bpw").directory
     assert all((directory / name).is_file() for name in names)
     hub.requests.clear()

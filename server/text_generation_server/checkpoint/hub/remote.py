@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
-    http_stream_backoff,
     httpx,
 )
 from safetensors import SafetensorError
 
 from text_generation_server.checkpoint.hub.access import explained, token
+from text_generation_server.checkpoint.hub.retries import with_retries
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
 from text_generation_server.errors import UserError
 
@@ -91,15 +92,16 @@ class RemoteFile(WeightsFile):
             raise self.damaged("it ends early")
         if start == stop:
             return b""
+        with explained(self._model_id, self._sha):  # The client does not retry a body that breaks.
+            return with_retries(self._url, partial(self._request, start, stop))
+
+    def _request(self, start: int, stop: int) -> bytes:
         # The Hub redirects to storage, which needs no token and does not count requests.
         location = self._location
         headers = build_hf_headers(token=token() if location == self._url else False)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with (
-            explained(self._model_id, self._sha),
-            http_stream_backoff("GET", location, headers=headers, timeout=timeout) as response,
-        ):
+        with get_session().stream("GET", location, headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
             if response.status_code != httpx.codes.PARTIAL_CONTENT:
                 raise UserError(

@@ -18,9 +18,9 @@ from huggingface_hub import (
 )
 from loguru import logger
 
-from text_generation_server.checkpoint import files
-from text_generation_server.checkpoint.hub import download
-from text_generation_server.checkpoint.hub.access import HubUnreachableError, explained, token
+from text_generation_server.checkpoint import files, index
+from text_generation_server.checkpoint.hub import download, retries
+from text_generation_server.checkpoint.hub.access import explained, require_connection, token
 from text_generation_server.checkpoint.hub.remote import RemoteFile
 from text_generation_server.errors import UserError
 
@@ -60,25 +60,23 @@ class Snapshot:
 def open_snapshot(
     model_id: str, revision: str, contents: files.Contents, with_weights: bool
 ) -> Snapshot:
-    """A complete copy in the cache is used without asking the Hub."""
+    """A copy that is known to be complete in the cache is used without asking the Hub."""
     with explained(model_id, revision):
         cached, absent = _find_cached(model_id, revision, contents, with_weights)
-    if cached is not None and not absent:
-        return cached
-    try:
-        with explained(model_id, revision):
-            return _fetch_small_files(model_id, revision, contents, with_weights)
-    except HubUnreachableError:
-        if cached is None:
-            raise
-        logger.warning(f"The Hub is out of reach, so {model_id} loads without {', '.join(absent)}")
-        return cached
+        if cached is not None and absent != [] and _complete(cached, absent, contents):
+            # The commit's file list is in the cache now, and may show that weights are missing.
+            cached, _ = _find_cached(model_id, revision, contents, with_weights)
+        return cached or _fetch_small_files(model_id, revision, contents, with_weights)
 
 
 def _find_cached(
     model_id: str, revision: str, contents: files.Contents, with_weights: bool
-) -> tuple[Snapshot | None, list[str]]:
-    """A snapshot that can be served, and the small files that it is known to lack."""
+) -> tuple[Snapshot | None, list[str] | None]:
+    """A snapshot that can be served, and the small files that it lacks.
+
+    Those are None, for unknown, if the cache has no list of the commit's files. Tools that fetch
+    one file at a time leave none.
+    """
     # Volumes filled by older TGI images have the repositories directly under HF_HOME.
     for cache in (constants.HF_HUB_CACHE, constants.HF_HOME):
         config = try_to_load_from_cache(model_id, contents.config, cache, revision)
@@ -89,11 +87,31 @@ def _find_cached(
         try:
             tree = get_cached_repo_tree(model_id, revision=snapshot.sha, cache_dir=cache)
             listed = {file.path for file in tree}
+            absent = sorted(contents.small_files(listed) - present)
         except errors.CachedRepoTreeNotFoundError:
-            listed = present | {files.TOKENIZER}
-        if not with_weights or _has_weights(present, listed, contents):
-            return snapshot, sorted(contents.small_files(listed) - present)
-    return None, []
+            # An adapter's only small file is the config that was just found.
+            listed, absent = present, [] if contents is files.ADAPTER else None
+        older = index.unindexed_weights(snapshot.directory, listed)
+        if not with_weights or _has_weights(present - older, listed - older, contents):
+            return snapshot, absent
+    return None, None
+
+
+def _complete(cached: Snapshot, absent: list[str] | None, contents: files.Contents) -> bool:
+    """Fetches the small files that `cached` lacks, or warns and returns False.
+
+    They come from the same commit even if its branch has moved, so that the weights stay in use.
+    """
+    model_id, cache = cached.model_id, cached.directory.parents[2]
+    try:
+        require_connection()
+        with explained(model_id, cached.sha):
+            _fetch_small_files(model_id, cached.sha, contents, with_weights=False, cache=cache)
+    except UserError as error:
+        state = f"lacks {', '.join(absent)}" if absent else "may lack files such as a chat template"
+        logger.warning(f"The cached copy of {model_id} {state}, and is used as it is: {error}")
+        return False
+    return True
 
 
 def _has_weights(
@@ -108,28 +126,37 @@ def _has_weights(
 
 
 def _fetch_small_files(
-    model_id: str, revision: str, contents: files.Contents, with_weights: bool
+    model_id: str,
+    revision: str,
+    contents: files.Contents,
+    with_weights: bool,
+    cache: Path | None = None,
 ) -> Snapshot:
     if constants.is_offline_mode():
         raise errors.OfflineModeIsEnabled
+    retries.install()  # Every use of the Hub starts here.
     api = HfApi(token=token())
     entries = list(api.list_repo_tree(model_id, revision=revision))
     if any(entry.path == files.NAMED_TEMPLATES for entry in entries):
         entries += api.list_repo_tree(model_id, files.NAMED_TEMPLATES, revision=revision)
     listed = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
-    weights = []
-    if with_weights and not contents.is_mistaken_adapter(listed):
-        has_any = contents.weight_files(listed)
-        remedy = "" if has_any else _suggest_revisions(api, model_id, revision, contents)
-        weights = contents.require_weights(listed, f"Revision {revision} of {model_id}", remedy)
+    place = f"Revision {revision} of {model_id}"
+    needs_weights = with_weights and not contents.is_mistaken_adapter(listed)
+    if needs_weights and not contents.weight_files(listed):
+        remedy = _suggest_revisions(api, model_id, revision, contents)
+        contents.require_weights(listed, place, remedy)
     # Unlike single downloads, this records the revision's commit and file list in the cache.
     directory = snapshot_download(
         model_id,
         revision=revision,
+        cache_dir=cache,
         allow_patterns=[*contents.small_files(listed), files.MODEL_CARD],
         token=token(),
         tqdm_class=download.bar_feeding(None),
     )
+    weights = []
+    if needs_weights:  # Only now, since the index is one of the small files.
+        weights = contents.require_weights(index.current_names(Path(directory), listed), place, "")
     pending = [listed[name] for name in weights if not Path(directory, name).is_file()]
     return Snapshot(model_id, Path(directory), pending)
 
@@ -146,7 +173,10 @@ def _suggest_revisions(api: HfApi, model_id: str, revision: str, contents: files
         others = sorted({ref.name for ref in (*refs.branches, *refs.tags)} - {revision})
         with ThreadPoolExecutor(download.PARALLEL_REQUESTS) as pool:
             choices = ", ".join(filter(None, pool.map(if_it_has_weights, others)))
-    except errors.HfHubHTTPError:  # Mirrors need not list branches.
+    except (
+        errors.HfHubHTTPError,
+        retries.RetriesExhaustedError,
+    ):  # Mirrors need not list branches.
         return "choose another with --revision"
     if not choices:
         return "nor has any other, so check the id"

@@ -1,6 +1,7 @@
 """Calibration files as people save them, tokenized as transformers would."""
 
 import json
+import tracemalloc
 
 import pytest
 from transformers import AutoTokenizer
@@ -8,8 +9,7 @@ from transformers import AutoTokenizer
 from checkpoint_files import copy_fixture, edit_json, fixture_path
 from dense_twins import write_text
 from text_generation_server.errors import UserError
-from text_generation_server.quantize.records import read_records
-from text_generation_server.quantize.text import Tokenizer, calibration_windows
+from text_generation_server.quantize.text import Tokenizer, calibration_windows, leading_text
 
 MODEL = fixture_path("llama-exl2")
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "It rose."}]
@@ -40,36 +40,6 @@ def test_chats_go_through_the_template(record, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.jsonl", '\ufeff{"text": "a\u2028b"}\r\n\r\n"c"', ["a\u2028b", "c"]),
-        ("a.txt", '{"text": "a"}\n{"text": "b"}\n', ["a", "b"]),
-        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n]', ["a", "b"]),
-        ("a.jsonl", json.dumps(CHAT), [CHAT]),
-        ("a.txt", "{braces}\n[1]", ["{braces}\n[1]"]),
-    ],
-)
-def test_layouts_of_files(name, content, expected, tmp_path):
-    (tmp_path / name).write_bytes(content.encode())
-    assert read_records(tmp_path / name) == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"text": "a"}\n\n{"text": "b', "Line 3 of .* is not a JSON record"),
-        (b'{"text": "a"}\n{"body": "b"}', "Line 2 of .* neither text nor a chat"),
-        (b'{"messages": [{"role": "user", "content": 3}]}', "a message that is not text"),
-        (b"\x1f\x8b\x08", "not UTF-8"),
-    ],
-)
-def test_a_bad_record_is_named(content, message, tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        read_records(tmp_path / "a.jsonl")
-
-
-@pytest.mark.parametrize(
     ("template", "message"),
     [
         (None, "has no chat template"),
@@ -89,3 +59,37 @@ def test_windows_start_as_prompts_do_and_follow_the_seed(tmp_path):
     first = windows(path, 4, 16)
     assert {window[0] for window in first} == {AutoTokenizer.from_pretrained(MODEL).bos_token_id}
     assert first == windows(path, 4, 16) != windows(path, 4, 16, seed=1)
+
+
+def test_a_role_that_the_template_passes_over_is_refused(tmp_path):
+    model = copy_fixture("llama-exl2", tmp_path)
+    template = "{% for m in messages if m.role != 'bot' %}{{ m.content }}{% endfor %}"
+    edit_json(model / "tokenizer_config.json", chat_template=template)
+    tokenizer = Tokenizer(model, 500)
+    assert tokenizer.render([CHAT[0], CHAT[1] | {"role": "model"}]) == "Why?It rose."
+    with pytest.raises(UserError, match="leaves out messages whose role is 'bot'"):
+        tokenizer.render([CHAT[0], CHAT[1] | {"role": "bot"}])
+
+
+def test_evaluation_reads_the_records_and_not_their_json(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_text(json.dumps([{"text": "First."}, {"messages": CHAT}, {"text": "Last."}]))
+    chat = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(CHAT, tokenize=False)
+    assert leading_text(Tokenizer(MODEL, 500), path, 1000) == f"First.\n{chat}Last.\n"
+    assert leading_text(Tokenizer(MODEL, 500), path, 10) == f"First.\n{chat[:3]}"
+
+
+@pytest.mark.parametrize("layout", ["prose", "lines", "array"])
+def test_a_large_file_is_never_whole_in_memory(layout, tmp_path):
+    records = [json.dumps({"text": "A word or two. " * 200})] * 4000
+    content = {"prose": "Some " + "".join(records), "lines": "\n".join(records)}
+    path = tmp_path / "large.txt"
+    size = path.write_text(content.get(layout, f"[{','.join(records)}]"))
+    tokenizer = Tokenizer(MODEL, 500)
+    tracemalloc.start()
+    try:
+        calibration_windows(tokenizer, path, 2, 512, 0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < size / 4

@@ -20,7 +20,7 @@ from text_generation_server.quantize.job import Job
 from text_generation_server.quantize.nearest import nearest_tensors
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.output import check_output, staged, write_json, write_weights
-from text_generation_server.quantize.records import read_text
+from text_generation_server.quantize.records import check_records
 from text_generation_server.quantize.source import SourceModel
 
 _WRITERS: dict[FormatName, type[Writer]] = {
@@ -39,7 +39,7 @@ def convert(
     writer_type, calibration = _WRITERS[options.format], options.calibration
     writer_type.check(options)
     if calibration and calibration.file and not calibration.file.is_fifo():
-        read_text(calibration.file)  # Before a download.
+        check_records(calibration.file)  # Before a download.
     source = SourceModel.open(model_id, revision)
     writer = writer_type(options, source)
     job = Job(source, writer, calibration) if calibration else None

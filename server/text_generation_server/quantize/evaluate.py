@@ -12,8 +12,7 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import UserError
 from text_generation_server.progress import Progress
 from text_generation_server.quantize.network import Network
-from text_generation_server.quantize.records import read_text
-from text_generation_server.quantize.text import Tokenizer, too_short
+from text_generation_server.quantize.text import Tokenizer, leading_text, too_short
 
 _LOGIT_ROWS = 128
 """Positions whose logits exist at once."""
@@ -92,7 +91,8 @@ def evaluate(
 
 def _first_windows(network: Network, path: Path, samples: int) -> Tensor:
     tokenizer = Tokenizer(network.checkpoint.directory, network.vocab_size)
-    token_ids = tokenizer.encode(read_text(path)[: samples * network.length * _LONGEST_TOKEN])
+    text = leading_text(tokenizer, path, samples * network.length * _LONGEST_TOKEN)
+    token_ids = tokenizer.encode(text)
     if len(token_ids) < samples * network.length:
         raise too_short(path, len(token_ids), samples, network.length)
     return torch.tensor(token_ids[: samples * network.length]).view(samples, -1)

@@ -1,11 +1,15 @@
 """Turning text and chats into windows of a model's tokens."""
 
 import json
+import pickle
 import random
 import re
+from array import array
+from collections.abc import Iterable, Iterator
 from datetime import date
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NoReturn
 
 import torch
@@ -16,9 +20,11 @@ from torch import Tensor
 from text_generation_server.checkpoint import Config
 from text_generation_server.checkpoint import tokenizer as tokenizer_files
 from text_generation_server.errors import UserError
-from text_generation_server.quantize.records import Chat, read_records, read_text
+from text_generation_server.quantize.records import Chat, read_passages
+from text_generation_server.quantize.text_file import read_chunks
 
 _CHARACTERS_PER_TOKEN = 4
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _TRAINING_TAGS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
 _TEMPLATE_DATE = date(2025, 1, 1)
 """For templates that ask for today, which would make each day's checkpoint different."""
@@ -55,7 +61,21 @@ class Tokenizer:
         words = [t for t, text in zip(plain, texts, strict=True) if text.strip().istitle()]
         return torch.tensor(random.Random(seed).choices(words or plain, k=count))
 
-    def render(self, chat: Chat) -> str:
+    def render(self, passage: str | Chat) -> str:
+        """Text stays as it is, and a chat goes through the model's template."""
+        if isinstance(passage, str):
+            return passage
+        text = self._apply_template(passage)
+        # Many templates pass over a message whose role they do not know.
+        for message in passage:
+            if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
+                raise UserError(
+                    f"The model's chat template leaves out messages whose role is "
+                    f"{message['role'][:40]!r}; rename it to one of {', '.join(_USUAL_ROLES)}"
+                )
+        return text
+
+    def _apply_template(self, chat: Chat) -> str:
         template = self._template
         try:
             return template.render(messages=chat, add_generation_prompt=False)
@@ -72,7 +92,7 @@ class Tokenizer:
             path = self._directory / name
             settings |= Config.read(path).values if path.is_file() else {}
         path = self._directory / "chat_template.jinja"
-        source = read_text(path) if path.is_file() else settings.get("chat_template")
+        source = "".join(read_chunks(path)) if path.is_file() else settings.get("chat_template")
         if isinstance(source, list):
             source = {each.get("name"): each.get("template") for each in source}.get("default")
         if not isinstance(source, str):
@@ -97,23 +117,47 @@ def calibration_windows(
     tokenizer: Tokenizer, path: Path, samples: int, length: int, seed: int
 ) -> Tensor:
     """[samples, length], from passages all over the file. Only those are tokenized."""
-    passage = re.compile(rf".{{1,{length * _CHARACTERS_PER_TOKEN}}}\S{{0,100}}", re.DOTALL)
-    passages: list[str | Chat] = []
-    for record in read_records(path):
-        passages += passage.findall(f"{record}\n") if isinstance(record, str) else [record]
-    random.Random(seed).shuffle(passages)
-
     prefix = tokenizer.prefix[: length - 1]
     width = length - len(prefix)
     token_ids: list[int] = []
-    for each in passages:
-        new = tokenizer.encode(each if isinstance(each, str) else tokenizer.render(each))
+    for each in _shuffled(read_passages(path, length * _CHARACTERS_PER_TOKEN), seed):
+        new = tokenizer.encode(tokenizer.render(each))
         # A template may spell out the prefix, which every window gets anyway.
         token_ids += new[len(prefix) :] if new[: len(prefix)] == prefix else new
         if len(token_ids) >= samples * width:
             starts = range(0, samples * width, width)
             return torch.tensor([prefix + token_ids[start : start + width] for start in starts])
     raise too_short(path, len(token_ids), samples, width)
+
+
+def leading_text(tokenizer: Tokenizer, path: Path, characters: int) -> str:
+    """The file's records in their order, as far as `characters`. The rest is not read."""
+    texts: list[str] = []
+    left = characters
+    for passage in read_passages(path, characters):
+        texts.append(tokenizer.render(passage)[:left])
+        if (left := left - len(texts[-1])) == 0:
+            break
+    return "".join(texts)
+
+
+def _shuffled(passages: Iterable[str | Chat], seed: int) -> Iterator[str | Chat]:
+    """The passages wait in a temporary file, and memory holds only their offsets."""
+    try:
+        with TemporaryFile() as spool:
+            offsets = array("q")
+            for passage in passages:
+                offsets.append(spool.tell())
+                pickle.dump(passage, spool)
+            random.Random(seed).shuffle(offsets)
+            for offset in offsets:
+                spool.seek(offset)
+                yield pickle.load(spool)
+    except OSError as error:
+        raise UserError(
+            f"Cannot copy the calibration text to a temporary file ({error.strerror}); "
+            "set TMPDIR to a folder with room for it, or use less text"
+        ) from error
 
 
 def too_short(path: Path, tokens: int, samples: int, length: int) -> UserError:

@@ -58,6 +58,10 @@ CASES = {
     ),
     "mistral-window": ("mistral", {**GROUPED, "sliding_window": 9}),
     "mistral-no-window": ("mistral", {**GROUPED, "sliding_window": None}),
+    "ministral": (
+        "ministral",
+        {**GROUPED, "head_dim": 16, "sliding_window": 9, "layer_types": SLIDING_FIRST},
+    ),
     "qwen2-window-off": ("qwen2", {**GROUPED, "sliding_window": 9, "max_window_layers": 1}),
     "qwen2-window-on": (
         "qwen2",

@@ -173,7 +173,6 @@ SECOND = "model-00002-of-00002.safetensors"
         (lambda file: file.write_bytes(b""), f"{SECOND} is truncated"),
         (lambda file: file.write_text("version https://git-lfs.github.com/"), "Git LFS pointer"),
         (lambda file: file.unlink(), f"lacks {SECOND}"),
-        (lambda file: shutil.copy(file, file.with_stem("copy")), "is in both"),
         (lambda file: [each.unlink() for each in file.parent.glob("model*")], "has no weights"),
         (lambda file: file.with_name("config.json").unlink(), r"has no config\.json"),
         (lambda file: shutil.rmtree(file.parent), "is not a directory"),

@@ -121,6 +121,7 @@ def test_defaults_are_those_of_transformers(model_type):
     rope = theirs["rope_parameters"]
     theirs |= rope.get("full_attention", rope) | {
         "num_experts": getattr(config, "num_experts", None),
+        "rotary_pct": rope.get("partial_rotary_factor"),
         "rope_local_base_freq": rope.get("sliding_attention", {}).get("rope_theta"),
         "sliding_window_pattern": theirs.get("_sliding_window_pattern"),
         "use_sliding_window": getattr(AutoConfig.for_model(model_type), "use_sliding_window", None),

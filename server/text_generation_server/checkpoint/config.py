@@ -6,7 +6,7 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -99,6 +99,11 @@ class Config:
         if key not in self:
             return None
         return Config(self._get(key, None, (dict,), "an object"), f"`{key}` of {self.origin}")
+
+    def with_fallback(self, other: Config) -> Config:
+        """These settings, and those of `other` where these have none."""
+        given = {key: value for key, value in self.values.items() if value is not None}
+        return replace(self, values={**other.values, **given})
 
     def invalid(self, key: str, expected: str) -> UserError:
         """The error to raise for a value that cannot be used."""

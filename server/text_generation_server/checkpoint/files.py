@@ -1,7 +1,7 @@
 """Which of a repository's files matter, judging by their names.
 
-Index files are never read. Converters copy them from the source model, so they often name files
-and tensors that do not exist; the weights files' own headers are the truth. So no
+An index only chooses among several sets of weights. Converters copy it from the source model, so it
+often names files and tensors that do not exist; the weights files' own headers are the truth. So no
 name that a repository supplies is ever followed out of its folder.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from text_generation_server.checkpoint.formats import FORMATS
+from text_generation_server.checkpoint.formats import SETTINGS_FILES, unsupported
 from text_generation_server.errors import UserError
 
 SAFETENSORS, PICKLED = ".safetensors", ".bin"
@@ -29,9 +29,9 @@ _TEXT_FILES = (
     "generation_config.json",
 )
 NAMED_TEMPLATES = "additional_chat_templates"
-OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 
-_SETTINGS_FILES = tuple(row.settings_file for row in FORMATS if row.settings_file)
+_INDEXES = {SAFETENSORS: "model.safetensors.index.json", PICKLED: "pytorch_model.bin.index.json"}
 _ADAPTER_WEIGHTS = (f"adapter_model{SAFETENSORS}", f"adapter_model{PICKLED}")
 # Left by exllamav2's converter, whose working directory is sometimes uploaded with the model.
 _WORK_FILES = {"cal_data", "hidden_states", "input_states", "output_states"}
@@ -96,6 +96,14 @@ def weight_files(names: Iterable[str]) -> list[str]:
     return usual or list(filter(_PICKLED_WEIGHTS.fullmatch, visible)) or safe
 
 
+def index_file(names: Collection[str]) -> str | None:
+    """The index, if there is one and the weights files may be more than one set."""
+    weights = weight_files(names)
+    sets = {_SHARD.sub(r"\g<stem>-of-\g<count>", name) for name in weights}
+    index = _INDEXES[Path(weights[0]).suffix] if len(sets) > 1 else None
+    return index if index in names else None
+
+
 def missing_shards(weights: Collection[str]) -> list[str]:
     """The absent members of series such as `model-00001-of-00003.safetensors`."""
     series: dict[tuple[str, int, str], set[int]] = {}
@@ -142,7 +150,8 @@ def refuse_broken_links(directory: Path, contents: Contents) -> None:
 
 def _model_small_files(names: Collection[str]) -> set[str]:
     older = () if TOKENIZER in names else OLDER_TOKENIZER_FILES
-    others = {CONFIG, ADAPTER_CONFIG, *_SETTINGS_FILES, *older}
+    others = {CONFIG, ADAPTER_CONFIG, *SETTINGS_FILES, *unsupported.MARKER_FILES, *older}
+    others.update(filter(None, [index_file(names)]))
     return text_files(names) | others.intersection(names)
 
 

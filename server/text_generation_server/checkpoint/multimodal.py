@@ -9,6 +9,7 @@ _TEXT_DEFAULTS = {"gemma3": {"model_type": "gemma3_text", "architectures": ["Gem
 _OUTER_KEYS = (
     "quantization_config",
     "compression_config",
+    "quantization",
     "tie_word_embeddings",
     "dtype",
     "torch_dtype",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from text_generation_server.checkpoint import detection, files, multimodal
+from text_generation_server.checkpoint import detection, files, fused_experts, index, multimodal
 from text_generation_server.checkpoint.adapter_settings import not_a_model
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.storage import WeightsFile
@@ -76,11 +76,16 @@ class Repository:
         declared = detection.declared_quantization(directory, config, quantize)
         if precheck is not None:
             precheck(config, declared)
+        if download and snapshot and snapshot.pending:
+            from text_generation_server.checkpoint import tokenizer  # Slow to import.
+
+            tokenizer.require_usable(directory)
         if override:
             weights = _overridden_weights(override)
         else:
             weights = _weights(directory, snapshot, files.MODEL, download)
-        tensors = TensorFiles(weights, multimodal.text_name if is_multimodal else str)
+        rename = multimodal.text_name if is_multimodal else fused_experts.renamer(config)
+        tensors = TensorFiles(weights, rename)
         quantization = detection.detect(declared, tensors, quantize)
         sha = snapshot.sha if snapshot else None
         return cls(directory, sha, config, tensors, quantization, is_multimodal)
@@ -142,9 +147,8 @@ def _weights(
         snapshot.download_weights()
     remote = snapshot.remote_weights() if snapshot and not download else {}
     remedy = "fetch them, from another revision if this one has none"
-    names = contents.require_weights(
-        {*files.list_names(directory), *remote}, str(directory), remedy
-    )
+    present = index.current_names(directory, {*files.list_names(directory), *remote})
+    names = contents.require_weights(present, str(directory), remedy)
     return [remote.get(name, directory / name) for name in names]
 
 
@@ -152,7 +156,7 @@ def _overridden_weights(override: str) -> Sequence[Path | WeightsFile]:
     directory, place = _expanded(override), f"WEIGHTS_CACHE_OVERRIDE ({override})"
     if not directory.is_dir():
         raise UserError(f"{place} is not a directory; correct or unset it")
-    names = files.list_names(directory)
+    names = index.current_names(directory, files.list_names(directory))
     weights = files.MODEL.require_weights(names, place, "put them there, or unset it")
     return [directory / name for name in weights]
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from text_generation_server.checkpoint import fused_experts
 from text_generation_server.checkpoint.storage import Header, RecordedFile, WeightsFile, open_file
 from text_generation_server.errors import UserError
 
@@ -36,8 +38,10 @@ class TensorFiles:
         first = opened[0].path
         self._place = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
         self._headers: dict[str, Header] = {}
-        for header in (header for file in opened for header in file.headers()):
-            if (name := rename(header.stored_name)) is None:
+        self._expert_matrices: dict[str, fused_experts.ExpertMatrix] = {}
+        stored = (header for file in opened for header in file.headers())
+        for own_name, header, matrix in chain.from_iterable(map(fused_experts.split, stored)):
+            if (name := rename(own_name)) is None:
                 continue
             if name in self._headers:
                 raise UserError(
@@ -45,6 +49,8 @@ class TensorFiles:
                     "keep one set of weights in the directory"
                 )
             self._headers[name] = header
+            if matrix is not None:
+                self._expert_matrices[name] = matrix
         self._unread = set(self._headers)
 
     def __contains__(self, name: str) -> bool:
@@ -89,7 +95,10 @@ class TensorFiles:
             for index, length in zip(part, header.shape, strict=False)
         )
         self._unread.discard(name)
-        return self._files[header.path].load(header.stored_name, () if is_whole else part)
+        file = self._files[header.path]
+        if matrix := self._expert_matrices.get(name):
+            return file.load(header.stored_name, matrix.locate(part))[0]
+        return file.load(header.stored_name, () if is_whole else part)
 
     def load_finite(self, name: str, part: Sequence[Index] = ()) -> Tensor:
         tensor = self.load(name, part)
@@ -119,7 +128,10 @@ class TensorFiles:
 
     def invalid(self, name: str, problem: str) -> UserError:
         """The error to raise for a tensor that cannot be used."""
+        header = self._headers[name]
+        if name in self._expert_matrices:
+            name = f"{name}, a part of {header.stored_name},"
         return UserError(
-            f"Tensor {name} in {self._headers[name].path} {problem}; "
+            f"Tensor {name} in {header.path} {problem}; "
             "the file is damaged or does not match the model's settings, so fetch both again"
         )

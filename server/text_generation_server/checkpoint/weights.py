@@ -7,7 +7,7 @@ from dataclasses import replace
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.checkpoint import files, rope
+from text_generation_server.checkpoint import files, model_keys, rope
 from text_generation_server.checkpoint.cut import ALL, WHOLE, Cut
 from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.repository import Repository
@@ -58,6 +58,8 @@ class Checkpoint:
         self._packed_parts = found.format.parts if found else ()
         self._has_extras = found is not None and found.format.has_extras
         self._reader = found.format.open(self._tensors, found.settings) if found else None
+        self.warnings = [*(found.warnings if found else ()), *model_keys.warnings(self.config)]
+        """About the settings that are ignored."""
         if repository.is_multimodal:
             logger.info("Only the language model is loaded: the vision weights are left out")
 
@@ -71,9 +73,17 @@ class Checkpoint:
         rope_factor: float | None = None,
     ) -> Checkpoint:
         """`model_id` is a directory or a Hub id. The rest are the flags of the same names."""
-        repository = Repository.open(model_id, revision, quantize)
+        repository = Repository.open(
+            model_id, revision, quantize, lambda config, _: model_keys.refuse_unsupported(config)
+        )
         config = rope.override(repository.config, rope_scaling, rope_factor)
-        return cls(replace(repository, config=config))
+        checkpoint = cls(replace(repository, config=config))
+        checkpoint.log_warnings()
+        return checkpoint
+
+    def log_warnings(self) -> None:
+        for warning in self.warnings:
+            logger.warning(warning)
 
     @property
     def stored_bytes(self) -> int:

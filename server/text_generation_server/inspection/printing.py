@@ -16,7 +16,12 @@ def as_json(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    sections = [_table(list(_facts(report))), _layers(report.layers), list(_verdict(report))]
+    sections = [
+        _table(list(_facts(report))),
+        _layers(report.layers),
+        [f"Warning: {warning}" for warning in report.warnings],
+        list(_verdict(report)),
+    ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 

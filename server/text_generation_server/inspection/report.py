@@ -36,6 +36,8 @@ class Report:
     even_shard_counts: list[int] = field(default_factory=list)
     """Those that give every shard as many heads."""
     layers: list[Layer] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """About settings that a start would ignore."""
     problems: list[str] = field(default_factory=list)
     complete: bool = False
     """Whether every check could be made. If not, there may be further problems."""

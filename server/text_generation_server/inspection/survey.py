@@ -83,7 +83,7 @@ def _check_settings(directory: Path, report: Report) -> None:
 
 def _check_weights(repository: Repository, report: Report) -> None:
     checkpoint = Checkpoint(repository)
-    report.format = checkpoint.format_name
+    report.format, report.warnings = checkpoint.format_name, checkpoint.warnings
     outer = DryCheckpoint(checkpoint)
     model = _describe(outer, report)
     layers = range(model.layer_count)

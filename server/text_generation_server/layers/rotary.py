@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint import Config
+from text_generation_server.checkpoint.rope import DEFAULT_BASE
 
 
 class Waves(NamedTuple):
@@ -44,7 +45,7 @@ class Rope:
 
     @property
     def base(self) -> float:
-        return self.positive("rope_theta", 10_000.0)
+        return self.positive("rope_theta", DEFAULT_BASE)
 
     @property
     def original_positions(self) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from text_generation_server.checkpoint import model_keys
 from text_generation_server.errors import UserError
 from text_generation_server.models.defaults import with_defaults
 from text_generation_server.sharding.cuts import require_workable
@@ -25,6 +26,7 @@ _FAMILIES = {
     "gemma3_text": "gemma:Gemma3",
     "gpt_neox": "gpt_neox:GptNeox",
     "llama": "llama:Llama",
+    "ministral": "mistral:Mistral",
     "mistral": "mistral:Mistral",
     "mixtral": "mistral:Mixtral",
     "phi3": "phi3:Phi3",
@@ -40,6 +42,7 @@ def require_supported(config: Config, shards: int = 1, is_quantized: bool = Fals
             f"The architecture {config.model_type!r} is not supported; "
             f"use a model of type {', '.join(_FAMILIES)}"
         )
+    model_keys.refuse_unsupported(config)
     require_workable(with_defaults(config), shards, is_quantized)
 
 

@@ -17,7 +17,7 @@ from text_generation_server.backends.base import (
     Operation,
     PagedAttention,
 )
-from text_generation_server.checkpoint import Checkpoint, Config
+from text_generation_server.checkpoint import Checkpoint, Config, model_keys
 from text_generation_server.checkpoint.adapter import Adapter
 from text_generation_server.layers.experts import Routing
 from text_generation_server.layers.linear import Linear
@@ -75,8 +75,9 @@ class Decoder(ABC):
             self._follow_stored_head()
         positions = self.size("max_position_embeddings")
         self.ropes = [Rope(each, self.head_size(), positions) for each in self.rope_settings()]
-        self.max_positions = self.ropes[0].max_positions
-        self.default_positions = self.ropes[0].default_positions
+        longest = self.ropes[0].max_positions
+        self.max_positions = min(longest, model_keys.context_limit(self.config) or longest)
+        self.default_positions = min(self.ropes[0].default_positions, self.max_positions)
         self.set_context_length(self.default_positions)
 
     def _follow_stored_head(self) -> None:

@@ -73,11 +73,12 @@ DEFAULTS = {
         "hidden_act": "gelu",
         "layer_norm_eps": 1e-5,
         "max_position_embeddings": 2048,
-        "partial_rotary_factor": 0.25,
+        "rotary_pct": 0.25,
         "tie_word_embeddings": False,
         "use_parallel_residual": True,
     },
     "llama": _LLAMA,
+    "ministral": _MISTRAL,
     "mistral": _MISTRAL,
     "mixtral": {
         **_MISTRAL,

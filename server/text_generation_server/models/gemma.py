@@ -16,11 +16,6 @@ class Gemma(Llama):
 
     norm_offset = 1.0
 
-    def __post_init__(self) -> None:
-        if self.config.flag("use_bidirectional_attention", False):
-            raise self.config.invalid("use_bidirectional_attention", "false to generate text")
-        super().__post_init__()
-
     def embedding_scale(self) -> float:
         return math.sqrt(self.hidden_size)
 

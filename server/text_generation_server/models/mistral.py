@@ -6,8 +6,9 @@ from text_generation_server.models.llama import Llama
 
 class Mistral(Llama):
     def has_window(self, layer: int) -> bool:
-        # Only Mistral's own configs list the layers: transformers then calls the model Ministral.
-        return self.config.model_type != "mistral" or self.listed_as_sliding(layer, True)
+        # transformers calls a Mistral that lists its layers Ministral. Subclasses have no list.
+        has_list = self.config.model_type in ("mistral", "ministral")
+        return not has_list or self.listed_as_sliding(layer, True)
 
 
 class Mixtral(Mistral):

@@ -53,6 +53,7 @@ class SourceModel:
         self.directory = repository.directory
         self.config = repository.config
         self.checkpoint = Checkpoint(repository)
+        self.checkpoint.log_warnings()
         self.model = model = describe_model(self.checkpoint, ReferenceBackend())
         self._tensors = repository.tensors
         self.decoder = [

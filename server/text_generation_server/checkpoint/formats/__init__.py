@@ -10,6 +10,12 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
 
+from text_generation_server.checkpoint.formats.keys import (
+    COMPRESSED_TENSORS,
+    EXL2,
+    GPTQ_AND_AWQ,
+    Keys,
+)
 from text_generation_server.checkpoint.formats.schemes import (
     awq_schemes,
     compressed_tensors_schemes,
@@ -50,6 +56,8 @@ class Format:
     """The `Reader`, as `module:Class` in this package."""
     parts: tuple[str, ...]
     """The suffixes of the tensors that every quantized module has."""
+    keys: Keys
+    """What its settings may hold."""
     needs_settings: bool = True
     """False if the tensors describe themselves, and their names identify the format."""
     has_extras: bool = False
@@ -75,6 +83,7 @@ FORMATS = (
         name="exl2",
         reader="exl2:Exl2Reader",
         parts=("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
+        keys=EXL2,
         needs_settings=False,
         has_extras=True,
     ),
@@ -82,11 +91,13 @@ FORMATS = (
         name="gptq",
         reader="gptq:GptqReader",
         parts=("qweight", "qzeros", "scales"),
+        keys=GPTQ_AND_AWQ,
         settings_file="quantize_config.json",
         settings_tensors={"bits": "gptq_bits", "group_size": "gptq_groupsize"},
         layouts={
             "checkpoint_format": ("gptq", "gptq_v2"),
             "format": ("gptq", "gptq_v2"),
+            "method": ("gptq",),
             "is_marlin_format": ("false",),
             "pack_dtype": ("int32",),
         },
@@ -96,12 +107,14 @@ FORMATS = (
         name="awq",
         reader="awq:AwqReader",
         parts=("qweight", "qzeros", "scales"),
+        keys=GPTQ_AND_AWQ,
         rescales_activations=True,
         settings_file="quant_config.json",
         layouts={
             "version": ("gemm", "gemv"),
             "format": ("gemm", "gemv"),
-            "zero_point": ("true",),
+            "checkpoint_format": ("gemm", "gemv"),
+            "method": ("awq",),
             "pack_dtype": ("int32",),
         },
         check_settings=awq_schemes,
@@ -110,7 +123,14 @@ FORMATS = (
         name="compressed-tensors",
         reader="compressed_tensors:CompressedTensorsReader",
         parts=("weight_packed", "weight_scale"),
+        keys=COMPRESSED_TENSORS,
         layouts={"format": ("pack-quantized", "mixed-precision")},
         check_settings=compressed_tensors_schemes,
     ),
 )
+
+SETTINGS_FILES: dict[str, str | None] = {
+    **{row.settings_file: row.name for row in FORMATS if row.settings_file},
+    "quantization_config.json": None,
+}
+"""The files that may hold settings, and the format that each implies if it names none."""

@@ -32,7 +32,8 @@ _NIBBLE_OF_COLUMN = [COLUMN_OF_NIBBLE.index(column) for column in range(8)]
 class AwqReader(GroupedReader):
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
         super().__init__(tensors, awq_schemes(settings))
-        self._is_gemv = settings.text("version", settings.text("format", "gemm")).lower() == "gemv"
+        layout = settings.text("format", settings.text("checkpoint_format", "gemm"))
+        self._is_gemv = settings.text("version", layout).lower() == "gemv"
 
     def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
         count = Grouping(scheme.group_size).count(inputs)

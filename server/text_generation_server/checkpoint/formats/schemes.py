@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -12,7 +11,7 @@ ALL_INPUTS = -1
 AWQ_BITS = 4
 GPTQ_WIDTHS = (2, 3, 4, 8)
 
-_WEIGHTS_ONLY = "absent: only weights may be quantized, so use a W4A16 or W8A16 copy of the model"
+_DENSE_BITS = (16, 32)
 
 
 class Scheme(NamedTuple):
@@ -25,39 +24,48 @@ class Scheme(NamedTuple):
 
 
 def awq_schemes(settings: Config) -> list[Scheme]:
-    early = "w_bit" in settings
-    bits_key, size_key = ("w_bit", "q_group_size") if early else ("bits", "group_size")
-    return [Scheme(_bits(settings, bits_key, (AWQ_BITS,)), _group_size(settings, size_key))]
+    if str(settings.values.get("backend")).lower() == "llm-awq":  # The others only name kernels.
+        raise settings.invalid("backend", "another; use a copy of the model in a plain awq layout")
+
+    def scheme(each: Config) -> Scheme:
+        early = "w_bit" in each and "bits" not in each
+        bits_key, size_key = ("w_bit", "q_group_size") if early else ("bits", "group_size")
+        # Without `zero_point` the zeros are stored all the same, in the middle of the range.
+        is_symmetric = not each.flag("zero_point", True)
+        return Scheme(_bits(each, bits_key, (AWQ_BITS,)), _group_size(each, size_key), is_symmetric)
+
+    return list(dict.fromkeys(map(scheme, _with_overrides(settings))))
 
 
 def gptq_schemes(settings: Config) -> list[Scheme]:
-    """The model's own, then those of the modules that `dynamic` overrides."""
-    variants = [settings]
-    if (dynamic := settings.section("dynamic")) is not None:
-        # A pattern that starts with "-:" leaves its modules dense, which their tensors show.
-        patterns = [pattern for pattern in dynamic.values if not pattern.startswith("-:")]
-        for override in filter(None, map(dynamic.section, patterns)):
-            variants.append(replace(override, values={**settings.values, **override.values}))
     schemes = (
         Scheme(
             _bits(each, "bits", GPTQ_WIDTHS),
             _group_size(each, "group_size"),
             is_symmetric=each.values.get("sym") is True,
         )
-        for each in variants
+        for each in _with_overrides(settings)
     )
     return list(dict.fromkeys(schemes))
 
 
+def _with_overrides(settings: Config) -> list[Config]:
+    """The model's settings, then those of modules in `dynamic` or AutoRound's `extra_config`."""
+    variants = [settings]
+    for table in filter(None, map(settings.section, ("dynamic", "extra_config"))):
+        # A pattern that starts with "-:" leaves its modules dense, which their tensors show.
+        patterns = [pattern for pattern in table.values if not pattern.startswith("-:")]
+        for override in filter(None, map(table.section, patterns)):
+            if override.values.get("bits") not in _DENSE_BITS:
+                variants.append(override.with_fallback(settings))
+    for each in variants:
+        if each.text("data_type", "int") not in ("int", "int_sym", "int_asym"):
+            raise each.invalid("data_type", "int; use a W4A16 or W8A16 copy of the model")
+    return variants
+
+
 def compressed_tensors_schemes(settings: Config) -> list[Scheme]:
     """One for each of `config_groups`."""
-    if "kv_cache_scheme" in settings:
-        raise settings.invalid("kv_cache_scheme", _WEIGHTS_ONLY)
-    if settings.values.get("transform_config"):
-        raise settings.invalid("transform_config", "empty: rotated weights are not supported")
-    sparsity = settings.section("sparsity_config")
-    if sparsity is not None and sparsity.text("format", "dense") != "dense":
-        raise sparsity.invalid("format", "dense: sparse storage is not supported")
     groups = settings.section("config_groups")
     if groups is None or not groups.values:
         raise settings.invalid("config_groups", "an object with a group of modules or more")
@@ -69,9 +77,6 @@ def _config_group(groups: Config, name: str) -> Scheme:
     weights = group and group.section("weights")
     if group is None or weights is None:
         raise groups.invalid(name, "an object with `weights`")
-    for key in ("input_activations", "output_activations"):
-        if key in group:
-            raise group.invalid(key, _WEIGHTS_ONLY)
     if group.text("format", "pack-quantized") != "pack-quantized":
         raise group.invalid("format", "pack-quantized")
     if weights.text("type", "int") != "int":

@@ -1,0 +1,71 @@
+"""What cannot be served is named before its weights are downloaded, and by `inspect`."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from checkpoint_files import FIXTURES, fixture_path, read_json, write_checkpoint
+from stand_in_hub import MODEL, files_of, serving_hub
+from text_generation_server import cli, logs
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.errors import UserError
+from text_generation_server.inspection.survey import survey
+
+SOURCE = fixture_path("qwen2-awq")
+ROTATED = read_json(FIXTURES / "writers/gptqmodel/rotation/quantize_config.json")
+UNDECLARED = {"quantization_config": None}
+GEMMA3 = {"model_type": "gemma3", "text_config": {}}
+MLX = {"group_size": 64, "bits": 4}
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "extra_files", "cause"),
+    [
+        (UNDECLARED, {"hf_quant_config.json": MODELOPT}, "quantized with ModelOpt"),
+        ({"quantization_config": {"quant_algo": "NVFP4"}}, {}, "quantized with ModelOpt"),
+        (UNDECLARED | {"quantization": MLX}, {}, "quantized with MLX"),
+        ({"quantization": MLX, "quantization_config": MLX}, {}, "quantized with MLX"),
+        (UNDECLARED | GEMMA3 | {"quantization": MLX}, {}, "quantized with MLX"),
+        ({"quantization_config": {"load_in_8bit": True}}, {}, "quantized with bitsandbytes"),
+        (UNDECLARED, {"quanto_qmap.json": {}}, "quantized with Quanto"),
+        (UNDECLARED, {"quantization_config.json": {"quant_method": "exl3"}}, "quantized with exl3"),
+        ({"quantization_config": ROTATED}, {}, "`rotation` in"),
+        (UNDECLARED, {"quantize_config.json": ROTATED}, "`rotation` in"),
+        ({"is_causal": False}, {}, "`is_causal` in"),
+        ({"use_bidirectional_attention": True}, {}, "`use_bidirectional_attention` in"),
+        ({"per_layer_config": {"0": {"skip": ["mlp"]}}}, {}, "`per_layer_config` in"),
+    ],
+)
+def test_no_weights_are_fetched(changes, extra_files, cause, tmp_path, monkeypatch):
+    written = extra_files | {"config.json": read_json(SOURCE / "config.json") | changes}
+    monkeypatch.setattr(logs, "configure", lambda *_: None)
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        hub.branches["main"] = files_of(SOURCE)
+        hub.branches["main"] |= {name: json.dumps(it).encode() for name, it in written.items()}
+        assert cause in str(CliRunner().invoke(cli.app, ["download-weights", MODEL]).exception)
+        with pytest.raises(UserError, match=cause):
+            Checkpoint.open(MODEL)
+        assert not [name for name in hub.sent if name.endswith(".safetensors")]
+        problems = survey(MODEL).problems
+    assert [cause in problem for problem in problems] == [True]
+
+
+@pytest.mark.parametrize(
+    ("parts", "name"),
+    [
+        ({"weight": torch.uint32, "scales": torch.half, "biases": torch.half}, "MLX"),
+        ({"weight": torch.uint8, "weight_scale_2": torch.float}, "ModelOpt"),
+        ({"weight": torch.float8_e4m3fn, "weight_scale": torch.float}, "FP8"),
+        ({"weight": torch.uint8, "weight.absmax": torch.float}, "bitsandbytes"),
+        ({"weight": torch.int8}, "I8 weights"),
+        ({"trellis": torch.int16}, "EXL3"),
+    ],
+)
+def test_a_format_whose_settings_are_lost_is_named_from_its_tensors(parts, name, tmp_path):
+    module = "model.layers.0.mlp.up_proj"
+    tensors = {f"{module}.{part}": torch.zeros(8, 8, dtype=kind) for part, kind in parts.items()}
+    with pytest.raises(UserError, match=rf"quantized with {name} \({module}.*not supported"):
+        Checkpoint.open(write_checkpoint(tmp_path, tensors))

@@ -205,6 +205,18 @@ def test_tensors_of_any_size_and_type_are_recorded(tmp_path):
     assert len(file.digests) == len(tensors)
 
 
+@pytest.mark.parametrize("rows", [[slice(0, 1), slice(1, 2)], list(torch.tensor([[0], [1]]))])
+def test_parts_of_one_tensor_cannot_change_places_unnoticed(tmp_path, rows):
+    def digests(values):
+        save_file({"experts": torch.tensor(values)}, path := tmp_path / "model.safetensors")
+        file = open_file(path)
+        for index in rows:
+            file.load("experts", [index])
+        return file.digests
+
+    assert digests([[1.0], [2.0]]) != digests([[2.0], [1.0]])
+
+
 @pytest.mark.parametrize("part", ["config", "weights", "adapter poet"])
 def test_nodes_with_different_files_are_refused(model, part):
     directories = [model, shutil.copytree(model, model.with_name("copy"))]

@@ -25,7 +25,8 @@ class Fingerprints:
         self, checkpoint: Checkpoint, adapters: Sequence[Adapter], with_tokenizer: bool
     ) -> None:
         self._checkpoint, self._adapters = checkpoint, adapters
-        self._files = [file for each in (checkpoint, *adapters) for file in each.recorded_files]
+        of_adapters = [file for adapter in adapters for file in adapter.recorded_files]
+        self._files = checkpoint.recorded_files + of_adapters
         self._tokenizer = _of_tokenizer(checkpoint.directory) if with_tokenizer else None
 
     def of_whole_model(self) -> dict[str, str]:

@@ -24,7 +24,7 @@ class RecordedFile(WeightsFile):
     def __init__(self, path: Path, opener: Callable[[Path], WeightsFile]) -> None:
         super().__init__(path)
         self.digests: set[bytes] = set()
-        """One for each distinct read, of the tensor's name, type, shape and values."""
+        """One for each distinct read, of the tensor's name, part, type, shape and values."""
         self._opener = opener
         self._identity = _identity(path)
         self._file = opener(path)
@@ -36,7 +36,7 @@ class RecordedFile(WeightsFile):
 
     def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
         tensor = self._file.load(name, part)
-        self._record(_tensor_digest(name, tensor), partial(_load_digest, name, part))
+        self._record(_tensor_digest(name, part, tensor), partial(_load_digest, name, part))
         return tensor
 
     def integer(self, name: str) -> int:
@@ -78,16 +78,23 @@ def _identity(path: Path) -> tuple[int, ...] | None:
 
 
 def _load_digest(name: str, part: Sequence[Index], file: WeightsFile) -> bytes:
-    return _tensor_digest(name, file.load(name, part))
+    return _tensor_digest(name, part, file.load(name, part))
 
 
-def _tensor_digest(name: str, tensor: Tensor) -> bytes:
+def _tensor_digest(name: str, part: Sequence[Index], tensor: Tensor) -> bytes:
+    """Without `part`, two experts that are stored in one tensor could change places unnoticed."""
+    digest = xxh3_128(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+    for index in part:
+        digest.update(repr(index).encode() if isinstance(index, slice) else _bytes(index))
+    digest.update(_bytes(tensor))
+    return digest.digest()
+
+
+def _bytes(tensor: Tensor) -> memoryview:
     import torch  # Not at the top: reading only headers must not need it.
 
-    digest = xxh3_128(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
     # Not `flatten`: a tensor of one element or none may keep a stride that `view` refuses.
-    digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
-    return digest.digest()
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _integer_digest(name: str, value: int) -> bytes:

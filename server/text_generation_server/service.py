@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from loguru import logger
 
 from text_generation_server import heartbeat
-from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends import BackendOptions, create_backend, process_limits
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.checkpoint import Checkpoint, tokenizer
@@ -41,6 +41,10 @@ from text_generation_server.watchdog import Watchdog
 
 # A stream of steps, the one that replaces it, and health checks beside them.
 _HANDLER_THREADS = 4
+# gRPC starts up to 16 workers, with stacks of 8 MB.
+_SERVER_STACK_BYTES = 128 << 20
+# A cache of less than this would hold only a few blocks.
+_LEAST_CACHE_BYTES = 32 << 20
 
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -49,6 +53,7 @@ _SERVER_OPTIONS = [
 ]
 
 
+@process_limits.explained()
 def serve(
     checkpoint: Checkpoint,
     *,
@@ -59,6 +64,9 @@ def serve(
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
+    process_limits.share_malloc_arenas()
+    # Native code aborts where it cannot start a thread, so room for them is checked beforehand.
+    process_limits.require_room(0, "loading the model")
     fingerprints = Fingerprints(checkpoint, adapters, with_tokenizer=place.rank == 0)
     tokenizer_dir = tokenizer.prepare(checkpoint.directory) if place.rank == 0 else None
     group = join(place, endpoints.meeting_file)
@@ -74,6 +82,9 @@ def serve(
     )
     # What is loaded lives for good, and walking it in a collection would pause every stream.
     gc.freeze()
+    process_limits.require_room(_SERVER_STACK_BYTES, "the server's threads")
+    if limit := process_limits.tightest():
+        logger.info(f"The KV cache must fit within a limit: {limit}")
     heartbeat.start()
 
     server = start_server(model, endpoints.socket(place.rank), endpoints.tcp, tokenizer_dir, loaded)
@@ -193,12 +204,7 @@ class ShardService:
             self._newest_slots = None
             self._runner = None  # Its cache must not count as memory in use.
             try:
-                length = limits.max_total_tokens or self._model.default_positions
-                self._model.set_context_length(length)
-                if isinstance(backend := self._model.backend, DeviceBackend):
-                    self._runner = warm_up(self._model, backend, limits)
-                else:
-                    self._runner = Runner(self._model, limits)
+                self._runner = self._create_runner(limits)
             except (UserError, MemoryError) as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             except RuntimeError as error:
@@ -210,6 +216,14 @@ class ShardService:
             return pb.WarmupResponse(
                 num_blocks=self._runner.num_blocks, max_idle_blocks=self._runner.max_idle_blocks
             )
+
+    @process_limits.explained()
+    def _create_runner(self, limits: pb.WarmupRequest) -> Runner | QueuedRunner:
+        self._model.set_context_length(limits.max_total_tokens or self._model.default_positions)
+        if isinstance(backend := self._model.backend, DeviceBackend):
+            return warm_up(self._model, backend, limits)
+        process_limits.require_room(_LEAST_CACHE_BYTES, "the KV cache")
+        return Runner(self._model, limits)
 
     def health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthResponse:
         return pb.HealthResponse()

@@ -2,23 +2,33 @@ import pytest
 
 from text_generation_server.backends.host_memory import free_bytes
 
+# A limit of 9000 with 5000 in use, of which 500 are on tmpfs and 2300 are other page cache.
+VERSION_2 = {
+    "memory.max": 9000,
+    "memory.current": 5000,
+    "memory.stat": "anon 2200\nfile 2800\nshmem 500\nfile_mapped {mapped}\n"
+    "inactive_file {inactive}\nactive_file {active}",
+}
+VERSION_1 = {
+    "memory/memory.limit_in_bytes": 9000,
+    "memory/memory.usage_in_bytes": 5000,
+    "memory/memory.stat": "active_file 7\ntotal_cache 2800\ntotal_shmem 500\n"
+    "total_mapped_file {mapped}\ntotal_inactive_file {inactive}\ntotal_active_file {active}",
+}
 
+
+@pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
 @pytest.mark.parametrize(
-    "files",
-    [
-        {"memory.max": 9000, "memory.current": 5000, "memory.stat": "anon 1\ninactive_file 300"},
-        {
-            "memory/memory.limit_in_bytes": 9000,
-            "memory/memory.usage_in_bytes": 5000,
-            "memory/memory.stat": "total_inactive_file 300",
-        },
-    ],
+    ("inactive", "active", "mapped", "free"),
+    [(2300, 0, 0, 6300), (300, 2000, 0, 6300), (300, 2000, 400, 5900), (300, 2000, 2800, 4000)],
 )
-def test_a_container_limit_counts_and_its_idle_page_cache_does_not(tmp_path, files):
+def test_page_cache_is_free_unless_mapped(tmp_path, files, inactive, active, mapped, free):
     (tmp_path / "memory").mkdir()
     for name, content in files.items():
-        (tmp_path / name).write_text(f"{content}\n")
-    assert free_bytes(tmp_path) == 4300
+        text = f"{content}\n".format(inactive=inactive, active=active, mapped=mapped)
+        (tmp_path / name).write_text(text)
+    assert free_bytes(tmp_path) == free
+    assert free_bytes(tmp_path, processes=2) == free // 2
 
 
 @pytest.mark.parametrize("limited", ["system.slice", "system.slice/shardline.service"])

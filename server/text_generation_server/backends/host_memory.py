@@ -5,29 +5,50 @@ from pathlib import Path
 
 import psutil
 
-# By controller, which is "" in version 2 of cgroups: the files with a group's limit and its use,
-# and its page cache's key in memory.stat.
+from text_generation_server.backends import process_limits
+
+# By controller, which is "" in version 2 of cgroups: the files with a group's limit and its use.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+}
+# Likewise, the keys in memory.stat of the inactive, the active and the mapped page cache. The first
+# two leave out tmpfs and shared memory, which cannot be dropped, though `file` and `cache` do not.
+_PAGE_CACHE_KEYS = {
+    "": ("inactive_file", "active_file", "file_mapped"),
+    "memory": ("total_inactive_file", "total_active_file", "total_mapped_file"),
 }
 
 
 def free_bytes(
-    cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+    cgroup_root: Path = Path("/sys/fs/cgroup"),
+    membership: Path = Path("/proc/self/cgroup"),
+    processes: int = 1,
 ) -> int:
-    """What the system has available, or what the limit of a cgroup leaves if that is less."""
-    free = int(psutil.virtual_memory().available)
-    for controller, (limit_file, usage_file, reclaimable_key) in _CGROUP_FILES.items():
+    """The least that the system, a cgroup and this process's own limits leave.
+
+    The first two are divided among `processes`, which each have limits of their own.
+    """
+    system = int(psutil.virtual_memory().available)
+    free = min([system, *_free_in_cgroups(cgroup_root, membership)]) // processes
+    if limit := process_limits.tightest():
+        free = min(free, limit.left - process_limits.RESERVE_BYTES)
+    return max(free, 0)
+
+
+def _free_in_cgroups(root: Path, membership: Path) -> Iterator[int]:
+    for controller, files in _CGROUP_FILES.items():
         for name in _enclosing_groups(controller, membership):
-            group = cgroup_root / controller / name
+            group = root / controller / name
             try:
-                limit, usage = (int((group / it).read_text()) for it in (limit_file, usage_file))
+                limit, usage = (int((group / file).read_text()) for file in files)
                 stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
             except (OSError, ValueError):  # No such cgroup, or a limit of "max".
                 continue
-            free = min(free, limit - usage + int(stats.get(reclaimable_key, 0)))
-    return max(free, 0)
+            inactive, active, mapped = (int(stats.get(k, 0)) for k in _PAGE_CACHE_KEYS[controller])
+            # A second read makes a checkpoint's pages active, but the kernel drops those too.
+            # Mapped pages, such as the libraries', are in use and would only be read back.
+            yield limit - usage + max(inactive + active - mapped, 0)
 
 
 def _enclosing_groups(controller: str, membership: Path) -> Iterator[Path]:

@@ -143,7 +143,7 @@ class ReferenceBackend(Backend):
         return 2 * self.block_size * spec.kv_heads * spec.head_size * self._cache_dtype.itemsize
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes() // self.group.place.local_count
+        return host_memory.free_bytes(processes=self.group.place.local_count)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return forward

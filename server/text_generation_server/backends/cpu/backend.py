@@ -225,7 +225,7 @@ class CpuBackend(Backend):
         return _kernels.KvCache.block_bytes(_heads(spec), self.dtype)
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes() // self.group.place.local_count
+        return host_memory.free_bytes(processes=self.group.place.local_count)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         # Loading is over, and from now on torch's threads would only compete with the pool.

@@ -32,7 +32,7 @@ fn a_signal_drains_the_router_before_the_shard_stops() {
 
 #[test]
 fn nohup_protects_the_launcher_and_its_children() {
-    // The real router installs a handler too. Python runs it before `sigwait` returns.
+    // The real router installs a handler too, which replaces the inherited SIG_IGN.
     let router = "signal.signal(signal.SIGHUP, lambda *_: fail('Hung up')); serve()";
     let mut launch = Setup::new("").nohup().script("router", router).serve();
     launch.signal(Signal::SIGHUP);

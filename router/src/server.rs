@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::{JoinError, JoinHandle};
 use tracing::{info, warn};
 
-use crate::engine::{Engine, Pipeline, StartError};
+use crate::engine::{Engine, ModelChanged, Pipeline, Recovery, StartError};
 use crate::generation::Generator;
 use crate::http::Patience;
 use crate::limits::{LimitError, Plan};
@@ -35,6 +36,10 @@ pub enum Error {
     Tokenizer(#[from] LoadError),
     #[error(transparent)]
     Limits(#[from] LimitError),
+    #[error("Cannot go on: {0}")]
+    ModelChanged(#[from] ModelChanged),
+    #[error("The engine has failed: {0}; this is a bug, so please report it")]
+    Engine(#[from] JoinError),
     #[error("Cannot run the event loop: {0}; check the limits on open files and threads")]
     Runtime(#[from] io::Error),
 }
@@ -48,7 +53,12 @@ pub fn run(args: &Args) -> Result<(), Error> {
         .build()?;
     let result = runtime.block_on(async {
         let mut stop = stop_signal()?;
-        let (listener, model, generator) = tokio::select! {
+        let Started {
+            listener,
+            model,
+            generator,
+            engine_task,
+        } = tokio::select! {
             started = start(args) => started?,
             () = &mut stop => return Ok(()),
         };
@@ -60,15 +70,29 @@ pub fn run(args: &Args) -> Result<(), Error> {
         info!(target: logging::READY, "Connected");
         info!(target: logging::READY, "Listening on http://{address}");
         summary::log_playground(address);
-        http::serve(listener, app, patience, stop).await;
-        Ok(())
+        let mut outcome = Ok(Ok(()));
+        let end = async {
+            tokio::select! {
+                () = stop => {}
+                ended = engine_task => outcome = ended,
+            }
+        };
+        http::serve(listener, app, patience, end).await;
+        Ok(outcome??)
     });
     // Whatever still runs on other threads is for clients that have left.
     runtime.shutdown_background();
     result
 }
 
-async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator), Error> {
+struct Started {
+    listener: TcpListener,
+    model: pb::InfoResponse,
+    generator: Generator,
+    engine_task: JoinHandle<Result<(), ModelChanged>>,
+}
+
+async fn start(args: &Args) -> Result<Started, Error> {
     // Bound first, so that a port in use is reported before a long warm-up, and opened last.
     let address = SocketAddr::new(ip_address(&args.hostname), args.port);
     let cannot_listen = |error| Error::Listen(address, error);
@@ -81,7 +105,8 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
     }
 
     let shards = Shards::connect(&args.master_shard_uds_path, &args.remote_shard).await?;
-    let model = shards.info().await?;
+    let loaded = shards.infos().await?;
+    let model = loaded[0].clone();
     let tokenizer = Tokenizer::of_model(&model, args.tokenizer_config_path.as_deref())?;
 
     let mut plan = Plan::new(args, &model, &tokenizer)?;
@@ -90,11 +115,23 @@ async fn start(args: &Args) -> Result<(TcpListener, pb::InfoResponse, Generator)
     let limits = plan.limits();
     summary::log(&args.model_id, &model, &limits, &pipeline.capacity);
     telemetry::metrics::install(&limits);
-    let engine = Engine::start(shards, plan, pipeline);
+    let (engine, engine_task) = Engine::start(
+        Recovery {
+            shards,
+            plan,
+            loaded,
+        },
+        pipeline,
+    );
 
     let generator = Generator::new(args, engine, tokenizer, limits, model.adapters.clone());
     let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
-    Ok((listener, model, generator))
+    Ok(Started {
+        listener,
+        model,
+        generator,
+        engine_task,
+    })
 }
 
 fn ip_address(hostname: &str) -> IpAddr {

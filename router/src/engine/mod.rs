@@ -4,6 +4,7 @@ mod clients;
 mod masks;
 mod metrics;
 mod pipeline;
+mod recovery;
 mod task;
 
 use std::sync::Arc;
@@ -11,13 +12,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedSender};
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use crate::limits::Plan;
 use crate::scheduler::{Request, Sample};
 use crate::shards::Shards;
 pub use masks::Constraint;
 pub use pipeline::{Pipeline, StartError};
+pub use recovery::{ModelChanged, Recovery};
 use task::Task;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -72,16 +74,19 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(shards: Shards, plan: Plan, pipeline: Pipeline) -> Self {
+    /// The task ends with an error, after failing every request, if it can never serve again.
+    pub fn start(
+        recovery: Recovery,
+        pipeline: Pipeline,
+    ) -> (Self, JoinHandle<Result<(), ModelChanged>>) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let stepping = Arc::new(AtomicBool::new(true));
-        let task = Task::new(shards.clone(), plan, inbox, Arc::clone(&stepping));
-        tokio::spawn(task.run(pipeline));
-        Self {
+        let engine = Self {
             commands,
-            shards,
-            stepping,
-        }
+            shards: recovery.shards.clone(),
+            stepping: Arc::new(AtomicBool::new(true)),
+        };
+        let task = Task::new(recovery, inbox, Arc::clone(&engine.stepping));
+        (engine, tokio::spawn(task.run(pipeline)))
     }
 
     pub fn submit(&self, request: Request, constraint: Option<Box<dyn Constraint>>) -> Ticket {

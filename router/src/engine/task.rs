@@ -5,23 +5,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::clients::Clients;
 use super::masks::Masker;
-use super::pipeline::{PROBE_ID, Pipeline, StartError};
+use super::pipeline::{PROBE_ID, Pipeline};
+use super::recovery::{ModelChanged, Recovery};
 use super::{Command, metrics};
-use crate::limits::Plan;
-use crate::scheduler::{CRASHES_TO_SUSPECT, Capacity, RequestId, Scheduler, Update};
-use crate::shards::{ShardError, Shards};
+use crate::scheduler::{CRASHES_TO_SUSPECT, RequestId, Scheduler, Update};
+use crate::shards::ShardError;
 
 /// How long requests wait for lost shards, which have to load the model again.
 const MAX_OUTAGE: Duration = Duration::from_secs(600);
-const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Task {
-    shards: Shards,
-    plan: Plan,
+    recovery: Recovery,
     inbox: UnboundedReceiver<Command>,
     clients: Clients,
     masker: Masker,
@@ -32,14 +31,12 @@ pub struct Task {
 
 impl Task {
     pub fn new(
-        shards: Shards,
-        plan: Plan,
+        recovery: Recovery,
         inbox: UnboundedReceiver<Command>,
         stepping: Arc<AtomicBool>,
     ) -> Self {
         Self {
-            shards,
-            plan,
+            recovery,
             inbox,
             clients: Clients::default(),
             masker: Masker::default(),
@@ -50,27 +47,26 @@ impl Task {
     }
 
     /// Runs until the engine and every ticket are gone.
-    pub async fn run(mut self, mut pipeline: Pipeline) {
+    pub async fn run(mut self, mut pipeline: Pipeline) -> Result<(), ModelChanged> {
         while let Err(error) = self.serve(&mut pipeline).await {
             tracing::error!("Generation is interrupted: {error}");
             self.stepping.store(false, Ordering::Relaxed);
-            let Some(recovered) = self.recover(pipeline, &error).await else {
-                return;
+            let Some(recovered) = self.recover(pipeline, &error).await? else {
+                break;
             };
             pipeline = recovered;
             self.stepping.store(true, Ordering::Relaxed);
             metrics::record_recovery();
             tracing::info!("The shards are generating again");
         }
+        Ok(())
     }
 
     async fn serve(&mut self, pipeline: &mut Pipeline) -> Result<(), ShardError> {
         metrics::record_capacity(&pipeline.capacity);
         let mut returned = None;
         loop {
-            while let Ok(command) = self.inbox.try_recv() {
-                self.apply(command, &mut pipeline.scheduler);
-            }
+            self.apply_waiting_commands(&mut pipeline.scheduler);
             let sent = self.send_steps(pipeline);
             if let Some((updates, timing)) = returned.take() {
                 if sent {
@@ -97,6 +93,12 @@ impl Task {
                     None => return Ok(()),
                 },
             }
+        }
+    }
+
+    fn apply_waiting_commands(&mut self, scheduler: &mut Scheduler) {
+        while let Ok(command) = self.inbox.try_recv() {
+            self.apply(command, scheduler);
         }
     }
 
@@ -162,8 +164,18 @@ impl Task {
         }
     }
 
-    /// Keeps the requests, and takes new ones, until a new stream works.
-    async fn recover(&mut self, lost: Pipeline, cause: &ShardError) -> Option<Pipeline> {
+    fn fail_all(&mut self, reason: &str, scheduler: &mut Scheduler) {
+        for id in self.clients.ids() {
+            self.end(id, Some(reason.to_owned()), scheduler);
+        }
+    }
+
+    /// Keeps the requests, and takes new ones, until a new stream works or the engine is gone.
+    async fn recover(
+        &mut self,
+        lost: Pipeline,
+        cause: &ShardError,
+    ) -> Result<Option<Pipeline>, ModelChanged> {
         let (mut queue, capacity, culprits) = lost.crash();
         let verdict = format!(
             "the model failed {} times while computing this request, which was given up to \
@@ -178,45 +190,30 @@ impl Task {
             self.fail(failures, &mut queue);
         }
 
-        let mut reconnected =
-            std::pin::pin!(reconnect(self.shards.clone(), self.plan.clone(), capacity));
+        let obstacle = watch::Sender::new(cause.to_string());
+        let mut reconnected = std::pin::pin!(self.recovery.clone().reconnect(capacity, &obstacle));
         let lost_at = Instant::now();
         loop {
             let patience = MAX_OUTAGE.saturating_sub(lost_at.elapsed());
             if patience.is_zero() || !self.may_recover {
-                let reason = || format!("the model is not running: {cause}");
-                let ids = self.clients.ids();
-                self.fail(ids.into_iter().map(|id| (id, reason())), &mut queue);
+                let reason = format!("the model is not running: {}", *obstacle.borrow());
+                self.fail_all(&reason, &mut queue);
             }
             metrics::record_load(&queue.load());
             tokio::select! {
-                mut pipeline = &mut reconnected => {
+                outcome = &mut reconnected => {
+                    self.apply_waiting_commands(&mut queue);
+                    let mut pipeline = outcome
+                        .inspect_err(|changed| self.fail_all(&changed.to_string(), &mut queue))?;
                     pipeline.scheduler.succeed(&mut queue);
-                    return Some(pipeline);
+                    return Ok(Some(pipeline));
                 }
-                command = self.inbox.recv() => self.apply(command?, &mut queue),
+                command = self.inbox.recv() => match command {
+                    Some(command) => self.apply(command, &mut queue),
+                    None => return Ok(None),
+                },
                 () = sleep(patience), if !patience.is_zero() => {}
             }
         }
-    }
-}
-
-async fn reconnect(shards: Shards, mut plan: Plan, capacity: Capacity) -> Pipeline {
-    let mut last_problem = String::new();
-    loop {
-        // Shards that only failed a step still have their cache. Restarted ones have none.
-        if let Ok(pipeline) = Pipeline::open(&shards, capacity).await {
-            return pipeline;
-        }
-        match Pipeline::warm_up(&shards, &mut plan).await {
-            Ok(pipeline) => return pipeline,
-            Err(StartError::Shard(ShardError::Disconnected)) => {}
-            Err(problem) if problem.to_string() == last_problem => {}
-            Err(problem) => {
-                last_problem = problem.to_string();
-                tracing::error!("{last_problem}");
-            }
-        }
-        sleep(RECONNECT_INTERVAL).await;
     }
 }

@@ -77,11 +77,12 @@ impl Shards {
         Ok(Self { clients })
     }
 
-    pub async fn info(&self) -> Result<pb::InfoResponse, ShardError> {
+    /// Each shard's description, in rank order.
+    pub async fn infos(&self) -> Result<Vec<pb::InfoResponse>, ShardError> {
         let infos =
             self.call_all(|mut client| async move { client.info(pb::InfoRequest {}).await });
-        let mut infos = infos.await?;
-        let info = infos.swap_remove(0);
+        let infos = infos.await?;
+        let info = &infos[0];
         if infos
             .iter()
             .any(|other| other.block_size != info.block_size)
@@ -96,7 +97,7 @@ impl Shards {
         if sizes.contains(&0) {
             return Err(ShardError::Contract(format!("left out a size in {info:?}")));
         }
-        Ok(info)
+        Ok(infos)
     }
 
     /// Returns as much of a cache as every shard has.

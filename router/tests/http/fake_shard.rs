@@ -33,6 +33,11 @@ pub struct State {
     pub broken: bool,
     pub adapters: Vec<String>,
     pub default_positions: Option<u32>,
+    pub fingerprints: HashMap<String, String>,
+    /// Memory leaves room for this many cache blocks, in place of 1000.
+    pub max_blocks: Option<u32>,
+    /// The blocks that the last warm-up allocated; `None` in a shard that has just started.
+    pub num_blocks: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -87,6 +92,14 @@ impl FakeShard {
         self.state.send_modify(|state| state.pause_at = None);
     }
 
+    /// Fails the step that is paused, and comes back without a cache and with `change` made.
+    pub fn restart(&self, change: impl FnOnce(&mut State)) {
+        self.state.send_modify(|state| {
+            (state.num_blocks, state.pause_at) = (None, None);
+            change(state);
+        });
+    }
+
     pub fn last_admission(&self) -> pb::Admission {
         self.state.borrow().admissions.last().unwrap().clone()
     }
@@ -107,6 +120,12 @@ impl FakeShard {
             .broken
         {
             return Err(Status::internal("the shard is broken"));
+        }
+        let Some(num_blocks) = self.state.borrow().num_blocks else {
+            return Err(Status::failed_precondition("Call Warmup before Step"));
+        };
+        if step.new_blocks.iter().any(|&block| block >= num_blocks) {
+            return Err(Status::internal("a block is not in the cache"));
         }
         self.state.send_modify(|state| {
             state.num_steps += 1;
@@ -210,6 +229,7 @@ impl Shard for FakeShard {
             model_dir: self.model_dir.clone(),
             tokenizer_dir: self.model_dir.clone(),
             adapters: self.state.borrow().adapters.clone(),
+            fingerprints: self.state.borrow().fingerprints.clone(),
             vocab_size: 160,
             max_position_embeddings: CONTEXT,
             default_positions: self.state.borrow().default_positions,
@@ -224,9 +244,12 @@ impl Shard for FakeShard {
         &self,
         request: Request<pb::WarmupRequest>,
     ) -> Result<Response<pb::WarmupResponse>> {
-        let num_blocks = request.get_ref().max_cache_tokens.div_ceil(4).min(1000) as u32;
-        self.state
-            .send_modify(|state| state.warmups.push(request.into_inner()));
+        let max_blocks = self.state.borrow().max_blocks.unwrap_or(1000);
+        let num_blocks = (request.get_ref().max_cache_tokens.div_ceil(4) as u32).min(max_blocks);
+        self.state.send_modify(|state| {
+            state.warmups.push(request.into_inner());
+            state.num_blocks = Some(num_blocks);
+        });
         Ok(Response::new(pb::WarmupResponse {
             num_blocks,
             max_idle_blocks: None,

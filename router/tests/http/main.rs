@@ -9,6 +9,7 @@ mod lifecycle;
 mod native;
 mod platforms;
 mod refusals;
+mod restarts;
 mod server;
 mod stalled_clients;
 mod traces;

@@ -17,6 +17,7 @@ mod shards;
 mod summary;
 mod telemetry;
 mod text;
+mod workers;
 
 pub use args::Args;
 

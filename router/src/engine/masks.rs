@@ -1,17 +1,29 @@
 //! Computes what grammars allow, on other threads and while the shards run the step that needs it.
+//!
+//! No grammar may slow the other requests down. A step waits for a mask only until a deadline, and
+//! a row whose mask is late sits that step out. A grammar that is slow on average moves to
+//! low-priority threads, and its row joins a step only once its mask is there.
 
 use std::collections::HashMap;
 use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use tokio::task::JoinSet;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::task::{AbortHandle, JoinSet};
 
 use crate::pb;
-use crate::scheduler::RequestId;
+use crate::scheduler::{RequestId, Scheduler};
+use crate::workers::Pool;
 
 /// Masks take tens of microseconds, so a thread is woken for several.
 const MASKS_PER_THREAD: usize = 8;
+/// A grammar is slow if its average mask takes more than this share of a step.
+const SLOW_SHARE_OF_STEP: f64 = 0.125;
+/// The weight of the latest mask in that moving average.
+const AVERAGE_WEIGHT: f64 = 0.125;
+/// Slow grammars together get one thread for this many cores.
+const CORES_PER_SLOW_THREAD: usize = 4;
 
 /// Decides which tokens a request may sample.
 pub trait Constraint: Send {
@@ -20,91 +32,249 @@ pub trait Constraint: Send {
     fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String>;
 }
 
-struct Guide {
-    constraint: Arc<Mutex<Box<dyn Constraint>>>,
-    new_tokens: Vec<u32>,
+/// The mask for one request's next token.
+enum NextMask {
+    /// The request is new, or has sampled a token since its last mask.
+    Due(Box<dyn Constraint>, Option<u32>),
+    /// A job has the constraint. The handle is that of a job on the low-priority threads.
+    Computing(Option<AbortHandle>),
+    /// It is kept until its token arrives, because a step can be lost with the shards.
+    Ready(Box<dyn Constraint>, Vec<u8>),
 }
 
-struct Mask {
+struct Constrained {
+    next: NextMask,
+    num_generated: usize,
+    /// CPU time, so that waiting for a core does not make a grammar look slow.
+    average_cost: Duration,
+    is_slow: bool,
+}
+
+/// What a job made of one request's mask.
+pub struct Computed {
     request: RequestId,
-    slot: u32,
+    constraint: Box<dyn Constraint>,
     allowed: Result<Vec<u8>, String>,
+    cost: Duration,
 }
 
-/// One step's masks, and the requests that could not be given one.
-pub type Computed = (pb::Masks, Vec<(RequestId, String)>);
-
-#[derive(Default)]
 pub struct Masker {
-    guides: HashMap<RequestId, Guide>,
-    jobs: JoinSet<Vec<Mask>>,
-    /// What the jobs have given so far; `None` between steps.
-    computed: Option<Computed>,
+    requests: HashMap<RequestId, Constrained>,
+    due: Vec<RequestId>,
+    jobs: JoinSet<Vec<Computed>>,
+    slow_pool: Pool,
 }
 
 impl Masker {
-    pub fn add(&mut self, id: RequestId, constraint: Box<dyn Constraint>) {
-        let guide = Guide {
-            constraint: Arc::new(Mutex::new(constraint)),
-            new_tokens: Vec::new(),
-        };
-        self.guides.insert(id, guide);
-    }
-
-    pub fn remove(&mut self, id: RequestId) {
-        self.guides.remove(&id);
-    }
-
-    pub fn push(&mut self, id: RequestId, token: u32) {
-        if let Some(guide) = self.guides.get_mut(&id) {
-            guide.new_tokens.push(token);
+    pub fn new() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            requests: HashMap::new(),
+            due: Vec::new(),
+            jobs: JoinSet::new(),
+            slow_pool: Pool::low_priority(cores.div_ceil(CORES_PER_SLOW_THREAD)),
         }
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.computed.is_some()
+    pub fn add(&mut self, id: RequestId, constraint: Box<dyn Constraint>) {
+        let request = Constrained {
+            next: NextMask::Due(constraint, None),
+            num_generated: 0,
+            average_cost: Duration::ZERO,
+            is_slow: false,
+        };
+        self.requests.insert(id, request);
+        self.due.push(id);
     }
 
-    /// Starts on the masks of these requests and slots. All their tokens must have been pushed.
-    pub fn start(&mut self, rows: &[(RequestId, u32)]) {
-        self.computed = Some(Computed::default());
-        for rows in rows.chunks(MASKS_PER_THREAD) {
-            let jobs: Vec<_> = rows.iter().filter_map(|&row| self.job(row)).collect();
+    pub fn remove(&mut self, id: RequestId) {
+        let next = self.requests.remove(&id).map(|request| request.next);
+        if let Some(NextMask::Computing(Some(job))) = next {
+            job.abort();
+        }
+    }
+
+    pub fn push(&mut self, id: RequestId, token: u32) {
+        let Some(request) = self.requests.get_mut(&id) else {
+            return;
+        };
+        let NextMask::Ready(constraint, _) = request.take_next() else {
+            unreachable!("a row samples only with its mask");
+        };
+        request.next = NextMask::Due(constraint, Some(token));
+        request.num_generated += 1;
+        self.due.push(id);
+    }
+
+    /// Starts on the masks of the requests that were added or pushed to since the last call.
+    pub fn start_due(&mut self) {
+        let mut quick = Vec::new();
+        for id in take(&mut self.due) {
+            let Some(request) = self.requests.get_mut(&id) else {
+                continue;
+            };
+            let NextMask::Due(constraint, token) = request.take_next() else {
+                unreachable!("a request is listed once for each mask");
+            };
+            let job = move || compute(id, constraint, token);
+            if request.is_slow {
+                let pool = self.slow_pool.clone();
+                let computed = async move { Vec::from_iter(pool.run(job).await) };
+                request.next = NextMask::Computing(Some(self.jobs.spawn(computed)));
+            } else {
+                quick.push(job);
+            }
+        }
+        while !quick.is_empty() {
+            let jobs = quick.split_off(quick.len().saturating_sub(MASKS_PER_THREAD));
             self.jobs
                 .spawn_blocking(|| jobs.into_iter().map(|job| job()).collect());
         }
     }
 
-    /// Waits for the masks that were started, or gives `None` if none were. Cancel safe.
-    pub async fn finish(&mut self) -> Option<Computed> {
-        let (masks, failures) = self.computed.as_mut()?;
-        while let Some(job) = self.jobs.join_next().await {
-            for mask in job.expect("a job catches its panics") {
-                match mask.allowed {
-                    Ok(allowed) => {
-                        masks.slots.push(mask.slot);
-                        masks.allowed.push(allowed);
-                    }
-                    Err(reason) => failures.push((mask.request, reason)),
-                }
-            }
-        }
-        self.computed.take()
+    /// Waits for any job, or gives `None` if there is none. Cancel safe.
+    pub async fn next_computed(&mut self) -> Option<Vec<Computed>> {
+        // A job catches its panics, so an error means that its request has ended.
+        Some(self.jobs.join_next().await?.unwrap_or_default())
     }
 
-    /// `None` for a request that has ended since its row was sent.
-    fn job(&mut self, (request, slot): (RequestId, u32)) -> Option<impl FnOnce() -> Mask + use<>> {
-        let guide = self.guides.get_mut(&request)?;
-        let (constraint, new_tokens) = (Arc::clone(&guide.constraint), take(&mut guide.new_tokens));
-        let compute = move || Some(constraint.lock().ok()?.allowed_after(&new_tokens));
-        Some(move || {
-            let allowed = catch_unwind(AssertUnwindSafe(compute)).ok().flatten();
-            Mask {
-                request,
-                slot,
-                allowed: allowed
-                    .unwrap_or(Err("the grammar engine failed; simplify the grammar".into())),
+    /// Takes in a job's masks, and returns the requests that could not be given one.
+    pub fn store(
+        &mut self,
+        masks: Vec<Computed>,
+        step_time: Duration,
+        scheduler: &mut Scheduler,
+    ) -> Vec<(RequestId, String)> {
+        let mut failures = Vec::new();
+        for mask in masks {
+            let Some(request) = self.requests.get_mut(&mask.request) else {
+                continue;
+            };
+            match mask.allowed {
+                Ok(allowed) => request.next = NextMask::Ready(mask.constraint, allowed),
+                Err(reason) => failures.push((mask.request, reason)),
             }
-        })
+            request.average_cost = request.average_cost.mul_f64(1.0 - AVERAGE_WEIGHT)
+                + mask.cost.mul_f64(AVERAGE_WEIGHT);
+            request.is_slow = request.average_cost > step_time.mul_f64(SLOW_SHARE_OF_STEP);
+            let limit = request.is_slow.then_some(request.num_generated + 1);
+            scheduler.limit_output(mask.request, limit);
+        }
+        failures
+    }
+
+    /// Whether every one of these rows has its mask, or needs none because its request has ended.
+    pub fn has_all(&self, rows: &[(RequestId, u32)]) -> bool {
+        (rows.iter().filter_map(|(id, _)| self.requests.get(id)))
+            .all(|request| matches!(request.next, NextMask::Ready(..)))
+    }
+
+    /// The masks of these requests and slots. Those that are not ready sit the step out.
+    pub fn collect(&self, rows: &[(RequestId, u32)], scheduler: &mut Scheduler) -> pb::Masks {
+        let mut masks = pb::Masks::default();
+        for &(id, slot) in rows {
+            match self.requests.get(&id).map(|request| &request.next) {
+                Some(NextMask::Ready(_, allowed)) => {
+                    masks.slots.push(slot);
+                    masks.allowed.push(allowed.clone());
+                }
+                Some(_) => {
+                    masks.late_slots.push(slot);
+                    scheduler.sit_out(id);
+                }
+                None => {}
+            }
+        }
+        masks
+    }
+}
+
+impl Constrained {
+    fn take_next(&mut self) -> NextMask {
+        std::mem::replace(&mut self.next, NextMask::Computing(None))
+    }
+}
+
+fn compute(
+    request: RequestId,
+    mut constraint: Box<dyn Constraint>,
+    token: Option<u32>,
+) -> Computed {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let before = cpu_time();
+    let allowed = catch_unwind(AssertUnwindSafe(|| {
+        constraint.allowed_after(token.as_slice())
+    }));
+    Computed {
+        request,
+        constraint,
+        allowed: allowed
+            .unwrap_or_else(|_| Err("the grammar engine failed; simplify the grammar".into())),
+        cost: cpu_time().saturating_sub(before),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::scheduler::{Capacity, Request};
+
+    /// Gives each mask only when the test sends it.
+    impl Constraint for mpsc::Receiver<Vec<u8>> {
+        fn allowed_after(&mut self, _: &[u32]) -> Result<Vec<u8>, String> {
+            self.recv().map_err(|error| error.to_string())
+        }
+    }
+
+    /// Answers the oldest step with the token 1 for these slots.
+    fn respond(scheduler: &mut Scheduler, slots: &[u32]) {
+        let response = pb::StepResponse {
+            slots: slots.to_vec(),
+            token_ids: vec![1; slots.len()],
+            logprobs: vec![0.0; slots.len()],
+            ..Default::default()
+        };
+        scheduler.complete(&response, Duration::ZERO).unwrap();
+    }
+
+    fn step(scheduler: &mut Scheduler, slots: &[u32]) {
+        assert_eq!(scheduler.schedule().unwrap().message.slots, slots);
+        respond(scheduler, slots);
+    }
+
+    #[tokio::test]
+    async fn steps_go_on_without_a_row_whose_mask_is_late_or_slow() {
+        let mut scheduler = Scheduler::new(Capacity::ROOMY);
+        for (id, masked) in [(0, false), (1, true)] {
+            let request = Request {
+                prompt: vec![5],
+                max_new_tokens: 20,
+                ..Request::default()
+            };
+            scheduler.add(id, request, masked);
+        }
+        let (mut masker, (masks, constraint)) = (Masker::new(), mpsc::channel());
+        masker.add(1, Box::new(constraint));
+        masker.start_due();
+
+        let rows = scheduler.schedule().unwrap().masked;
+        assert!(!masker.has_all(&rows));
+        assert_eq!(masker.collect(&rows, &mut scheduler).late_slots, [1]);
+        respond(&mut scheduler, &[0]);
+        step(&mut scheduler, &[0]);
+
+        // Beside a step of no time the grammar is slow, and beside one of an hour it is quick.
+        for (step_seconds, next_slots) in [(0, &[0][..]), (3600, &[0, 1])] {
+            masks.send(vec![7]).unwrap();
+            let computed = masker.next_computed().await.unwrap();
+            masker.store(computed, Duration::from_secs(step_seconds), &mut scheduler);
+            assert_eq!(masker.collect(&rows, &mut scheduler).allowed, [[7]]);
+            step(&mut scheduler, &[0, 1]);
+            masker.push(1, 1);
+            masker.start_due();
+            step(&mut scheduler, next_slots);
+        }
     }
 }

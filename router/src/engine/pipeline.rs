@@ -2,16 +2,21 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::masks::Masker;
 use super::metrics::{self, Method};
 use crate::limits::{LimitError, Plan};
-use crate::pb;
 use crate::scheduler::{Capacity, Request, RequestId, Scheduler, Update};
 use crate::shards::{ShardError, Shards, StepStream};
 
 /// The id of the request that proves a new stream. Clients' ids are higher.
 pub const PROBE_ID: RequestId = 0;
+
+/// The time of a step is the least of this many, which leaves out those that had prompts or waited.
+const TIMED_STEPS: usize = 8;
+/// A thread can take this long to wake, however quick the steps are.
+const MIN_MASK_WAIT: Duration = Duration::from_millis(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -29,6 +34,7 @@ pub struct Pipeline {
     in_flight: VecDeque<(Method, Instant)>,
     /// The rows of the newest step that wait for masks. No other step is sent before these.
     unmasked: Vec<(RequestId, u32)>,
+    step_times: [Duration; TIMED_STEPS],
 }
 
 impl Pipeline {
@@ -57,6 +63,7 @@ impl Pipeline {
             steps,
             in_flight: VecDeque::new(),
             unmasked: Vec::new(),
+            step_times: [sent.elapsed(); TIMED_STEPS],
         })
     }
 
@@ -74,14 +81,28 @@ impl Pipeline {
         Some(step.started)
     }
 
-    /// The rows whose masks can be computed now, since all the tokens before them have returned.
-    pub(super) fn rows_to_mask(&self) -> Option<&[(RequestId, u32)]> {
-        (self.in_flight.len() == 1 && !self.unmasked.is_empty()).then_some(&self.unmasked)
+    /// About how long a step without prompts takes at the present load.
+    pub(super) fn step_time(&self) -> Duration {
+        self.step_times.into_iter().min().unwrap_or_default()
     }
 
-    pub(super) fn send_masks(&mut self, masks: pb::Masks) {
-        self.unmasked.clear();
-        self.steps.send_masks(masks);
+    /// When the shards will need the masks of the step that they are running, if it awaits any.
+    pub(super) fn mask_deadline(&self) -> Option<Instant> {
+        let &(_, begun) = self.in_flight.front()?;
+        (self.in_flight.len() == 1 && !self.unmasked.is_empty())
+            .then(|| begun + self.step_time().max(MIN_MASK_WAIT))
+    }
+
+    /// Sends that step's masks if all are ready or its deadline has passed, and says whether it did.
+    /// The masker must have been given every token that has returned.
+    pub(super) fn send_masks(&mut self, masker: &Masker) -> bool {
+        let is_time = (self.mask_deadline())
+            .is_some_and(|deadline| masker.has_all(&self.unmasked) || deadline <= Instant::now());
+        if is_time {
+            let masks = masker.collect(&take(&mut self.unmasked), &mut self.scheduler);
+            self.steps.send_masks(masks);
+        }
+        is_time
     }
 
     /// Waits for the oldest step in flight, or for the stream to fail. Cancel safe.
@@ -92,6 +113,8 @@ impl Pipeline {
             (self.in_flight.front().copied()).unwrap_or((Method::Decode, returned));
         let updates = self.scheduler.complete(&response, returned - begun)?;
         self.in_flight.pop_front();
+        self.step_times.rotate_right(1);
+        self.step_times[0] = returned - begun;
         for (_, begun) in &mut self.in_flight {
             *begun = returned;
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 
 use super::clients::Clients;
 use super::masks::Masker;
@@ -39,7 +39,7 @@ impl Task {
             recovery,
             inbox,
             clients: Clients::default(),
-            masker: Masker::default(),
+            masker: Masker::new(),
             last_id: PROBE_ID,
             stepping,
             may_recover: true,
@@ -76,18 +76,22 @@ impl Task {
                 }
                 metrics::record_delivery(timing, || self.deliver(updates, &mut pipeline.scheduler));
             }
-            if let Some(rows) = pipeline.rows_to_mask().filter(|_| !self.masker.is_busy()) {
-                self.masker.start(rows);
+            self.masker.start_due();
+            if pipeline.send_masks(&self.masker) {
+                // The next step was waiting for them.
+                continue;
             }
             metrics::record_load(&pipeline.scheduler.load());
 
+            let (mask_deadline, step_time) = (pipeline.mask_deadline(), pipeline.step_time());
             tokio::select! {
                 biased;
                 received = pipeline.receive() => returned = Some(received?),
-                Some((masks, failures)) = self.masker.finish() => {
-                    pipeline.send_masks(masks);
+                Some(masks) = self.masker.next_computed() => {
+                    let failures = self.masker.store(masks, step_time, &mut pipeline.scheduler);
                     self.fail(failures, &mut pipeline.scheduler);
                 }
+                () = wait_for(mask_deadline) => {}
                 command = self.inbox.recv() => match command {
                     Some(command) => self.apply(command, &mut pipeline.scheduler),
                     None => return Ok(()),
@@ -186,9 +190,6 @@ impl Task {
             culprits.into_iter().map(|id| (id, verdict.clone())),
             &mut queue,
         );
-        if let Some((_, failures)) = self.masker.finish().await {
-            self.fail(failures, &mut queue);
-        }
 
         let obstacle = watch::Sender::new(cause.to_string());
         let mut reconnected = std::pin::pin!(self.recovery.clone().reconnect(capacity, &obstacle));
@@ -215,5 +216,13 @@ impl Task {
                 () = sleep(patience), if !patience.is_zero() => {}
             }
         }
+    }
+}
+
+/// Never completes without a deadline.
+async fn wait_for(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
     }
 }

@@ -197,7 +197,7 @@ impl Generator {
     async fn compile(&self, grammar: Grammar) -> Result<GrammarState, RequestError> {
         let compiler = (self.compiler.clone()).ok_or(ValidationError::GrammarsDisabled)?;
         let compiled = self.grammar_workers.run(move || compiler.compile(&grammar));
-        Ok(compiled.await?.map_err(ValidationError::Grammar)?)
+        Ok(compiled.await?.map_err(ValidationError::Grammar)?.start())
     }
 
     async fn tokenize(

@@ -42,7 +42,7 @@ impl Format {
                 .and_then(|mut wrapper| wrapper.get_mut("schema").map(Value::take))
                 .ok_or("`json_schema` or `value` must have a `schema`")?,
         };
-        Ok(Some(Grammar::JsonSchema(match schema {
+        Ok(Some(Grammar::of_schema(match schema {
             Value::String(text) => serde_json::from_str(&text)
                 .map_err(|error| format!("the schema is not JSON: {error}"))?,
             schema => schema,

@@ -8,7 +8,7 @@ impl Scheduler {
     /// leaves room for every other stream.
     pub(super) fn fill(&mut self, step: &mut Step, candidates: impl Iterator<Item = usize>) {
         let (mut streams, prompts): (Vec<_>, Vec<_>) = candidates
-            .filter(|&index| self.running[index].gap() > 0)
+            .filter(|&index| self.running[index].gap() > 0 && !self.running[index].awaits_mask())
             .partition(|&index| self.running[index].is_streaming());
         streams.truncate(self.capacity.step_tokens);
 

@@ -10,6 +10,7 @@
 mod blocks;
 mod budget;
 mod guess;
+mod masking;
 mod pace;
 mod prefix;
 mod running;
@@ -46,6 +47,22 @@ pub struct Capacity {
     pub block_size: usize,
     pub prefix_caching: bool,
     pub max_idle_blocks: usize,
+}
+
+#[cfg(test)]
+impl Capacity {
+    pub const ROOMY: Self = Self {
+        step_tokens: 8,
+        step_time: None,
+        steps_in_flight: 1,
+        row_guesses: 0,
+        step_guesses: 0,
+        num_slots: 4,
+        num_blocks: 64,
+        block_size: 4,
+        prefix_caching: true,
+        max_idle_blocks: 64,
+    };
 }
 
 /// What the scheduler holds at one moment.

@@ -58,6 +58,12 @@ impl Running {
         self.has_started() && self.gap() == 1
     }
 
+    /// Whether it has reached its output limit, counting the steps in flight.
+    pub fn awaits_mask(&self) -> bool {
+        let output_length = self.sequence.output_length() + self.num_unseen;
+        (self.sequence.output_limit).is_some_and(|limit| output_length >= limit)
+    }
+
     /// The tokens in the slot once the steps in flight have run.
     pub fn length(&self) -> usize {
         self.sequence.tokens.len() + self.num_unseen

@@ -61,6 +61,8 @@ pub struct Sequence {
     pub max_length: usize,
     /// Each token that it samples needs a grammar's mask.
     pub masked: bool,
+    /// For now it may sample only until its output has this many tokens.
+    pub output_limit: Option<usize>,
     pub guesser: Guesser,
     prompt_length: usize,
     /// What was asked for, less the prompt.
@@ -78,6 +80,7 @@ impl Sequence {
             max_length: tokens.len() + request.max_new_tokens,
             tokens,
             masked,
+            output_limit: None,
             guesser: Guesser::default(),
             request,
             num_crashes: 0,
@@ -109,8 +112,12 @@ impl Sequence {
         PrefixId::Empty { adapter }
     }
 
+    pub fn output_length(&self) -> usize {
+        self.tokens.len() - self.prompt_length
+    }
+
     pub fn has_output(&self) -> bool {
-        self.tokens.len() > self.prompt_length
+        self.output_length() > 0
     }
 
     /// The tokens that need not be computed if the prefix cache has them. The cache holds no

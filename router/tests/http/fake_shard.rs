@@ -138,6 +138,7 @@ impl FakeShard {
         );
 
         let mut response = pb::StepResponse::default();
+        let late_slots = &masks.late_slots;
         let masks: HashMap<_, _> = masks.slots.iter().zip(&masks.allowed).collect();
         let mut guesses = step.guesses.into_iter();
         for (row, slot) in step.slots.iter().enumerate() {
@@ -149,7 +150,7 @@ impl FakeShard {
                 .get(row)
                 .map_or(0, |&count| count as usize);
             let mut guesses = Vec::from_iter(guesses.by_ref().take(num_guesses)).into_iter();
-            if end as usize == request.token_ids.len() {
+            if end as usize == request.token_ids.len() && !late_slots.contains(slot) {
                 while let Some(token) = sample(request, masks.get(slot).copied(), &mut response)?
                     && Some(token) == guesses.next()
                 {}

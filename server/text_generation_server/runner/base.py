@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from text_generation_server.backends.base import Batch, BatchOperation
@@ -61,7 +62,12 @@ class BaseRunner(ABC, Generic[Result]):
             if row.start < row.stop:
                 picks += _add_row(batch, row)
         logits = self._forward(batch) if batch.spans else None
-        masks = self.vocabulary.masks_by_slot(read_masks()) if request.awaits_masks else {}
+        masks: dict[int, Mask] = {}
+        if request.awaits_masks:
+            received = read_masks()
+            masks = self.vocabulary.masks_by_slot(received)
+            if logits is not None and received.late_slots:
+                logits, picks = _without_slots(set(received.late_slots), logits, picks)
         if masks and any(pick.assumed and pick.slot.number in masks for pick in picks):
             raise ValueError("a slot has both a mask and guesses")
         if logits is not None and picks:
@@ -110,6 +116,13 @@ class BaseRunner(ABC, Generic[Result]):
     @abstractmethod
     def _fetch(self, results: list[Result]) -> Callable[[], list[list[Outcome]]]:
         """What waits for the step's work, and then has the outcomes on the host."""
+
+
+def _without_slots(slots: set[int], logits: Tensor, picks: list[Pick]) -> tuple[Tensor, list[Pick]]:
+    """Drops the slots' picks and their rows of logits. Slicing needs no upload to a device."""
+    kept = [row for row, pick in enumerate(picks) if pick.slot.number not in slots]
+    rows = [logits[row : row + 1] for row in kept]
+    return torch.cat(rows or [logits[:0]]), [picks[row] for row in kept]
 
 
 def _add_row(batch: Batch, row: Row) -> list[Pick]:

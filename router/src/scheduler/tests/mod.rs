@@ -6,18 +6,7 @@ use super::*;
 use shard::{FATAL, WALTZ};
 use simulation::{Answer, Simulation};
 
-const ROOMY: Capacity = Capacity {
-    step_tokens: 8,
-    step_time: None,
-    steps_in_flight: 1,
-    row_guesses: 0,
-    step_guesses: 0,
-    num_slots: 4,
-    num_blocks: 64,
-    block_size: 4,
-    prefix_caching: true,
-    max_idle_blocks: 64,
-};
+const ROOMY: Capacity = Capacity::ROOMY;
 
 const PIPELINED: Capacity = Capacity {
     steps_in_flight: 2,

@@ -1,4 +1,4 @@
-//! Random arrivals, aborts and crashes, on random small caches.
+//! Random arrivals, aborts, late masks and crashes, on random small caches.
 
 use proptest::prelude::*;
 
@@ -10,7 +10,9 @@ const MAX_LENGTH: usize = 32;
 
 #[derive(Clone, Debug)]
 enum Action {
-    Add(Request),
+    Add(Request, bool),
+    MissMask,
+    FinishMasks(bool),
     Cancel(prop::sample::Index),
     Send,
     Receive,
@@ -57,7 +59,9 @@ prop_compose! {
 
 fn any_action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        3 => any_request().prop_map(Action::Add),
+        3 => (any_request(), any::<bool>()).prop_map(|(request, masked)| Action::Add(request, masked)),
+        4 => Just(Action::MissMask),
+        3 => any::<bool>().prop_map(Action::FinishMasks),
         1 => any::<prop::sample::Index>().prop_map(Action::Cancel),
         10 => Just(Action::Send),
         8 => Just(Action::Receive),
@@ -76,9 +80,9 @@ proptest! {
         let mut expected = Vec::new();
         for action in actions {
             match action {
-                Action::Add(request) => {
+                Action::Add(request, masked) => {
                     expected.push(Answer::solo(&request));
-                    simulation.add(request);
+                    simulation.add_with_grammar(request, masked);
                 }
                 Action::Cancel(index) if !expected.is_empty() => {
                     let id = index.index(expected.len());
@@ -89,6 +93,8 @@ proptest! {
                     answer.end = answer.end.take().filter(|_| so_far.end.is_some());
                 }
                 Action::Cancel(_) => {}
+                Action::MissMask => simulation.miss_mask(),
+                Action::FinishMasks(are_slow) => simulation.finish_masks(are_slow),
                 Action::Send => drop(simulation.send()),
                 Action::Receive => simulation.receive(),
             }

@@ -46,6 +46,8 @@ pub struct ModelShard {
     capacity: Capacity,
     slots: HashMap<u32, Slot>,
     cache: HashMap<(u32, usize), u64>,
+    /// The slots that sit the next step out.
+    pub late_slots: Vec<u32>,
 }
 
 impl ModelShard {
@@ -54,6 +56,7 @@ impl ModelShard {
             capacity,
             slots: HashMap::new(),
             cache: HashMap::new(),
+            late_slots: Vec::new(),
         }
     }
 
@@ -100,6 +103,7 @@ impl ModelShard {
             let positions = start..start + step.lengths[row] as usize;
             self.run_row(slot, positions, &guesses, &mut response)?;
         }
+        self.late_slots.clear();
         Ok(response)
     }
 
@@ -124,7 +128,8 @@ impl ModelShard {
         } else {
             let context = [&tokens[..positions.end], guesses].concat();
             self.attend(&slot, &context, positions.start);
-            answer(&mut slot.admission, positions, guesses, out);
+            let is_late = self.late_slots.contains(&number);
+            answer(&mut slot.admission, positions, guesses, is_late, out);
         }
         self.slots.insert(number, slot);
         Ok(())
@@ -156,6 +161,7 @@ fn answer(
     request: &mut pb::Admission,
     positions: std::ops::Range<usize>,
     guesses: &[u32],
+    is_late: bool,
     out: &mut pb::StepResponse,
 ) {
     let (slot, tokens) = (request.slot, &mut request.token_ids);
@@ -171,7 +177,7 @@ fn answer(
             top_tokens: Vec::new(),
         });
     }
-    if positions.end < tokens.len() {
+    if positions.end < tokens.len() || is_late {
         assert!(guesses.is_empty(), "guesses in a row that does not sample");
         return;
     }

@@ -51,6 +51,8 @@ pub struct Simulation {
     pub scheduler: Scheduler,
     shard: ModelShard,
     in_flight: VecDeque<pb::StepRequest>,
+    /// The rows of the newest step that need masks.
+    masked: Vec<(RequestId, u32)>,
     /// How long the shard says that it takes for a token.
     pub token_time: Duration,
     pub answers: Vec<Answer>,
@@ -67,6 +69,7 @@ impl Simulation {
             scheduler: Scheduler::new(capacity),
             shard: ModelShard::new(capacity),
             in_flight: VecDeque::new(),
+            masked: Vec::new(),
             token_time: Duration::from_millis(1),
             answers: Vec::new(),
             cached_tokens: Vec::new(),
@@ -78,20 +81,43 @@ impl Simulation {
     }
 
     pub fn add(&mut self, request: Request) {
+        self.add_with_grammar(request, false);
+    }
+
+    pub fn add_with_grammar(&mut self, request: Request, masked: bool) {
         let id = self.answers.len() as RequestId;
-        self.scheduler.add(id, request, false);
+        self.scheduler.add(id, request, masked);
         self.answers.push(Answer::default());
         self.cached_tokens.push(0);
     }
 
     pub fn send(&mut self) -> Option<pb::StepRequest> {
         let step = self.scheduler.schedule()?;
+        self.masked = step.masked.clone();
         self.num_steps += 1;
         self.num_computed += step.num_tokens();
         self.started.extend(step.started);
         self.in_flight.push_back(step.message.clone());
         self.check();
         Some(step.message)
+    }
+
+    /// A row of the step that the shard is running gets no mask in time.
+    pub fn miss_mask(&mut self) {
+        if self.in_flight.len() == 1
+            && let Some((id, slot)) = self.masked.pop()
+        {
+            self.scheduler.sit_out(id);
+            self.shard.late_slots.push(slot);
+        }
+    }
+
+    /// Lets every request sample one more token, as a slow grammar does, or any number.
+    pub fn finish_masks(&mut self, are_slow: bool) {
+        for (answer, id) in self.answers.iter().zip(0..) {
+            let limit = are_slow.then_some(answer.tokens.len() + 1);
+            self.scheduler.limit_output(id, limit);
+        }
     }
 
     pub fn receive(&mut self) {
@@ -137,6 +163,7 @@ impl Simulation {
     }
 
     pub fn run_until_idle(&mut self) {
+        self.finish_masks(false);
         for _ in 0..100_000 {
             while self.send().is_some() {}
             if self.in_flight.is_empty() {

@@ -1,6 +1,7 @@
 //! Structured output: which tokens may come next, if the text is to match a grammar.
 
 mod schema;
+mod state;
 mod survey;
 #[cfg(test)]
 pub(super) mod tests;
@@ -8,13 +9,14 @@ pub(super) mod tests;
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
 use super::Tokenizer;
 pub(super) use schema::prepare as prepare_schema;
+pub use state::{CompiledGrammar, GrammarState};
 
 /// The longest regular expression, or schema as JSON, or all tools' schemas together.
 const MAX_GRAMMAR_BYTES: usize = 512 * 1024;
@@ -23,12 +25,33 @@ const COMPILER_STACK_BYTES: usize = 64 * 1024 * 1024;
 /// In characters: errors quote the grammar.
 const MAX_ERROR_LINE: usize = 200;
 
+/// Each kind is text: a parsed schema takes 60 times the memory, and many may wait to be compiled.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grammar {
     Regex(String),
-    JsonSchema(Value),
+    JsonSchema(String),
     /// In llguidance's dialect. Clients cannot send one: it describes tool calls.
     Lark(String),
+}
+
+impl Grammar {
+    pub fn of_schema(schema: Value) -> Self {
+        Self::JsonSchema(schema.to_string())
+    }
+
+    pub fn size(&self) -> usize {
+        let (Self::Regex(text) | Self::JsonSchema(text) | Self::Lark(text)) = self;
+        text.len()
+    }
+
+    pub fn check_size(&self) -> Result<(), String> {
+        match self.size() {
+            ..=MAX_GRAMMAR_BYTES => Ok(()),
+            size => Err(format!(
+                "it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
+            )),
+        }
+    }
 }
 
 pub struct GrammarCompiler {
@@ -46,45 +69,21 @@ impl GrammarCompiler {
     }
 
     /// Blocks. The error says what is wrong with the grammar.
-    pub fn compile(&self, grammar: &Grammar) -> Result<GrammarState, String> {
+    pub fn compile(&self, grammar: &Grammar) -> Result<CompiledGrammar, String> {
         let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
         let factory = factory.as_ref()?;
+        let compile = || {
+            let parser = factory.create_parser(translate(grammar)?);
+            CompiledGrammar::new(parser.map_err(describe)?)
+        };
         std::thread::scope(|scope| {
             std::thread::Builder::new()
                 .stack_size(COMPILER_STACK_BYTES)
-                .spawn_scoped(scope, || GrammarState::new(factory, grammar))
+                .spawn_scoped(scope, compile)
                 .map_err(|error| format!("cannot start a thread to compile it: {error}"))?
                 .join()
                 .unwrap_or_else(|_| Err("the compiler failed on it; simplify it".to_owned()))
         })
-    }
-}
-
-/// How far one generation has come in its grammar.
-pub struct GrammarState {
-    matcher: Matcher,
-}
-
-impl GrammarState {
-    fn new(factory: &ParserFactory, grammar: &Grammar) -> Result<Self, String> {
-        let parser = factory.create_parser(translate(grammar)?);
-        let mut matcher = Matcher::new(Ok(parser.map_err(describe)?));
-        // Much of the work is lazy, so some faults show only in the first mask.
-        matcher.compute_mask_or_eos().map_err(describe)?;
-        Ok(Self { matcher })
-    }
-
-    /// The mask has every EOS id at a full match, and nothing else once no text can follow.
-    pub fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String> {
-        let failed = |error| format!("the grammar cannot be followed: {}", describe(error));
-        for &id in new_tokens {
-            if !self.matcher.is_stopped() {
-                self.matcher.consume_token(id).map_err(failed)?;
-            }
-        }
-        let allowed = self.matcher.compute_mask_or_eos().map_err(failed)?;
-        let words = allowed.as_slice().iter();
-        Ok(words.flat_map(|word| word.to_le_bytes()).collect())
     }
 }
 
@@ -116,18 +115,13 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
 }
 
 fn translate(grammar: &Grammar) -> Result<TopLevelGrammar, String> {
-    let size = match grammar {
-        Grammar::Regex(text) | Grammar::Lark(text) => text.len(),
-        Grammar::JsonSchema(schema) => schema.to_string().len(),
-    };
-    if size > MAX_GRAMMAR_BYTES {
-        return Err(format!(
-            "it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
-        ));
-    }
+    grammar.check_size()?;
     Ok(match grammar {
         Grammar::Regex(regex) => TopLevelGrammar::from_lark(regex_as_lark(regex)?),
-        Grammar::JsonSchema(schema) => TopLevelGrammar::from_json_schema(prepare_schema(schema)?),
+        Grammar::JsonSchema(json) => {
+            let schema = serde_json::from_str(json).map_err(describe)?;
+            TopLevelGrammar::from_json_schema(prepare_schema(schema)?)
+        }
         Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark.clone()),
     })
 }

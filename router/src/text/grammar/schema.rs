@@ -19,14 +19,14 @@ const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 
 pub type Schema = Map<String, Value>;
 
-pub fn prepare(schema: &Value) -> Result<Value, String> {
+pub fn prepare(schema: Value) -> Result<Value, String> {
+    let merges_objects = Survey::of(&schema)?.merges_objects;
     let mut root = match schema {
-        Value::Object(_) => schema.clone(),
+        Value::Object(_) => schema,
         Value::Bool(_) => json!({"allOf": [schema]}),
         _ => return Err("a schema must be a JSON object".to_owned()),
     };
-    let survey = Survey::of(schema)?;
-    rewrite(&mut root, !survey.merges_objects);
+    rewrite(&mut root, !merges_objects);
     // This also replaces any options of the client's, which could turn refusals off.
     root["x-guidance"] = json!({"whitespace_pattern": " "});
     Ok(root)

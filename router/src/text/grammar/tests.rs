@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::text::tests::{BOS, EOS, byte_level_json, load, sentencepiece_json};
+use crate::text::tests::{BOS, BYTE_LEVEL, EOS, byte_level_json, load, sentencepiece_json};
 
 /// A tokenizer with a second EOS id, and the compiler for it.
 pub struct Fixture {
@@ -24,7 +24,7 @@ impl Fixture {
 
     /// The ids allowed after `text`, or `None` if the masks do not lead there.
     fn allowed_after(&self, grammar: &Grammar, text: &str) -> Option<Vec<u32>> {
-        let mut state = self.compiler.compile(grammar).unwrap();
+        let mut state = self.compiler.compile(grammar).unwrap().start();
         let mut step = |new_tokens: &[u32]| -> Vec<u32> {
             let mask = state.allowed_after(new_tokens).unwrap();
             (0..self.tokenizer.num_ids())
@@ -110,7 +110,7 @@ fn json_fits_its_schema_in_order_and_with_single_spaces() {
         ),
     ];
     for (schema, fitting, others) in cases {
-        let grammar = Grammar::JsonSchema(schema);
+        let grammar = Grammar::of_schema(schema);
         for text in fitting {
             assert!(fixture.matches(&grammar, text), "{text} {grammar:?}");
         }
@@ -126,17 +126,51 @@ fn a_schema_at_the_limits_can_be_followed() {
     let counted =
         json!({"properties": many(64), "minProperties": 1, "additionalProperties": false});
     for schema in [json!({"properties": many(1024)}), counted] {
-        assert!(fixture.matches(&Grammar::JsonSchema(schema), r#"{"0": 1, "9": 2}"#));
+        assert!(fixture.matches(&Grammar::of_schema(schema), r#"{"0": 1, "9": 2}"#));
     }
 }
 
 #[test]
 fn a_mask_that_takes_too_much_work_is_an_error() {
     let fixture = Fixture::new(byte_level_json());
-    let mut state = fixture.compiler.compile(&regex(&"a?".repeat(512))).unwrap();
+    let mut state = fixture
+        .compiler
+        .compile(&regex(&"a?".repeat(512)))
+        .unwrap()
+        .start();
     let ids = fixture.tokenizer.encode_bare("a").unwrap();
     let error = (0..3).find_map(|_| state.allowed_after(&ids).err());
     assert!(error.unwrap().contains("cannot be followed"));
+}
+
+#[test]
+fn a_lexer_that_keeps_growing_is_rebuilt_and_its_masks_stay_right() {
+    let mut json = byte_level_json();
+    let words = (0..250_u8).map(|bits| -> String {
+        let letter = |bit: u8| if bits >> bit & 1 == 1 { 'm' } else { 'z' };
+        (0..8).map(letter).collect()
+    });
+    let first_id = BYTE_LEVEL.num_ids();
+    for (word, id) in words.zip(first_id..) {
+        json["model"]["vocab"][word] = id.into();
+    }
+    let fixture = Fixture::new(json);
+    let compiled = (fixture.compiler).compile(&regex("[a-z ]*[a-m][a-z ]{24}#"));
+    let mut state = compiled.unwrap().start();
+    let end = fixture.tokenizer.encode_bare("#").unwrap()[0] as usize;
+
+    let (mut text, mut sizes) = (Vec::new(), Vec::new());
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..300 {
+        let id = first_id + random.u32(..250);
+        text.extend(fixture.tokenizer.bytes(id));
+        let mask = state.allowed_after(&[id]).unwrap();
+        let may_end = text.iter().rev().nth(24) == Some(&b'm');
+        assert_eq!(mask[end / 8] >> (end % 8) & 1 == 1, may_end);
+        sizes.push(state.lexer_bytes());
+    }
+    assert!(!sizes.is_sorted(), "it never grew enough to be rebuilt");
+    assert!(sizes.into_iter().max() < Some(12 << 20));
 }
 
 fn many(count: u32) -> Value {
@@ -150,13 +184,13 @@ fn chain(length: usize, link: fn(Value) -> Value) -> Grammar {
         .map(|index| (index.to_string(), link(next(index))))
         .collect();
     definitions[length.to_string()] = json!({});
-    Grammar::JsonSchema(json!({"$ref": "#/$defs/0", "$defs": definitions}))
+    Grammar::of_schema(json!({"$ref": "#/$defs/0", "$defs": definitions}))
 }
 
 #[test]
 fn a_bad_grammar_is_refused_with_its_cause() {
     let fixture = Fixture::new(byte_level_json());
-    let schema = Grammar::JsonSchema;
+    let schema = Grammar::of_schema;
     let lenient = json!({"lenient": true});
     for (grammar, cause) in [
         (schema(json!({"properties": many(1025)})), "limit is 1024"),

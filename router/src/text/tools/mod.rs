@@ -49,7 +49,7 @@ impl Tool {
     fn arguments_schema(&self) -> Result<Value, String> {
         let no_parameters = json!({"properties": {}});
         let parameters = self.definition["function"].get("parameters");
-        let mut schema = prepare_schema(parameters.unwrap_or(&no_parameters))?;
+        let mut schema = prepare_schema(parameters.cloned().unwrap_or(no_parameters))?;
         match &schema["type"] {
             Value::Null => {}
             Value::Array(kinds) if kinds.contains(&"object".into()) => {}

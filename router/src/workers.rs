@@ -1,0 +1,118 @@
+//! Threads for work whose length a client decides. On the event loop it would stall every stream.
+
+use std::sync::{Arc, LazyLock};
+
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::Semaphore;
+use tokio::task::JoinError;
+
+/// A thread at this niceness gets about a tenth of a core that the model is using, and all of an
+/// idle one.
+const LOW_PRIORITY_NICENESS: i32 = 10;
+
+/// The inputs of the first two pools of [`Workers`] have at most this many bytes.
+const SIZE_CLASSES: [usize; 2] = [16 << 10, 256 << 10];
+
+/// Only its blocking threads are used. They are apart from the main runtime's because an
+/// unprivileged thread cannot raise its priority again.
+static LOW_PRIORITY: LazyLock<Runtime> = LazyLock::new(|| {
+    let lower_priority = || {
+        // On Linux, niceness belongs to the calling thread.
+        if let Err(error) = rustix::process::nice(LOW_PRIORITY_NICENESS) {
+            tracing::warn!("Slow requests will compete with the model for the CPU: {error}");
+        }
+    };
+    let runtime = Builder::new_current_thread()
+        .thread_name("low-priority")
+        .on_thread_start(lower_priority)
+        .build();
+    runtime.expect("a runtime without drivers needs no resources")
+});
+
+/// Runs a limited number of jobs at once, in order of arrival.
+#[derive(Clone)]
+pub struct Pool {
+    threads: Arc<Semaphore>,
+    runtime: Handle,
+}
+
+impl Pool {
+    fn new(num_threads: usize, runtime: Handle) -> Self {
+        let threads = Arc::new(Semaphore::new(num_threads));
+        Self { threads, runtime }
+    }
+
+    /// Its threads yield to the model's.
+    pub fn low_priority(num_threads: usize) -> Self {
+        Self::new(num_threads, LOW_PRIORITY.handle().clone())
+    }
+
+    /// A job whose caller leaves before its turn never runs. An error is the job's panic.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, JoinError> {
+        let thread = Arc::clone(&self.threads).acquire_owned().await;
+        let running = self.runtime.spawn_blocking(move || {
+            // Held by the job and not by its caller, who may leave first.
+            let _thread = thread;
+            job()
+        });
+        running.await
+    }
+}
+
+/// A pool for each size of input, so that small jobs overtake large ones and neither starves.
+pub struct Workers([Pool; 3]);
+
+impl Workers {
+    pub fn new(threads_per_pool: usize) -> Self {
+        let normal = || Pool::new(threads_per_pool, Handle::current());
+        Self([normal(), normal(), Pool::low_priority(threads_per_pool)])
+    }
+
+    pub fn for_size(&self, input_bytes: usize) -> &Pool {
+        &self.0[SIZE_CLASSES.partition_point(|&most| most < input_bytes)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::sync::mpsc;
+
+    use futures_util::FutureExt;
+    use rustix::process::getpriority_process;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn small_jobs_overtake_a_large_one_and_a_job_that_is_left_never_runs() {
+        let workers = Workers::new(1);
+        let large = workers.for_size(2_000_000);
+        let (release, held) = mpsc::channel();
+        let mut running = pin!(large.run(move || held.recv()));
+        assert!((&mut running).now_or_never().is_none());
+
+        let (ran, runs) = mpsc::channel();
+        let mut waiting = Box::pin(large.run(move || ran.send(())));
+        assert!((&mut waiting).now_or_never().is_none());
+        for size in [2, 100_000] {
+            assert!(workers.for_size(size).run(|| ()).await.is_ok());
+        }
+
+        drop(waiting);
+        release.send(()).unwrap();
+        assert!(running.await.is_ok() && large.run(|| ()).await.is_ok());
+        assert_eq!(runs.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    }
+
+    #[tokio::test]
+    async fn only_the_largest_jobs_have_a_low_priority() {
+        let niceness = || getpriority_process(None).unwrap();
+        let (workers, own) = (Workers::new(1), niceness());
+        let of_size = async |size| workers.for_size(size).run(niceness).await.unwrap();
+        assert_eq!(of_size(2_000_000).await, (own + 10).min(19));
+        assert_eq!((of_size(2).await, niceness()), (own, own));
+    }
+}

@@ -41,10 +41,12 @@ from text_generation_server.watchdog import Watchdog
 
 # A stream of steps, the one that replaces it, and health checks beside them.
 _HANDLER_THREADS = 4
-# gRPC starts up to 16 workers, with stacks of 8 MB.
-_SERVER_STACK_BYTES = 128 << 20
-# A cache of less than this would hold only a few blocks.
-_LEAST_CACHE_BYTES = 32 << 20
+
+# Under a ulimit, native code aborts where it cannot start a thread, so room is checked beforehand.
+# This is enough for the 16 workers that gRPC may start, with stacks of 8 MB.
+_STACK_BYTES = 128 << 20
+# The reserve, and a cache of a few blocks.
+_LEAST_ROOM_TO_SERVE = process_limits.RESERVE_BYTES + (32 << 20)
 
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -65,8 +67,7 @@ def serve(
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
     process_limits.share_malloc_arenas()
-    # Native code aborts where it cannot start a thread, so room for them is checked beforehand.
-    process_limits.require_room(0, "loading the model")
+    process_limits.require_room(_STACK_BYTES, "loading the model")
     fingerprints = Fingerprints(checkpoint, adapters, with_tokenizer=place.rank == 0)
     tokenizer_dir = tokenizer.prepare(checkpoint.directory) if place.rank == 0 else None
     group = join(place, endpoints.meeting_file)
@@ -82,7 +83,7 @@ def serve(
     )
     # What is loaded lives for good, and walking it in a collection would pause every stream.
     gc.freeze()
-    process_limits.require_room(_SERVER_STACK_BYTES, "the server's threads")
+    process_limits.require_room(_STACK_BYTES + _LEAST_ROOM_TO_SERVE, "serving")
     if limit := process_limits.tightest():
         logger.info(f"The KV cache must fit within a limit: {limit}")
     heartbeat.start()
@@ -222,8 +223,10 @@ class ShardService:
         self._model.set_context_length(limits.max_total_tokens or self._model.default_positions)
         if isinstance(backend := self._model.backend, DeviceBackend):
             return warm_up(self._model, backend, limits)
-        process_limits.require_room(_LEAST_CACHE_BYTES, "the KV cache")
-        return Runner(self._model, limits)
+        process_limits.require_room(_LEAST_ROOM_TO_SERVE, "the KV cache")
+        runner = Runner(self._model, limits)
+        process_limits.require_room(_STACK_BYTES // 2, "requests")
+        return runner
 
     def health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthResponse:
         return pb.HealthResponse()

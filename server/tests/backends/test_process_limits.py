@@ -42,12 +42,12 @@ everyone.wait()
 print(len(cache))
 """
     # A limit is each process's own, so it is not halved.
-    assert int(run_limited(flag, 328 * MB, script)) == pytest.approx(200 * MB, abs=4 * MB)
+    assert int(run_limited(flag, 456 * MB, script)) == pytest.approx(200 * MB, abs=4 * MB)
 
 
 @both_limits
 @pytest.mark.parametrize(
-    "work", ["bytearray(1 << 30)", "allocate(1 << 30)", "process_limits.require_room(0, 'work')"]
+    "work", ["bytearray(1 << 30)", "allocate(1 << 30)", "process_limits.require_room(1 << 30, '')"]
 )
 def test_a_refusal_names_the_limit(flag, work):
     last_line = run_limited(flag, 64 * MB, f"with process_limits.explained(): {work}")

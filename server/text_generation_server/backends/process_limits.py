@@ -12,8 +12,8 @@ import psutil
 
 from text_generation_server.errors import UserError
 
-RESERVE_BYTES = 128 << 20
-"""Kept out of the KV cache, for the stacks of threads that start later and for requests."""
+RESERVE_BYTES = 256 << 20
+"""Kept out of the KV cache, for activations, requests and threads that start later."""
 
 # Each limit, with its name for the operator and the field of `memory_info` that counts against it.
 _LIMITS = {
@@ -62,9 +62,9 @@ def share_malloc_arenas() -> None:
 
 
 def require_room(size: int, purpose: str) -> None:
-    """Refuses unless `size` bytes can be mapped with the reserve left over."""
-    if (limit := tightest()) and limit.left < size + RESERVE_BYTES:
-        raise limit.error(f"Another {(size + RESERVE_BYTES) >> 20} MB are needed for {purpose}")
+    """Refuses unless `size` more bytes can be mapped."""
+    if (limit := tightest()) and limit.left < size:
+        raise limit.error(f"Another {size >> 20} MB are needed for {purpose}")
 
 
 @contextmanager
@@ -74,7 +74,8 @@ def explained() -> Iterator[None]:
         yield
     except Exception as error:
         if _is_refused_allocation(error) and (limit := tightest()):
-            raise limit.error("The shard ran out of memory") from error
+            cause = str(error) or type(error).__name__
+            raise limit.error(f"The shard ran out of memory ({cause})") from error
         raise
 
 

@@ -197,12 +197,14 @@ impl Launch {
     }
 
     pub fn wait_for_count(&mut self, text: &str, count: usize) {
-        while self.count(text) < count {
+        let mut found = self.count(text);
+        while found < count {
             assert!(
                 self.read_line(),
                 "the log ended without `{text}`: {:#?}",
                 self.log
             );
+            found += usize::from(self.log.last().is_some_and(|line| line.contains(text)));
         }
     }
 

@@ -1,12 +1,10 @@
 """A small model on the CUDA back end, and ways to watch what it does."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
-from loguru import logger
 from torch.overrides import TorchFunctionMode
 
+from logged import logged_from
 from passes import load
 from steps import DIRECTORY
 from text_generation_server.backends import BackendOptions, create_backend
@@ -20,14 +18,8 @@ def cuda_model(directory=DIRECTORY, **options):
     return load(directory, create_backend(BackendOptions("cuda", threads=1, **plain | options)))
 
 
-@contextmanager
 def logged():
-    lines = []
-    sink = logger.add(lambda message: lines.append(message.record["message"]), level="INFO")
-    try:
-        yield lines
-    finally:
-        logger.remove(sink)
+    return logged_from("INFO")
 
 
 class NoWaiting(TorchFunctionMode):

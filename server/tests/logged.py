@@ -1,4 +1,4 @@
-"""Capturing the warnings that the code under test logs."""
+"""Capturing what the code under test logs."""
 
 from contextlib import contextmanager
 
@@ -6,10 +6,14 @@ from loguru import logger
 
 
 @contextmanager
-def logged_warnings():
+def logged_from(level):
     lines = []
-    sink = logger.add(lambda message: lines.append(message.record["message"]), level="WARNING")
+    sink = logger.add(lambda message: lines.append(message.record["message"]), level=level)
     try:
         yield lines
     finally:
         logger.remove(sink)
+
+
+def logged_warnings():
+    return logged_from("WARNING")

@@ -75,8 +75,7 @@ def context_limit(config: Config) -> int | None:
 def warnings(config: Config) -> list[str]:
     found = [
         f"`{key}` in {place.origin} is {json.dumps(place.values[key])}, but is ignored in a "
-        f"{config.model_type} model, as in transformers; if the model needs it, its answers "
-        "will be wrong"
+        f"{config.model_type} model; if the model needs it, its answers will be wrong"
         for place, key in (*((config, key) for key in _ignored(config)), *rope.ignored(config))
     ]
     if limit := context_limit(config):

@@ -83,9 +83,10 @@ def _check_settings(directory: Path, report: Report) -> None:
 
 def _check_weights(repository: Repository, report: Report) -> None:
     checkpoint = Checkpoint(repository)
-    report.format, report.warnings = checkpoint.format_name, checkpoint.warnings
+    report.format = checkpoint.format_name
     outer = DryCheckpoint(checkpoint)
     model = _describe(outer, report)
+    report.warnings = checkpoint.warnings  # They hold only for a supported family.
     layers = range(model.layer_count)
     if len(layers) > (tensors := sum(1 for _ in repository.tensors)):
         raise model.config.invalid("num_hidden_layers", f"less than the {tensors} tensors")

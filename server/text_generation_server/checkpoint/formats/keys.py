@@ -58,7 +58,7 @@ class Keys:
                 yield keys, section
         for key, keys in self.tables.items():
             if (table := settings.section(key)) is not None:
-                # GPTQModel may mark an excluded module with false instead of an object.
+                # An entry that is no object has no keys. The schemes refuse it where it matters.
                 names = [name for name, entry in table.values.items() if isinstance(entry, dict)]
                 yield from ((keys, entry) for entry in map(table.section, names) if entry)
 

@@ -25,7 +25,7 @@ class Scheme(NamedTuple):
 
 def awq_schemes(settings: Config) -> list[Scheme]:
     if str(settings.values.get("backend")).lower() == "llm-awq":  # The others only name kernels.
-        raise settings.invalid("backend", "another; use a copy of the model in a plain awq layout")
+        raise settings.invalid("backend", "autoawq; use a copy of the model in a plain awq layout")
 
     def scheme(each: Config) -> Scheme:
         early = "w_bit" in each and "bits" not in each

@@ -1,7 +1,7 @@
 //! The command line. Every flag also reads the environment variable of the same name.
 
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use axum::http::HeaderValue;
@@ -62,10 +62,16 @@ pub struct Args {
     /// The largest request body, in bytes.
     #[arg(long, env, default_value_t = 2_000_000)]
     pub payload_limit: usize,
+    /// The most bytes of request bodies held at once [default: 32 times --payload-limit].
+    #[arg(long, env, value_name = "BYTES")]
+    pub total_payload_limit: Option<usize>,
+    /// How long an idle connection stays open. Keep it above a load balancer's own timeout.
+    #[arg(long, env, value_name = "SECONDS", default_value = "75")]
+    pub keep_alive_timeout: NonZeroU32,
     /// How long a client may stall. It is a flag so that tests need not wait.
     #[arg(long, hide = true, default_value_t = 30_000)]
     pub client_timeout_milliseconds: u64,
-    /// How many prompts are tokenized at once.
+    /// How many bodies of similar size are parsed and tokenized at once.
     #[arg(long, env, default_value = "2")]
     pub validation_workers: NonZeroUsize,
 
@@ -84,6 +90,9 @@ pub struct Args {
     /// Refuses requests with a grammar.
     #[arg(long, env)]
     pub disable_grammar_support: bool,
+    /// Special tokens spelled in user and tool messages become those tokens, and not plain text.
+    #[arg(long, env)]
+    pub allow_special_tokens_in_chat: bool,
 
     /// An origin that browsers may call from; repeat for several [default: any].
     #[arg(long, env, value_delimiter = ',')]
@@ -106,6 +115,12 @@ pub struct Args {
     /// The service's name in traces.
     #[arg(long, env, default_value = "text-generation-inference.router")]
     pub otlp_service_name: String,
+}
+
+impl Args {
+    pub fn total_payload_limit(&self) -> usize {
+        (self.total_payload_limit).unwrap_or(self.payload_limit.saturating_mul(32))
+    }
 }
 
 fn up_to(most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {

@@ -1,5 +1,7 @@
 //! Why a request gets no answer. Clients match on these messages, so they are part of the API.
 
+use crate::json::TooManyItems;
+
 #[derive(Debug, thiserror::Error)]
 pub enum RequestError {
     #[error("Input validation error: {0}")]
@@ -16,8 +18,38 @@ pub enum RequestError {
     Incomplete,
 }
 
-#[derive(Debug, thiserror::Error)]
+/// A worker's job has panicked, which fails only its own request.
+impl From<tokio::task::JoinError> for RequestError {
+    fn from(panic: tokio::task::JoinError) -> Self {
+        Self::Generation(panic.to_string())
+    }
+}
+
+impl From<tokenizers::Error> for ValidationError {
+    fn from(error: tokenizers::Error) -> Self {
+        Self::Tokenizer(error.to_string())
+    }
+}
+
+/// A variant's name is the `cause` in the request's log line.
+#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum ValidationError {
+    #[error(transparent)]
+    JsonItems(#[from] TooManyItems),
+    #[error("`{field}` must have at most {max} bytes. Given: {given}")]
+    FieldLength {
+        field: &'static str,
+        max: usize,
+        given: usize,
+    },
+    #[error(
+        "the request asks for {given} generations, but the server runs at most {max} at once; \
+         split it, or raise --max-concurrent-requests"
+    )]
+    Generations { max: usize, given: usize },
+    #[error("{0} (the prompt has more, but tokenizing stopped at the limit)")]
+    PromptTooLong(Box<Self>),
     #[error("the body nests arrays and objects more than {0} deep; flatten it")]
     Depth(usize),
     #[error("the body must be a JSON object")]
@@ -26,6 +58,8 @@ pub enum ValidationError {
     Missing(&'static str),
     #[error("`instances` must have 1 to {max} entries. Given: {given}")]
     Instances { max: usize, given: usize },
+    #[error("`prompt`: expected a string, a list of token ids, or a list of either")]
+    PromptType,
     #[error("`inputs` cannot be empty")]
     EmptyInput,
     #[error("`inputs` must have less than {max} tokens. Given: {given}")]
@@ -92,4 +126,12 @@ pub enum ValidationError {
     StreamedInputDetails,
     #[error("{0} is not supported; leave it out of the request")]
     Unsupported(&'static str),
+}
+
+/// Refuses a text that would be copied for each choice, or repeated in each chunk.
+pub fn check_length(field: &'static str, text: &str, max: usize) -> Result<(), ValidationError> {
+    match text.len() {
+        given if given > max => Err(ValidationError::FieldLength { field, max, given }),
+        _ => Ok(()),
+    }
 }

@@ -5,10 +5,12 @@
 //! `shards`.
 
 mod args;
+mod descriptors;
 mod engine;
 mod error;
 mod generation;
 mod http;
+mod json;
 mod limits;
 pub mod logging;
 mod scheduler;

@@ -5,7 +5,7 @@ use text_generation_router::{Args, logging, server};
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let _traces = logging::init(&args);
+    let _logging = logging::init(&args);
     match server::run(&args) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -13,11 +13,11 @@ use tracing::{info, warn};
 
 use crate::engine::{Engine, ModelChanged, Pipeline, Recovery, StartError};
 use crate::generation::Generator;
-use crate::http::Patience;
+use crate::http::{ConnectionLimits, Patience};
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, http, logging, pb, summary, telemetry};
+use crate::{Args, descriptors, http, logging, pb, summary, telemetry};
 
 const LISTEN_BACKLOG: u32 = 1024;
 /// Bounds what a slow reader costs. The kernel would let it grow to megabytes.
@@ -36,6 +36,10 @@ pub enum Error {
     Tokenizer(#[from] LoadError),
     #[error(transparent)]
     Limits(#[from] LimitError),
+    #[error(
+        "--total-payload-limit is less than --payload-limit; raise the first or lower the second"
+    )]
+    PayloadLimits,
     #[error("Cannot go on: {0}")]
     ModelChanged(#[from] ModelChanged),
     #[error("The engine has failed: {0}; this is a bug, so please report it")]
@@ -65,8 +69,17 @@ pub fn run(args: &Args) -> Result<(), Error> {
         let patience = Patience::new(Duration::from_millis(args.client_timeout_milliseconds));
         let generator = Arc::new(generator);
         give_up_on_signal(Arc::clone(&generator))?;
+        let num_shards = model.num_shards.unwrap_or(1) as usize;
+        let limits = ConnectionLimits {
+            max_connections: descriptors::max_connections(
+                args.max_concurrent_requests.get(),
+                num_shards,
+            ),
+            keep_alive: Duration::from_secs(args.keep_alive_timeout.get().into()),
+        };
         let app = http::app(args, model, Arc::clone(&generator), patience.clone());
         let address = listener.local_addr()?;
+        tokio::spawn(telemetry::request_log::limit_rate());
         info!(target: logging::READY, "Connected");
         info!(target: logging::READY, "Listening on http://{address}");
         summary::log_playground(address);
@@ -77,7 +90,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
                 ended = engine_task => outcome = ended,
             }
         };
-        http::serve(listener, app, patience, end).await;
+        http::serve(listener, app, limits, patience, end).await;
         Ok(outcome??)
     });
     // Whatever still runs on other threads is for clients that have left.
@@ -93,6 +106,9 @@ struct Started {
 }
 
 async fn start(args: &Args) -> Result<Started, Error> {
+    if args.total_payload_limit() < args.payload_limit {
+        return Err(Error::PayloadLimits);
+    }
     // Bound first, so that a port in use is reported before a long warm-up, and opened last.
     let address = SocketAddr::new(ip_address(&args.hostname), args.port);
     let cannot_listen = |error| Error::Listen(address, error);
@@ -170,15 +186,24 @@ fn give_up_on_signal(generator: Arc<Generator>) -> io::Result<()> {
 fn stop_signal() -> io::Result<Pin<Box<impl Future<Output = ()>>>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hangup = signal(SignalKind::hangup())?;
+    let hangup = (!is_ignored(SignalKind::hangup())).then(|| signal(SignalKind::hangup()));
+    let mut hangup = hangup.transpose()?;
     let mut lost = signal(SignalKind::user_defined1())?;
     Ok(Box::pin(async move {
         let name = tokio::select! {
             _ = terminate.recv() => "SIGTERM",
             _ = interrupt.recv() => "SIGINT",
-            _ = hangup.recv() => "SIGHUP",
+            Some(()) = async { hangup.as_mut()?.recv().await } => "SIGHUP",
             _ = lost.recv() => "SIGUSR1",
         };
         info!("Received {name}; finishing the requests in flight");
     }))
+}
+
+/// Whether the process was started with a signal ignored, as `nohup` does with SIGHUP.
+fn is_ignored(signal: SignalKind) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    (status.lines().find_map(|line| line.strip_prefix("SigIgn:")))
+        .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask >> (signal.as_raw_value() - 1) & 1 == 1)
 }

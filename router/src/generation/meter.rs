@@ -69,6 +69,10 @@ impl Meter {
         tracing::debug!(parent: &self.span, "Generated {} tokens", usage.generated_tokens);
     }
 
+    pub fn failure(&self) -> Option<&'static str> {
+        self.failure
+    }
+
     pub fn fail(&mut self, error: &RequestError) {
         self.failure = Some(match error {
             RequestError::Incomplete => "incomplete",

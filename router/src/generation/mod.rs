@@ -4,61 +4,26 @@ mod adapters;
 mod meter;
 mod output;
 mod parameters;
+mod prepare;
 mod running;
-mod workers;
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::engine::{Constraint, Engine};
 use crate::error::{RequestError, ValidationError};
 use crate::limits::Limits;
-use crate::scheduler::Request;
-use crate::text::{Grammar, GrammarCompiler, GrammarState, Tokenizer};
+use crate::telemetry::request_log::RequestLog;
+use crate::text::{CompiledGrammar, Grammar, GrammarCompiler, GrammarState, Tokenizer};
+use crate::workers::Workers;
 use crate::{Args, pb};
 pub use adapters::{ANY_MODEL, Adapters};
 pub use meter::count_refusal;
 pub use output::{Output, PromptToken, Token, Transcript, Usage};
 pub use parameters::{Choice, Parameters, Sampling};
+pub use prepare::{Prepared, Prompt};
 pub use running::Generation;
-use workers::Workers;
-
-/// Jobs that may wait for a text worker, beyond one for each concurrent request.
-const SPARE_WAITING_JOBS: usize = 128;
-
-#[derive(Clone)]
-pub enum Prompt {
-    /// Gets the tokenizer's special tokens, such as BOS.
-    Text(String),
-    /// From a chat template, which has written the special tokens itself.
-    Templated(String),
-    /// Used as they are.
-    TokenIds(Vec<u32>),
-}
-
-impl Prompt {
-    pub fn num_characters(&self) -> usize {
-        match self {
-            Self::Text(text) | Self::Templated(text) => text.chars().count(),
-            Self::TokenIds(_) => 0,
-        }
-    }
-}
-
-/// A request that is valid and has its place under the concurrency limit, but is not yet queued.
-pub struct Accepted {
-    request: Request,
-    constraint: Option<Box<dyn Constraint>>,
-    prompt_characters: usize,
-    stop: Vec<String>,
-    echo: bool,
-    /// No output is wanted. The engine samples one token all the same.
-    prompt_only: bool,
-    place: OwnedSemaphorePermit,
-    received: Instant,
-}
 
 impl Constraint for GrammarState {
     fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String> {
@@ -73,7 +38,6 @@ pub struct Generator {
     adapters: Adapters,
     watermark: pb::Watermark,
     places: Arc<Semaphore>,
-    text_workers: Workers,
     /// `None` if grammars are refused.
     compiler: Option<Arc<GrammarCompiler>>,
     /// Their own, so that hard grammars delay no request that has none.
@@ -88,7 +52,6 @@ impl Generator {
         limits: Limits,
         adapters: Vec<String>,
     ) -> Self {
-        let max_waiting = limits.max_concurrent_requests + SPARE_WAITING_JOBS;
         let tokenizer = Arc::new(tokenizer);
         Self {
             engine,
@@ -102,8 +65,7 @@ impl Generator {
                 delta: args.watermark_delta,
             },
             places: Arc::new(Semaphore::new(limits.max_concurrent_requests)),
-            text_workers: Workers::new(limits.validation_workers, max_waiting),
-            grammar_workers: Workers::new(limits.validation_workers, max_waiting),
+            grammar_workers: Workers::new(limits.validation_workers),
         }
     }
 
@@ -124,93 +86,32 @@ impl Generator {
         self.engine.stop_recovering();
     }
 
-    /// Runs work whose length a client decides, such as tokenizing or rendering a template, on
-    /// another thread. On this one it would stall every stream.
-    pub async fn off_loop<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&Tokenizer) -> T + Send + 'static,
-    ) -> Result<T, RequestError> {
-        let tokenizer = Arc::clone(&self.tokenizer);
-        self.text_workers.run(move || job(&tokenizer)).await
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
     }
 
-    /// Validates and tokenizes. It is apart from [`Self::start`] so that a request for several
-    /// generations can start all of them or none.
-    pub async fn accept(
+    /// Compiles the grammar once, and queues every choice.
+    pub async fn start(
         &self,
-        prompt: Prompt,
-        parameters: &Parameters,
-    ) -> Result<Accepted, RequestError> {
-        let received = Instant::now();
-        let sampling = parameters.sampling.resolve(self.watermark)?;
-        parameters.check(&self.limits)?;
-        let adapter = self.adapters.number(parameters.adapter.as_deref())?;
-        self.check_ids(sampling.logit_bias.keys())?;
-        let place = Arc::clone(&self.places).try_acquire_owned();
-        let place = place.map_err(|_| RequestError::Overloaded)?;
-
-        let prompt_characters = prompt.num_characters();
-        let prompt = self.tokenize(prompt, parameters.truncate).await?;
-        self.check_ids(&prompt)?;
-        let output_length = parameters.output_length(prompt.len(), &self.limits)?;
-        let constraint: Option<Box<dyn Constraint>> = match &parameters.grammar {
-            Some(grammar) => Some(Box::new(self.compile(grammar.clone()).await?)),
+        prepared: Prepared,
+        log: &Arc<RequestLog>,
+    ) -> Result<Vec<Generation>, RequestError> {
+        let grammar = match prepared.grammar {
+            Some(grammar) => Some(self.compile(grammar).await?),
             None => None,
         };
-        let request = Request {
-            prompt,
-            adapter,
-            max_new_tokens: output_length.max(1),
-            eos_ids: if parameters.ignore_eos {
-                Arc::default()
-            } else {
-                self.tokenizer.eos_ids()
-            },
-            sampling,
-            top_n_tokens: parameters.top_n_tokens,
-            prompt_logprobs: parameters.prompt_logprobs,
-            prompt_top_n_tokens: parameters.prompt_top_n_tokens,
+        let start = |accepted| {
+            let constraint =
+                (grammar.as_ref()).map(|of| Box::new(of.start()) as Box<dyn Constraint>);
+            Generation::start(accepted, constraint, self, Arc::clone(log))
         };
-        Ok(Accepted {
-            request,
-            constraint,
-            prompt_characters,
-            stop: parameters.stop.clone(),
-            echo: parameters.echo,
-            prompt_only: output_length == 0,
-            place,
-            received,
-        })
+        Ok(prepared.choices.into_iter().map(start).collect())
     }
 
-    pub fn start(&self, accepted: Accepted) -> Generation {
-        Generation::start(accepted, &self.engine, Arc::clone(&self.tokenizer))
-    }
-
-    fn check_ids<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Result<(), ValidationError> {
-        match ids.into_iter().find(|&&id| !self.tokenizer.has_id(id)) {
-            Some(&id) => Err(ValidationError::UnknownToken(id)),
-            None => Ok(()),
-        }
-    }
-
-    async fn compile(&self, grammar: Grammar) -> Result<GrammarState, RequestError> {
+    async fn compile(&self, grammar: Grammar) -> Result<CompiledGrammar, RequestError> {
         let compiler = (self.compiler.clone()).ok_or(ValidationError::GrammarsDisabled)?;
-        let compiled = self.grammar_workers.run(move || compiler.compile(&grammar));
-        Ok(compiled.await?.map_err(ValidationError::Grammar)?.start())
-    }
-
-    async fn tokenize(
-        &self,
-        prompt: Prompt,
-        truncate: Option<usize>,
-    ) -> Result<Vec<u32>, RequestError> {
-        let encoded = match prompt {
-            Prompt::TokenIds(ids) => return Ok(ids),
-            Prompt::Text(text) if text.is_empty() => return Err(ValidationError::EmptyInput.into()),
-            Prompt::Text(text) => (self.off_loop(move |by| by.encode(&text, truncate))).await?,
-            Prompt::Templated(text) => self.off_loop(move |by| by.encode_bare(&text)).await?,
-        };
-        Ok(encoded.map_err(|error| ValidationError::Tokenizer(error.to_string()))?)
+        let pool = self.grammar_workers.for_size(grammar.size());
+        let compiled = pool.run(move || compiler.compile(&grammar)).await?;
+        Ok(compiled.map_err(ValidationError::Grammar)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::error::ValidationError;
+use crate::error::{ValidationError, check_length};
 use crate::limits::Limits;
 use crate::pb;
 use crate::text::Grammar;
@@ -10,7 +10,10 @@ use crate::text::Grammar;
 /// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
 const GUARANTEED_NEW_TOKENS: usize = 1024;
 
-#[derive(Clone, Default)]
+/// Each choice builds a table of eight bytes for every byte of a stop string.
+const MAX_STOP_BYTES: usize = 16 << 10;
+
+#[derive(Default)]
 pub struct Parameters {
     /// May be 0 with `echo`.
     pub max_new_tokens: Option<u32>,
@@ -29,7 +32,7 @@ pub struct Parameters {
 }
 
 /// The logit processors as the client gave them, in the order that they apply.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Sampling {
     pub choice: Choice,
     pub logit_bias: HashMap<u32, f32>,
@@ -66,6 +69,10 @@ impl Parameters {
         }
         if self.stop.iter().any(String::is_empty) {
             return Err(ValidationError::EmptyStopSequence);
+        }
+        (self.stop.iter()).try_for_each(|stop| check_length("stop", stop, MAX_STOP_BYTES))?;
+        if let Some(grammar) = &self.grammar {
+            grammar.check_size().map_err(ValidationError::Grammar)?;
         }
         let max = limits.max_top_n_tokens;
         let given = self.top_n_tokens.max(self.prompt_top_n_tokens);
@@ -108,6 +115,13 @@ impl Parameters {
 }
 
 impl Sampling {
+    pub(super) fn seed_of_choice(&self, number: usize) -> u64 {
+        (self.seed).map_or_else(
+            || fastrand::u64(..),
+            |seed| seed.wrapping_add(number as u64),
+        )
+    }
+
     /// Checks the values, turns off those without effect, and draws a seed if one is needed.
     pub(super) fn resolve(
         &self,
@@ -138,7 +152,7 @@ impl Sampling {
             Choice::Greedy => greedy,
             Choice::Implied if warped == greedy => greedy,
             Choice::Sample | Choice::Implied => pb::Sampling {
-                seed: Some(self.seed.unwrap_or_else(|| fastrand::u64(..))),
+                seed: Some(self.seed_of_choice(0)),
                 ..warped
             },
         })

@@ -8,12 +8,14 @@ use std::time::Instant;
 use futures_util::{Stream, stream};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Accepted;
+use super::Generator;
 use super::meter::Meter;
 use super::output::{Output, PromptToken, Summary, Token, Transcript, Usage};
-use crate::engine::{Engine, Event, Ticket};
+use super::prepare::Accepted;
+use crate::engine::{Constraint, Event, Ticket};
 use crate::error::RequestError;
 use crate::scheduler::{FinishReason, Sample};
+use crate::telemetry::request_log::{RequestLog, Work};
 use crate::text::{Tokenizer, Transcriber};
 
 /// A request in the engine. Dropping it cancels the request and frees its place.
@@ -29,11 +31,18 @@ pub struct Generation {
     queued: Instant,
     scheduled: Option<Instant>,
     meter: Meter,
+    log: Arc<RequestLog>,
     _place: OwnedSemaphorePermit,
 }
 
 impl Generation {
-    pub(super) fn start(accepted: Accepted, engine: &Engine, tokenizer: Arc<Tokenizer>) -> Self {
+    pub(super) fn start(
+        accepted: Accepted,
+        constraint: Option<Box<dyn Constraint>>,
+        generator: &Generator,
+        log: Arc<RequestLog>,
+    ) -> Self {
+        let tokenizer = Arc::clone(&generator.tokenizer);
         let (request, queued) = (accepted.request, Instant::now());
         Self {
             transcriber: Transcriber::after(&request.prompt, &accepted.stop, &tokenizer),
@@ -48,13 +57,14 @@ impl Generation {
             usage: Usage {
                 prompt_characters: accepted.prompt_characters,
                 prompt_tokens: request.prompt.len(),
-                validation: queued - accepted.received,
+                validation: queued - log.arrived,
                 ..Usage::default()
             },
             queued,
             scheduled: None,
             meter: Meter::start(&request),
-            ticket: engine.submit(request, accepted.constraint),
+            ticket: generator.engine.submit(request, constraint),
+            log,
             _place: accepted.place,
         }
     }
@@ -177,5 +187,19 @@ impl Generation {
         };
         self.meter.succeed(&summary);
         summary
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if let Some(cause) = self.meter.failure() {
+            self.log.fail(cause);
+        }
+        self.log.add(Work {
+            prompt_tokens: self.usage.prompt_tokens,
+            cached_tokens: self.usage.cached_tokens,
+            generated_tokens: self.usage.generated_tokens,
+            queue: self.scheduled.unwrap_or_else(Instant::now) - self.queued,
+        });
     }
 }

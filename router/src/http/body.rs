@@ -1,56 +1,123 @@
-//! Reads a JSON body, within limits on its size, its depth and the time that it takes to arrive.
+//! A request's JSON body. The event loop only receives it; a worker thread parses it.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::body::HttpBody;
-use axum::extract::rejection::JsonRejection;
+use axum::extract::rejection::{JsonRejection, MissingJsonContentType};
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::App;
+use super::admission::Activity;
 use super::error::ApiError;
-use crate::error::ValidationError;
+use super::uploads::Reservation;
+use crate::error::{RequestError, ValidationError};
+use crate::json::{JsonShape, MAX_JSON_ITEMS, TooManyItems};
 
 const MAX_DEPTH: usize = 100;
 
-/// Extracts a JSON body, or refuses it with an [`ApiError`].
-pub struct Body<T>(pub T);
+pub struct Body {
+    bytes: Vec<u8>,
+    /// A route that keeps the text after [`Self::process`] keeps this too.
+    pub reservation: Arc<Reservation>,
+}
 
-impl<T: DeserializeOwned> FromRequest<Arc<App>> for Body<T> {
+impl FromRequest<Arc<App>> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
-        let too_large = || {
-            let message = format!(
-                "The request body is over {} bytes; send less, or raise --payload-limit",
-                app.payload_limit
-            );
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "validation", message)
-        };
-        // A declared length is judged before any of the body is read.
-        if request.body().size_hint().lower() > app.payload_limit as u64 {
-            return Err(too_large());
+        app.uploads.check_size(request.body().size_hint().lower())?;
+        if !is_json(request.headers()) {
+            let rejection = JsonRejection::from(MissingJsonContentType::default());
+            return Err(refusal(rejection.status(), rejection).caused_by("content_type"));
         }
-        let received = tokio::select! {
+        let activity = request.extensions().get::<Arc<Activity>>();
+        let _uploading = activity.map(|activity| activity.wait_for_client());
+        let (bytes, reservation) = tokio::select! {
             biased;
-            received = Json::<Box<RawValue>>::from_request(request, app) => received,
+            received = app.uploads.receive(request.into_body()) => received?,
             () = app.patience.clone().runs_out() => {
                 let message = "The request body did not arrive in time; send it again";
                 return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
             }
         };
-        let Json(json) = received.map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-            status => refusal(status, rejection),
-        })?;
-        if depth(&json) > MAX_DEPTH {
-            return Err(ValidationError::Depth(MAX_DEPTH).into());
-        }
-        parse(&json).map(Self)
+        let reservation = Arc::new(reservation);
+        Ok(Self { bytes, reservation })
     }
+}
+
+impl Body {
+    /// Runs `job` on a worker thread, if the body is JSON of a shape that is cheap to parse.
+    ///
+    /// The job does all that needs the parsed body, so only as many of those exist as there are
+    /// threads. It returns the compact form that may wait for the model: ids, and a grammar's text.
+    pub async fn process<T: Send + 'static>(
+        self,
+        app: &Arc<App>,
+        job: impl FnOnce(&App, &RawValue) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let _waiting = (app.waiting_bodies.try_acquire()).map_err(|_| RequestError::Overloaded)?;
+        let (pool, app) = (app.workers.for_size(self.bytes.len()), Arc::clone(app));
+        let processed = pool.run(move || {
+            let Self {
+                bytes,
+                reservation: _held,
+            } = self;
+            let Json(json) = Json::<Box<RawValue>>::from_bytes(&bytes).map_err(|rejection| {
+                refusal(rejection.status(), rejection).caused_by("json_syntax")
+            })?;
+            drop(bytes);
+            check_shape(json.get())?;
+            job(&app, &json)
+        });
+        processed.await.map_err(RequestError::from)?
+    }
+}
+
+fn is_json(headers: &HeaderMap) -> bool {
+    let given = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok());
+    let media_type = given
+        .and_then(|given| given.split(';').next())
+        .unwrap_or_default();
+    (media_type
+        .trim()
+        .to_ascii_lowercase()
+        .strip_prefix("application/"))
+    .is_some_and(|subtype| subtype == "json" || subtype.ends_with("+json"))
+}
+
+/// The fields that may be as long as a context or a vocabulary. They are parsed straight into
+/// numbers, which take about the memory of their text.
+#[derive(Default, Deserialize)]
+struct NumericFields<'a> {
+    #[serde(borrow)]
+    prompt: Option<&'a RawValue>,
+    #[serde(borrow)]
+    logit_bias: Option<&'a RawValue>,
+}
+
+/// The parser's own limit on depth misses the fields that it skips, and it has none on their number.
+fn check_shape(json: &str) -> Result<(), ValidationError> {
+    let shape = JsonShape::of(json);
+    if shape.depth > MAX_DEPTH {
+        return Err(ValidationError::Depth(MAX_DEPTH));
+    }
+    if shape.items > MAX_JSON_ITEMS {
+        let NumericFields { prompt, logit_bias } = serde_json::from_str(json).unwrap_or_default();
+        let numeric =
+            (prompt.into_iter().chain(logit_bias)).map(|of| JsonShape::of(of.get()).items);
+        if shape.items - numeric.sum::<usize>() > MAX_JSON_ITEMS {
+            return Err(TooManyItems("the body").into());
+        }
+    }
+    Ok(())
 }
 
 /// Gives a body, or a body within one, its type. An error names the field at fault.
@@ -60,30 +127,12 @@ pub fn parse<T: DeserializeOwned>(json: &RawValue) -> Result<T, ApiError> {
         return Err(ValidationError::NotAnObject.into());
     }
     // The syntax is known to be right, though the parser blames it for a number out of range.
-    let Json(value) = Json::from_bytes(json.get().as_bytes())
-        .map_err(|rejection| refusal(StatusCode::UNPROCESSABLE_ENTITY, rejection))?;
+    let Json(value) = Json::from_bytes(json.get().as_bytes()).map_err(|rejection| {
+        refusal(StatusCode::UNPROCESSABLE_ENTITY, rejection).caused_by("field_type")
+    })?;
     Ok(value)
 }
 
 fn refusal(status: StatusCode, rejection: JsonRejection) -> ApiError {
     ApiError::new(status, "validation", rejection.body_text())
-}
-
-/// How deeply arrays and objects are nested. The parser's own limit misses the fields it skips.
-fn depth(json: &RawValue) -> usize {
-    let (mut depth, mut deepest, mut in_string) = (0, 0, false);
-    let mut bytes = json.get().bytes();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => drop(bytes.next()),
-            b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => {
-                depth += 1;
-                deepest = deepest.max(depth);
-            }
-            b']' | b'}' if !in_string => depth -= 1,
-            _ => {}
-        }
-    }
-    deepest
 }

@@ -2,13 +2,15 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
@@ -17,38 +19,69 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
+use super::admission::{Activity, Admission};
 use super::patience::{Patience, Wait};
+use super::reply::keep_until_sent;
 
+/// Also the size of the buffer for reading, which would grow to 400 KiB for each upload.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// How long a closing connection discards what still arrives, and the silence that ends it sooner.
 const MAX_LINGER: Duration = Duration::from_secs(3);
 const LINGER_SILENCE: Duration = Duration::from_millis(200);
 
+#[derive(Clone, Copy)]
+pub struct ConnectionLimits {
+    pub max_connections: usize,
+    /// How long a connection may go without the whole head of a request.
+    pub keep_alive: Duration,
+}
+
 /// Serves until `stop` completes. Then it closes the port, and finishes the requests in flight.
 pub async fn serve(
     mut listener: TcpListener,
     app: Router,
+    limits: ConnectionLimits,
     patience: Patience,
     stop: impl Future<Output = ()>,
 ) {
     let mut connections = JoinSet::new();
-    let mut stop = std::pin::pin!(stop);
-    loop {
-        tokio::select! {
-            // This one waits and tries again when the process is out of file descriptors.
-            (socket, _) = Listener::accept(&mut listener) => {
-                connections.spawn(converse(socket, app.clone(), patience.clone()));
-            }
-            Some(_) = connections.join_next() => {}
-            () = &mut stop => break,
+    let mut admission = Admission::new(limits.max_connections);
+    let accept_forever = async {
+        loop {
+            // This one waits and tries again when the system is out of file descriptors.
+            let (socket, _) = Listener::accept(&mut listener).await;
+            let (permit, activity) = admission.admit().await;
+            let (app, patience) = (app.clone(), patience.clone());
+            let served = converse(
+                socket,
+                app,
+                limits.keep_alive,
+                patience,
+                Arc::clone(&activity),
+            );
+            connections.spawn(async move {
+                activity.eviction.guard(served).await;
+                drop(permit);
+            });
+            while connections.try_join_next().is_some() {}
         }
+    };
+    tokio::select! {
+        () = accept_forever => {}
+        () = stop => {}
     }
     drop(listener);
     patience.stop();
     while connections.join_next().await.is_some() {}
 }
 
-async fn converse(socket: TcpStream, app: Router, patience: Patience) {
+async fn converse(
+    socket: TcpStream,
+    app: Router,
+    keep_alive: Duration,
+    patience: Patience,
+    activity: Arc<Activity>,
+) {
     // Without this, the kernel would hold a token back until the last one is acknowledged.
     if let Err(error) = socket.set_nodelay(true) {
         warn!("Cannot set TCP_NODELAY on a connection: {error}");
@@ -58,11 +91,19 @@ async fn converse(socket: TcpStream, app: Router, patience: Patience) {
         patience: patience.clone(),
         stall: None,
     };
+    let app = TowerToHyperService::new(app);
+    let service = service_fn(move |mut request: hyper::Request<_>| {
+        let busy = activity.begin_request();
+        request.extensions_mut().insert(Arc::clone(&activity));
+        app.call(request)
+            .map_ok(|response| keep_until_sent(response, busy))
+    });
     let mut connection = http1::Builder::new()
         .timer(patience.clone())
-        .header_read_timeout(patience.limit)
+        .header_read_timeout(keep_alive)
         .max_header_size(MAX_HEAD_BYTES)
-        .serve_connection(TokioIo::new(client), TowerToHyperService::new(app));
+        .max_buf_size(MAX_HEAD_BYTES)
+        .serve_connection(TokioIo::new(client), service);
     let ended = tokio::select! {
         biased;
         ended = &mut connection => ended,

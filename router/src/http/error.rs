@@ -1,5 +1,6 @@
 //! Every error, on every route, is JSON of one shape.
 
+use axum::http::header::RETRY_AFTER;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -9,6 +10,14 @@ use utoipa::ToSchema;
 use super::observe::Refusal;
 use crate::error::{RequestError, ValidationError};
 
+/// Messages quote the request, so the middle of a longer one is left out. The remedy is at the end.
+const MAX_MESSAGE_CHARACTERS: usize = 2000;
+const RETRY_AFTER_SECONDS: &str = "1";
+
+/// Marks a response with the `cause` of its request's log line.
+#[derive(Clone, Copy)]
+pub struct Cause(pub &'static str);
+
 #[derive(Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
@@ -16,15 +25,23 @@ pub struct ApiError {
     #[serde(rename = "error")]
     pub message: String,
     error_type: &'static str,
+    #[serde(skip)]
+    pub cause: &'static str,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, error_type: &'static str, message: impl Into<String>) -> Self {
         Self {
             status,
-            message: message.into(),
+            message: shorten(message.into()),
             error_type,
+            cause: error_type,
         }
+    }
+
+    /// Gives the log a more exact cause than the `error_type`.
+    pub fn caused_by(self, cause: &'static str) -> Self {
+        Self { cause, ..self }
     }
 
     /// The error as a stream reports it.
@@ -51,9 +68,21 @@ impl ApiError {
     }
 }
 
+fn shorten(message: String) -> String {
+    let mut starts = message.char_indices().map(|(start, _)| start);
+    let half = MAX_MESSAGE_CHARACTERS / 2;
+    match (starts.nth(half), starts.nth_back(half - 1)) {
+        (Some(head), Some(tail)) => format!("{}…{}", &message[..head], &message[tail..]),
+        _ => message,
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, self.refusal().map(Extension), Json(self)).into_response()
+        let retry = (self.status == StatusCode::TOO_MANY_REQUESTS)
+            .then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
+        let marks = (self.refusal().map(Extension), Extension(Cause(self.cause)));
+        (self.status, retry, marks, Json(self)).into_response()
     }
 }
 
@@ -69,7 +98,11 @@ impl From<RequestError> for ApiError {
                 (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation")
             }
         };
-        Self::new(status, error_type, error.to_string())
+        let cause = match &error {
+            RequestError::Validation(reason) => reason.into(),
+            _ => error_type,
+        };
+        Self::new(status, error_type, error.to_string()).caused_by(cause)
     }
 }
 

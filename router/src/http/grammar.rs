@@ -4,6 +4,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use crate::error::ValidationError;
+use crate::json::EmbeddedJson;
 use crate::text::Grammar;
 
 /// Constrains the output to a regular expression or a JSON Schema.
@@ -30,21 +32,22 @@ enum Kind {
 }
 
 impl Format {
-    /// `None` for plain text. The error says why the grammar is not valid.
-    pub fn into_grammar(self) -> Result<Option<Grammar>, String> {
+    /// `None` for plain text.
+    pub fn into_grammar(self) -> Result<Option<Grammar>, ValidationError> {
+        let invalid = |cause: &str| ValidationError::Grammar(cause.to_owned());
         let schema = match (self.kind, self.json_schema.or(self.value)) {
             (Kind::Text, _) => return Ok(None),
             (Kind::Regex, Some(Value::String(regex))) => return Ok(Some(Grammar::Regex(regex))),
-            (Kind::Regex, _) => return Err("`value` must be a regular expression".to_owned()),
+            (Kind::Regex, _) => return Err(invalid("`value` must be a regular expression")),
             (Kind::Json | Kind::JsonObject, Some(schema)) => schema,
             (Kind::Json | Kind::JsonObject, None) => json!({"type": "object"}),
             (Kind::JsonSchema, wrapper) => wrapper
                 .and_then(|mut wrapper| wrapper.get_mut("schema").map(Value::take))
-                .ok_or("`json_schema` or `value` must have a `schema`")?,
+                .ok_or_else(|| invalid("`json_schema` or `value` must have a `schema`"))?,
         };
         Ok(Some(Grammar::of_schema(match schema {
-            Value::String(text) => serde_json::from_str(&text)
-                .map_err(|error| format!("the schema is not JSON: {error}"))?,
+            Value::String(text) => (EmbeddedJson::default().parse(&text)?)
+                .map_err(|error| invalid(&format!("the schema is not JSON: {error}")))?,
             schema => schema,
         })))
     }

@@ -1,9 +1,11 @@
 //! The routes, and the shapes that they have on the wire.
 
 mod access;
+mod admission;
 mod body;
 mod connections;
 mod error;
+mod eviction;
 mod grammar;
 mod native;
 mod observe;
@@ -13,32 +15,47 @@ mod patience;
 mod platforms;
 mod playground;
 mod reply;
+mod request_id;
 mod status;
+mod uploads;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::http::HeaderValue;
 use axum::middleware::{from_fn, from_fn_with_state};
+use tokio::sync::Semaphore;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::generation::Generator;
+use crate::telemetry::request_log::RequestLog;
+use crate::workers::Workers;
 use crate::{Args, pb};
-pub use connections::serve;
+pub use connections::{ConnectionLimits, serve};
 pub use patience::Patience;
 pub use playground::PATH as PLAYGROUND;
+use uploads::Uploads;
+
+/// Bodies that may wait for a worker, beyond one for each concurrent request.
+const SPARE_WAITING_BODIES: usize = 128;
 
 struct App {
     generator: Arc<Generator>,
     model_id: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
-    payload_limit: usize,
+    allows_special_tokens_in_chat: bool,
+    uploads: Uploads,
+    /// They parse bodies, render templates and tokenize.
+    workers: Workers,
+    waiting_bodies: Semaphore,
+    /// Answers of the two tokenizing routes that are still being read.
+    token_lists: Arc<Semaphore>,
     patience: Patience,
 }
 
+type Log = axum::Extension<Arc<RequestLog>>;
 type State = axum::extract::State<Arc<App>>;
 
 /// Routes with their descriptions, so that none can be served and not documented.
@@ -61,19 +78,24 @@ pub fn app(
         let require_key = from_fn_with_state(Arc::from(key.as_str()), access::require_key);
         routes = routes.route_layer(require_key);
     }
+    let max_waiting = args.max_concurrent_requests.get() + SPARE_WAITING_BODIES;
     routes
         .merge(openapi::swagger_ui(&document, args.api_key.is_some()))
         .merge(playground::routes())
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)
-        .layer(DefaultBodyLimit::max(args.payload_limit))
         .layer(access::cors(&args.cors_allow_origin))
+        .layer(from_fn(request_id::identify))
         .with_state(Arc::new(App {
             generator,
             model_id: args.model_id.clone(),
             model,
             compute_type: args.compute_type.clone(),
-            payload_limit: args.payload_limit,
+            allows_special_tokens_in_chat: args.allow_special_tokens_in_chat,
+            uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
+            workers: Workers::new(args.validation_workers.get()),
+            waiting_bodies: Semaphore::new(max_waiting),
+            token_lists: Arc::new(Semaphore::new(max_waiting)),
             patience,
         }))
 }

@@ -18,7 +18,10 @@ const ERRORS: [(&str, &str); 9] = [
     ("415", "The content type is not JSON"),
     ("422", "The request is not valid"),
     ("424", "The model failed on this request"),
-    ("429", "The server is overloaded"),
+    (
+        "429",
+        "The server is overloaded; try again after `retry-after` seconds",
+    ),
     ("500", "The generation ended without a last token"),
 ];
 

@@ -13,7 +13,7 @@ const WHILE_STOPPING: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Patience {
-    pub(super) limit: Duration,
+    limit: Duration,
     stopping: watch::Sender<bool>,
 }
 

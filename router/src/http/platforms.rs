@@ -11,9 +11,10 @@ use utoipa_axum::routes;
 
 use super::body::{Body, parse};
 use super::error::ApiError;
+use super::native::GenerateRequest;
 use super::openai::{chat, completions};
 use super::reply::Reply;
-use super::{App, Routes, State, native};
+use super::{App, Log, Routes, State, native};
 use crate::error::ValidationError;
 use crate::generation::Usage;
 
@@ -39,14 +40,28 @@ struct Marks {
     post, path = "/invocations", tag = "Platforms",
     responses((status = 200, description = "What that route returns")),
 )]
-async fn invocations(app: State, Body(body): Body<Box<RawValue>>) -> Result<Response, ApiError> {
-    let marks: Marks = parse(&body)?;
+async fn invocations(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    match body.process(&app, prepare_invocation).await? {
+        Invocation::Native(call) => native::respond(&app, &log, call).await,
+        Invocation::Chat(call) => chat::respond(&app, &log, call).await,
+        Invocation::Completion(call) => completions::respond(&app, &log, call).await,
+    }
+}
+
+enum Invocation {
+    Native(native::Call),
+    Chat(chat::ChatCall),
+    Completion(completions::CompletionCall),
+}
+
+fn prepare_invocation(app: &App, json: &RawValue) -> Result<Invocation, ApiError> {
+    let marks: Marks = parse(json)?;
     if marks.inputs.is_some() {
-        native::respond(&app, parse(&body)?).await
+        native::prepare(app, json).map(Invocation::Native)
     } else if marks.messages.is_some() {
-        chat::respond(&app, &body).await
+        chat::prepare(app, json).map(Invocation::Chat)
     } else if marks.prompt.is_some() {
-        completions::respond(&app, &body).await
+        completions::prepare(app, json).map(Invocation::Completion)
     } else {
         Err(ValidationError::Missing("`inputs`, `messages` or `prompt`").into())
     }
@@ -75,26 +90,65 @@ struct VertexResponse {
     post, path = "/vertex", tag = "Platforms", request_body = VertexRequest,
     responses((status = 200, description = "A text for each instance", body = VertexResponse)),
 )]
-async fn vertex(app: State, Body(request): Body<VertexRequest>) -> Result<Response, ApiError> {
-    // More could never be served, so a 429 would invite retries in vain.
-    let max = app.generator.limits().max_concurrent_requests;
-    let given = request.instances.len();
-    if !(1..=max).contains(&given) {
-        return Err(ValidationError::Instances { max, given }.into());
-    }
-    let answers = try_join_all(request.instances.iter().map(|body| predict(&app, body))).await?;
+async fn vertex(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    let instances = body.process(&app, prepare_instances).await?.into_iter();
+    let answers = try_join_all(instances.map(|instance| predict(&app, &log, instance))).await?;
     let (predictions, usages): (_, Vec<_>) = answers.into_iter().unzip();
     let characters = usages.iter().map(|usage| usage.prompt_characters).sum();
     Ok(Reply::new(&app, characters).json(&usages, VertexResponse { predictions }))
 }
 
-async fn predict(app: &App, body: &RawValue) -> Result<(String, Usage), ApiError> {
-    let marks: Marks = parse(body)?;
-    if marks.inputs.is_some() {
-        native::predict(app, parse(body)?).await
-    } else if marks.messages.is_some() {
-        chat::predict(app, body).await
-    } else {
-        Err(ValidationError::Missing("`inputs` or `messages` in each instance").into())
+enum Instance {
+    Native(native::Call),
+    Chat(chat::ChatCall),
+}
+
+fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiError> {
+    let VertexRequest { instances } = parse(json)?;
+    let (max, given) = (
+        app.generator.limits().max_concurrent_requests,
+        instances.len(),
+    );
+    if !(1..=max).contains(&given) {
+        return Err(ValidationError::Instances { max, given }.into());
+    }
+    let natives: Vec<_> = instances
+        .iter()
+        .map(|json| parse_native(json))
+        .collect::<Result<_, _>>()?;
+    let counts =
+        (natives.iter()).map(|native| native.as_ref().map_or(1, GenerateRequest::num_generations));
+    app.generator
+        .check_could_run(counts.fold(0, usize::saturating_add))?;
+
+    let prepare = |(native, json): (_, Box<RawValue>)| match native {
+        Some(request) => Ok(Instance::Native(native::Call::prepare(
+            app, request, false, false,
+        ))),
+        // Only the first choice is returned.
+        None => chat::prepare_choices(app, &json, 1).map(Instance::Chat),
+    };
+    natives.into_iter().zip(instances).map(prepare).collect()
+}
+
+/// `None` for a chat.
+fn parse_native(json: &RawValue) -> Result<Option<GenerateRequest>, ApiError> {
+    let marks: Marks = parse(json)?;
+    match (marks.inputs, marks.messages) {
+        (Some(_), _) => parse(json).map(Some),
+        (None, Some(_)) => Ok(None),
+        (None, None) => {
+            Err(ValidationError::Missing("`inputs` or `messages` in each instance").into())
+        }
+    }
+}
+
+async fn predict(app: &App, log: &Log, instance: Instance) -> Result<(String, Usage), ApiError> {
+    match instance {
+        Instance::Native(call) => {
+            let (response, usage, _) = call.complete(app, log).await?;
+            Ok((response.generated_text, usage))
+        }
+        Instance::Chat(call) => chat::predict(app, log, call).await,
     }
 }

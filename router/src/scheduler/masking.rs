@@ -20,6 +20,7 @@ impl Scheduler {
         let mut rows = self.in_flight.iter_mut().flat_map(|step| &mut step.rows);
         let row = rows.rfind(|row| row.request == id && row.samples);
         let row = row.expect("only a row that samples awaits a mask");
+        metrics::counter!("shardline_late_masks").increment(1);
         row.samples = false;
         row.end -= 1;
 

@@ -172,6 +172,7 @@ const METRICS: &[Metric] = &[
     COUNTER.named("shardline_prefix_cache_queried_tokens", "Tokens looked up in the prefix cache"),
     COUNTER.named("shardline_prefix_cache_hit_tokens", "Tokens found in the prefix cache"),
     COUNTER.named("shardline_preemptions", "Times that a request gave up its blocks, to resume later"),
+    COUNTER.named("shardline_late_masks", "Times that a request sat out a step because its mask was late"),
     COUNTER.named("shardline_recoveries", "Times that lost shards came back"),
     COUNTER.named("shardline_guessed_tokens", "Tokens guessed by speculation")
         .by("outcome", &["right", "wrong"]),

@@ -1,4 +1,5 @@
 //! What the router tells monitoring systems. None of it holds a prompt, an answer or a key.
 
 pub mod metrics;
+pub mod request_log;
 pub mod traces;

@@ -3,10 +3,14 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use super::escaping::{Escaper, Input};
 use super::template::{Abilities, Template, dumps};
 use super::tools::{CallParser, Offer, Syntax};
 use super::{Grammar, Tokenizer};
 use crate::error::{RequestError, ValidationError};
+
+/// The application or the model wrote these messages, and may mean the special tokens in them.
+const TRUSTED_ROLES: [&str; 3] = ["system", "developer", "assistant"];
 
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -31,14 +35,18 @@ pub struct Message {
 
 pub struct ChatPrompt {
     /// With the special tokens that it needs, BOS among them.
-    pub text: String,
+    pub input: Input,
     /// If there are tools: the answers allowed, and what reads them.
     pub calls: Option<(Grammar, CallParser)>,
 }
 
 impl Conversation {
-    /// Blocks.
-    pub fn into_prompt(mut self, tokenizer: &Tokenizer) -> Result<ChatPrompt, RequestError> {
+    /// Blocks. With `allows_special_tokens`, the text of a special token is that token anywhere.
+    pub fn into_prompt(
+        mut self,
+        tokenizer: &Tokenizer,
+        allows_special_tokens: bool,
+    ) -> Result<ChatPrompt, RequestError> {
         let name = self.variables.shift_remove("chat_template");
         let name = name.as_ref().map(|name| name.as_str().unwrap_or_default());
         let template = (tokenizer.chat_templates())
@@ -47,10 +55,39 @@ impl Conversation {
         let syntax = Syntax::of_template(template.source());
         let calls = (self.offer.as_ref())
             .map(|offer| Ok((offer.grammar(syntax, tokenizer)?, offer.parser(syntax))));
-        Ok(ChatPrompt {
-            calls: calls.transpose().map_err(ValidationError::Grammar)?,
-            text: (self.render(&template, syntax)).map_err(RequestError::Template)?,
-        })
+        let calls = calls.transpose().map_err(ValidationError::Grammar)?;
+        let mut escaper = Escaper::new(tokenizer.control_tokens(), template.source());
+        if !allows_special_tokens {
+            self.escape(&mut escaper).map_err(RequestError::Template)?;
+        }
+        let text = (self.render(&template, syntax)).map_err(RequestError::Template)?;
+        let input = escaper.finish(&text);
+        Ok(ChatPrompt { input, calls })
+    }
+
+    /// Escapes all that may come from a user, a tool or a retrieved document.
+    fn escape(&mut self, escaper: &mut Escaper) -> Result<(), String> {
+        for message in &mut self.messages {
+            let is_trusted = TRUSTED_ROLES.contains(&message.role.as_str());
+            if let Some(content) = message.content.as_mut().filter(|_| !is_trusted) {
+                escaper.escape_content(content);
+            }
+            escaper.escape(&mut message.role);
+            let labels = (message.others.iter_mut())
+                .filter(|(key, _)| !is_trusted || *key == "name")
+                .map(|(_, value)| value);
+            // A call's arguments often quote the user.
+            for value in labels.chain(&mut message.tool_calls) {
+                escaper.escape_json(value);
+            }
+        }
+        if let Some(offer) = &mut self.offer {
+            offer.escape(escaper);
+        }
+        if let Some(documents) = self.variables.get_mut("documents") {
+            escaper.escape_json(documents);
+        }
+        escaper.check_count()
     }
 
     fn render(mut self, template: &Template, syntax: &Syntax) -> Result<String, String> {

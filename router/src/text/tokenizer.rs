@@ -1,10 +1,12 @@
 //! A model's tokenizer: the `tokenizer.json` that the shard has prepared, and what goes with it.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::config::{self, Folders, TokenizerConfig};
+use super::escaping::{self, ControlTokens, Input};
 use super::files::{self, LoadError};
 use super::spelling::Spelling;
 use super::template::ChatTemplates;
@@ -16,12 +18,15 @@ pub struct Tokenizer {
     /// For each id that the model has an embedding for, whether it is a token.
     is_token: Vec<bool>,
     special_ids: HashSet<u32>,
+    control_tokens: ControlTokens,
+    added_ids: (Vec<u32>, Vec<u32>),
     eos_ids: Arc<[u32]>,
     max_length: Option<usize>,
     chat_templates: ChatTemplates,
 }
 
 /// A token, and the bytes of the text that it covers.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span {
     pub id: u32,
     pub start: usize,
@@ -75,12 +80,17 @@ impl Tokenizer {
         let eos = config.eos_token.as_ref();
         eos_ids.extend(eos.and_then(|token| inner.token_to_id(token.text())));
         let named = (config.named_tokens()).filter_map(|(_, text)| inner.token_to_id(text));
-        let special_ids = (inner.get_added_tokens_decoder().into_iter())
+        let special_ids: HashSet<_> = (inner.get_added_tokens_decoder().into_iter())
             .filter_map(|(id, token)| token.special.then_some(id))
             .chain(named)
             .collect();
+        let control_tokens = (inner.get_added_tokens_decoder().into_iter())
+            .map(|(id, token)| (id, token.content))
+            .filter(|(id, text)| special_ids.contains(id) || chat_templates.mention(text));
 
         Ok(Self {
+            control_tokens: ControlTokens::new(control_tokens),
+            added_ids: added_ids(&inner)?,
             spelling: Spelling::of(inner.get_decoder()),
             is_token: (0..num_embeddings)
                 .map(|id| inner.id_to_token(id).is_some())
@@ -96,36 +106,39 @@ impl Tokenizer {
         })
     }
 
-    /// Tokenizes a prompt and adds the model's special tokens. `truncate` drops text from the
-    /// front until that many tokens are left; an added BOS counts, and stays.
-    pub fn encode(&self, text: &str, truncate: Option<usize>) -> tokenizers::Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, true)?;
-        let mut excess = truncate.map_or(0, |keep| encoding.len().saturating_sub(keep));
-        let mut ids = Vec::with_capacity(encoding.len() - excess);
-        for (&id, &added) in encoding
-            .get_ids()
-            .iter()
-            .zip(encoding.get_special_tokens_mask())
-        {
-            if added == 0 && excess > 0 {
-                excess -= 1;
-            } else {
-                ids.push(id);
-            }
+    /// The ids that go before and after a text's own, such as BOS.
+    pub(super) fn added_ids(&self, input: &Input) -> (&[u32], &[u32]) {
+        match input.add_special_tokens {
+            true => (&self.added_ids.0, &self.added_ids.1),
+            false => (&[], &[]),
         }
-        Ok(ids)
     }
 
     /// Tokenizes a text and adds no special tokens.
-    pub fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+    pub(super) fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
     }
 
-    /// An added token, such as BOS, covers no text.
-    pub fn spans(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<Span>> {
-        let encoding = self.inner.encode(text, add_special_tokens)?;
+    /// Tokenizes these bytes of a text as if they were all of it, and adds no special tokens.
+    pub(super) fn spans_in(
+        &self,
+        input: &Input,
+        bytes: Range<usize>,
+    ) -> tokenizers::Result<Vec<Span>> {
+        let (text, offset) = (&input.text[bytes.clone()], bytes.start);
+        let escaped = input.escaped.iter().filter(|at| bytes.contains(at));
+        let escaped: Vec<_> = escaped.map(|at| at - offset).collect();
+        let encoding = if escaped.is_empty() {
+            self.inner.encode(text, false)?
+        } else {
+            escaping::encode(&self.inner, &self.control_tokens, text, &escaped)?
+        };
         Ok((encoding.get_ids().iter().zip(encoding.get_offsets()))
-            .map(|(&id, &(start, stop))| Span { id, start, stop })
+            .map(|(&id, &(start, stop))| Span {
+                id,
+                start: offset + start,
+                stop: offset + stop,
+            })
             .collect())
     }
 
@@ -164,6 +177,10 @@ impl Tokenizer {
             .filter(|&id| self.is_special(id))
     }
 
+    pub(super) fn control_tokens(&self) -> &ControlTokens {
+        &self.control_tokens
+    }
+
     pub(super) fn chat_templates(&self) -> &ChatTemplates {
         &self.chat_templates
     }
@@ -174,5 +191,17 @@ impl Tokenizer {
 
     pub fn max_length(&self) -> Option<usize> {
         self.max_length
+    }
+}
+
+/// What the post-processor puts before and after a text's tokens.
+fn added_ids(library: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
+    const TEXT: u32 = u32::MAX;
+    let text = tokenizers::Token::new(TEXT, String::new(), (0, 0));
+    let text = tokenizers::Encoding::from_tokens(vec![text], 0);
+    let whole = library.post_process(text, None, true)?;
+    match Vec::from_iter(whole.get_ids().split(|&id| id == TEXT))[..] {
+        [before, after] => Ok((before.to_vec(), after.to_vec())),
+        _ => Err("its post-processor does not keep a text exactly once".into()),
     }
 }

@@ -59,6 +59,7 @@ async fn a_failed_start_ends_in_one_clear_line() {
             "--max-total-tokens 9 --max-input-tokens 9",
             "must be less than",
         ),
+        ("--total-payload-limit 9", "less than --payload-limit"),
         ("--tokenizer-config-path absent.json", "absent.json"),
     ] {
         assert_fails_to_start(dir, flags, cause).await;
@@ -234,4 +235,18 @@ async fn the_shard_learns_the_context_which_only_a_flag_takes_beyond_its_default
         let warmups = &server.shard.state.borrow().warmups;
         assert_eq!(warmups[0].max_total_tokens, Some(total));
     }
+}
+
+#[tokio::test]
+async fn nohup_protects_a_router_that_has_no_launcher() {
+    let mut server = Server::in_shell("trap '' HUP", "").await;
+    server.signal("HUP").await;
+    assert_eq!(server.get("/health").await.status, 200);
+    server.signal("TERM").await;
+    assert!(
+        server
+            .wait_for_log("Received ")
+            .await
+            .starts_with("SIGTERM")
+    );
 }

@@ -106,7 +106,9 @@ async fn requests_over_the_concurrency_limit_are_refused_at_once() {
     let server = Server::start("--max-concurrent-requests 1").await;
     server.shard.pause_after(0);
     let first = server.stream("y", json!({})).await;
-    let error = server.generate("y", json!({})).await.error().await;
+    let refusal = server.generate("y", json!({})).await;
+    assert_eq!(refusal.headers["retry-after"], "1");
+    let error = refusal.error().await;
     assert_eq!(
         error,
         (
@@ -202,7 +204,7 @@ async fn best_of_needs_unseeded_sampling_no_stream_and_a_place_for_each() {
         server.stream("a", best_of(2)).await.events().await[0]["error"],
         "Input validation error: `best_of` != 1 is not supported when streaming tokens"
     );
-    assert_eq!(server.generate("y", best_of(3)).await.status, 429);
+    assert_eq!(server.generate("y", best_of(3)).await.status, 422);
     assert_eq!(server.generate("y", best_of(2)).await.status, 200);
 }
 

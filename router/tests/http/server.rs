@@ -29,7 +29,14 @@ pub struct Server {
 
 /// The router's command line, for a shard in `dir`.
 pub fn command(dir: &Path, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_text-generation-router"));
+    command_after(":", dir, flags)
+}
+
+/// The same, in a shell that first runs `setup`.
+fn command_after(setup: &str, dir: &Path, flags: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", &format!(r#"{setup}; exec "$0" "$@""#)]);
+    command.arg(env!("CARGO_BIN_EXE_text-generation-router"));
     command
         .env_clear()
         .env("HOSTNAME", "localhost")
@@ -46,18 +53,22 @@ impl Server {
     }
 
     pub async fn with_steps_in_flight(steps: u32, flags: &str) -> Self {
-        Self::launch(steps, State::default(), flags).await
+        Self::launch(":", steps, State::default(), flags).await
     }
 
     pub async fn with_shard(state: State, flags: &str) -> Self {
-        Self::launch(1, state, flags).await
+        Self::launch(":", 1, state, flags).await
     }
 
-    async fn launch(steps: u32, state: State, flags: &str) -> Self {
+    pub async fn in_shell(setup: &str, flags: &str) -> Self {
+        Self::launch(setup, 1, State::default(), flags).await
+    }
+
+    async fn launch(setup: &str, steps: u32, state: State, flags: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let shard = FakeShard::start(dir.path(), steps);
         shard.state.send_replace(state);
-        let mut process = command(dir.path(), flags)
+        let mut process = command_after(setup, dir.path(), flags)
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
@@ -76,6 +87,12 @@ impl Server {
 
     /// Returns the rest of the next message that starts with `prefix`.
     pub async fn wait_for_log(&mut self, prefix: &str) -> String {
+        let record = self.wait_for_record(prefix).await;
+        record["message"].as_str().unwrap()[prefix.len()..].to_owned()
+    }
+
+    /// Returns the next line whose message starts with `prefix`.
+    pub async fn wait_for_record(&mut self, prefix: &str) -> Value {
         loop {
             let line = self
                 .log
@@ -84,8 +101,8 @@ impl Server {
                 .unwrap()
                 .expect("the router is running");
             let record: Value = serde_json::from_str(&line).unwrap();
-            if let Some(rest) = record["message"].as_str().unwrap().strip_prefix(prefix) {
-                return rest.to_owned();
+            if record["message"].as_str().unwrap().starts_with(prefix) {
+                return record;
             }
         }
     }

@@ -12,14 +12,14 @@ use crate::server::{HANG, Server};
 const IMPATIENT: &str = "--client-timeout-milliseconds 500";
 const LARGE_EVENTS: &str = "--max-top-n-tokens 20";
 
-fn head(path: &str, content_length: usize) -> String {
+pub fn head(path: &str, content_length: usize) -> String {
     format!(
         "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\n\
          content-length: {content_length}\r\n\r\n"
     )
 }
 
-async fn send(server: &Server, bytes: &str) -> TcpStream {
+pub async fn send(server: &Server, bytes: &str) -> TcpStream {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_recv_buffer_size(4096).unwrap();
     let mut connection = (socket.connect(server.address.parse().unwrap()).await).unwrap();
@@ -28,7 +28,7 @@ async fn send(server: &Server, bytes: &str) -> TcpStream {
 }
 
 /// All that the server sends before it closes the connection.
-async fn response(mut connection: TcpStream) -> String {
+pub async fn response(mut connection: TcpStream) -> String {
     let mut response = String::new();
     let read = timeout(HANG, connection.read_to_string(&mut response));
     read.await.unwrap().unwrap();
@@ -45,7 +45,7 @@ async fn never_read(server: &Server) -> TcpStream {
 
 #[tokio::test]
 async fn a_request_that_does_not_arrive_in_time_is_dropped() {
-    let server = Server::start(IMPATIENT).await;
+    let server = Server::start(&format!("{IMPATIENT} --keep-alive-timeout 1")).await;
     let silent = send(&server, "").await;
     let half_a_head = send(&server, "POST /generate HTTP/1.1\r\nhost").await;
     let half_a_body = send(&server, &(head("/generate", 99) + "{")).await;
@@ -59,7 +59,7 @@ async fn a_request_that_does_not_arrive_in_time_is_dropped() {
 
 #[tokio::test]
 async fn waiting_for_the_model_is_not_stalling() {
-    let server = Server::start(IMPATIENT).await;
+    let server = Server::start(&format!("{IMPATIENT} --keep-alive-timeout 1")).await;
     server.shard.pause_after(0);
     let (reply, ()) = tokio::join!(server.generate("y", json!({})), async {
         // A connection that opens later is dropped, so the limit has passed.
@@ -121,4 +121,36 @@ async fn no_stalled_client_holds_up_a_shutdown() {
     server.signal("TERM").await;
     let exit = timeout(HANG, server.process.wait()).await;
     assert!(exit.unwrap().unwrap().success());
+}
+
+#[tokio::test]
+async fn an_idle_connection_outlasts_the_limit_on_a_stalled_one() {
+    let server = Server::start(IMPATIENT).await;
+    let mut idle = send(&server, "GET /health HTTP/1.1\r\nhost: test\r\n\r\n").await;
+    for _ in 0..2 {
+        response(send(&server, &(head("/generate", 99) + "{")).await).await;
+    }
+    let again = b"GET /health HTTP/1.1\r\nhost: test\r\nconnection: close\r\n\r\n";
+    idle.write_all(again).await.unwrap();
+    assert_eq!(response(idle).await.matches("HTTP/1.1 200").count(), 2);
+}
+
+#[tokio::test]
+async fn at_the_limit_on_open_files_waiting_clients_make_room_and_streams_stay() {
+    let patient = "--keep-alive-timeout 9999 --client-timeout-milliseconds 9999999";
+    let mut server = Server::in_shell("ulimit -Sn 32; ulimit -Hn 100", patient).await;
+    server.shard.pause_after(0);
+    let stream = server.stream("w", json!({})).await;
+    let mut waiting = Vec::new();
+    for bytes in [String::new(), head("/generate", 99) + "{"] {
+        for _ in 0..110 {
+            waiting.push(send(&server, &bytes).await);
+        }
+        let health = timeout(HANG, server.get("/health")).await;
+        assert_eq!(health.unwrap().status, 200);
+    }
+    // There are this many only if the soft limit was raised, and 34 descriptors are kept back.
+    server.wait_for_log("All 66 connections are in use").await;
+    server.shard.resume();
+    assert_eq!(stream.events().await[3]["generated_text"], "xyz");
 }

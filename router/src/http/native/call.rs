@@ -3,7 +3,8 @@
 use std::future::ready;
 use std::mem::take;
 
-use axum::response::Response;
+use axum::Extension;
+use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 
@@ -13,45 +14,112 @@ use super::wire::{
 };
 use crate::error::{RequestError, ValidationError};
 use crate::generation::{
-    Choice, Generation, Output, Parameters, Prompt, Sampling, Transcript, Usage,
+    Choice, Generation, Generator, Output, Parameters, Prepared, Prompt, Sampling, Transcript,
+    Usage,
 };
-use crate::http::App;
-use crate::http::error::ApiError;
+use crate::http::error::{ApiError, Cause};
 use crate::http::grammar::Format;
 use crate::http::reply::{Reply, event};
+use crate::http::{App, Log};
+use crate::text::Input;
 
 pub struct Call {
-    inputs: String,
-    parameters: GenerateParameters,
+    /// A stream reports even a refusal as an event, so one is kept until the response is chosen.
+    prepared: Result<Prepared, RequestError>,
+    wording: Wording,
+    pub streams: bool,
+    reply: Reply,
+}
+
+/// How generations become a response.
+struct Wording {
     /// `generated_text` so far. It starts with the prompt if that is to be returned.
     text: String,
     details: bool,
 }
 
 impl Call {
-    pub fn new(request: GenerateRequest, full_text_by_default: bool) -> Self {
+    /// Blocks.
+    pub fn prepare(
+        app: &App,
+        request: GenerateRequest,
+        full_text_by_default: bool,
+        streams: bool,
+    ) -> Self {
         let parameters = request.parameters.unwrap_or_else(|| GenerateParameters {
             do_sample: Some(true),
             ..GenerateParameters::default()
         });
         let full_text = parameters.return_full_text.unwrap_or(full_text_by_default);
-        Self {
+        let wording = Wording {
             text: if full_text {
                 request.inputs.clone()
             } else {
                 String::new()
             },
-            inputs: request.inputs,
             details: parameters.details == Some(true)
                 || parameters.decoder_input_details == Some(true),
-            parameters,
+        };
+        let prompt = Prompt::Text(Input::raw(request.inputs));
+        Self {
+            reply: Reply::new(app, prompt.num_characters()),
+            prepared: prepare(&app.generator, prompt, parameters, streams),
+            wording,
+            streams,
         }
     }
 
+    /// Starts `best_of` generations, or none.
+    async fn start(
+        prepared: Result<Prepared, RequestError>,
+        app: &App,
+        log: &Log,
+    ) -> Result<Vec<Generation>, RequestError> {
+        app.generator.start(prepared?, log).await
+    }
+
     /// The usage is that of the best sequence.
-    pub async fn complete(mut self, app: &App) -> Result<(GenerateResponse, Usage), RequestError> {
-        let generations = self.start(app).await?.into_iter();
-        let mut transcripts = try_join_all(generations.map(Generation::into_transcript)).await?;
+    pub async fn complete(
+        self,
+        app: &App,
+        log: &Log,
+    ) -> Result<(GenerateResponse, Usage, Reply), RequestError> {
+        let generations = Self::start(self.prepared, app, log).await?.into_iter();
+        let transcripts = try_join_all(generations.map(Generation::into_transcript)).await?;
+        let (response, usage) = self.wording.response(transcripts);
+        Ok((response, usage, self.reply))
+    }
+
+    /// Any error, even a refusal, is the last event of a stream with status 200.
+    pub async fn stream(self, app: &App, log: &Log) -> Response {
+        let (mut wording, reply) = (self.wording, self.reply);
+        let generation = match Self::start(self.prepared, app, log).await {
+            Ok(mut generations) => generations.remove(0),
+            Err(error) => {
+                let error = ApiError::in_stream(error);
+                let marks = (
+                    error.refusal().map(Extension),
+                    Extension(Cause(error.cause)),
+                );
+                let events = stream::iter([event(StreamItem::Error(error))]);
+                return (marks, reply.stream(events)).into_response();
+            }
+        };
+        let outputs = generation.into_stream().enumerate();
+        let items = outputs.filter_map(move |(count, output)| {
+            ready(match output {
+                Ok(output) => wording
+                    .stream_event(count + 1, output)
+                    .map(StreamItem::Token),
+                Err(error) => Some(StreamItem::Error(ApiError::in_stream(error))),
+            })
+        });
+        reply.stream(items.map(event))
+    }
+}
+
+impl Wording {
+    fn response(&self, mut transcripts: Vec<Transcript>) -> (GenerateResponse, Usage) {
         transcripts.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
         let best = transcripts.remove(0);
         let usage = best.summary.usage;
@@ -67,35 +135,11 @@ impl Call {
                 best_of_sequences: others.collect(),
             }),
         };
-        Ok((response, usage))
+        (response, usage)
     }
 
     fn generated_text(&self, transcript: &Transcript) -> String {
         self.text.clone() + &transcript.text + &transcript.summary.stop_text
-    }
-
-    /// Any error, even a refusal, is the last event of a stream with status 200.
-    pub async fn stream(mut self, app: &App, reply: Reply) -> Response {
-        let generation = match self.start_streamed(app).await {
-            Ok(generation) => generation,
-            Err(error) => {
-                let error = ApiError::in_stream(error);
-                let refusal = error.refusal();
-                let mut response = reply.stream(stream::iter([event(StreamItem::Error(error))]));
-                if let Some(refusal) = refusal {
-                    response.extensions_mut().insert(refusal);
-                }
-                return response;
-            }
-        };
-        let outputs = generation.into_stream().enumerate();
-        let items = outputs.filter_map(move |(count, output)| {
-            ready(match output {
-                Ok(output) => self.stream_event(count + 1, output).map(StreamItem::Token),
-                Err(error) => Some(StreamItem::Error(ApiError::in_stream(error))),
-            })
-        });
-        reply.stream(items.map(event))
     }
 
     fn stream_event(&mut self, index: usize, output: Output) -> Option<StreamEvent> {
@@ -116,28 +160,22 @@ impl Call {
                 }),
         })
     }
+}
 
-    async fn start_streamed(&mut self, app: &App) -> Result<Generation, RequestError> {
-        if self.parameters.best_of.is_some_and(|count| count != 1) {
-            return Err(ValidationError::StreamedBestOf.into());
-        }
-        if self.parameters.decoder_input_details == Some(true) {
-            return Err(ValidationError::StreamedInputDetails.into());
-        }
-        Ok(self.start(app).await?.remove(0))
+fn prepare(
+    generator: &Generator,
+    prompt: Prompt,
+    wire: GenerateParameters,
+    streams: bool,
+) -> Result<Prepared, RequestError> {
+    if streams && wire.best_of.is_some_and(|count| count != 1) {
+        return Err(ValidationError::StreamedBestOf.into());
     }
-
-    /// Starts `best_of` generations, or none.
-    async fn start(&mut self, app: &App) -> Result<Vec<Generation>, RequestError> {
-        let generator = &app.generator;
-        let count = best_of(&self.parameters, generator.limits().max_best_of)?;
-        let parameters = translate(take(&mut self.parameters))?;
-        let prompts = std::iter::repeat_n(Prompt::Text(take(&mut self.inputs)), count);
-        let accepted = try_join_all(prompts.map(|prompt| generator.accept(prompt, &parameters)));
-        Ok((accepted.await?.into_iter())
-            .map(|accepted| generator.start(accepted))
-            .collect())
+    if streams && wire.decoder_input_details == Some(true) {
+        return Err(ValidationError::StreamedInputDetails.into());
     }
+    let count = best_of(&wire, generator.limits().max_best_of)?;
+    generator.prepare(&[prompt], count, translate(wire)?)
 }
 
 fn mean_logprob(transcript: &Transcript) -> f32 {
@@ -183,7 +221,7 @@ fn translate(wire: GenerateParameters) -> Result<Parameters, ValidationError> {
         top_n_tokens: wire.top_n_tokens.unwrap_or(0),
         echo: input_details,
         prompt_logprobs: input_details,
-        grammar: grammar.map_err(ValidationError::Grammar)?,
+        grammar: grammar?,
         adapter: wire.adapter_id,
         sampling: Sampling {
             choice: if wire.do_sample == Some(true) {

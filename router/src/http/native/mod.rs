@@ -5,16 +5,16 @@ mod tokenize;
 mod wire;
 
 use axum::response::Response;
+use serde_json::value::RawValue;
 use utoipa_axum::routes;
 
-use super::body::Body;
+use super::body::{Body, parse};
 use super::error::ApiError;
-use super::reply::Reply;
-use super::{App, Routes, State};
-use crate::generation::Usage;
-use call::Call;
-pub(super) use tokenize::{InputToken, input_tokens};
-use wire::{GenerateRequest, GenerateResponse, StreamItem};
+use super::{App, Log, Routes, State};
+pub(super) use call::Call;
+pub(super) use tokenize::{InputToken, TokenList};
+pub(super) use wire::GenerateRequest;
+use wire::{GenerateResponse, StreamItem};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
@@ -29,9 +29,11 @@ pub(super) fn routes() -> Routes {
     post, path = "/generate", tag = "Native", request_body = GenerateRequest,
     responses((status = 200, description = "The whole answer", body = GenerateResponse)),
 )]
-async fn generate(app: State, Body(request): Body<GenerateRequest>) -> Result<Response, ApiError> {
-    let reply = Reply::new(&app, request.inputs.chars().count());
-    let (response, usage) = Call::new(request, false).complete(&app).await?;
+async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    let call = body.process(&app, |app, json| {
+        Ok(Call::prepare(app, parse(json)?, false, false))
+    });
+    let (response, usage, reply) = call.await?.complete(&app, &log).await?;
     Ok(reply.json(&[usage], response))
 }
 
@@ -43,9 +45,11 @@ async fn generate(app: State, Body(request): Body<GenerateRequest>) -> Result<Re
         content_type = "text/event-stream", body = StreamItem,
     )),
 )]
-async fn generate_stream(app: State, Body(request): Body<GenerateRequest>) -> Response {
-    let reply = Reply::new(&app, request.inputs.chars().count());
-    Call::new(request, false).stream(&app, reply).await
+async fn generate_stream(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    let call = body.process(&app, |app, json| {
+        Ok(Call::prepare(app, parse(json)?, false, true))
+    });
+    Ok(call.await?.stream(&app, &log).await)
 }
 
 /// Continue a text, streamed or not
@@ -58,30 +62,23 @@ async fn generate_stream(app: State, Body(request): Body<GenerateRequest>) -> Re
         content((Vec<GenerateResponse> = "application/json"), (StreamItem = "text/event-stream")),
     )),
 )]
-async fn generate_either_way(
-    app: State,
-    Body(request): Body<GenerateRequest>,
-) -> Result<Response, ApiError> {
-    respond(&app, request).await
+async fn generate_either_way(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
-pub(super) async fn respond(app: &App, request: GenerateRequest) -> Result<Response, ApiError> {
-    let reply = Reply::new(app, request.inputs.chars().count());
+/// Reads the body of `POST /`. Blocks.
+pub(super) fn prepare(app: &App, json: &RawValue) -> Result<Call, ApiError> {
+    let request: GenerateRequest = parse(json)?;
     let streams = request.stream == Some(true);
     let task = app.model.model_pipeline_tag.as_deref();
-    let call = Call::new(request, task.is_none_or(|task| task == "text-generation"));
-    if streams {
-        return Ok(call.stream(app, reply).await);
-    }
-    let (response, usage) = call.complete(app).await?;
-    Ok(reply.json(&[usage], [response]))
+    let full_text = task.is_none_or(|task| task == "text-generation");
+    Ok(Call::prepare(app, request, full_text, streams))
 }
 
-/// The answer's text alone.
-pub(super) async fn predict(
-    app: &App,
-    request: GenerateRequest,
-) -> Result<(String, Usage), ApiError> {
-    let (response, usage) = Call::new(request, false).complete(app).await?;
-    Ok((response.generated_text, usage))
+pub(super) async fn respond(app: &App, log: &Log, call: Call) -> Result<Response, ApiError> {
+    if call.streams {
+        return Ok(call.stream(app, log).await);
+    }
+    let (response, usage, reply) = call.complete(app, log).await?;
+    Ok(reply.json(&[usage], [response]))
 }

@@ -1,16 +1,23 @@
-//! `POST /tokenize`.
+//! `POST /tokenize`, and the list of tokens that it shares with `POST /chat_tokenize`.
+//!
+//! The list can be fifty times the size of its text, so it is made as the client reads it.
 
-use axum::Json;
+use std::sync::Arc;
+
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
 use serde::Serialize;
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::wire::GenerateRequest;
-use crate::error::ValidationError;
-use crate::http::State;
-use crate::http::body::Body;
+use crate::error::{RequestError, ValidationError};
+use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
-use crate::text::Tokenizer;
+use crate::http::reply::keep_until_sent;
+use crate::http::{App, State};
+use crate::text::{Input, Span, Windows};
 
 #[derive(Serialize, ToSchema)]
 pub struct InputToken {
@@ -26,32 +33,101 @@ pub struct InputToken {
     post, path = "/tokenize", tag = "Native", request_body = GenerateRequest,
     responses((status = 200, description = "The tokens of `inputs`", body = Vec<InputToken>)),
 )]
-pub(super) async fn tokenize(
-    app: State,
-    Body(request): Body<GenerateRequest>,
-) -> Result<Response, ApiError> {
-    // The JSON can be forty times the size of the text, so it is written off the loop too.
-    let answer = app.generator.off_loop(move |tokenizer| {
-        input_tokens(tokenizer, &request.inputs, true).map(|tokens| Json(tokens).into_response())
-    });
-    Ok(answer.await??)
+pub(super) async fn tokenize(app: State, body: Body) -> Result<Response, ApiError> {
+    let list = |_: &App, json: &RawValue| {
+        let request: GenerateRequest = parse(json)?;
+        Ok(TokenList::new(
+            "",
+            Input::raw(request.inputs),
+            String::new(),
+        ))
+    };
+    TokenList::respond(&app, body, list).await
 }
 
-pub fn input_tokens(
-    tokenizer: &Tokenizer,
-    text: &str,
-    add_special_tokens: bool,
-) -> Result<Vec<InputToken>, ValidationError> {
-    let spans = (tokenizer.spans(text, add_special_tokens))
-        .map_err(|error| ValidationError::Tokenizer(error.to_string()))?;
-    let tokens = spans.into_iter().map(|span| {
-        let bytes = text.as_bytes().get(span.start..span.stop);
-        InputToken {
-            id: span.id,
-            text: String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned(),
-            start: span.start,
-            stop: span.stop,
+/// A JSON array of [`InputToken`], with some JSON before and after it.
+pub struct TokenList {
+    input: Input,
+    windows: Windows,
+    before: &'static str,
+    after: String,
+    has_tokens: bool,
+}
+
+impl TokenList {
+    pub fn new(before: &'static str, input: Input, after: String) -> Self {
+        Self {
+            input,
+            windows: Windows::default(),
+            before,
+            after,
+            has_tokens: false,
         }
-    });
-    Ok(tokens.collect())
+    }
+
+    /// Answers with the list that `of_body` gives.
+    pub async fn respond(
+        app: &Arc<App>,
+        body: Body,
+        of_body: fn(&App, &RawValue) -> Result<Self, ApiError>,
+    ) -> Result<Response, ApiError> {
+        let place = Arc::clone(&app.token_lists).try_acquire_owned();
+        let held = (
+            place.map_err(|_| RequestError::Overloaded)?,
+            Arc::clone(&body.reservation),
+        );
+        let begun = body.process(app, move |app, json| {
+            Ok(of_body(app, json)?.next_piece(app)?)
+        });
+        let response = match begun.await? {
+            (whole, None) => whole.into_response(),
+            (first, rest) => {
+                let app = Arc::clone(app);
+                let rest =
+                    stream::try_unfold(rest, move |rest| Self::go_on(rest, Arc::clone(&app)));
+                axum::body::Body::from_stream(stream::iter([Ok(first)]).chain(rest)).into_response()
+            }
+        };
+        let response = ([(CONTENT_TYPE, "application/json")], response).into_response();
+        Ok(keep_until_sent(response, held))
+    }
+
+    async fn go_on(
+        rest: Option<Self>,
+        app: Arc<App>,
+    ) -> Result<Option<(Vec<u8>, Option<Self>)>, RequestError> {
+        let Some(list) = rest else {
+            return Ok(None);
+        };
+        let pool = app.workers.for_size(list.input.text.len()).clone();
+        Ok(Some(pool.run(move || list.next_piece(&app)).await??))
+    }
+
+    /// The JSON of one window of the text, and the list if it goes on. Blocks.
+    fn next_piece(mut self, app: &App) -> Result<(Vec<u8>, Option<Self>), ValidationError> {
+        let mut json = Vec::new();
+        if !self.windows.has_started() {
+            json.extend(self.before.bytes().chain(*b"["));
+        }
+        let spans = (app.generator.tokenizer()).next_spans(&self.input, &mut self.windows)?;
+        for Span { id, start, stop } in spans {
+            if std::mem::replace(&mut self.has_tokens, true) {
+                json.push(b',');
+            }
+            let bytes = self.input.text.as_bytes().get(start..stop);
+            let text = String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
+            let token = InputToken {
+                id,
+                text,
+                start,
+                stop,
+            };
+            serde_json::to_writer(&mut json, &token).expect("a vector takes any JSON");
+        }
+        if !self.windows.is_done() {
+            return Ok((json, Some(self)));
+        }
+        json.extend(b"]".iter().chain(self.after.as_bytes()));
+        Ok((json, None))
+    }
 }

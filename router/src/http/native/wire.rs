@@ -20,6 +20,12 @@ pub struct GenerateRequest {
     pub stream: Option<bool>,
 }
 
+impl GenerateRequest {
+    pub fn num_generations(&self) -> usize {
+        (self.parameters.as_ref().and_then(|of| of.best_of)).unwrap_or(1)
+    }
+}
+
 #[derive(Default, Deserialize, ToSchema)]
 pub struct GenerateParameters {
     /// By default, the rest of the context.

@@ -10,11 +10,12 @@ use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::controls::Controls;
+use super::controls::Delivery;
 use crate::error::RequestError;
-use crate::generation::{Generation, Output, Usage};
+use crate::generation::{Generation, Output, Prepared, Usage};
 use crate::http::error::ApiError;
-use crate::http::reply::{EventResult, event};
+use crate::http::reply::{EventResult, Reply, event};
+use crate::http::{App, Log};
 use crate::scheduler::FinishReason;
 
 /// Writes one choice in the shape of its route.
@@ -115,10 +116,29 @@ impl TokenCounts {
     }
 }
 
+/// A request that is ready to start, with a scribe for each of its choices.
+pub struct Call<S> {
+    pub prepared: Prepared,
+    pub scribes: Vec<S>,
+    pub delivery: Delivery,
+    pub reply: Reply,
+}
+
+impl<S> Call<S> {
+    pub async fn start(self, app: &App, log: &Log) -> Result<(Answer<S>, Reply), RequestError> {
+        let generations = app.generator.start(self.prepared, log).await?;
+        let answer = Answer {
+            choices: generations.into_iter().zip(self.scribes).collect(),
+            delivery: self.delivery,
+        };
+        Ok((answer, self.reply))
+    }
+}
+
 /// The running choices of a request, in the order of their indices.
 pub struct Answer<S> {
     pub choices: Vec<(Generation, S)>,
-    pub controls: Controls,
+    pub delivery: Delivery,
 }
 
 /// What one output adds to a choice.
@@ -142,7 +162,7 @@ impl<P> Step<P> {
 
 impl<S: Scribe> Answer<S> {
     fn steps(self) -> Vec<impl Stream<Item = Result<Step<S::Part>, RequestError>>> {
-        let per_prompt = self.controls.choices_per_prompt();
+        let per_prompt = self.delivery.choices_per_prompt;
         let of_choice = |(index, (generation, mut scribe)): (usize, (Generation, S))| {
             generation.into_stream().map_ok(move |output| Step {
                 usage: output.summary.as_ref().map(|summary| summary.usage),
@@ -174,7 +194,7 @@ impl<S: Scribe> Answer<S> {
 
     /// Interleaves the choices' parts as they come. An error in one ends them all.
     pub fn events(self, identity: Identity) -> impl Stream<Item = EventResult> {
-        let includes_usage = self.controls.includes_usage();
+        let includes_usage = self.delivery.includes_usage;
         let steps = stream::select_all(self.steps().into_iter().map(StreamExt::boxed));
         let start = Some((steps, identity, Vec::new()));
         let chunks = stream::unfold(start, move |state| async move {

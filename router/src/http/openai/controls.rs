@@ -2,15 +2,18 @@
 //! because an error in a flattened struct does not name its field.
 
 use std::collections::HashMap;
-use std::num::ParseIntError;
 
-use futures_util::future::try_join_all;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use crate::error::{RequestError, ValidationError};
-use crate::generation::{ANY_MODEL, Accepted, Choice, Generator, Parameters, Prompt, Sampling};
+use crate::error::{ValidationError, check_length};
+use crate::generation::{ANY_MODEL, Choice, Generator, Parameters, Sampling};
+use crate::http::App;
+
+/// Every chunk of a stream repeats the name.
+const MAX_MODEL_BYTES: usize = 1024;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Controls {
@@ -62,24 +65,26 @@ enum Stops {
     Many(Vec<String>),
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a map from token ids to numbers")]
-enum LogitBias {
-    ById(HashMap<TokenId, f32>),
-    /// TGI's type for the field, to which it gives no meaning.
-    List(#[expect(dead_code)] Vec<IgnoredAny>),
+/// Parsed by hand, because an untagged enum is first copied into a tree.
+struct LogitBias(HashMap<u32, f32>);
+
+impl<'de> Deserialize<'de> for LogitBias {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        // A list is TGI's type for the field, to which it gives no meaning.
+        let json = if json.starts_with('[') { "{}" } else { json };
+        let biases = serde_json::from_str(json);
+        (biases.map(Self)).map_err(|_| D::Error::custom("expected a map from token ids to numbers"))
+    }
 }
 
-#[derive(Deserialize, PartialEq, Eq, Hash)]
-#[serde(try_from = "String")]
-struct TokenId(u32);
-
-impl TryFrom<String> for TokenId {
-    type Error = ParseIntError;
-
-    fn try_from(key: String) -> Result<Self, ParseIntError> {
-        key.parse().map(Self)
-    }
+/// What is left of [`Controls`] once the generations have been prepared.
+pub struct Delivery {
+    /// The name that the response gives the model.
+    pub model: String,
+    pub streams: bool,
+    pub includes_usage: bool,
+    pub choices_per_prompt: usize,
 }
 
 impl Controls {
@@ -93,41 +98,45 @@ impl Controls {
         (self.model()).filter(|_| !generator.adapters().names().is_empty())
     }
 
-    pub fn streams(&self) -> bool {
-        self.stream == Some(true)
-    }
-
-    pub fn includes_usage(&self) -> bool {
-        (self.stream_options.as_ref()).is_some_and(|options| options.include_usage == Some(true))
-    }
-
-    pub fn choices_per_prompt(&self) -> usize {
-        self.n.unwrap_or(1)
-    }
-
-    pub fn parameters(&self, generator: &Generator) -> Parameters {
+    /// The generations' parameters, and how their answer is to be sent. `model` is the name that
+    /// the response repeats, if the client gave one that counts.
+    pub fn split(
+        self,
+        app: &App,
+        model: Option<String>,
+    ) -> Result<(Parameters, Delivery), ValidationError> {
+        check_length("model", self.model().unwrap_or_default(), MAX_MODEL_BYTES)?;
+        let (max, given) = (
+            app.generator.limits().max_client_batch_size,
+            self.n.unwrap_or(1),
+        );
+        if given == 0 || given > max {
+            return Err(ValidationError::Choices { max, given });
+        }
+        let delivery = Delivery {
+            model: model.unwrap_or_else(|| app.model_id.clone()),
+            streams: self.stream == Some(true),
+            includes_usage: (self.stream_options.as_ref())
+                .is_some_and(|of| of.include_usage == Some(true)),
+            choices_per_prompt: given,
+        };
         let greedy = self.temperature == Some(0.0);
-        Parameters {
+        let parameters = Parameters {
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
-            stop: match &self.stop {
-                Some(Stops::One(stop)) => vec![stop.clone()],
-                Some(Stops::Many(stops)) => stops.clone(),
+            adapter: self.adapter(&app.generator).map(str::to_owned),
+            stop: match self.stop {
+                Some(Stops::One(stop)) => vec![stop],
+                Some(Stops::Many(stops)) => stops,
                 None => Vec::new(),
             },
             ignore_eos: self.ignore_eos == Some(true),
-            adapter: self.adapter(generator).map(str::to_owned),
             sampling: Sampling {
                 choice: if greedy {
                     Choice::Greedy
                 } else {
                     Choice::Sample
                 },
-                logit_bias: match &self.logit_bias {
-                    Some(LogitBias::ById(biases)) => {
-                        biases.iter().map(|(id, &bias)| (id.0, bias)).collect()
-                    }
-                    Some(LogitBias::List(_)) | None => HashMap::new(),
-                },
+                logit_bias: self.logit_bias.map(|biases| biases.0).unwrap_or_default(),
                 temperature: self.temperature.filter(|_| !greedy),
                 top_p: self.top_p,
                 repetition_penalty: self.repetition_penalty,
@@ -137,28 +146,7 @@ impl Controls {
                 ..Sampling::default()
             },
             ..Parameters::default()
-        }
-    }
-
-    /// Accepts all the choices, prompt after prompt, or none.
-    pub async fn accept(
-        &self,
-        generator: &Generator,
-        prompts: &[Prompt],
-        parameters: &Parameters,
-    ) -> Result<Vec<Accepted>, RequestError> {
-        let max = generator.limits().max_client_batch_size;
-        let given = self.choices_per_prompt();
-        if given == 0 || given > max {
-            return Err(ValidationError::Choices { max, given }.into());
-        }
-        let choices = (prompts.iter()).flat_map(|prompt| (0..given).zip(std::iter::repeat(prompt)));
-        let choices: Vec<_> = choices.collect();
-        try_join_all(choices.into_iter().map(|(number, prompt)| {
-            let mut parameters = parameters.clone();
-            parameters.sampling.seed = self.seed.map(|seed| seed.wrapping_add(number as u64));
-            async move { generator.accept(prompt.clone(), &parameters).await }
-        }))
-        .await
+        };
+        Ok((parameters, delivery))
     }
 }

@@ -26,7 +26,7 @@ const COMPILER_STACK_BYTES: usize = 64 * 1024 * 1024;
 const MAX_ERROR_LINE: usize = 200;
 
 /// Each kind is text: a parsed schema takes 60 times the memory, and many may wait to be compiled.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub enum Grammar {
     Regex(String),
     JsonSchema(String),

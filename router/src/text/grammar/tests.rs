@@ -31,8 +31,8 @@ impl Fixture {
                 .filter(|&id| mask[id as usize / 8] >> (id % 8) & 1 == 1)
                 .collect()
         };
-        (self.tokenizer.spans(text, false).unwrap().iter()).try_fold(step(&[]), |allowed, span| {
-            allowed.contains(&span.id).then(|| step(&[span.id]))
+        (self.tokenizer.encode_bare(text).unwrap().iter()).try_fold(step(&[]), |allowed, &id| {
+            allowed.contains(&id).then(|| step(&[id]))
         })
     }
 

@@ -64,6 +64,11 @@ impl ChatTemplates {
         })
     }
 
+    /// Whether the source of any template has this text.
+    pub(super) fn mention(&self, text: &str) -> bool {
+        (self.environment.templates()).any(|(_, template)| template.source().contains(text))
+    }
+
     pub fn select(&self, name: Option<&str>, has_tools: bool) -> Result<Template<'_>, String> {
         let name = match name {
             Some(name) => name,

@@ -10,6 +10,7 @@ use std::collections::HashSet;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::escaping::Escaper;
 use super::grammar::prepare_schema;
 use super::{Grammar, Tokenizer};
 pub use parser::{CallParser, Piece};
@@ -101,6 +102,13 @@ impl Offer {
                 allows_prose: matches!(choice, ToolChoice::Auto),
                 allows_several: parallel && !matches!(choice, ToolChoice::Named(_)),
             })),
+        }
+    }
+
+    /// Escapes what the model is shown. The names that it may call stay as they are.
+    pub(super) fn escape(&mut self, escaper: &mut Escaper) {
+        for tool in &mut self.tools {
+            escaper.escape_json(&mut tool.definition);
         }
     }
 

@@ -3,25 +3,27 @@
 mod request;
 mod scribe;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use serde::Serialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::answer::{Answer, Envelope, Identity};
+use super::answer::{Call, Envelope, Identity};
 use super::controls::Controls;
 use crate::error::RequestError;
-use crate::generation::{Parameters, Prompt, Usage};
+use crate::generation::{Prompt, Usage};
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
-use crate::http::native::{InputToken, input_tokens};
+use crate::http::native::{InputToken, TokenList};
 use crate::http::reply::{Reply, event};
-use crate::http::{App, State};
+use crate::http::{App, Log, State};
+use crate::text::{ChatPrompt, Grammar};
 pub use request::ChatRequest;
 use request::Fields;
 use scribe::{ChatChoice, ChatScribe, ChunkChoice};
+
+pub type ChatCall = Call<ChatScribe>;
 
 /// Answer a conversation
 #[utoipa::path(
@@ -34,18 +36,15 @@ use scribe::{ChatChoice, ChatScribe, ChunkChoice};
         ),
     )),
 )]
-pub async fn chat_completions(
-    app: State,
-    Body(body): Body<Box<RawValue>>,
-) -> Result<Response, ApiError> {
-    respond(&app, &body).await
+pub async fn chat_completions(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
-pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
-    let (mut answer, reply) = start(app, body).await?;
-    let model = answer.controls.model().unwrap_or(&app.model_id);
+pub async fn respond(app: &App, log: &Log, call: ChatCall) -> Result<Response, ApiError> {
+    let (mut answer, reply) = call.start(app, log).await?;
+    let model = &answer.delivery.model;
     let identity = |object| Identity::new(object, "chatcmpl", model);
-    if !answer.controls.streams() {
+    if !answer.delivery.streams {
         let identity = identity("chat.completion");
         let (choices, usages) = answer.whole::<ChatChoice>().await?;
         return Ok(reply.json(&usages, identity.wrap(choices, Some(&usages))));
@@ -62,9 +61,8 @@ pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
 }
 
 /// The first choice as one string, for routes that return no more: its content, or else its calls.
-pub async fn predict(app: &App, body: &RawValue) -> Result<(String, Usage), ApiError> {
-    let (mut answer, _) = start(app, body).await?;
-    answer.choices.truncate(1);
+pub async fn predict(app: &App, log: &Log, call: ChatCall) -> Result<(String, Usage), ApiError> {
+    let (answer, _) = call.start(app, log).await?;
     let (mut choices, usages) = answer.whole::<ChatChoice>().await?;
     let message = choices.remove(0).message;
     let text = match message.content {
@@ -74,32 +72,47 @@ pub async fn predict(app: &App, body: &RawValue) -> Result<(String, Usage), ApiE
     Ok((text, usages[0]))
 }
 
-async fn start(app: &App, body: &RawValue) -> Result<(Answer<ChatScribe>, Reply), ApiError> {
-    let (fields, controls): (Fields, Controls) = (parse(body)?, parse(body)?);
-    let generator = &app.generator;
-    let top_logprobs = fields.top_logprobs();
-    let (conversation, format) = fields.into_conversation()?;
-    let chat = generator
-        .off_loop(|tokenizer| conversation.into_prompt(tokenizer))
-        .await??;
-    let (call_grammar, parser) = chat.calls.unzip();
-    let parameters = Parameters {
-        top_n_tokens: top_logprobs.unwrap_or(0),
-        grammar: call_grammar.or(format),
-        ..controls.parameters(generator)
-    };
-    let prompt = Prompt::Templated(chat.text);
-    let reply = Reply::new(app, prompt.num_characters());
-    let accepted = controls.accept(generator, &[prompt], &parameters).await?;
-    let choices = accepted.into_iter().enumerate().map(|(index, accepted)| {
-        let scribe = ChatScribe::new(index, top_logprobs.is_some(), parser.clone());
-        (generator.start(accepted), scribe)
-    });
-    let choices = choices.collect();
-    Ok((Answer { choices, controls }, reply))
+/// Blocks.
+pub fn prepare(app: &App, json: &RawValue) -> Result<ChatCall, ApiError> {
+    prepare_choices(app, json, usize::MAX)
 }
 
-#[derive(Serialize, ToSchema)]
+/// Prepares no more than `max_choices`, whatever `n` says. Blocks.
+pub fn prepare_choices(
+    app: &App,
+    json: &RawValue,
+    max_choices: usize,
+) -> Result<ChatCall, ApiError> {
+    let (fields, controls): (Fields, Controls) = (parse(json)?, parse(json)?);
+    let model = controls.model().map(str::to_owned);
+    let (mut parameters, delivery) = controls.split(app, model)?;
+    let top_logprobs = fields.top_logprobs();
+    let (chat, format) = render(app, fields)?;
+    let (call_grammar, parser) = chat.calls.unzip();
+    parameters.top_n_tokens = top_logprobs.unwrap_or(0);
+    parameters.grammar = call_grammar.or(format);
+
+    let prompt = Prompt::Text(chat.input);
+    let count = delivery.choices_per_prompt.min(max_choices);
+    let scribe = |index| ChatScribe::new(index, top_logprobs.is_some(), parser.clone());
+    Ok(Call {
+        reply: Reply::new(app, prompt.num_characters()),
+        prepared: app.generator.prepare(&[prompt], count, parameters)?,
+        scribes: (0..count).map(scribe).collect(),
+        delivery,
+    })
+}
+
+/// Also returns the grammar of `response_format`.
+fn render(app: &App, fields: Fields) -> Result<(ChatPrompt, Option<Grammar>), RequestError> {
+    let (conversation, format) = fields.into_conversation()?;
+    let tokenizer = app.generator.tokenizer();
+    let chat = conversation.into_prompt(tokenizer, app.allows_special_tokens_in_chat)?;
+    Ok((chat, format))
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `TokenList` writes")]
 pub struct ChatTokens {
     tokenize_response: Vec<InputToken>,
     templated_text: String,
@@ -110,17 +123,14 @@ pub struct ChatTokens {
     post, path = "/chat_tokenize", tag = "Native", request_body = ChatRequest,
     responses((status = 200, description = "The prompt and its tokens", body = ChatTokens)),
 )]
-pub async fn chat_tokenize(app: State, Body(fields): Body<Fields>) -> Result<Response, ApiError> {
-    let (conversation, _) = fields.into_conversation()?;
-    let response = app
-        .generator
-        .off_loop(|tokenizer| -> Result<_, RequestError> {
-            let text = conversation.into_prompt(tokenizer)?.text;
-            let tokens = ChatTokens {
-                tokenize_response: input_tokens(tokenizer, &text, false)?,
-                templated_text: text,
-            };
-            Ok(Json(tokens).into_response())
-        });
-    Ok(response.await??)
+pub async fn chat_tokenize(app: State, body: Body) -> Result<Response, ApiError> {
+    let list = |app: &App, json: &RawValue| {
+        let input = render(app, parse(json)?)?.0.input;
+        let after = format!(
+            r#","templated_text":{}}}"#,
+            Value::from(input.text.as_str())
+        );
+        Ok(TokenList::new(r#"{"tokenize_response":"#, input, after))
+    };
+    TokenList::respond(&app, body, list).await
 }

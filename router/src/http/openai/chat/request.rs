@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use crate::error::{RequestError, ValidationError};
 use crate::http::grammar::Format;
 use crate::http::openai::controls::Controls;
+use crate::json::EmbeddedJson;
 use crate::text::{self, Conversation, Grammar, Offer};
 
 #[derive(ToSchema)]
@@ -145,8 +146,9 @@ impl Fields {
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
         }
-        let grammar = self.response_format.map_or(Ok(None), Format::into_grammar);
-        let grammar = grammar.map_err(ValidationError::Grammar)?;
+        let grammar = self
+            .response_format
+            .map_or(Ok(None), Format::into_grammar)?;
         let tools = self.tools.unwrap_or_default();
         if grammar.is_some() && !tools.is_empty() {
             let cause = "Grammar and tools are mutually exclusive";
@@ -157,7 +159,9 @@ impl Fields {
             .tool_choice
             .map_or(Some(text::ToolChoice::Auto), ToolChoice::resolve);
         let offer = choice.map_or(Ok(None), |choice| Offer::new(tools, choice, parallel));
-        let messages = self.messages.into_iter().map(Message::for_template);
+        let mut embedded = EmbeddedJson::default();
+        let messages =
+            (self.messages.into_iter()).map(|message| message.for_template(&mut embedded));
         let conversation = Conversation {
             messages: messages.collect::<Result<_, _>>()?,
             offer: offer.map_err(RequestError::Tool)?,
@@ -184,7 +188,7 @@ impl ToolChoice {
 }
 
 impl Message {
-    fn for_template(self) -> Result<text::Message, ValidationError> {
+    fn for_template(self, embedded: &mut EmbeddedJson) -> Result<text::Message, ValidationError> {
         let calls = self.tool_calls.unwrap_or_default();
         let content = match self.content {
             Some(Content::Text(text)) => Some(text),
@@ -205,7 +209,8 @@ impl Message {
         Ok(text::Message {
             role: self.role,
             content,
-            tool_calls: calls.into_iter().map(PastCall::for_template).collect(),
+            tool_calls: (calls.into_iter().map(|call| call.for_template(embedded)))
+                .collect::<Result<_, _>>()?,
             others: (others.into_iter())
                 .filter_map(|(key, text)| Some((key.to_owned(), text?.into())))
                 .collect(),
@@ -224,15 +229,15 @@ impl ContentPart {
 
 impl PastCall {
     /// Templates expect the arguments as an object. Those of a call cut short stay a string.
-    fn for_template(self) -> Value {
+    fn for_template(self, embedded: &mut EmbeddedJson) -> Result<Value, ValidationError> {
         let arguments = match self.function.arguments {
-            Some(Value::String(text)) => serde_json::from_str(&text).unwrap_or(text.into()),
+            Some(Value::String(text)) => embedded.parse(&text)?.unwrap_or(text.into()),
             arguments => arguments.unwrap_or(json!({})),
         };
         let mut call = Map::from_iter(self.id.map(|id| ("id".to_owned(), id.into())));
         call.insert("type".to_owned(), "function".into());
         let function = json!({"name": self.function.name, "arguments": arguments});
         call.insert("function".to_owned(), function);
-        call.into()
+        Ok(call.into())
     }
 }

@@ -2,20 +2,24 @@
 
 mod scribe;
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::answer::{Answer, Envelope, Identity};
+use super::answer::{Call, Envelope, Identity};
 use super::controls::Controls;
 use crate::error::ValidationError;
 use crate::generation::{Parameters, Prompt};
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
 use crate::http::reply::Reply;
-use crate::http::{App, State};
+use crate::http::{App, Log, State};
+use crate::text::Input;
 use scribe::{CompletionChoice, CompletionScribe, PromptText};
 
 #[derive(ToSchema)]
@@ -38,7 +42,8 @@ pub struct CompletionRequest {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = CompletionFields)]
 struct Fields {
-    prompt: Prompts,
+    #[schema(value_type = Prompts)]
+    prompt: Box<RawValue>,
     /// Puts the prompt before the text, and its tokens into `logprobs`. `max_tokens` may then be 0.
     echo: Option<bool>,
     /// Reports each token's log-probability, and this many of the likeliest tokens.
@@ -46,20 +51,21 @@ struct Fields {
     /// Refused unless it is 1 or `n`.
     best_of: Option<usize>,
     /// Refused.
-    suffix: Option<serde_json::Value>,
+    #[schema(value_type = Option<serde_json::Value>)]
+    suffix: Option<IgnoredAny>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(
-    untagged,
-    expecting = "expected a string, a list of token ids, or a list of either"
-)]
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes what `parse_prompts` reads")]
 enum Prompts {
     Text(String),
     TokenIds(Vec<u32>),
     Texts(Vec<String>),
     TokenIdLists(Vec<Vec<u32>>),
 }
+
+pub type CompletionCall = Call<CompletionScribe>;
 
 /// Continue texts
 #[utoipa::path(
@@ -72,17 +78,17 @@ enum Prompts {
         ),
     )),
 )]
-pub async fn completions(
-    app: State,
-    Body(body): Body<Box<RawValue>>,
-) -> Result<Response, ApiError> {
-    respond(&app, &body).await
+pub async fn completions(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
+    respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
-pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
-    let (fields, controls): (Fields, Controls) = (parse(body)?, parse(body)?);
+/// Blocks.
+pub fn prepare(app: &App, json: &RawValue) -> Result<CompletionCall, ApiError> {
+    let (fields, controls): (Fields, Controls) = (parse(json)?, parse(json)?);
     let generator = &app.generator;
-    let per_prompt = controls.choices_per_prompt();
+    let model = controls.adapter(generator).map(str::to_owned);
+    let (parameters, delivery) = controls.split(app, model)?;
+    let per_prompt = delivery.choices_per_prompt;
     fields.refuse_unsupported(per_prompt)?;
     let (echo, has_logprobs) = (fields.echo == Some(true), fields.logprobs.is_some());
     let top_n_tokens = fields.logprobs.unwrap_or(0);
@@ -91,42 +97,41 @@ pub async fn respond(app: &App, body: &RawValue) -> Result<Response, ApiError> {
         echo,
         prompt_logprobs: echo && has_logprobs,
         prompt_top_n_tokens: if echo { top_n_tokens } else { 0 },
-        ..controls.parameters(generator)
+        ..parameters
     };
-    let prompts = fields
-        .prompt
-        .into_list(generator.limits().max_client_batch_size)?;
+    let prompts = parse_prompts(&fields.prompt, generator.limits().max_client_batch_size)?;
     let reply = Reply::new(app, prompts.iter().map(Prompt::num_characters).sum());
-    let accepted = controls.accept(generator, &prompts, &parameters).await?;
+    let prepared = generator.prepare(&prompts, per_prompt, parameters)?;
 
     let mut scribes = Vec::new();
     for prompt in prompts {
-        let text = if echo || has_logprobs {
-            generator
-                .off_loop(|tokenizer| PromptText::of(prompt, tokenizer))
-                .await??
+        let text = Arc::new(if echo || has_logprobs {
+            PromptText::of(prompt, generator.tokenizer())?
         } else {
             PromptText::default()
-        };
+        });
         for _ in 0..per_prompt {
             scribes.push(CompletionScribe::new(
                 scribes.len(),
-                text.clone(),
+                &text,
                 echo,
                 has_logprobs,
             ));
         }
     }
-    let generations = accepted
-        .into_iter()
-        .map(|accepted| generator.start(accepted));
-    let answer = Answer {
-        choices: generations.zip(scribes).collect(),
-        controls,
-    };
-    let model = answer.controls.adapter(generator).unwrap_or(&app.model_id);
+    Ok(Call {
+        prepared,
+        scribes,
+        delivery,
+        reply,
+    })
+}
+
+pub async fn respond(app: &App, log: &Log, call: CompletionCall) -> Result<Response, ApiError> {
+    let (answer, reply) = call.start(app, log).await?;
+    let model = &answer.delivery.model;
     let identity = Identity::new("text_completion", "cmpl", model);
-    if answer.controls.streams() {
+    if answer.delivery.streams {
         return Ok(reply.stream(answer.events(identity)));
     }
     let (choices, usages) = answer.whole::<CompletionChoice>().await?;
@@ -149,21 +154,32 @@ impl Fields {
     }
 }
 
-impl Prompts {
-    fn into_list(self, max: usize) -> Result<Vec<Prompt>, ApiError> {
-        let prompts = match self {
-            Self::Text(text) => vec![Prompt::Text(text)],
-            Self::TokenIds(ids) => vec![Prompt::TokenIds(ids)],
-            Self::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-            Self::TokenIdLists(lists) => lists.into_iter().map(Prompt::TokenIds).collect(),
-        };
-        if prompts.len() > max {
-            let message =
-                format!("Number of prompts exceeds the maximum allowed batch size of {max}");
-            return Err(refusal("batch size exceeded", message));
-        }
-        Ok(prompts)
+/// Reads a [`Prompts`] by its first characters. As an untagged enum it would first be copied into
+/// a tree, and a list would be built before its length is known.
+fn parse_prompts(json: &RawValue, max: usize) -> Result<Vec<Prompt>, ApiError> {
+    fn read<T: DeserializeOwned>(json: &str) -> Result<T, ValidationError> {
+        serde_json::from_str(json).map_err(|_| ValidationError::PromptType)
     }
+    let json = json.get();
+    let text = |text| Prompt::Text(Input::raw(text));
+    let Some(items) = json.strip_prefix('[').map(str::trim_start) else {
+        return Ok(vec![text(read(json)?)]);
+    };
+    if !items.starts_with(['"', '[']) {
+        return Ok(vec![Prompt::TokenIds(read(json)?)]);
+    }
+    if read::<Vec<IgnoredAny>>(json)?.len() > max {
+        let message = format!("Number of prompts exceeds the maximum allowed batch size of {max}");
+        return Err(refusal("batch size exceeded", message));
+    }
+    Ok(if items.starts_with('"') {
+        read::<Vec<_>>(json)?.into_iter().map(text).collect()
+    } else {
+        read::<Vec<_>>(json)?
+            .into_iter()
+            .map(Prompt::TokenIds)
+            .collect()
+    })
 }
 
 fn refusal(error_type: &'static str, message: String) -> ApiError {

@@ -2,6 +2,7 @@
 
 use std::iter::once;
 use std::mem::take;
+use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
@@ -81,7 +82,7 @@ impl FromIterator<Self> for CompletionChoice {
 }
 
 /// A prompt as it is echoed, and the character at which each of its tokens starts.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct PromptText {
     text: String,
     offsets: Vec<usize>,
@@ -91,14 +92,13 @@ impl PromptText {
     /// Blocks.
     pub fn of(prompt: Prompt, tokenizer: &Tokenizer) -> Result<Self, ValidationError> {
         let (text, starts) = match prompt {
-            Prompt::Text(text) | Prompt::Templated(text) => {
-                let spans = (tokenizer.spans(&text, true))
-                    .map_err(|error| ValidationError::Tokenizer(error.to_string()))?;
+            Prompt::Text(input) => {
+                let spans = tokenizer.spans(&input)?;
                 // Some tokenizers leave a token's leading space out of its span.
                 let previous_ends = once(0).chain(spans.iter().map(|span| span.stop));
                 let starts =
                     (spans.iter().zip(previous_ends)).map(|(span, end)| span.start.min(end));
-                (text, starts.collect())
+                (input.text, starts.collect())
             }
             Prompt::TokenIds(ids) => decode(&ids, tokenizer),
         };
@@ -126,8 +126,8 @@ fn decode(ids: &[u32], tokenizer: &Tokenizer) -> (String, Vec<usize>) {
 
 pub struct CompletionScribe {
     index: usize,
-    /// Empty once it has been written, or without `echo`.
-    echo: PromptText,
+    /// `None` once it has been written, or without `echo`.
+    echo: Option<Arc<PromptText>>,
     /// Where the next token starts.
     offset: usize,
     /// Of the tokens since the last part.
@@ -135,11 +135,11 @@ pub struct CompletionScribe {
 }
 
 impl CompletionScribe {
-    pub fn new(index: usize, prompt: PromptText, echo: bool, has_logprobs: bool) -> Self {
+    pub fn new(index: usize, prompt: &Arc<PromptText>, echo: bool, has_logprobs: bool) -> Self {
         Self {
             index,
             offset: prompt.text.chars().count(),
-            echo: if echo { prompt } else { PromptText::default() },
+            echo: echo.then(|| Arc::clone(prompt)),
             logprobs: has_logprobs.then(CompletionLogprobs::default),
         }
     }
@@ -151,9 +151,10 @@ impl Scribe for CompletionScribe {
     const REPORTS_USAGE: bool = true;
 
     fn write(&mut self, output: Output) -> Option<CompletionChoice> {
-        let echo = take(&mut self.echo);
+        let (echo, nothing) = (self.echo.take(), PromptText::default());
+        let echo = echo.as_deref().unwrap_or(&nothing);
         if let Some(logprobs) = &mut self.logprobs {
-            for (token, offset) in output.prompt.iter().zip(echo.offsets) {
+            for (token, &offset) in output.prompt.iter().zip(&echo.offsets) {
                 logprobs.push(&token.bytes, token.logprob, &token.top_tokens, offset);
             }
             if let Some(token) = &output.token {
@@ -173,7 +174,7 @@ impl Scribe for CompletionScribe {
         }
         Some(CompletionChoice {
             index: self.index,
-            text: echo.text + &output.text,
+            text: echo.text.clone() + &output.text,
             logprobs: self.logprobs.as_mut().map(take),
             finish_reason: output.summary.map(|summary| summary.reason.into()),
         })

@@ -6,6 +6,9 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::*;
 
+mod escaping;
+mod windows;
+
 pub const BOS: u32 = 0;
 pub const EOS: u32 = 1;
 
@@ -78,6 +81,14 @@ pub fn load(files: &[(&str, Value)]) -> Result<Tokenizer, LoadError> {
         tokenizer: dir.path(),
     };
     Tokenizer::load(folders, None, 512)
+}
+
+impl Tokenizer {
+    /// The ids of a raw prompt.
+    pub fn encode(&self, text: &str, truncate: Option<usize>) -> tokenizers::Result<Vec<u32>> {
+        let overflow = Overflow::KeepLast(truncate.unwrap_or(usize::MAX));
+        Ok(self.encode_prompt(&Input::raw(text.into()), overflow)?.ids)
+    }
 }
 
 fn tokenizer(json: Value) -> Tokenizer {

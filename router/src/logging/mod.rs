@@ -1,6 +1,9 @@
 //! Logs on standard output, filtered by `LOG_LEVEL`, and spans to the collector of traces.
 
+mod output;
+
 use std::io::{IsTerminal, stdout};
+use std::sync::Arc;
 
 use tracing::warn;
 use tracing_subscriber::filter::LevelFilter;
@@ -9,23 +12,39 @@ use tracing_subscriber::{EnvFilter, Layer, fmt};
 
 use crate::Args;
 use crate::telemetry::traces::Traces;
+use output::Output;
 
 /// The target of the lines that the launcher and scripts wait for. No level hides them.
 pub const READY: &str = "ready";
 
+/// Dropping this sends the last traces and writes the last lines.
+pub struct Logging {
+    traces: Option<Traces>,
+    output: Arc<Output>,
+}
+
+impl Drop for Logging {
+    fn drop(&mut self) {
+        drop(self.traces.take());
+        self.output.flush();
+    }
+}
+
 /// Installs the global logger: text, or one flat JSON object per line. Traces are sent for as long
 /// as the result is kept. A setting that cannot be used costs a warning, and not the server.
-pub fn init(args: &Args) -> Option<Traces> {
+pub fn init(args: &Args) -> Logging {
     let setting = std::env::var("LOG_LEVEL").unwrap_or_default();
     let (filter, bad_filter) = match filter(&setting) {
         Ok(filter) => (filter, None),
         Err(problem) => (EnvFilter::new("info"), Some(problem)),
     };
+    let output = Output::start();
+    let layer = fmt::layer().with_writer(Arc::clone(&output));
     let log = if args.json_output {
-        let json = fmt::layer().json().flatten_event(true);
+        let json = layer.json().flatten_event(true);
         json.with_current_span(false).with_span_list(false).boxed()
     } else {
-        fmt::layer().with_ansi(stdout().is_terminal()).boxed()
+        layer.with_ansi(stdout().is_terminal()).boxed()
     };
     let endpoint = args.otlp_endpoint.as_ref().filter(|url| !url.is_empty());
     let traces = endpoint.map(|url| Traces::start(url, &args.otlp_service_name));
@@ -38,7 +57,10 @@ pub fn init(args: &Args) -> Option<Traces> {
     if let Some(problem) = bad_filter {
         warn!("LOG_LEVEL={setting} is not a level or a filter ({problem}); using info");
     }
-    (traces?.inspect_err(|problem| warn!("No traces will be sent: {problem}"))).ok()
+    let traces = traces.and_then(|traces| {
+        (traces.inspect_err(|problem| warn!("No traces will be sent: {problem}"))).ok()
+    });
+    Logging { traces, output }
 }
 
 fn filter(setting: &str) -> Result<EnvFilter, impl std::error::Error + use<>> {

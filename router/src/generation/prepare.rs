@@ -1,0 +1,151 @@
+//! Validates and tokenizes a request, once for all of its choices.
+//!
+//! The checks run from the cheapest to the dearest, and nothing is copied until all have passed.
+
+use std::sync::Arc;
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Generator, Parameters};
+use crate::error::{RequestError, ValidationError};
+use crate::scheduler::Request;
+use crate::text::{Grammar, Input, Overflow};
+
+pub enum Prompt {
+    Text(Input),
+    /// Used as they are.
+    TokenIds(Vec<u32>),
+}
+
+impl Prompt {
+    pub fn num_characters(&self) -> usize {
+        match self {
+            Self::Text(input) => input.text.chars().count(),
+            Self::TokenIds(_) => 0,
+        }
+    }
+}
+
+/// A valid request whose grammar is yet to be compiled. Its choices start together or not at all.
+pub struct Prepared {
+    pub(super) choices: Vec<Accepted>,
+    pub(super) grammar: Option<Grammar>,
+}
+
+/// A generation that has its place under the concurrency limit, but is not yet queued.
+pub(super) struct Accepted {
+    pub request: Request,
+    pub prompt_characters: usize,
+    pub stop: Arc<[String]>,
+    pub echo: bool,
+    /// No output is wanted. The engine samples one token all the same.
+    pub prompt_only: bool,
+    pub place: OwnedSemaphorePermit,
+}
+
+impl Generator {
+    /// Refuses more generations than could ever run at once. A 429 would invite retries in vain.
+    pub fn check_could_run(&self, given: usize) -> Result<(), ValidationError> {
+        let max = self.limits.max_concurrent_requests;
+        if given > max {
+            return Err(ValidationError::Generations { max, given });
+        }
+        Ok(())
+    }
+
+    /// The choices come prompt after prompt, and choice i of a prompt has the seed plus i. Blocks.
+    pub fn prepare(
+        &self,
+        prompts: &[Prompt],
+        choices_per_prompt: usize,
+        parameters: Parameters,
+    ) -> Result<Prepared, RequestError> {
+        let sampling = parameters.sampling.resolve(self.watermark)?;
+        parameters.check(&self.limits)?;
+        if parameters.grammar.is_some() && self.compiler.is_none() {
+            return Err(ValidationError::GrammarsDisabled.into());
+        }
+        let adapter = self.adapters.number(parameters.adapter.as_deref())?;
+        self.check_ids(sampling.logit_bias.keys())?;
+        let count = prompts.len().saturating_mul(choices_per_prompt);
+        self.check_could_run(count)?;
+        let places = Arc::clone(&self.places).try_acquire_many_owned(count as u32);
+        let mut places = places.map_err(|_| RequestError::Overloaded)?;
+
+        let tokenized = prompts
+            .iter()
+            .map(|prompt| self.tokenize(prompt, &parameters));
+        let tokenized: Vec<_> = tokenized.collect::<Result<_, _>>()?;
+        let stop: Arc<[String]> = parameters.stop.into();
+        let eos_ids = match parameters.ignore_eos {
+            true => Arc::default(),
+            false => self.tokenizer.eos_ids(),
+        };
+        let mut choices = Vec::with_capacity(count);
+        for (prompt, (ids, output_length)) in prompts.iter().zip(tokenized) {
+            let prompt_characters = prompt.num_characters();
+            for number in 0..choices_per_prompt {
+                let mut sampling = sampling.clone();
+                sampling.seed = (sampling.seed).map(|_| parameters.sampling.seed_of_choice(number));
+                let request = Request {
+                    prompt: ids.clone(),
+                    adapter,
+                    max_new_tokens: output_length.max(1),
+                    eos_ids: Arc::clone(&eos_ids),
+                    sampling,
+                    top_n_tokens: parameters.top_n_tokens,
+                    prompt_logprobs: parameters.prompt_logprobs,
+                    prompt_top_n_tokens: parameters.prompt_top_n_tokens,
+                };
+                choices.push(Accepted {
+                    request,
+                    prompt_characters,
+                    stop: Arc::clone(&stop),
+                    echo: parameters.echo,
+                    prompt_only: output_length == 0,
+                    place: places.split(1).expect("there is a place for each"),
+                });
+            }
+        }
+        let grammar = parameters.grammar;
+        Ok(Prepared { choices, grammar })
+    }
+
+    /// The prompt's ids, and how many tokens may follow them.
+    fn tokenize(
+        &self,
+        prompt: &Prompt,
+        parameters: &Parameters,
+    ) -> Result<(Vec<u32>, usize), ValidationError> {
+        let output_length = |input| parameters.output_length(input, &self.limits);
+        let (ids, output_length) = match prompt {
+            Prompt::TokenIds(ids) => {
+                let output_length = output_length(ids.len())?;
+                (ids.clone(), output_length)
+            }
+            Prompt::Text(input) if input.text.is_empty() => {
+                return Err(ValidationError::EmptyInput);
+            }
+            Prompt::Text(input) => {
+                let refuse = Overflow::StopAfter(self.limits.max_input_tokens);
+                let overflow = parameters.truncate.map_or(refuse, Overflow::KeepLast);
+                let encoded = self.tokenizer.encode_prompt(input, overflow)?;
+                match output_length(encoded.ids.len()) {
+                    Err(error) if encoded.is_partial => {
+                        return Err(ValidationError::PromptTooLong(error.into()));
+                    }
+                    output_length => (encoded.ids, output_length?),
+                }
+            }
+        };
+        self.check_ids(&ids)?;
+        Ok((ids, output_length))
+    }
+
+    fn check_ids<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Result<(), ValidationError> {
+        match ids.into_iter().find(|&&id| !self.tokenizer.has_id(id)) {
+            Some(&id) => Err(ValidationError::UnknownToken(id)),
+            None => Ok(()),
+        }
+    }
+}

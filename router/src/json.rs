@@ -1,0 +1,57 @@
+//! Measures JSON text before it is parsed. As a tree, `{"":0}` takes 60 times its size.
+
+use serde_json::Value;
+
+/// The most values and keys that one request may have parsed. They take up to about 25 MB.
+pub const MAX_JSON_ITEMS: usize = 100_000;
+
+#[derive(Default)]
+pub struct JsonShape {
+    /// How deeply arrays and objects are nested.
+    pub depth: usize,
+    /// The values and keys, or a few more where arrays and objects are empty.
+    pub items: usize,
+}
+
+impl JsonShape {
+    pub fn of(json: &str) -> Self {
+        let (mut shape, mut depth, mut in_string) = (Self::default(), 0_usize, false);
+        let mut bytes = json.bytes();
+        while let Some(byte) = bytes.next() {
+            match byte {
+                b'\\' => drop(bytes.next()),
+                b'"' => in_string = !in_string,
+                _ if in_string => {}
+                b'[' | b'{' => {
+                    depth += 1;
+                    shape.depth = shape.depth.max(depth);
+                    shape.items += 1;
+                }
+                b']' | b'}' => depth = depth.saturating_sub(1),
+                b',' | b':' => shape.items += 1,
+                _ => {}
+            }
+        }
+        shape
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} has more than {MAX_JSON_ITEMS} JSON values and keys; send less")]
+pub struct TooManyItems(pub &'static str);
+
+/// Parses the JSON that a request has inside strings, which all shares one limit.
+#[derive(Default)]
+pub struct EmbeddedJson {
+    num_items: usize,
+}
+
+impl EmbeddedJson {
+    pub fn parse(&mut self, json: &str) -> Result<serde_json::Result<Value>, TooManyItems> {
+        self.num_items += JsonShape::of(json).items;
+        if self.num_items > MAX_JSON_ITEMS {
+            return Err(TooManyItems("the JSON inside the body's strings"));
+        }
+        Ok(serde_json::from_str(json))
+    }
+}

@@ -1,0 +1,230 @@
+//! Keeps a user's text from being tokenized as the control tokens that it spells.
+//!
+//! A template's output is one string, in which the user's text can no longer be told from the
+//! template's. So before rendering, a marker goes after the first character of each spelled token.
+//! Afterwards the markers are taken out and their places noted, and the tokenizer lets no added
+//! token cover those characters. A chat that spells no control token is not touched.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+use tokenizers::normalizer::Range;
+use tokenizers::{
+    Encoding, Model, NormalizedString, OffsetType, PreTokenizer, Token, Tokenizer as Library,
+};
+
+/// Each costs a marker, so this bounds how much a conversation grows.
+const MAX_ESCAPES: usize = 200_000;
+/// By length in UTF-8, characters that no normalizer changes.
+const PLACEHOLDERS: [char; 4] = ['~', '¤', '\u{E000}', '\u{F0000}'];
+
+/// A text to tokenize.
+#[derive(Clone, Default)]
+pub struct Input {
+    pub text: String,
+    /// Whether it gets the tokenizer's BOS and EOS. A chat template writes its own.
+    pub add_special_tokens: bool,
+    /// The byte offsets of characters that no added token may cover, in order.
+    pub(super) escaped: Vec<usize>,
+}
+
+impl Input {
+    /// A raw prompt, in which the text of a special token is that token.
+    pub fn raw(text: String) -> Self {
+        Self {
+            text,
+            add_special_tokens: true,
+            escaped: Vec::new(),
+        }
+    }
+}
+
+/// The special tokens, and other added tokens that a chat template writes. DeepSeek's turn markers
+/// and Qwen's `<tool_response>` are of the second kind.
+pub struct ControlTokens {
+    ids: HashSet<u32>,
+    /// Sorted, and without those that begin with another, so that a binary search finds a match.
+    texts: Vec<String>,
+    first_characters: Vec<char>,
+}
+
+impl ControlTokens {
+    pub fn new(tokens: impl Iterator<Item = (u32, String)>) -> Self {
+        // Some vocabularies have runs of spaces as added tokens, which are ordinary text.
+        let (ids, mut texts): (_, Vec<_>) =
+            tokens.filter(|(_, text)| !text.trim().is_empty()).unzip();
+        texts.sort();
+        texts.dedup_by(|later, earlier| later.starts_with(earlier.as_str()));
+        let mut first_characters = Vec::from_iter(texts.iter().flat_map(|of| of.chars().next()));
+        first_characters.dedup();
+        Self {
+            ids,
+            texts,
+            first_characters,
+        }
+    }
+
+    fn one_starts(&self, text: &str) -> bool {
+        let after = self.texts.partition_point(|token| token.as_str() <= text);
+        (self.texts[..after].last()).is_some_and(|token| text.starts_with(token))
+    }
+
+    fn one_continues(&self, text: &str) -> bool {
+        let next = self.texts.partition_point(|token| token.as_str() < text);
+        (self.texts.get(next)).is_some_and(|token| token.starts_with(text))
+    }
+}
+
+/// The markers of one conversation.
+pub struct Escaper<'a> {
+    tokens: &'a ControlTokens,
+    /// Digits, which survive `tojson` and changes of case.
+    marker: String,
+    /// A template that deletes text, such as `/no_think`, could join the halves of a token.
+    template_deletes_text: bool,
+    count: usize,
+}
+
+impl<'a> Escaper<'a> {
+    pub fn new(tokens: &'a ControlTokens, template_source: &str) -> Self {
+        Self {
+            tokens,
+            marker: fastrand::u64(1 << 60..).to_string(),
+            template_deletes_text: template_source.contains("replace"),
+            count: 0,
+        }
+    }
+
+    /// For a message's content, which may also end in part of a token that the next one completes.
+    pub fn escape_content(&mut self, text: &mut String) {
+        let (tokens, escapes_all) = (self.tokens, self.template_deletes_text);
+        let trailing_space = text.len() - text.trim_end().len();
+        self.escape_where(text, |rest| {
+            let visible = &rest[..rest.len().saturating_sub(trailing_space)];
+            escapes_all || tokens.one_starts(rest) || tokens.one_continues(visible)
+        });
+    }
+
+    pub fn escape(&mut self, text: &mut String) {
+        let tokens = self.tokens;
+        self.escape_where(text, |rest| tokens.one_starts(rest));
+    }
+
+    /// Escapes every string and key.
+    pub fn escape_json(&mut self, value: &mut Value) {
+        match value {
+            Value::String(text) => self.escape(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_json(item)),
+            Value::Object(fields) => {
+                for (mut key, mut field) in std::mem::take(fields) {
+                    self.escape(&mut key);
+                    self.escape_json(&mut field);
+                    fields.insert(key, field);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// `is_token` is given the text from each character that a control token begins with.
+    fn escape_where(&mut self, text: &mut String, is_token: impl Fn(&str) -> bool) {
+        let (mut escaped, mut copied) = (String::new(), 0);
+        for (start, first) in text.match_indices(self.tokens.first_characters.as_slice()) {
+            if self.count <= MAX_ESCAPES && is_token(&text[start..]) {
+                let end = start + first.len();
+                escaped.extend([&text[copied..end], &self.marker]);
+                (copied, self.count) = (end, self.count + 1);
+            }
+        }
+        if copied > 0 {
+            *text = escaped + &text[copied..];
+        }
+    }
+
+    /// Fails if some text was left as it was.
+    pub fn check_count(&self) -> Result<(), String> {
+        if self.count > MAX_ESCAPES {
+            return Err(format!(
+                "the messages spell more than {MAX_ESCAPES} special tokens; send fewer"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Takes the markers out of a template's output.
+    pub fn finish(&self, rendered: &str) -> Input {
+        let mut input = Input::default();
+        for (index, piece) in rendered.split(&self.marker).enumerate() {
+            let marked = input.text.char_indices().next_back().filter(|_| index > 0);
+            input.escaped.extend(marked.map(|(offset, _)| offset));
+            input.text += piece;
+        }
+        input.escaped.dedup();
+        input
+    }
+}
+
+/// The library's own stages, except that the characters at `escaped` are hidden while added tokens
+/// are looked for. The text around them is split and merged as one, like any other.
+pub fn encode(
+    library: &Library,
+    control: &ControlTokens,
+    text: &str,
+    escaped: &[usize],
+) -> tokenizers::Result<Encoding> {
+    let is_escaped = |offset: &usize| escaped.binary_search(offset).is_ok();
+    let hide = |(offset, character): (usize, char)| match is_escaped(&offset) {
+        true => PLACEHOLDERS[character.len_utf8() - 1],
+        false => character,
+    };
+    let hidden: String = text.char_indices().map(hide).collect();
+    let mut splits =
+        (library.get_added_vocabulary()).extract_and_normalize(library.get_normalizer(), &hidden);
+    splits.normalize(|split| {
+        let restore = |(at, character): (usize, char)| {
+            let original = (PLACEHOLDERS.contains(&character))
+                .then(|| original_offset(split, at..at + character.len_utf8()))
+                .flatten()
+                .filter(is_escaped)
+                .and_then(|offset| text[offset..].chars().next());
+            (original.unwrap_or(character), 0)
+        };
+        let restored: Vec<_> = split.get().char_indices().map(restore).collect();
+        split.transform(restored, 0);
+        Ok(())
+    })?;
+    if let Some(pre_tokenizer) = library.get_pre_tokenizer() {
+        pre_tokenizer.pre_tokenize(&mut splits)?;
+    }
+    splits.tokenize(|split| tokenize_as_text(library.get_model(), control, split.get()))?;
+    let encoding = splits.into_encoding(None, 0, OffsetType::Byte)?;
+    library.post_process(encoding, None, false)
+}
+
+fn original_offset(split: &NormalizedString, bytes: std::ops::Range<usize>) -> Option<usize> {
+    let within_split = split.convert_offsets(Range::Normalized(bytes))?;
+    Some(split.offsets_original().0 + within_split.start)
+}
+
+/// A vocabulary may reach a control token from its letters too, as a Unigram model does. Such a
+/// token is spelled out character by character.
+fn tokenize_as_text(
+    model: &impl Model,
+    control: &ControlTokens,
+    text: &str,
+) -> tokenizers::Result<Vec<Token>> {
+    let mut tokens = Vec::new();
+    for token in model.tokenize(text)? {
+        let (start, stop) = token.offsets;
+        if !control.ids.contains(&token.id) || text.get(start..stop) != Some(&token.value) {
+            tokens.push(token);
+            continue;
+        }
+        for (at, character) in token.value.char_indices() {
+            let offsets = (start + at, start + at + character.len_utf8());
+            let pieces = model.tokenize(&text[offsets.0..offsets.1])?;
+            tokens.extend(pieces.into_iter().map(|piece| Token { offsets, ..piece }));
+        }
+    }
+    Ok(tokens)
+}

@@ -1,0 +1,95 @@
+//! Tokenizes a long text a window at a time. The library takes 300 bytes of memory for each byte
+//! of text, and cannot stop early.
+//!
+//! Tokens near a window's edges may be wrong, so windows overlap. One hands over to the next only
+//! where both have found the same run of tokens, well away from the first one's end.
+
+use std::ops::Range;
+
+use super::escaping::Input;
+use super::tokenizer::{Span, Tokenizer};
+
+pub const WINDOW_BYTES: usize = 16 << 10;
+/// Tokens this close to a window's end are left to the next window.
+const MARGIN_BYTES: usize = 1 << 10;
+/// The next window starts this many tokens before the handover, and must agree on the last ones.
+const OVERLAP_TOKENS: usize = 64;
+const AGREEING_TOKENS: usize = 16;
+
+/// How far a text has been tokenized.
+#[derive(Default)]
+pub struct Windows {
+    /// Empty before the first call.
+    bytes: Range<usize>,
+    spans: Vec<Span>,
+    /// How many of `spans` have been given out.
+    num_given: usize,
+    is_done: bool,
+}
+
+impl Windows {
+    pub fn is_done(&self) -> bool {
+        self.is_done
+    }
+
+    pub fn has_started(&self) -> bool {
+        !self.bytes.is_empty()
+    }
+
+    /// The next tokens of `input`, which may be none. BOS and EOS are not added.
+    pub fn next(&mut self, input: &Input, tokenizer: &Tokenizer) -> tokenizers::Result<&[Span]> {
+        if !self.hand_over(input, tokenizer)? {
+            // This is the first window, or the text has no place nearby where windows agree.
+            let length = (2 * self.bytes.len()).max(WINDOW_BYTES);
+            self.bytes = window(&input.text, self.bytes.start, length);
+            self.spans = tokenizer.spans_in(input, self.bytes.clone())?;
+        }
+        self.is_done = self.bytes.end == input.text.len();
+        let first = self.num_given.min(self.spans.len());
+        self.num_given = self.num_settled(&input.text).max(first);
+        Ok(&self.spans[first..self.num_given])
+    }
+
+    /// Moves on to a window that overlaps this one, if the two agree.
+    fn hand_over(&mut self, input: &Input, tokenizer: &Tokenizer) -> tokenizers::Result<bool> {
+        if self.num_given < 2 * OVERLAP_TOKENS {
+            return Ok(false);
+        }
+        let start = self.spans[self.num_given - OVERLAP_TOKENS].start;
+        let length = (self.bytes.end - start) + WINDOW_BYTES;
+        let bytes = window(&input.text, start, length);
+        let spans = tokenizer.spans_in(input, bytes.clone())?;
+        let last_given = &self.spans[self.num_given - AGREEING_TOKENS..self.num_given];
+        let Some(found) = (spans.windows(AGREEING_TOKENS)).position(|run| run == last_given) else {
+            return Ok(false);
+        };
+        (self.bytes, self.spans, self.num_given) = (bytes, spans, found + AGREEING_TOKENS);
+        Ok(true)
+    }
+
+    /// How many of `spans` the rest of the text cannot change.
+    fn num_settled(&self, text: &str) -> usize {
+        if self.is_done {
+            return self.spans.len();
+        }
+        let count = (self.spans).partition_point(|span| span.stop + MARGIN_BYTES <= self.bytes.end);
+        // How a run of whitespace or digits is split can depend on its far end, so the handover
+        // comes before such a run if it can.
+        let has_letter = |span: &Span| {
+            (text.get(span.start..span.stop)).is_some_and(|of| of.contains(char::is_alphabetic))
+        };
+        let last_letter = self.spans[self.num_given.min(count)..count]
+            .iter()
+            .rposition(has_letter);
+        last_letter.map_or(count, |index| self.num_given + index + 1)
+    }
+}
+
+/// About `length` bytes from about `start`, as whole characters.
+fn window(text: &str, start: usize, length: usize) -> Range<usize> {
+    let boundary = |offset: usize| {
+        let mut earlier = (0..=offset.min(text.len())).rev();
+        earlier.find(|&at| text.is_char_boundary(at)).unwrap_or(0)
+    };
+    boundary(start)..boundary(start + length)
+}

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants, file_download
 from safetensors.torch import save
 
-from checkpoint_files import fixture_path, pickled, read_tensors
+from checkpoint_files import FIXTURES, fixture_path, pickled, read_json, read_tensors
 from stand_in_hub import FINE_GRAINED, MODEL, commit_of, files_of, serving_hub, sha256
 from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.checkpoint.repository import AdapterFiles
@@ -261,6 +261,15 @@ def test_older_tokenizer_files_are_downloaded_in_place_of_tokenizer_json(hub, mo
     hub.requests.clear()
     Checkpoint.open(MODEL, "4.0bpw")
     assert hub.requests == []
+
+
+def test_a_model_with_only_tekken_json_is_downloaded(hub):
+    files = hub.branches["4.0bpw"]
+    del files["tokenizer.json"], files["tokenizer_config.json"]
+    files["tekken.json"] = (FIXTURES / "tekken/tekken.json").read_bytes()
+    loaded = tokenizer.load(Checkpoint.open(MODEL, "4.0bpw").directory)
+    expected = read_json(FIXTURES / "tekken/expected.json")["ids"]
+    assert {text: loaded.encode(text).ids for text in expected} == expected
 
 
 def test_pickles_are_downloaded_where_there_are_no_safetensors(hub):

@@ -80,7 +80,7 @@ def test_text_is_cut_between_words_and_none_is_lost(tmp_path):
         ("a.txt", "[[1, 2, 3]]", "neither text nor a chat"),
         ("a.jsonl", f'{SOUND}\n{{"body": "b"}}', "neither text nor a chat (keys: 'body')"),
         ("a.jsonl", chat_of({"role": "user", "said": "a"}), "\"content\" (keys: 'role', 'said')"),
-        ("a.jsonl", chat_of({"role": "user", "content": None}), 'a message with no "content"'),
+        ("a.jsonl", chat_of({"role": "user", "content": None}), "; null: 'content')"),
         ("a.jsonl", chat_of({"who": "user", "content": "a"}), 'a message with no "role"'),
         ("a.jsonl", chat_of({"role": "user", "content": 0}), "a message that is not text"),
         ("a.jsonl", chat_of({"role": "user", "content": [{"image": "a"}]}), "(keys: 'image')"),

@@ -129,7 +129,7 @@ def _unwrapped(record: dict[str, Any], place: str) -> tuple[Any, set[str]]:
             asked += f"\n\n{record['input']}" if record.get("input") else ""
             chat = [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
             return chat, {question, answer, "input"}
-    raise UserError(f"{place} holds neither text nor a chat (keys: {_names(record)}); {_EXPECTED}")
+    raise UserError(f"{place} holds neither text nor a chat ({_keys_of(record)}); {_EXPECTED}")
 
 
 def _is_message(value: Any) -> bool:
@@ -152,7 +152,7 @@ def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
     if role is None or content is None:
         lacking = "role" if role is None else "content"
         raise UserError(
-            f'{place} has a message with no "{lacking}" (keys: {_names(message)}); {_EXPECTED}'
+            f'{place} has a message with no "{lacking}" ({_keys_of(message)}); {_EXPECTED}'
         )
     if isinstance(content, list):
         content = "".join(_part_text(part, place) for part in content)
@@ -164,9 +164,14 @@ def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
 def _part_text(part: Any, place: str) -> str:
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
-        keys = f" (keys: {_names(part)})" if isinstance(part, dict) else ""
+        keys = f" ({_keys_of(part)})" if isinstance(part, dict) else ""
         raise UserError(f'{place} has a content part with no "text"{keys}; keep only text parts')
     return text
+
+
+def _keys_of(values: dict[str, Any]) -> str:
+    null = [key for key, value in values.items() if value is None]
+    return f"keys: {_names(values)}" + (f"; null: {_names(null)}" if null else "")
 
 
 def _names(keys: Iterable[str]) -> str:

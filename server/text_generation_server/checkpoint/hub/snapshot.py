@@ -84,6 +84,7 @@ def _find_cached(
             continue
         snapshot = Snapshot(model_id, Path(config).parent)
         present = files.list_names(snapshot.directory)
+        absent: list[str] | None
         try:
             tree = get_cached_repo_tree(model_id, revision=snapshot.sha, cache_dir=cache)
             listed = {file.path for file in tree}

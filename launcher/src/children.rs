@@ -160,6 +160,7 @@ impl Watcher {
             commits: self.commits.take(),
             had_loaded: self.pulse.has_begun(),
             silence,
+            memory_limits: crate::host::memory_limits(),
         }
     }
 

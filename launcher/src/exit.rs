@@ -127,6 +127,8 @@ pub struct Exit {
     pub had_loaded: bool,
     /// How long it had been silent, if the launcher killed it for that.
     pub silence: Option<Duration>,
+    /// The `ulimit` flags that bounded its memory, and their MiB.
+    pub memory_limits: Vec<(char, u64)>,
 }
 
 /// The exit of a shard on any node, as far as a restart depends on it.
@@ -151,6 +153,23 @@ impl std::error::Error for Exit {}
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.describe(f)?;
+        // A limit too low for torch's libraries ends a shard in many ways, none of which names it.
+        let has_explained = self.status.code() == Some(1) && self.last_words.error.is_some();
+        if self.role.is_shard() && !self.had_loaded && !has_explained {
+            for (flag, mebibytes) in &self.memory_limits {
+                write!(
+                    f,
+                    ". `ulimit -{flag}` allows {mebibytes} MiB, which may be too little"
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Exit {
+    fn describe(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.role {
             // This step also checks local files, where nothing is downloaded.
             Role::Download => write!(f, "Preparing the model ")?,
@@ -179,9 +198,7 @@ impl fmt::Display for Exit {
             (_, None) => write!(f, "failed with status {code} and gave no reason"),
         }
     }
-}
 
-impl Exit {
     /// The signal that killed the child, if one did.
     pub fn signal(&self) -> Option<Signal> {
         Signal::try_from(self.status.signal()?).ok()
@@ -255,12 +272,33 @@ mod tests {
             commits: Commits::default(),
             had_loaded: true,
             silence: None,
+            memory_limits: Vec::new(),
         }
     }
 
     fn as_router(exit: Exit) -> String {
         let role = Role::Router;
         Exit { role, ..exit }.to_string()
+    }
+
+    #[test]
+    fn a_shard_that_dies_unexplained_before_it_has_loaded_is_told_of_the_ulimit() {
+        for (error, status, had_loaded, is_named) in [
+            (None, exited(1), false, true),
+            (None, killed(Signal::SIGSEGV), false, true),
+            (Some("No such model"), exited(1), false, false),
+            (None, killed(Signal::SIGSEGV), true, false),
+        ] {
+            let exit = Exit {
+                had_loaded,
+                memory_limits: vec![('v', 2000)],
+                ..shard_exit(error, 0, "ImportError: failed to map segment", status)
+            };
+            assert_eq!(
+                exit.to_string().contains("`ulimit -v` allows 2000 MiB"),
+                is_named
+            );
+        }
     }
 
     #[test]

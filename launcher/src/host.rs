@@ -5,7 +5,7 @@ use std::env::consts::{ARCH, OS};
 use std::time::Duration;
 
 use log::{info, warn};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use tokio::process::Command;
 
 use crate::children::die_with_launcher;
@@ -40,6 +40,16 @@ pub fn raise_open_file_limit() {
     if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
         warn!("Cannot raise the limit on open files: {error}. Raise it with `ulimit -n`");
     }
+}
+
+/// The `ulimit` flag and the MiB of each limit on memory that the children inherit.
+pub fn memory_limits() -> Vec<(char, u64)> {
+    let limit = |(flag, resource)| {
+        let (soft, _) = getrlimit(resource).ok()?;
+        (soft != RLIM_INFINITY).then_some((flag, soft >> 20))
+    };
+    let resources = [('v', Resource::RLIMIT_AS), ('d', Resource::RLIMIT_DATA)];
+    resources.into_iter().filter_map(limit).collect()
 }
 
 /// How many GPUs a child can use.

@@ -5,8 +5,8 @@ use tracing::warn;
 
 /// Kept for the event loop, the log, traces and new connections to restarted shards.
 const RESERVED: usize = 32;
-/// Each costs memory, so there is a limit even where open files have none.
-const USUAL_MAX_CONNECTIONS: usize = 16_384;
+/// Each may hold a 64 KiB buffer, so there is a limit even where open files have none.
+const USUAL_MAX_CONNECTIONS: usize = 4096;
 /// Clients that are refused or idle need connections too.
 const CONNECTIONS_PER_REQUEST: usize = 4;
 

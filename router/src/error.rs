@@ -107,6 +107,8 @@ pub enum ValidationError {
     NoContent,
     #[error("`logit_bias` values must be >= -100 and <= 100")]
     LogitBias,
+    #[error("`logit_bias` entries times choices must be <= {max}. Given: {given}")]
+    Biases { max: usize, given: usize },
     #[error("the adapter `{0}` is not loaded; leave `adapter_id` out to use the base model")]
     NoAdapters(String),
     #[error(

@@ -40,7 +40,7 @@ impl JsonShape {
 #[error("{0} has more than {MAX_JSON_ITEMS} JSON values and keys; send less")]
 pub struct TooManyItems(pub &'static str);
 
-/// Parses the JSON that a request has inside strings, which all shares one limit.
+/// Parses JSON that came inside strings. The texts given to one of these share one limit.
 #[derive(Default)]
 pub struct EmbeddedJson {
     num_items: usize,

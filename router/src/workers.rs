@@ -6,9 +6,9 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
-/// A thread at this niceness gets about a tenth of a core that the model is using, and all of an
+/// A thread at this niceness gets about 3% of a core that the model is using, and all of an
 /// idle one.
-const LOW_PRIORITY_NICENESS: i32 = 10;
+const LOW_PRIORITY_NICENESS: i32 = 15;
 
 /// The inputs of the first two pools of [`Workers`] have at most this many bytes.
 const SIZE_CLASSES: [usize; 2] = [16 << 10, 256 << 10];
@@ -112,7 +112,7 @@ mod tests {
         let niceness = || getpriority_process(None).unwrap();
         let (workers, own) = (Workers::new(1), niceness());
         let of_size = async |size| workers.for_size(size).run(niceness).await.unwrap();
-        assert_eq!(of_size(2_000_000).await, (own + 10).min(19));
+        assert_eq!(of_size(2_000_000).await, (own + 15).min(19));
         assert_eq!((of_size(2).await, niceness()), (own, own));
     }
 }

@@ -36,9 +36,9 @@ pub trait Constraint: Send {
 enum NextMask {
     /// The request is new, or has sampled a token since its last mask.
     Due(Box<dyn Constraint>, Option<u32>),
-    /// A job has the constraint. The handle is that of a job on the low-priority threads.
+    /// A job has the constraint. A slow grammar's job may wait long, so it can be aborted.
     Computing(Option<AbortHandle>),
-    /// It is kept until its token arrives, because a step can be lost with the shards.
+    /// The mask is kept until a token has been sampled with it, because a crash can lose a step.
     Ready(Box<dyn Constraint>, Vec<u8>),
 }
 
@@ -157,8 +157,8 @@ impl Masker {
             request.average_cost = request.average_cost.mul_f64(1.0 - AVERAGE_WEIGHT)
                 + mask.cost.mul_f64(AVERAGE_WEIGHT);
             request.is_slow = request.average_cost > step_time.mul_f64(SLOW_SHARE_OF_STEP);
-            let limit = request.is_slow.then_some(request.num_generated + 1);
-            scheduler.limit_output(mask.request, limit);
+            let count = request.is_slow.then_some(request.num_generated + 1);
+            scheduler.set_masks_ready(mask.request, count);
         }
         failures
     }

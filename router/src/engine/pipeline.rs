@@ -13,7 +13,7 @@ use crate::shards::{ShardError, Shards, StepStream};
 /// The id of the request that proves a new stream. Clients' ids are higher.
 pub const PROBE_ID: RequestId = 0;
 
-/// The time of a step is the least of this many, which leaves out those that had prompts or waited.
+/// The step time is the shortest of this many recent steps, since some have prompts or wait.
 const TIMED_STEPS: usize = 8;
 /// A thread can take this long to wake, however quick the steps are.
 const MIN_MASK_WAIT: Duration = Duration::from_millis(2);

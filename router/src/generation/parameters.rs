@@ -122,7 +122,8 @@ impl Sampling {
         )
     }
 
-    /// Checks the values, turns off those without effect, and draws a seed if one is needed.
+    /// Checks the values, turns off those without effect, and draws a seed if one is needed. The
+    /// biases, which may be many, are left for the caller to copy in.
     pub(super) fn resolve(
         &self,
         watermark: pb::Watermark,
@@ -131,7 +132,6 @@ impl Sampling {
             return Err(ValidationError::LogitBias);
         }
         let greedy = pb::Sampling {
-            logit_bias: self.logit_bias.clone(),
             watermark: self.watermark.then_some(watermark),
             repetition_penalty: factor("repetition_penalty", self.repetition_penalty)?,
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,

@@ -11,6 +11,9 @@ use crate::error::{RequestError, ValidationError};
 use crate::scheduler::Request;
 use crate::text::{Grammar, Input, Overflow};
 
+/// Each choice has its own copy of `logit_bias`. One choice may bias all of the largest vocabulary.
+const MAX_BIASES: usize = 1 << 18;
+
 pub enum Prompt {
     Text(Input),
     /// Used as they are.
@@ -66,9 +69,14 @@ impl Generator {
             return Err(ValidationError::GrammarsDisabled.into());
         }
         let adapter = self.adapters.number(parameters.adapter.as_deref())?;
-        self.check_ids(sampling.logit_bias.keys())?;
+        let logit_bias = &parameters.sampling.logit_bias;
+        self.check_ids(logit_bias.keys())?;
         let count = prompts.len().saturating_mul(choices_per_prompt);
         self.check_could_run(count)?;
+        let (max, given) = (MAX_BIASES, logit_bias.len().saturating_mul(count));
+        if given > max {
+            return Err(ValidationError::Biases { max, given }.into());
+        }
         let places = Arc::clone(&self.places).try_acquire_many_owned(count as u32);
         let mut places = places.map_err(|_| RequestError::Overloaded)?;
 
@@ -86,6 +94,7 @@ impl Generator {
             let prompt_characters = prompt.num_characters();
             for number in 0..choices_per_prompt {
                 let mut sampling = sampling.clone();
+                sampling.logit_bias.clone_from(logit_bias);
                 sampling.seed = (sampling.seed).map(|_| parameters.sampling.seed_of_choice(number));
                 let request = Request {
                     prompt: ids.clone(),

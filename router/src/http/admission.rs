@@ -74,7 +74,7 @@ impl Activity {
         Busy(Arc::clone(self))
     }
 
-    /// Counts as idle while the result lives, as during an upload.
+    /// The connection counts as idle until the returned guard is dropped, as during an upload.
     pub fn wait_for_client(&self) -> Evictable {
         self.queue.enter(&self.eviction)
     }

@@ -23,8 +23,7 @@ const MAX_DEPTH: usize = 100;
 
 pub struct Body {
     bytes: Vec<u8>,
-    /// A route that keeps the text after [`Self::process`] keeps this too.
-    pub reservation: Arc<Reservation>,
+    reservation: Reservation,
 }
 
 impl FromRequest<Arc<App>> for Body {
@@ -46,7 +45,6 @@ impl FromRequest<Arc<App>> for Body {
                 return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
             }
         };
-        let reservation = Arc::new(reservation);
         Ok(Self { bytes, reservation })
     }
 }

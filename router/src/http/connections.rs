@@ -20,8 +20,8 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 use super::admission::{Activity, Admission};
+use super::guarded_body::keep_until_sent;
 use super::patience::{Patience, Wait};
-use super::reply::keep_until_sent;
 
 /// Also the size of the buffer for reading, which would grow to 400 KiB for each upload.
 const MAX_HEAD_BYTES: usize = 64 << 10;

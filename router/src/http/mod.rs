@@ -7,6 +7,7 @@ mod connections;
 mod error;
 mod eviction;
 mod grammar;
+mod guarded_body;
 mod native;
 mod observe;
 mod openai;
@@ -33,6 +34,7 @@ use crate::telemetry::request_log::RequestLog;
 use crate::workers::Workers;
 use crate::{Args, pb};
 pub use connections::{ConnectionLimits, serve};
+use native::TokenListMemory;
 pub use patience::Patience;
 pub use playground::PATH as PLAYGROUND;
 use uploads::Uploads;
@@ -50,8 +52,7 @@ struct App {
     /// They parse bodies, render templates and tokenize.
     workers: Workers,
     waiting_bodies: Semaphore,
-    /// Answers of the two tokenizing routes that are still being read.
-    token_lists: Arc<Semaphore>,
+    token_list_memory: TokenListMemory,
     patience: Patience,
 }
 
@@ -95,7 +96,7 @@ pub fn app(
             uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
             workers: Workers::new(args.validation_workers.get()),
             waiting_bodies: Semaphore::new(max_waiting),
-            token_lists: Arc::new(Semaphore::new(max_waiting)),
+            token_list_memory: TokenListMemory::new(),
             patience,
         }))
 }

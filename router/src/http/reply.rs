@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
 use axum::http::{HeaderMap, HeaderValue};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::Stream;
-use http_body_util::BodyExt;
 use serde::Serialize;
 
 use super::App;
@@ -18,16 +16,6 @@ pub type EventResult = Result<Event, axum::Error>;
 
 pub fn event(data: impl Serialize) -> EventResult {
     Event::default().json_data(data)
-}
-
-/// Drops `guard` with the response's body. A stream goes on after its handler has returned.
-pub fn keep_until_sent(response: Response, guard: impl Send + 'static) -> Response {
-    response.map(|body| {
-        Body::new(body.map_err(move |error| {
-            let _captured = &guard;
-            error
-        }))
-    })
 }
 
 pub struct Reply {

@@ -8,7 +8,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::error::Cause;
-use super::reply::keep_until_sent;
+use super::guarded_body::keep_until_sent;
 use crate::telemetry::request_log::RequestLog;
 
 pub const X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");

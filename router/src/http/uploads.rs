@@ -11,7 +11,7 @@ use futures_util::StreamExt;
 use super::error::ApiError;
 use super::eviction::{Eviction, EvictionQueue};
 
-/// Larger bodies leave an eighth of the total to those of at most this size.
+/// An eighth of the total is reserved for bodies up to this size.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 /// When the total is reached, an upload that has taken this long makes room for a newer one.
 const SLOW_UPLOAD: Duration = Duration::from_secs(1);

@@ -3,19 +3,20 @@
 use super::{RequestId, Scheduler};
 
 impl Scheduler {
-    /// The request gets no rows while its output has `limit` tokens. `None` lifts the limit.
-    pub fn limit_output(&mut self, id: RequestId, limit: Option<usize>) {
+    /// Says how many masks the request has had in all. It gets no row until it has the one for its
+    /// next token. With `None` it is scheduled at once, in the hope that the mask comes in time.
+    pub fn set_masks_ready(&mut self, id: RequestId, count: Option<usize>) {
         let sequence = match self.index_of(id) {
             Some(index) => Some(&mut self.running[index].sequence),
             None => self.waiting.iter_mut().find(|sequence| sequence.id == id),
         };
         if let Some(sequence) = sequence {
-            sequence.output_limit = limit;
+            sequence.masks_ready = count;
         }
     }
 
     /// Takes back the token that the request was to sample in the only step in flight. It computes
-    /// that position again once [`Self::limit_output`] lets it.
+    /// that position again once [`Self::set_masks_ready`] lets it.
     pub fn sit_out(&mut self, id: RequestId) {
         let mut rows = self.in_flight.iter_mut().flat_map(|step| &mut step.rows);
         let row = rows.rfind(|row| row.request == id && row.samples);
@@ -28,6 +29,6 @@ impl Scheduler {
         let running = &mut self.running[index];
         running.num_scheduled -= 1;
         running.num_unseen -= 1;
-        running.sequence.output_limit = Some(running.sequence.output_length());
+        running.sequence.masks_ready = Some(running.sequence.output_length());
     }
 }

@@ -58,10 +58,10 @@ impl Running {
         self.has_started() && self.gap() == 1
     }
 
-    /// Whether it has reached its output limit, counting the steps in flight.
+    /// Whether it has used all of its masks, counting the steps in flight.
     pub fn awaits_mask(&self) -> bool {
         let output_length = self.sequence.output_length() + self.num_unseen;
-        (self.sequence.output_limit).is_some_and(|limit| output_length >= limit)
+        (self.sequence.masks_ready).is_some_and(|count| output_length >= count)
     }
 
     /// The tokens in the slot once the steps in flight have run.

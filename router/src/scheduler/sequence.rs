@@ -61,8 +61,8 @@ pub struct Sequence {
     pub max_length: usize,
     /// Each token that it samples needs a grammar's mask.
     pub masked: bool,
-    /// For now it may sample only until its output has this many tokens.
-    pub output_limit: Option<usize>,
+    /// If set, it may sample only as many tokens as it has had masks.
+    pub masks_ready: Option<usize>,
     pub guesser: Guesser,
     prompt_length: usize,
     /// What was asked for, less the prompt.
@@ -80,7 +80,7 @@ impl Sequence {
             max_length: tokens.len() + request.max_new_tokens,
             tokens,
             masked,
-            output_limit: None,
+            masks_ready: None,
             guesser: Guesser::default(),
             request,
             num_crashes: 0,

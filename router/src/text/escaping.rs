@@ -15,7 +15,7 @@ use tokenizers::{
 
 /// Each costs a marker, so this bounds how much a conversation grows.
 const MAX_ESCAPES: usize = 200_000;
-/// By length in UTF-8, characters that no normalizer changes.
+/// Entry i hides a character of i + 1 bytes, so that offsets stay the same.
 const PLACEHOLDERS: [char; 4] = ['~', '¤', '\u{E000}', '\u{F0000}'];
 
 /// A text to tokenize.
@@ -145,7 +145,8 @@ impl<'a> Escaper<'a> {
     pub fn check_count(&self) -> Result<(), String> {
         if self.count > MAX_ESCAPES {
             return Err(format!(
-                "the messages spell more than {MAX_ESCAPES} special tokens; send fewer"
+                "the messages have more than {MAX_ESCAPES} places where a special token could \
+                 begin; send a shorter conversation"
             ));
         }
         Ok(())

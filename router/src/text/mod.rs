@@ -27,4 +27,4 @@ use stop::StopScanner;
 pub use tokenizer::{Span, Tokenizer};
 pub use tools::{CallParser, Offer, Piece, Tool, ToolChoice};
 pub use transcriber::Transcriber;
-pub use windows::Windows;
+pub use windows::{WINDOW_BYTES, Windows};

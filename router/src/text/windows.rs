@@ -15,6 +15,9 @@ const MARGIN_BYTES: usize = 1 << 10;
 /// The next window starts this many tokens before the handover, and must agree on the last ones.
 const OVERLAP_TOKENS: usize = 64;
 const AGREEING_TOKENS: usize = 16;
+const MAX_SHIFT_BYTES: usize = 64;
+/// A window that cannot hand over is doubled, up to this size.
+const MAX_WINDOW_BYTES: usize = 512 << 10;
 
 /// How far a text has been tokenized.
 #[derive(Default)]
@@ -41,6 +44,11 @@ impl Windows {
         if !self.hand_over(input, tokenizer)? {
             // This is the first window, or the text has no place nearby where windows agree.
             let length = (2 * self.bytes.len()).max(WINDOW_BYTES);
+            if self.bytes.len() >= MAX_WINDOW_BYTES {
+                let cause =
+                    format!("it has over {MAX_WINDOW_BYTES} bytes in one word; break it up");
+                return Err(cause.into());
+            }
             self.bytes = window(&input.text, self.bytes.start, length);
             self.spans = tokenizer.spans_in(input, self.bytes.clone())?;
         }
@@ -55,16 +63,28 @@ impl Windows {
         if self.num_given < 2 * OVERLAP_TOKENS {
             return Ok(false);
         }
-        let start = self.spans[self.num_given - OVERLAP_TOKENS].start;
-        let length = (self.bytes.end - start) + WINDOW_BYTES;
-        let bytes = window(&input.text, start, length);
-        let spans = tokenizer.spans_in(input, bytes.clone())?;
         let last_given = &self.spans[self.num_given - AGREEING_TOKENS..self.num_given];
-        let Some(found) = (spans.windows(AGREEING_TOKENS)).position(|run| run == last_given) else {
-            return Ok(false);
+        let agreeing = |start: usize, end: usize| -> tokenizers::Result<_> {
+            let bytes = window(&input.text, start, end.saturating_sub(start));
+            let spans = tokenizer.spans_in(input, bytes.clone())?;
+            let found = spans
+                .windows(AGREEING_TOKENS)
+                .position(|run| run == last_given);
+            Ok(found.map(|found| (bytes, spans, found + AGREEING_TOKENS)))
         };
-        (self.bytes, self.spans, self.num_given) = (bytes, spans, found + AGREEING_TOKENS);
-        Ok(true)
+        // SentencePiece puts a space before each window, which shifts how a run of one character
+        // merges. A start a few bytes later undoes that, and a short trial finds it.
+        let first = self.spans[self.num_given - OVERLAP_TOKENS].start;
+        let trial_end = self.spans[self.num_given - 1].stop + MARGIN_BYTES;
+        for start in first..first + MAX_SHIFT_BYTES {
+            if (start == first || agreeing(start, trial_end)?.is_some())
+                && let Some(next) = agreeing(start, self.bytes.end + WINDOW_BYTES)?
+            {
+                (self.bytes, self.spans, self.num_given) = next;
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// How many of `spans` the rest of the text cannot change.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 use crate::chat::{TEMPLATE, start_with};
@@ -197,4 +197,34 @@ async fn unfinished_uploads_share_a_total_and_the_slowest_makes_room() {
     // A length that is only declared takes nothing, so that upload was left alone.
     declared.write_all(body.as_bytes()).await.unwrap();
     assert!(response(declared).await.starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test]
+async fn biases_are_limited_over_all_choices() {
+    let server = Server::start("--max-client-batch-size 3000 --max-concurrent-requests 3000").await;
+    let biases: Value = (0..100).map(|id| (id.to_string(), 1)).collect();
+    let body = json!({"prompt": "y", "n": 3000, "logit_bias": biases}).to_string();
+    assert!(
+        refusal(&server, COMPLETIONS, &body)
+            .await
+            .ends_with("<= 262144. Given: 300000")
+    );
+}
+
+#[tokio::test]
+async fn unread_token_lists_have_a_total_and_keep_no_generation_out() {
+    let flags =
+        "--payload-limit 20000 --total-payload-limit 40000 --client-timeout-milliseconds 9999999";
+    let server = Server::start(flags).await;
+    let body = json!({"inputs": "a".repeat(16_000)}).to_string();
+    let request = head("/tokenize", body.len()) + &body;
+    let (mut unread, mut status) = (Vec::new(), [0; 12]);
+    while &status != b"HTTP/1.1 429" {
+        assert!(unread.len() < 100);
+        let mut connection = stalled_clients::send(&server, &request).await;
+        connection.read_exact(&mut status).await.unwrap();
+        unread.push(connection);
+    }
+    let large = json!({"inputs": "y", "padding": " ".repeat(19_000)});
+    assert_eq!(server.post("/generate", large).await.status, 200);
 }

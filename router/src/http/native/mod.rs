@@ -12,7 +12,7 @@ use super::body::{Body, parse};
 use super::error::ApiError;
 use super::{App, Log, Routes, State};
 pub(super) use call::Call;
-pub(super) use tokenize::{InputToken, TokenList};
+pub(super) use tokenize::{InputToken, TokenList, TokenListMemory};
 pub(super) use wire::GenerateRequest;
 use wire::{GenerateResponse, StreamItem};
 

@@ -9,15 +9,22 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::value::RawValue;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use utoipa::ToSchema;
 
 use super::wire::GenerateRequest;
 use crate::error::{RequestError, ValidationError};
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
-use crate::http::reply::keep_until_sent;
+use crate::http::guarded_body::keep_until_sent;
 use crate::http::{App, State};
-use crate::text::{Input, Span, Windows};
+use crate::text::{Input, Span, WINDOW_BYTES, Windows};
+
+/// What the lists that are still being read may hold together. It is apart from the total for
+/// bodies, so that slow readers of these routes cannot keep a generation out.
+const MAX_HELD_BYTES: usize = 128 << 20;
+/// A token's span and its JSON take about this much, and a token may be one byte of text.
+const BYTES_PER_TOKEN: usize = 96;
 
 #[derive(Serialize, ToSchema)]
 pub struct InputToken {
@@ -43,6 +50,22 @@ pub(super) async fn tokenize(app: State, body: Body) -> Result<Response, ApiErro
         ))
     };
     TokenList::respond(&app, body, list).await
+}
+
+pub struct TokenListMemory(Arc<Semaphore>);
+
+impl TokenListMemory {
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_HELD_BYTES)))
+    }
+
+    /// A list holds its text, and the tokens of one window.
+    fn reserve(&self, list: &TokenList) -> Result<OwnedSemaphorePermit, RequestError> {
+        let text = list.input.text.len();
+        let bytes = text + list.after.len() + text.min(WINDOW_BYTES) * BYTES_PER_TOKEN;
+        (Arc::clone(&self.0).try_acquire_many_owned(bytes.min(MAX_HELD_BYTES) as u32))
+            .map_err(|_| RequestError::Overloaded)
+    }
 }
 
 /// A JSON array of [`InputToken`], with some JSON before and after it.
@@ -71,15 +94,13 @@ impl TokenList {
         body: Body,
         of_body: fn(&App, &RawValue) -> Result<Self, ApiError>,
     ) -> Result<Response, ApiError> {
-        let place = Arc::clone(&app.token_lists).try_acquire_owned();
-        let held = (
-            place.map_err(|_| RequestError::Overloaded)?,
-            Arc::clone(&body.reservation),
-        );
         let begun = body.process(app, move |app, json| {
-            Ok(of_body(app, json)?.next_piece(app)?)
+            let list = of_body(app, json)?;
+            let held = app.token_list_memory.reserve(&list)?;
+            Ok((list.next_piece(app)?, held))
         });
-        let response = match begun.await? {
+        let (begun, held) = begun.await?;
+        let response = match begun {
             (whole, None) => whole.into_response(),
             (first, rest) => {
                 let app = Arc::clone(app);

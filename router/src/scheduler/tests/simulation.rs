@@ -116,7 +116,7 @@ impl Simulation {
     pub fn finish_masks(&mut self, are_slow: bool) {
         for (answer, id) in self.answers.iter().zip(0..) {
             let limit = are_slow.then_some(answer.tokens.len() + 1);
-            self.scheduler.limit_output(id, limit);
+            self.scheduler.set_masks_ready(id, limit);
         }
     }
 

@@ -58,6 +58,7 @@ pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
     /// Several tries of the whole vocabulary, so it is built when the first grammar comes.
     factory: OnceLock<Result<ParserFactory, String>>,
+    total_growth: state::TotalGrowth,
 }
 
 impl GrammarCompiler {
@@ -65,6 +66,7 @@ impl GrammarCompiler {
         Self {
             tokenizer,
             factory: OnceLock::new(),
+            total_growth: Arc::default(),
         }
     }
 
@@ -74,7 +76,7 @@ impl GrammarCompiler {
         let factory = factory.as_ref()?;
         let compile = || {
             let parser = factory.create_parser(translate(grammar)?);
-            CompiledGrammar::new(parser.map_err(describe)?)
+            CompiledGrammar::new(parser.map_err(describe)?, Arc::clone(&self.total_growth))
         };
         std::thread::scope(|scope| {
             std::thread::Builder::new()

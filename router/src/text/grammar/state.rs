@@ -5,44 +5,65 @@
 //! a parser whose lexer has grown too much is replaced by a fresh copy, which replays the output.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Once};
 
 use llguidance::TokenParser;
 use llguidance::panic_utils::catch_unwind;
 
 use super::describe;
 
-/// How much a lexer may grow, by llguidance's estimate, unless it was larger than this to begin
-/// with. Then it may double.
-const MAX_LEXER_GROWTH: usize = 4 << 20;
+// These sizes are llguidance's estimates, which are about a third of the memory in use.
+
+/// After a rebuild, a lexer may grow by this much or double in size, whichever is more.
+const MAX_GROWTH: usize = 4 << 20;
+/// While all lexers together have grown by more than the first of these, each that has grown by
+/// more than the second is dropped after every mask.
+const MAX_TOTAL_GROWTH: usize = 128 << 20;
+const GROWTH_UNDER_PRESSURE: usize = 1 << 20;
+
+/// How far the lexers of all generations have grown beyond their compiled grammars.
+pub(super) type TotalGrowth = Arc<AtomicUsize>;
 
 /// A grammar that is ready for any number of generations.
-pub struct CompiledGrammar(Arc<TokenParser>);
+#[derive(Clone)]
+pub struct CompiledGrammar {
+    parser: Arc<TokenParser>,
+    lexer_bytes: usize,
+    total_growth: TotalGrowth,
+}
 
 impl CompiledGrammar {
-    pub(super) fn new(mut parser: TokenParser) -> Result<Self, String> {
+    pub(super) fn new(mut parser: TokenParser, total_growth: TotalGrowth) -> Result<Self, String> {
         parser.start_without_prompt();
         // Much of the work is lazy, so some faults show only in the first mask.
         advance(&mut parser, &[])?;
-        Ok(Self(Arc::new(parser)))
+        Ok(Self {
+            lexer_bytes: lexer_bytes(&parser),
+            parser: Arc::new(parser),
+            total_growth,
+        })
     }
 
     /// It copies nothing until the first mask is asked for.
     pub fn start(&self) -> GrammarState {
         GrammarState {
-            compiled: Arc::clone(&self.0),
+            compiled: self.clone(),
             parser: None,
+            growth: 0,
             max_lexer_bytes: 0,
             tokens: Vec::new(),
         }
     }
 }
 
-/// How far one generation has come in its grammar. It has a lexer of its own, so that whether a
-/// mask is within the limits on work never depends on the timing of another choice.
+/// How far one generation has come in its grammar. It has a lexer of its own, so that the choices
+/// of a request never wait for each other.
 pub struct GrammarState {
-    compiled: Arc<TokenParser>,
+    compiled: CompiledGrammar,
     parser: Option<Box<TokenParser>>,
+    /// Its share of the total growth.
+    growth: usize,
     max_lexer_bytes: usize,
     tokens: Vec<u32>,
 }
@@ -51,37 +72,83 @@ impl GrammarState {
     /// The mask has every EOS id at a full match, and nothing else once no text can follow.
     pub fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String> {
         self.tokens.extend(new_tokens);
-        if self.lexer_bytes() > self.max_lexer_bytes {
-            self.parser = None;
-        }
-        let allowed = match &mut self.parser {
-            Some(parser) => advance(parser, new_tokens),
-            None => {
-                let parser = self.parser.insert(Box::new(self.compiled.deep_clone()));
-                let allowed = advance(parser, &self.tokens);
-                allowed.inspect(|_| {
-                    let needed = self.lexer_bytes();
-                    self.max_lexer_bytes = needed + needed.max(MAX_LEXER_GROWTH);
-                })
-            }
+        let is_rebuilt = self.parser.is_none();
+        let (mut parser, unread) = match self.parser.take() {
+            Some(parser) => (parser, new_tokens),
+            None => (
+                Box::new(self.compiled.parser.deep_clone()),
+                &self.tokens[..],
+            ),
         };
-        allowed.map_err(|cause| format!("the grammar cannot be followed: {cause}"))
+        let allowed = advance(&mut parser, unread)
+            .map_err(|cause| format!("the grammar cannot be followed: {cause}"))?;
+
+        let bytes = lexer_bytes(&parser);
+        if is_rebuilt {
+            self.max_lexer_bytes = bytes + bytes.max(MAX_GROWTH);
+        }
+        self.set_growth(bytes.saturating_sub(self.compiled.lexer_bytes));
+        if bytes > self.max_lexer_bytes || self.must_make_room() {
+            self.set_growth(0);
+        } else {
+            self.parser = Some(parser);
+        }
+        Ok(allowed)
     }
 
-    pub(super) fn lexer_bytes(&self) -> usize {
-        (self.parser.as_ref()).map_or(0, |of| of.parser.lexer_stats().num_bytes)
+    fn must_make_room(&self) -> bool {
+        static WARNING: Once = Once::new();
+        let total = self.compiled.total_growth.load(Ordering::Relaxed);
+        let must = self.growth > GROWTH_UNDER_PRESSURE && total > MAX_TOTAL_GROWTH;
+        if must {
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "The grammars in use have filled their memory, so the largest ones will be \
+                     slower; send simpler ones, or fewer at once"
+                );
+            });
+        }
+        must
     }
+
+    fn set_growth(&mut self, growth: usize) {
+        let total = &self.compiled.total_growth;
+        total.fetch_add(growth, Ordering::Relaxed);
+        total.fetch_sub(
+            std::mem::replace(&mut self.growth, growth),
+            Ordering::Relaxed,
+        );
+    }
+}
+
+impl Drop for GrammarState {
+    fn drop(&mut self) {
+        self.set_growth(0);
+    }
+}
+
+fn lexer_bytes(parser: &TokenParser) -> usize {
+    parser.parser.lexer_stats().num_bytes
 }
 
 /// Consumes `tokens`, and returns the mask for the next one.
 fn advance(parser: &mut TokenParser, tokens: &[u32]) -> Result<Vec<u8>, String> {
     // The library's own wrapper keeps a panic's message, which may quote the grammar, off stderr.
     let allowed = catch_unwind(AssertUnwindSafe(|| {
-        for &id in tokens {
-            if !parser.stopped() {
-                parser.consume_token(id)?;
-                parser.check_stop()?;
+        let mut spent_before_mask = 0;
+        for (index, &id) in tokens.iter().enumerate() {
+            if parser.stopped() {
+                break;
             }
+            // Only a mask renews the lexer's allowance of work, so a long replay needs a few.
+            let spent = parser.parser.lexer_stats().total_fuel_spent as u64;
+            if index > 0 && spent - spent_before_mask > parser.limits.step_lexer_fuel / 2 {
+                spent_before_mask = spent;
+                parser.invalidate_bias_cache();
+                parser.compute_mask()?;
+            }
+            parser.consume_token(id)?;
+            parser.check_stop()?;
         }
         if parser.stopped() {
             return Ok(parser.token_env.tok_trie().eos_token_set());

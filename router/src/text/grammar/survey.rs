@@ -128,8 +128,8 @@ impl Breadth {
 /// A walk through every subschema that applies.
 pub struct Survey<'a> {
     root: &'a Value,
-    /// By reference. One that is still being measured counts as a leaf.
-    targets: HashMap<&'a str, Extent>,
+    /// By address, since a reference has many spellings. One that is still being measured counts as a leaf.
+    targets: HashMap<*const Value, Extent>,
     /// Whether some object may have to fit two subschemas, or only one of two.
     pub merges_objects: bool,
     has_inner_id: bool,
@@ -232,9 +232,6 @@ impl<'a> Survey<'a> {
     }
 
     fn measure_target(&mut self, reference: &'a str, level: usize) -> Result<Extent, String> {
-        if let Some(&extent) = self.targets.get(reference) {
-            return Ok(extent);
-        }
         let target = (reference.strip_prefix('#'))
             .and_then(|pointer| percent_decode_str(pointer).decode_utf8().ok())
             .and_then(|pointer| self.root.pointer(&pointer))
@@ -244,9 +241,13 @@ impl<'a> Survey<'a> {
                      put its target under `$defs`, and refer to `#/$defs/name`"
                 )
             })?;
-        self.targets.insert(reference, Extent::LEAF);
+        let address = std::ptr::from_ref(target);
+        if let Some(&extent) = self.targets.get(&address) {
+            return Ok(extent);
+        }
+        self.targets.insert(address, Extent::LEAF);
         let extent = self.measure(target, level)?;
-        self.targets.insert(reference, extent);
+        self.targets.insert(address, extent);
         Ok(extent)
     }
 }

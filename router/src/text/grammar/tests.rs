@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering;
+
 use serde_json::json;
 
 use super::*;
@@ -156,9 +158,11 @@ fn a_lexer_that_keeps_growing_is_rebuilt_and_its_masks_stay_right() {
     }
     let fixture = Fixture::new(json);
     let compiled = (fixture.compiler).compile(&regex("[a-z ]*[a-m][a-z ]{24}#"));
-    let mut state = compiled.unwrap().start();
+    let compiled = compiled.unwrap();
+    let mut state = compiled.start();
     let end = fixture.tokenizer.encode_bare("#").unwrap()[0] as usize;
 
+    let total_growth = &fixture.compiler.total_growth;
     let (mut text, mut sizes) = (Vec::new(), Vec::new());
     let mut random = fastrand::Rng::with_seed(0);
     for _ in 0..300 {
@@ -167,10 +171,35 @@ fn a_lexer_that_keeps_growing_is_rebuilt_and_its_masks_stay_right() {
         let mask = state.allowed_after(&[id]).unwrap();
         let may_end = text.iter().rev().nth(24) == Some(&b'm');
         assert_eq!(mask[end / 8] >> (end % 8) & 1 == 1, may_end);
-        sizes.push(state.lexer_bytes());
+        sizes.push(total_growth.load(Ordering::Relaxed));
     }
     assert!(!sizes.is_sorted(), "it never grew enough to be rebuilt");
     assert!(sizes.into_iter().max() < Some(12 << 20));
+
+    // Other generations have filled the total. The next lexer has to replay a long output.
+    drop(state);
+    assert_eq!(total_growth.swap(1 << 30, Ordering::Relaxed), 0);
+    let output: Vec<_> = (0..4000).map(|_| first_id + random.u32(..250)).collect();
+    compiled.start().allowed_after(&output).unwrap();
+    let mut state = compiled.start();
+    for id in &output[..40] {
+        state.allowed_after(&[*id]).unwrap();
+        assert!(total_growth.load(Ordering::Relaxed) <= (1 << 30) + (1 << 20));
+    }
+}
+
+#[test]
+fn a_definition_is_surveyed_once_however_its_reference_is_spelled() {
+    // Measured again for each spelling, the cycle would count as nesting.
+    let spelling = |bits: u32| {
+        let letter = |bit: u32| if bits >> bit & 1 == 1 { "%61" } else { "a" };
+        json!({"$ref": format!("#/$defs/{}", String::from_iter((0..7).map(letter)))})
+    };
+    let definition = json!({"prefixItems": Vec::from_iter((0..128).map(spelling))});
+    assert!(
+        prepare_schema(json!({"$ref": "#/$defs/aaaaaaa", "$defs": {"aaaaaaa": definition}}))
+            .is_ok()
+    );
 }
 
 fn many(count: u32) -> Value {

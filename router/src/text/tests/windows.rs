@@ -65,3 +65,15 @@ fn a_long_text_is_truncated_exactly_or_left_unread_past_the_limit() {
         assert!(whole.get_ids().starts_with(&encoded.ids[1..]));
     }
 }
+
+#[test]
+fn a_run_of_one_letter_needs_no_larger_window() {
+    let input = Input::raw("a".repeat(8 * WINDOW_BYTES));
+    for tokenizer in tokenizer_files().map(tokenizer) {
+        let mut windows = Windows::default();
+        while !windows.is_done() {
+            // Each token is two letters.
+            assert!(windows.next(&input, &tokenizer).unwrap().len() < WINDOW_BYTES * 3 / 4);
+        }
+    }
+}

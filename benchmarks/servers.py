@@ -63,6 +63,21 @@ def shardline_kernels(server: Server) -> str:
     return server.logged(r"Device +(.+)")[1]
 
 
+def router(server: Server) -> psutil.Process:
+    (found,) = (child for child in server.process.children() if "serve" not in child.cmdline())
+    return found
+
+
+def router_peak_memory(server: Server) -> int:
+    return host.peak_memory(Path(f"/proc/{router(server).pid}/status").read_text())
+
+
+def reset_router_peak_memory(server: Server) -> int:
+    """Lowers the peak to what the router holds now, and returns that."""
+    Path(f"/proc/{router(server).pid}/clear_refs").write_text("5")
+    return router_peak_memory(server)
+
+
 def shard_statuses(server: Server) -> list[str]:
     shards = (child for child in server.process.children() if "serve" in child.cmdline())
     return [Path(f"/proc/{shard.pid}/status").read_text() for shard in shards]

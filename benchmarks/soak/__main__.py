@@ -1,7 +1,8 @@
-"""`python -m benchmarks.soak`. It exits with 1 if any reply is wrong or memory grows."""
+"""`python -m benchmarks.soak`. It exits with 1 if any reply is wrong or a target is missed."""
 
 import asyncio
 import random
+import resource
 import time
 from statistics import median
 from typing import Annotated
@@ -12,7 +13,7 @@ from benchmarks import models, servers
 from benchmarks.commands import BenchmarkError, Word, progress, run_app
 from benchmarks.models import Format, Model
 from benchmarks.servers import Server
-from benchmarks.soak import cases, clients
+from benchmarks.soak import cases, clients, costly, isolation
 from benchmarks.workloads import Capacity
 
 _CONCURRENCY_LIMIT = 32
@@ -21,6 +22,9 @@ _NUM_CLIENTS = 10 * _CONCURRENCY_LIMIT
 _CAPACITY = Capacity(sequences=_CONCURRENCY_LIMIT, tokens=2048)
 _DISTINCT_REQUESTS = 400
 _MALFORMED_SHARE = 0.1
+_COSTLY_SHARE = 0.01
+# As RLIMIT_DATA, which also counts the untouched parts of stacks. Past it the router aborts.
+_ROUTER_MEMORY_CAP = 768 << 20
 _LEAST_CHECKED_SHARE = 0.2
 _MEMORY_SAMPLES = 100
 _MOST_GROWTH = 5e6
@@ -34,18 +38,21 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
     """Send mixed requests at ten times the concurrency limit, on loopback, and check each."""
     checkpoint, rng = models.checkpoint(Model.SMALL, Format.EXL2), random.Random(0)
     valid, malformed = cases.valid_cases(_DISTINCT_REQUESTS, rng), cases.malformed_cases()
-    mix = [
-        rng.choice(malformed if rng.random() < _MALFORMED_SHARE else valid) for _ in range(requests)
-    ]
+    dear = costly.mixed_cases()
+    shares = [1 - _MALFORMED_SHARE - _COSTLY_SHARE, _MALFORMED_SHARE, _COSTLY_SHARE]
+    mix = [rng.choice(kind) for kind in rng.choices([valid, malformed, dear], shares, k=requests)]
+    faults = isolation.report(checkpoint)
 
     progress.print("Taking each answer alone, with no prefix cache and no speculation")
     uncached = {"PREFIX_CACHING": "0"}
     with servers.shardline(checkpoint, _CAPACITY, ["--backend", "cpu"], uncached) as server:
-        solo = asyncio.run(clients.solo_replies(server.url, valid))
+        answered = [case for case in valid + dear if case.status == 200]
+        solo = asyncio.run(clients.solo_replies(server.url, answered))
 
     flags: list[Word] = ["--backend", "cpu", "--speculate", 3]
     flags += ["--max-concurrent-requests", _CONCURRENCY_LIMIT]
     with servers.shardline(checkpoint, _CAPACITY, flags) as server:
+        servers.router(server).rlimit(resource.RLIMIT_DATA, (_ROUTER_MEMORY_CAP,) * 2)
         memory: list[dict[str, int]] = []
 
         def on_progress(done: int) -> None:
@@ -57,13 +64,17 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
         started, most_seconds = time.monotonic(), requests * _MOST_SECONDS_PER_REQUEST
         load = clients.overload(server.url, mix, solo, _NUM_CLIENTS, on_progress)
         try:
-            tally = asyncio.run(asyncio.wait_for(load, most_seconds))
+            tally = asyncio.run(
+                asyncio.wait_for(costly.beside_uploads(server.url, load), most_seconds)
+            )
         except TimeoutError:
             raise BenchmarkError(f"Requests were still open after {most_seconds:.0f} s") from None
         print(
             f"{requests} requests of {_NUM_CLIENTS} clients in {time.monotonic() - started:.0f} s"
         )
-        faults = [*_report_replies(tally), *_report_server(server), *_report_memory(memory)]
+        faults += [*_report_replies(tally), *_report_server(server), *_report_memory(memory)]
+        peak, cap = servers.router_peak_memory(server) / 1e6, _ROUTER_MEMORY_CAP / 1e6
+        print(f"The router's memory peaked at {peak:.0f} MB, under a cap of {cap:.0f} MB")
     if faults:
         raise BenchmarkError("\n".join([f"{len(faults)} faults, the first being:", *faults[:10]]))
 

@@ -48,38 +48,40 @@ def valid_cases(count: int, rng: random.Random) -> list[Case]:
         if rng.random() < 0.6:
             parameters = {"max_new_tokens": length, "seed": seed, "details": True}
             body = {"inputs": prompt, "parameters": parameters | rng.choice(_NATIVE_OPTIONS)}
-            return _case("/generate_stream" if stream else "/generate", body)
+            return json_case("/generate_stream" if stream else "/generate", body)
         options = {"max_tokens": length, "seed": seed, "stream": stream}
         options |= rng.choice(_OPENAI_OPTIONS)
         if rng.random() < 0.5:
-            return _case("/v1/completions", {"prompt": prompt, "logprobs": 2, **options})
+            return json_case("/v1/completions", {"prompt": prompt, "logprobs": 2, **options})
         messages = [{"role": "user", "content": prompt}]
-        return _case("/v1/chat/completions", {"messages": messages, "logprobs": True, **options})
+        return json_case(
+            "/v1/chat/completions", {"messages": messages, "logprobs": True, **options}
+        )
 
     return [case() for _ in range(count)]
 
 
 def malformed_cases() -> list[Case]:
     def native(**parameters: Any) -> Case:
-        return _case("/generate", {"inputs": "a", "parameters": parameters}, 422)
+        return json_case("/generate", {"inputs": "a", "parameters": parameters}, 422)
 
     return [
         Case("/generate", b'{"inputs": "unfinished', 400),
         Case("/generate", b"\xff\xfe\x00", 400),
         Case("/generate", b'{"inputs": "a"}', 415, "text/plain"),
-        _case("/generate", {"inputs": 7}, 422),
-        _case("/generate", {"inputs": ""}, 422),
-        _case("/generate", {"inputs": "word " * 5000}, 422),
+        json_case("/generate", {"inputs": 7}, 422),
+        json_case("/generate", {"inputs": ""}, 422),
+        json_case("/generate", {"inputs": "word " * 5000}, 422),
         native(temperature=-1),
         native(max_new_tokens=0),
         native(stop=list("abcdefgh")),
         native(grammar={"type": "regex", "value": "(unclosed"}),
         native(grammar={"type": "json", "value": {"type": "no such type"}}),
-        _case("/v1/completions", {"prompt": [10**9]}, 422),
-        _case("/v1/chat/completions", {"messages": []}, 422),
-        _case("/no/such/route", {}, 404),
+        json_case("/v1/completions", {"prompt": [10**9]}, 422),
+        json_case("/v1/chat/completions", {"messages": []}, 422),
+        json_case("/no/such/route", {}, 404),
     ]
 
 
-def _case(route: str, body: dict[str, Any], status: int = 200) -> Case:
-    return Case(route, json.dumps(body).encode(), status)
+def json_case(route: str, body: dict[str, Any], status: int = 200) -> Case:
+    return Case(route, json.dumps(body, separators=(",", ":")).encode(), status)

@@ -42,8 +42,8 @@ class Tally:
 
 
 async def solo_replies(url: str, cases: Sequence[Case]) -> dict[Case, Reply]:
-    async with _session(url) as session:
-        replies = {case: await _send(session, case) for case in cases}
+    async with open_session(url) as session:
+        replies = {case: await send(session, case) for case in cases}
     for case, reply in replies.items():
         if reply.status != 200 or "error" in reply.messages[-1]:
             raise BenchmarkError(f"An idle server answered {case} with {reply}")
@@ -60,7 +60,7 @@ async def overload(
     tally, rng = Tally(), random.Random(0)
 
     async def admitted(session: aiohttp.ClientSession, case: Case) -> Reply:
-        while (reply := await _send(session, case)).error_type == "overloaded":
+        while (reply := await send(session, case)).error_type == "overloaded":
             tally.overloads += 1
             await asyncio.sleep(rng.uniform(*_SECONDS_TO_RETRY))
         return reply
@@ -80,7 +80,7 @@ async def overload(
             tally.outcomes[outcome] += 1
             on_progress(tally.outcomes.total())
 
-    async with _session(url) as session:
+    async with open_session(url) as session:
         queue = iter(cases)
         await asyncio.gather(*(client(session, queue) for _ in range(num_clients)))
     return tally
@@ -94,12 +94,12 @@ def _judge(case: Case, reply: Reply, solo: Mapping[Case, Reply]) -> str:
     raise ValueError(f"got {reply}, and expected {solo.get(case, case.status)}")
 
 
-def _session(url: str) -> aiohttp.ClientSession:
+def open_session(url: str) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(limit=0)
     return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout())
 
 
-async def _send(session: aiohttp.ClientSession, case: Case) -> Reply:
+async def send(session: aiohttp.ClientSession, case: Case) -> Reply:
     headers = {"Content-Type": case.content_type}
     async with session.post(case.route, data=case.body, headers=headers) as response:
         texts = [await response.text()]

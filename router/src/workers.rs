@@ -1,33 +1,17 @@
 //! Threads for work whose length a client decides. On the event loop it would stall every stream.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::{Builder, Handle};
 use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
-/// A thread at this niceness gets about 3% of a core that the model is using, and all of an
+/// A thread at this niceness gets about a tenth of a core that the model is using, and all of an
 /// idle one.
-const LOW_PRIORITY_NICENESS: i32 = 15;
+const NICENESS_OF_LARGE_JOBS: i32 = 10;
 
 /// The inputs of the first two pools of [`Workers`] have at most this many bytes.
 const SIZE_CLASSES: [usize; 2] = [16 << 10, 256 << 10];
-
-/// Only its blocking threads are used. They are apart from the main runtime's because an
-/// unprivileged thread cannot raise its priority again.
-static LOW_PRIORITY: LazyLock<Runtime> = LazyLock::new(|| {
-    let lower_priority = || {
-        // On Linux, niceness belongs to the calling thread.
-        if let Err(error) = rustix::process::nice(LOW_PRIORITY_NICENESS) {
-            tracing::warn!("Slow requests will compete with the model for the CPU: {error}");
-        }
-    };
-    let runtime = Builder::new_current_thread()
-        .thread_name("low-priority")
-        .on_thread_start(lower_priority)
-        .build();
-    runtime.expect("a runtime without drivers needs no resources")
-});
 
 /// Runs a limited number of jobs at once, in order of arrival.
 #[derive(Clone)]
@@ -42,9 +26,21 @@ impl Pool {
         Self { threads, runtime }
     }
 
-    /// Its threads yield to the model's.
-    pub fn low_priority(num_threads: usize) -> Self {
-        Self::new(num_threads, LOW_PRIORITY.handle().clone())
+    /// Its threads yield to the model's. They belong to a runtime of their own, which lasts as long
+    /// as the process, because an unprivileged thread cannot raise its priority again.
+    pub fn low_priority(num_threads: usize, niceness: i32) -> Self {
+        let lower_priority = move || {
+            // On Linux, niceness belongs to the calling thread.
+            if let Err(error) = rustix::process::nice(niceness) {
+                tracing::warn!("Slow requests will compete with the model for the CPU: {error}");
+            }
+        };
+        let runtime = Builder::new_current_thread()
+            .thread_name("low-priority")
+            .on_thread_start(lower_priority)
+            .build()
+            .expect("a runtime without drivers needs no resources");
+        Self::new(num_threads, Box::leak(Box::new(runtime)).handle().clone())
     }
 
     /// A job whose caller leaves before its turn never runs. An error is the job's panic.
@@ -68,7 +64,11 @@ pub struct Workers([Pool; 3]);
 impl Workers {
     pub fn new(threads_per_pool: usize) -> Self {
         let normal = || Pool::new(threads_per_pool, Handle::current());
-        Self([normal(), normal(), Pool::low_priority(threads_per_pool)])
+        Self([
+            normal(),
+            normal(),
+            Pool::low_priority(threads_per_pool, NICENESS_OF_LARGE_JOBS),
+        ])
     }
 
     pub fn for_size(&self, input_bytes: usize) -> &Pool {
@@ -112,7 +112,7 @@ mod tests {
         let niceness = || getpriority_process(None).unwrap();
         let (workers, own) = (Workers::new(1), niceness());
         let of_size = async |size| workers.for_size(size).run(niceness).await.unwrap();
-        assert_eq!(of_size(2_000_000).await, (own + 15).min(19));
+        assert_eq!(of_size(2_000_000).await, (own + 10).min(19));
         assert_eq!((of_size(2).await, niceness()), (own, own));
     }
 }

@@ -24,6 +24,8 @@ const SLOW_SHARE_OF_STEP: f64 = 0.125;
 const AVERAGE_WEIGHT: f64 = 0.125;
 /// Slow grammars together get one thread for this many cores.
 const CORES_PER_SLOW_THREAD: usize = 4;
+/// The lowest priority. A step waits for each of its threads, so it loses more than a mask takes.
+const SLOW_NICENESS: i32 = 19;
 
 /// Decides which tokens a request may sample.
 pub trait Constraint: Send {
@@ -72,7 +74,7 @@ impl Masker {
             requests: HashMap::new(),
             due: Vec::new(),
             jobs: JoinSet::new(),
-            slow_pool: Pool::low_priority(cores.div_ceil(CORES_PER_SLOW_THREAD)),
+            slow_pool: Pool::low_priority(cores.div_ceil(CORES_PER_SLOW_THREAD), SLOW_NICENESS),
         }
     }
 

@@ -1,3 +1,6 @@
+#[cfg(target_env = "gnu")]
+mod allocator;
+
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -5,6 +8,8 @@ use text_generation_router::{Args, logging, server};
 
 fn main() -> ExitCode {
     let args = Args::parse();
+    #[cfg(target_env = "gnu")]
+    allocator::keep_trimmed();
     let _logging = logging::init(&args);
     match server::run(&args) {
         Ok(()) => ExitCode::SUCCESS,

@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 use super::App;
 use super::admission::Activity;
 use super::error::ApiError;
-use super::uploads::Reservation;
+use super::uploads::{Reservation, UnreadBody};
 use crate::error::{RequestError, ValidationError};
 use crate::json::{JsonShape, MAX_JSON_ITEMS, TooManyItems};
 
@@ -37,6 +37,7 @@ impl FromRequest<Arc<App>> for Body {
         }
         let activity = request.extensions().get::<Arc<Activity>>();
         let _uploading = activity.map(|activity| activity.wait_for_client());
+        let has_unread_body = request.extensions().get::<UnreadBody>().cloned();
         let (bytes, reservation) = tokio::select! {
             biased;
             received = app.uploads.receive(request.into_body()) => received?,
@@ -45,6 +46,7 @@ impl FromRequest<Arc<App>> for Body {
                 return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
             }
         };
+        has_unread_body.inspect(|unread| unread.clear());
         Ok(Self { bytes, reservation })
     }
 }

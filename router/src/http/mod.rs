@@ -86,6 +86,7 @@ pub fn app(
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)
         .layer(access::cors(&args.cors_allow_origin))
+        .layer(from_fn(uploads::announce_close))
         .layer(from_fn(request_id::identify))
         .with_state(Arc::new(App {
             generator,

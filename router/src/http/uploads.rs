@@ -1,11 +1,15 @@
 //! Receives request bodies, within a limit on each and a total for all that are held.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use axum::http::StatusCode;
+use axum::extract::Request;
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
 use futures_util::StreamExt;
 
 use super::error::ApiError;
@@ -123,4 +127,26 @@ impl Uploads {
         let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message);
         error.caused_by("total_payload_limit")
     }
+}
+
+/// Whether a request has a body that has not been received whole.
+#[derive(Clone)]
+pub struct UnreadBody(Arc<AtomicBool>);
+
+impl UnreadBody {
+    pub fn clear(&self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+}
+
+/// hyper closes a connection whose request was refused with its body unread, but does not say so.
+/// A client that kept the connection would lose its next request.
+pub async fn announce_close(mut request: Request, next: Next) -> Response {
+    let unread = UnreadBody(Arc::new((!request.body().is_end_stream()).into()));
+    request.extensions_mut().insert(unread.clone());
+    let mut response = next.run(request).await;
+    if unread.0.load(Ordering::Relaxed) {
+        (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
 }

@@ -224,3 +224,16 @@ async fn nesting_is_limited_even_in_a_field_that_is_ignored() {
         assert!(message.contains("more than 100 deep"), "{message}");
     }
 }
+
+#[tokio::test]
+async fn a_refusal_that_leaves_the_body_unread_announces_the_close() {
+    let server = Server::start("--payload-limit 64").await;
+    for (path, body, closes) in [
+        ("/generate", " ".repeat(65), true),
+        ("/nowhere", "{}".to_owned(), true),
+        ("/generate", "{}".to_owned(), false),
+    ] {
+        let reply = send(server.json_request(path), &body).await;
+        assert_eq!(reply.headers.contains_key("connection"), closes, "{path}");
+    }
+}

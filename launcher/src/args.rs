@@ -196,7 +196,7 @@ pub struct Limits {
     /// --payload-limit]
     #[arg(long, env, value_name = "BYTES")]
     pub total_payload_limit: Option<NonZeroU64>,
-    /// Tokenizer threads [default: 2]
+    /// Tokenizer threads for each of three sizes of request [default: 2]
     #[arg(long, env, value_name = "N")]
     pub validation_workers: Option<NonZeroU32>,
 }

@@ -5,19 +5,15 @@
 
 use std::time::Duration;
 
-/// Larger allocations are mapped on their own. Unless this is set, glibc raises it up to 32 MiB.
+/// Larger allocations are mapped on their own. Unless this is set, glibc raises it up to 32 MiB,
+/// and lets each arena keep twice that free at its end.
 const MMAP_THRESHOLD: i32 = 1 << 20;
-/// The free bytes that an arena may keep at its end.
-const TRIM_THRESHOLD: i32 = 2 << 20;
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Call it before any other thread starts.
 pub fn keep_trimmed() {
-    // SAFETY: the calls take no pointers, and no other thread is allocating yet.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, MMAP_THRESHOLD);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, TRIM_THRESHOLD);
-    }
+    // SAFETY: the call takes no pointers, and no other thread is allocating yet.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, MMAP_THRESHOLD) };
     std::thread::spawn(|| {
         loop {
             std::thread::sleep(TRIM_INTERVAL);

@@ -21,26 +21,34 @@ pub struct Pool {
 }
 
 impl Pool {
-    fn new(num_threads: usize, runtime: Handle) -> Self {
-        let threads = Arc::new(Semaphore::new(num_threads));
-        Self { threads, runtime }
+    fn new(num_threads: usize) -> Self {
+        Self::start(num_threads, "worker", || ())
     }
 
-    /// Its threads yield to the model's. They belong to a runtime of their own, which lasts as long
-    /// as the process, because an unprivileged thread cannot raise its priority again.
+    /// Its threads yield to the model's.
     pub fn low_priority(num_threads: usize, niceness: i32) -> Self {
-        let lower_priority = move || {
+        Self::start(num_threads, "low-priority", move || {
             // On Linux, niceness belongs to the calling thread.
             if let Err(error) = rustix::process::nice(niceness) {
                 tracing::warn!("Slow requests will compete with the model for the CPU: {error}");
             }
-        };
+        })
+    }
+
+    /// The threads belong to a runtime of their own, which lasts as long as the process. Pools share
+    /// none, because an unprivileged thread cannot raise its priority again, and because every thread
+    /// that has tokenized keeps a cache of 10,000 words.
+    fn start(num_threads: usize, name: &str, set_up: impl Fn() + Send + Sync + 'static) -> Self {
         let runtime = Builder::new_current_thread()
-            .thread_name("low-priority")
-            .on_thread_start(lower_priority)
+            .thread_name(name)
+            .max_blocking_threads(num_threads)
+            .on_thread_start(set_up)
             .build()
             .expect("a runtime without drivers needs no resources");
-        Self::new(num_threads, Box::leak(Box::new(runtime)).handle().clone())
+        Self {
+            threads: Arc::new(Semaphore::new(num_threads)),
+            runtime: Box::leak(Box::new(runtime)).handle().clone(),
+        }
     }
 
     /// A job whose caller leaves before its turn never runs. An error is the job's panic.
@@ -63,10 +71,9 @@ pub struct Workers([Pool; 3]);
 
 impl Workers {
     pub fn new(threads_per_pool: usize) -> Self {
-        let normal = || Pool::new(threads_per_pool, Handle::current());
         Self([
-            normal(),
-            normal(),
+            Pool::new(threads_per_pool),
+            Pool::new(threads_per_pool),
             Pool::low_priority(threads_per_pool, NICENESS_OF_LARGE_JOBS),
         ])
     }
@@ -78,10 +85,13 @@ impl Workers {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
     use std::pin::pin;
     use std::sync::mpsc;
+    use std::thread;
 
     use futures_util::FutureExt;
+    use futures_util::future::try_join_all;
     use rustix::process::getpriority_process;
 
     use super::*;
@@ -105,6 +115,17 @@ mod tests {
         release.send(()).unwrap();
         assert!(running.await.is_ok() && large.run(|| ()).await.is_ok());
         assert_eq!(runs.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    }
+
+    #[tokio::test]
+    async fn a_pool_keeps_to_its_own_threads() {
+        let workers = Workers::new(2);
+        let threads_of = async |size| {
+            let jobs = (0..200).map(|_| workers.for_size(size).run(|| thread::current().id()));
+            HashSet::<_>::from_iter(try_join_all(jobs).await.unwrap())
+        };
+        let (small, medium) = (threads_of(2).await, threads_of(100_000).await);
+        assert!(small.len() <= 2 && small.is_disjoint(&medium));
     }
 
     #[tokio::test]

@@ -4,6 +4,7 @@ import asyncio
 import random
 import resource
 import time
+from collections.abc import Callable, Mapping
 from statistics import median
 from typing import Annotated
 
@@ -22,7 +23,9 @@ _NUM_CLIENTS = 10 * _CONCURRENCY_LIMIT
 _CAPACITY = Capacity(sequences=_CONCURRENCY_LIMIT, tokens=2048)
 _DISTINCT_REQUESTS = 400
 _MALFORMED_SHARE = 0.1
-_COSTLY_SHARE = 0.01
+_COSTLY_SHARE = 0.02
+# The second and last fifths have no costly requests, so their memory shows what was left behind.
+_PARTS_ARE_COSTLY = (True, False, True, True, False)
 # As RLIMIT_DATA, which also counts the untouched parts of stacks. Past it the router aborts.
 _ROUTER_MEMORY_CAP = 768 << 20
 _LEAST_CHECKED_SHARE = 0.2
@@ -39,8 +42,14 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
     checkpoint, rng = models.checkpoint(Model.SMALL, Format.EXL2), random.Random(0)
     valid, malformed = cases.valid_cases(_DISTINCT_REQUESTS, rng), cases.malformed_cases()
     dear = costly.mixed_cases()
-    shares = [1 - _MALFORMED_SHARE - _COSTLY_SHARE, _MALFORMED_SHARE, _COSTLY_SHARE]
-    mix = [rng.choice(kind) for kind in rng.choices([valid, malformed, dear], shares, k=requests)]
+
+    def draw(is_costly: bool) -> cases.Case:
+        if is_costly and rng.random() < _COSTLY_SHARE:
+            return rng.choice(dear)
+        return rng.choice(malformed if rng.random() < _MALFORMED_SHARE else valid)
+
+    per_part = requests // len(_PARTS_ARE_COSTLY)
+    parts = [[draw(is_costly) for _ in range(per_part)] for is_costly in _PARTS_ARE_COSTLY]
     faults = isolation.report(checkpoint)
 
     progress.print("Taking each answer alone, with no prefix cache and no speculation")
@@ -62,21 +71,32 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
                 progress.print(f"  {done} requests")
 
         started, most_seconds = time.monotonic(), requests * _MOST_SECONDS_PER_REQUEST
-        load = clients.overload(server.url, mix, solo, _NUM_CLIENTS, on_progress)
+        load = _send_parts(server.url, parts, solo, on_progress)
         try:
-            tally = asyncio.run(
-                asyncio.wait_for(costly.beside_uploads(server.url, load), most_seconds)
-            )
+            tally = asyncio.run(asyncio.wait_for(load, most_seconds))
         except TimeoutError:
             raise BenchmarkError(f"Requests were still open after {most_seconds:.0f} s") from None
-        print(
-            f"{requests} requests of {_NUM_CLIENTS} clients in {time.monotonic() - started:.0f} s"
-        )
+        seconds = time.monotonic() - started
+        print(f"{tally.outcomes.total()} requests of {_NUM_CLIENTS} clients in {seconds:.0f} s")
         faults += [*_report_replies(tally), *_report_server(server), *_report_memory(memory)]
         peak, cap = servers.router_peak_memory(server) / 1e6, _ROUTER_MEMORY_CAP / 1e6
         print(f"The router's memory peaked at {peak:.0f} MB, under a cap of {cap:.0f} MB")
     if faults:
         raise BenchmarkError("\n".join([f"{len(faults)} faults, the first being:", *faults[:10]]))
+
+
+async def _send_parts(
+    url: str,
+    parts: list[list[cases.Case]],
+    solo: Mapping[cases.Case, clients.Reply],
+    on_progress: Callable[[int], None],
+) -> clients.Tally:
+    """Each part ends before the next begins, or its slow requests would count in the next."""
+    tally = clients.Tally()
+    for part, is_costly in zip(parts, _PARTS_ARE_COSTLY, strict=True):
+        load = clients.overload(url, part, solo, _NUM_CLIENTS, tally, on_progress)
+        await (costly.beside_uploads(url, load) if is_costly else load)
+    return tally
 
 
 def _resident_memory(server: Server) -> dict[str, int]:

@@ -55,9 +55,10 @@ async def overload(
     cases: Sequence[Case],
     solo: Mapping[Case, Reply],
     num_clients: int,
+    tally: Tally,
     on_progress: Callable[[int], None],
-) -> Tally:
-    tally, rng = Tally(), random.Random(0)
+) -> None:
+    rng = random.Random(0)
 
     async def admitted(session: aiohttp.ClientSession, case: Case) -> Reply:
         while (reply := await send(session, case)).error_type == "overloaded":
@@ -83,7 +84,6 @@ async def overload(
     async with open_session(url) as session:
         queue = iter(cases)
         await asyncio.gather(*(client(session, queue) for _ in range(num_clients)))
-    return tally
 
 
 def _judge(case: Case, reply: Reply, solo: Mapping[Case, Reply]) -> str:

@@ -3,16 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.soak.cases import Case, json_case
 
-T = TypeVar("T")
-
 NUM_UPLOADS = 500
 _UPLOAD_BYTES = 1_900_000
-_SECONDS_BETWEEN_UPLOADS = 45
+_SECONDS_BETWEEN_UPLOADS = 30
 _UPLOAD_SECONDS = 3
 
 
@@ -78,8 +76,8 @@ async def unfinished_uploads(url: str) -> AsyncIterator[None]:
             writer.transport.abort()
 
 
-async def beside_uploads(url: str, load: Awaitable[T]) -> T:
-    """Awaits `load`, while waves of unfinished uploads come and go."""
+async def beside_uploads(url: str, load: Awaitable[None]) -> None:
+    """Awaits `load`, while waves of unfinished uploads come."""
 
     async def waves() -> None:
         while True:
@@ -89,6 +87,5 @@ async def beside_uploads(url: str, load: Awaitable[T]) -> T:
 
     async with asyncio.TaskGroup() as group:
         uploads = group.create_task(waves())
-        result = await load
+        await load
         uploads.cancel()
-    return result

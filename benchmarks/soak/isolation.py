@@ -107,4 +107,5 @@ async def _hard_regex(url: str) -> list[_Finding]:
         await hard
         ratios.append(beside / mean([before, await decode_rate()]))
     share = median(ratios)
-    return [_Finding(f"a stream kept {share:.0%} of its speed", share >= _LEAST_SHARE_OF_SPEED)]
+    text = f"a stream kept {share:.0%} of its speed ({min(ratios):.0%} to {max(ratios):.0%})"
+    return [_Finding(text, share >= _LEAST_SHARE_OF_SPEED)]

@@ -113,6 +113,9 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     // Room for the widest objects that are accepted, with every property optional.
     limits.max_items_in_row = 10_000;
     limits.step_max_items = 200_000;
+    // Room for a new DFA state at every letter of every word, which takes 200,000 steps in a
+    // vocabulary of 49,152. A mask that slow holds up only its own request.
+    limits.step_lexer_fuel = 500_000;
     Ok(factory)
 }
 

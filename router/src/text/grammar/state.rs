@@ -135,17 +135,12 @@ fn lexer_bytes(parser: &TokenParser) -> usize {
 fn advance(parser: &mut TokenParser, tokens: &[u32]) -> Result<Vec<u8>, String> {
     // The library's own wrapper keeps a panic's message, which may quote the grammar, off stderr.
     let allowed = catch_unwind(AssertUnwindSafe(|| {
-        let mut spent_before_mask = 0;
         for (index, &id) in tokens.iter().enumerate() {
             if parser.stopped() {
                 break;
             }
-            // Only a mask renews the lexer's allowance of work, so a long replay needs a few.
-            let spent = parser.parser.lexer_stats().total_fuel_spent as u64;
-            if index > 0 && spent - spent_before_mask > parser.limits.step_lexer_fuel / 2 {
-                spent_before_mask = spent;
-                parser.invalidate_bias_cache();
-                parser.compute_mask()?;
+            if index > 0 {
+                renew_fuel(parser);
             }
             parser.consume_token(id)?;
             parser.check_stop()?;
@@ -158,4 +153,10 @@ fn advance(parser: &mut TokenParser, tokens: &[u32]) -> Result<Vec<u8>, String> 
     let allowed = allowed.map_err(describe)?;
     let words = allowed.as_slice().iter();
     Ok(words.flat_map(|word| word.to_le_bytes()).collect())
+}
+
+/// The lexer's allowance of work is for one token, and only a mask renews it. This asks for the mask
+/// of the tokens that begin with bytes that none begins with, which takes no work.
+fn renew_fuel(parser: &mut TokenParser) {
+    (parser.parser).compute_bias(&*parser.bias_computer, &[0xff, 0xff]);
 }

@@ -135,30 +135,45 @@ fn a_schema_at_the_limits_can_be_followed() {
 #[test]
 fn a_mask_that_takes_too_much_work_is_an_error() {
     let fixture = Fixture::new(byte_level_json());
-    let mut state = fixture
-        .compiler
-        .compile(&regex(&"a?".repeat(512)))
-        .unwrap()
-        .start();
-    let ids = fixture.tokenizer.encode_bare("a").unwrap();
-    let error = (0..3).find_map(|_| state.allowed_after(&ids).err());
+    let pattern = format!("#{}", "[ab]?[abc]?[abcd]?[a-e]?".repeat(128));
+    let mut state = fixture.compiler.compile(&regex(&pattern)).unwrap().start();
+    let ids = fixture.tokenizer.encode_bare("#aaa").unwrap();
+    let error = ids.iter().find_map(|&id| state.allowed_after(&[id]).err());
     assert!(error.unwrap().contains("cannot be followed"));
 }
 
-#[test]
-fn a_lexer_that_keeps_growing_is_rebuilt_and_its_masks_stay_right() {
+/// A regular expression with millions of DFA states, for a vocabulary that ends in 250 words of `m`
+/// and `z`. The longer they are, the more states each mask builds.
+fn exponential_dfa(word_length: usize) -> (Fixture, CompiledGrammar) {
     let mut json = byte_level_json();
     let words = (0..250_u8).map(|bits| -> String {
-        let letter = |bit: u8| if bits >> bit & 1 == 1 { 'm' } else { 'z' };
-        (0..8).map(letter).collect()
+        let letter = |index: usize| ['z', 'm'][usize::from(bits >> (index % 8) & 1)];
+        (0..word_length).map(letter).collect()
     });
-    let first_id = BYTE_LEVEL.num_ids();
-    for (word, id) in words.zip(first_id..) {
+    for (word, id) in words.zip(BYTE_LEVEL.num_ids()..) {
         json["model"]["vocab"][word] = id.into();
     }
     let fixture = Fixture::new(json);
     let compiled = (fixture.compiler).compile(&regex("[a-z ]*[a-m][a-z ]{24}#"));
-    let compiled = compiled.unwrap();
+    (fixture, compiled.unwrap())
+}
+
+#[test]
+fn a_rebuilt_lexer_replays_a_long_output_without_its_costly_masks() {
+    let (fixture, compiled) = exponential_dfa(32);
+    let mut random = fastrand::Rng::with_seed(0);
+    let letters = (0..20_000).map(|_| ["m", "z"][random.usize(..2)]);
+    let ids = letters.flat_map(|letter| fixture.tokenizer.encode_bare(letter).unwrap());
+    compiled
+        .start()
+        .allowed_after(&Vec::from_iter(ids))
+        .unwrap();
+}
+
+#[test]
+fn a_lexer_that_keeps_growing_is_rebuilt_and_its_masks_stay_right() {
+    let (fixture, compiled) = exponential_dfa(8);
+    let first_id = BYTE_LEVEL.num_ids();
     let mut state = compiled.start();
     let end = fixture.tokenizer.encode_bare("#").unwrap()[0] as usize;
 

@@ -60,8 +60,7 @@ impl Conversation {
         if !allows_special_tokens {
             self.escape(&mut escaper).map_err(RequestError::Template)?;
         }
-        let text = (self.render(&template, syntax)).map_err(RequestError::Template)?;
-        let input = escaper.finish(&text);
+        let input = (self.render(&template, syntax, &escaper)).map_err(RequestError::Template)?;
         Ok(ChatPrompt { input, calls })
     }
 
@@ -90,7 +89,12 @@ impl Conversation {
         escaper.check_count()
     }
 
-    fn render(mut self, template: &Template, syntax: &Syntax) -> Result<String, String> {
+    fn render(
+        mut self,
+        template: &Template,
+        syntax: &Syntax,
+        escaper: &Escaper,
+    ) -> Result<Input, String> {
         if let Some(name) =
             (["messages", "tools"].iter()).find(|&&n| self.variables.contains_key(n))
         {
@@ -106,12 +110,14 @@ impl Conversation {
         variables.insert("tools".to_owned(), tools.into());
         variables.entry("documents").or_insert(Value::Null);
         (variables.entry("add_generation_prompt")).or_insert(end_mark.is_none().into());
-        let mut text = template.render(&variables)?;
-        if let Some(mark) = end_mark {
-            let missing = "the template leaves out the last message, so it cannot be continued";
-            text.truncate(text.rfind(&mark).ok_or(missing)?);
-        }
-        Ok(text)
+        escaper.render(variables.into(), |variables| {
+            let mut text = template.render(variables)?;
+            if let Some(mark) = &end_mark {
+                let missing = "the template leaves out the last message, so it cannot be continued";
+                text.truncate(text.rfind(mark).ok_or(missing)?);
+            }
+            Ok(text)
+        })
     }
 
     /// An assistant's last message is continued. Its text alone would not show where it ends in

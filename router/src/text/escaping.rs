@@ -3,7 +3,7 @@
 //! A template's output is one string, in which the user's text can no longer be told from the
 //! template's. So before rendering, a marker goes after the first character of each spelled token.
 //! Afterwards the markers are taken out and their places noted, and the tokenizer lets no added
-//! token cover those characters. A chat that spells no control token is not touched.
+//! token cover those characters. A chat in which no control token could begin is not touched.
 
 use std::collections::HashSet;
 
@@ -64,9 +64,24 @@ impl ControlTokens {
         }
     }
 
-    fn one_starts(&self, text: &str) -> bool {
+    fn at_start(&self, text: &str) -> Option<&str> {
         let after = self.texts.partition_point(|token| token.as_str() <= text);
-        (self.texts[..after].last()).is_some_and(|token| text.starts_with(token))
+        let token = self.texts[..after].last()?;
+        text.starts_with(token).then_some(token)
+    }
+
+    fn one_starts(&self, text: &str) -> bool {
+        self.at_start(text).is_some()
+    }
+
+    /// Those that the input spells with no escaped character, in order.
+    fn within(&self, input: &Input) -> impl Iterator<Item = &str> {
+        let starts = input.text.match_indices(self.first_characters.as_slice());
+        starts.filter_map(|(start, _)| {
+            let token = self.at_start(&input.text[start..])?;
+            let escapes_before = |end| input.escaped.partition_point(|&offset| offset < end);
+            (escapes_before(start) == escapes_before(start + token.len())).then_some(token)
+        })
     }
 
     fn one_continues(&self, text: &str) -> bool {
@@ -112,18 +127,7 @@ impl<'a> Escaper<'a> {
 
     /// Escapes every string and key.
     pub fn escape_json(&mut self, value: &mut Value) {
-        match value {
-            Value::String(text) => self.escape(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_json(item)),
-            Value::Object(fields) => {
-                for (mut key, mut field) in std::mem::take(fields) {
-                    self.escape(&mut key);
-                    self.escape_json(&mut field);
-                    fields.insert(key, field);
-                }
-            }
-            _ => {}
-        }
+        edit_strings(value, &mut |text| self.escape(text));
     }
 
     /// `is_token` is given the text from each character that a control token begins with.
@@ -152,8 +156,31 @@ impl<'a> Escaper<'a> {
         Ok(())
     }
 
-    /// Takes the markers out of a template's output.
-    pub fn finish(&self, rendered: &str) -> Input {
+    /// The prompt that `template` makes of escaped variables.
+    ///
+    /// A template that measures or cuts a text sees its markers. So it runs again without them, and
+    /// that output is preferred if it has the same control tokens.
+    pub fn render(
+        &self,
+        mut variables: Value,
+        template: impl Fn(&Value) -> Result<String, String>,
+    ) -> Result<Input, String> {
+        let escaped = self.remove_markers(&template(&variables)?);
+        if self.count == 0 {
+            return Ok(escaped);
+        }
+        edit_strings(&mut variables, &mut |text| {
+            *text = text.replace(&self.marker, "");
+        });
+        let plain = Input {
+            text: template(&variables)?,
+            ..Input::default()
+        };
+        let is_harmless = self.tokens.within(&plain).eq(self.tokens.within(&escaped));
+        Ok(if is_harmless { plain } else { escaped })
+    }
+
+    fn remove_markers(&self, rendered: &str) -> Input {
         let mut input = Input::default();
         for (index, piece) in rendered.split(&self.marker).enumerate() {
             let marked = input.text.char_indices().next_back().filter(|_| index > 0);
@@ -162,6 +189,22 @@ impl<'a> Escaper<'a> {
         }
         input.escaped.dedup();
         input
+    }
+}
+
+/// Keys are strings too.
+fn edit_strings(value: &mut Value, edit: &mut impl FnMut(&mut String)) {
+    match value {
+        Value::String(text) => edit(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| edit_strings(item, edit)),
+        Value::Object(fields) => {
+            for (mut key, mut field) in std::mem::take(fields) {
+                edit(&mut key);
+                edit_strings(&mut field, edit);
+                fields.insert(key, field);
+            }
+        }
+        _ => {}
     }
 }
 

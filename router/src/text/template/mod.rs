@@ -11,7 +11,7 @@ use std::path::Path;
 
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::config::TokenizerConfig;
 use super::files::LoadError;
@@ -119,7 +119,7 @@ impl Template<'_> {
     }
 
     /// The variables are data: nothing in them is ever parsed as a template.
-    pub fn render(&self, variables: &Map<String, Value>) -> Result<String, String> {
+    pub fn render(&self, variables: &Value) -> Result<String, String> {
         let mut output = BoundedOutput(Vec::new());
         (self.inner.render_captured_to(Serde(variables), &mut output)).map_err(describe)?;
         String::from_utf8(output.0).map_err(|error| error.to_string())

@@ -81,6 +81,25 @@ fn no_template_puts_a_token_together_from_a_users_pieces() {
 }
 
 #[test]
+fn a_template_that_measures_or_cuts_a_harmless_text_sees_it_as_it_is() {
+    let template = "{% set text = messages[0].content | replace('/think', '') %}\
+                    <s>{{ text | length }} {{ text[:3] }} {{ text[::-1] }}";
+    let json = byte_level_json();
+    let (text, _) = chat(&json, template, vec![message("user", "a<b <")]);
+    assert_eq!(text, "<s>5 a<b < b<a");
+}
+
+#[test]
+fn a_token_stays_text_where_the_template_looks_for_it() {
+    let template = "{% set text = messages[0].content %}\
+                    <s>{{ text.startswith('</s>') }}{{ text }}";
+    let json = byte_level_json();
+    let (text, ids) = chat(&json, template, vec![message("user", "</s>")]);
+    assert_eq!(text, "<s>False</s>");
+    assert_eq!(ids, with_only_bos(&json, &text));
+}
+
+#[test]
 fn an_added_token_is_escaped_if_the_template_writes_it() {
     let mut json = byte_level_json();
     let id = BYTE_LEVEL.num_ids();

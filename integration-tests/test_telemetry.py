@@ -45,6 +45,7 @@ COUNTERS = {
     "tgi_batch_concat",
     *(f"shardline_prefix_cache_{name}_tokens" for name in ("queried", "hit")),
     *(f"shardline_{name}" for name in ("preemptions", "recoveries", "guessed_tokens")),
+    "shardline_late_masks",
 }
 LOAD_GAUGES = {"tgi_queue_size", "tgi_batch_current_size", "tgi_batch_current_max_tokens"}
 GAUGES = {*LOAD_GAUGES, "tgi_batch_max_total_tokens", "shardline_kv_cache_blocks"}

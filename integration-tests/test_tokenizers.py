@@ -42,7 +42,8 @@ def server(model):
 def test_prompts_and_chats_get_transformers_ids(server, tokenizer):
     for text in filter(None, TEXTS):
         assert token_ids(server.reply("/tokenize", {"inputs": text})) == tokenizer.encode(text)
-        messages = [{"role": "user", "content": text}]
+        # transformers reads special tokens in any message, and the server not in a user's.
+        messages = [{"role": "system" if "<s>" in text else "user", "content": text}]
         tokens = server.reply("/chat_tokenize", {"messages": messages})["tokenize_response"]
         assert token_ids(tokens) == tokenizer.apply_chat_template(messages)["input_ids"]
 

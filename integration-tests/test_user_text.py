@@ -55,7 +55,8 @@ def test_a_raw_prompt_and_the_flag_give_the_special_tokens(server, smollm2_exl2,
     assert ids == tokenizer.encode(text)
 
 
-def test_a_text_of_many_windows_gets_the_ids_of_the_whole(server, as_text):
+def test_a_text_of_many_windows_gets_the_ids_of_the_whole(server, smollm2_exl2):
+    library = Tokenizer.from_file(str(smollm2_exl2 / "tokenizer.json"))
     code = Path(__file__).with_name("harness.py").read_text()
     text = code * 3 + "7" * 20_000 + " \n" * 5_000 + "漢字" * 4_000 + code
-    assert token_ids(server.reply("/tokenize", {"inputs": text})) == as_text(text)
+    assert token_ids(server.reply("/tokenize", {"inputs": text})) == library.encode(text).ids

@@ -87,7 +87,7 @@ def test_a_port_in_use():
         port = occupant.getsockname()[1]
         launch = Launch(CHECKPOINT, port=port)
         assert_fails(launch, str(port), "in use")
-    assert len(launch.log) == 1, "the port was not checked first"
+    assert not any("is starting" in line for line in launch.log), "the port was not checked first"
 
 
 def test_a_port_taken_while_the_model_loads(backend):

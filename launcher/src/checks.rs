@@ -7,6 +7,7 @@ use std::num::NonZeroU32;
 use anyhow::{Result, bail, ensure};
 use log::warn;
 
+use crate::address_in_use;
 use crate::args::{Args, Http, Limits, Model, SUPPORTED_FORMATS};
 use crate::layout::Layout;
 
@@ -49,9 +50,10 @@ pub async fn check(args: &Args) -> Result<Plan> {
     let layout = Layout::choose(args).await?;
     let plan = Plan {
         max_input_tokens: check_limits(&args.limits)?,
-        address: (layout.node == 0)
-            .then(|| free_address(&args.http))
-            .transpose()?,
+        address: match layout.node {
+            0 => Some(free_address(&args.http).await?),
+            _ => None,
+        },
         layout,
     };
     report_inert_settings(args);
@@ -131,7 +133,7 @@ fn check_limits(limits: &Limits) -> Result<Option<NonZeroU32>> {
 }
 
 /// Tries the port now, so that nobody waits for a download and a load only to find it taken.
-fn free_address(http: &Http) -> Result<SocketAddr> {
+async fn free_address(http: &Http) -> Result<SocketAddr> {
     let ip = parse_hostname(&http.hostname).unwrap_or_else(|| {
         // Docker and Kubernetes set HOSTNAME to the container's name.
         warn!(
@@ -141,7 +143,8 @@ fn free_address(http: &Http) -> Result<SocketAddr> {
         Ipv4Addr::UNSPECIFIED.into()
     });
     let address = SocketAddr::new(ip, http.port);
-    let Err(error) = TcpListener::bind(address) else {
+    let Err(error) = address_in_use::retry(address, async || TcpListener::bind(address)).await
+    else {
         return Ok(address);
     };
     let remedy = match error.kind() {

@@ -1,6 +1,7 @@
 //! `text-generation-launcher`: downloads a model, starts the shards and the router, merges their
 //! logs, restarts shards that crash, and stops them all on a signal or a lasting failure.
 
+mod address_in_use;
 mod args;
 mod checks;
 mod children;

@@ -3,20 +3,20 @@
 use std::cell::Cell;
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, Permissions};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use log::{info, warn};
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 use tokio::time::sleep;
 
-use crate::logging;
+use crate::{address_in_use, logging};
 
 const OWNER_ONLY: u32 = 0o700;
 const SOCKET_POLL: Duration = Duration::from_millis(25);
@@ -196,11 +196,23 @@ async fn vacate(path: &Path) -> Result<()> {
         file.file_type().is_socket(),
         refusal("is taken by another kind of file")
     );
-    ensure!(
-        UnixStream::connect(path).await.is_err(),
-        refusal("is in use by another server")
-    );
-    fs::remove_file(path).with_context(|| refusal("has a stale socket that cannot be removed"))
+    match address_in_use::retry(path.display(), async || remove_if_stale(path).await).await {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            bail!(refusal("is in use by another server"))
+        }
+        // A shard that stops cleanly removes its own socket.
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| refusal("has a stale socket that cannot be removed")),
+    }
+}
+
+/// Removes the socket at `path`, or fails with `AddrInUse` if a process listens on it.
+async fn remove_if_stale(path: &Path) -> io::Result<()> {
+    match UnixStream::connect(path).await {
+        // `WouldBlock` comes from a listener whose backlog is full.
+        Err(error) if error.kind() != ErrorKind::WouldBlock => fs::remove_file(path),
+        _ => Err(ErrorKind::AddrInUse.into()),
+    }
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use tokio::time::timeout;
 
 use crate::args::Args;
+use crate::checks::Plan;
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::commits::Commits;
@@ -25,15 +26,16 @@ const SHARDS_ARE_LOST: Signal = Signal::SIGUSR1;
 
 /// Serves until a signal or a failure. Either way, no child is left when this returns.
 pub async fn run(args: &Args) -> Result<()> {
-    let signals = Signals::listen().context("Cannot handle signals")?;
+    let mut signals = Signals::listen().context("Cannot handle signals")?;
     host::raise_open_file_limit();
     if args.env {
         host::log_facts().await;
     }
-    let plan = checks::check(args).await?;
+    let (plan, sockets) = tokio::select! {
+        () = signals.next() => return Ok(()),
+        prepared = prepare(args) => prepared?,
+    };
     let layout = &plan.layout;
-    let prefix = args.shards.shard_uds_path.as_deref();
-    let sockets = Sockets::reserve(prefix, layout.ranks_of(layout.node)).await?;
     let commands = Commands::new(args, &plan, &sockets)?;
     let mut launch = Launch {
         args,
@@ -56,6 +58,14 @@ pub async fn run(args: &Args) -> Result<()> {
     };
     launch.stop(|_| true, Signal::SIGTERM).await;
     outcome
+}
+
+/// Checks the flags and claims the sockets' paths. Either may wait for an address that is in use.
+async fn prepare(args: &Args) -> Result<(Plan, Sockets)> {
+    let plan = checks::check(args).await?;
+    let prefix = args.shards.shard_uds_path.as_deref();
+    let sockets = Sockets::reserve(prefix, plan.layout.ranks_of(plan.layout.node)).await?;
+    Ok((plan, sockets))
 }
 
 /// Takes node 0 from gathering the others to the end of its router.

@@ -3,12 +3,12 @@
 use std::fs;
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Setup, assert_has, eventually, variable};
+use crate::harness::{Setup, assert_has, variable};
 
 const ROUTER_SETTINGS: [(&str, &str); 19] = [
     ("--max-input-tokens", "101"),
@@ -297,6 +297,26 @@ fn a_port_in_use_is_reported_before_the_download() {
 }
 
 #[test]
+fn a_port_that_an_exiting_router_holds_is_waited_for() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let mut launch = Setup::new(&format!("-p {}", address.port())).start();
+    launch.wait_for(&format!("{address} is in use; waiting"));
+    drop(listener);
+    launch.wait_for("Connected");
+}
+
+#[test]
+fn a_signal_ends_the_wait_for_a_port() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let mut launch = Setup::new(&format!("-p {port}")).start();
+    launch.wait_for("is in use; waiting");
+    launch.signal(Signal::SIGTERM);
+    assert_has(&launch.finish(0), "Stopped");
+}
+
+#[test]
 fn each_launch_has_a_private_socket_directory() {
     let launches = [Setup::new("").serve(), Setup::new("").serve()];
     let [first, second] = launches.each_ref().map(|launch| {
@@ -318,12 +338,28 @@ fn a_stale_socket_is_replaced_and_removed_at_exit() {
     let setup = Setup::new("--shard-uds-path s");
     let path = setup.file("s-0");
     drop(UnixListener::bind(&path).unwrap());
-    // A child that another test is forking may hold the listener for a moment.
-    eventually(|| UnixStream::connect(&path).is_err());
     let mut launch = setup.serve();
     launch.signal(Signal::SIGTERM);
     launch.finish(0);
     assert!(!path.exists());
+}
+
+#[test]
+fn a_socket_that_an_exiting_shard_holds_is_waited_for() {
+    // A killed shard leaves its socket's file, and one that stops cleanly removes it.
+    for stops_cleanly in [false, true] {
+        let setup = Setup::new("--shard-uds-path s");
+        let path = setup.file("s-0");
+        let listener = UnixListener::bind(&path).unwrap();
+        let mut launch = setup.start();
+        launch.wait_for("s-0 is in use; waiting");
+        if stops_cleanly {
+            fs::remove_file(&path).unwrap();
+        } else {
+            drop(listener);
+        }
+        launch.wait_for("Connected");
+    }
 }
 
 #[test]

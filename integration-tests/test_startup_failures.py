@@ -87,7 +87,8 @@ def test_a_port_in_use():
         port = occupant.getsockname()[1]
         launch = Launch(CHECKPOINT, port=port)
         assert_fails(launch, str(port), "in use")
-    assert not any("is starting" in line for line in launch.log), "the port was not checked first"
+    assert len(launch.log) == 2, "the port was not checked first"
+    assert f"{port} is in use; waiting" in launch.log[0]
 
 
 def test_a_port_taken_while_the_model_loads(backend):

@@ -124,7 +124,7 @@ def _speculation(
             raise BenchmarkError(f"--speculate changed an answer in {feature}")
         ratios.append(ours.decode_rate / theirs.decode_rate)
     right, wrong = (now - then for now, then in zip(_guesses(guessing), before, strict=True))
-    progress.print(f"  {right:.0f} guesses were right and {wrong:.0f} wrong")
+    progress.print(f"  {right:.0f} draft tokens were right and {wrong:.0f} wrong")
     return Contrast(feature, ratios)
 
 

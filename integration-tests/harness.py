@@ -24,7 +24,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
 
 # Seconds. Only a hang takes this long.
-PATIENCE = 300
+TIMEOUT = 300
 
 
 def program(name):
@@ -52,7 +52,7 @@ def token_ids(tokens):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
@@ -66,11 +66,11 @@ class Client:
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     def get(self, route):
-        return requests.get(self.url + route, timeout=PATIENCE)
+        return requests.get(self.url + route, timeout=TIMEOUT)
 
     def post(self, route, body, stream=False):
         return requests.post(
-            self.url + route, json=body, headers=self._headers, stream=stream, timeout=PATIENCE
+            self.url + route, json=body, headers=self._headers, stream=stream, timeout=TIMEOUT
         )
 
     def metric(self, name, **labels):
@@ -110,7 +110,7 @@ class Client:
 class Launch:
     """One run of the launcher, on a free loopback port. Leaving the `with` block ends it.
 
-    The back end is always named, so that a test means the same on a machine with a GPU.
+    The backend is always named, so that a test means the same on a machine with a GPU.
     """
 
     def __init__(self, model, *flags, backend="cpu", port=0, env=None):
@@ -169,7 +169,7 @@ class Launch:
 
     def finish(self, code):
         """Expects an exit with `code` that leaves nothing behind, and returns the last line."""
-        assert self.process.wait(PATIENCE) == code
+        assert self.process.wait(TIMEOUT) == code
         assert self.processes() == {}
         assert list(Path(self._scratch.name).glob("shardline-*")) == []
         self._reader.join()

@@ -12,7 +12,7 @@ import pytest
 import text_generation
 from huggingface_hub import AsyncInferenceClient, InferenceClient
 
-from harness import PATIENCE
+from harness import TIMEOUT
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris, in celsius?"}]
@@ -204,7 +204,7 @@ def test_async_inference_client(server, capital):
 
 
 def test_text_generation_client(server, capital):
-    client = text_generation.Client(server.url, timeout=PATIENCE)
+    client = text_generation.Client(server.url, timeout=TIMEOUT)
     (choice,) = client.chat(CAPITAL, max_tokens=12, temperature=0).choices
     assert choice.message.content == capital["generated_text"]
 

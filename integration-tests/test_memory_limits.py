@@ -17,7 +17,7 @@ CACHE_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 @pytest.fixture(scope="module")
 def library_bytes():
     """What a shard maps before it loads anything, which depends on the build of torch."""
-    script = "import psutil, text_generation_server.service as _"
+    script = "import psutil, text_generation_server.service.server as _"
     script += "; print(psutil.Process().memory_info().vms)"
     return int(subprocess.check_output([sys.executable, "-c", script]))
 

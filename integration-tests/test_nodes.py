@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from expected import MAX_FLOAT32_ERROR, Expected
-from harness import FIXTURES, PATIENCE, Launch, token_ids
+from harness import FIXTURES, TIMEOUT, Launch, token_ids
 from namespaces import two_machines
 
 CHECKPOINT = "exl2/qwen2-exl2"
@@ -64,7 +64,7 @@ def test_two_nodes_answer_outlive_a_shard_and_end_when_one_is_killed():
 
         shard_1 = f"{machines[1].address}:{PORT_OF_SHARD_1}"
         command = [sys.executable, "-c", CALL_HEALTH, shard_1, "", "a-guess", SECRET]
-        codes = subprocess.check_output(command, text=True, timeout=PATIENCE).split()
+        codes = subprocess.check_output(command, text=True, timeout=TIMEOUT).split()
         assert codes == ["UNAUTHENTICATED", "UNAUTHENTICATED", "OK"]
         for launch in (leader, follower):
             assert SECRET not in f"{launch.processes()} {launch.log}"

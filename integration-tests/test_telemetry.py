@@ -14,7 +14,7 @@ import requests
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import FIXTURES, PATIENCE, Launch
+from harness import FIXTURES, TIMEOUT, Launch
 
 MODEL = FIXTURES / "exl2/qwen2-exl2"
 KEY = "key-of-the-operator"
@@ -95,7 +95,7 @@ def work(client):
     body = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True, "temperature": 0}
     headers = {"Authorization": f"Bearer {KEY}", "traceparent": f"00-{TRACE_ID}-{CALLER_ID}-01"}
     url = f"{client.url}/v1/completions"
-    streamed = requests.post(url, json=body | {"stream": True}, headers=headers, timeout=PATIENCE)
+    streamed = requests.post(url, json=body | {"stream": True}, headers=headers, timeout=TIMEOUT)
     assert streamed.text.endswith("data: [DONE]\n\n")
     usage = [client.reply("/v1/completions", body)["usage"] for _ in range(2)]
     for parameters in ({"temperature": -1}, {"temperature": SECRET}):

@@ -69,9 +69,9 @@ async def overload(
     async def client(session: aiohttp.ClientSession, queue: Iterator[Case]) -> None:
         for case in queue:
             leaves = case.status == 200 and rng.random() < _SHARE_THAT_LEAVES
-            patience = rng.uniform(0, _MOST_SECONDS_TO_LEAVE) if leaves else None
+            timeout = rng.uniform(0, _MOST_SECONDS_TO_LEAVE) if leaves else None
             try:
-                reply = await asyncio.wait_for(admitted(session, case), patience)
+                reply = await asyncio.wait_for(admitted(session, case), timeout)
                 outcome = _judge(case, reply, solo)
             except TimeoutError:
                 outcome = "left early"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import PATIENCE
+from harness import TIMEOUT
 from namespaces import Machine
 from serving import free_port, running, wait_until_healthy
 
@@ -53,7 +53,7 @@ class Docker(Container):
 
     def terminate(self):
         subprocess.run(["docker", "kill", "--signal", "TERM", self.name], check=True)
-        return self._process.wait(PATIENCE)
+        return self._process.wait(TIMEOUT)
 
 
 class Buildah(Container):
@@ -94,7 +94,7 @@ class Buildah(Container):
         (name,) = self.config["Entrypoint"]
         (launcher,) = (it for it in descendants if Path(it.exe()).name == name)
         launcher.terminate()
-        return self._process.wait(PATIENCE)
+        return self._process.wait(TIMEOUT)
 
     def _inside(self, command, variables):
         options = ["--isolation", "chroot", *self.options, *_env_flags(variables)]

@@ -8,7 +8,7 @@ from statistics import fmean
 import requests
 
 from expected import MAX_MEAN_DEFAULT_ERROR, Expected
-from harness import FIXTURES, PATIENCE, Client, token_ids, wait_until
+from harness import FIXTURES, TIMEOUT, Client, token_ids, wait_until
 
 CHECKPOINT = "exl2/llama-exl2"
 MODEL = FIXTURES / CHECKPOINT
@@ -28,7 +28,7 @@ def running(command, **options):
         finally:
             process.terminate()
             try:
-                process.wait(PATIENCE)
+                process.wait(TIMEOUT)
             finally:
                 process.kill()
 
@@ -37,7 +37,7 @@ def wait_until_healthy(url, process, route="/health"):
     def is_healthy():
         assert process.poll() is None, "it ended before it served"
         try:
-            return requests.get(url + route, timeout=PATIENCE).ok
+            return requests.get(url + route, timeout=TIMEOUT).ok
         except requests.ConnectionError:
             return False
 

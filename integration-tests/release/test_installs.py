@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from deployment import ROOT
-from harness import PATIENCE, program
+from harness import TIMEOUT, program
 from serving import MODEL, check_answers, free_port, running, wait_until_healthy
 
 PROGRAMS = [f"text-generation-{name}" for name in ("launcher", "router", "benchmark")]
@@ -90,4 +90,4 @@ def test_it_serves_exl2_without_being_activated(programs, tmp_path):
     with running(command, cwd=tmp_path, env=BARE_ENVIRONMENT) as launcher:
         check_answers(wait_until_healthy(f"http://127.0.0.1:{port}", launcher))
         launcher.terminate()
-        assert launcher.wait(PATIENCE) == 0
+        assert launcher.wait(TIMEOUT) == 0

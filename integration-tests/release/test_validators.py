@@ -13,7 +13,7 @@ import yaml
 
 import deployment
 from deployment import DEPLOY, MANIFESTS, ROOT
-from harness import PATIENCE, Launch, wait_until
+from harness import TIMEOUT, Launch, wait_until
 from serving import MODEL, free_port, running, wait_until_healthy
 
 COMPOSE = DEPLOY / "compose"
@@ -67,7 +67,7 @@ def test_prometheus_answers_every_query_from_a_real_server(tmp_path):
 
         def has_numbers(query):
             reply = requests.get(
-                f"http://{address}/api/v1/query", {"query": query}, timeout=PATIENCE
+                f"http://{address}/api/v1/query", {"query": query}, timeout=TIMEOUT
             )
             assert reply.ok, reply.text
             values = [series["value"][1] for series in reply.json()["data"]["result"]]

@@ -165,7 +165,7 @@ pub struct Limits {
     /// Prompt plus output of one request [default: what the model and the cache allow]
     #[arg(long, env, value_name = "N")]
     pub max_total_tokens: Option<NonZeroU32>,
-    /// Tokens computed in one step; longer prompts are split [default: suits the back end]
+    /// Tokens computed in one step; longer prompts are split [default: suits the backend]
     #[arg(long, env, value_name = "N")]
     pub max_batch_prefill_tokens: Option<NonZeroU32>,
     /// The most tokens that the KV cache holds [default: what memory allows]

@@ -1,4 +1,4 @@
-//! The flags of the `cuda` back end. The shard owns their defaults, and finds out whether there is
+//! The flags of the `cuda` backend. The shard owns their defaults, and finds out whether there is
 //! a GPU; what can be judged without one is judged here, before the download.
 
 use anyhow::{Result, bail, ensure};
@@ -60,7 +60,7 @@ impl Gpu {
         .chain(self.demands())
     }
 
-    /// The settings that no other back end can honour. The rest change no answer.
+    /// The settings that no other backend can honour. The rest change no answer.
     fn demands(&self) -> [Setting; 3] {
         [
             ("--kv-cache-dtype", self.kv_cache_dtype.clone()),
@@ -87,7 +87,7 @@ pub async fn name(shards: &Shards) -> Option<String> {
     Some(name.to_lowercase().replace(' ', "-"))
 }
 
-/// The back end that was asked for, unless it is `cuda`.
+/// The backend that was asked for, unless it is `cuda`.
 fn other_backend(shards: &Shards) -> Option<&str> {
     shards.backend.as_deref().filter(|name| *name != "cuda")
 }

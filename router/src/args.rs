@@ -35,7 +35,7 @@ pub struct Args {
     /// The longest prompt plus output [default: what the model and the cache allow].
     #[arg(long, env)]
     pub max_total_tokens: Option<NonZeroUsize>,
-    /// The most tokens computed in one step [default: what suits the back end].
+    /// The most tokens computed in one step [default: what suits the backend].
     #[arg(long, env)]
     pub max_batch_prefill_tokens: Option<NonZeroUsize>,
     /// The most tokens in the KV cache [default: what memory allows].

@@ -88,7 +88,7 @@ impl Plan {
                 max_cache_tokens: cache_tokens as u64,
                 num_token_ids: tokenizer.num_ids(),
                 unused_token_ids: tokenizer.unused_ids(),
-                max_step_guesses: step_guesses as u32,
+                max_step_draft_tokens: step_guesses as u32,
                 max_total_tokens: Some(total.min(cache_tokens) as u32),
             },
             capacity: Capacity {

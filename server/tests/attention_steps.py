@@ -1,4 +1,4 @@
-"""Steps for the CUDA back end's attention kernels, with the reference back end's answers."""
+"""Steps for the CUDA backend's attention kernels, with the reference backend's answers."""
 
 from itertools import accumulate
 

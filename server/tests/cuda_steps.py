@@ -1,4 +1,4 @@
-"""A small model on the CUDA back end, and ways to watch what it does."""
+"""A small model on the CUDA backend, and ways to watch what it does."""
 
 import pytest
 import torch

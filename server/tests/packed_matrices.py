@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES, read_json, write_checkpoint
-from text_generation_server.bits import pack
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.matrix import WIDTHS, CodedScales, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, CodedScales, Group, PackedMatrix
+from text_generation_server.weights.bits import pack
 
 
 def random_matrix(groups, columns, scales=torch.float16, zeros=False, permuted=False):

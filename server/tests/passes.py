@@ -1,4 +1,4 @@
-"""Forward passes over one sequence, for comparing back ends and models."""
+"""Forward passes over one sequence, for comparing backends and models."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Random experts and adapters, for comparing the back ends."""
+"""Random experts and adapters, for comparing the backends."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import torch
 
 from packed_matrices import random_matrix
 from text_generation_server.backends.base import Activation, Batch, LowRank, Mlp, Span, Weights
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.weights import DenseMatrix
 
 FEATURES = 64
 

@@ -59,7 +59,9 @@ class Shard:
         tokens, counts, start = [], [], 0
         while len(tokens) < count:
             row = (0, start, len(token_ids) + len(tokens) - start)
-            response = self.step(row, admit=admit * (start == 0), guesses={0: guess(len(tokens))})
+            response = self.step(
+                row, admit=admit * (start == 0), draft_tokens={0: guess(len(tokens))}
+            )
             assert not response.failures
             tops = response.top_tokens or [None] * len(response.slots)
             tokens += zip(response.token_ids, response.logprobs, tops, strict=True)

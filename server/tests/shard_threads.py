@@ -7,16 +7,16 @@ from unittest import mock
 
 from torch.distributed import HashStore
 
-from text_generation_server.sharding import Place
-from text_generation_server.sharding.group import Group
+from text_generation_server.distributed import DistributedInfo
+from text_generation_server.distributed.group import Group
 
 
-def run_shards(count, work, patience=timedelta(seconds=60)):
+def run_shards(count, work, timeout=timedelta(seconds=60)):
     """The results of `work(group)` by rank. As if on separate machines, they talk through Gloo."""
     store = HashStore()
 
     def run(rank):
-        return work(Group(Place(rank, count, local_count=1), store, patience))
+        return work(Group(DistributedInfo(rank, count, local_count=1), store, timeout))
 
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(count) as threads:
         return list(threads.map(run, range(count)))

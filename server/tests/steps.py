@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from checkpoint_files import fixture_path
 from text_generation_server.pb import shard_pb2 as pb
-from text_generation_server.service import start_server
+from text_generation_server.service.server import start_server
 
 # Its head has 512 rows, and its tokenizer 500 tokens.
 DIRECTORY = fixture_path("qwen2-gptq")
@@ -17,7 +17,7 @@ EXPECTED = load_file(f"{DIRECTORY}.expected.safetensors")
 PROMPT = EXPECTED["input_ids"].tolist()
 GREEDY = EXPECTED["greedy_ids"].tolist()
 BLOCKS_PER_SLOT = 4
-PATIENCE = 50  # Seconds. It only keeps a deadlock from hanging the run.
+TIMEOUT = 50  # Seconds. It only keeps a deadlock from hanging the run.
 
 EVERY_PROCESSOR = pb.Sampling(
     logit_bias={PROMPT[3]: 4.0, PROMPT[22]: -3.0, 499: 2.5},
@@ -38,7 +38,7 @@ def limits(**changes):
     return pb.WarmupRequest(**sizes | changes)
 
 
-def step(*rows, admit=(), release=(), guesses=None, blocks=None, awaits_masks=False):
+def step(*rows, admit=(), release=(), draft_tokens=None, blocks=None, awaits_masks=False):
     """Rows are (slot, start, length); `guesses` and `blocks` are by slot.
 
     Unless `blocks` says otherwise, a slot gets all of its own at position 0.
@@ -56,9 +56,9 @@ def step(*rows, admit=(), release=(), guesses=None, blocks=None, awaits_masks=Fa
         request.lengths.append(length)
         request.new_block_counts.append(len(new_blocks))
         request.new_blocks.extend(new_blocks)
-        if guesses:
-            request.guess_counts.append(len(guesses.get(slot, [])))
-            request.guesses.extend(guesses.get(slot, []))
+        if draft_tokens:
+            request.draft_counts.append(len(draft_tokens.get(slot, [])))
+            request.draft_tokens.extend(draft_tokens.get(slot, []))
     return request
 
 
@@ -74,7 +74,7 @@ class Client:
 
     def call(self, name, request):
         response = getattr(pb, f"{name}Response")
-        return self._method("unary_unary", name, response)(request, timeout=PATIENCE)
+        return self._method("unary_unary", name, response)(request, timeout=TIMEOUT)
 
     def open(self):
         """A function that sends a step or its masks, and the responses."""
@@ -85,7 +85,7 @@ class Client:
             inputs.put(pb.StepInput(**{kind: message}))
 
         call = self._method("stream_stream", "Step", pb.StepResponse)
-        return send, call(iter(inputs.get, None), timeout=PATIENCE)
+        return send, call(iter(inputs.get, None), timeout=TIMEOUT)
 
     def close(self):
         for inputs in self._streams:
@@ -100,7 +100,7 @@ class Client:
 @contextmanager
 def connected(path):
     with grpc.insecure_channel(f"unix:{path}") as channel:
-        grpc.channel_ready_future(channel).result(PATIENCE)
+        grpc.channel_ready_future(channel).result(TIMEOUT)
         client = Client(channel)
         try:
             yield client

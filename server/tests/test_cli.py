@@ -9,8 +9,10 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from checkpoint_files import copy_fixture, edit_json, fixture_path
-from text_generation_server import cli, logs, service
+from text_generation_server import cli
 from text_generation_server.backends import BackendOptions
+from text_generation_server.service import server
+from text_generation_server.utils import logs
 
 MODEL = fixture_path("qwen2-exl2")
 
@@ -104,7 +106,7 @@ def options_of(monkeypatch):
     """Runs `serve` as far as the service, and returns the options that it was handed."""
     handed = []
     monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.setattr(service, "serve", lambda _, options, **__: handed.append(options))
+    monkeypatch.setattr(server, "serve", lambda _, options, **__: handed.append(options))
 
     def invoke(*flags, env=None):
         result = CliRunner().invoke(cli.app, ["serve", str(MODEL), *flags], env=env)

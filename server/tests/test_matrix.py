@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from text_generation_server.bits import gather, pack, unpack
-from text_generation_server.matrix import WIDTHS, CodedScales, DenseMatrix, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, CodedScales, DenseMatrix, Group, PackedMatrix
+from text_generation_server.weights.bits import gather, pack, unpack
 
 examples = settings(deadline=None, max_examples=40)
 widths = st.sampled_from(WIDTHS)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from loguru import logger
 
-from text_generation_server import progress
+from text_generation_server.utils import progress
 
 
 @pytest.fixture

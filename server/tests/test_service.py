@@ -9,11 +9,11 @@ import pytest
 from loguru import logger
 
 from runners import QueuedOnCpu, Shard, both_runners, model_of
-from steps import GREEDY, PATIENCE, limits, masks, served, step
-from text_generation_server import watchdog
+from steps import GREEDY, TIMEOUT, limits, masks, served, step
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner.base import BaseRunner
-from text_generation_server.watchdog import Watchdog
+from text_generation_server.service import watchdog
+from text_generation_server.service.watchdog import Watchdog
 
 FIRST = step((0, 0, 24), admit=[{"slot": 0}])
 MASKED = step((0, 0, 24), admit=[{"slot": 0}], awaits_masks=True)
@@ -119,7 +119,7 @@ def test_masks_that_never_come_keep_no_new_stream_out(client, monkeypatch):
     awaited = signal_when_masks_are_awaited(monkeypatch)
     send_old, old = client.open()
     send_old(MASKED)
-    assert awaited.wait(PATIENCE)
+    assert awaited.wait(TIMEOUT)
     send, responses = client.open()
     send(FIRST)
     assert next(responses).token_ids == GREEDY[:1]
@@ -135,7 +135,7 @@ def test_waiting_for_the_router_is_no_hang(client, watchdogs, last_words, monkey
     awaited = signal_when_masks_are_awaited(monkeypatch)
     send, _responses = client.open()
     send(MASKED)
-    assert awaited.wait(PATIENCE)
+    assert awaited.wait(TIMEOUT)
     client.call("Warmup", limits())  # Returns only once the step has given up its turn.
     pass_seconds(watchdogs[0], 10_000)
     assert last_words.empty()
@@ -147,13 +147,13 @@ def test_a_step_that_hangs_ends_the_shard(client, watchdogs, last_words, monkeyp
 
     def hang(*_):
         hanging.set()
-        freed.wait(PATIENCE)
+        freed.wait(TIMEOUT)
         return pb.StepResponse
 
     monkeypatch.setattr(BaseRunner, "launch", hang if place == "launch" else lambda *_: hang)
     send, responses = client.open()
     send(FIRST)
-    assert hanging.wait(PATIENCE)
+    assert hanging.wait(TIMEOUT)
     pass_seconds(watchdogs[0], 60)
     assert last_words.empty()
     pass_seconds(watchdogs[0], 10_000)
@@ -162,7 +162,7 @@ def test_a_step_that_hangs_ends_the_shard(client, watchdogs, last_words, monkeyp
     freed.set()
 
 
-def test_patience_grows_with_the_step_and_with_the_slowest_so_far(last_words):
+def test_timeout_grows_with_the_step_and_with_the_slowest_so_far(last_words):
     dog = Watchdog(lambda: None)
     dog.seconds_per_token = 0.5
     dog.run(100, lambda: pass_seconds(dog, 500))
@@ -194,4 +194,4 @@ def test_a_fault_beyond_repair_ends_the_shard(client, last_words, monkeypatch, f
     monkeypatch.setattr(QueuedOnCpu.device, "synchronize", fail)
     send, _responses = client.open()
     send(FIRST)
-    assert words in last_words.get(timeout=PATIENCE)
+    assert words in last_words.get(timeout=TIMEOUT)

@@ -64,7 +64,7 @@ class KvCache:
 
 class Exchange:
     def __init__(
-        self, path: str, rank: int, shards: int, spins: bool, patience: timedelta
+        self, path: str, rank: int, shards: int, spins: bool, timeout: timedelta
     ) -> None: ...
 
 class Op:

@@ -1,4 +1,4 @@
-//! The flags of the `cuda` back end, and how GPUs decide the number of shards.
+//! The flags of the `cuda` backend, and how GPUs decide the number of shards.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -18,9 +18,9 @@ impl Scheduler {
         }
         room = room.min(self.capacity.step_guesses);
         for index in streams {
-            let guesses = self.guess(index, room);
-            room -= guesses.len();
-            step.add_row(&mut self.running[index], 1, guesses, &mut self.blocks);
+            let draft_tokens = self.guess(index, room);
+            room -= draft_tokens.len();
+            step.add_row(&mut self.running[index], 1, draft_tokens, &mut self.blocks);
         }
         self.add_prompts(step, prompts);
     }
@@ -33,13 +33,13 @@ impl Scheduler {
         if limit == 0 || sequence.masked {
             return Vec::new();
         }
-        let guesses = (sequence.guesser).guess(&sequence.tokens, running.num_unseen, limit);
+        let draft_tokens = (sequence.guesser).guess(&sequence.tokens, running.num_unseen, limit);
         // A guess is not worth a preemption.
-        let extra = running.blocks_short(1 + guesses.len()) - running.blocks_short(1);
+        let extra = running.blocks_short(1 + draft_tokens.len()) - running.blocks_short(1);
         if extra > 0 && self.blocks_short() + extra > self.blocks.num_free() {
             return Vec::new();
         }
-        guesses
+        draft_tokens
     }
 
     /// The shortest prompts go first, so that a long one holds nobody back. They leave half of the

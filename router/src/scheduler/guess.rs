@@ -62,8 +62,11 @@ mod tests {
 
     fn guess(guesser: &Guesser, text: &str, num_unseen: usize) -> String {
         let tokens: Vec<_> = text.chars().map(u32::from).collect();
-        let guesses = guesser.guess(&tokens, num_unseen, 4);
-        guesses.into_iter().filter_map(char::from_u32).collect()
+        let draft_tokens = guesser.guess(&tokens, num_unseen, 4);
+        draft_tokens
+            .into_iter()
+            .filter_map(char::from_u32)
+            .collect()
     }
 
     #[test]

@@ -157,8 +157,8 @@ impl Scheduler {
         if step.rows.is_empty() {
             return None;
         }
-        if step.message.guesses.is_empty() {
-            step.message.guess_counts.clear();
+        if step.message.draft_tokens.is_empty() {
+            step.message.draft_counts.clear();
         }
         step.message.released_slots = take(&mut self.released_slots);
         self.in_flight.push_back(InFlight {

@@ -34,7 +34,7 @@ impl Step {
         &mut self,
         running: &mut Running,
         length: usize,
-        guesses: Vec<u32>,
+        draft_tokens: Vec<u32>,
         pool: &mut BlockPool,
     ) {
         let (request, slot) = (running.sequence.id, running.slot);
@@ -46,7 +46,7 @@ impl Step {
             self.started.push(request);
             message.admissions.push(running.sequence.admission(slot));
         }
-        for _ in 0..running.blocks_short(length + guesses.len()) {
+        for _ in 0..running.blocks_short(length + draft_tokens.len()) {
             let block = pool.allocate().expect("the free blocks cover every gap");
             running.blocks.push(block);
         }
@@ -58,8 +58,8 @@ impl Step {
         message.lengths.push(length as u32);
         message.new_block_counts.push(new_blocks.len() as u32);
         message.new_blocks.extend(new_blocks);
-        message.guess_counts.push(guesses.len() as u32);
-        message.guesses.extend(&guesses);
+        message.draft_counts.push(draft_tokens.len() as u32);
+        message.draft_tokens.extend(&draft_tokens);
 
         running.num_scheduled += length;
         let samples = running.num_scheduled == running.length();
@@ -74,13 +74,13 @@ impl Step {
             slot,
             end: running.num_scheduled,
             samples,
-            num_guesses: guesses.len(),
+            num_guesses: draft_tokens.len(),
         });
     }
 
     /// The tokens that it computes, guesses included.
     pub(super) fn num_tokens(&self) -> usize {
-        self.message.lengths.iter().sum::<u32>() as usize + self.message.guesses.len()
+        self.message.lengths.iter().sum::<u32>() as usize + self.message.draft_tokens.len()
     }
 }
 

@@ -140,19 +140,20 @@ impl FakeShard {
         let mut response = pb::StepResponse::default();
         let late_slots = &masks.late_slots;
         let masks: HashMap<_, _> = masks.slots.iter().zip(&masks.allowed).collect();
-        let mut guesses = step.guesses.into_iter();
+        let mut draft_tokens = step.draft_tokens.into_iter();
         for (row, slot) in step.slots.iter().enumerate() {
             let request = slots.get_mut(slot).unwrap();
             let end = step.starts[row] + step.lengths[row];
             score(request, step.starts[row], end, &mut response);
             let num_guesses = step
-                .guess_counts
+                .draft_counts
                 .get(row)
                 .map_or(0, |&count| count as usize);
-            let mut guesses = Vec::from_iter(guesses.by_ref().take(num_guesses)).into_iter();
+            let mut draft_tokens =
+                Vec::from_iter(draft_tokens.by_ref().take(num_guesses)).into_iter();
             if end as usize == request.token_ids.len() && !late_slots.contains(slot) {
                 while let Some(token) = sample(request, masks.get(slot).copied(), &mut response)?
-                    && Some(token) == guesses.next()
+                    && Some(token) == draft_tokens.next()
                 {}
             }
         }

@@ -1,4 +1,4 @@
-"""Each native kernel against the reference back end, on every instruction set that runs here."""
+"""Each native kernel against the reference backend, on every instruction set that runs here."""
 
 from functools import cache
 
@@ -19,8 +19,8 @@ from text_generation_server.backends.base import (
 )
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
-from text_generation_server.bits import pack
-from text_generation_server.matrix import WIDTHS, DenseMatrix, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, DenseMatrix, Group, PackedMatrix
+from text_generation_server.weights.bits import pack
 
 pytestmark = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 examples = settings(max_examples=60, deadline=None, derandomize=True)

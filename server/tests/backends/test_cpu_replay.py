@@ -9,8 +9,8 @@ from text_generation_server import _kernels
 from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.cpu.instruction_set import choose_instruction_set
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import DenseMatrix
 
 CHECKPOINTS = ["exl2/qwen2-exl2", "exl2/gemma2-exl2", "gptq/gpt-neox-gptq", "awq/llama-awq"]
 TABLE = DenseMatrix(torch.arange(12.0).view(3, 4))

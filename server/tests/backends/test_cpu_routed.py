@@ -11,7 +11,7 @@ from text_generation_server.backends.base import Activation, LowRank, Mlp, Weigh
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.cpu import backend as cpu_module
 from text_generation_server.backends.reference import ReferenceBackend, mix_experts, route
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.weights import DenseMatrix
 
 REFERENCE = ReferenceBackend()
 every_isa = pytest.mark.parametrize("isa", _kernels.instruction_sets())

@@ -1,7 +1,7 @@
 import torch
 
 from text_generation_server.backends.cpu import CpuBackend
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.weights import DenseMatrix
 
 
 def test_a_compacted_head_is_within_half_a_step_of_the_original():

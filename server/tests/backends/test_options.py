@@ -1,9 +1,9 @@
-"""Options that only the CUDA back end has, given to the others."""
+"""Options that only the CUDA backend has, given to the others."""
 
 import pytest
 
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])

@@ -10,7 +10,7 @@ PRELUDE = """
 import mmap, resource, threading
 import psutil
 from text_generation_server.backends import host_memory, process_limits
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 def allocate(size):
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE)

@@ -1,4 +1,4 @@
-"""Every back end's sampling against transformers' logit processors."""
+"""Every backend's sampling against transformers' logit processors."""
 
 import math
 

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from checkpoint_files import edit_json
 from random_adapters import save_random_adapter
-from text_generation_server.checkpoint.adapter import Adapter
-from text_generation_server.checkpoint.adapter_list import parse
-from text_generation_server.errors import UserError
+from text_generation_server.checkpoint.lora.adapter import Adapter
+from text_generation_server.checkpoint.lora.sources import parse
+from text_generation_server.utils.errors import UserError
 
 QUERY = "model.layers.0.self_attn.q_proj"
 QUERY_A, QUERY_B = (f"base_model.model.{QUERY}.lora_{side}.weight" for side in "AB")

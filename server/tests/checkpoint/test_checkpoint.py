@@ -16,8 +16,8 @@ from checkpoint_files import (
 )
 from dequantized import load_into_transformers
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import DenseMatrix, PackedMatrix
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import DenseMatrix, PackedMatrix
 
 CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/*/config.json"))
 Q_PROJ = "model.layers.0.self_attn.q_proj"

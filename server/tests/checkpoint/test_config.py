@@ -1,7 +1,7 @@
 import pytest
 
 from text_generation_server.checkpoint import Config
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 def test_null_counts_as_absent():

@@ -18,11 +18,11 @@ from safetensors.torch import save
 
 from checkpoint_files import fixture_path, pickled, read_json, read_tensors
 from passes import load
-from steps import PATIENCE, limits, step
+from steps import TIMEOUT, limits, step
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.errors import UserError
 from text_generation_server.runner import Runner
 from text_generation_server.runner.slots import Slots
+from text_generation_server.utils.errors import UserError
 
 SEEDS = range(int(os.environ.get("CORRUPTION_SEEDS", "6")))
 FIXTURES = ["gemma2-exl2", "qwen2-gptq", "gpt-neox-awq", "llama-w4a16"]
@@ -140,7 +140,7 @@ def outcome_of(name, damage, seed, directory):
     (directory / file).write_bytes(content)
     (directory / "config.json").write_text(json.dumps(config))
     # A hang in native code would never return to Python, so only this can end it.
-    faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
+    faulthandler.dump_traceback_later(TIMEOUT, exit=True, file=sys.__stderr__)
     try:
         outcome = generate(directory, random.choice(["float16", "float32"]))
     except UserError as error:

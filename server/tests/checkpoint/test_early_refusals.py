@@ -8,10 +8,11 @@ from typer.testing import CliRunner
 
 from checkpoint_files import FIXTURES, fixture_path, read_json, write_checkpoint
 from stand_in_hub import MODEL, files_of, serving_hub
-from text_generation_server import cli, logs
+from text_generation_server import cli
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
 from text_generation_server.inspection.survey import survey
+from text_generation_server.utils import logs
+from text_generation_server.utils.errors import UserError
 
 SOURCE = fixture_path("qwen2-awq")
 ROTATED = read_json(FIXTURES / "writers/gptqmodel/rotation/quantize_config.json")

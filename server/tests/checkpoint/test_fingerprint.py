@@ -12,12 +12,12 @@ from passes import all_logits
 from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.adapter import Adapter
 from text_generation_server.checkpoint.fingerprint import Fingerprints
+from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.checkpoint.storage import open_file
-from text_generation_server.errors import UserError
 from text_generation_server.models import load_model
-from text_generation_server.service import require_same_on_all_nodes
+from text_generation_server.service.server import require_same_on_all_nodes
+from text_generation_server.utils.errors import UserError
 
 QUERY = "model.layers.0.self_attn.q_proj"
 QUERY_A, QUERY_B = (f"base_model.model.{QUERY}.lora_{side}.weight" for side in "AB")

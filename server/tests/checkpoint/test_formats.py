@@ -7,9 +7,9 @@ import torch
 
 from checkpoint_files import read_tensors
 from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors, load_matrix
-from text_generation_server.bits import pack, pack_columns
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights.bits import pack, pack_columns
 
 CASES = fixture_cases("exl2", "gptq", "awq", "compressed-tensors")
 PACKED = re.compile(

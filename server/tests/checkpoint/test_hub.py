@@ -14,7 +14,7 @@ from checkpoint_files import FIXTURES, fixture_path, pickled, read_json, read_te
 from stand_in_hub import FINE_GRAINED, MODEL, commit_of, files_of, serving_hub, sha256
 from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.checkpoint.repository import AdapterFiles
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 WEIGHTS = {f"output-0000{index}-of-00002.safetensors" for index in (1, 2)}
 LAST = max(WEIGHTS)

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from checkpoint_files import fixture_path, read_tensors
 from stand_in_hub import MODEL, files_of, needed_files_of, serving_hub, sha256
 from text_generation_server.checkpoint.repository import Repository
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 SOURCE = fixture_path("llama-exl2")
 LAST = "output-00002-of-00002.safetensors"

@@ -11,8 +11,8 @@ from checkpoint_files import copy_fixture, edit_json, read_json, read_tensors
 from clean_logits import assert_same_as_fixture, logprobs
 from logged import logged_warnings
 from stand_in_hub import MODEL, files_of, serving_hub
-from text_generation_server.errors import UserError
 from text_generation_server.inspection.survey import survey
+from text_generation_server.utils.errors import UserError
 
 NAME = "qwen2-gptq"
 INDEX = "model.safetensors.index.json"

@@ -18,7 +18,7 @@ from checkpoint_files import (
     read_tensors,
 )
 from clean_logits import assert_same_as_fixture, logprobs
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 NAME = "llama-awq"
 

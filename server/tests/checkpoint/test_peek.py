@@ -7,7 +7,7 @@ from checkpoint_files import fixture_path, read_tensors
 from stand_in_hub import MODEL, files_of, serving_hub
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.repository import Repository
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 SOURCE = fixture_path("qwen2-gptq")
 FIRST, SECOND = (f"model-0000{index}-of-00002.safetensors" for index in (1, 2))

@@ -13,7 +13,7 @@ from checkpoint_files import copy_fixture, fixture_path, pickled, read_tensors
 from clean_logits import assert_same_as_fixture, logprobs
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.cut import Cut
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 NAME = "gpt-neox-gptq"
 TENSORS = read_tensors(fixture_path(NAME))

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from checkpoint_files import copy_fixture, edit_json, fixture_path
 from text_generation_server.checkpoint import Checkpoint, Config, rope
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 16.0, "mscale": 0.7}
 FACTORS = {"short_factor": [1, 1.5], "long_factor": [2, 8.5]}

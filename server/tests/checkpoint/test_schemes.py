@@ -13,10 +13,10 @@ from checkpoint_files import (
 )
 from clean_logits import assert_matches_transformers, assert_same_as_fixture, logprobs
 from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors
-from text_generation_server.bits import pack, pack_columns, unpack, unpack_columns
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.cut import Cut
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights.bits import pack, pack_columns, unpack, unpack_columns
 
 COMPRESSED = fixture_cases("compressed-tensors")
 

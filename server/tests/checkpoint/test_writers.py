@@ -12,7 +12,7 @@ from clean_logits import assert_same_as_fixture, logprobs
 from logged import logged_warnings
 from text_generation_server.checkpoint import Checkpoint, Config
 from text_generation_server.checkpoint.detection import declared_quantization
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 WRITERS = FIXTURES / "writers"
 ROTATION = WRITERS / "gptqmodel" / "rotation"

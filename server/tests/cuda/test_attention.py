@@ -1,4 +1,4 @@
-"""Triton's attention and torch's against the reference back end."""
+"""Triton's attention and torch's against the reference backend."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The choice of back end, types and kernels, and the self-check that guards it."""
+"""The choice of backend, types and kernels, and the self-check that guards it."""
 
 import subprocess
 import sys
@@ -21,8 +21,8 @@ from text_generation_server.backends.cuda.devices import Interpreter
 from text_generation_server.backends.cuda.dtypes import choose_dtype
 from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
 from text_generation_server.backends.cuda.rowwise import TorchRowKernels
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import DenseMatrix
 
 pytestmark = pytest.mark.usefixtures("plain_rows")
 UNFORCED = {"matrix_kernel": None, "attention_kernel": None}
@@ -257,7 +257,7 @@ def test_nothing_is_imported_before_it_is_needed(tmp_path):
 import sys
 from text_generation_server.backends import BackendOptions, create_backend
 assert "torch" not in sys.modules
-import text_generation_server.service
+import text_generation_server.service.server
 create_backend(BackendOptions("cpu"))
 assert "triton" not in sys.modules
 import text_generation_server.backends.cuda.matrix

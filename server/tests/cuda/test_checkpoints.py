@@ -1,4 +1,4 @@
-"""Whole models through the CUDA back end, against transformers' logits for them."""
+"""Whole models through the CUDA backend, against transformers' logits for them."""
 
 import pytest
 import torch

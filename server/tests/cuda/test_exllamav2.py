@@ -20,7 +20,7 @@ from packed_matrices import (
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.matrix import exllamav2_kernel, exllamav2_tensors
 from text_generation_server.backends.cuda.matrix.exllamav2_kernel import Exllamav2MatrixKernel
-from text_generation_server.bits import pack_columns, unpack_columns
+from text_generation_server.weights.bits import pack_columns, unpack_columns
 
 CASES = fixture_cases("exl2", "gptq", "awq")
 ON_CPU = Target(torch.device("cpu"), torch.float16, torch.float16, (8, 0), 8)

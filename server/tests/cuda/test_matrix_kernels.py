@@ -20,8 +20,8 @@ from text_generation_server.backends.cuda.matrix import layout, torch_kernel
 from text_generation_server.backends.cuda.matrix.tiles import split_count, split_programs, tiles_for
 from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
 from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatrixKernel
-from text_generation_server.bits import pack
-from text_generation_server.matrix import WIDTHS, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, Group, PackedMatrix
+from text_generation_server.weights.bits import pack
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 FIXTURE_CASES = fixture_cases("exl2", "gptq", "awq")

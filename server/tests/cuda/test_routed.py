@@ -1,4 +1,4 @@
-"""Experts and adapters against the reference back end, in each kernel for routed products."""
+"""Experts and adapters against the reference backend, in each kernel for routed products."""
 
 from contextlib import nullcontext
 
@@ -16,7 +16,7 @@ from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeight
 from text_generation_server.backends.cuda.routed.grouped import TritonRoutedKernel
 from text_generation_server.backends.cuda.routed.plain import TorchRoutedKernel
 from text_generation_server.backends.reference import ReferenceBackend
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 REFERENCE = ReferenceBackend()
 pytestmark = pytest.mark.usefixtures("plain_rows")

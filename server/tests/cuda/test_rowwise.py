@@ -1,4 +1,4 @@
-"""The row-wise kernels against the reference back end."""
+"""The row-wise kernels against the reference backend."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Batched sampling on the device, against the reference back end."""
+"""Batched sampling on the device, against the reference backend."""
 
 import math
 

@@ -10,7 +10,7 @@ import pytest
 from cuda_steps import NoWaiting, cuda_model
 from cuda_steps import plain_rows as plain_rows
 from passes import load
-from steps import DIRECTORY, EVERY_PROCESSOR, GREEDY, PATIENCE, PROMPT, limits, masks, served, step
+from steps import DIRECTORY, EVERY_PROCESSOR, GREEDY, PROMPT, TIMEOUT, limits, masks, served, step
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner import Runner
@@ -63,9 +63,9 @@ SCRIPTS = {
         step((0, 0, 24), (1, 0, 24), admit=[{"slot": 0, **EVERYTHING}, {"slot": 1, **EVERYTHING}]),
         *(step((1, 24 + i, 1), (0, 24 + i, 1), awaits_masks=i % 2 == 0) for i in range(4)),
     ],
-    "guesses": [
+    "draft_tokens": [
         step((0, 0, 24), (1, 0, 24), admit=[{"slot": 0, **EVERYTHING}, {"slot": 1}]),
-        step((0, 24, 1), (1, 24, 1), guesses={0: [1, 1], 1: [GREEDY[1], 0, 0]}),
+        step((0, 24, 1), (1, 24, 1), draft_tokens={0: [1, 1], 1: [GREEDY[1], 0, 0]}),
     ],
     "a token outside the model": [
         step((0, 0, 2), (1, 0, 24), admit=[{"slot": 0, "token_ids": [3, 500]}, {"slot": 1}]),
@@ -97,7 +97,7 @@ def split_off_logprobs(response):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
     monkeypatch.setattr(QueuedRunner, "scoring_tokens", 6)
-    changes = {"unused_token_ids": [GREEDY[2]], "max_step_guesses": 5}
+    changes = {"unused_token_ids": [GREEDY[2]], "max_step_draft_tokens": 5}
     oracle, slots = Runner(load(DIRECTORY, ReferenceBackend()), limits(**changes)), Slots()
     responses = launch_all_then_collect(new_runner(**changes), SCRIPTS[script])
     for request, response in zip(SCRIPTS[script], responses, strict=True):
@@ -115,7 +115,9 @@ def test_launching_never_waits_whatever_the_requests_ask_for():
         # A watermark waits, though only for the step before, unless the host knows its last token.
         {"slot": 2, "token_ids": [5], **EVERYTHING},
     ]
-    first = step((0, 0, 3), (1, 0, 1), (2, 0, 1), admit=admit, guesses={2: [1]}, awaits_masks=True)
+    first = step(
+        (0, 0, 3), (1, 0, 1), (2, 0, 1), admit=admit, draft_tokens={2: [1]}, awaits_masks=True
+    )
     with NoWaiting():
         requests = (first, step((0, 3, 1), (1, 1, 1)))
         first, second = (runner.launch(slots, request, lambda: MASKS) for request in requests)
@@ -168,7 +170,7 @@ def open_stream(tmp_path_factory, monkeypatch):
     def gated(tensors):
         copies, finished = download(tensors), threading.Event()
         launched.put(finished.set)
-        return lambda: finished.wait(PATIENCE) and copies()
+        return lambda: finished.wait(TIMEOUT) and copies()
 
     def open_stream():
         """A function that sends a step and returns what finishes it, and the responses."""
@@ -176,7 +178,7 @@ def open_stream(tmp_path_factory, monkeypatch):
 
         def launch(request, launches=True):
             send(request)
-            return launched.get(timeout=PATIENCE) if launches else None
+            return launched.get(timeout=TIMEOUT) if launches else None
 
         return launch, responses
 

@@ -10,12 +10,12 @@ from checkpoint_files import read_tensors
 from cuda_steps import cuda_model
 from cuda_steps import plain_rows as plain_rows
 from steps import DIRECTORY, limits
-from text_generation_server import service
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda import devices, kernel_set
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
 from text_generation_server.runner.warm_up import warm_up
+from text_generation_server.service import server
+from text_generation_server.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("plain_rows")
 
@@ -69,7 +69,7 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
 
 def test_guesses_are_rehearsed_on_top_of_the_largest_step(monkeypatch):
     memory = Memory(monkeypatch, (64 + 10) * TOKEN_BYTES + 20 * BLOCK_BYTES)
-    assert memory.warm_up(max_step_guesses=10).num_blocks == 20
+    assert memory.warm_up(max_step_draft_tokens=10).num_blocks == 20
     assert max(len(batch.positions) for batch in memory.batches) == 64 + 10
 
 
@@ -109,7 +109,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
     size = sum(tensor.nbytes for tensor in read_tensors(DIRECTORY).values())
     options = BackendOptions("cuda", matrix_kernel="torch")
     with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
-        service._load(Checkpoint.open(str(DIRECTORY)), create_backend(options), ())
+        server._load(Checkpoint.open(str(DIRECTORY)), create_backend(options), ())
 
 
 def test_free_memory_is_the_lesser_of_the_cards_and_the_fractions(monkeypatch):

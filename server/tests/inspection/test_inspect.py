@@ -15,13 +15,14 @@ from checkpoint_files import (
 )
 from random_models import save_random_model
 from stand_in_hub import MODEL, serving_hub
-from text_generation_server import cli, logs
+from text_generation_server import cli
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.inspection.printing import as_text
 from text_generation_server.inspection.sizes import weight_sizes
 from text_generation_server.inspection.survey import survey
 from text_generation_server.models import load_model
+from text_generation_server.utils import logs
 
 FIXTURES = ["llama-exl2", "gemma2-exl2", "gpt-neox-gptq", "qwen2-gptq", "gpt-neox-awq", "llama-awq"]
 

@@ -15,10 +15,10 @@ from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.adapter import Adapter
-from text_generation_server.errors import UserError
+from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.options import FormatName, Options
+from text_generation_server.utils.errors import UserError
 
 PROMPTS = torch.randint(3, 100, (3, 20), generator=torch.Generator().manual_seed(0))
 ATTENTION = r".*\.(q|v|o|qkv)_proj|.*\.query_key_value"

@@ -15,8 +15,8 @@ from checkpoint_files import edit_json, edit_tensors, read_tensors
 from passes import all_logits, load
 from random_models import CASES, SIZES, SLIDING_FIRST, save_random_model
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.errors import UserError
 from text_generation_server.models.defaults import DEFAULTS
+from text_generation_server.utils.errors import UserError
 
 
 def assert_matches(model, directory, backend, length=70):

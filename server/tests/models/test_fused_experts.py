@@ -10,11 +10,11 @@ from shard_threads import run_shards
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.cut import Cut
-from text_generation_server.errors import UserError
 from text_generation_server.inspection.sizes import weight_sizes
 from text_generation_server.inspection.survey import survey
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.options import FormatName, Options
+from text_generation_server.utils.errors import UserError
 
 EXPERTS = "model.layers.0.mlp.experts"
 

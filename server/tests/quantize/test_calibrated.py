@@ -12,15 +12,16 @@ from typer.testing import CliRunner
 from checkpoint_files import edit_tensors, fixture_path, read_json, read_tensors
 from dense_twins import decoder_bits_per_weight, layout, make_dense_twin, write_text
 from passes import all_logits, load
-from text_generation_server import cli, logs
+from text_generation_server import cli
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import WIDTHS
 from text_generation_server.quantize import job
 from text_generation_server.quantize.calibrated import Quantizer
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.options import Calibration, FormatName, Options
+from text_generation_server.utils import logs
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import WIDTHS
 
 EXL2, GPTQ, AWQ = FormatName.EXL2, FormatName.GPTQ, FormatName.AWQ
 

@@ -8,12 +8,13 @@ from typer.testing import CliRunner
 
 from checkpoint_files import edit_json, edit_tensors, fixture_path, read_json, read_tensors
 from dense_twins import decoder_bits_per_weight, layout, make_dense_twin
-from text_generation_server import cli, logs
+from text_generation_server import cli
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
 from text_generation_server.quantize import output
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.options import FormatName, Options
+from text_generation_server.utils import logs
+from text_generation_server.utils.errors import UserError
 
 EXL2, GPTQ, AWQ = FormatName.EXL2, FormatName.GPTQ, FormatName.AWQ
 Q_PROJ = "model.layers.0.self_attn.q_proj"

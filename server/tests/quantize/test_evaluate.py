@@ -8,11 +8,12 @@ from typer.testing import CliRunner
 
 from checkpoint_files import edit_tensors, fixture_path, read_tensors
 from dense_twins import make_dense_twin, write_text
-from text_generation_server import cli, logs
+from text_generation_server import cli
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
 from text_generation_server.quantize.evaluate import evaluate
 from text_generation_server.quantize.network import Network
+from text_generation_server.utils import logs
+from text_generation_server.utils.errors import UserError
 
 
 def test_the_command_prints_what_transformers_gives(tmp_path, monkeypatch):

@@ -7,8 +7,6 @@ import torch
 from loguru import logger
 
 from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import WIDTHS, Group
 from text_generation_server.quantize import scaling
 from text_generation_server.quantize.blocks import Activation, Linear, Sublayer
 from text_generation_server.quantize.feedback import round_with_feedback
@@ -17,6 +15,8 @@ from text_generation_server.quantize.hessian import Factor, Moments, token_weigh
 from text_generation_server.quantize.rounding import fit_affine, fit_coded, round_to_nearest
 from text_generation_server.quantize.source import Projection
 from text_generation_server.quantize.stages import Role
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import WIDTHS, Group
 
 
 @pytest.fixture(autouse=True)

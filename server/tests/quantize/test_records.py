@@ -6,9 +6,9 @@ import re
 import pytest
 from loguru import logger
 
-from text_generation_server.errors import UserError
 from text_generation_server.quantize import text_file
 from text_generation_server.quantize.records import check_records, read_passages
+from text_generation_server.utils.errors import UserError
 
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "It rose."}]
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from checkpoint_files import copy_fixture, edit_json, fixture_path
 from dense_twins import write_text
-from text_generation_server.errors import UserError
 from text_generation_server.quantize.text import Tokenizer, calibration_windows, leading_text
+from text_generation_server.utils.errors import UserError
 
 MODEL = fixture_path("llama-exl2")
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "It rose."}]

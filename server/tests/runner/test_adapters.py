@@ -8,7 +8,7 @@ from random_adapters import save_random_adapter
 from runners import Shard, both_runners
 from steps import DIRECTORY, PROMPT
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.lora.adapter import Adapter
 
 
 @pytest.fixture(scope="module")

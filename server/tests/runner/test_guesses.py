@@ -21,7 +21,7 @@ SETTINGS = {
 @both_runners
 @pytest.mark.parametrize("name", SETTINGS)
 def test_the_output_is_that_of_not_guessing(kind, name):
-    shard = Shard(kind, "float16", max_step_guesses=4)
+    shard = Shard(kind, "float16", max_step_draft_tokens=4)
     asking = {"sampling": SETTINGS[name], "top_n_tokens": 3}
     plain, _ = shard.generate(30, **asking)
     ids, right_counts = [token for token, *_ in plain], cycle([4, 0, 2, 1, 3])
@@ -38,10 +38,10 @@ def test_the_output_is_that_of_not_guessing(kind, name):
 
 @both_runners
 def test_the_largest_step_has_room_for_all_its_guesses(kind):
-    shard = Shard(kind, max_step_tokens=72, num_slots=3, max_step_guesses=80)
-    guesses = {0: GREEDY[:2] + [0] * 38, 2: GREEDY[:1] + [0] * 39}
+    shard = Shard(kind, max_step_tokens=72, num_slots=3, max_step_draft_tokens=80)
+    draft_tokens = {0: GREEDY[:2] + [0] * 38, 2: GREEDY[:1] + [0] * 39}
     admit, rows = [{"slot": slot} for slot in range(3)], [(slot, 0, 24) for slot in range(3)]
-    response = shard.step(*rows, admit=admit, guesses=guesses, allowed={1: [5]})
+    response = shard.step(*rows, admit=admit, draft_tokens=draft_tokens, allowed={1: [5]})
     assert response.slots == [0, 0, 0, 1, 2, 2]
     assert response.token_ids == [*GREEDY[:3], 5, *GREEDY[:2]]
     assert shard.step((0, 26, 1), (2, 25, 1)).token_ids == [GREEDY[3], GREEDY[2]]
@@ -49,15 +49,15 @@ def test_the_largest_step_has_room_for_all_its_guesses(kind):
 
 @both_runners
 @pytest.mark.parametrize(
-    ("guesses", "count", "fails"),
+    ("draft_tokens", "count", "fails"),
     [(GREEDY[:3], 2, True), ([GREEDY[0], 0, 0], 2, False)],
     ids=["reached", "after a wrong guess"],
 )
-def test_a_nan_counts_only_where_the_guesses_before_it_were_right(kind, guesses, count, fails):
-    shard = Shard(kind, max_step_guesses=3)
+def test_a_nan_counts_only_where_the_guesses_before_it_were_right(kind, draft_tokens, count, fails):
+    shard = Shard(kind, max_step_draft_tokens=3)
     shard.watch_passes(lambda logits: logits[2].fill_(math.nan))
     admit = [{"slot": 0}, {"slot": 1}]
-    response = shard.step((0, 0, 24), (1, 0, 24), admit=admit, guesses={0: guesses})
+    response = shard.step((0, 0, 24), (1, 0, 24), admit=admit, draft_tokens={0: draft_tokens})
     assert response.token_ids == [*GREEDY[:count], GREEDY[0]]
     assert [failure.slot for failure in response.failures] == [0] * fails
 
@@ -66,11 +66,11 @@ def test_a_nan_counts_only_where_the_guesses_before_it_were_right(kind, guesses,
 @pytest.mark.parametrize(
     ("length", "fields", "fault"),
     [
-        (23, {"guesses": {0: [1]}}, "a row that does not sample"),
-        (24, {"guesses": {0: [500]}}, "not in the vocabulary"),
-        (24, {"guesses": {0: [1]}, "allowed": {0: [1]}}, "both a mask and guesses"),
+        (23, {"draft_tokens": {0: [1]}}, "a row that does not sample"),
+        (24, {"draft_tokens": {0: [500]}}, "not in the vocabulary"),
+        (24, {"draft_tokens": {0: [1]}, "allowed": {0: [1]}}, "both a mask and draft tokens"),
     ],
 )
 def test_guesses_that_break_the_protocol_are_refused(kind, length, fields, fault):
     with pytest.raises(ValueError, match=fault):
-        Shard(kind, max_step_guesses=1).step((0, 0, length), admit=[{"slot": 0}], **fields)
+        Shard(kind, max_step_draft_tokens=1).step((0, 0, length), admit=[{"slot": 0}], **fields)

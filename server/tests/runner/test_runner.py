@@ -8,9 +8,9 @@ import pytest
 
 from runners import Shard, both_runners
 from steps import EVERY_PROCESSOR, EXPECTED, GREEDY, PROMPT
-from text_generation_server.errors import UserError
 from text_generation_server.pb.shard_pb2 import Sampling
 from text_generation_server.runner import Runner
+from text_generation_server.utils.errors import UserError
 
 LOGPROBS = EXPECTED["logits"][:, :500].log_softmax(dim=1)
 BLOCK_BYTES = 2 * 2 * 32 * 2 * 32 * 4  # Layers, K and V, tokens, heads, head size, float32.

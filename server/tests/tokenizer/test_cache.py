@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from transformers import AutoTokenizer
 
 from text_generation_server.checkpoint import tokenizer, tokenizer_cache, tokenizer_conversion
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 from tokenizer_files import TEXTS, byte_level, write_files
 
 SETTINGS = {"eos_token": "<|end|>", "split_special_tokens": True}

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from checkpoint_files import fixture_path
 from text_generation_server.checkpoint.tokenizer import read_sources
 from text_generation_server.checkpoint.tokenizer_conversion import convert
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 from tokenizer_files import (
     TEXTS,
     byte_level,

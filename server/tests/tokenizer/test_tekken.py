@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from checkpoint_files import FIXTURES, read_json
 from text_generation_server.checkpoint.tokenizer import read_sources
 from text_generation_server.checkpoint.tokenizer_conversion import convert
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 from tokenizer_files import write_files
 
 TEKKEN = read_json(FIXTURES / "tekken/tekken.json")

@@ -1,6 +1,6 @@
-"""The operations that models are written against, and the back ends that provide them.
+"""The operations that models are written against, and the backends that provide them.
 
-Importing this package does not import torch, and only the chosen back end is ever imported.
+Importing this package does not import torch, and only the chosen backend is ever imported.
 """
 
 from __future__ import annotations
@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from text_generation_server.backends.options import BackendOptions
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from text_generation_server.backends.base import Backend
-    from text_generation_server.sharding.group import Group
+    from text_generation_server.distributed.group import Group
 
 __all__ = ["BackendOptions", "create_backend"]
 
 
 def create_backend(options: BackendOptions, group: Group | None = None) -> Backend:
-    from text_generation_server.sharding.group import ALONE
+    from text_generation_server.distributed.group import ALONE
 
     name, group = options.name or _default_name(), group or ALONE
-    group.require_same("their back end", name, "give each shard a GPU, or set --backend cpu")
+    group.require_same("their backend", name, "give each shard a GPU, or set --backend cpu")
     match name:
         case "cuda":
             from text_generation_server.backends.cuda.backend import CudaBackend
@@ -36,22 +36,22 @@ def create_backend(options: BackendOptions, group: Group | None = None) -> Backe
             return CpuBackend(options.dtype or "float16", options.threads, group=group)
         case "reference":
             from text_generation_server.backends.reference import ReferenceBackend
-            from text_generation_server.sharding.cores import claim_cores
+            from text_generation_server.distributed.numa import claim_cores
 
             _refuse_cuda_options(name, options)
-            threads = claim_cores(group.place, options.threads).threads
+            threads = claim_cores(group.info, options.threads).threads
             return ReferenceBackend(options.dtype or "float32", threads, group)
         case _:
-            raise UserError(f"There is no back end named {name!r}; use cuda, cpu or reference")
+            raise UserError(f"There is no backend named {name!r}; use cuda, cpu or reference")
 
 
 def _default_name() -> str:
     import torch
 
     if torch.version.cuda and torch.cuda.is_available():
-        logger.info("Found a GPU, so the back end is cuda; --backend cpu leaves it alone")
+        logger.info("Found a GPU, so the backend is cuda; --backend cpu leaves it alone")
         return "cuda"
-    logger.info("torch finds no NVIDIA GPU, so the back end is cpu")
+    logger.info("torch finds no NVIDIA GPU, so the backend is cpu")
     return "cpu"
 
 
@@ -63,7 +63,7 @@ def _refuse_cuda_options(name: str, options: BackendOptions) -> None:
     ):
         if value is not None:
             raise UserError(
-                f"{flag} {value} needs the cuda back end, but this is the {name} one; "
+                f"{flag} {value} needs the cuda backend, but this is the {name} one; "
                 "leave the flag out, or serve on a GPU"
             )
     # Deployments carry these two from machine to machine, and they change no answer.
@@ -72,4 +72,4 @@ def _refuse_cuda_options(name: str, options: BackendOptions) -> None:
         ("--cuda-memory-fraction", options.cuda_memory_fraction != 1),
     ):
         if changed:
-            logger.info(f"{flag} has no effect on the {name} back end")
+            logger.info(f"{flag} has no effect on the {name} backend")

@@ -1,7 +1,7 @@
-"""What a back end provides.
+"""What a backend provides.
 
-Activations are [rows, width] tensors that belong to the back end. A model only passes them from
-one operation to the next, which lets a back end record the calls instead of running them.
+Activations are [rows, width] tensors that belong to the backend. A model only passes them from
+one operation to the next, which lets a backend record the calls instead of running them.
 """
 
 from abc import ABC, abstractmethod
@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from text_generation_server.matrix import DenseMatrix, Matrix
-from text_generation_server.sharding.group import ALONE, Group
+from text_generation_server.distributed.group import ALONE, Group
+from text_generation_server.weights import DenseMatrix, Matrix
 
 
 class Span(NamedTuple):
@@ -149,7 +149,7 @@ class Backend(ABC):
     def linear(self, weights: Weights) -> Operation: ...
 
     def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
-        """The three in turn. A back end may fuse them."""
+        """The three in turn. A backend may fuse them."""
         expand, activate, reduce = self.linear(up), self.activation(activation), self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 

@@ -1,4 +1,4 @@
-"""What a back end adds when it computes on a device that runs behind the host.
+"""What a backend adds when it computes on a device that runs behind the host.
 
 Work is queued, and runs in order. Nothing here waits for it unless it says so.
 """

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """Each field is a flag of the launcher. None leaves the choice to the back end."""
+    """Each field is a flag of the launcher. None leaves the choice to the backend."""
 
     name: str | None = None
     dtype: str | None = None

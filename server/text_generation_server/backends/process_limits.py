@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 RESERVE_BYTES = 256 << 20
 """Kept out of the KV cache, for activations, requests and threads that start later."""

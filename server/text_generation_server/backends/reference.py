@@ -1,4 +1,4 @@
-"""Plain torch in float32: slow, and the oracle that the other back ends are tested against."""
+"""Plain torch in float32: slow, and the oracle that the other backends are tested against."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -26,8 +26,8 @@ from text_generation_server.backends.base import (
     PagedAttention,
     Weights,
 )
-from text_generation_server.matrix import DenseMatrix
-from text_generation_server.sharding.group import ALONE, Group
+from text_generation_server.distributed.group import ALONE, Group
+from text_generation_server.weights import DenseMatrix
 
 NONLINEARITIES: dict[Nonlinearity, Operation] = {
     "silu": functional.silu,
@@ -143,7 +143,7 @@ class ReferenceBackend(Backend):
         return 2 * self.block_size * spec.kv_heads * spec.head_size * self._cache_dtype.itemsize
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes(processes=self.group.place.local_count)
+        return host_memory.free_bytes(processes=self.group.info.local_world_size)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return forward

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from text_generation_server.checkpoint import files, rope
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 T = TypeVar("T")
 

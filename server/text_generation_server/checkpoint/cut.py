@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from text_generation_server.bits import WORD_BITS, word_count
+from text_generation_server.weights.bits import WORD_BITS, word_count
 
 Index = slice | Tensor
 ALL = slice(None)

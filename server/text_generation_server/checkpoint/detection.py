@@ -13,7 +13,7 @@ from text_generation_server.checkpoint.formats import (
     unsupported,
 )
 from text_generation_server.checkpoint.tensors import TensorFiles
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _BY_NAME = {row.name: row for row in FORMATS}
 _SUPPORTED = ", ".join(_BY_NAME)

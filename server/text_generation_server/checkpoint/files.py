@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from text_generation_server.checkpoint.formats import SETTINGS_FILES, unsupported
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 SAFETENSORS, PICKLED = ".safetensors", ".bin"
 CONFIG = "config.json"

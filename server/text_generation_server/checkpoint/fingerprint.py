@@ -12,10 +12,10 @@ from pathlib import Path
 from xxhash import xxh3_64
 
 from text_generation_server.checkpoint import files, tokenizer
-from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.checkpoint.storage.recorded import RecordedFile
 from text_generation_server.checkpoint.weights import Checkpoint
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 class Fingerprints:

@@ -11,7 +11,7 @@ from loguru import logger
 
 from text_generation_server.checkpoint import files
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 def unindexed_weights(directory: Path, names: Collection[str]) -> set[str]:

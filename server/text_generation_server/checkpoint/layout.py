@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from text_generation_server.matrix import Group
+from text_generation_server.weights import Group
 
 
 class Layout(NamedTuple):

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from text_generation_server.checkpoint import detection, files, fused_experts, index, multimodal
-from text_generation_server.checkpoint.adapter_settings import not_a_model
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.lora.settings import not_a_model
 from text_generation_server.checkpoint.storage import WeightsFile
 from text_generation_server.checkpoint.tensors import TensorFiles
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from text_generation_server.checkpoint.hub import Snapshot

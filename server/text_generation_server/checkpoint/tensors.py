@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from text_generation_server.checkpoint import fused_experts
 from text_generation_server.checkpoint.storage import Header, RecordedFile, WeightsFile, open_file
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -34,7 +34,7 @@ from text_generation_server.checkpoint.tokenizer_conversion import (
     Sources,
 )
 from text_generation_server.checkpoint.tokenizer_tekken import TEKKEN
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _KEYS_THAT_CHOOSE_THE_CLASS = ("model_type", "tokenizer_class")
 

@@ -14,7 +14,7 @@ from loguru import logger
 
 from text_generation_server.checkpoint import files
 from text_generation_server.checkpoint.tokenizer_conversion import SETTINGS, Converted, Remark
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _RECORD = "conversion.json"
 """Written last, with a digest of the other files: an entry that is not whole is made again."""

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 from text_generation_server.checkpoint import tokenizer_tekken
 from text_generation_server.checkpoint.files import TOKENIZER
 from text_generation_server.checkpoint.tokenizer_tekken import TEKKEN
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 SENTENCEPIECE = "tokenizer.model"
 VOCABULARY_AND_MERGES = ("vocab.json", "merges.txt")

@@ -12,8 +12,8 @@ from text_generation_server.checkpoint.cut import ALL, WHOLE, Cut
 from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import DenseMatrix, Matrix
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import DenseMatrix, Matrix
 
 _SURPLUS_SUFFIXES = (
     # Buffers that older versions of transformers saved: rotary tables and causal masks.

@@ -5,8 +5,8 @@ Each command imports what it needs, so that help and downloads do not wait for t
 
 import typer
 
-from text_generation_server import logs
 from text_generation_server.cli import download, inspect, quantize, serve
+from text_generation_server.utils import logs
 
 app = typer.Typer(
     help="Shardline's model shard, and the tools that prepare checkpoints for it.",

@@ -45,7 +45,7 @@ def download_weights(
 ) -> None:
     """Fetch the files that serving needs, unless they are here already, and check them."""
     start_logging(logger_level, json_output, trust_remote_code)
-    from text_generation_server.checkpoint import adapter_list
+    from text_generation_server.checkpoint.lora import sources
     from text_generation_server.checkpoint.repository import Repository
 
     def check(config: Config, quantization: object | None) -> None:
@@ -53,11 +53,11 @@ def download_weights(
 
     commits = Commits()
     # Adapters are small, so their faults are found before the long download.
-    sources = adapter_list.parse(lora_adapters, model_id)
-    for _, location, asked in sources:
-        commit = adapter_list.fetch(location, commits.pinned(location, asked))
+    adapters = sources.parse(lora_adapters, model_id)
+    for _, location, asked in adapters:
+        commit = sources.fetch(location, commits.pinned(location, asked))
         commits.record(location, asked, commit)
-    adapter_list.open_all(sources, commits.pinned)
+    sources.open_all(adapters, commits.pinned)
     repository = Repository.open(model_id, commits.pinned(model_id, revision), quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.
     logger.info(f"The files of {model_id} are in {repository.directory}")

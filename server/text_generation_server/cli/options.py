@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 import typer
 from loguru import logger
 
-from text_generation_server import logs
 from text_generation_server.quantize.options import (
     DEFAULT_LENGTH,
 )
+from text_generation_server.utils import logs
 
 
 class LogLevel(StrEnum):

@@ -18,13 +18,13 @@ from text_generation_server.cli.options import (
     TrustRemoteCode,
     start_logging,
 )
-from text_generation_server.errors import UserError
 from text_generation_server.quantize.options import (
     DEFAULT_FORMAT,
     Calibration,
     FormatName,
     Options,
 )
+from text_generation_server.utils.errors import UserError
 
 
 def quantize_model(

@@ -21,9 +21,9 @@ from text_generation_server.cli.options import (
     TrustRemoteCode,
     start_logging,
 )
-from text_generation_server.errors import UserError
-from text_generation_server.sharding import Place
-from text_generation_server.sharding.endpoints import Endpoints, TcpEndpoint
+from text_generation_server.distributed import DistributedInfo
+from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
+from text_generation_server.utils.errors import UserError
 
 # TGI's shard takes these.
 RoutersOption = Annotated[str | None, typer.Option(hidden=True)]
@@ -61,7 +61,7 @@ def serve(
     lora_adapters: LoraAdapters = None,
     dtype: Annotated[
         Literal["float16", "bfloat16", "float32"] | None,
-        typer.Option(help="The type of the activations. By default the back end chooses."),
+        typer.Option(help="The type of the activations. By default the backend chooses."),
     ] = None,
     rope_scaling: Annotated[
         Literal["linear", "dynamic"] | None,
@@ -110,10 +110,10 @@ def serve(
             "--speculate, --max-input-tokens and --otlp-* have no effect on a shard; "
             "give them to the router"
         )
-    place = Place.from_environment()
-    if sharded and place.count == 1:
+    info = DistributedInfo.from_environment()
+    if sharded and info.world_size == 1:
         raise UserError("--sharded needs several shards; set WORLD_SIZE and RANK for each")
-    place.claim_gpu()
+    info.claim_gpu()
     endpoints = Endpoints(uds_path, None if listen is None else TcpEndpoint.at(listen))
     options = BackendOptions(
         name=backend,
@@ -127,17 +127,18 @@ def serve(
     )
     # Importing torch makes no garbage, but would spend a sixth of its time looking for some.
     gc.disable()
-    from text_generation_server import service
-    from text_generation_server.checkpoint import Checkpoint, adapter_list
+    from text_generation_server.checkpoint import Checkpoint
+    from text_generation_server.checkpoint.lora import sources
+    from text_generation_server.service import server
 
     gc.freeze()
     gc.enable()
     commits = Commits()
-    adapters = adapter_list.open_all(adapter_list.parse(lora_adapters, model_id), commits.pinned)
+    adapters = sources.open_all(sources.parse(lora_adapters, model_id), commits.pinned)
     revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.require_supported(checkpoint.config)
-    service.serve(checkpoint, adapters=adapters, place=place, endpoints=endpoints, options=options)
+    server.serve(checkpoint, adapters=adapters, info=info, endpoints=endpoints, options=options)
 
 
 def _graph_sizes(text: str) -> tuple[int, ...]:

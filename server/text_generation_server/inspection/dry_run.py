@@ -1,4 +1,4 @@
-"""A checkpoint and a back end with which a model loads, though no matrix is read."""
+"""A checkpoint and a backend with which a model loads, though no matrix is read."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.cut import WHOLE, Cut
 from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.tensors import FLOATS
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import DenseMatrix, Matrix, PackedMatrix
 from text_generation_server.models.decoder import Decoder
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import DenseMatrix, Matrix, PackedMatrix
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 

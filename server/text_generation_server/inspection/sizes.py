@@ -19,8 +19,8 @@ from text_generation_server.inspection.dry_run import (
     load_all_but_blocks,
     module_of,
 )
-from text_generation_server.matrix import Matrix
 from text_generation_server.models import describe_model
+from text_generation_server.weights import Matrix
 
 
 class WeightSizes(NamedTuple):

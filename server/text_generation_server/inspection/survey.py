@@ -11,7 +11,7 @@ from typing import NamedTuple
 from text_generation_server import models
 from text_generation_server.checkpoint import Checkpoint, Config, files, multimodal, tokenizer
 from text_generation_server.checkpoint.repository import Repository
-from text_generation_server.errors import UserError
+from text_generation_server.distributed.partition import partition_heads
 from text_generation_server.inspection.dry_run import (
     DryBackend,
     DryCheckpoint,
@@ -20,8 +20,8 @@ from text_generation_server.inspection.dry_run import (
 )
 from text_generation_server.inspection.report import Layer, Report
 from text_generation_server.models.decoder import Block, Decoder
-from text_generation_server.progress import track
-from text_generation_server.sharding.cuts import deal_heads
+from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.progress import track
 
 _LAYERS_AT_ONCE = 16
 """On the Hub, each matrix's tables are a request to wait for."""
@@ -154,6 +154,6 @@ def _add_needs(blocks: list[Block], checkpoint: Checkpoint, report: Report) -> N
         with suppress(UserError):
             models.require_supported(checkpoint.config, count, checkpoint.is_quantized)
             report.shard_counts.append(count)
-            shares = deal_heads(spec.query_heads, spec.kv_heads, count)
+            shares = partition_heads(spec.query_heads, spec.kv_heads, count)
             if len({len(share.query) for share in shares}) == 1:
                 report.even_shard_counts.append(count)

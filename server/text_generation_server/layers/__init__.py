@@ -1,1 +1,1 @@
-"""The parts that models share, each built from a checkpoint's tensors and a back end."""
+"""The parts that models share, each built from a checkpoint's tensors and a backend."""

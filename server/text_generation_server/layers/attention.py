@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from text_generation_server.backends.base import AttentionSpec, Backend
+from text_generation_server.distributed.partition import partition_features, partition_heads
 from text_generation_server.layers.linear import Adaptable, Linear
 from text_generation_server.layers.projection import Projection, StoredProjection
-from text_generation_server.matrix import BLOCK_ROWS, PackedMatrix
-from text_generation_server.sharding.cuts import deal_features, deal_heads
+from text_generation_server.weights import BLOCK_ROWS, PackedMatrix
 
 
 class AttentionHeads:
@@ -16,7 +16,7 @@ class AttentionHeads:
 
     def __init__(self, backend: Backend, whole: AttentionSpec) -> None:
         self._backend, self._size = backend, whole.head_size
-        self._shares = deal_heads(whole.query_heads, whole.kv_heads, backend.group.size)
+        self._shares = partition_heads(whole.query_heads, whole.kv_heads, backend.group.size)
         self._own = own = self._shares[backend.group.rank]
         self.spec = replace(whole, query_heads=len(own.query), kv_heads=len(own.kv))
 
@@ -46,7 +46,7 @@ class AttentionHeads:
 
         # The blocks of stored rows mix heads, so each shard needs the outputs of all heads.
         order = torch.arange(projection.inputs) if order is None else order
-        rows = deal_features(len(order), group.size)[group.rank]
+        rows = partition_features(len(order), group.size)[group.rank]
         matrix, bias, updates = projection.read_rows(rows)
         assert isinstance(matrix, PackedMatrix)
         own_inputs = order[rows.start : rows.stop]

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from text_generation_server.backends.base import Activation, Backend, Mlp, Nonlinearity
 from text_generation_server.checkpoint import Config
+from text_generation_server.distributed.partition import partition_features
 from text_generation_server.layers.linear import Adaptable, Linear, side_by_side
 from text_generation_server.layers.projection import Projection, StoredProjection
-from text_generation_server.sharding.cuts import deal_features
 
 # By their names in transformers. The three tanh forms differ only in rounding.
 _NONLINEARITIES: dict[str, Nonlinearity] = {
@@ -70,7 +70,7 @@ def _read_share(
 ) -> tuple[list[Projection], Activation, Projection]:
     order = down.input_order()
     stored_rows = down.inputs if order is None else len(order)
-    rows = deal_features(stored_rows, backend.group.size)[backend.group.rank]
+    rows = partition_features(stored_rows, backend.group.size)[backend.group.rank]
     # What lies between is elementwise, so down's permutation can be applied once, to the columns
     # that feed it, and not to every token.
     columns = slice(rows.start, rows.stop) if order is None else order[rows.start : rows.stop]

@@ -10,7 +10,7 @@ from torch import Tensor
 from text_generation_server.backends.base import LowRank
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.cut import ALL, Cut, Index
-from text_generation_server.matrix import Matrix
+from text_generation_server.weights import Matrix
 
 
 class Projection(NamedTuple):

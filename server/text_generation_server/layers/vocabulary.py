@@ -2,9 +2,9 @@
 
 from text_generation_server.backends.base import Backend, BatchOperation, Operation
 from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.distributed.partition import partition_features
 from text_generation_server.layers.linear import Linear
 from text_generation_server.layers.projection import Projection, StoredProjection
-from text_generation_server.sharding.cuts import deal_features
 
 
 def load_vocabulary(
@@ -12,7 +12,7 @@ def load_vocabulary(
 ) -> tuple[BatchOperation, Operation]:
     """From tokens to rows, and from rows to logits. Every shard gets the whole of both results."""
     checkpoint, module, hidden_size, vocab_size, *_ = head
-    shares = deal_features(vocab_size, backend.group.size)
+    shares = partition_features(vocab_size, backend.group.size)
     own, widths = shares[backend.group.rank], list(map(len, shares))
     cut = Cut(columns=slice(own.start, own.stop))
 

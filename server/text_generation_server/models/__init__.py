@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from text_generation_server.checkpoint import model_keys
-from text_generation_server.errors import UserError
+from text_generation_server.distributed.partition import require_workable
 from text_generation_server.models.defaults import with_defaults
-from text_generation_server.sharding.cuts import require_workable
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from text_generation_server.backends.base import Backend
     from text_generation_server.checkpoint import Checkpoint, Config
-    from text_generation_server.checkpoint.adapter import Adapter
+    from text_generation_server.checkpoint.lora.adapter import Adapter
     from text_generation_server.models.decoder import Decoder
 
 # By the `model_type` of their configs.

@@ -18,13 +18,13 @@ from text_generation_server.backends.base import (
     PagedAttention,
 )
 from text_generation_server.checkpoint import Checkpoint, Config, model_keys
-from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.layers.experts import Routing
 from text_generation_server.layers.linear import Linear
 from text_generation_server.layers.projection import StoredProjection
 from text_generation_server.layers.rotary import Rope
 from text_generation_server.layers.vocabulary import load_vocabulary
-from text_generation_server.progress import track
+from text_generation_server.utils.progress import track
 
 
 @dataclass

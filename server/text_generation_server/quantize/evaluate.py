@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
-from text_generation_server.progress import Progress
 from text_generation_server.quantize.network import Network
 from text_generation_server.quantize.text import Tokenizer, leading_text, too_short
+from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.progress import Progress
 
 _LOGIT_ROWS = 128
 """Positions whose logits exist at once."""

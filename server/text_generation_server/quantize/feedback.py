@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from text_generation_server.matrix import Group
 from text_generation_server.quantize.hessian import Factor
 from text_generation_server.quantize.rounding import Fit, Grid, Rounded
+from text_generation_server.weights import Group
 
 _BATCH_ROWS = 128
 """The errors of at most this many rows reach the later ones in one product."""

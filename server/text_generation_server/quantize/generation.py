@@ -8,10 +8,10 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.backends import host_memory
-from text_generation_server.errors import UserError
-from text_generation_server.progress import Progress
 from text_generation_server.quantize.blocks import Block
 from text_generation_server.quantize.network import Network
+from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.progress import Progress
 
 _BATCH_WINDOWS = 32
 

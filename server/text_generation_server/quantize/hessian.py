@@ -9,7 +9,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _BANDS = 4
 _ENERGY_CAP = 100

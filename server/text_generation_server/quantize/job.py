@@ -12,7 +12,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from text_generation_server.progress import Progress
 from text_generation_server.quantize.calibrated import Quantizer, Streams
 from text_generation_server.quantize.formats import exl2_measurement
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
@@ -24,6 +23,7 @@ from text_generation_server.quantize.output import Workspace
 from text_generation_server.quantize.sensitivity import measure
 from text_generation_server.quantize.source import SourceModel
 from text_generation_server.quantize.text import Tokenizer, calibration_windows
+from text_generation_server.utils.progress import Progress
 
 _TEXT, _STREAMS = "text", "streams"
 

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from text_generation_server.progress import Progress
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.rounding import round_to_nearest
 from text_generation_server.quantize.source import SharedInput, SourceModel
+from text_generation_server.utils.progress import Progress
 
 _MAX_WORKERS = 8
 """Each holds a few matrices, so this bounds memory."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.reference import NONLINEARITIES, ReferenceBackend
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import UserError
 from text_generation_server.layers.projection import StoredProjection
 from text_generation_server.models import describe_model
 from text_generation_server.models.gpt_neox import GptNeox
@@ -25,6 +24,7 @@ from text_generation_server.quantize.blocks import (
 )
 from text_generation_server.quantize.options import DEFAULT_LENGTH
 from text_generation_server.quantize.stages import Stage, stages_of
+from text_generation_server.utils.errors import UserError
 
 
 class Network:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from text_generation_server.checkpoint import Config, files
 from text_generation_server.checkpoint.files import shard_name
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 MAX_FILE_BYTES = 2 * 10**9
 """A file is assembled in memory, so this also bounds what a conversion holds."""

@@ -9,9 +9,9 @@ from typing import Any
 from loguru import logger
 
 from text_generation_server.checkpoint.files import some_of
-from text_generation_server.errors import UserError
 from text_generation_server.quantize.json_stream import JsonError, JsonStream
 from text_generation_server.quantize.text_file import read_chunks
+from text_generation_server.utils.errors import UserError
 
 Chat = list[dict[str, Any]]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.exl2 import scale_units
-from text_generation_server.matrix import CodedScales, Group
+from text_generation_server.weights import CodedScales, Group
 
 _SMALLEST_HALF = 2.0**-24
 _CODES = 16

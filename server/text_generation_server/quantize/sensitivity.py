@@ -13,8 +13,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.matrix import WIDTHS
-from text_generation_server.progress import Progress
 from text_generation_server.quantize import scaling
 from text_generation_server.quantize.blocks import Head, Linear, Residual, Sublayer, Trace
 from text_generation_server.quantize.calibrated import output_weights
@@ -25,6 +23,8 @@ from text_generation_server.quantize.hessian import Factor, add_lower_gram, mirr
 from text_generation_server.quantize.network import Network
 from text_generation_server.quantize.options import Calibration
 from text_generation_server.quantize.rounding import fit_coded
+from text_generation_server.utils.progress import Progress
+from text_generation_server.weights import WIDTHS
 
 _LEAST_WINDOWS = 8
 _WINDOW_SHARE = 4

@@ -15,9 +15,9 @@ from text_generation_server.checkpoint.detection import Quantization
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.checkpoint.weights import is_surplus
-from text_generation_server.errors import UserError
 from text_generation_server.models import describe_model, require_supported
 from text_generation_server.quantize.stages import Part, Role, Stage, stages_of
+from text_generation_server.utils.errors import UserError
 
 
 @dataclass(frozen=True)

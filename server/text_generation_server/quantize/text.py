@@ -19,9 +19,9 @@ from torch import Tensor
 
 from text_generation_server.checkpoint import Config
 from text_generation_server.checkpoint import tokenizer as tokenizer_files
-from text_generation_server.errors import UserError
 from text_generation_server.quantize.records import Chat, read_passages
 from text_generation_server.quantize.text_file import read_chunks
+from text_generation_server.utils.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 4
 _USUAL_ROLES = ("system", "user", "assistant", "tool")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _CHUNK_CHARACTERS = 1 << 18
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")

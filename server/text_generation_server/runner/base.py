@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.base import Batch, BatchOperation
-from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
 from text_generation_server.runner.report import Outcome, report_picks, report_prompt
 from text_generation_server.runner.slots import Pick, Row, Slot, Slots
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
+from text_generation_server.utils.errors import UserError
 
 PendingStep = Callable[[], StepResponse]
 """Waits for a step. Any thread may call these, once each and in the order of their steps."""
@@ -43,8 +43,8 @@ class BaseRunner(ABC, Generic[Result]):
         self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
     ) -> PendingStep:
         """Starts all of a step's work. `read_masks` is called as late as can be, if it has any."""
-        if request.guesses and max(request.guesses) >= self.vocabulary.size:
-            raise ValueError(f"the guess {max(request.guesses)} is not in the vocabulary")
+        if request.draft_tokens and max(request.draft_tokens) >= self.vocabulary.size:
+            raise ValueError(f"the guess {max(request.draft_tokens)} is not in the vocabulary")
         for admission in request.admissions:
             if admission.adapter > self._num_adapters:
                 raise ValueError(f"adapter {admission.adapter} is not loaded")
@@ -69,7 +69,7 @@ class BaseRunner(ABC, Generic[Result]):
             if logits is not None and received.late_slots:
                 logits, picks = _without_slots(set(received.late_slots), logits, picks)
         if masks and any(pick.assumed and pick.slot.number in masks for pick in picks):
-            raise ValueError("a slot has both a mask and guesses")
+            raise ValueError("a slot has both a mask and draft tokens")
         if logits is not None and picks:
             results.append(self._sample(logits, picks, masks))
         fetch = self._fetch(results)
@@ -127,14 +127,14 @@ def _without_slots(slots: set[int], logits: Tensor, picks: list[Pick]) -> tuple[
 
 def _add_row(batch: Batch, row: Row) -> list[Pick]:
     """Every pick of a row is sampled at once, each as if the guesses before it were right."""
-    slot, start, stop, guesses = row
+    slot, start, stop, draft_tokens = row
     samples = stop == len(slot.token_ids)
     if start < stop - samples and min(slot.token_ids[start : stop - samples]) < 0:
         raise ValueError(f"slot {slot.number} was scheduled before its latest token")
-    batch.token_ids.extend(slot.token_ids[start:stop] + guesses)
-    batch.spans.append(slot.span(start, stop + len(guesses)))
+    batch.token_ids.extend(slot.token_ids[start:stop] + draft_tokens)
+    batch.spans.append(slot.span(start, stop + len(draft_tokens)))
     if not samples:
         return []
-    count, end = 1 + len(guesses), len(batch.token_ids)
+    count, end = 1 + len(draft_tokens), len(batch.token_ids)
     batch.output_rows.extend(range(end - count, end))
-    return [Pick(slot, stop + index, guesses[:index]) for index in range(count)]
+    return [Pick(slot, stop + index, draft_tokens[:index]) for index in range(count)]

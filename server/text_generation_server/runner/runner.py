@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.base import Draw, Logits
-from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.base import BaseRunner
@@ -21,6 +20,7 @@ from text_generation_server.runner.report import Outcome
 from text_generation_server.runner.sampling import LARGEST_LOGIT
 from text_generation_server.runner.slots import Pick
 from text_generation_server.runner.vocabulary import MASK_BIASES, Mask
+from text_generation_server.utils.errors import UserError
 
 # The rest is left to activations, the router and whatever else the machine runs.
 _CACHE_SHARE_OF_FREE_MEMORY = 0.8
@@ -39,8 +39,8 @@ class Runner(BaseRunner[list[Outcome]]):
         backend = self._backend = model.backend
         self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)
         attentions = [backend.attention(block.attention, self.num_blocks) for block in model.blocks]
-        max_tokens = limits.max_step_tokens + limits.max_step_guesses
-        max_outputs = max(limits.num_slots + limits.max_step_guesses, self.scoring_tokens)
+        max_tokens = limits.max_step_tokens + limits.max_step_draft_tokens
+        max_outputs = max(limits.num_slots + limits.max_step_draft_tokens, self.scoring_tokens)
         self._forward = backend.compile(partial(model.forward, attentions), max_tokens, max_outputs)
         self._view: tuple[Tensor | None, Logits] = None, np.empty(0, np.float32)
         self.try_one_token()

@@ -47,7 +47,7 @@ class Row(NamedTuple):
     slot: Slot
     start: int
     stop: int
-    guesses: list[int]
+    draft_tokens: list[int]
 
 
 class Pick(NamedTuple):
@@ -92,17 +92,17 @@ class Slots:
         A failed slot's row is among them if its tokens are there. On a device a failure is found
         at no fixed time, and the shards of one model must all compute the same batch.
         """
-        new_blocks, all_guesses = iter(step.new_blocks), iter(step.guesses)
-        guess_counts = step.guess_counts or [0] * len(step.slots)
-        fields = (step.slots, step.starts, step.lengths, step.new_block_counts, guess_counts)
+        new_blocks, all_guesses = iter(step.new_blocks), iter(step.draft_tokens)
+        draft_counts = step.draft_counts or [0] * len(step.slots)
+        fields = (step.slots, step.starts, step.lengths, step.new_block_counts, draft_counts)
         for number, start, length, block_count, guess_count in zip(*fields, strict=True):
             slot, stop = self._slots[number], start + length
             slot.blocks += islice(new_blocks, block_count)
-            guesses = list(islice(all_guesses, guess_count))
+            draft_tokens = list(islice(all_guesses, guess_count))
             if slot.refused or (slot.failed and stop > len(slot.token_ids)):
                 continue
             if stop > len(slot.token_ids):
                 raise ValueError(f"slot {number} was scheduled past its last token")
-            if guesses and stop < len(slot.token_ids):
-                raise ValueError(f"slot {number} has guesses in a row that does not sample")
-            yield Row(slot, start, stop, guesses)
+            if draft_tokens and stop < len(slot.token_ids):
+                raise ValueError(f"slot {number} has draft tokens in a row that does not sample")
+            yield Row(slot, start, stop, draft_tokens)

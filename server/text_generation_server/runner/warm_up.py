@@ -8,7 +8,6 @@ from itertools import cycle, islice
 import torch
 
 from text_generation_server.backends.device import DeviceBackend
-from text_generation_server.errors import UserError
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import (
     Masks,
@@ -18,6 +17,7 @@ from text_generation_server.pb.shard_pb2 import (
     Watermark,
 )
 from text_generation_server.runner.queued import QueuedRunner
+from text_generation_server.utils.errors import UserError
 
 # Every logit processor at once, which takes the most memory.
 _COSTLIEST = Sampling(
@@ -48,7 +48,7 @@ class _WarmUp:
         tokens = self._limits.max_step_tokens
         self._device.release_unused()
         free = self._device.free_bytes()
-        with self._backend.group.rehearsing():  # One shard may run out of memory, and not all.
+        with self._backend.group.dummy_run():  # One shard may run out of memory, and not all.
             needed = self._measure(tokens, free)
             if needed is None or needed >= free:
                 raise self._shortage(free)
@@ -108,7 +108,7 @@ class _WarmUp:
         adapters = cycle(range(1, self._model.num_adapters + 1) or [0])
 
         def step(
-            spans: list[tuple[int, int]], guesses: int = 0, **admission: object
+            spans: list[tuple[int, int]], draft_tokens: int = 0, **admission: object
         ) -> StepRequest:
             request = StepRequest()
             for slot, (start, stop) in enumerate(spans):
@@ -117,9 +117,9 @@ class _WarmUp:
                 request.slots.append(slot)
                 request.starts.append(start)
                 request.lengths.append(stop - start)
-                share = math.ceil((guesses - len(request.guesses)) / (len(spans) - slot))
-                request.guess_counts.append(guessed := min(share, context - stop))
-                request.guesses.extend([0] * guessed)
+                share = math.ceil((draft_tokens - len(request.draft_tokens)) / (len(spans) - slot))
+                request.draft_counts.append(guessed := min(share, context - stop))
+                request.draft_tokens.extend([0] * guessed)
                 request.new_block_counts.append(count := self._blocks(stop + guessed))
                 request.new_blocks.extend(islice(cycle(range(runner.num_blocks)), count))
             return request
@@ -134,9 +134,9 @@ class _WarmUp:
         costliest = step(spans, sampling=_COSTLIEST, top_n_tokens=5)
         costliest.awaits_masks = True
         yield costliest
-        if guesses := self._limits.max_step_guesses:  # The most rows of logits.
+        if draft_tokens := self._limits.max_step_draft_tokens:  # The most rows of logits.
             spans = [(0, min(length, max(context // 2, 1))) for length in lengths]
-            yield step(spans, guesses, sampling=_COSTLIEST, top_n_tokens=5)
+            yield step(spans, draft_tokens, sampling=_COSTLIEST, top_n_tokens=5)
         scored = min(tokens, context, runner.scoring_tokens + 1)
         yield step([(0, scored)], prompt_logprobs=True, prompt_top_n_tokens=5)
 

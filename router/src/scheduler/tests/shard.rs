@@ -61,9 +61,9 @@ impl ModelShard {
     }
 
     pub fn step(&mut self, step: pb::StepRequest) -> Result<pb::StepResponse, Crashed> {
-        let num_tokens = step.lengths.iter().sum::<u32>() as usize + step.guesses.len();
+        let num_tokens = step.lengths.iter().sum::<u32>() as usize + step.draft_tokens.len();
         assert!(num_tokens <= self.capacity.step_tokens);
-        assert!(step.guesses.len() <= self.capacity.step_guesses);
+        assert!(step.draft_tokens.len() <= self.capacity.step_guesses);
         for slot in &step.released_slots {
             assert!(self.slots.remove(slot).is_some(), "released a free slot");
         }
@@ -90,18 +90,18 @@ impl ModelShard {
         assert_eq!(new_blocks.next(), None);
 
         let mut response = pb::StepResponse::default();
-        let mut guesses = step.guesses.into_iter();
+        let mut draft_tokens = step.draft_tokens.into_iter();
         for (row, &slot) in step.slots.iter().enumerate() {
             assert!(!step.slots[..row].contains(&slot), "two rows for one slot");
             let num_guesses = step
-                .guess_counts
+                .draft_counts
                 .get(row)
                 .map_or(0, |&count| count as usize);
             assert!(num_guesses <= self.capacity.row_guesses);
-            let guesses: Vec<_> = guesses.by_ref().take(num_guesses).collect();
+            let draft_tokens: Vec<_> = draft_tokens.by_ref().take(num_guesses).collect();
             let start = step.starts[row] as usize;
             let positions = start..start + step.lengths[row] as usize;
-            self.run_row(slot, positions, &guesses, &mut response)?;
+            self.run_row(slot, positions, &draft_tokens, &mut response)?;
         }
         self.late_slots.clear();
         Ok(response)
@@ -111,7 +111,7 @@ impl ModelShard {
         &mut self,
         number: u32,
         positions: std::ops::Range<usize>,
-        guesses: &[u32],
+        draft_tokens: &[u32],
         out: &mut pb::StepResponse,
     ) -> Result<(), Crashed> {
         let mut slot = self.slots.remove(&number).unwrap();
@@ -126,10 +126,10 @@ impl ModelShard {
                 message: "poisoned".to_owned(),
             });
         } else {
-            let context = [&tokens[..positions.end], guesses].concat();
+            let context = [&tokens[..positions.end], draft_tokens].concat();
             self.attend(&slot, &context, positions.start);
             let is_late = self.late_slots.contains(&number);
-            answer(&mut slot.admission, positions, guesses, is_late, out);
+            answer(&mut slot.admission, positions, draft_tokens, is_late, out);
         }
         self.slots.insert(number, slot);
         Ok(())
@@ -160,7 +160,7 @@ impl ModelShard {
 fn answer(
     request: &mut pb::Admission,
     positions: std::ops::Range<usize>,
-    guesses: &[u32],
+    draft_tokens: &[u32],
     is_late: bool,
     out: &mut pb::StepResponse,
 ) {
@@ -178,7 +178,10 @@ fn answer(
         });
     }
     if positions.end < tokens.len() || is_late {
-        assert!(guesses.is_empty(), "guesses in a row that does not sample");
+        assert!(
+            draft_tokens.is_empty(),
+            "draft_tokens in a row that does not sample"
+        );
         return;
     }
     for index in 0.. {
@@ -187,7 +190,7 @@ fn answer(
         out.slots.push(slot);
         out.token_ids.push(token);
         out.logprobs.push(0.0);
-        if guesses.get(index) != Some(&token) {
+        if draft_tokens.get(index) != Some(&token) {
             break;
         }
     }

@@ -1,4 +1,4 @@
-"""The back end's operations, each expressed as native ones."""
+"""The backend's operations, each expressed as native ones."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -44,9 +44,9 @@ from text_generation_server.backends.cpu.weights import (
     repack_low_rank,
     round_to_bytes,
 )
-from text_generation_server.matrix import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
-from text_generation_server.sharding.cores import claim_cores
-from text_generation_server.sharding.group import ALONE, Group
+from text_generation_server.distributed.group import ALONE, Group
+from text_generation_server.distributed.numa import claim_cores
+from text_generation_server.weights import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
 
 _Products = list[tuple[_kernels.Matrix, Tensor | Blocks]]
 
@@ -70,7 +70,7 @@ class CpuBackend(Backend):
         instruction_set: str | None = None,
         group: Group = ALONE,
     ) -> None:
-        threads, has_own_cores = claim_cores(group.place, threads)
+        threads, has_own_cores = claim_cores(group.info, threads)
         threads = threads or _kernels.usable_cores()
         instruction_set = instruction_set or choose_instruction_set()
         # Each shard samples for itself, so all must round alike.
@@ -225,7 +225,7 @@ class CpuBackend(Backend):
         return _kernels.KvCache.block_bytes(_heads(spec), self.dtype)
 
     def free_bytes(self) -> int:
-        return host_memory.free_bytes(processes=self.group.place.local_count)
+        return host_memory.free_bytes(processes=self.group.info.local_world_size)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         # Loading is over, and from now on torch's threads would only compete with the pool.

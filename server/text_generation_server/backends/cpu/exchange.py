@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from loguru import logger
 
 from text_generation_server import _kernels
-from text_generation_server.sharding.group import Group
+from text_generation_server.distributed.group import Group
 
 
 def open_exchange(group: Group, spins: bool) -> _kernels.Exchange | None:
     """None for a shard that is alone, and for all shards if any of them cannot share memory."""
-    if group.size == 1 or group.place.local_count < group.size:
+    if group.size == 1 or group.info.local_world_size < group.size:
         return None
     exchange, problem, path = None, None, None
     with ExitStack() as cleanup:
@@ -26,14 +26,14 @@ def open_exchange(group: Group, spins: bool) -> _kernels.Exchange | None:
             descriptor = os.memfd_create("shardline-exchange")
             cleanup.callback(os.close, descriptor)
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        if (path := group.exchange(path)[0]) is None:
+        if (path := group.all_gather_object(path)[0]) is None:
             problem = "this system has no memfd_create"
         else:
             try:
-                exchange = _kernels.Exchange(path, group.rank, group.size, spins, group.patience)
+                exchange = _kernels.Exchange(path, group.rank, group.size, spins, group.timeout)
             except OSError as error:
                 problem = f"shard {group.rank} cannot map {path}: {error}"
-        problems = [found for found in group.exchange(problem) if found]
+        problems = [found for found in group.all_gather_object(problem) if found]
     if problems:
         logger.warning(f"Reducing through Gloo, which is slower than shared memory: {problems[0]}")
         return None

@@ -5,7 +5,7 @@ import os
 from loguru import logger
 
 from text_generation_server import _kernels
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 OVERRIDE_VARIABLE = "CPU_KERNELS"
 

@@ -175,4 +175,4 @@ class _ForbidTorch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: object = (), kwargs: object = None
     ) -> None:
-        raise RuntimeError(f"{func.__name__} was called while recording; use the back end instead")
+        raise RuntimeError(f"{func.__name__} was called while recording; use the backend instead")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from text_generation_server import _kernels
 from text_generation_server.backends.base import Activation, LowRank, Mlp, Weights
-from text_generation_server.matrix import (
+from text_generation_server.weights import (
     BLOCK_ROWS,
     CodedScales,
     DenseMatrix,

@@ -1,7 +1,7 @@
-"""The back end's operations, each expressed in the kernels that were chosen for it.
+"""The backend's operations, each expressed in the kernels that were chosen for it.
 
 The residual stream and all that is added to it are float32, as are Q, K and V before they are
-rotated, and the logits. The inputs of products and of attention have the back end's dtype.
+rotated, and the logits. The inputs of products and of attention have the backend's dtype.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -40,9 +40,9 @@ from text_generation_server.backends.cuda.staging import StagedBatch, stage
 from text_generation_server.backends.device import DeviceBackend, Feed
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.reference import look_up
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import DenseMatrix
-from text_generation_server.sharding.group import ALONE, Group
+from text_generation_server.distributed.group import ALONE, Group
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import DenseMatrix
 
 
 @dataclass

@@ -9,7 +9,7 @@ from loguru import logger
 
 from text_generation_server.backends.cuda.self_check import MismatchError
 from text_generation_server.backends.device import Device
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 class Named(Protocol):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.device import Device
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 Pass = Callable[[], Tensor]
 
@@ -137,7 +137,7 @@ def find_device(memory_fraction: float) -> Gpu | Interpreter:
         return Interpreter(memory_fraction)
     if not (torch.version.cuda and torch.cuda.is_available()):
         raise UserError(
-            f"The cuda back end needs an NVIDIA GPU, and torch {torch.__version__} finds none; "
+            f"The cuda backend needs an NVIDIA GPU, and torch {torch.__version__} finds none; "
             "check the driver and CUDA_VISIBLE_DEVICES, or use --backend cpu"
         )
     return Gpu(memory_fraction)

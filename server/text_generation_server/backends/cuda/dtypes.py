@@ -5,7 +5,7 @@ from loguru import logger
 
 from text_generation_server.backends.cuda.devices import Gpu, Interpreter
 from text_generation_server.backends.options import BackendOptions
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 

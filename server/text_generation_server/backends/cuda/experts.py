@@ -11,7 +11,7 @@ from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import KernelSet
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
 from text_generation_server.backends.reference import route
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 class Mixture:
@@ -51,7 +51,7 @@ class _Projection:
         if len(shapes) > 1:
             raise UserError(
                 f"The experts of one layer have different shapes ({sorted(shapes)}), which the "
-                "cuda back end cannot run; use --backend cpu"
+                "cuda backend cannot run; use --backend cpu"
             )
         [(inputs, self.width)], self._dtype = shapes, dtype
         self._multiply = kernels.routed("experts", RoutedWeights(members, inputs, dtype))

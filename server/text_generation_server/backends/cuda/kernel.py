@@ -1,4 +1,4 @@
-"""What the kernels of the CUDA back end provide.
+"""What the kernels of the CUDA backend provide.
 
 Everything that a bound kernel does can be captured in a CUDA graph: it never reads a tensor's
 values on the host, and compiles nothing that its warm-up has not.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.base import AttentionSpec
-from text_generation_server.matrix import PackedMatrix
+from text_generation_server.weights import PackedMatrix
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from text_generation_server.backends.cuda.rowwise import ROW_KERNELS, RowKernels
 from text_generation_server.backends.cuda.self_check import Norm, Placement, SelfCheck
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.options import BackendOptions
-from text_generation_server.matrix import DenseMatrix, Matrix, PackedMatrix
+from text_generation_server.weights import DenseMatrix, Matrix, PackedMatrix
 
 SMALLEST_BLOCK = 16
 _COMPARED_FORMS = 6

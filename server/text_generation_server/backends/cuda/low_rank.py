@@ -10,7 +10,7 @@ from text_generation_server.backends.base import LowRank
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import KernelSet
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
-from text_generation_server.matrix import DenseMatrix
+from text_generation_server.weights import DenseMatrix
 
 # `a` has too few columns to keep a GPU busy, so each run of this many inputs is a piece by itself.
 _SEGMENT_INPUTS = 1024

@@ -1,4 +1,4 @@
-"""Comparisons of kernels with the reference back end, on a model's own shapes.
+"""Comparisons of kernels with the reference backend, on a model's own shapes.
 
 They run on the user's GPU before it serves, with the types, strides and alignment of real passes.
 So they also compile what those passes will launch.
@@ -17,7 +17,7 @@ from text_generation_server.backends.cuda.kernel import AttentionKernel, Product
 from text_generation_server.backends.cuda.routed.base import RoutedProduct, RoutedWeights, Routes
 from text_generation_server.backends.cuda.rowwise import RowKernels
 from text_generation_server.backends.cuda.staging import Layout, table_entries
-from text_generation_server.matrix import Matrix
+from text_generation_server.weights import Matrix
 
 # Shares of a row's largest value. Rounding stays well below them, and a wrong index far above.
 _TOLERANCES = {
@@ -222,7 +222,7 @@ def empty_cache(
 
 
 def require_close(
-    actual: Tensor, expected: Tensor, dtype: torch.dtype, oracle: str = "the reference back end"
+    actual: Tensor, expected: Tensor, dtype: torch.dtype, oracle: str = "the reference backend"
 ) -> None:
     fault = f"it disagrees with {oracle}"
     if actual.shape != expected.shape:

@@ -16,7 +16,7 @@ _ALIGNMENT = 16
 
 
 class StagedBatch(Batch):
-    """A batch as the back end's operations read it. Its lists are empty."""
+    """A batch as the backend's operations read it. Its lists are empty."""
 
     ids: Tensor
     adapters: Tensor

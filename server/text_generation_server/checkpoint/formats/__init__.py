@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from text_generation_server.checkpoint.cut import Cut
     from text_generation_server.checkpoint.layout import Layout
     from text_generation_server.checkpoint.tensors import TensorFiles
-    from text_generation_server.matrix import PackedMatrix
+    from text_generation_server.weights import PackedMatrix
 
 
 class Reader(Protocol):

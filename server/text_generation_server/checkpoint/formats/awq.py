@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_generation_server.bits import CHUNK_WORDS, unpack, unpack_columns, word_count
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouped_reader import (
@@ -22,6 +21,7 @@ from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import AWQ_BITS as AWQ_BITS
 from text_generation_server.checkpoint.formats.schemes import Scheme, awq_schemes
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
+from text_generation_server.weights.bits import CHUNK_WORDS, unpack, unpack_columns, word_count
 
 COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 """Which of its eight columns a gemm word holds, from the lowest nibble up."""

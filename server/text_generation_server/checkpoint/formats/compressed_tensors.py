@@ -10,7 +10,6 @@ weight_shape       int64 [2]            N and K
 import torch
 from torch import Tensor
 
-from text_generation_server.bits import unpack, word_count
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouped_reader import (
@@ -21,6 +20,7 @@ from text_generation_server.checkpoint.formats.grouped_reader import (
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import Scheme, compressed_tensors_schemes
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, INTEGERS, TensorFiles
+from text_generation_server.weights.bits import unpack, word_count
 
 
 class CompressedTensorsReader(GroupedReader):

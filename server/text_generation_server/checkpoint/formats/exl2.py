@@ -10,12 +10,11 @@ q_invperm    int32 [K]               the stored row of each input
 import torch
 from torch import Tensor
 
-from text_generation_server.bits import unpack_columns
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.tensors import INT32, TensorFiles
-from text_generation_server.matrix import (
+from text_generation_server.weights import (
     BLOCK_ROWS,
     WIDTHS,
     CodedScales,
@@ -23,6 +22,7 @@ from text_generation_server.matrix import (
     PackedMatrix,
     RowCut,
 )
+from text_generation_server.weights.bits import unpack_columns
 
 CODE_BITS = 4
 

@@ -8,7 +8,6 @@ g_idx    int32 [K]            the group of each input, scattered by act-order; e
 
 from torch import Tensor
 
-from text_generation_server.bits import unpack_columns, word_count
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouped_reader import (
@@ -20,7 +19,8 @@ from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import GPTQ_WIDTHS as GPTQ_WIDTHS
 from text_generation_server.checkpoint.formats.schemes import Scheme, gptq_schemes
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights.bits import unpack_columns, word_count
 
 _ONE_IN_EVERY_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 

@@ -20,8 +20,8 @@ from text_generation_server.checkpoint.formats.grouping import (
 from text_generation_server.checkpoint.formats.schemes import Scheme
 from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.tensors import INTEGERS, Shape, TensorFiles
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import PackedMatrix
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import PackedMatrix
 
 Parts = dict[str, tuple[Shape, Sequence[str]]]
 """The shape and the possible types of each tensor, by its suffix."""

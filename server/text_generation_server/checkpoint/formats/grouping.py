@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from text_generation_server.bits import gather, pack
 from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS as ALL_INPUTS
-from text_generation_server.matrix import BLOCK_ROWS, Group, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, Group, PackedMatrix
+from text_generation_server.weights.bits import gather, pack
 
 ReadPart = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
 """The words of some inputs, which start on a block, and the scales and zeros of some groups."""

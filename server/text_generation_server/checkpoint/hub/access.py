@@ -8,7 +8,7 @@ from huggingface_hub import constants, errors, get_token
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from text_generation_server.checkpoint.hub.retries import RetriesExhaustedError
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _TOKEN_VARIABLES = ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _CONNECT_SECONDS = 5

@@ -18,8 +18,8 @@ from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
 from text_generation_server.checkpoint.hub.access import explained, token
-from text_generation_server.errors import UserError
-from text_generation_server.progress import Transfer
+from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.progress import Transfer
 
 PARALLEL_REQUESTS = 4
 

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from text_generation_server.checkpoint.hub.access import explained, token
 from text_generation_server.checkpoint.hub.retries import with_retries
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -22,7 +22,7 @@ from text_generation_server.checkpoint import files, index
 from text_generation_server.checkpoint.hub import download, retries
 from text_generation_server.checkpoint.hub.access import explained, require_connection, token
 from text_generation_server.checkpoint.hub.remote import RemoteFile
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 
 @dataclass(frozen=True)

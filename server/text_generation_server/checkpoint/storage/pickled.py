@@ -12,7 +12,7 @@ from torch import Tensor
 
 from text_generation_server.checkpoint.cut import Index
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 _KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 _REFUSED_GLOBAL = re.compile(r"GLOBAL (\S+)")

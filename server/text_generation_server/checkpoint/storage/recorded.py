@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from xxhash import xxh3_128
 
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class SafetensorsFile(WeightsFile):
     """Tensors are copied out with `pread`, so their memory is returned when they are dropped.
 
-    Pages of a mapped file would stay resident beside the back end's repacked copy. A part of a
+    Pages of a mapped file would stay resident beside the backend's repacked copy. A part of a
     tensor is copied from a mapping that lasts no longer, so only the pages with that part are read.
     """
 

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.awq import AWQ_BITS, COLUMN_OF_NIBBLE
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import Group
 from text_generation_server.quantize.formats.writer import (
     Writer,
     check_shapes,
@@ -22,6 +20,8 @@ from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
 from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.quantize.stages import Role
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import Group
 
 
 class AwqWriter(Writer):

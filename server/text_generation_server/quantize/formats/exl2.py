@@ -7,11 +7,8 @@ from loguru import logger
 from torch import Tensor
 from torch.nn.functional import pad
 
-from text_generation_server.bits import pack, pack_columns
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
 from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import Group
 from text_generation_server.quantize.formats.exl2_allocation import TOLERANCE, Allocation, allocate
 from text_generation_server.quantize.formats.exl2_measurement import (
     Losses,
@@ -24,6 +21,9 @@ from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_coded
 from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import Group
+from text_generation_server.weights.bits import pack, pack_columns
 
 _LAYOUT_VERSION = "0.3.2"
 """The release of exllamav2 whose files these match."""

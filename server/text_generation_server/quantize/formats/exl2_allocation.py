@@ -10,11 +10,11 @@ from itertools import permutations
 from typing import NamedTuple
 
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import Group
 from text_generation_server.quantize.formats.exl2_presets import PRESETS, groups_of
 from text_generation_server.quantize.source import Projection
 from text_generation_server.quantize.stages import Role
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import Group
 
 TOLERANCE = 0.02
 """How far from the target, in bits per weight, still counts as meeting it."""

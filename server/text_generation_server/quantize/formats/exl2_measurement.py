@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from text_generation_server.checkpoint import Config
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import WIDTHS, Group
 from text_generation_server.quantize.formats.exl2_allocation import (
     Allocation,
     require_reachable,
@@ -18,6 +16,8 @@ from text_generation_server.quantize.formats.exl2_allocation import (
 )
 from text_generation_server.quantize.formats.exl2_presets import GROUP_SIZES, Band, groups_of
 from text_generation_server.quantize.source import Projection
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import WIDTHS, Group
 
 FILE_NAME = "measurement.json"
 

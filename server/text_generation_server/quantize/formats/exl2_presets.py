@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from text_generation_server.matrix import Group
 from text_generation_server.quantize.stages import Role
+from text_generation_server.weights import Group
 
 
 class Band(NamedTuple):

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from text_generation_server.bits import pack, pack_columns
 from text_generation_server.checkpoint.formats.gptq import GPTQ_WIDTHS
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import Group
 from text_generation_server.quantize.formats.writer import (
     Writer,
     check_shapes,
@@ -21,6 +18,9 @@ from text_generation_server.quantize.options import Calibration, Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
 from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import Group
+from text_generation_server.weights.bits import pack, pack_columns
 
 
 class GptqWriter(Writer):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.grouping import ALL_INPUTS, Grouping
-from text_generation_server.errors import UserError
-from text_generation_server.matrix import BLOCK_ROWS, Group
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded
 from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import BLOCK_ROWS, Group
 
 _USUAL_GROUP_SIZES = (128, 64, 32)
 

@@ -17,7 +17,7 @@ from text_generation_server.backends.cuda.kernel import MatrixKernel, Product, T
 from text_generation_server.backends.cuda.matrix import exllamav2_tensors
 from text_generation_server.backends.cuda.matrix.dense import DENSE_BYTES
 from text_generation_server.backends.cuda.matrix.exllamav2_tensors import COLUMN_MULTIPLE, Tensors
-from text_generation_server.matrix import PackedMatrix
+from text_generation_server.weights import PackedMatrix
 
 VERSION = "0.3.2"
 """The extension is not a public interface, so only the release that was read is trusted."""

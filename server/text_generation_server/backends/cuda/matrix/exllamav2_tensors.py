@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.bits import pack, pack_columns
-from text_generation_server.matrix import BLOCK_ROWS, CodedScales, Group, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, CodedScales, Group, PackedMatrix
+from text_generation_server.weights.bits import pack, pack_columns
 
 COLUMN_MULTIPLE = 32
 MAX_ROWS = 2**16 - 1

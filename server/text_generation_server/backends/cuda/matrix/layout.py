@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.bits import WORD_BITS, unpack
-from text_generation_server.matrix import CodedScales, Group, PackedMatrix
+from text_generation_server.weights import CodedScales, Group, PackedMatrix
+from text_generation_server.weights.bits import WORD_BITS, unpack
 
 STEP_ROWS = 128
 COLUMN_MULTIPLE = 128

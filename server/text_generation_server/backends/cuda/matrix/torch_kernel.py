@@ -17,7 +17,7 @@ from text_generation_server.backends.cuda.matrix.layout import (
     field_shifts,
     to_device,
 )
-from text_generation_server.matrix import CodedScales, PackedMatrix
+from text_generation_server.weights import CodedScales, PackedMatrix
 
 
 class TorchMatrixKernel(MatrixKernel):

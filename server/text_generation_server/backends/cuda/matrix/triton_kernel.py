@@ -23,8 +23,8 @@ from text_generation_server.backends.cuda.matrix.tiles import (
     split_programs,
     tiles_for,
 )
-from text_generation_server.bits import WORD_BITS
-from text_generation_server.matrix import WIDTHS, PackedMatrix
+from text_generation_server.weights import WIDTHS, PackedMatrix
+from text_generation_server.weights.bits import WORD_BITS
 
 _DEQUANTIZE_COLUMNS = 64
 _PERMUTE_ROWS = 512

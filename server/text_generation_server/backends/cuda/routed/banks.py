@@ -17,7 +17,7 @@ from torch.nn import functional
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.matrix.layout import STEP_ROWS, DeviceMatrix, to_device
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights
-from text_generation_server.matrix import BLOCK_ROWS, DenseMatrix, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, DenseMatrix, PackedMatrix
 
 _WIDEST_LOAD = 16
 

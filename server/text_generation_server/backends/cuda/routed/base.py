@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.matrix import Matrix
+from text_generation_server.weights import Matrix
 
 
 class Piece(NamedTuple):

@@ -17,8 +17,8 @@ from text_generation_server.backends.cuda.routed.base import (
     RoutedWeights,
     Routes,
 )
-from text_generation_server.bits import WORD_BITS
-from text_generation_server.matrix import PackedMatrix
+from text_generation_server.weights import PackedMatrix
+from text_generation_server.weights.bits import WORD_BITS
 
 _PERMUTE_ROWS = 512
 

@@ -14,7 +14,7 @@ from text_generation_server.backends.cuda.routed.base import (
     RoutedWeights,
     Routes,
 )
-from text_generation_server.matrix import DenseMatrix, Matrix
+from text_generation_server.weights import DenseMatrix, Matrix
 
 
 class TorchRoutedKernel(RoutedKernel):

@@ -10,14 +10,14 @@ computes the transpose, and nothing that depends on the tokens causes a compilat
 import triton
 import triton.language as tl
 
-from text_generation_server import matrix
+from text_generation_server import weights
 from text_generation_server.backends.cuda.matrix.weights_jit import (
     INTERPRETED,
     STEP_ROWS,
     decode_step,
 )
 
-BLOCK_ROWS = tl.constexpr(matrix.BLOCK_ROWS)
+BLOCK_ROWS = tl.constexpr(weights.BLOCK_ROWS)
 DENSE_STEP_ROWS = tl.constexpr(64)
 
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from text_generation_server.checkpoint.adapter import Adapter
+from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.checkpoint.repository import AdapterFiles
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 # What TGI's clients send for whichever model is served.
 _ANY_MODEL = "tgi"

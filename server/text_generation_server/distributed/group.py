@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from text_generation_server.errors import UserError
-from text_generation_server.sharding.place import Place
+from text_generation_server.distributed.info import DistributedInfo
+from text_generation_server.utils.errors import UserError
 
-STEP_PATIENCE = timedelta(seconds=60)
+STEP_TIMEOUT = timedelta(seconds=60)
 """How long a shard waits for the others within a step, where all do the same work."""
 
-START_PATIENCE = timedelta(minutes=10)
+START_TIMEOUT = timedelta(minutes=10)
 """The same while starting, when one may be compiling kernels that another has cached."""
 
 _MESSAGE_BYTES = 1024
@@ -30,17 +30,17 @@ class Group:
 
     def __init__(
         self,
-        place: Place | None = None,
+        info: DistributedInfo | None = None,
         store: "distributed.Store | None" = None,
-        patience: timedelta = STEP_PATIENCE,
+        timeout: timedelta = STEP_TIMEOUT,
     ) -> None:
-        self.place = place or Place()
-        self.rank, self.size = self.place.rank, self.place.count
-        self.patience = patience
-        self._store, self._is_rehearsing = store, False
+        self.info = info or DistributedInfo()
+        self.rank, self.size = self.info.rank, self.info.world_size
+        self.timeout = timeout
+        self._store, self._is_dummy_run = store, False
         if store is not None:
             own = distributed.PrefixStore("gloo", store)
-            self._gloo: Any = distributed.ProcessGroupGloo(own, self.rank, self.size, patience)
+            self._gloo: Any = distributed.ProcessGroupGloo(own, self.rank, self.size, timeout)
 
     def connect_gpus(self, device: torch.device) -> None:
         """Starts NCCL, which then carries every tensor that is on a GPU."""
@@ -50,7 +50,7 @@ class Group:
                 store=distributed.PrefixStore("nccl", self._store),
                 rank=self.rank,
                 world_size=self.size,
-                timeout=self.patience,
+                timeout=self.timeout,
                 device_id=device,
             )
             # NCCL connects and allocates on first use, which must precede measuring and capturing.
@@ -63,7 +63,7 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> None:
         """Replaces `x` with the sum of every shard's. On CPUs they are added in rank order."""
-        if self._is_rehearsing:
+        if self._is_dummy_run:
             return
         if x.is_cuda:
             distributed.all_reduce(x)
@@ -82,22 +82,22 @@ class Group:
 
     def broadcast(self, x: Tensor) -> None:
         """Replaces `x` with shard 0's."""
-        if self.size == 1 or self._is_rehearsing:
+        if self.size == 1 or self._is_dummy_run:
             return
         if x.is_cuda:
             distributed.broadcast(x, 0)
         else:
             x.copy_(self._parts(x)[0])
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every shard's value, which must be a little JSON. For starting up, not for steps."""
-        if self.size == 1 or self._is_rehearsing:
+        if self.size == 1 or self._is_dummy_run:
             return [value] * self.size
         message = torch.tensor(list(json.dumps(value).encode().ljust(_MESSAGE_BYTES))).byte()
-        return [json.loads(bytes(part.tolist())) for part in self._parts(message, START_PATIENCE)]
+        return [json.loads(bytes(part.tolist())) for part in self._parts(message, START_TIMEOUT)]
 
     def require_same(self, setting: str, value: Any, remedy: str) -> None:
-        first, *others = self.exchange(value)
+        first, *others = self.all_gather_object(value)
         for rank, other in enumerate(others, start=1):
             if other != first:
                 raise UserError(
@@ -106,25 +106,25 @@ class Group:
                 )
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def dummy_run(self) -> Iterator[None]:
         """Collectives reach nobody meanwhile, so a shard may try what the others do not."""
-        self._is_rehearsing = True
+        self._is_dummy_run = True
         try:
             yield
         finally:
-            self._is_rehearsing = False
+            self._is_dummy_run = False
 
-    def _parts(self, x: Tensor, patience: timedelta | None = None) -> Tensor:
+    def _parts(self, x: Tensor, timeout: timedelta | None = None) -> Tensor:
         """[shards, *x.shape]."""
         x = x.contiguous()
         parts = x.new_empty((self.size, *x.shape))
-        if self._is_rehearsing or not x.numel():
+        if self._is_dummy_run or not x.numel():
             parts.copy_(x)
         elif x.is_cuda:
             distributed.all_gather_into_tensor(parts, x)
         else:
             options = distributed.distributed_c10d.AllgatherOptions()
-            options.timeout = patience or self.patience
+            options.timeout = timeout or self.timeout
             self._gloo.allgather([list(parts)], [x], options).wait()
         return parts
 

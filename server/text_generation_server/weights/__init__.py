@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_server.bits import unpack
+from text_generation_server.weights.bits import unpack
 
 BLOCK_ROWS = 32
 """Groups hold whole blocks of this many rows, so that each starts on a word at any width."""

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from shard_threads import run_shards
-from text_generation_server.errors import UserError
-from text_generation_server.sharding import Place
-from text_generation_server.sharding.cores import divide, read_topology
+from text_generation_server.distributed import DistributedInfo
+from text_generation_server.distributed.numa import divide, read_topology
+from text_generation_server.utils.errors import UserError
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_shard_sees_its_own_gpu_first_and_never_another_s(monkeypatch, visible
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     if visible is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    Place(rank=4, count=6, local_count=3).claim_gpu()
+    DistributedInfo(rank=4, count=6, local_world_size=3).claim_gpu()
     assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
 
 
@@ -58,7 +58,7 @@ def test_a_place_that_makes_no_sense_names_its_variable(monkeypatch, variables, 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=named):
-        Place.from_environment()
+        DistributedInfo.from_environment()
 
 
 def test_a_shard_does_not_wait_forever_for_one_that_hangs():
@@ -67,7 +67,7 @@ def test_a_shard_does_not_wait_forever_for_one_that_hangs():
     def work(group):
         if group.rank == 1:
             return gave_up.wait(60)
-        group.patience = timedelta(milliseconds=200)
+        group.timeout = timedelta(milliseconds=200)
         with pytest.raises(RuntimeError, match="Timed out"):
             group.all_reduce(torch.ones(1, 4))
         return gave_up.set()

@@ -9,7 +9,7 @@ from passes import all_logits, load
 from random_models import SIZES, save_random_model
 from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 

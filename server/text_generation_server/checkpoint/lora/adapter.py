@@ -8,11 +8,11 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from text_generation_server.checkpoint.adapter_settings import MERGE_REMEDY, AdapterSettings
+from text_generation_server.checkpoint.lora.settings import MERGE_REMEDY, AdapterSettings
 from text_generation_server.checkpoint.multimodal import text_name
 from text_generation_server.checkpoint.repository import AdapterFiles
 from text_generation_server.checkpoint.tensors import FLOATS, TensorFiles
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor

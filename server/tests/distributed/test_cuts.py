@@ -10,12 +10,16 @@ from hypothesis import strategies as st
 
 from checkpoint_files import write_checkpoint
 from packed_matrices import fixture_cases, fixture_matrix
-from text_generation_server.bits import pack, pack_columns
 from text_generation_server.checkpoint import Checkpoint, Config
 from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.tensors import TensorFiles
-from text_generation_server.errors import UserError
-from text_generation_server.sharding.cuts import deal_features, deal_heads, require_workable
+from text_generation_server.distributed.partition import (
+    partition_features,
+    partition_heads,
+    require_workable,
+)
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights.bits import pack, pack_columns
 
 CASES = fixture_cases("exl2", "gptq", "awq")
 
@@ -29,10 +33,10 @@ def assert_reassembles(checkpoint, dense, count, columns):
         return checkpoint.matrix("layer", *dense.shape, cut).dequantize()
 
     total = torch.zeros_like(dense)
-    for rows in deal_features(len(order), min(count, len(order) // 32)):
+    for rows in partition_features(len(order), min(count, len(order) // 32)):
         total.index_add_(0, order[rows.start : rows.stop], read(Cut(rows)))
     assert torch.equal(total, dense)
-    parts = [slice(part.start, part.stop) for part in deal_features(dense.shape[1], count)]
+    parts = [slice(part.start, part.stop) for part in partition_features(dense.shape[1], count)]
     assert torch.equal(torch.cat([read(Cut(None, part)) for part in parts], dim=1), dense)
     for part in parts:
         assert torch.equal(read(Cut(None, columns[part])), dense[:, columns[part]])
@@ -114,7 +118,9 @@ def test_a_part_of_a_tensor_is_not_read_by_reading_all_of_it(tmp_path):
 
 @given(st.integers(1, 12), st.integers(1, 9), st.data())
 def test_each_query_head_goes_to_one_shard_with_its_kv_head(kv_heads, ratio, data):
-    shares = deal_heads(kv_heads * ratio, kv_heads, data.draw(st.integers(1, kv_heads * ratio)))
+    shares = partition_heads(
+        kv_heads * ratio, kv_heads, data.draw(st.integers(1, kv_heads * ratio))
+    )
     assert [head for share in shares for head in share.query] == list(range(kv_heads * ratio))
     for query, kv in shares:
         assert query
@@ -124,8 +130,8 @@ def test_each_query_head_goes_to_one_shard_with_its_kv_head(kv_heads, ratio, dat
 
 
 def test_the_231_groups_of_qwen2_72b_are_dealt_whole():
-    assert [len(part) / 128 for part in deal_features(29_568, 2)] == [115, 116]
-    assert {len(part) / 128 for part in deal_features(29_568, 8)} == {28, 29}
+    assert [len(part) / 128 for part in partition_features(29_568, 2)] == [115, 116]
+    assert {len(part) / 128 for part in partition_features(29_568, 8)} == {28, 29}
 
 
 def test_a_count_that_cannot_work_is_refused_with_those_that_can():

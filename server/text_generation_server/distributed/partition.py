@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from text_generation_server.checkpoint.config import Config
@@ -26,29 +26,31 @@ class Heads(NamedTuple):
     kv: range
 
 
-def deal(total: int, count: int, unit: int = 1) -> list[range]:
+def partition(total: int, count: int, unit: int = 1) -> list[range]:
     """`count` consecutive runs that cover `total`, as equal as multiples of `unit` can be."""
     units = -(-total // unit)
     bounds = [min(units * index // count * unit, total) for index in range(count + 1)]
     return [range(*pair) for pair in pairwise(bounds)]
 
 
-def deal_features(total: int, count: int) -> list[range]:
+def partition_features(total: int, count: int) -> list[range]:
     """Rows or columns: in whole groups if that is nearly even, or else in whole blocks."""
     if total >= count * _GROUP * _GROUPS_FOR_BALANCE:
-        return deal(total, count, _GROUP)
-    return deal(total, count, _BLOCK if total >= count * _BLOCK else 1)
+        return partition(total, count, _GROUP)
+    return partition(total, count, _BLOCK if total >= count * _BLOCK else 1)
 
 
-def deal_heads(query_heads: int, kv_heads: int, count: int) -> list[Heads]:
+def partition_heads(query_heads: int, kv_heads: int, count: int) -> list[Heads]:
     """Whole KV heads if there are enough. Otherwise shards copy one, and divide its queries."""
     ratio = query_heads // kv_heads
     if count <= kv_heads:
-        return [Heads(range(kv.start * ratio, kv.stop * ratio), kv) for kv in deal(kv_heads, count)]
+        return [
+            Heads(range(kv.start * ratio, kv.stop * ratio), kv) for kv in partition(kv_heads, count)
+        ]
     return [
         Heads(range(kv * ratio + part.start, kv * ratio + part.stop), range(kv, kv + 1))
-        for kv, sharers in enumerate(deal(count, kv_heads))
-        for part in deal(ratio, len(sharers))
+        for kv, sharers in enumerate(partition(count, kv_heads))
+        for part in partition(ratio, len(sharers))
     ]
 
 

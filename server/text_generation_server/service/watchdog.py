@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 from loguru import logger
 
 # Enough to compile a kernel, or to read swapped weights back in.
-_LEAST_PATIENCE_SECONDS = 60
+_LEAST_TIMEOUT_SECONDS = 60
 # How many times slower than the worst that is known a step must be to count as hung.
 _MARGIN = 10
 
@@ -70,7 +70,7 @@ class Watchdog:
         self._now += 1
         for thread, (started, tokens) in self._watched.copy().items():
             slowest = max(self._longest, tokens * self.seconds_per_token)
-            if (waited := self._now - started) > max(_LEAST_PATIENCE_SECONDS, _MARGIN * slowest):
+            if (waited := self._now - started) > max(_LEAST_TIMEOUT_SECONDS, _MARGIN * slowest):
                 stack = traceback.format_stack(sys._current_frames().get(thread))
                 logger.error(f"A step is stuck here:\n{''.join(stack).rstrip()}")
                 _end(f"A step of {tokens} tokens has hung for {waited} s")

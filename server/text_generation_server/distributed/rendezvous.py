@@ -7,33 +7,33 @@ from pathlib import Path
 import psutil
 from torch import distributed
 
-from text_generation_server.errors import UserError
-from text_generation_server.sharding.group import ALONE, START_PATIENCE, Group
-from text_generation_server.sharding.place import Place
+from text_generation_server.distributed.group import ALONE, START_TIMEOUT, Group
+from text_generation_server.distributed.info import DistributedInfo
+from text_generation_server.utils.errors import UserError
 
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-def join(place: Place, file: Path) -> Group:
+def join(info: DistributedInfo, file: Path) -> Group:
     """Waits for the other shards."""
-    if place.count == 1:
+    if info.world_size == 1:
         return ALONE
     try:
-        store = _tcp_store(place, *place.master) if place.master else _file_store(place, file)
-        store.set(f"arrived/{place.rank}", "")
-        store.wait([f"arrived/{rank}" for rank in range(place.count)], START_PATIENCE)
-        group = Group(place, store)
+        store = _tcp_store(info, *info.master) if info.master else _file_store(info, file)
+        store.set(f"arrived/{info.rank}", "")
+        store.wait([f"arrived/{rank}" for rank in range(info.world_size)], START_TIMEOUT)
+        group = Group(info, store)
     except (OSError, RuntimeError) as error:
-        where = "{}:{}".format(*place.master) if place.master else file
+        where = "{}:{}".format(*info.master) if info.master else file
         raise UserError(
-            f"The {place.count} shards could not meet at {where} ({error}); "
+            f"The {info.world_size} shards could not meet at {where} ({error}); "
             "check that all of them run, and that each can reach every other"
         ) from error
     file.unlink(missing_ok=True)  # All have it open, and the next start must not find it.
     return group
 
 
-def _file_store(place: Place, file: Path) -> distributed.Store:
+def _file_store(info: DistributedInfo, file: Path) -> distributed.Store:
     # A file takes no port, and what Gloo and NCCL open stays on the loopback interface.
     os.environ.update(dict.fromkeys(_INTERFACE_VARIABLES, _interface("127.0.0.1")))
     # By a descriptor that stays open, since NCCL may look at the store after the name is gone.
@@ -41,7 +41,7 @@ def _file_store(place: Place, file: Path) -> distributed.Store:
     return distributed.FileStore(f"/dev/fd/{descriptor}", -1)
 
 
-def _tcp_store(place: Place, host: str, port: int) -> distributed.Store:
+def _tcp_store(info: DistributedInfo, host: str, port: int) -> distributed.Store:
     family, _, _, _, master = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(master)  # Sends nothing, but chooses the route.
@@ -50,12 +50,12 @@ def _tcp_store(place: Place, host: str, port: int) -> distributed.Store:
     for variable in _INTERFACE_VARIABLES:
         os.environ.setdefault(variable, _interface(own_address))
     # Left alone, the store listens on every interface.
-    listener = socket.create_server(master, family=family).detach() if place.rank == 0 else None
+    listener = socket.create_server(master, family=family).detach() if info.rank == 0 else None
     return distributed.TCPStore(
         str(master[0]),
         port,
-        is_master=place.rank == 0,
-        timeout=START_PATIENCE,
+        is_master=info.rank == 0,
+        timeout=START_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener,
     )

@@ -3,6 +3,6 @@
 Importing this package does not import torch; `group` and `rendezvous` do.
 """
 
-from text_generation_server.sharding.place import Place
+from text_generation_server.distributed.info import DistributedInfo
 
-__all__ = ["Place"]
+__all__ = ["DistributedInfo"]

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 SECRET_VARIABLE = "SHARD_SECRET"
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from loguru import logger
 
 from text_generation_server import _kernels
-from text_generation_server.sharding.cuts import deal
-from text_generation_server.sharding.place import Place
+from text_generation_server.distributed.info import DistributedInfo
+from text_generation_server.distributed.partition import partition
 
 Core = list[int]
 """The logical processors of one physical core."""
@@ -27,16 +27,16 @@ class Share(NamedTuple):
     """Whether no other shard runs there, so that waiting for one may spin."""
 
 
-def claim_cores(place: Place, threads: int | None) -> Share:
+def claim_cores(info: DistributedInfo, threads: int | None) -> Share:
     """Confines this process to its part of the machine, if there is enough to go round."""
-    count = place.local_count
+    count = info.local_world_size
     if count == 1:
         return Share(threads, is_exclusive=True)
     usable = _kernels.usable_cores()  # Within a container's quota, unlike the affinity mask.
     if hasattr(os, "sched_getaffinity") and (threads or 1) * count <= usable:
         shares = divide(read_topology(os.sched_getaffinity(0)), count)
         if min(map(len, shares)) >= (threads or 1):
-            own = shares[place.local_rank]
+            own = shares[info.local_rank]
             _confine(own)
             logger.info(f"Running on processors {','.join(map(str, sorted(own)))}")
             return Share(threads or min(len(own), usable // count), is_exclusive=True)
@@ -47,12 +47,12 @@ def claim_cores(place: Place, threads: int | None) -> Share:
 def divide(nodes: Sequence[Node], count: int) -> list[list[int]]:
     """Each shard's processors: whole NUMA nodes, or else a part of one, in whole cores."""
     if count <= len(nodes):
-        parts = deal(len(nodes), count)
+        parts = partition(len(nodes), count)
         return [[cpu for index in part for core in nodes[index] for cpu in core] for part in parts]
     shares = []
-    for node, tenants in zip(nodes, deal(count, len(nodes)), strict=True):
+    for node, tenants in zip(nodes, partition(count, len(nodes)), strict=True):
         cores = node if len(node) >= len(tenants) else [[cpu] for core in node for cpu in core]
-        for part in deal(len(cores), len(tenants)):
+        for part in partition(len(cores), len(tenants)):
             shares.append([cpu for index in part for cpu in cores[index]])
     return shares
 

@@ -7,7 +7,7 @@ import shlex
 from loguru import logger
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.errors import UserError
+from text_generation_server.utils.errors import UserError
 
 MERGE_REMEDY = "merge the adapter into its base with PEFT's merge_and_unload, and serve the result"
 

@@ -15,14 +15,14 @@ import torch
 from google.protobuf.message import Message
 from loguru import logger
 
-from text_generation_server import heartbeat
 from text_generation_server.backends import BackendOptions, create_backend, process_limits
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.checkpoint import Checkpoint, tokenizer
-from text_generation_server.checkpoint.adapter import Adapter
 from text_generation_server.checkpoint.fingerprint import Fingerprints
-from text_generation_server.errors import UserError
+from text_generation_server.checkpoint.lora.adapter import Adapter
+from text_generation_server.distributed import DistributedInfo
+from text_generation_server.distributed.rendezvous import join
 from text_generation_server.models import load_model
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb import shard_pb2 as pb
@@ -32,12 +32,12 @@ from text_generation_server.runner.overlap import overlapped
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 from text_generation_server.runner.warm_up import warm_up
-from text_generation_server.sharding import Place
-from text_generation_server.sharding.endpoints import Endpoints, TcpEndpoint
-from text_generation_server.sharding.guards import OneRun, RequireSecret, leave
-from text_generation_server.sharding.rendezvous import join
-from text_generation_server.summary import summarize
-from text_generation_server.watchdog import Watchdog
+from text_generation_server.service import heartbeat
+from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
+from text_generation_server.service.guards import OneRun, RequireSecret, leave
+from text_generation_server.service.summary import summarize
+from text_generation_server.service.watchdog import Watchdog
+from text_generation_server.utils.errors import UserError
 
 # A stream of steps, the one that replaces it, and health checks beside them.
 _HANDLER_THREADS = 4
@@ -60,7 +60,7 @@ def serve(
     checkpoint: Checkpoint,
     *,
     adapters: Sequence[Adapter],
-    place: Place,
+    info: DistributedInfo,
     endpoints: Endpoints,
     options: BackendOptions,
 ) -> None:
@@ -68,11 +68,11 @@ def serve(
     started = time.monotonic()
     process_limits.share_malloc_arenas()
     process_limits.require_room(_STACK_BYTES, "loading the model")
-    fingerprints = Fingerprints(checkpoint, adapters, with_tokenizer=place.rank == 0)
-    tokenizer_dir = tokenizer.prepare(checkpoint.directory) if place.rank == 0 else None
-    group = join(place, endpoints.meeting_file)
+    fingerprints = Fingerprints(checkpoint, adapters, with_tokenizer=info.rank == 0)
+    tokenizer_dir = tokenizer.prepare(checkpoint.directory) if info.rank == 0 else None
+    group = join(info, endpoints.meeting_file)
     backend = create_backend(options, group)
-    if place.master:
+    if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
     model = _load(checkpoint, backend, adapters)
     loaded = fingerprints.of_loaded()
@@ -88,14 +88,14 @@ def serve(
         logger.info(f"The KV cache must fit within a limit: {limit}")
     heartbeat.start()
 
-    server = start_server(model, endpoints.socket(place.rank), endpoints.tcp, tokenizer_dir, loaded)
+    server = start_server(model, endpoints.socket(info.rank), endpoints.tcp, tokenizer_dir, loaded)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
         threading.Event().wait()
     except KeyboardInterrupt:
         server.stop(grace=None).wait()
-        if place.count > 1:
+        if info.world_size > 1:
             leave()
 
 
@@ -272,7 +272,7 @@ class ShardService:
             self._require_newest(slots)
             return _require(message, "masks").masks
 
-        tokens = sum(request.lengths) + len(request.guesses)
+        tokens = sum(request.lengths) + len(request.draft_tokens)
         with self._computing:
             self._require_newest(slots)
             pending = self._watchdog.run(tokens, partial(runner.launch, slots, request, read_masks))

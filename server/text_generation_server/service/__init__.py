@@ -1,0 +1,1 @@
+"""The shard as a process: its gRPC service, and the watchdog and heartbeat around it."""

@@ -1,0 +1,1 @@
+"""Errors for people, logging and progress, which every package uses."""

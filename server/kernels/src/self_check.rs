@@ -146,7 +146,7 @@ impl Trial {
         let angles = self.random_buffer(heads.size)?;
         let mut ops = vec![rotate_and_cache(
             qkv,
-            angles,
+            Some(angles),
             cache.clone(),
             queries.clone(),
         )?];

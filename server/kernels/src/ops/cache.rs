@@ -133,10 +133,11 @@ pub(super) struct Page<'a, E> {
 
 /// Rotates the queries of `qkv` into `queries`, and its keys, with the values, into `cache`.
 ///
-/// `angles` has cosines, then sines. A head's elements beyond its width are not rotated.
+/// `angles` has cosines, then sines. A head's elements beyond its width are not rotated, and
+/// without it none are.
 pub fn rotate_and_cache(
     qkv: Buffer,
-    angles: Buffer,
+    angles: Option<Buffer>,
     cache: Arc<KvCache>,
     queries: Buffer,
 ) -> Result<Op> {
@@ -144,11 +145,13 @@ pub fn rotate_and_cache(
     ensure(
         queries.shape().rows == Rows::Tokens
             && queries.can_follow(&qkv)
-            && queries.can_follow(&angles)
             && queries.width() == heads.query * heads.size
             && qkv.width() == (heads.query + 2 * heads.key_value) * heads.size
-            && angles.width() <= heads.size
-            && angles.width().is_multiple_of(2),
+            && angles.as_ref().is_none_or(|angles| {
+                queries.can_follow(angles)
+                    && angles.width() <= heads.size
+                    && angles.width().is_multiple_of(2)
+            }),
         "the buffers do not fit the attention heads",
     )?;
     Ok(Op::Row(Arc::new(RotateAndCache {
@@ -161,7 +164,7 @@ pub fn rotate_and_cache(
 
 struct RotateAndCache {
     qkv: Buffer,
-    angles: Buffer,
+    angles: Option<Buffer>,
     cache: Arc<KvCache>,
     queries: Buffer,
 }
@@ -180,8 +183,8 @@ impl RowOp for RotateAndCache {
     unsafe fn run(&self, step: &Step, row: usize) {
         // SAFETY: the row is this thread's alone in every buffer, and the output is no input.
         let (qkv, angles, rotated) = unsafe {
-            let rotated = self.queries.row_mut(row);
-            (self.qkv.row(row), self.angles.row(row), rotated)
+            let angles = self.angles.as_ref().map_or(&[][..], |all| all.row(row));
+            (self.qkv.row(row), angles, self.queries.row_mut(row))
         };
         let (cache, token) = (&self.cache, step.batch.tokens()[row]);
         let size = cache.heads.size;

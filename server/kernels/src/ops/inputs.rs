@@ -3,20 +3,23 @@
 use std::sync::Arc;
 
 use super::{Checked, Op, RowOp, Step};
-use crate::batch::{Batch, Rows};
+use crate::batch::{Batch, Rows, Token};
 use crate::buffer::{Buffer, Shape};
 use crate::matrix::Matrix;
 use crate::{Result, ensure};
 
+/// What selects a token's column in an embedding table.
+#[derive(Clone, Copy)]
+pub enum EmbeddingIndex {
+    TokenId,
+    /// The table is one shard's part of the vocabulary, from this id on. Other ids give zeros.
+    TokenIdFrom(usize),
+    /// The table holds learned position embeddings.
+    Position,
+}
+
 /// Each token's column of `table`, times `scale`.
-///
-/// With `first_id` the table holds the ids from that one on, and any other gives zeros.
-pub fn embed(
-    table: Arc<Matrix>,
-    scale: f32,
-    first_id: Option<usize>,
-    output: Buffer,
-) -> Result<Op> {
+pub fn embed(table: Arc<Matrix>, scale: f32, index: EmbeddingIndex, output: Buffer) -> Result<Op> {
     ensure(
         matches!(*table, Matrix::Dense(_))
             && output.shape().rows == Rows::Tokens
@@ -26,7 +29,7 @@ pub fn embed(
     Ok(Op::Row(Arc::new(Embed {
         table,
         scale,
-        first_id,
+        index,
         output,
     })))
 }
@@ -34,8 +37,19 @@ pub fn embed(
 struct Embed {
     table: Arc<Matrix>,
     scale: f32,
-    first_id: Option<usize>,
+    index: EmbeddingIndex,
     output: Buffer,
+}
+
+impl Embed {
+    fn column(&self, token: &Token) -> Option<usize> {
+        let column = match self.index {
+            EmbeddingIndex::TokenId => token.id,
+            EmbeddingIndex::TokenIdFrom(first_id) => token.id.checked_sub(first_id)?,
+            EmbeddingIndex::Position => token.position,
+        };
+        (column < self.table.columns()).then_some(column)
+    }
 }
 
 impl Checked for Embed {
@@ -44,11 +58,13 @@ impl Checked for Embed {
     }
 
     fn check(&self, batch: &Batch) -> Result<()> {
-        let known = (batch.tokens().iter()).all(|token| token.id < self.table.columns());
-        ensure(
-            known || self.first_id.is_some(),
-            "a token id is outside the embedding table",
-        )
+        let fault = match self.index {
+            EmbeddingIndex::TokenId => "a token id is outside the embedding table",
+            EmbeddingIndex::TokenIdFrom(_) => return Ok(()),
+            EmbeddingIndex::Position => "a position is outside the table of position embeddings",
+        };
+        let mut tokens = batch.tokens().iter();
+        ensure(tokens.all(|token| self.column(token).is_some()), fault)
     }
 }
 
@@ -59,12 +75,9 @@ impl RowOp for Embed {
         };
         // SAFETY: the row is this thread's alone.
         let output = unsafe { self.output.row_mut(row) };
-        match step.batch.tokens()[row]
-            .id
-            .checked_sub(self.first_id.unwrap_or(0))
-        {
-            Some(column) if column < table.columns() => table.read_column(column, output),
-            _ => output.fill(0.0),
+        match self.column(&step.batch.tokens()[row]) {
+            Some(column) => table.read_column(column, output),
+            None => output.fill(0.0),
         }
         for value in output {
             *value *= self.scale;

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix, heads};
 use super::weights::{Experts, LowRank, Workspace};
+use crate::ops::inputs::EmbeddingIndex;
 use crate::ops::linear::{self, Output, Product};
 use crate::ops::rowwise::{
     Activation, Add, HeadNorm, Nonlinearity, Norm, Permute, RowFunction, SoftCap,
@@ -19,6 +20,11 @@ pub struct Op(pub Vec<ops::Op>);
 impl Op {
     fn single(op: Result<ops::Op>) -> Result<Self> {
         Ok(Self(vec![op?]))
+    }
+
+    fn lookup(table: &Matrix, scale: f32, index: EmbeddingIndex, output: &Buffer) -> Result<Self> {
+        let (table, output) = (table.0.clone(), output.0.clone());
+        Self::single(inputs::embed(table, scale, index, output))
     }
 
     fn mapping(function: impl RowFunction<1>, input: &Buffer, output: &Buffer) -> Result<Self> {
@@ -69,22 +75,17 @@ enum Input<'py> {
 impl Op {
     #[staticmethod]
     fn embed(table: &Matrix, scale: f32, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::embed(
-            table.0.clone(),
-            scale,
-            None,
-            output.0.clone(),
-        ))
+        Self::lookup(table, scale, EmbeddingIndex::TokenId, output)
     }
 
     #[staticmethod]
     fn embed_part(table: &Matrix, scale: f32, first_id: usize, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::embed(
-            table.0.clone(),
-            scale,
-            Some(first_id),
-            output.0.clone(),
-        ))
+        Self::lookup(table, scale, EmbeddingIndex::TokenIdFrom(first_id), output)
+    }
+
+    #[staticmethod]
+    fn embed_positions(table: &Matrix, output: &Buffer) -> Result<Self> {
+        Self::lookup(table, 1.0, EmbeddingIndex::Position, output)
     }
 
     #[staticmethod]
@@ -238,10 +239,11 @@ impl Op {
     fn rotate_and_cache(
         cache: &KvCache,
         qkv: &Buffer,
-        angles: &Buffer,
+        angles: Option<&Buffer>,
         output: &Buffer,
     ) -> Result<Self> {
-        let [qkv, angles, output] = [qkv, angles, output].map(|buffer| buffer.0.clone());
+        let [qkv, output] = [qkv, output].map(|buffer| buffer.0.clone());
+        let angles = angles.map(|buffer| buffer.0.clone());
         Self::single(cache::rotate_and_cache(
             qkv,
             angles,

@@ -1,6 +1,7 @@
 """What the fast path costs: its KL divergence from `--dtype float32` on the same weights."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,9 +12,9 @@ from benchmarks.cache import cached
 from benchmarks.commands import BenchmarkError
 from benchmarks.models import Format, Model
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.base import Batch, Span
+from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.models import load_model
+from text_generation_server.runner.model import Model as LoadedModel
 
 _WINDOW_TOKENS = 512
 _WINDOWS = 4
@@ -57,14 +58,12 @@ def _log_probabilities(
     checkpoint: Path, dtype: str | None, windows: Sequence[list[int]], threads: int
 ) -> Iterator[torch.Tensor]:
     backend = create_backend(BackendOptions("cpu", dtype, threads))
-    model = load_model(Checkpoint.open(str(checkpoint)), backend)
+    model = LoadedModel(Checkpoint.open(str(checkpoint)), backend)
     blocks = list(range(_WINDOW_TOKENS // backend.block_size + 1))
-    attentions = [backend.attention(block.attention, len(blocks)) for block in model.blocks]
-    forward = backend.compile(
-        lambda batch: model.forward(attentions, batch), _WINDOW_TOKENS, _WINDOW_TOKENS
-    )
+    caches = model.caches.allocate(len(blocks))
+    forward = backend.compile(partial(model.forward, caches), _WINDOW_TOKENS, _WINDOW_TOKENS)
     for ids in windows:
-        batch = Batch(ids, [Span(0, len(ids), blocks)], output_rows=list(range(len(ids))))
+        batch = Batch(ids, [Span(0, len(ids), blocks)], logits_indices=list(range(len(ids))))
         yield forward(batch).log_softmax(dim=-1)
 
 

@@ -21,8 +21,7 @@ from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_col
 from text_generation_server.quantize.formats.exl2_allocation import allocate
 from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEADS, groups_of
 from text_generation_server.quantize.output import write_json, write_weights
-from text_generation_server.quantize.source import Projection
-from text_generation_server.quantize.stages import Role
+from text_generation_server.quantize.source import Projection, Role
 from text_generation_server.weights import BLOCK_ROWS, Group
 from text_generation_server.weights.bits import pack, pack_columns
 

@@ -4,9 +4,9 @@ from itertools import accumulate
 
 import torch
 
-from text_generation_server.backends.base import AttentionSpec
 from text_generation_server.backends.cuda.kernel import DeviceBatch
 from text_generation_server.backends.reference import attend
+from text_generation_server.backends.specs import AttentionSpec
 
 # Spans as (cached positions, new tokens).
 DECODE = [(0, 1), (63, 1), (64, 1), (300, 1)]

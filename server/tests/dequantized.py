@@ -19,8 +19,8 @@ def load_into_transformers(checkpoint, exactly=False):
             continue
         sizes = (module.in_features, module.out_features)
         if module is model.get_output_embeddings():
-            matrix = checkpoint.head(head_name, *sizes, config.tie_word_embeddings)
-            if matrix is not None:
+            if checkpoint.has_packed_parts(head_name) or not config.tie_word_embeddings:
+                matrix = checkpoint.matrix(head_name, *sizes)
                 module.weight = torch.nn.Parameter(matrix.dequantize().T)
         else:
             module.weight.copy_(_weight(checkpoint, name, config, *sizes))

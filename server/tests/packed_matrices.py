@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES, read_json, write_checkpoint
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.weights import WIDTHS, CodedScales, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, CodedScales, Group, PackedWeight
 from text_generation_server.weights.bits import pack
 
 
@@ -23,7 +23,7 @@ def random_matrix(groups, columns, scales=torch.float16, zeros=False, permuted=F
         table = CodedScales(torch.randint(16, shape, dtype=torch.uint8), units)
     points = torch.stack([torch.randint(1, 2**g.bits, (columns,)) for g in groups]).byte()
     order = torch.randperm(rows) if permuted else None
-    return PackedMatrix(words, groups, table, points if zeros else None, order, rows)
+    return PackedWeight(words, groups, table, points if zeros else None, order, rows)
 
 
 @st.composite
@@ -49,7 +49,7 @@ def matrices_with(draw, groups, columns):
 def uniform_matrix(rows, columns):
     """Every weight is 7."""
     words, scales = pack(torch.full((rows, columns), 15), 4), torch.ones(1, columns).half()
-    return PackedMatrix(words, (Group(rows, 4),), scales, None, None, rows)
+    return PackedWeight(words, (Group(rows, 4),), scales, None, None, rows)
 
 
 def fixture_cases(*formats):

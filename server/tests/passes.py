@@ -4,18 +4,17 @@ from functools import partial
 
 import torch
 
-from text_generation_server.backends.base import Batch, Span
+from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.models import load_model
+from text_generation_server.runner.model import Model
 
 
 def load(directory, backend, adapters=()):
-    return load_model(Checkpoint.open(str(directory)), backend, adapters)
+    return Model(Checkpoint.open(str(directory)), backend, adapters)
 
 
 def eager_forward(model, num_blocks):
-    attentions = [model.backend.attention(block.attention, num_blocks) for block in model.blocks]
-    return partial(model.forward, attentions)
+    return partial(model.forward, model.caches.allocate(num_blocks))
 
 
 def all_logits(model, token_ids, chunk=None, compiled=True):

@@ -5,14 +5,22 @@ from dataclasses import replace
 import torch
 
 from packed_matrices import random_matrix
-from text_generation_server.backends.base import Activation, Batch, LowRank, Mlp, Span, Weights
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.backends.specs import (
+    Activation,
+    Batch,
+    LinearWeights,
+    LoraWeights,
+    MlpWeights,
+    RoutingSpec,
+    Span,
+)
+from text_generation_server.weights import DenseWeight
 
 FEATURES = 64
 
 
 def dense(inputs, outputs, dtype=torch.float32):
-    return DenseMatrix((torch.randn(outputs, inputs) / inputs**0.5).to(dtype))
+    return DenseWeight((torch.randn(outputs, inputs) / inputs**0.5).to(dtype))
 
 
 def fused_expert(index):
@@ -20,7 +28,7 @@ def fused_expert(index):
     blocks = 2 if index < 3 else 3
     up = random_matrix([(32, 4)] * 2, 2 * 32 * blocks, zeros=True)
     down = random_matrix([(32, 4)] * blocks, FEATURES, zeros=True)
-    return Mlp(Weights([up]), Activation("silu", True), Weights([down]))
+    return MlpWeights(LinearWeights([up]), Activation("silu", True), LinearWeights([down]))
 
 
 def permuted_expert(index):
@@ -29,16 +37,16 @@ def permuted_expert(index):
     up = random_matrix([(32, 6)] * (2 + index % 2), 64, scales=64, permuted=True)
     up = replace(up, permutation=up.permutation % FEATURES, in_features=FEATURES)
     down = random_matrix([(64, 3 + index % 2)], FEATURES, scales=FEATURES, permuted=True)
-    return Mlp(Weights([gate, up]), Activation("silu", True), Weights([down]))
+    return MlpWeights(LinearWeights([gate, up]), Activation("silu", True), LinearWeights([down]))
 
 
 def dense_expert(index):
     """With everything optional, and no width that is whole tiles."""
     gate, up = (dense(FEATURES, 37, torch.bfloat16) for _ in range(2))
-    return Mlp(
-        Weights([gate, up], torch.randn(74)),
+    return MlpWeights(
+        LinearWeights([gate, up], torch.randn(74)),
         Activation("gelu_tanh", True, torch.rand(37)),
-        Weights([dense(37, FEATURES, torch.float16)], torch.randn(FEATURES)),
+        LinearWeights([dense(37, FEATURES, torch.float16)], torch.randn(FEATURES)),
     )
 
 
@@ -47,7 +55,7 @@ def mixed_expert(index):
     if index % 3 < 2:
         return (fused_expert, permuted_expert)[index % 3](index)
     (gate, _), down = (mlp := permuted_expert(index)).up.matrices, mlp.down
-    return Mlp(Weights([gate, dense(FEATURES, 64)]), mlp.activation, down)
+    return MlpWeights(LinearWeights([gate, dense(FEATURES, 64)]), mlp.activation, down)
 
 
 EXPERTS = {
@@ -68,17 +76,24 @@ def random_updates(inputs, columns):
 
     def update(adapter, start, stop, rank):
         a, b = torch.randn(inputs, rank) / inputs**0.5, torch.randn(rank, stop - start)
-        return LowRank(adapter, start, a, b)
+        return LoraWeights(adapter, start, a, b)
 
     torch.manual_seed(0)
     first, second = columns // 3, columns // 2
     return [update(1, second, columns, 3), update(3, first, second, 40), update(1, 0, first, 8)]
 
 
-def batch_with(adapters, lengths, output_rows=()):
+def batch_with(adapters, lengths, logits_indices=()):
     """A span for each adapter, in blocks of its own. Token ids count the rows."""
     spans = [
         Span(0, length, list(range(16 * index, 16 * index + 16)), adapter)
         for index, (adapter, length) in enumerate(zip(adapters, lengths, strict=True))
     ]
-    return Batch(list(range(sum(lengths))), spans, list(output_rows))
+    return Batch(list(range(sum(lengths))), spans, list(logits_indices))
+
+
+def moe(backend, mlps, top_k, renormalize):
+    """From rows and the router's logits to the sum of their experts' outputs."""
+    spec = RoutingSpec(top_k, renormalize)
+    experts = backend.experts(mlps, spec)
+    return lambda x, logits: experts(x, backend.route(spec, logits))

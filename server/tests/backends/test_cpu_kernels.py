@@ -9,17 +9,19 @@ from hypothesis import strategies as st
 
 from packed_matrices import packed_matrices
 from text_generation_server import _kernels
-from text_generation_server.backends.base import (
-    Activation,
-    AttentionSpec,
-    Backend,
-    Batch,
-    Span,
-    Weights,
-)
+from text_generation_server.backends.base import Backend
+from text_generation_server.backends.cache import CacheSpec
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
-from text_generation_server.weights import WIDTHS, DenseMatrix, Group, PackedMatrix
+from text_generation_server.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    LinearWeights,
+    Qkv,
+    Span,
+)
+from text_generation_server.weights import WIDTHS, DenseWeight, Group, PackedWeight
 from text_generation_server.weights.bits import pack
 
 pytestmark = pytest.mark.parametrize("isa", _kernels.instruction_sets())
@@ -63,7 +65,8 @@ def rounded_to_8_bits(x, order):
 def test_packed_product_in_float32(isa, case):
     x, matrices, bias = case
     assert_close(
-        cpu(isa).linear(Weights(matrices, bias))(x), REFERENCE.linear(Weights(matrices, bias))(x)
+        cpu(isa).linear(LinearWeights(matrices, bias))(x),
+        REFERENCE.linear(LinearWeights(matrices, bias))(x),
     )
 
 
@@ -71,15 +74,17 @@ def test_packed_product_in_float32(isa, case):
 @given(projections())
 def test_packed_product_in_integers(isa, case):
     x, matrices, bias = case
-    parts = [REFERENCE.linear(Weights([m]))(rounded_to_8_bits(x, m.permutation)) for m in matrices]
+    parts = [
+        REFERENCE.linear(LinearWeights([m]))(rounded_to_8_bits(x, m.permutation)) for m in matrices
+    ]
     expected = torch.cat(parts, dim=1) + (0 if bias is None else bias)
-    assert_close(cpu(isa, "float16").linear(Weights(matrices, bias))(x), expected)
+    assert_close(cpu(isa, "float16").linear(LinearWeights(matrices, bias))(x), expected)
 
 
 @examples
 @given(seeds, packed_matrices(96))
 def test_repacking_keeps_every_weight_to_the_bit(isa, _, matrix):
-    assert cpu(isa).linear(Weights([matrix]))(torch.eye(96)).equal(matrix.dequantize())
+    assert cpu(isa).linear(LinearWeights([matrix]))(torch.eye(96)).equal(matrix.dequantize())
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -87,10 +92,10 @@ def test_extreme_integers_do_not_saturate(isa, bits):
     top = 2**bits - 1
     values = torch.tensor([top, 0]).expand(64, 2)
     zeros = torch.tensor([[0, top]], dtype=torch.uint8)
-    matrix = PackedMatrix(pack(values, bits), (Group(64, bits),), torch.ones(1, 2), zeros, None, 64)
+    matrix = PackedWeight(pack(values, bits), (Group(64, bits),), torch.ones(1, 2), zeros, None, 64)
     x = torch.tensor([[127.0], [-127.0]]).expand(2, 64)
     full = 64 * 127 * top
-    assert cpu(isa, "float16").linear(Weights([matrix]))(x).tolist() == [
+    assert cpu(isa, "float16").linear(LinearWeights([matrix]))(x).tolist() == [
         [full, -full],
         [-full, full],
     ]
@@ -102,16 +107,18 @@ def test_extreme_integers_do_not_saturate(isa, bits):
 def test_rounding_hides_no_fault_and_spreads_none(isa, bad, _, matrix):
     x = torch.randn(3, 64)
     x[1, 37], x[2] = bad, 0
-    clean, faulty, zero = cpu(isa, "float16").linear(Weights([matrix]))(x)
+    clean, faulty, zero = cpu(isa, "float16").linear(LinearWeights([matrix]))(x)
     assert clean.isfinite().all() and not faulty.isfinite().any() and not zero.any()
 
 
 @examples
 @given(seeds, token_counts, widths, widths, st.sampled_from(["float16", "bfloat16", "float32"]))
 def test_dense_product_and_embedding(isa, _, tokens, inputs, outputs, dtype):
-    matrix = DenseMatrix(torch.randn(outputs, inputs).to(getattr(torch, dtype)))
+    matrix = DenseWeight(torch.randn(outputs, inputs).to(getattr(torch, dtype)))
     x = torch.randn(tokens, inputs)
-    assert_close(cpu(isa).linear(Weights([matrix]))(x), REFERENCE.linear(Weights([matrix]))(x))
+    assert_close(
+        cpu(isa).linear(LinearWeights([matrix]))(x), REFERENCE.linear(LinearWeights([matrix]))(x)
+    )
     ids = torch.randint(outputs, (tokens,)).tolist()
     batch = Batch(ids, [Span(0, tokens, list(range(5)))], [])
     assert cpu(isa).embedding(matrix, 1.5)(batch).equal(REFERENCE.embedding(matrix, 1.5)(batch))
@@ -119,8 +126,8 @@ def test_dense_product_and_embedding(isa, _, tokens, inputs, outputs, dtype):
 
 @examples
 @given(seeds, token_counts, st.integers(8, 100), st.booleans(), st.booleans())
-def test_norm(isa, _, tokens, width, centred, biased):
-    arguments = (torch.randn(width), torch.randn(width) if biased else None, 1e-5, centred)
+def test_norm(isa, _, tokens, width, is_layer_norm, biased):
+    arguments = (torch.randn(width), torch.randn(width) if biased else None, 1e-5, is_layer_norm)
     x = 30 * torch.randn(tokens, width) + 5
     assert_close(cpu(isa).norm(*arguments)(x), REFERENCE.norm(*arguments)(x))
 
@@ -130,13 +137,13 @@ def test_norm(isa, _, tokens, width, centred, biased):
 def test_head_norm(isa, _, tokens, kv_heads, group, size):
     arguments = (AttentionSpec(group * kv_heads, kv_heads, size, 1.0), *torch.randn(2, size), 0.1)
     qkv = torch.randn(tokens, (group + 2) * kv_heads * size)
-    assert_close(cpu(isa).head_norm(*arguments)(qkv), REFERENCE.head_norm(*arguments)(qkv))
+    assert_close(cpu(isa).qk_norm(*arguments)(qkv), REFERENCE.qk_norm(*arguments)(qkv))
 
 
 def test_rotary_tables_keep_their_own_magnitudes(isa):
     tables, batch = [(torch.rand(5), 1.3), (torch.rand(8),)], Batch([0] * 3, [Span(7, 10, [0])], [])
-    for rotary, table in [(cpu(isa).rotary(*table), table) for table in tables]:
-        assert_close(rotary(batch), REFERENCE.rotary(*table)(batch))
+    for rotary, table in [(cpu(isa).cos_sin(*table), table) for table in tables]:
+        assert_close(rotary(batch), REFERENCE.cos_sin(*table)(batch))
 
 
 @examples
@@ -155,7 +162,7 @@ def test_a_fused_mlp_equals_its_parts(isa, data, _, tokens, inner, gated):
     columns = data.draw(st.sampled_from([[inner, inner], [2 * inner]])) if gated else [inner]
     matrices = [data.draw(packed_matrices(64, count)) for count in columns]
     last = data.draw(packed_matrices(inner)).without_permutation()
-    up, down = Weights(matrices, torch.randn(sum(columns))), Weights([last])
+    up, down = LinearWeights(matrices, torch.randn(sum(columns))), LinearWeights([last])
     arguments = (up, Activation("silu", gated, torch.rand(inner)), down)
     backend, x = cpu(isa, "float16"), torch.randn(tokens, 64)
     assert backend.mlp(*arguments)(x).equal(Backend.mlp(backend, *arguments)(x))
@@ -189,28 +196,38 @@ def attention_cases(draw):
     return spec, size // draw(st.sampled_from([2, 8])), sequences
 
 
+def paged_attention(backend, spec, num_blocks):
+    cache = backend.allocate_cache(CacheSpec(spec), num_blocks)
+
+    def attend(qkv, cos_sin, batch):
+        queries = backend.write_cache(spec, backend.rope(spec, Qkv(qkv), cos_sin), cache, batch)
+        return backend.attention(spec, queries, cache, batch)
+
+    return attend
+
+
 @settings(examples, max_examples=30)
 @given(attention_cases(), st.sampled_from(["float32", "float16", "bfloat16"]))
 def test_rotary_and_paged_attention(isa, case, dtype):
     spec, pairs, sequences = case
     backends = (cpu(isa, dtype), ReferenceBackend(dtype))
     tables = torch.randperm(26 * len(sequences)).view(len(sequences), -1).tolist()
-    ours, theirs = (backend.attention(spec, 26 * len(sequences)) for backend in backends)
+    ours, theirs = (paged_attention(backend, spec, 26 * len(sequences)) for backend in backends)
     frequencies = torch.rand(pairs)
     for step in range(3):
         pieces = zip(sequences, tables, strict=True)
         spans = [Span(sum(n[:step]), sum(n[: step + 1]), table) for n, table in pieces]
         batch = Batch([0] * sum(n[step] for n in sequences), spans, [])
-        our_angles, angles = (backend.rotary(frequencies)(batch) for backend in backends)
-        assert_close(our_angles, angles)
-        qkv = torch.randn(len(angles), (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
-        assert_close(ours(qkv, angles, batch), theirs(qkv, angles, batch))
+        our_cos_sin, cos_sin = (backend.cos_sin(frequencies)(batch) for backend in backends)
+        assert_close(our_cos_sin, cos_sin)
+        qkv = torch.randn(len(cos_sin), (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+        assert_close(ours(qkv, cos_sin, batch), theirs(qkv, cos_sin, batch))
 
 
 def test_attention_ignores_what_an_earlier_request_left_in_a_block(isa):
     spec = AttentionSpec(2, 1, 16, 0.25)
-    used, fresh = (cpu(isa, "float16").attention(spec, 1) for _ in range(2))
-    angles, qkv = torch.ones(32, 16), torch.randn(3, 64)
-    used(torch.full((32, 64), torch.inf), angles, Batch([0] * 32, [Span(0, 32, [0])], []))
+    used, fresh = (paged_attention(cpu(isa, "float16"), spec, 1) for _ in range(2))
+    cos_sin, qkv = torch.ones(32, 16), torch.randn(3, 64)
+    used(torch.full((32, 64), torch.inf), cos_sin, Batch([0] * 32, [Span(0, 32, [0])], []))
     batch = Batch([0] * 3, [Span(0, 3, [0])], [])
-    assert used(qkv, angles[:3], batch).equal(fresh(qkv, angles[:3], batch))
+    assert used(qkv, cos_sin[:3], batch).equal(fresh(qkv, cos_sin[:3], batch))

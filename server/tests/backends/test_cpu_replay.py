@@ -6,22 +6,22 @@ import torch
 from checkpoint_files import FIXTURES
 from passes import all_logits, eager_forward, load
 from text_generation_server import _kernels
-from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.cpu.instruction_set import choose_instruction_set
+from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.weights import DenseWeight
 
 CHECKPOINTS = ["exl2/qwen2-exl2", "exl2/gemma2-exl2", "gptq/gpt-neox-gptq", "awq/llama-awq"]
-TABLE = DenseMatrix(torch.arange(12.0).view(3, 4))
+TABLE = DenseWeight(torch.arange(12.0).view(3, 4))
 
 
 def random_ids(count, seed=0):
     return torch.randint(500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def batch_of(token_ids, blocks=(0,), output_rows=()):
-    return Batch(token_ids, [Span(0, len(token_ids), list(blocks))], list(output_rows))
+def batch_of(token_ids, blocks=(0,), logits_indices=()):
+    return Batch(token_ids, [Span(0, len(token_ids), list(blocks))], list(logits_indices))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -84,8 +84,8 @@ def test_stray_torch_is_an_error_while_recording():
     ("batch", "fault"),
     [
         (batch_of([1] * 9), "larger than the one recorded"),
-        (batch_of([1, 1], output_rows=[0, 1]), "larger than the one recorded"),
-        (batch_of([1], output_rows=[1]), "rows of the batch"),
+        (batch_of([1, 1], logits_indices=[0, 1]), "larger than the one recorded"),
+        (batch_of([1], logits_indices=[1]), "rows of the batch"),
         (batch_of([503]), "outside the embedding table"),
         (batch_of([1], blocks=[2]), "outside the KV cache"),
         (batch_of([1], blocks=[]), "too short"),

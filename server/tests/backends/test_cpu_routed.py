@@ -5,13 +5,13 @@ from functools import cache
 import pytest
 import torch
 
-from routed_weights import EXPERTS, FEATURES, batch_with, dense, random_experts, random_updates
+from routed_weights import EXPERTS, FEATURES, batch_with, dense, moe, random_experts, random_updates
 from text_generation_server import _kernels
-from text_generation_server.backends.base import Activation, LowRank, Mlp, Weights
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.cpu import backend as cpu_module
 from text_generation_server.backends.reference import ReferenceBackend, mix_experts, route
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.backends.specs import Activation, LinearWeights, LoraWeights, MlpWeights
+from text_generation_server.weights import DenseWeight
 
 REFERENCE = ReferenceBackend()
 every_isa = pytest.mark.parametrize("isa", _kernels.instruction_sets())
@@ -33,10 +33,10 @@ def routed_rows(count):
 
 @every_isa
 @pytest.mark.parametrize("kind", EXPERTS)
-@pytest.mark.parametrize(("chosen", "renormalize"), [(1, False), (2, True), (5, False)])
-def test_experts_match_the_reference(isa, kind, chosen, renormalize):
+@pytest.mark.parametrize(("top_k", "renormalize"), [(1, False), (2, True), (5, False)])
+def test_experts_match_the_reference(isa, kind, top_k, renormalize):
     mlps = random_experts(kind)
-    ours, theirs = (it.experts(iter(mlps), chosen, renormalize) for it in (cpu(isa), REFERENCE))
+    ours, theirs = (moe(it, iter(mlps), top_k, renormalize) for it in (cpu(isa), REFERENCE))
     for count in (1, 7, 200):
         x, logits = routed_rows(count)
         assert_close(ours(x, logits), theirs(x, logits))
@@ -47,7 +47,7 @@ def test_experts_match_the_reference(isa, kind, chosen, renormalize):
 def test_experts_round_their_inputs_as_a_plain_mlp_does(isa, kind):
     backend, mlps, (x, logits) = cpu(isa, "float16"), random_experts(kind), routed_rows(200)
     expected = mix_experts([backend.mlp(*mlp) for mlp in mlps], x, *route(logits, 2, True))
-    assert_close(backend.experts(mlps, 2, True)(x, logits), expected)
+    assert_close(moe(backend, mlps, 2, True)(x, logits), expected)
 
 
 @every_isa
@@ -55,9 +55,9 @@ def test_experts_round_their_inputs_as_a_plain_mlp_does(isa, kind):
 @pytest.mark.parametrize("kind", EXPERTS)
 def test_a_mixture_does_not_depend_on_the_batch_or_the_threads(isa, dtype, kind):
     mlps, (x, logits) = random_experts(kind), routed_rows(200)
-    whole = cpu(isa, dtype, 1).experts(mlps, 3, True)(x, logits)
+    whole = moe(cpu(isa, dtype, 1), mlps, 3, True)(x, logits)
     for threads, rows in [(2, slice(200)), (3, slice(1)), (3, slice(5, 12)), (2, slice(1, 200, 9))]:
-        mix = cpu(isa, dtype, threads).experts(mlps, 3, True)
+        mix = moe(cpu(isa, dtype, threads), mlps, 3, True)
         assert mix(x[rows], logits[rows]).equal(whole[rows])
 
 
@@ -65,13 +65,13 @@ def test_ties_go_to_the_first_expert_and_the_others_are_not_read():
     mlps, (x, _) = random_experts("dense"), routed_rows(2)
     mlps[4].down.matrices[0].weight.fill_(torch.nan)
     logits = torch.tensor([[0.0, 1, 1, 1, 1], [-0.0, -torch.inf, 0, 2, 0]])
-    assert_close(*(it.experts(mlps, 2, False)(x, logits) for it in (cpu(), REFERENCE)))
+    assert_close(*(moe(it, mlps, 2, False)(x, logits) for it in (cpu(), REFERENCE)))
 
 
 @every_isa
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_logit_spoils_its_own_row_and_no_other(isa, bad):
-    mix, (x, logits) = cpu(isa, "float16").experts(random_experts("fused"), 2, True), routed_rows(7)
+    mix, (x, logits) = moe(cpu(isa, "float16"), random_experts("fused"), 2, True), routed_rows(7)
     clean = mix(x, logits)
     logits[:5].fill_diagonal_(bad)
     spoiled = mix(x, logits)
@@ -81,9 +81,9 @@ def test_a_bad_logit_spoils_its_own_row_and_no_other(isa, bad):
 def test_recorded_layers_share_a_workspace_and_run_on_the_output_rows(monkeypatch):
     backend, made = cpu(dtype="float16"), []
     embed = backend.embedding(dense(FEATURES, 40), 8.0)
-    router = backend.linear(Weights([dense(FEATURES, 5)]))
+    router = backend.linear(LinearWeights([dense(FEATURES, 5)]))
     mlps = random_experts("permuted")
-    first, second = (backend.experts(order, 2, True) for order in (mlps, mlps[::-1]))
+    first, second = (moe(backend, order, 2, True) for order in (mlps, mlps[::-1]))
 
     def forward(batch):
         x = embed(batch)
@@ -103,7 +103,7 @@ def test_recorded_layers_share_a_workspace_and_run_on_the_output_rows(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("inner", "chosen", "logits", "fault"),
+    ("inner", "top_k", "logits", "fault"),
     [
         (8, 0, 2, "at least one expert"),
         (8, 3, 2, "at most all"),
@@ -111,14 +111,16 @@ def test_recorded_layers_share_a_workspace_and_run_on_the_output_rows(monkeypatc
         (8, 1, 3, "do not fit the experts"),
     ],
 )
-def test_experts_that_would_index_out_of_bounds_are_refused(inner, chosen, logits, fault):
-    mlp = Mlp(Weights([dense(4, 8)]), Activation("relu", False), Weights([dense(inner, 4)]))
+def test_experts_that_would_index_out_of_bounds_are_refused(inner, top_k, logits, fault):
+    mlp = MlpWeights(
+        LinearWeights([dense(4, 8)]), Activation("relu", False), LinearWeights([dense(inner, 4)])
+    )
     with pytest.raises(ValueError, match=fault):
-        cpu().experts([mlp, mlp], chosen, True)(torch.ones(1, 4), torch.ones(1, logits))
+        moe(cpu(), [mlp, mlp], top_k, True)(torch.ones(1, 4), torch.ones(1, logits))
 
 
 def adapted(backend, updates, x, y, batch):
-    return backend.low_rank(updates)(x, y.clone(), backend.adapters(batch))
+    return backend.lora(updates)(x, y.clone(), backend.lora_ids(batch))
 
 
 @every_isa
@@ -138,7 +140,7 @@ def test_an_update_does_not_depend_on_the_batch_the_threads_or_other_adapters(is
     x, y = torch.randn(60, 1100), torch.randn(60, 701)
     whole = adapted(cpu(isa, threads=1), updates, x, y, batch_with(adapters, [1] * 60))
     for threads, row in [(2, 0), (3, 31), (2, 55), (3, 58)]:
-        own = [update for update in updates if update.adapter == adapters[row]]
+        own = [update for update in updates if update.lora_id == adapters[row]]
         batch = batch_with([adapters[row]], [1])
         alone = adapted(cpu(isa, threads=threads), own, x[row, None], y[row, None], batch)
         assert alone.equal(whole[row, None])
@@ -146,14 +148,17 @@ def test_an_update_does_not_depend_on_the_batch_the_threads_or_other_adapters(is
 
 def test_a_recording_follows_each_batchs_adapters_to_its_output_rows():
     updates = random_updates(FEATURES, FEATURES)
-    table, weights = DenseMatrix(torch.randn(9, FEATURES)), Weights([dense(FEATURES, FEATURES)])
+    table, weights = (
+        DenseWeight(torch.randn(9, FEATURES)),
+        LinearWeights([dense(FEATURES, FEATURES)]),
+    )
 
     def compiled(backend):
         embed, project = backend.embedding(table, 1.0), backend.linear(weights)
-        update = backend.low_rank(updates)
+        update = backend.lora(updates)
 
         def forward(batch):
-            x, adapters = embed(batch), backend.adapters(batch)
+            x, adapters = embed(batch), backend.lora_ids(batch)
             x = update(x, project(x), adapters)
             x, adapters = (backend.select_outputs(rows, batch) for rows in (x, adapters))
             return update(x, project(x), adapters)
@@ -177,6 +182,6 @@ def test_a_recording_follows_each_batchs_adapters_to_its_output_rows():
     ],
 )
 def test_updates_that_would_write_out_of_place_are_refused(places, fault):
-    updates = [LowRank(*place, torch.ones(6, 2), torch.ones(2, 4)) for place in places]
+    updates = [LoraWeights(*place, torch.ones(6, 2), torch.ones(2, 4)) for place in places]
     with pytest.raises(ValueError, match=fault):
         adapted(cpu(), updates, torch.ones(1, 6), torch.ones(1, 8), batch_with([1], [1]))

@@ -1,13 +1,13 @@
 import torch
 
 from text_generation_server.backends.cpu import CpuBackend
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.weights import DenseWeight
 
 
 def test_a_compacted_head_is_within_half_a_step_of_the_original():
     weight = torch.randn(300, 96, generator=torch.Generator().manual_seed(0)).half()
     weight[7] = 0
-    compact = CpuBackend().compact_head(DenseMatrix(weight))
+    compact = CpuBackend().compact_head(DenseWeight(weight))
     errors = (compact.dequantize().T - weight).abs().view(300, 3, 32)
     steps = weight.float().abs().view(300, 3, 32).amax(dim=2, keepdim=True) / 127
     assert {group.bits for group in compact.groups} == {8}
@@ -17,11 +17,11 @@ def test_a_compacted_head_is_within_half_a_step_of_the_original():
 def test_a_nan_in_a_head_survives_compaction():
     weight = torch.ones(2, 32)
     weight[1, 5] = torch.nan
-    columns = CpuBackend().compact_head(DenseMatrix(weight)).dequantize().T
+    columns = CpuBackend().compact_head(DenseWeight(weight)).dequantize().T
     assert columns[0].isfinite().all() and columns[1].isnan().all()
 
 
 def test_float32_and_odd_sizes_keep_the_head_as_stored():
-    whole, odd = DenseMatrix(torch.ones(4, 32)), DenseMatrix(torch.ones(4, 33))
+    whole, odd = DenseWeight(torch.ones(4, 32)), DenseWeight(torch.ones(4, 33))
     assert CpuBackend("float32").compact_head(whole) is whole
     assert CpuBackend().compact_head(odd) is odd

@@ -15,14 +15,14 @@ from transformers import (
 
 from runners import QueuedOnCpu
 from text_generation_server import _kernels
-from text_generation_server.backends.base import Draw
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.backends.specs import SamplingParams
 
 WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper)
 masses = st.sampled_from([None, 0.05, 0.5, 0.9])
 temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None, 1, 7, 5000])
-filters = st.builds(Draw, temperatures, counts, masses, masses, st.none())
+filters = st.builds(SamplingParams, temperatures, counts, masses, masses, st.none())
 
 
 @pytest.fixture(scope="module", params=["reference", "queued", *_kernels.instruction_sets()])
@@ -51,7 +51,9 @@ def test_filters_match_transformers(backend, seed, size, draw):
 
 
 @pytest.mark.parametrize("spread", [0.1, 3, 40])
-@pytest.mark.parametrize("draw", [Draw(top_k=900), Draw(top_p=0.8), Draw(typical_p=0.8)])
+@pytest.mark.parametrize(
+    "draw", [SamplingParams(top_k=900), SamplingParams(top_p=0.8), SamplingParams(typical_p=0.8)]
+)
 def test_a_filter_finds_its_cut_near_the_peak_or_far_below(backend, spread, draw):
     logits = spread * torch.randn(1, 5003, generator=torch.Generator().manual_seed(0))
     expected = warped(logits, draw)
@@ -62,7 +64,7 @@ def test_a_filter_finds_its_cut_near_the_peak_or_far_below(backend, spread, draw
 def test_evenly_spread_noise_gives_each_token_its_share(backend):
     count, logits = 2000, torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
     logits[::3] = -math.inf
-    draws = [Draw(noise=index / count) for index in range(count)]
+    draws = [SamplingParams(noise=index / count) for index in range(count)]
     tokens, logprobs = zip(*backend.sample(logits.repeat(count, 1).numpy(), draws), strict=True)
     drawn = torch.bincount(torch.tensor(tokens), minlength=len(logits))
     assert (drawn - count * logits.softmax(dim=0)).abs().max() < 1.01
@@ -72,10 +74,15 @@ def test_evenly_spread_noise_gives_each_token_its_share(backend):
 
 def test_ties_are_kept_and_the_first_is_the_likeliest(backend):
     logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]])
-    assert backend.sample(logits.numpy(), [Draw(top_k=2)]) == [(1, pytest.approx(-math.log(3)))]
+    assert backend.sample(logits.numpy(), [SamplingParams(top_k=2)]) == [
+        (1, pytest.approx(-math.log(3)))
+    ]
 
 
-@pytest.mark.parametrize("draw", [Draw(temperature=1e-45), Draw(top_p=1e-45), Draw(top_k=1)])
+@pytest.mark.parametrize(
+    "draw",
+    [SamplingParams(temperature=1e-45), SamplingParams(top_p=1e-45), SamplingParams(top_k=1)],
+)
 @pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])
 def test_extreme_settings_leave_the_likeliest_token(backend, draw, noise):
     logits = torch.tensor([[-50.0, 90.0, 89.0]])
@@ -87,5 +94,5 @@ def test_extreme_settings_leave_the_likeliest_token(backend, draw, noise):
 def test_a_faulty_row_is_reported_and_spoils_no_other(backend, bad, place):
     logits = torch.zeros(3, 100)
     logits[0, place], logits[1], logits[2, 5] = bad, -math.inf, 1
-    faulty, empty, sound = backend.sample(logits.numpy(), [Draw(top_p=0.01)] * 3)
+    faulty, empty, sound = backend.sample(logits.numpy(), [SamplingParams(top_p=0.01)] * 3)
     assert math.isnan(faulty[1]) and math.isnan(empty[1]) and sound == (5, 0.0)

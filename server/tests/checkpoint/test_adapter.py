@@ -61,7 +61,7 @@ def test_each_matrix_changes_as_in_peft(base, tmp_path, settings):
     for name, module in base.named_modules():
         if isinstance(module, torch.nn.Linear):
             layer = model.get_submodule(name)
-            found = adapter.low_rank(name, module.in_features, module.out_features)
+            found = adapter.factors(name, module.in_features, module.out_features)
             assert (found is not None) == isinstance(layer, LoraLayer)
             if found:
                 torch.testing.assert_close(found[0] @ found[1], layer.get_delta_weight("default").T)
@@ -78,9 +78,9 @@ def test_each_matrix_changes_as_in_peft(base, tmp_path, settings):
     ],
 )
 def test_other_spellings_of_a_tensor_name(directory, old, new):
-    expected = opened(directory).low_rank(QUERY, 16, 16)
+    expected = opened(directory).factors(QUERY, 16, 16)
     rewrite(directory, lambda found: {name.replace(old, new): found[name] for name in found})
-    assert all(map(torch.equal, opened(directory).low_rank(QUERY, 16, 16), expected))
+    assert all(map(torch.equal, opened(directory).factors(QUERY, 16, 16), expected))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_tensors_that_would_not_all_be_applied_are_refused(directory, change, ca
     rewrite(directory, change)
     with pytest.raises(UserError, match=cause):
         adapter = opened(directory)
-        adapter.low_rank(QUERY, 16, 16)
+        adapter.factors(QUERY, 16, 16)
         adapter.check_all_read()
 
 

@@ -1,6 +1,7 @@
 """Whole checkpoints: detection, the head, surplus tensors, and the errors for damaged files."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,9 +16,13 @@ from checkpoint_files import (
     read_tensors,
 )
 from dequantized import load_into_transformers
+from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.layers.bind import Loader
+from text_generation_server.models import describe
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseMatrix, PackedMatrix
+from text_generation_server.weights import DenseWeight, PackedWeight
+from text_generation_server.weights.base import shares_permutation
 
 CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/*/config.json"))
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -44,26 +49,35 @@ def test_one_layer_of_the_qwen2_fixture_lines_up_and_one_does_not():
     for layer, lines_up in enumerate([False, True]):
         query = checkpoint.matrix(f"model.layers.{layer}.self_attn.q_proj", 256, 256)
         value = checkpoint.matrix(f"model.layers.{layer}.self_attn.v_proj", 256, 128)
-        assert query.shares_input_order(value)
-        assert (query.misalignment(value) is None) == lines_up
+        assert shares_permutation(query, value)
+        assert (query.concat_refusal(value) is None) == lines_up
 
 
 @pytest.mark.parametrize(
     ("name", "tied", "kind"),
     [
-        ("gemma2-exl2", True, PackedMatrix),
+        ("gemma2-exl2", True, PackedWeight),
         ("gemma2-awq", True, type(None)),
         ("gemma2-gptq", True, type(None)),
-        ("gemma2-awq", False, DenseMatrix),
+        ("gemma2-awq", False, DenseWeight),
     ],
 )
 def test_the_head_is_chosen_by_its_tensors_and_the_config(name, tied, kind):
-    assert isinstance(open_checkpoint(fixture_path(name)).head("lm_head", 128, 512, tied), kind)
+    assert isinstance(read_head(name, tied), kind)
+
+
+def read_head(name, tied):
+    """None where the embedding table serves as the head."""
+    checkpoint = open_checkpoint(fixture_path(name))
+    decoder = replace(describe(checkpoint.config), is_tied=tied)
+    if decoder.shares_embedding(checkpoint):
+        return None
+    return Loader(checkpoint, ReferenceBackend()).read_head(decoder.head, None).weight
 
 
 def test_a_missing_untied_head_is_an_error():
     with pytest.raises(UserError, match=r"lm_head\.weight is missing from .*model\.safetensors"):
-        open_checkpoint(fixture_path("gemma2-gptq")).head("lm_head", 128, 512, tied=False)
+        read_head("gemma2-gptq", tied=False)
 
 
 def test_a_bias_of_zeros_counts_as_none():
@@ -130,7 +144,7 @@ def test_modules_are_packed_or_dense_one_by_one(tmp_path):
     edit_tensors(directory, removed | {f"{Q_PROJ}.weight": weight})
     checkpoint = open_checkpoint(directory)
     assert torch.equal(checkpoint.matrix(Q_PROJ, 128, 256).weight, weight)
-    assert isinstance(checkpoint.matrix("model.layers.1.self_attn.q_proj", 128, 256), PackedMatrix)
+    assert isinstance(checkpoint.matrix("model.layers.1.self_attn.q_proj", 128, 256), PackedWeight)
     assert checkpoint.has_matrix(Q_PROJ)
     assert not checkpoint.has_matrix("model.layers.2.self_attn.q_proj")
 

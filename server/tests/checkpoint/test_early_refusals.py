@@ -10,7 +10,7 @@ from checkpoint_files import FIXTURES, fixture_path, read_json, write_checkpoint
 from stand_in_hub import MODEL, files_of, serving_hub
 from text_generation_server import cli
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.inspection.survey import survey
+from text_generation_server.inspection.inspect import inspect_checkpoint
 from text_generation_server.utils import logs
 from text_generation_server.utils.errors import UserError
 
@@ -50,7 +50,7 @@ def test_no_weights_are_fetched(changes, extra_files, cause, tmp_path, monkeypat
         with pytest.raises(UserError, match=cause):
             Checkpoint.open(MODEL)
         assert not [name for name in hub.sent if name.endswith(".safetensors")]
-        problems = survey(MODEL).problems
+        problems = inspect_checkpoint(MODEL).problems
     assert [cause in problem for problem in problems] == [True]
 
 

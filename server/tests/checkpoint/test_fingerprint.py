@@ -15,7 +15,7 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.checkpoint.storage import open_file
-from text_generation_server.models import load_model
+from text_generation_server.runner.model import Model
 from text_generation_server.service.server import require_same_on_all_nodes
 from text_generation_server.utils.errors import UserError
 
@@ -51,7 +51,7 @@ class Shard:
         self.fingerprints = Fingerprints(self.checkpoint, self.adapters, with_tokenizer=True)
 
     def load(self):
-        return load_model(self.checkpoint, self.backend, self.adapters)
+        return Model(self.checkpoint, self.backend, self.adapters)
 
 
 def fingerprints(directory, **options):

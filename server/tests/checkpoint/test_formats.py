@@ -9,6 +9,7 @@ from checkpoint_files import read_tensors
 from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors, load_matrix
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.utils.errors import UserError
+from text_generation_server.weights.base import shares_permutation
 from text_generation_server.weights.bits import pack, pack_columns
 
 CASES = fixture_cases("exl2", "gptq", "awq", "compressed-tensors")
@@ -25,16 +26,18 @@ def test_fixture_matrices_decode_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_layout_describes_the_matrix(name, tmp_path):
+def test_a_header_describes_the_matrix(name, tmp_path):
     matrix, _, _ = fixture_matrix(CASES[name], tmp_path)
     checkpoint = Checkpoint.open(str(tmp_path))
-    layout = checkpoint.layout("layer", matrix.in_features, matrix.out_features)
-    assert (layout.groups, layout.has_zeros) == (matrix.groups, matrix.zeros is not None)
-    assert matrix.shares_input_order(layout)
+    meta, stored_bytes, _ = checkpoint.matrix_header(
+        "layer", matrix.in_features, matrix.out_features
+    )
+    assert (meta.groups, meta.zeros is None) == (matrix.groups, matrix.zeros is None)
+    assert shares_permutation(matrix, meta)
     packed = {
         key: tensor for key, tensor in read_tensors(tmp_path).items() if PACKED.fullmatch(key)
     }
-    assert layout.stored_bytes == sum(tensor.nbytes for tensor in packed.values())
+    assert stored_bytes == sum(tensor.nbytes for tensor in packed.values())
 
 
 @pytest.mark.parametrize("name", fixture_cases("exl2"))

@@ -11,7 +11,7 @@ from checkpoint_files import copy_fixture, edit_json, read_json, read_tensors
 from clean_logits import assert_same_as_fixture, logprobs
 from logged import logged_warnings
 from stand_in_hub import MODEL, files_of, serving_hub
-from text_generation_server.inspection.survey import survey
+from text_generation_server.inspection.inspect import inspect_checkpoint
 from text_generation_server.utils.errors import UserError
 
 NAME = "qwen2-gptq"
@@ -43,7 +43,7 @@ def test_older_weights_are_left_out_by_name(older, tmp_path):
 def test_older_weights_are_not_downloaded(older, tmp_path, monkeypatch):
     with serving_hub(tmp_path / "home", monkeypatch) as hub:
         hub.branches["main"] = files_of(with_older_weights(tmp_path, older))
-        assert survey(MODEL).problems == []
+        assert inspect_checkpoint(MODEL).problems == []
         assert_same_as_fixture(MODEL, NAME)
         assert not set(older) & set(hub.sent)
         hub.requests.clear()
@@ -55,7 +55,7 @@ def test_older_weights_in_the_cache_do_not_stand_in_for_the_current_ones(tmp_pat
     directory = with_older_weights(tmp_path, OLDER[0])
     with serving_hub(tmp_path / "home", monkeypatch) as hub:
         hub.branches["main"] = files_of(directory)
-        survey(MODEL)
+        inspect_checkpoint(MODEL)
         snapshot = next((tmp_path / "home").rglob(INDEX)).parent
         for name in OLDER[0]:
             shutil.copy(directory / name, snapshot)

@@ -29,7 +29,7 @@ def test_headers_and_layouts_come_without_the_weights(hub, tmp_path):
     checkpoint = Checkpoint(repository)
     for module in (f"model.layers.{layer}.self_attn.q_proj" for layer in range(2)):
         expected = stored[f"{module}.g_idx"].argsort(stable=True)
-        assert torch.equal(checkpoint.layout(module, 192, 192).permutation, expected)
+        assert torch.equal(checkpoint.matrix_header(module, 192, 192).weight.permutation, expected)
     assert 0 < hub.sent[FIRST] + hub.sent[SECOND] < 20_000
     assert not list(tmp_path.rglob("*.safetensors"))
 

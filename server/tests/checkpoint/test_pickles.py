@@ -12,7 +12,7 @@ import torch
 from checkpoint_files import copy_fixture, fixture_path, pickled, read_tensors
 from clean_logits import assert_same_as_fixture, logprobs
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.utils.errors import UserError
 
 NAME = "gpt-neox-gptq"
@@ -82,7 +82,12 @@ def test_the_file_is_mapped_until_all_is_read_and_parts_are_copies(file):
     file.with_name("config.json").write_text('{"model_type": "llama"}')
     file.write_bytes(pickled({"layer.weight": weight}))
     checkpoint = Checkpoint.open(str(file.parent))
-    cuts = [Cut(), Cut(range(8, 16)), Cut(None, slice(8)), Cut(None, torch.tensor([5, 2]))]
+    cuts = [
+        WeightSlice(),
+        WeightSlice(range(8, 16)),
+        WeightSlice(None, slice(8)),
+        WeightSlice(None, torch.tensor([5, 2])),
+    ]
     parts = [checkpoint.dense("layer", 32, 64, cut).weight for cut in cuts]
     assert str(file) in Path("/proc/self/maps").read_text()
     checkpoint.check_all_read()

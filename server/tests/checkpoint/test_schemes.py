@@ -14,7 +14,7 @@ from checkpoint_files import (
 from clean_logits import assert_matches_transformers, assert_same_as_fixture, logprobs
 from packed_matrices import fixture_cases, fixture_matrix, fixture_tensors
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights.bits import pack, pack_columns, unpack, unpack_columns
 
@@ -136,9 +136,9 @@ def test_the_cuts_of_compressed_tensors_are_parts_of_the_decoded_matrix(name, tm
         return checkpoint.matrix("layer", *expected.shape, cut).dequantize().half()
 
     for start, stop in [(0, 32), (32, 96), (96, inputs)]:
-        assert torch.equal(read(Cut(range(start, stop))), expected[order[start:stop]])
+        assert torch.equal(read(WeightSlice(range(start, stop))), expected[order[start:stop]])
     for columns in (slice(21), slice(21, 43), slice(43, None), torch.tensor([63, 33, 40])):
-        assert torch.equal(read(Cut(None, columns)), expected[:, columns])
+        assert torch.equal(read(WeightSlice(None, columns)), expected[:, columns])
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,15 @@ from cuda_steps import plain_rows as plain_rows
 from passes import all_logits
 from steps import EXPECTED, PROMPT
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.base import AttentionSpec, Weights
 from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.attention import TorchAttention
 from text_generation_server.backends.cuda.devices import Interpreter
 from text_generation_server.backends.cuda.dtypes import choose_dtype
 from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
 from text_generation_server.backends.cuda.rowwise import TorchRowKernels
+from text_generation_server.backends.specs import AttentionSpec, LinearWeights
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.weights import DenseWeight
 
 pytestmark = pytest.mark.usefixtures("plain_rows")
 UNFORCED = {"matrix_kernel": None, "attention_kernel": None}
@@ -176,7 +176,7 @@ def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
     matrix = cuda_model().checkpoint.matrix("model.layers.0.self_attn.o_proj", 192, 192)
     monkeypatch.setattr(backend.device, "synchronize", synchronize)
     with pytest.raises(UserError, match=r"faulty kernel left the GPU.*another --matrix-kernel"):
-        backend.linear(Weights([matrix]))
+        backend.linear(LinearWeights([matrix]))
 
 
 def test_every_residual_sum_is_left_to_the_next_norm(monkeypatch):
@@ -191,7 +191,7 @@ def test_every_residual_sum_is_left_to_the_next_norm(monkeypatch):
 
 def test_the_residual_stream_may_exceed_float16():
     backend = create_backend(BackendOptions("cuda", "float16"))
-    project = backend.linear(Weights([DenseMatrix(torch.full((32, 32), 100.0))]))
+    project = backend.linear(LinearWeights([DenseWeight(torch.full((32, 32), 100.0))]))
     x = torch.full((2, 32), 100.0, device=backend.device.place)
     normed = backend.norm(torch.ones(32), None, 1e-6, False)(backend.add(x, project(x)))
     assert project(x).eq(320_000).all() and normed.eq(1).all()

@@ -8,7 +8,6 @@ import torch
 from attention_steps import spec_of
 from packed_matrices import random_matrix
 from routed_weights import dense
-from text_generation_server.backends.base import Nonlinearity
 from text_generation_server.backends.cuda.attention.paged import TILINGS, TritonAttention
 from text_generation_server.backends.cuda.kernel import DeviceBatch, Target
 from text_generation_server.backends.cuda.matrix.tiles import tiles_for
@@ -16,6 +15,7 @@ from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatr
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
 from text_generation_server.backends.cuda.routed.grouped import TritonRoutedKernel
 from text_generation_server.backends.cuda.rowwise import TritonRowKernels
+from text_generation_server.backends.specs import ActFn
 from triton_compilation import SHARED_MEMORY, compile_launches
 
 # It is sm_89 with more shared memory and no 8-bit floats, so it skips the slow cases without them.
@@ -97,9 +97,9 @@ def routed(capability):
         warm_up = [(slots, 1, 72) for slots in kernel.warm_up_slot_counts(2)]
         for phase, shapes in (("warm-up", warm_up), ("serving", [(1, 2, 80), (16, 16, 73)])):
             yield phase
-            for tokens, chosen, width in shapes:
-                routes = Routes.of(torch.zeros(tokens * chosen, dtype=torch.int64), 2)
-                output = torch.zeros(tokens * chosen, width, dtype=weights.dtype)
+            for tokens, top_k, width in shapes:
+                routes = Routes.of(torch.zeros(tokens * top_k, dtype=torch.int64), 2)
+                output = torch.zeros(tokens * top_k, width, dtype=weights.dtype)
                 product(torch.zeros(tokens, 128, dtype=dtype), routes, output)
 
 
@@ -111,9 +111,9 @@ def rows(capability):
             x, weight = torch.empty(tokens, width), torch.empty(width)
             addend, bias = (x.half(), weight) if full else (None, None)
             kernels.norm(x, addend, weight, bias, 1e-5, full, torch.bfloat16)
-        kernels.head_norm(spec_of(32, 4, 128), torch.empty(tokens, 5120), torch.empty(2, 128), 1e-6)
+        kernels.qk_norm(spec_of(32, 4, 128), torch.empty(tokens, 5120), torch.empty(2, 128), 1e-6)
         x = torch.empty(tokens, 2 * 18944, dtype=torch.bfloat16)
-        for kind, gated in zip(get_args(Nonlinearity), (True, False, True, False), strict=True):
+        for kind, gated in zip(get_args(ActFn), (True, False, True, False), strict=True):
             kernels.activation(x, kind, gated, torch.empty(18944) if gated else None)
         slots = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
         for cache_dtype, size, rotary in zip(

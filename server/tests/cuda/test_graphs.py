@@ -6,9 +6,9 @@ import torch
 from cuda_steps import NoWaiting, cuda_model, logged
 from cuda_steps import plain_rows as plain_rows
 from steps import GREEDY, PROMPT, limits, step
-from text_generation_server.backends.base import Batch, Span
 from text_generation_server.backends.cuda import graphs
 from text_generation_server.backends.cuda.staging import Layout
+from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
 

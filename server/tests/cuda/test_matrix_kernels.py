@@ -1,4 +1,4 @@
-"""The Triton and the plain torch product, against `PackedMatrix.dequantize`."""
+"""The Triton and the plain torch product, against `PackedWeight.dequantize`."""
 
 import itertools
 from dataclasses import replace
@@ -20,7 +20,7 @@ from text_generation_server.backends.cuda.matrix import layout, torch_kernel
 from text_generation_server.backends.cuda.matrix.tiles import split_count, split_programs, tiles_for
 from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
 from text_generation_server.backends.cuda.matrix.triton_kernel import TritonMatrixKernel
-from text_generation_server.weights import WIDTHS, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, Group, PackedWeight
 from text_generation_server.weights.bits import pack
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -130,7 +130,7 @@ def test_scales_are_not_rounded_to_bfloat16(make_target, kernel_type, tokens):
     # Times 190 it is 192.04, but 191.48 if it is rounded first.
     scale = torch.tensor([[1 + 11 / 1024]]).half()
     words, zero = pack(torch.full((32, 1), 190), 8), torch.zeros(1, 1, dtype=torch.uint8)
-    matrix = PackedMatrix(words, (Group(32, 8),), scale, zero, None, 32)
+    matrix = PackedWeight(words, (Group(32, 8),), scale, zero, None, 32)
     x = torch.eye(1, 32).bfloat16().expand(tokens, 32)
     assert (multiply(kernel_type(make_target(torch.bfloat16)), matrix, x) == 192).all()
 

@@ -8,14 +8,14 @@ import torch
 from cuda_steps import NoWaiting, logged
 from cuda_steps import plain_rows as plain_rows
 from packed_matrices import random_matrix
-from routed_weights import FEATURES, batch_with, dense, random_experts, random_updates
+from routed_weights import FEATURES, batch_with, dense, moe, random_experts, random_updates
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.base import Activation, Mlp, Weights
 from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
 from text_generation_server.backends.cuda.routed.grouped import TritonRoutedKernel
 from text_generation_server.backends.cuda.routed.plain import TorchRoutedKernel
 from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.backends.specs import Activation, LinearWeights, MlpWeights
 from text_generation_server.utils.errors import UserError
 
 REFERENCE = ReferenceBackend()
@@ -46,13 +46,13 @@ def assert_close(actual, expected, share=1e-5):
 )
 def test_experts(device, kernel, kind, dtype, renormalize, share):
     mlps = random_experts(kind, 3)
-    mix = cuda(kernel, dtype).experts(iter(mlps), 2, renormalize)
+    mix = moe(cuda(kernel, dtype), iter(mlps), 2, renormalize)
     x, logits = torch.randn(4, FEATURES), torch.randn(4, 3)
     logits[0] = 1  # A tie.
     inputs = x.to(device), logits.to(device)
     with capturable(kernel):
         actual = mix(*inputs)
-    assert_close(actual, REFERENCE.experts(mlps, 2, renormalize)(x, logits), share)
+    assert_close(actual, moe(REFERENCE, mlps, 2, renormalize)(x, logits), share)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_member_with_several_tiles_of_slots_steps_and_columns(make_target, dev
 
 
 def test_a_nan_logit_spoils_its_own_row_and_no_other(device):
-    mix = cuda("triton").experts(random_experts("dense", 3), 1, True)
+    mix = moe(cuda("triton"), random_experts("dense", 3), 1, True)
     logits = torch.tensor([[0, torch.nan, 1], [0, 1, 2]], device=device)
     spoiled, clean = mix(torch.ones(2, FEATURES, device=device), logits)
     assert spoiled.isnan().all() and clean.isfinite().all()
@@ -84,11 +84,15 @@ def test_a_nan_logit_spoils_its_own_row_and_no_other(device):
 
 def test_experts_of_different_shapes_are_refused():
     mlps = [
-        Mlp(Weights([dense(4, inner)]), Activation("relu", False), Weights([dense(inner, 4)]))
+        MlpWeights(
+            LinearWeights([dense(4, inner)]),
+            Activation("relu", False),
+            LinearWeights([dense(inner, 4)]),
+        )
         for inner in (8, 9)
     ]
     with pytest.raises(UserError, match=r"different shapes.*--backend cpu"):
-        cuda().experts(mlps, 1, True)
+        moe(cuda(), mlps, 1, True)
 
 
 @both_kernels
@@ -101,14 +105,14 @@ def test_adapters_change_their_own_rows_and_follow_them_to_the_outputs(
     backend, updates = cuda(kernel, dtype), random_updates(inputs, 70)
     batch = batch_with([3, 0, 2, 1, 4, 1], [1, 2, 1, 2, 1, 1], [7, 1, 0])
     x, y = torch.randn(8, inputs), torch.randn(8, 70)
-    expected = REFERENCE.low_rank(updates)(x, y.clone(), REFERENCE.adapters(batch))
-    update, adapters = backend.low_rank(updates), backend.adapters(batch)
+    expected = REFERENCE.lora(updates)(x, y.clone(), REFERENCE.lora_ids(batch))
+    update, adapters = backend.lora(updates), backend.lora_ids(batch)
     operands = x.to(device), y.to(device, copy=True), adapters
     selected = [backend.select_outputs(rows, batch) for rows in operands]
     with capturable(kernel):
-        every_row, output_rows = update(*operands), update(*selected)
+        every_row, logits_indices = update(*operands), update(*selected)
     assert_close(every_row, expected, share)
-    assert_close(output_rows, expected[batch.output_rows], share)
+    assert_close(logits_indices, expected[batch.logits_indices], share)
     assert every_row.cpu()[[1, 2, 3, 6]].equal(y[[1, 2, 3, 6]])
 
 
@@ -129,16 +133,16 @@ def test_a_bad_kernel_is_replaced_by_one_that_rules_out_graphs(monkeypatch, devi
     monkeypatch.setattr(kernel_set, "ROUTED_KERNELS", (Faulty, TorchRoutedKernel))
     backend, mlps = cuda(), random_experts("permuted", 2)
     with logged() as lines:
-        mix = backend.experts(mlps, 1, True)
+        mix = moe(backend, mlps, 1, True)
         backend.finish_loading([])
     assert "Not using faulty for experts" in lines[0] and reason in lines[0]
     assert lines[-1] == "Decoding without CUDA graphs: experts in plain torch cannot be captured"
     x, logits = torch.randn(2, FEATURES), torch.eye(2)
-    assert_close(mix(x.to(device), logits.to(device)), REFERENCE.experts(mlps, 1, True)(x, logits))
+    assert_close(mix(x.to(device), logits.to(device)), moe(REFERENCE, mlps, 1, True)(x, logits))
 
 
 def test_rotary_tables_keep_their_own_magnitudes():
     backend, batch = cuda(), batch_with([0], [5])
     tables = [(torch.rand(5), 1.3), (torch.rand(8),)]
-    for rotary, table in [(backend.rotary(*table), table) for table in tables]:
-        assert_close(rotary(batch), REFERENCE.rotary(*table)(batch))
+    for rotary, table in [(backend.cos_sin(*table), table) for table in tables]:
+        assert_close(rotary(batch), REFERENCE.cos_sin(*table)(batch))

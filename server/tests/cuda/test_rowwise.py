@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from attention_steps import spec_of
-from text_generation_server.backends.base import Activation
 from text_generation_server.backends.cuda.rowwise import ROW_KERNELS
 from text_generation_server.backends.reference import ReferenceBackend, rotate
+from text_generation_server.backends.specs import Activation
 
 REFERENCE = ReferenceBackend()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -37,15 +37,15 @@ def assert_rounded(actual, expected, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("width", "centred"), [(64, False), (3584, False), (100, True)])
 @pytest.mark.parametrize(("added", "biased"), [(False, False), (True, False), (True, True)])
-def test_norm(make_kernels, device, dtype, width, centred, added, biased):
+def test_norm(make_kernels, device, dtype, width, is_layer_norm, added, biased):
     x = 1e5 * (torch.randn(3, width) + 1)  # Beyond float16, as some residual streams are.
     addend = (1e4 * torch.randn(3, width)).to(dtype) if added else None
     weight, bias = torch.randn(width), torch.randn(width) if biased else None
     arguments = on(device, x, addend, weight, bias)
-    total, normed = make_kernels().norm(*arguments, 1e-5, centred, dtype)
+    total, normed = make_kernels().norm(*arguments, 1e-5, is_layer_norm, dtype)
     expected = x + addend if added else x
     assert total.cpu().equal(expected) and arguments[0].cpu().equal(x)
-    assert_rounded(normed, REFERENCE.norm(weight, bias, 1e-5, centred)(expected), dtype)
+    assert_rounded(normed, REFERENCE.norm(weight, bias, 1e-5, is_layer_norm)(expected), dtype)
 
 
 def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device):
@@ -59,8 +59,8 @@ def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device
 def test_head_norm(make_kernels, device, spec):
     qkv = 3 * torch.randn(3, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
     weights = torch.randn(2, spec.head_size)
-    actual = make_kernels().head_norm(spec, *on(device, qkv, weights), 0.5)
-    assert_rounded(actual, REFERENCE.head_norm(spec, *weights, 0.5)(qkv), torch.float32)
+    actual = make_kernels().qk_norm(spec, *on(device, qkv, weights), 0.5)
+    assert_rounded(actual, REFERENCE.qk_norm(spec, *weights, 0.5)(qkv), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -8,15 +8,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuda_steps import NoWaiting
-from text_generation_server.backends.base import Draw
 from text_generation_server.backends.cuda.sampling import sample
 from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.backends.specs import SamplingParams
 
 masses = st.sampled_from([None, 0.05, 0.5, 0.9])
 temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None, 1, 7, 5000])
 noises = st.sampled_from([None, 0.0, 0.31, 0.77])
-batches = st.lists(st.builds(Draw, temperatures, counts, masses, masses, noises), min_size=1)
-EVERY_STAGE = [Draw(), Draw(0.5, 3), Draw(top_p=0.5, noise=0.1), Draw(typical_p=0.5)]
+batches = st.lists(
+    st.builds(SamplingParams, temperatures, counts, masses, masses, noises), min_size=1
+)
+EVERY_STAGE = [
+    SamplingParams(),
+    SamplingParams(0.5, 3),
+    SamplingParams(top_p=0.5, noise=0.1),
+    SamplingParams(typical_p=0.5),
+]
 
 
 def chosen(logits, draws):
@@ -44,14 +51,16 @@ def test_each_row_of_a_mixed_batch_matches_the_reference(device, seed, size, dra
 def test_evenly_spread_noise_gives_each_token_its_share(device):
     count, logits = 2000, torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
     logits[::3] = -math.inf
-    draws = [Draw(noise=index / count) for index in range(count)]
+    draws = [SamplingParams(noise=index / count) for index in range(count)]
     tokens, _ = sample(logits.repeat(count, 1).to(device), draws)
     drawn = torch.bincount(tokens.cpu(), minlength=len(logits))
     assert (drawn - count * logits.softmax(dim=0)).abs().max() < 1.01
     assert not drawn[::3].any()
 
 
-@pytest.mark.parametrize("draw", [Draw(top_k=2), Draw(top_p=0.1), Draw(top_k=2, top_p=0.9)])
+@pytest.mark.parametrize(
+    "draw", [SamplingParams(top_k=2), SamplingParams(top_p=0.1), SamplingParams(top_k=2, top_p=0.9)]
+)
 def test_ties_are_kept_and_the_first_is_the_likeliest(device, draw):
     logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]], device=device)
     assert chosen(logits, [draw]) == [(1, pytest.approx(-math.log(3)))]
@@ -59,10 +68,15 @@ def test_ties_are_kept_and_the_first_is_the_likeliest(device, draw):
 
 def test_top_p_counts_the_ties_that_top_k_kept(device):
     logits = torch.tensor([[4.0, 2.0, 2.0, 2.0, 1.0]], device=device).log()
-    assert chosen(logits, [Draw(top_k=2, top_p=0.5)]) == [(0, pytest.approx(math.log(0.4)))]
+    assert chosen(logits, [SamplingParams(top_k=2, top_p=0.5)]) == [
+        (0, pytest.approx(math.log(0.4)))
+    ]
 
 
-@pytest.mark.parametrize("draw", [Draw(temperature=1e-45), Draw(top_p=1e-45), Draw(top_k=1)])
+@pytest.mark.parametrize(
+    "draw",
+    [SamplingParams(temperature=1e-45), SamplingParams(top_p=1e-45), SamplingParams(top_k=1)],
+)
 @pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])
 def test_extreme_settings_leave_the_likeliest_token(device, draw, noise):
     logits = torch.tensor([[-50.0, 90.0, 89.0]], device=device)
@@ -79,7 +93,9 @@ def test_a_faulty_row_is_reported_and_spoils_no_other(device, draw, bad):
     assert sound == (5, 0.0)
 
 
-@pytest.mark.parametrize("draws", [[Draw()], [Draw(top_k=5, noise=0.5)], EVERY_STAGE])
+@pytest.mark.parametrize(
+    "draws", [[SamplingParams()], [SamplingParams(top_k=5, noise=0.5)], EVERY_STAGE]
+)
 def test_the_host_never_reads_a_value(device, draws):
     with NoWaiting():
         tokens, logprobs = sample(torch.zeros(len(draws), 100, device=device), draws)
@@ -88,7 +104,11 @@ def test_the_host_never_reads_a_value(device, draws):
 
 @pytest.mark.parametrize(
     ("draw", "sorts"),
-    [(Draw(0.7, noise=0.5), False), (Draw(top_k=5, top_p=0.9), False), (Draw(top_p=0.9), True)],
+    [
+        (SamplingParams(0.7, noise=0.5), False),
+        (SamplingParams(top_k=5, top_p=0.9), False),
+        (SamplingParams(top_p=0.9), True),
+    ],
 )
 def test_the_vocabulary_is_sorted_only_when_it_must_be(device, monkeypatch, draw, sorts):
     sorted_shapes, sort = [], torch.Tensor.sort
@@ -98,5 +118,5 @@ def test_the_vocabulary_is_sorted_only_when_it_must_be(device, monkeypatch, draw
         return sort(tensor, **options)
 
     monkeypatch.setattr(torch.Tensor, "sort", recording_sort)
-    sample(torch.randn(2, 100, device=device), [Draw(), draw])
+    sample(torch.randn(2, 100, device=device), [SamplingParams(), draw])
     assert sorted_shapes == ([(1, 100)] if sorts else [])

@@ -30,7 +30,7 @@ class Memory:
         self.model = model = cuda_model(**options)
         self.cache = self.activations = 0
         self.batches = []
-        backend, attention, forward = model.backend, model.backend.attention, model.forward
+        backend, allocate, forward = model.backend, model.backend.allocate_cache, model.forward
 
         def free_bytes():
             return capacity - self.cache - self.activations
@@ -38,21 +38,21 @@ class Memory:
         def release_unused():
             self.cache = self.activations = 0
 
-        def counted_attention(spec, num_blocks):
-            self.cache += num_blocks * backend.kv_block_bytes(spec)
-            return attention(spec, num_blocks)
+        def counted_allocate(spec, num_blocks):
+            self.cache += num_blocks * backend.cache_block_bytes(spec)
+            return allocate(spec, num_blocks)
 
-        def counted_forward(attentions, batch):
+        def counted_forward(caches, batch):
             self.batches.append(batch.on_device)
             self.activations = max(self.activations, len(batch.ids) * TOKEN_BYTES)
             if free_bytes() < 0:
                 raise torch.OutOfMemoryError
-            return forward(attentions, batch)
+            return forward(caches, batch)
 
         monkeypatch.setattr(backend.device, "is_simulated", False)
         monkeypatch.setattr(backend.device, "free_bytes", free_bytes)
         monkeypatch.setattr(backend.device, "release_unused", release_unused)
-        monkeypatch.setattr(backend, "attention", counted_attention)
+        monkeypatch.setattr(backend, "allocate_cache", counted_allocate)
         monkeypatch.setattr(model, "forward", counted_forward)
 
     def warm_up(self, **changes):
@@ -95,8 +95,8 @@ def test_a_shortage_that_no_step_size_cures(monkeypatch):
 
 def test_a_model_that_cannot_generate_fails_its_warm_up(monkeypatch):
     model = cuda_model()
-    head = model.head
-    monkeypatch.setattr(model, "head", lambda x: head(x) * math.nan)
+    logits = model.logits
+    monkeypatch.setattr(model, "logits", lambda x, step: logits(x, step) * math.nan)
     with pytest.raises(UserError, match="NaN"):
         warm_up(model, model.backend, limits())
 

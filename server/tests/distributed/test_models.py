@@ -67,12 +67,12 @@ def test_a_parallel_residual_needs_one_reduction_in_a_layer(name, per_layer):
         group.all_reduce = lambda x: calls.append(all_reduce(x))
         model = load(fixture_path(name), create_backend(BackendOptions("reference"), group))
         all_logits(model, [1, 2])
-        return (len(calls) - 1) / len(model.blocks)  # One is the embedding's.
+        return (len(calls) - 1) / len(model.decoder.blocks)  # One is the embedding's.
 
     assert run_shards(2, count_reductions) == [per_layer] * 2
 
 
-def test_shards_with_different_back_ends_refuse_to_start():
+def test_shards_with_different_backends_refuse_to_start():
     def create(group):
         return create_backend(BackendOptions(["cpu", "reference"][group.rank]), group)
 

@@ -18,17 +18,17 @@ from stand_in_hub import MODEL, serving_hub
 from text_generation_server import cli
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.inspection.inspect import inspect_checkpoint
 from text_generation_server.inspection.printing import as_text
 from text_generation_server.inspection.sizes import weight_sizes
-from text_generation_server.inspection.survey import survey
-from text_generation_server.models import load_model
+from text_generation_server.runner.model import Model
 from text_generation_server.utils import logs
 
 FIXTURES = ["llama-exl2", "gemma2-exl2", "gpt-neox-gptq", "qwen2-gptq", "gpt-neox-awq", "llama-awq"]
 
 
 def inspect(directory):
-    return survey(str(directory))
+    return inspect_checkpoint(str(directory))
 
 
 def random_model(directory, case, **changes):
@@ -68,8 +68,8 @@ def test_a_fixture_is_as_its_files_and_a_real_load_show(name):
     assert report.weight_bytes == sum(sizes)
     checkpoint = Checkpoint.open(str(directory))
     assert weight_sizes(checkpoint) == (report.bits_per_weight, sum(sizes))
-    blocks = load_model(checkpoint, ReferenceBackend()).blocks
-    assert [layer.qkv_fused for layer in report.layers] == [block.qkv.fused for block in blocks]
+    fused = Model(checkpoint, ReferenceBackend()).fused_qkv
+    assert [layer.qkv_fused for layer in report.layers] == fused
 
 
 def test_bits_are_those_that_the_quantizers_were_given():
@@ -128,7 +128,6 @@ def test_every_problem_is_reported_once(tmp_path):
         ({"model_type": "novel"}, "'novel' is not supported"),
         ({"hidden_act": "novel"}, "`hidden_act`"),
         ({"num_hidden_layers": 10**9}, "`num_hidden_layers`"),
-        ({"intermediate_size": 10**9}, "gate_proj"),
         ({"quantization_config": {"quant_method": "novel"}}, "novel"),
     ],
 )
@@ -142,12 +141,21 @@ def test_a_problem_that_hides_others_says_so(tmp_path, change, cause):
     assert as_text(report).endswith("until that is put right.")
 
 
+def test_an_absurd_size_is_reported_for_each_matrix_that_it_reaches(tmp_path):
+    directory = copy_fixture("llama-exl2", tmp_path)
+    edit_json(directory / "config.json", intermediate_size=10**9)
+    report = inspect(directory)
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        assert sum(name in problem for problem in report.problems) == len(report.layers)
+    assert (len(report.problems), report.complete) == (3 * len(report.layers), True)
+
+
 def test_a_model_on_the_hub_is_not_downloaded(tmp_path, monkeypatch):
     directory = fixture_path("qwen2-exl2")
     local = inspect(directory)
     with serving_hub(tmp_path, monkeypatch) as hub:
         hub.branches["4bpw"] = {path.name: path.read_bytes() for path in directory.iterdir()}
-        remote = survey(MODEL, "4bpw")
+        remote = inspect_checkpoint(MODEL, "4bpw")
     assert (remote.problems, remote.layers) == ([], local.layers)
 
     weights = directory / "output.safetensors"

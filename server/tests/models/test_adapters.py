@@ -13,7 +13,7 @@ from passes import eager_forward, load
 from random_models import save_random_model
 from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.base import Batch, Span
+from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.quantize.convert import convert

@@ -12,8 +12,8 @@ from passes import all_logits, load
 from random_models import CASES, LLAMA3, SIZES, SLIDING_FIRST, save_random_model
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.checkpoint import Config, model_keys
+from text_generation_server.inspection.inspect import inspect_checkpoint
 from text_generation_server.inspection.printing import as_text
-from text_generation_server.inspection.survey import survey
 
 OLD_SPELLING = {"rope_parameters": None}
 
@@ -81,6 +81,6 @@ def test_dual_chunk_attention_limits_the_context_to_where_it_is_plain(chunk, ori
     edit_json(directory / "config.json", dual_chunk_attention_config=chunks)
     model = load(directory, ReferenceBackend())
     assert (model.default_positions, model.max_positions) == (96, 96)
-    report = survey(str(directory))
+    report = inspect_checkpoint(str(directory))
     assert (report.max_positions, report.problems) == (96, [])
     assert "Warning: `dual_chunk_attention_config` in" in as_text(report)

@@ -25,14 +25,14 @@ def test_float32_logits(directory, backend):
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_qkv_is_fused_exactly_where_its_groups_line_up(backend):
     model = load(FIXTURES / "exl2" / "qwen2-exl2", create_backend(BackendOptions(backend)))
-    assert [block.qkv.fused for block in model.blocks] == [False, True]
+    assert model.fused_qkv == [False, True]
 
 
-def test_a_back_end_may_decline_to_fuse_and_gives_the_same_logits():
+def test_a_backend_may_decline_to_fuse_and_gives_the_same_logits():
     directory, token_ids = FIXTURES / "exl2" / "qwen2-exl2", list(range(3, 40))
     declining = create_backend(BackendOptions("cpu"))
     declining.fuses_matrices = False
     fused = load(directory, create_backend(BackendOptions("cpu")))
     separate = load(directory, declining)
-    assert not any(block.qkv.fused for block in separate.blocks)
+    assert separate.fused_qkv == [False, False]
     assert all_logits(fused, token_ids).equal(all_logits(separate, token_ids))

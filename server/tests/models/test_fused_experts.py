@@ -9,9 +9,9 @@ from random_models import save_random_model
 from shard_threads import run_shards
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.slicing import WeightSlice
+from text_generation_server.inspection.inspect import inspect_checkpoint
 from text_generation_server.inspection.sizes import weight_sizes
-from text_generation_server.inspection.survey import survey
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.options import FormatName, Options
 from text_generation_server.utils.errors import UserError
@@ -43,7 +43,7 @@ def test_logits_match_transformers(model, shards, tmp_path):
 
 
 def test_inspect_counts_each_expert_once(model, tmp_path):
-    fused, apart = (survey(str(tmp_path / form)) for form in ("fused", "apart"))
+    fused, apart = (inspect_checkpoint(str(tmp_path / form)) for form in ("fused", "apart"))
     assert (fused.weight_bytes, fused.complete) == (4 * model.num_parameters(), True)
     assert fused.layers == apart.layers
     assert weight_sizes(Checkpoint.open(str(tmp_path / "fused"))) == (32, fused.weight_bytes)
@@ -62,7 +62,7 @@ def test_quantizing_gives_the_tensors_that_separate_experts_give(options, tmp_pa
 def test_scattered_outputs_of_an_expert_are_read_from_its_own_half(model, tmp_path):
     outputs = torch.tensor([63, 0, 17])
     checkpoint = Checkpoint.open(str(tmp_path / "fused"))
-    matrix = checkpoint.dense(f"{EXPERTS}.3.up_proj", 64, 64, Cut(range(32, 64), outputs))
+    matrix = checkpoint.dense(f"{EXPERTS}.3.up_proj", 64, 64, WeightSlice(range(32, 64), outputs))
     _, up = model.get_submodule(EXPERTS).gate_up_proj[3].chunk(2)
     assert matrix.weight.equal(up[outputs, 32:])
 

@@ -11,7 +11,7 @@ from dense_twins import make_dense_twin, write_text
 from text_generation_server import cli
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.quantize.evaluate import evaluate
-from text_generation_server.quantize.network import Network
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.utils import logs
 from text_generation_server.utils.errors import UserError
 
@@ -48,13 +48,13 @@ def test_the_command_prints_what_transformers_gives(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["gemma2-exl2", "qwen2-gptq", "gpt-neox-awq"])
 def test_quantized_checkpoints_give_their_expected_logits(name):
     expected = load_file(f"{fixture_path(name)}.expected.safetensors")
-    network = Network(Checkpoint.open(str(fixture_path(name))), None, "cpu")
-    x = network.embedding()(expected["input_ids"][None])
-    for layer in range(network.layer_count):
-        x = network.block(layer)(x)
+    model = LayerwiseModel(Checkpoint.open(str(fixture_path(name))), None, "cpu")
+    x = model.embed(expected["input_ids"][None])
+    for layer in range(model.layer_count):
+        x = model.run_block(layer, x)
     # EXL2's expected values come from weights rounded to float16.
     tolerance = 0.03 if name.endswith("exl2") else 0.002
-    torch.testing.assert_close(network.head()(x)[0], expected["logits"], atol=tolerance, rtol=0)
+    torch.testing.assert_close(model.head()(x)[0], expected["logits"], atol=tolerance, rtol=0)
 
 
 def test_short_text_and_unrelated_models_are_refused(tmp_path):

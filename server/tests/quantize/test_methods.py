@@ -7,14 +7,14 @@ import torch
 from loguru import logger
 
 from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.quantize import scaling
-from text_generation_server.quantize.blocks import Activation, Linear, Sublayer
-from text_generation_server.quantize.feedback import round_with_feedback
+from text_generation_server.layers import Mlp
+from text_generation_server.quantize import awq
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured
+from text_generation_server.quantize.gptq import round_gptq
 from text_generation_server.quantize.hessian import Factor, Moments, token_weights
 from text_generation_server.quantize.rounding import fit_affine, fit_coded, round_to_nearest
-from text_generation_server.quantize.source import Projection
-from text_generation_server.quantize.stages import Role
+from text_generation_server.quantize.source import Projection, Role
+from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import WIDTHS, Group
 
@@ -30,7 +30,7 @@ def test_feedback_rounds_each_row_from_its_least_squares_optimum(reorders):
     weight, hessian, order = torch.randn(192, 8), x.T @ x, torch.randperm(192)
     stored, groups = order if reorders else torch.arange(192), [Group(160, 4), Group(32, 3)]
     factor = Factor.of(hessian, order, 0.01, "m")
-    rounded = round_with_feedback(weight, factor, stored, groups, fit_affine)
+    rounded = round_gptq(weight, factor, stored, groups, fit_affine)
     result = rounded.dequantize(groups)[stored.argsort()]
 
     damped = (hessian + 0.01 * hessian.diag().mean() * torch.eye(192)).double()
@@ -66,9 +66,9 @@ def test_scaling_lowers_the_error_where_some_inputs_are_large():
         torch.randn(128, 64),
         torch.ones(128).index_fill(0, torch.arange(0, 128, 16), 400),
     )
-    linear = Linear("m", weight, None)
-    sublayer = Sublayer(None, [linear, linear], Activation(torch.relu), linear, None)
-    layout, groups = scaling.Layout(Grouping(64), False, False), [Group(64, 4)] * 2
+    linear = FloatLinear("m", weight, None)
+    sublayer = Sublayer(Mlp((None, None), "relu", None), None, [linear, linear], None, linear)
+    scaling, groups = awq.ScalingOptions(Grouping(64), False, False), [Group(64, 4)] * 2
 
     def loss(scales):
         rounded = round_to_nearest(weight * scales[:, None], groups, fit_affine).dequantize(groups)
@@ -76,7 +76,7 @@ def test_scaling_lowers_the_error_where_some_inputs_are_large():
 
     # The candidates of AWQ's own search.
     best = min(loss(energies ** (ratio / 40)) for ratio in range(20))
-    found = loss(scaling.plan_output(sublayer, energies, 0.0, layout).scales)
+    found = loss(awq.search_output(sublayer, energies, 0.0, scaling).scales)
     assert found < 1.1 * best < 0.7 * loss(torch.ones(128))
 
 

@@ -79,12 +79,12 @@ def test_evaluation_reads_the_records_and_not_their_json(tmp_path):
     assert leading_text(Tokenizer(MODEL, 500), path, 10) == f"First.\n{chat[:3]}"
 
 
-@pytest.mark.parametrize("layout", ["prose", "lines", "array"])
-def test_a_large_file_is_never_whole_in_memory(layout, tmp_path):
+@pytest.mark.parametrize("scaling", ["prose", "lines", "array"])
+def test_a_large_file_is_never_whole_in_memory(scaling, tmp_path):
     records = [json.dumps({"text": "A word or two. " * 200})] * 4000
     content = {"prose": "Some " + "".join(records), "lines": "\n".join(records)}
     path = tmp_path / "large.txt"
-    size = path.write_text(content.get(layout, f"[{','.join(records)}]"))
+    size = path.write_text(content.get(scaling, f"[{','.join(records)}]"))
     tokenizer = Tokenizer(MODEL, 500)
     tracemalloc.start()
     try:

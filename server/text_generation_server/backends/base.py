@@ -5,114 +5,44 @@ one operation to the next, which lets a backend record the calls instead of runn
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
+from loguru import logger
 from numpy.typing import NDArray
 from torch import Tensor
 
+from text_generation_server.backends.cache import Cache, CacheSpec
+from text_generation_server.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    LinearWeights,
+    LoraWeights,
+    MlpWeights,
+    Qkv,
+    RoutingSpec,
+    SamplingParams,
+)
 from text_generation_server.distributed.group import ALONE, Group
-from text_generation_server.weights import DenseMatrix, Matrix
-
-
-class Span(NamedTuple):
-    """Positions `start` to `stop` of one sequence. All earlier ones are in its blocks."""
-
-    start: int
-    stop: int
-    blocks: list[int]
-    adapter: int = 0
-    """Its LoRA adapter, counted from 1. 0 is the base model."""
-
-
-class Batch(NamedTuple):
-    """The input of a forward pass: the spans' tokens in turn, one to a row."""
-
-    token_ids: list[int]
-    spans: list[Span]
-    output_rows: list[int]
-    """The rows whose logits are wanted."""
-
+from text_generation_server.weights import DenseWeight, Weight
 
 Logits = NDArray[np.float32]
 """Logits on the host: one row of them, or several."""
 
-
-class Draw(NamedTuple):
-    """How to choose one token. The filters apply in this order, and None turns one off."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    typical_p: float | None = None
-    noise: float | None = None
-    """From 0 to 1: where to cut the cumulative distribution. None takes the likeliest token."""
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    query_heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int | None = None
-    """How many positions a token sees, itself included."""
-    soft_cap: float | None = None
-
-
-Nonlinearity = Literal["silu", "gelu", "gelu_tanh", "relu"]
-
-
-class Activation(NamedTuple):
-    """`kind(x) * factors`. When `gated`, x is the first half, times the second."""
-
-    kind: Nonlinearity
-    gated: bool
-    factors: Tensor | None = None
-
-
-class Weights(NamedTuple):
-    """The products of one input with each matrix, side by side, plus `bias`."""
-
-    matrices: Sequence[Matrix]
-    bias: Tensor | None = None
-
-
-class Mlp(NamedTuple):
-    up: Weights
-    activation: Activation
-    down: Weights
-
-
-class LowRank(NamedTuple):
-    """What one adapter adds to a projection's outputs from `first_column` on: `x @ a @ b`."""
-
-    adapter: int
-    first_column: int
-    a: Tensor
-    """float32 [inputs, rank]."""
-    b: Tensor
-    """float32 [rank, columns]."""
-
-
 Operation = Callable[[Tensor], Tensor]
 BatchOperation = Callable[[Batch], Tensor]
 
-PagedAttention = Callable[[Tensor, Tensor, Batch], Tensor]
-"""One layer's attention with its KV cache: (qkv, angles, batch) to the heads' outputs.
+Routing: TypeAlias = Any
+"""Each row's experts and their weights, in a form that only the backend knows."""
 
-It rotates, stores the new keys and values, and attends causally from the cache. `qkv` has all query
-heads, then the key heads, then the value heads. `angles` comes from `Backend.rotary`; where it is
-narrower than a head, the rest of the head is not rotated.
-"""
+Experts = Callable[[Tensor, Routing], Tensor]
+"""From (x, routing) to the weighted sum of the outputs of each row's experts."""
 
-Experts = Callable[[Tensor, Tensor], Tensor]
-"""(x, the router's logits) to the weighted sum of the chosen experts' outputs."""
-
-LowRankUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(x, y, adapters) to y, which it may overwrite, plus what each row's adapter adds for its x."""
+LoraUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From (x, y, LoRA ids) to y, which it may overwrite, plus what each row's adapter adds for x."""
 
 
 class Backend(ABC):
@@ -122,19 +52,28 @@ class Backend(ABC):
     dtype: str
     description: str
     """For the log: what computes, and how."""
+    encodings: Collection[str]
+    """The weight encodings in this backend's table of kernels."""
     block_size: int
     preferred_step_tokens: int
     preferred_step_milliseconds: int | None = None
     """How long a step with prompts in it should take, where a full one could take longer."""
     max_steps_in_flight: int = 1
     fuses_matrices: bool = True
-    """Whether matrices that line up should reach `linear` as one."""
+    """Whether matrices that can be concatenated should reach `linear` as one."""
     group: Group = ALONE
     """The shards that compute the model together."""
 
+    def runnable(self, weight: Weight) -> Weight:
+        """`weight` itself if a kernel takes its encoding, and otherwise its dense equal."""
+        if weight.encoding in self.encodings:
+            return weight
+        _warn_of_slow_path(self.device_type, weight.encoding)
+        return DenseWeight(weight.dequantize().T)
+
     @abstractmethod
     def embedding(
-        self, table: DenseMatrix, scale: float, first_id: int | None = None
+        self, table: DenseWeight, scale: float, first_id: int | None = None
     ) -> BatchOperation:
         """Each token's column of `table`, times `scale`.
 
@@ -142,46 +81,66 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
-        """The cosines, then the sines, of each position times `frequencies`, times `magnitude`."""
+    def position_embedding(self, table: DenseWeight) -> BatchOperation:
+        """The column of `table` for each token's position."""
 
     @abstractmethod
-    def linear(self, weights: Weights) -> Operation: ...
+    def linear(self, weights: LinearWeights) -> Operation: ...
 
-    def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
+    def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
         """The three in turn. A backend may fuse them."""
         expand, activate, reduce = self.linear(up), self.activation(activation), self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 
     @abstractmethod
-    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
-        """Each row goes through the `chosen` MLPs with the highest logits, the first if they tie.
-
-        Their weights are the softmax of all logits, or with `renormalize` of the chosen ones. All
-        have the same shapes and activation. `mlps` reads each from disk when it is asked for.
-        """
+    def route(self, spec: RoutingSpec, logits: Tensor) -> Routing: ...
 
     @abstractmethod
-    def adapters(self, batch: Batch) -> Tensor:
-        """Each token's adapter, for `low_rank`. It may pass through `select_outputs`."""
+    def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
+        """All have the same shapes and activation. `mlps` reads each from disk on demand."""
 
     @abstractmethod
-    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+    def lora_ids(self, batch: Batch) -> Tensor:
+        """Each token's adapter, for `lora`. It may pass through `select_outputs`."""
+
+    @abstractmethod
+    def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
         """An adapter may have no update, or several. Those of one adapter share no column."""
 
-    def compact_head(self, head: Matrix) -> Matrix:
+    def compact_head(self, head: Weight) -> Weight:
         """The form in which a quantized model's output head is fastest to use."""
         return head
 
     @abstractmethod
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
-        """RMSNorm, or with `centred` LayerNorm."""
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
+    ) -> Operation:
+        """LayerNorm, or else RMSNorm."""
 
     @abstractmethod
-    def head_norm(
+    def qk_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
         """RMSNorm of each query head and each key head of `qkv`. The weights are [head_size]."""
+
+    @abstractmethod
+    def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
+        """The cosines, then the sines, of each position times `inv_freq`, all times `mscale`."""
+
+    def rope(self, spec: AttentionSpec, qkv: Qkv, cos_sin: Tensor) -> Qkv:
+        """Rotates as much of each query and key head as `cos_sin` is wide.
+
+        By default this is only noted, and `write_cache` does it in the same pass over the heads.
+        """
+        return Qkv(qkv.heads, cos_sin)
+
+    @abstractmethod
+    def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
+        """Stores the keys and the values, and returns the queries for `attention`."""
+
+    @abstractmethod
+    def attention(self, spec: AttentionSpec, queries: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        """Causal attention over the cache, which already has the batch's own keys and values."""
 
     @abstractmethod
     def activation(self, activation: Activation) -> Operation: ...
@@ -210,13 +169,13 @@ class Backend(ABC):
         return x if self.group.size == 1 else self.group.all_gather(x, widths)
 
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:  # noqa: B027
-        """Follows the last weights, and may still change `block_size` and `description`."""
+        """Runs after the last weights, and may still change `block_size` and `description`."""
 
     @abstractmethod
-    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention: ...
+    def cache_block_bytes(self, spec: CacheSpec) -> int: ...
 
     @abstractmethod
-    def kv_block_bytes(self, spec: AttentionSpec) -> int: ...
+    def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache: ...
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -227,9 +186,17 @@ class Backend(ABC):
         """`forward`, made fast. Its float32 result is valid until the next call."""
 
     @abstractmethod
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         """Each row's token and its log-probability, which is NaN if the row is no distribution.
 
         The rows are left as filtered, each up to a constant, with minus infinity for the tokens
         that were ruled out.
         """
+
+
+@cache
+def _warn_of_slow_path(device_type: str, encoding: str) -> None:
+    logger.warning(
+        f"No {device_type} kernel takes {encoding} weights, so they are dequantized to float32, "
+        "which is slower and takes more memory"
+    )

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Backend, BatchOperation, Draw, Logits
+from text_generation_server.backends.base import Backend, BatchOperation, Logits
+from text_generation_server.backends.specs import SamplingParams
 
 
 class Device(ABC):
@@ -67,12 +68,14 @@ class DeviceBackend(Backend):
         """Like `compile`, for batches that may hold `latest_token`s. It overwrites the KV cache."""
 
     @abstractmethod
-    def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+    def queue_sample(
+        self, logits: Tensor, draws: Sequence[SamplingParams]
+    ) -> tuple[Tensor, Tensor]:
         """Like `sample`, but the token ids and log-probabilities stay on the device."""
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         on_host = torch.from_numpy(logits)
-        token_ids, logprobs = self.queue_sample(rows := self.device.upload(on_host), draws)
+        token_ids, logprobs = self.queue_sample(rows := self.device.upload(on_host), params)
         on_host.copy_(rows)
         return list(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
 

@@ -10,26 +10,32 @@ from torch.nn import functional
 
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
-    Activation,
-    AttentionSpec,
     Backend,
-    Batch,
     BatchOperation,
-    Draw,
     Experts,
     Logits,
-    LowRank,
-    LowRankUpdate,
-    Mlp,
-    Nonlinearity,
+    LoraUpdate,
     Operation,
-    PagedAttention,
-    Weights,
+    Routing,
+)
+from text_generation_server.backends.cache import Cache, CacheSpec
+from text_generation_server.backends.specs import (
+    ActFn,
+    Activation,
+    AttentionSpec,
+    Batch,
+    LinearWeights,
+    LoraWeights,
+    MlpWeights,
+    Qkv,
+    RoutingSpec,
+    SamplingParams,
+    Span,
 )
 from text_generation_server.distributed.group import ALONE, Group
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.weights import DenseWeight, PackedWeight
 
-NONLINEARITIES: dict[Nonlinearity, Operation] = {
+ACT_FNS: dict[ActFn, Operation] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -38,10 +44,11 @@ NONLINEARITIES: dict[Nonlinearity, Operation] = {
 
 
 class ReferenceBackend(Backend):
-    """`dtype` is the type of the KV cache."""
+    """`dtype` is the type of the KV cache. Every operation is differentiable."""
 
     device_type = "cpu"
     description = "plain torch"
+    encodings = (DenseWeight.encoding, PackedWeight.encoding)
     block_size = 32
     preferred_step_tokens = 512
     preferred_step_milliseconds = 150
@@ -55,71 +62,92 @@ class ReferenceBackend(Backend):
             torch.set_num_threads(threads)
 
     def embedding(
-        self, table: DenseMatrix, scale: float, first_id: int | None = None
+        self, table: DenseWeight, scale: float, first_id: int | None = None
     ) -> BatchOperation:
         if first_id is None:
             return lambda batch: table.weight[batch.token_ids].float() * scale
         return lambda batch: look_up(table.weight, torch.tensor(batch.token_ids) - first_id) * scale
 
-    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
-        def angles(batch: Batch) -> Tensor:
-            positions = torch.cat([torch.arange(span.start, span.stop) for span in batch.spans])
-            radians = positions[:, None] * frequencies
-            return torch.cat([radians.cos(), radians.sin()], dim=1) * magnitude
+    def position_embedding(self, table: DenseWeight) -> BatchOperation:
+        return lambda batch: table.weight[_positions(batch)].float()
 
-        return angles
-
-    def linear(self, weights: Weights) -> Operation:
+    def linear(self, weights: LinearWeights) -> Operation:
         matrices, bias = weights
 
-        def multiply(x: Tensor) -> Tensor:
-            products = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=1)
+        def linear(x: Tensor) -> Tensor:
+            products = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=-1)
             return products if bias is None else products + bias
 
-        return multiply
+        return linear
 
-    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
+    def route(self, spec: RoutingSpec, logits: Tensor) -> Routing:
+        return route(logits.flatten(0, -2), *spec)
+
+    def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
         experts = [self.mlp(*mlp) for mlp in mlps]
-        return lambda x, logits: mix_experts(experts, x, *route(logits, chosen, renormalize))
+        return lambda x, routing: mix_experts(experts, x.flatten(0, -2), *routing).view_as(x)
 
-    def adapters(self, batch: Batch) -> Tensor:
-        return torch.cat([torch.full((s.stop - s.start, 1), s.adapter) for s in batch.spans])
+    def lora_ids(self, batch: Batch) -> Tensor:
+        return torch.cat([torch.full((s.stop - s.start, 1), s.lora_id) for s in batch.spans])
 
-    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
-        def update(x: Tensor, y: Tensor, adapters: Tensor) -> Tensor:
-            for adapter, first, a, b in updates:
-                rows = adapters[:, 0] == adapter
+    def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
+        def update(x: Tensor, y: Tensor, lora_ids: Tensor) -> Tensor:
+            for lora_id, first, a, b in updates:
+                rows = lora_ids[:, 0] == lora_id
                 y[rows, first : first + b.shape[1]] += x[rows] @ a @ b
             return y
 
         return update
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
-        def normalize(x: Tensor) -> Tensor:
-            if centred:
-                x = x - x.mean(dim=1, keepdim=True)
-            x = x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
-            return x if bias is None else x + bias
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
+    ) -> Operation:
+        return lambda x: normalize(x, weight, bias, epsilon, is_layer_norm)
 
-        return normalize
-
-    def head_norm(
+    def qk_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
-        def normalize(qkv: Tensor) -> Tensor:
-            queries, keys, values = _split_heads(spec, qkv)
-            queries = functional.rms_norm(queries, [spec.head_size], query_weight, epsilon)
-            keys = functional.rms_norm(keys, [spec.head_size], key_weight, epsilon)
-            return torch.cat([queries, keys, values], dim=1).flatten(1)
+        def qk_norm(qkv: Tensor) -> Tensor:
+            queries, keys, values = split_heads(spec, qkv)
+            queries = normalize(queries, query_weight, None, epsilon, is_layer_norm=False)
+            keys = normalize(keys, key_weight, None, epsilon, is_layer_norm=False)
+            return torch.cat([queries, keys, values], dim=-2).flatten(-2)
 
-        return normalize
+        return qk_norm
+
+    def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
+        def cos_sin(batch: Batch) -> Tensor:
+            radians = _positions(batch)[:, None] * inv_freq
+            return torch.cat([radians.cos(), radians.sin()], dim=1) * mscale
+
+        return cos_sin
+
+    def rope(self, spec: AttentionSpec, qkv: Qkv, cos_sin: Tensor) -> Qkv:
+        queries, keys, values = split_heads(spec, qkv.heads)
+        heads = [rotate(queries, cos_sin), rotate(keys, cos_sin), values]
+        return Qkv(torch.cat(heads, dim=-2).flatten(-2))
+
+    def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
+        queries, keys, values = split_heads(spec, qkv.heads)
+        slot_mapping = torch.cat([self._slots(span)[span.start :] for span in batch.spans])
+        cache[:, slot_mapping] = torch.stack([keys, values]).to(cache.dtype)
+        return queries
+
+    def attention(self, spec: AttentionSpec, queries: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        by_span = torch.split(queries, [span.stop - span.start for span in batch.spans])
+        outputs = [
+            attend(spec, own, *cache[:, self._slots(span)])
+            for own, span in zip(by_span, batch.spans, strict=True)
+        ]
+        return torch.cat(outputs).flatten(1)
 
     def activation(self, activation: Activation) -> Operation:
-        kind, gated, factors = activation
+        act_fn, gated, factors = activation
 
         def activate(x: Tensor) -> Tensor:
-            gate, up = x.chunk(2, dim=1) if gated else (x, 1)
-            return NONLINEARITIES[kind](gate) * up * (1 if factors is None else factors)
+            gate, *up = x.chunk(1 + gated, dim=-1)
+            y = ACT_FNS[act_fn](gate) * up[0] if gated else ACT_FNS[act_fn](gate)
+            return y if factors is None else y * factors
 
         return activate
 
@@ -127,20 +155,22 @@ class ReferenceBackend(Backend):
         return left + right
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return _soft_cap(x, cap)
+        return soft_cap(x, cap)
 
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
-        return x[batch.output_rows]
+        return x[batch.logits_indices]
 
     def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
         update(x)
         return x
 
-    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
-        return _Attention(spec, num_blocks, self.block_size, self._cache_dtype)
+    def cache_block_bytes(self, spec: CacheSpec) -> int:
+        return self.block_size * spec.values_per_token * self._cache_dtype.itemsize
 
-    def kv_block_bytes(self, spec: AttentionSpec) -> int:
-        return 2 * self.block_size * spec.kv_heads * spec.head_size * self._cache_dtype.itemsize
+    def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
+        """[keys and values, slots, KV heads, head size]."""
+        heads = (spec.attention.kv_heads, spec.attention.head_size)
+        return torch.empty((2, num_blocks * self.block_size, *heads), dtype=self._cache_dtype)
 
     def free_bytes(self) -> int:
         return host_memory.free_bytes(processes=self.group.info.local_world_size)
@@ -148,35 +178,24 @@ class ReferenceBackend(Backend):
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return forward
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         rows = torch.from_numpy(logits)
-        return [_choose(row, draw) for row, draw in zip(rows, draws, strict=True)]
+        return [_sample_row(row, own) for row, own in zip(rows, params, strict=True)]
+
+    def _slots(self, span: Span) -> Tensor:
+        """The cache slot of each of the sequence's positions so far."""
+        positions = torch.arange(span.stop)
+        blocks = torch.tensor(span.block_table)[positions // self.block_size]
+        return blocks * self.block_size + positions % self.block_size
 
 
-class _Attention:
-    def __init__(
-        self, spec: AttentionSpec, num_blocks: int, block_size: int, dtype: torch.dtype
-    ) -> None:
-        self._spec = spec
-        self._block_size = block_size
-        shape = (2, num_blocks * block_size, spec.kv_heads, spec.head_size)
-        self._keys, self._values = torch.empty(shape, dtype=dtype)
-
-    def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        spec = self._spec
-        queries, keys, values = _split_heads(spec, qkv)
-        queries, keys = rotate(queries, angles), rotate(keys, angles)
-
-        outputs, row = [], 0
-        for start, stop, blocks, _ in batch.spans:
-            rows = slice(row, row := row + stop - start)
-            positions = torch.arange(stop)
-            places = torch.tensor(blocks)[positions // self._block_size] * self._block_size
-            places += positions % self._block_size
-            self._keys[places[start:]] = keys[rows].to(self._keys.dtype)
-            self._values[places[start:]] = values[rows].to(self._values.dtype)
-            outputs.append(attend(spec, queries[rows], self._keys[places], self._values[places]))
-        return torch.cat(outputs).flatten(1)
+def normalize(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
+) -> Tensor:
+    if is_layer_norm:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+    x = functional.rms_norm(x, weight.shape, weight, epsilon)
+    return x if bias is None else x + bias
 
 
 def look_up(table: Tensor, indices: Tensor) -> Tensor:
@@ -185,9 +204,9 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
     return table.index_select(0, inside).float().masked_fill_((inside != indices)[:, None], 0)
 
 
-def route(logits: Tensor, chosen: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights, both [rows, chosen]."""
-    choices = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
+    choices = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     weights = logits.softmax(dim=1).gather(1, choices)
     return choices, weights / weights.sum(dim=1, keepdim=True) if renormalize else weights
 
@@ -206,8 +225,7 @@ def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor) -
     """One sequence's attention, all [positions, heads, size]. `queries` are its last positions."""
     grouped = queries.reshape(len(queries), spec.kv_heads, -1, spec.head_size)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * spec.scale
-    if spec.soft_cap is not None:
-        scores = _soft_cap(scores, spec.soft_cap)
+    scores = soft_cap(scores, spec.soft_cap)
     positions = torch.arange(len(keys))
     distances = positions[-len(queries) :, None] - positions
     hidden = (distances < 0) | (distances >= (spec.window or len(keys)))
@@ -215,41 +233,46 @@ def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor) -
     return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
 
 
-def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    x, y, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+def rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    """RoPE on [..., positions, heads, size], which pairs element i with i + width / 2."""
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    x, y, rest = heads.tensor_split([cos.shape[-1], cos_sin.shape[-1]], dim=-1)
     return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)
 
 
-def _split_heads(spec: AttentionSpec, qkv: Tensor) -> tuple[Tensor, ...]:
-    """Queries, keys and values, each [rows, heads, size]."""
-    heads = torch.unflatten(qkv, 1, (-1, spec.head_size))
-    return heads.tensor_split([spec.query_heads, spec.query_heads + spec.kv_heads], dim=1)
+def split_heads(spec: AttentionSpec, qkv: Tensor) -> tuple[Tensor, ...]:
+    """Queries, keys and values, each [..., heads, size]."""
+    heads = torch.unflatten(qkv, -1, (-1, spec.head_size))
+    return heads.tensor_split([spec.query_heads, spec.query_heads + spec.kv_heads], dim=-2)
 
 
-def _soft_cap(x: Tensor, cap: float) -> Tensor:
-    return cap * torch.tanh(x / cap)
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
 
 
-def _choose(logits: Tensor, draw: Draw) -> tuple[int, float]:
+def _positions(batch: Batch) -> Tensor:
+    return torch.cat([torch.arange(span.start, span.stop) for span in batch.spans])
+
+
+def _sample_row(logits: Tensor, params: SamplingParams) -> tuple[int, float]:
     logits -= logits.max()
     if logits.isnan().any():
         return 0, math.nan
-    if draw.temperature is not None:
-        logits.copy_(logits.double() / draw.temperature)
-    if draw.top_k is not None and draw.top_k < len(logits):
-        logits[logits < logits.topk(draw.top_k).values[-1]] = -math.inf
-    if draw.top_p is not None:
-        _keep_mass(logits, logits, draw.top_p)
-    if draw.typical_p is not None:
+    if params.temperature is not None:
+        logits.copy_(logits.double() / params.temperature)
+    if params.top_k is not None and params.top_k < len(logits):
+        logits[logits < logits.topk(params.top_k).values[-1]] = -math.inf
+    if params.top_p is not None:
+        _keep_mass(logits, logits, params.top_p)
+    if params.typical_p is not None:
         entropy = torch.special.entr(logits.softmax(dim=0)).sum()
-        _keep_mass(logits, -(logits.log_softmax(dim=0) + entropy).abs(), draw.typical_p)
+        _keep_mass(logits, -(logits.log_softmax(dim=0) + entropy).abs(), params.typical_p)
 
-    if draw.noise is None:
+    if params.noise is None:
         token = int(logits.argmax())
     else:
         cumulative = logits.double().softmax(dim=0).cumsum(dim=0)
-        token = int(torch.searchsorted(cumulative, draw.noise * cumulative[-1], right=True))
+        token = int(torch.searchsorted(cumulative, params.noise * cumulative[-1], right=True))
     return token, float(logits.log_softmax(dim=0)[token])
 
 

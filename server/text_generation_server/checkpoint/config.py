@@ -61,6 +61,14 @@ class Config:
             raise self.invalid(key, "below 2^31")
         return int(value)
 
+    def size(self, key: str, default: int | None = None, most: int | None = None) -> int:
+        value = self.integer(key, default)
+        if value <= 0:
+            raise self.invalid(key, "positive")
+        if most is not None and value > most:
+            raise self.invalid(key, f"at most {most}")
+        return value
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default, (int, float), "a number")
         if not _is_finite(value):

@@ -1,4 +1,4 @@
-"""A mixture's experts as transformers 5 may save them, seen as the matrices that they stack.
+"""An MoE's experts as transformers 5 may save them, seen as the matrices that they stack.
 
 With E experts, hidden size H and intermediate size I, a layer has two tensors:
 
@@ -9,21 +9,16 @@ experts.down_proj     [E, H, I]
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from text_generation_server.checkpoint.storage import Header
 
 if TYPE_CHECKING:
-    from text_generation_server.checkpoint.config import Config
-    from text_generation_server.checkpoint.cut import Index
+    from text_generation_server.checkpoint.slicing import Index
 
 _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<name>gate_up_proj|down_proj)")
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
-_MIXTRAL_MODULE = re.compile(r"\.mlp\.(?=gate\.|experts\.)")
-_MIXTRAL_PROJECTION = re.compile(r"(\.experts\.\d+\.)(gate|up|down)_proj\.")
-_MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class ExpertMatrix(NamedTuple):
@@ -60,13 +55,3 @@ def split(header: Header) -> list[tuple[str, Header, ExpertMatrix | None]]:
         for expert in range(count)
         for index, name in enumerate(names)
     ]
-
-
-def renamer(config: Config) -> Callable[[str], str]:
-    """Gives Mixtral's tensors their original names, which readers of a quantized copy expect."""
-    return _mixtral_name if config.text("model_type", "") == "mixtral" else str
-
-
-def _mixtral_name(name: str) -> str:
-    name = _MIXTRAL_MODULE.sub(".block_sparse_moe.", name)
-    return _MIXTRAL_PROJECTION.sub(lambda match: f"{match[1]}{_MIXTRAL_NAMES[match[2]]}.", name)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from text_generation_server.checkpoint import detection, files, fused_experts, index, multimodal
+from text_generation_server.checkpoint import detection, files, index, multimodal
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.lora.settings import not_a_model
 from text_generation_server.checkpoint.storage import WeightsFile
@@ -84,8 +84,7 @@ class Repository:
             weights = _overridden_weights(override)
         else:
             weights = _weights(directory, snapshot, files.MODEL, download)
-        rename = multimodal.text_name if is_multimodal else fused_experts.renamer(config)
-        tensors = TensorFiles(weights, rename)
+        tensors = TensorFiles(weights, multimodal.text_name if is_multimodal else str)
         quantization = detection.detect(declared, tensors, quantize)
         sha = snapshot.sha if snapshot else None
         return cls(directory, sha, config, tensors, quantization, is_multimodal)

@@ -14,7 +14,7 @@ from text_generation_server.utils.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from text_generation_server.checkpoint.cut import Index
+    from text_generation_server.checkpoint.slicing import Index
 
 FLOATS = ("F16", "BF16", "F32")
 INT32 = ("I32",)
@@ -30,17 +30,30 @@ class TensorFiles:
     def __init__(
         self, files: Sequence[Path | WeightsFile], rename: Callable[[str], str | None] = str
     ) -> None:
-        """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
         opened = [open_file(file) if isinstance(file, Path) else file for file in files]
         self._files = {file.path: file for file in opened}
         self.recorded_files = [file for file in opened if isinstance(file, RecordedFile)]
         """All but those that stay on the Hub."""
         first = opened[0].path
-        self._place = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
+        self._location = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
+        stored = (header for file in opened for header in file.headers())
+        self._index(chain.from_iterable(map(fused_experts.split, stored)), rename)
+        self._unread = set(self._headers)
+
+    def rename(self, rename: Callable[[str], str | None]) -> None:
+        """`rename` gives the name that a tensor goes by from now on, or None to leave it out."""
+        entries = [(name, self._headers[name], self._expert_matrices.get(name)) for name in self]
+        self._index(entries, rename)
+        self._unread = set(filter(None, map(rename, self._unread)))
+
+    def _index(
+        self,
+        entries: Iterable[tuple[str, Header, fused_experts.ExpertMatrix | None]],
+        rename: Callable[[str], str | None],
+    ) -> None:
         self._headers: dict[str, Header] = {}
         self._expert_matrices: dict[str, fused_experts.ExpertMatrix] = {}
-        stored = (header for file in opened for header in file.headers())
-        for own_name, header, matrix in chain.from_iterable(map(fused_experts.split, stored)):
+        for own_name, header, matrix in entries:
             if (name := rename(own_name)) is None:
                 continue
             if name in self._headers:
@@ -51,7 +64,6 @@ class TensorFiles:
             self._headers[name] = header
             if matrix is not None:
                 self._expert_matrices[name] = matrix
-        self._unread = set(self._headers)
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
@@ -66,7 +78,7 @@ class TensorFiles:
     def header(self, name: str) -> Header:
         if name not in self._headers:
             raise UserError(
-                f"Tensor {name} is missing from {self._place}; "
+                f"Tensor {name} is missing from {self._location}; "
                 "check that the weights are complete and belong to this config.json"
             )
         return self._headers[name]

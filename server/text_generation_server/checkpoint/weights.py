@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
+import torch
 from loguru import logger
 from torch import Tensor
 
 from text_generation_server.checkpoint import files, model_keys, rope
-from text_generation_server.checkpoint.cut import ALL, WHOLE, Cut
-from text_generation_server.checkpoint.layout import Layout
 from text_generation_server.checkpoint.repository import Repository
+from text_generation_server.checkpoint.slicing import ALL, WHOLE, WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseMatrix, Matrix
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
 _SURPLUS_SUFFIXES = (
     # Buffers that older versions of transformers saved: rotary tables and causal masks.
@@ -32,11 +33,21 @@ RESCALED_KEY = "activations_rescaled"
 """In `config.json`: a quantizer has folded scales into the norms, as AWQ does."""
 
 _ROWS_COMPARED_AT_ONCE = 4096
+_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 
 def is_surplus(name: str) -> bool:
     """Whether a tensor is known to have no effect on the model's output."""
     return name.endswith(_SURPLUS_SUFFIXES)
+
+
+class MatrixHeader(NamedTuple):
+    weight: Weight
+    """Of meta tensors, which show only what it could be concatenated with."""
+    stored_bytes: int
+    """With scales, zero points and tables."""
+    widths: list[int]
+    """The bits of its values."""
 
 
 class Checkpoint:
@@ -47,7 +58,7 @@ class Checkpoint:
         self.sha = repository.sha
         self.pipeline_tag = repository.pipeline_tag
         self.config = repository.config
-        self._tensors = repository.tensors
+        self.tensors = repository.tensors
         self.recorded_files = repository.tensors.recorded_files
         found = repository.quantization
         self.quantization_settings = found.settings.values if found else None
@@ -57,7 +68,7 @@ class Checkpoint:
         self.has_rescaled_activations = self.config.flag(RESCALED_KEY, is_usual)
         self._packed_parts = found.format.parts if found else ()
         self._has_extras = found is not None and found.format.has_extras
-        self._reader = found.format.open(self._tensors, found.settings) if found else None
+        self._reader = found.format.open(self.tensors, found.settings) if found else None
         self.warnings = [*(found.warnings if found else ()), *model_keys.warnings(self.config)]
         """About the settings that are ignored."""
         if repository.is_multimodal:
@@ -87,24 +98,24 @@ class Checkpoint:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(self._tensors.header(name).nbytes for name in self._tensors)
+        return sum(self.tensors.header(name).nbytes for name in self.tensors)
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A small floating-point tensor, in the type that it is stored in."""
-        self._tensors.check(name, shape, FLOATS)
-        return self._tensors.load_finite(name)
+        self.tensors.check(name, shape, FLOATS)
+        return self.tensors.load_finite(name)
 
     def common_row(self, name: str, length: int) -> Tensor:
         """A vector for all heads, of which exllamav2's converter stores a copy for each."""
-        shape = self._tensors.header(name).shape if self.has(name) else ()
+        shape = self.tensors.header(name).shape if self.has(name) else ()
         if len(shape) != 2 or not shape[0]:
             return self.tensor(name, (length,))
         rows = self.tensor(name, (shape[0], length))
         if not rows.equal(rows[0].expand_as(rows)):
-            raise self._tensors.invalid(name, "differs between heads")
+            raise self.tensors.invalid(name, "differs between heads")
         return rows[0]
 
     def has_own_head(self, module: str, embedding: str) -> bool:
@@ -112,43 +123,70 @@ class Checkpoint:
         names = [f"{module}.weight", f"{embedding}.weight"]
         if not all(map(self.has, names)):
             return False
-        shape = self._tensors.header(names[1]).shape
+        shape = self.tensors.header(names[1]).shape
         for start in range(0, shape[0] if len(shape) == 2 else 0, _ROWS_COMPARED_AT_ONCE):
             part = [slice(start, start + _ROWS_COMPARED_AT_ONCE)]
-            head, table = (self._tensors.read(name, shape, FLOATS, part) for name in names)
+            head, table = (self.tensors.read(name, shape, FLOATS, part) for name in names)
             if not head.float().equal(table.float()):
                 return True
         return False
 
     def has_matrix(self, module: str) -> bool:
-        return self._has_packed_parts(module) or self.has(f"{module}.weight")
+        return self.has_packed_parts(module) or self.has(f"{module}.weight")
 
     def is_packed(self, module: str) -> bool:
         # With no tensors at all, the error should name the ones that this format would have.
         is_absent = not self.has(f"{module}.weight")
-        return self._has_packed_parts(module) or (self.is_quantized and is_absent)
+        return self.has_packed_parts(module) or (self.is_quantized and is_absent)
 
-    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut = WHOLE) -> Matrix:
+    def row_alignment(self, module: str) -> int:
+        return (PackedWeight if self.is_packed(module) else DenseWeight).row_alignment
+
+    def matrix(
+        self,
+        module: str,
+        in_features: int,
+        out_features: int,
+        region: WeightSlice = WHOLE,
+        transposed: bool = False,
+    ) -> Weight:
+        """With `transposed`, a dense matrix is stored as [inputs, outputs], as in `Conv1D`."""
         if self._reader and self.is_packed(module):
-            return self._reader.matrix(module, in_features, out_features, cut)
-        return self.dense(module, in_features, out_features, cut)
+            return self._reader.matrix(module, in_features, out_features, region)
+        return self.dense(module, in_features, out_features, region, transposed)
 
     def dense(
-        self, module: str, in_features: int, out_features: int, cut: Cut = WHOLE
-    ) -> DenseMatrix:
-        if self._has_packed_parts(module) and not self.has(f"{module}.weight"):
-            raise UserError(
-                f"{module} is quantized in {self.directory}, but must be dense; "
-                "use a copy of the model in which only projections and the head are quantized"
-            )
-        rows = slice(cut.rows.start, cut.rows.stop) if cut.rows else ALL
-        shape, part = (out_features, in_features), (cut.columns, rows)
-        return DenseMatrix(self._tensors.read(f"{module}.weight", shape, FLOATS, part))
+        self,
+        module: str,
+        in_features: int,
+        out_features: int,
+        region: WeightSlice = WHOLE,
+        transposed: bool = False,
+    ) -> DenseWeight:
+        name = self._check_dense(module, in_features, out_features, transposed)
+        rows = slice(region.rows.start, region.rows.stop) if region.rows else ALL
+        if transposed:
+            return DenseWeight(self.tensors.load(name, (rows, region.columns)).T.contiguous())
+        return DenseWeight(self.tensors.load(name, (region.columns, rows)))
 
-    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
-        """Checks a packed matrix's tensors, reads only the small ones, and counts all as used."""
-        assert self._reader is not None
-        return self._reader.layout(module, in_features, out_features)
+    def matrix_header(
+        self, module: str, in_features: int, out_features: int, transposed: bool = False
+    ) -> MatrixHeader:
+        """Checks a matrix's tensors, reads only the small ones, and counts all as used."""
+        if not (self._reader and self.is_packed(module)):
+            return self.dense_header(module, in_features, out_features, transposed)
+        layout = self._reader.layout(module, in_features, out_features)
+        widths = sorted({group.bits for group in layout.groups})
+        weight = layout.meta_weight(in_features, out_features)
+        return MatrixHeader(weight, layout.stored_bytes, widths)
+
+    def dense_header(
+        self, module: str, in_features: int, out_features: int, transposed: bool = False
+    ) -> MatrixHeader:
+        name = self._check_dense(module, in_features, out_features, transposed)
+        dtype = _DTYPES[self.tensors.header(name).dtype]
+        weight = DenseWeight(torch.empty(out_features, in_features, dtype=dtype, device="meta"))
+        return MatrixHeader(weight, self.tensors.measure([name]), [8 * dtype.itemsize])
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         """The matrix's `permutation`, without reading its values."""
@@ -163,35 +201,35 @@ class Checkpoint:
         bias = self.tensor(f"{module}.bias", (out_features,))
         return bias if bias.any() else None
 
-    def head(
-        self, module: str, in_features: int, out_features: int, tied: bool, cut: Cut = WHOLE
-    ) -> Matrix | None:
-        """The output head, or None where the embedding table serves as one.
-
-        A quantized head is used even if the config says tied, as its converter intends.
-        """
-        if self._has_packed_parts(module):
-            return self.matrix(module, in_features, out_features, cut)
-        if tied:
-            self._tensors.skip([f"{module}.weight"])
-            return None
-        return self.dense(module, in_features, out_features, cut)
-
     def check_all_read(self) -> None:
         """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""
-        unused = [name for name in self._tensors.unread if not self._is_harmless(name)]
-        self._tensors.release()
+        unused = [name for name in self.tensors.unread if not self._is_harmless(name)]
+        self.tensors.release()
         if unused and self._has_extras and not any(map(self._is_parameter, unused)):
             logger.warning(f"Ignoring {files.some_of(unused)}, which no layer has")
             return
         if unused:
             raise UserError(
                 f"The {self.config.model_type} model does not use {files.some_of(unused)}, "
-                f"found in {self._tensors.header(unused[0]).path}; "
+                f"found in {self.tensors.header(unused[0]).path}; "
                 "check that config.json belongs to these weights, or remove the tensors"
             )
 
-    def _has_packed_parts(self, module: str) -> bool:
+    def _check_dense(
+        self, module: str, in_features: int, out_features: int, transposed: bool
+    ) -> str:
+        """Returns the name of the tensor."""
+        name = f"{module}.weight"
+        if self.has_packed_parts(module) and not self.has(name):
+            raise UserError(
+                f"{module} is quantized in {self.directory}, but must be dense; "
+                "use a copy of the model in which only projections and the head are quantized"
+            )
+        shape = (in_features, out_features) if transposed else (out_features, in_features)
+        self.tensors.check(name, shape, FLOATS)
+        return name
+
+    def has_packed_parts(self, module: str) -> bool:
         return any(self.has(f"{module}.{part}") for part in self._packed_parts)
 
     def _is_parameter(self, name: str) -> bool:
@@ -200,6 +238,6 @@ class Checkpoint:
     def _is_harmless(self, name: str) -> bool:
         if is_surplus(name):
             return True
-        header = self._tensors.header(name)
+        header = self.tensors.header(name)
         is_bias = name.endswith(".bias") and header.dtype in FLOATS
         return is_bias and not self.tensor(name, header.shape).any()

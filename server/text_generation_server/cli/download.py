@@ -19,6 +19,7 @@ from text_generation_server.cli.options import (
     TrustRemoteCode,
     start_logging,
 )
+from text_generation_server.layers.shard_counts import ShardCounts
 
 
 def download_weights(
@@ -49,7 +50,7 @@ def download_weights(
     from text_generation_server.checkpoint.repository import Repository
 
     def check(config: Config, quantization: object | None) -> None:
-        models.require_supported(config, num_shard, quantization is not None)
+        ShardCounts(models.describe(config), quantization is not None).require(num_shard)
 
     commits = Commits()
     # Adapters are small, so their faults are found before the long download.

@@ -22,9 +22,9 @@ def inspect_model(
     """Say what a model is, what it needs and what would stop it loading, without its weights."""
     start_logging(logger_level, json_output=False)
     from text_generation_server.inspection import printing
-    from text_generation_server.inspection.survey import survey
+    from text_generation_server.inspection.inspect import inspect_checkpoint
 
-    report = survey(model_id, revision)
+    report = inspect_checkpoint(model_id, revision)
     typer.echo(printing.as_json(report) if as_json else printing.as_text(report))
     if report.problems:
         raise typer.Exit(1)

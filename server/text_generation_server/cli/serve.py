@@ -137,7 +137,7 @@ def serve(
     adapters = sources.open_all(sources.parse(lora_adapters, model_id), commits.pinned)
     revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
-    models.require_supported(checkpoint.config)
+    models.describe(checkpoint.config)
     server.serve(checkpoint, adapters=adapters, info=info, endpoints=endpoints, options=options)
 
 

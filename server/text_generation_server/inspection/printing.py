@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
 
-from text_generation_server.inspection.dry_run import StoredMatrix, average_bits
-from text_generation_server.inspection.report import Layer, Report
+from text_generation_server.inspection.report import LayerReport, Report, StoredMatrix, average_bits
 
 _PROBLEMS_SHOWN = 20
 
@@ -50,7 +49,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "Shards", f"{_span(counts[0], counts[-1])}; the heads divide evenly among {even}"
 
 
-def _layers(layers: Sequence[Layer]) -> list[str]:
+def _layers(layers: Sequence[LayerReport]) -> list[str]:
     """Neighbours that read the same share a row."""
     rows, first = [("Layer", "Bits per weight", "Widths", "Q, K and V")], 0
     for cells, same in groupby(map(_cells, layers)):
@@ -60,7 +59,7 @@ def _layers(layers: Sequence[Layer]) -> list[str]:
     return _table(rows) if layers else []
 
 
-def _cells(layer: Layer) -> tuple[str, str, str]:
+def _cells(layer: LayerReport) -> tuple[str, str, str]:
     widths = sorted({width for matrix in layer.matrices for width in matrix.widths})
     fusion = {True: "fused", False: f"apart: {layer.qkv_reason}", None: "unknown"}[layer.qkv_fused]
     bits = f"{layer.bits_per_weight:.2f}" if layer.bits_per_weight else "unknown"

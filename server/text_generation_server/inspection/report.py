@@ -1,12 +1,26 @@
 """What `inspect` finds. The fields' names are the keys of its JSON."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-
-from text_generation_server.inspection.dry_run import StoredMatrix
 
 
 @dataclass(frozen=True)
-class Layer:
+class StoredMatrix:
+    module: str
+    weights: int
+    stored_bytes: int
+    """With scales, zero points and tables."""
+    widths: list[int]
+    """The bits of its values."""
+
+
+def average_bits(matrices: Iterable[StoredMatrix]) -> float | None:
+    sizes = [(matrix.stored_bytes, matrix.weights) for matrix in matrices]
+    return 8 * sum(size for size, _ in sizes) / sum(count for _, count in sizes) if sizes else None
+
+
+@dataclass(frozen=True)
+class LayerReport:
     bits_per_weight: float | None
     qkv_fused: bool | None
     """None if the layer has a problem."""
@@ -18,7 +32,7 @@ class Layer:
 
 @dataclass
 class Report:
-    """What a problem kept from being known is None, or empty."""
+    """A field is None, or empty, when a problem stopped `inspect` from reading it."""
 
     model: str
     commit: str | None = None
@@ -35,7 +49,7 @@ class Report:
     shard_counts: list[int] = field(default_factory=list)
     even_shard_counts: list[int] = field(default_factory=list)
     """Those that give every shard as many heads."""
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerReport] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """About settings that a start would ignore."""
     problems: list[str] = field(default_factory=list)

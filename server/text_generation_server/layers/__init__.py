@@ -1,1 +1,32 @@
-"""The parts that models share, each built from a checkpoint's tensors and a backend."""
+"""The layers that a model's tree is made of.
+
+A layer is plain data: names, sizes and options, with no weights. Its `bind` reads the weights
+through a `Loader`, gives them to a backend, and returns the layer's forward function. So one tree
+serves the server, the quantizer and `inspect`, and checking a config needs no torch.
+"""
+
+from text_generation_server.layers.attention import Attention
+from text_generation_server.layers.base import Layer, Step, Vector
+from text_generation_server.layers.block import Block, Residual
+from text_generation_server.layers.decoder import Decoder, Embedding
+from text_generation_server.layers.linear import Linear
+from text_generation_server.layers.mlp import Mlp
+from text_generation_server.layers.moe import MoE
+from text_generation_server.layers.norm import Norm
+from text_generation_server.layers.rotary import Rope
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Decoder",
+    "Embedding",
+    "Layer",
+    "Linear",
+    "Mlp",
+    "MoE",
+    "Norm",
+    "Residual",
+    "Rope",
+    "Step",
+    "Vector",
+]

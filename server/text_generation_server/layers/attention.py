@@ -1,59 +1,95 @@
-"""The projections on either side of attention, cut by head."""
+"""Causal self-attention over a paged KV cache. Each shard takes some of the heads."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-import torch
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from text_generation_server.backends.base import AttentionSpec, Backend
-from text_generation_server.distributed.partition import partition_features, partition_heads
-from text_generation_server.layers.linear import Adaptable, Linear
-from text_generation_server.layers.projection import Projection, StoredProjection
-from text_generation_server.weights import BLOCK_ROWS, PackedMatrix
+from text_generation_server.backends.cache import CacheSpec
+from text_generation_server.backends.specs import AttentionSpec, Qkv
+from text_generation_server.distributed import DistributedInfo
+from text_generation_server.distributed.partition import Heads, partition_heads
+from text_generation_server.layers.base import Forward, Layer, Step
+from text_generation_server.layers.linear import Linear
+from text_generation_server.layers.norm import Norm
+from text_generation_server.layers.rotary import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from text_generation_server.layers.bind import Columns, Loader
 
 
-class AttentionHeads:
-    """This shard's heads of one layer, whose attention as a whole is `whole`."""
+@dataclass(frozen=True, eq=False)
+class Attention(Layer):
+    name: str
+    spec: AttentionSpec
+    in_proj: tuple[Linear, ...]
+    """Q, K and V, or one matrix that has the query, key and value of each head in turn."""
+    out_proj: Linear
+    rope: Rope | None = None
+    qk_norm: tuple[Norm, Norm] | None = None
+    logits_rows_only: bool = False
+    """Whether the output has only the rows of `logits_indices`. All rows are still cached."""
 
-    def __init__(self, backend: Backend, whole: AttentionSpec) -> None:
-        self._backend, self._size = backend, whole.head_size
-        self._shares = partition_heads(whole.query_heads, whole.kv_heads, backend.group.size)
-        self._own = own = self._shares[backend.group.rank]
-        self.spec = replace(whole, query_heads=len(own.query), kv_heads=len(own.kv))
-
-    def qkv(self, q: StoredProjection, k: StoredProjection, v: StoredProjection) -> Linear:
-        query, kv = (
-            slice(heads.start * self._size, heads.stop * self._size) for heads in self._own
+    def with_qk_norm(self, epsilon: float, offset: float = 0.0) -> Attention:
+        query, key = (
+            Norm(
+                f"{self.name}.{name}", self.spec.head_size, epsilon, offset=offset, is_per_head=True
+            )
+            for name in ("q_norm", "k_norm")
         )
-        return Linear(self._backend, q.read_columns(query), k.read_columns(kv), v.read_columns(kv))
+        return replace(self, qk_norm=(query, key))
 
-    def interleaved_qkv(self, qkv: StoredProjection) -> Linear:
-        """From one matrix that has the query, key and value of each head in turn."""
-        own = self._own.query
-        by_head = torch.arange(qkv.outputs).view(-1, 3, self._size)[own.start : own.stop]
-        return Linear(self._backend, qkv.read_columns(by_head.transpose(0, 1).flatten()))
+    def cache_specs(self, shard: DistributedInfo) -> dict[str, CacheSpec]:
+        return {self.name: CacheSpec(self._own_spec(shard))}
 
-    def output(self, projection: StoredProjection) -> Adaptable:
-        """From this shard's heads to its term of the output, for `all_reduce` to add up."""
-        backend, group = self._backend, self._backend.group
-        if group.size == 1:
-            return Linear(backend, projection.read())
-        widths = [len(share.query) * self._size for share in self._shares]
-        order = projection.input_order()
-        is_packed = projection.checkpoint.is_packed(projection.module)
-        if order is None and not (is_packed and any(width % BLOCK_ROWS for width in widths)):
-            start = self._own.query.start * self._size
-            return Linear(backend, projection.read_rows(range(start, start + widths[group.rank])))
+    def bind(self, loader: Loader) -> Forward:
+        """The result is this shard's term of the output, for an all-reduce to add up."""
+        backend, shard = loader.backend, loader.shard
+        qkv = list(map(loader.read_columns, self.in_proj, self.in_columns(shard)))
+        loader.fused_qkv.append(loader.can_fuse(qkv))
+        in_proj, mix = loader.linear(*qkv), self.bind_mix(loader)
+        widths = [len(heads.query) * self.spec.head_size for heads in self._heads(shard)]
+        out_proj = loader.row_parallel(self.out_proj, widths)
 
-        # The blocks of stored rows mix heads, so each shard needs the outputs of all heads.
-        order = torch.arange(projection.inputs) if order is None else order
-        rows = partition_features(len(order), group.size)[group.rank]
-        matrix, bias, updates = projection.read_rows(rows)
-        assert isinstance(matrix, PackedMatrix)
-        own_inputs = order[rows.start : rows.stop]
-        matrix = replace(matrix, permutation=own_inputs, in_features=projection.inputs)
-        updates = tuple(
-            each._replace(a=torch.zeros_like(whole.a).index_add_(0, own_inputs, each.a))
-            for each, whole in zip(updates, projection.updates, strict=True)
-        )
-        multiply = Linear(backend, Projection(matrix, bias, updates))
-        return lambda attended, adapters: multiply(backend.all_gather(attended, widths), adapters)
+        def forward(x: Tensor, step: Step) -> Tensor:
+            heads = mix(in_proj(x, step), step)
+            if self.logits_rows_only:
+                heads, step = backend.select_outputs(heads, step.batch), step.at_logits()
+            return out_proj(heads, step)
+
+        return forward
+
+    def bind_mix(self, loader: Loader) -> Forward:
+        """What lies between the projections: from Q, K and V to the heads' outputs."""
+        backend, spec = loader.backend, self._own_spec(loader.shard)
+        qk_norm = None
+        if self.qk_norm:
+            (query_gain, _), (key_gain, _) = (norm.read(loader.checkpoint) for norm in self.qk_norm)
+            qk_norm = backend.qk_norm(spec, query_gain, key_gain, self.qk_norm[0].epsilon)
+
+        def mix(heads: Tensor, step: Step) -> Tensor:
+            qkv, cache = Qkv(qk_norm(heads) if qk_norm else heads), step.caches[self.name]
+            if self.rope:
+                qkv = backend.rope(spec, qkv, step.cos_sin[self.rope])
+            queries = backend.write_cache(spec, qkv, cache, step.batch)
+            return backend.attention(spec, queries, cache, step.batch)
+
+        return mix
+
+    def in_columns(self, shard: DistributedInfo) -> list[Columns]:
+        """The columns of each of `in_proj` that give the shard's queries, keys and values."""
+        own, size = self._heads(shard)[shard.rank], self.spec.head_size
+        if len(self.in_proj) == 1:
+            starts = [(3 * head + part) * size for part in range(3) for head in own.query]
+            return [[start + offset for start in starts for offset in range(size)]]
+        query, kv = (slice(heads.start * size, heads.stop * size) for heads in own)
+        return [query, kv, kv]
+
+    def _heads(self, shard: DistributedInfo) -> list[Heads]:
+        return partition_heads(self.spec.query_heads, self.spec.kv_heads, shard.world_size)
+
+    def _own_spec(self, shard: DistributedInfo) -> AttentionSpec:
+        own = self._heads(shard)[shard.rank]
+        return replace(self.spec, query_heads=len(own.query), kv_heads=len(own.kv))

@@ -1,53 +1,57 @@
-"""Projections of one input, fused into one matrix when their row groups line up."""
+"""A matrix with an optional bias: the leaf that checkpoints quantize and adapters change."""
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from text_generation_server.backends.base import Backend, LowRank, Weights
-from text_generation_server.layers.projection import Projection
+from text_generation_server.layers.base import Layer
 
-Adaptable = Callable[[Tensor, Tensor | None], Tensor]
-"""From x and each row's adapter, which is None where no adapter is loaded."""
-
-
-class Linear:
-    """The projections' outputs side by side, the same whether or not they were fused."""
-
-    def __init__(self, backend: Backend, *projections: Projection) -> None:
-        weights, updates = side_by_side(backend, projections), list(_placed_updates(projections))
-        self.fused = len(weights.matrices) == 1
-        self.misalignment = _misalignment(projections)
-        self._multiply = backend.linear(weights)
-        self._update = backend.low_rank(updates) if updates else None
-
-    def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
-        y = self._multiply(x)
-        return y if self._update is None or adapters is None else self._update(x, y, adapters)
+if TYPE_CHECKING:
+    from text_generation_server.checkpoint import Checkpoint
 
 
-def side_by_side(backend: Backend, projections: Sequence[Projection]) -> Weights:
-    first, *others = matrices = [projection.matrix for projection in projections]
-    if others and backend.fuses_matrices and _misalignment(projections) is None:
-        matrices = [first.concatenate(others)]
-    return Weights(matrices, _joined_bias(projections))
+@dataclass(frozen=True)
+class Merged:
+    """Where a linear layer lies in a module that holds several side by side."""
+
+    whole: Linear
+    columns: range
+    part_names: tuple[str, ...]
 
 
-def _misalignment(projections: Sequence[Projection]) -> str | None:
-    first, *others = (projection.matrix for projection in projections)
-    return next(filter(None, map(first.misalignment, others)), None)
+@dataclass(frozen=True, eq=False)
+class Linear(Layer):
+    """The layer that holds it decides whether it is column-parallel or row-parallel."""
 
+    name: str
+    in_features: int
+    out_features: int
+    transposed: bool = False
+    """Whether its dense form is stored as [inputs, outputs], as in transformers' `Conv1D`."""
+    merged: Merged | None = None
 
-def _joined_bias(projections: Sequence[Projection]) -> Tensor | None:
-    if all(projection.bias is None for projection in projections):
-        return None
-    parts = [torch.zeros(m.out_features) if bias is None else bias for m, bias, _ in projections]
-    return torch.cat([part.float() for part in parts])
+    def split(self, **widths: int) -> tuple[Linear, ...]:
+        """The layers that this module holds side by side, by the names that they have apart."""
+        parent = self.name.rpartition(".")[0]
+        names = tuple(f"{parent}.{name}" for name in widths)
+        parts = zip(names, widths.values(), accumulate(widths.values()), strict=True)
+        return tuple(
+            replace(
+                self,
+                name=name,
+                out_features=width,
+                merged=Merged(self, range(stop - width, stop), names),
+            )
+            for name, width, stop in parts
+        )
 
+    def stored_in(self, checkpoint: Checkpoint) -> tuple[Linear, range]:
+        """The module that has this layer's weights, and its columns there.
 
-def _placed_updates(projections: Sequence[Projection]) -> Iterator[LowRank]:
-    column = 0
-    for matrix, _, updates in projections:
-        yield from (update._replace(first_column=column) for update in updates)
-        column += matrix.out_features
+        Some converters store the parts of a merged module apart.
+        """
+        if self.merged is None or any(map(checkpoint.has_matrix, self.merged.part_names)):
+            return self, range(self.out_features)
+        return self.merged.whole, self.merged.columns

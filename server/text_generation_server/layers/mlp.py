@@ -1,78 +1,64 @@
-"""The feed-forward half of a block."""
+"""The feed-forward layer. Each shard takes some of the intermediate features."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from text_generation_server.backends.base import Activation, Backend, Mlp, Nonlinearity
-from text_generation_server.checkpoint import Config
+from text_generation_server.backends.specs import ActFn, Activation, MlpWeights
 from text_generation_server.distributed.partition import partition_features
-from text_generation_server.layers.linear import Adaptable, Linear, side_by_side
-from text_generation_server.layers.projection import Projection, StoredProjection
+from text_generation_server.layers.base import Forward, Layer, Vector
+from text_generation_server.layers.linear import Linear
 
-# By their names in transformers. The three tanh forms differ only in rounding.
-_NONLINEARITIES: dict[str, Nonlinearity] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_fast": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
+if TYPE_CHECKING:
+    from text_generation_server.layers.bind import Loader, Projection
 
 
-def read_nonlinearity(config: Config, key: str) -> Nonlinearity:
-    name = config.text(key)
-    if name not in _NONLINEARITIES:
-        raise config.invalid(key, f"one of {', '.join(_NONLINEARITIES)}")
-    return _NONLINEARITIES[name]
+@dataclass(frozen=True, eq=False)
+class Mlp(Layer):
+    """`down(act_fn(gate(x)) * up(x))`, or without a gate `down(act_fn(up(x)))`."""
 
+    in_proj: tuple[Linear, ...]
+    """Gate and up, or up alone."""
+    act_fn: ActFn
+    out_proj: Linear
+    act_scales: Vector | None = None
+    """Where AWQ stores divisors for the activation's output, when no gated input can take them."""
 
-def feed_forward(
-    backend: Backend,
-    inputs: Sequence[StoredProjection],
-    kind: Nonlinearity,
-    down: StoredProjection,
-    factors: Tensor | None = None,
-) -> Adaptable:
-    """`down(kind(gate(x)) * up(x) * factors)`, or with one input projection no gate.
+    @property
+    def is_gated(self) -> bool:
+        return len(self.in_proj) == 2
 
-    A shard takes some of down's stored rows, and computes their term for `all_reduce` to add up.
-    """
-    if not any(projection.updates for projection in (*inputs, down)):
-        mlp = backend.mlp(*read_mlp(backend, inputs, kind, down, factors))
-        return lambda x, _: mlp(x)
-    own_inputs, activation, own_down = _read_share(backend, inputs, kind, down, factors)
-    expand, reduce = Linear(backend, *own_inputs), Linear(backend, own_down)
-    activate = backend.activation(activation)
-    return lambda x, adapters: reduce(activate(expand(x, adapters)), adapters)
+    def bind(self, loader: Loader) -> Forward:
+        """The result is this shard's term of the output, for an all-reduce to add up."""
+        ups, activation, down = self._read(loader)
+        if not any(each.loras for each in (*ups, down)):
+            mlp = loader.backend.mlp(loader.weights(*ups), activation, loader.weights(down))
+            return lambda x, _: mlp(x)
+        in_proj, out_proj = loader.linear(*ups), loader.linear(down)
+        activate = loader.backend.activation(activation)
+        return lambda x, step: out_proj(activate(in_proj(x, step)), step)
 
+    def bind_mix(self, loader: Loader) -> Forward:
+        """What lies between the projections, without `act_scales`."""
+        activate = loader.backend.activation(Activation(self.act_fn, self.is_gated))
+        return lambda x, _: activate(x)
 
-def read_mlp(
-    backend: Backend,
-    inputs: Sequence[StoredProjection],
-    kind: Nonlinearity,
-    down: StoredProjection,
-    factors: Tensor | None = None,
-) -> Mlp:
-    """This shard's weights for a `feed_forward` that no adapter changes."""
-    own_inputs, activation, own_down = _read_share(backend, inputs, kind, down, factors)
-    return Mlp(side_by_side(backend, own_inputs), activation, side_by_side(backend, [own_down]))
+    def read(self, loader: Loader) -> MlpWeights:
+        """This shard's weights, for a backend that takes many MLPs at once."""
+        ups, activation, down = self._read(loader)
+        return MlpWeights(loader.weights(*ups), activation, loader.weights(down))
 
-
-def _read_share(
-    backend: Backend,
-    inputs: Sequence[StoredProjection],
-    kind: Nonlinearity,
-    down: StoredProjection,
-    factors: Tensor | None,
-) -> tuple[list[Projection], Activation, Projection]:
-    order = down.input_order()
-    stored_rows = down.inputs if order is None else len(order)
-    rows = partition_features(stored_rows, backend.group.size)[backend.group.rank]
-    # What lies between is elementwise, so down's permutation can be applied once, to the columns
-    # that feed it, and not to every token.
-    columns = slice(rows.start, rows.stop) if order is None else order[rows.start : rows.stop]
-    activation = Activation(kind, len(inputs) == 2, None if factors is None else factors[columns])
-    return [each.read_columns(columns) for each in inputs], activation, down.read_rows(rows)
+    def _read(self, loader: Loader) -> tuple[list[Projection], Activation, Projection]:
+        order, shard = loader.permutation(self.out_proj), loader.shard
+        stored_rows = self.out_proj.in_features if order is None else len(order)
+        rows = partition_features(stored_rows, shard.world_size)[shard.rank]
+        # The activation is elementwise, so the down projection's permutation can be applied once,
+        # to the columns that feed it, and not to every token.
+        columns = slice(rows.start, rows.stop) if order is None else order[rows.start : rows.stop]
+        factors = None
+        if self.act_scales and self.act_scales.is_used(loader.checkpoint):
+            factors = 1 / self.act_scales.read(loader.checkpoint).float()[columns]
+        ups = [loader.read_columns(linear, columns) for linear in self.in_proj]
+        activation = Activation(self.act_fn, self.is_gated, factors)
+        return ups, activation, loader.read_rows(self.out_proj, rows)

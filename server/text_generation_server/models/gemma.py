@@ -1,82 +1,88 @@
 """The three generations of Gemma, each as its difference from the one before."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
-from torch import Tensor
-
-from text_generation_server.backends.base import AttentionSpec, Nonlinearity, Operation
 from text_generation_server.checkpoint import Config
-from text_generation_server.layers.mlp import read_nonlinearity
-from text_generation_server.models.llama import Llama, LlamaBlock
+from text_generation_server.layers import Attention, Block, Decoder, Norm, Residual, Rope
+from text_generation_server.models import llama, settings
+
+_NORM_OFFSET = 1.0
 
 
-class Gemma(Llama):
-    """Scaled embeddings, and norms that multiply by one more than their weight."""
+def gemma(config: Config) -> Decoder:
+    """Llama with scaled embeddings, and norms that multiply by one more than their weight."""
+    rope, act_fn = llama.rotary(config), settings.act_fn(config)
+    if act_fn == "gelu":  # The first releases meant the tanh form by this.
+        act_fn = "gelu_tanh"
 
-    norm_offset = 1.0
-
-    def embedding_scale(self) -> float:
-        return math.sqrt(self.hidden_size)
-
-    def nonlinearity(self) -> Nonlinearity:
-        kind = super().nonlinearity()
-        return "gelu_tanh" if kind == "gelu" else kind  # What the first releases meant by it.
-
-
-@dataclass
-class Gemma2Block(LlamaBlock):
-    pre_feedforward_layernorm: Operation
-    post_feedforward_layernorm: Operation
-
-    def finish(self, x: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
-        add, all_reduce = self.backend.add, self.backend.all_reduce
-        x = add(x, self.post_attention_layernorm(all_reduce(self.o_proj(attended, adapters))))
-        fed_forward = all_reduce(self.mlp(self.pre_feedforward_layernorm(x), adapters))
-        return add(x, self.post_feedforward_layernorm(fed_forward))
-
-
-class Gemma2(Gemma):
-    """Norms after each half of a block too, soft caps, and a window in every other layer."""
-
-    def load_block(self, layer: int) -> Gemma2Block:
-        prefix = f"model.layers.{layer}"
-        return Gemma2Block(
-            **vars(super().load_block(layer)),
-            pre_feedforward_layernorm=self.load_norm(f"{prefix}.pre_feedforward_layernorm"),
-            post_feedforward_layernorm=self.load_norm(f"{prefix}.post_feedforward_layernorm"),
+    def layer(index: int) -> Block:
+        attention, mlp = llama.attention(config, index, rope), llama.mlp(config, index, act_fn)
+        return Block(
+            Residual(_norm(config, index, "input"), attention),
+            Residual(_norm(config, index, "post_attention"), mlp),
         )
 
-    def logit_cap(self) -> float | None:
-        return self.config.optional_number("final_logit_softcapping")
+    return _decoder(config, rope, layer)
 
-    def nonlinearity(self) -> Nonlinearity:
-        return read_nonlinearity(self.config, "hidden_activation")
 
-    def attention_spec(self, layer: int) -> AttentionSpec:
-        return replace(
-            super().attention_spec(layer),
-            scale=self.size("query_pre_attn_scalar") ** -0.5,
-            soft_cap=self.config.optional_number("attn_logit_softcapping") or None,
+def gemma2(config: Config) -> Decoder:
+    """Adds a norm after each branch, soft caps, and a sliding window in every other layer."""
+    rope, cap = llama.rotary(config), config.optional_number("attn_logit_softcapping") or None
+
+    def attention(index: int) -> Attention:
+        layer = llama.attention(config, index, rope, settings.window(config, index, index % 2 == 0))
+        return replace(layer, spec=replace(layer.spec, soft_cap=cap))
+
+    return _with_post_norms(config, rope, attention)
+
+
+def gemma3(config: Config) -> Decoder:
+    """Has QK-norm in place of capped scores, and more sliding windows, with their own RoPE."""
+    full, sliding = (
+        llama.rotary(config, config.rope_for(layer_type))
+        for layer_type in ("full_attention", "sliding_attention")
+    )
+
+    def attention(index: int) -> Attention:
+        by_pattern = (index + 1) % config.size("sliding_window_pattern") > 0
+        rope = sliding if settings.is_sliding(config, index, by_pattern) else full
+        layer = llama.attention(config, index, rope, settings.window(config, index, by_pattern))
+        return layer.with_qk_norm(config.number("rms_norm_eps"), _NORM_OFFSET)
+
+    return _with_post_norms(config, full, attention)
+
+
+def _with_post_norms(config: Config, rope: Rope, attention: Callable[[int], Attention]) -> Decoder:
+    scale = config.size("query_pre_attn_scalar") ** -0.5
+    act_fn = settings.act_fn(config, "hidden_activation")
+
+    def layer(index: int) -> Block:
+        unscaled = attention(index)
+        return Block(
+            Residual(
+                _norm(config, index, "input"),
+                replace(unscaled, spec=replace(unscaled.spec, scale=scale)),
+                _norm(config, index, "post_attention"),
+            ),
+            Residual(
+                _norm(config, index, "pre_feedforward"),
+                llama.mlp(config, index, act_fn),
+                _norm(config, index, "post_feedforward"),
+            ),
         )
 
-    def has_window(self, layer: int) -> bool:
-        return self.listed_as_sliding(layer, layer % 2 == 0)
+    cap = config.optional_number("final_logit_softcapping")
+    return replace(_decoder(config, rope, layer), logit_cap=cap)
 
 
-class Gemma3(Gemma2):
-    """Normed heads in place of capped scores, and more windows, with frequencies of their own."""
+def _decoder(config: Config, rope: Rope, layer: Callable[[int], Block]) -> Decoder:
+    decoder = llama.decoder(config, rope, layer)
+    embedding = replace(decoder.embedding, scale=math.sqrt(decoder.embedding.width))
+    return replace(decoder, embedding=embedding, norm=replace(decoder.norm, offset=_NORM_OFFSET))
 
-    has_head_norms = True
 
-    def attention_spec(self, layer: int) -> AttentionSpec:
-        return replace(super().attention_spec(layer), soft_cap=None)
-
-    def has_window(self, layer: int) -> bool:
-        return self.listed_as_sliding(layer, (layer + 1) % self.size("sliding_window_pattern") > 0)
-
-    def rope_settings(self) -> list[Config]:
-        return [self.config.rope_for(kind) for kind in ("full_attention", "sliding_attention")]
-
-    def rope_index(self, layer: int) -> int:
-        return int(self.has_window(layer))
+def _norm(config: Config, index: int, position: str) -> Norm:
+    norm = llama.rms_norm(config, f"model.layers.{index}.{position}_layernorm")
+    return replace(norm, offset=_NORM_OFFSET)

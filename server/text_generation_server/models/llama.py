@@ -1,101 +1,99 @@
-"""Llama, with the hooks through which most other families state their differences."""
+"""Llama. Most other families are built from these parts, and state only their differences."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from torch import Tensor
-
-from text_generation_server.backends.base import AttentionSpec, Nonlinearity, Operation
-from text_generation_server.layers.attention import AttentionHeads
-from text_generation_server.layers.experts import mixture
-from text_generation_server.layers.linear import Adaptable
-from text_generation_server.layers.mlp import feed_forward, read_nonlinearity
-from text_generation_server.models.decoder import Block, Decoder
-
-_LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
-
-
-@dataclass
-class LlamaBlock(Block):
-    head_norm: Operation | None
-    o_proj: Adaptable
-    post_attention_layernorm: Operation
-    mlp: Adaptable
-
-    def start(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        qkv = super().start(x, adapters)
-        return self.head_norm(qkv) if self.head_norm else qkv
-
-    def finish(self, x: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
-        add, all_reduce = self.backend.add, self.backend.all_reduce
-        x = add(x, all_reduce(self.o_proj(attended, adapters)))
-        return add(x, all_reduce(self.mlp(self.post_attention_layernorm(x), adapters)))
+from text_generation_server.backends.specs import ActFn, AttentionSpec
+from text_generation_server.checkpoint import Config
+from text_generation_server.layers import (
+    Attention,
+    Block,
+    Decoder,
+    Embedding,
+    Linear,
+    Mlp,
+    MoE,
+    Norm,
+    Residual,
+    Rope,
+)
+from text_generation_server.models import settings
 
 
-class Llama(Decoder):
-    def load_block(self, layer: int) -> LlamaBlock:
-        prefix, attention = f"model.layers.{layer}", self.attention_spec(layer)
-        query = attention.query_heads * attention.head_size
-        kv = attention.kv_heads * attention.head_size
-        heads, parent = AttentionHeads(self.backend, attention), f"{prefix}.self_attn"
-        return LlamaBlock(
-            self.backend,
-            heads.spec,
-            input_layernorm=self.load_norm(f"{prefix}.input_layernorm"),
-            qkv=heads.qkv(*self.projections(parent, {"q_proj": query, "k_proj": kv, "v_proj": kv})),
-            head_norm=self.load_head_norm(parent, heads.spec) if self.has_head_norms else None,
-            o_proj=heads.output(self.projection(f"{parent}.o_proj", query, self.hidden_size)),
-            post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
-            mlp=self.load_mlp(layer),
-        )
+def llama(config: Config) -> Decoder:
+    rope = rotary(config)
 
-    def load_mlp(self, layer: int) -> Adaptable:
-        if routing := self.routing(layer):
-            if routing.chosen > routing.count:
-                raise self.config.invalid("num_experts_per_tok", f"at most {routing.count}")
-            router = self.projection(routing.router, self.hidden_size, routing.count)
-            return mixture(self.backend, routing, router, self.nonlinearity())
-        parent, inner = f"model.layers.{layer}.mlp", self.size("intermediate_size")
-        return feed_forward(
-            self.backend,
-            self.projections(parent, {"gate_proj": inner, "up_proj": inner}),
-            self.nonlinearity(),
-            self.projection(f"{parent}.down_proj", inner, self.hidden_size),
-        )
+    def layer(index: int) -> Block:
+        return block(config, index, attention(config, index, rope), mlp(config, index))
 
-    def load_norm(self, module: str) -> Operation:
-        weight = self.vector(f"{module}.weight") + self.norm_offset
-        return self.backend.norm(weight, None, self.norm_epsilon(), centred=False)
+    return decoder(config, rope, layer)
 
-    def load_head_norm(self, parent: str, spec: AttentionSpec) -> Operation:
-        query, key = (
-            self.head_gain(f"{parent}.{name}").float() + self.norm_offset
-            for name in ("q_norm", "k_norm")
-        )
-        return self.backend.head_norm(spec, query, key, self.norm_epsilon())
 
-    def norm_epsilon(self) -> float:
-        return self.config.number("rms_norm_eps")
+def decoder(config: Config, rope: Rope, layer: Callable[[int], Block]) -> Decoder:
+    vocab, hidden = config.size("vocab_size"), config.size("hidden_size")
+    return Decoder(
+        embedding=Embedding("model.embed_tokens", vocab, hidden),
+        positions=rope,
+        blocks=tuple(map(layer, settings.layers(config))),
+        norm=rms_norm(config, "model.norm"),
+        head=Linear("lm_head", hidden, vocab),
+        is_tied=config.flag("tie_word_embeddings", False),
+    )
 
-    def nonlinearity(self) -> Nonlinearity:
-        return read_nonlinearity(self.config, "hidden_act")
 
-    def attention_spec(self, layer: int) -> AttentionSpec:
-        heads, size = self.size("num_attention_heads"), self.head_size()
-        kv_heads = self.size("num_key_value_heads", heads)
-        if heads % kv_heads:
-            raise self.config.invalid("num_key_value_heads", f"a divisor of {heads} heads")
-        is_limited = self.config.optional_integer("sliding_window") is not None
-        window = self.size("sliding_window") if is_limited and self.has_window(layer) else None
-        return AttentionSpec(heads, kv_heads, size, size**-0.5, window)
+def block(config: Config, index: int, attention: Attention, mlp: Mlp | MoE) -> Block:
+    name = f"model.layers.{index}"
+    return Block(
+        Residual(rms_norm(config, f"{name}.input_layernorm"), attention),
+        Residual(rms_norm(config, f"{name}.post_attention_layernorm"), mlp),
+    )
 
-    def has_window(self, layer: int) -> bool:
-        return False
 
-    def listed_as_sliding(self, layer: int, default: bool) -> bool:
-        """What `layer_types` says, in the configs that have it."""
-        types = self.config.texts("layer_types")
-        if types is None:
-            return default
-        if layer >= len(types) or types[layer] not in _LAYER_TYPES:
-            raise self.config.invalid("layer_types", f"{' or '.join(_LAYER_TYPES)} for each layer")
-        return _LAYER_TYPES[types[layer]]
+def attention(
+    config: Config, index: int, rope: Rope | None, window: int | None = None
+) -> Attention:
+    name, hidden = f"model.layers.{index}.self_attn", config.size("hidden_size")
+    heads, size = config.size("num_attention_heads"), settings.head_size(config)
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of {heads} heads")
+    return Attention(
+        name,
+        AttentionSpec(heads, kv_heads, size, scale=size**-0.5, window=window),
+        in_proj=(
+            Linear(f"{name}.q_proj", hidden, heads * size),
+            Linear(f"{name}.k_proj", hidden, kv_heads * size),
+            Linear(f"{name}.v_proj", hidden, kv_heads * size),
+        ),
+        out_proj=Linear(f"{name}.o_proj", heads * size, hidden),
+        rope=rope,
+    )
+
+
+def mlp(config: Config, index: int, act_fn: ActFn | None = None) -> Mlp:
+    name = f"model.layers.{index}.mlp"
+    return gated_mlp(config, name, config.size("intermediate_size"), act_fn)
+
+
+def gated_mlp(
+    config: Config,
+    name: str,
+    size: int,
+    act_fn: ActFn | None = None,
+    modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Mlp:
+    hidden = config.size("hidden_size")
+    gate, up, down = (f"{name}.{module}" for module in modules)
+    return Mlp(
+        in_proj=(Linear(gate, hidden, size), Linear(up, hidden, size)),
+        act_fn=act_fn or settings.act_fn(config),
+        out_proj=Linear(down, size, hidden),
+    )
+
+
+def rms_norm(config: Config, name: str) -> Norm:
+    return Norm(name, config.size("hidden_size"), config.number("rms_norm_eps"))
+
+
+def rotary(config: Config, parameters: Config | None = None) -> Rope:
+    positions = config.size("max_position_embeddings")
+    return Rope(parameters or config.rope, settings.head_size(config), positions)

@@ -1,23 +1,51 @@
-"""Mistral, which is Llama with a window, and Mixtral, which has experts in place of its MLP."""
+"""Mistral, which is Llama with a sliding window, and Mixtral, which has MoE layers too."""
 
-from text_generation_server.layers.experts import Routing
-from text_generation_server.models.llama import Llama
+import re
+from dataclasses import replace
+
+from text_generation_server.checkpoint import Config
+from text_generation_server.layers import Block, Decoder, Linear, MoE
+from text_generation_server.models import llama, settings
+
+_EXPERT_MODULES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_MOE = re.compile(r"\.mlp\.(?=gate\.|experts\.)")
+_EXPERT = re.compile(r"(\.experts\.\d+\.)(gate_proj|up_proj|down_proj)\.")
 
 
-class Mistral(Llama):
-    def has_window(self, layer: int) -> bool:
-        # transformers calls a Mistral that lists its layers Ministral. Subclasses have no list.
-        has_list = self.config.model_type in ("mistral", "ministral")
-        return not has_list or self.listed_as_sliding(layer, True)
+def mistral(config: Config) -> Decoder:
+    rope = llama.rotary(config)
+
+    def layer(index: int) -> Block:
+        attention = llama.attention(config, index, rope, settings.window(config, index, True))
+        return llama.block(config, index, attention, llama.mlp(config, index))
+
+    return llama.decoder(config, rope, layer)
 
 
-class Mixtral(Mistral):
-    def routing(self, layer: int) -> Routing:
-        return Routing(
-            f"model.layers.{layer}.block_sparse_moe",
-            ("w1", "w3", "w2"),
-            count=self.size("num_local_experts"),
-            chosen=self.size("num_experts_per_tok"),
-            renormalize=True,
-            inner=self.size("intermediate_size"),
-        )
+def mixtral(config: Config) -> Decoder:
+    rope = llama.rotary(config)
+
+    def layer(index: int) -> Block:
+        attention = llama.attention(config, index, rope, settings.sliding_window(config))
+        return llama.block(config, index, attention, _moe(config, index))
+
+    return replace(llama.decoder(config, rope, layer), rename=_original_name)
+
+
+def _moe(config: Config, index: int) -> MoE:
+    name, size = f"model.layers.{index}.block_sparse_moe", config.size("intermediate_size")
+    count = config.size("num_local_experts", most=settings.MOST_EXPERTS)
+    return MoE(
+        Linear(f"{name}.gate", config.size("hidden_size"), count),
+        settings.routing(config, count, renormalize=True),
+        tuple(
+            llama.gated_mlp(config, f"{name}.experts.{expert}", size, modules=("w1", "w3", "w2"))
+            for expert in range(count)
+        ),
+    )
+
+
+def _original_name(name: str) -> str:
+    """transformers 5 may save other names, but readers of a quantized copy expect the original."""
+    name = _MOE.sub(".block_sparse_moe.", name)
+    return _EXPERT.sub(lambda match: f"{match[1]}{_EXPERT_MODULES[match[2]]}.", name)

@@ -1,22 +1,29 @@
 """Phi-3: Mistral with Q, K and V in one module, and gate and up in another."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
-from text_generation_server.layers.projection import StoredProjection
-from text_generation_server.models.mistral import Mistral
+from text_generation_server.checkpoint import Config
+from text_generation_server.layers import Block, Decoder, Linear
+from text_generation_server.models import llama, settings
 
-FUSED_MODULES = {"self_attn": "qkv_proj", "mlp": "gate_up_proj"}
+
+def phi3(config: Config) -> Decoder:
+    rope = llama.rotary(config)
+
+    def layer(index: int) -> Block:
+        attention = llama.attention(config, index, rope, settings.sliding_window(config))
+        mlp = llama.mlp(config, index)
+        return llama.block(
+            config,
+            index,
+            replace(attention, in_proj=_merged("qkv_proj", attention.in_proj)),
+            replace(mlp, in_proj=_merged("gate_up_proj", mlp.in_proj)),
+        )
+
+    return llama.decoder(config, rope, layer)
 
 
-class Phi3(Mistral):
-    def projections(self, parent: str, widths: Mapping[str, int]) -> list[StoredProjection]:
-        module = f"{parent}.{FUSED_MODULES[parent.rpartition('.')[2]]}"
-        fused = self.projection(module, self.hidden_size, sum(widths.values()))
-        parts = fused.split(*widths.values())
-        if not self.checkpoint.has_matrix(f"{parent}.{next(iter(widths))}"):
-            return parts
-        # EXL2 stores them apart, while an adapter still names the fused module.
-        return [
-            part._replace(module=f"{parent}.{name}", outputs=width, columns=None)
-            for part, (name, width) in zip(parts, widths.items(), strict=True)
-        ]
+def _merged(module: str, parts: tuple[Linear, ...]) -> tuple[Linear, ...]:
+    parent = parts[0].name.rpartition(".")[0]
+    widths = {part.name.rpartition(".")[2]: part.out_features for part in parts}
+    return Linear(f"{parent}.{module}", parts[0].in_features, sum(widths.values())).split(**widths)

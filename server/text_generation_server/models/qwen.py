@@ -1,35 +1,63 @@
-"""Qwen2, which may have windows in its later layers, and Qwen3, which also norms its heads."""
+"""Qwen2, which may have sliding windows in its later layers, and Qwen3, which adds QK-norm."""
 
-from text_generation_server.layers.experts import Routing
-from text_generation_server.models.llama import Llama
-
-
-class Qwen2(Llama):
-    def has_window(self, layer: int) -> bool:
-        if not self.config.flag("use_sliding_window", False):
-            return False
-        return self.listed_as_sliding(layer, layer >= self.config.integer("max_window_layers"))
+from text_generation_server.checkpoint import Config
+from text_generation_server.layers import Attention, Block, Decoder, Linear, Mlp, MoE
+from text_generation_server.models import llama, settings
 
 
-class Qwen3(Qwen2):
-    has_head_norms = True
+def qwen2(config: Config) -> Decoder:
+    rope = llama.rotary(config)
+
+    def layer(index: int) -> Block:
+        attention = llama.attention(config, index, rope, _window(config, index))
+        return llama.block(config, index, attention, llama.mlp(config, index))
+
+    return llama.decoder(config, rope, layer)
 
 
-class Qwen3Moe(Qwen3):
-    def has_window(self, layer: int) -> bool:
-        return self.config.flag("use_sliding_window", False)
+def qwen3(config: Config) -> Decoder:
+    rope = llama.rotary(config)
 
-    def routing(self, layer: int) -> Routing | None:
-        dense = self.config.numbers("mlp_only_layers") if "mlp_only_layers" in self.config else []
-        if layer in dense or (layer + 1) % self.size("decoder_sparse_step"):
-            return None
-        # transformers 5 writes the count under Mixtral's name.
-        key = "num_local_experts" if "num_local_experts" in self.config else "num_experts"
-        return Routing(
-            f"model.layers.{layer}.mlp",
-            ("gate_proj", "up_proj", "down_proj"),
-            count=self.size(key),
-            chosen=self.size("num_experts_per_tok"),
-            renormalize=self.config.flag("norm_topk_prob", False),
-            inner=self.size("moe_intermediate_size"),
+    def layer(index: int) -> Block:
+        attention = llama.attention(config, index, rope, _window(config, index))
+        return llama.block(
+            config, index, _with_qk_norm(config, attention), llama.mlp(config, index)
         )
+
+    return llama.decoder(config, rope, layer)
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    rope = llama.rotary(config)
+    window = settings.sliding_window(config) if config.flag("use_sliding_window", False) else None
+
+    def layer(index: int) -> Block:
+        attention = _with_qk_norm(config, llama.attention(config, index, rope, window))
+        return llama.block(config, index, attention, _moe_or_mlp(config, index))
+
+    return llama.decoder(config, rope, layer)
+
+
+def _window(config: Config, index: int) -> int | None:
+    if not config.flag("use_sliding_window", False):
+        return None
+    return settings.window(config, index, index >= config.integer("max_window_layers"))
+
+
+def _with_qk_norm(config: Config, attention: Attention) -> Attention:
+    return attention.with_qk_norm(config.number("rms_norm_eps"))
+
+
+def _moe_or_mlp(config: Config, index: int) -> MoE | Mlp:
+    dense = config.numbers("mlp_only_layers") if "mlp_only_layers" in config else []
+    if index in dense or (index + 1) % config.size("decoder_sparse_step"):
+        return llama.mlp(config, index)
+    name, size = f"model.layers.{index}.mlp", config.size("moe_intermediate_size")
+    # transformers 5 writes the count under Mixtral's name.
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    count = config.size(key, most=settings.MOST_EXPERTS)
+    return MoE(
+        Linear(f"{name}.gate", config.size("hidden_size"), count),
+        settings.routing(config, count, config.flag("norm_topk_prob", False)),
+        tuple(llama.gated_mlp(config, f"{name}.experts.{expert}", size) for expert in range(count)),
+    )

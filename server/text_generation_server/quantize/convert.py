@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from loguru import logger
 from torch import Tensor
 
@@ -17,10 +18,10 @@ from text_generation_server.quantize.formats.gptq import GptqWriter
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.fused import rejoin
 from text_generation_server.quantize.job import Job
-from text_generation_server.quantize.nearest import nearest_tensors
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.output import check_output, staged, write_json, write_weights
 from text_generation_server.quantize.records import check_records
+from text_generation_server.quantize.rtn import rtn_tensors
 from text_generation_server.quantize.source import SourceModel
 
 _WRITERS: dict[FormatName, type[Writer]] = {
@@ -48,7 +49,7 @@ def convert(
             replaced, quantized = job.run(workspace)
         else:
             logger.info(f"Rounding {model_id} to {writer.description}")
-            replaced, quantized = set(), nearest_tensors(source, writer)
+            replaced, quantized = set(), rtn_tensors(source, writer)
         directory = workspace.checkpoint
         write_json(directory / files.CONFIG, _config(source, writer, calibration))
         if writer.settings_file is not None:
@@ -79,11 +80,7 @@ def _dense_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     projections = [*source.projections, *(source.head.projections if writer.quantizes_head else ())]
     biases = {f"{projection.module}.bias" for projection in projections}
-    for name in source.names_besides(projections):
+    for name, tensor in source.tensors_besides(projections):
         if name not in replaced:
-            tensor = source.read(name)
-            yield (
-                name,
-                tensor.half() if name in biases else tensor.to(writer.dense_type(tensor.dtype)),
-            )
+            yield name, tensor.to(torch.half if name in biases else writer.dense_type(tensor.dtype))
     yield from (item for item in writer.placeholders().items() if item[0] not in replaced)

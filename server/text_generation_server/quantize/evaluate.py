@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.quantize.network import Network
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.text import Tokenizer, leading_text, too_short
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
@@ -45,7 +45,7 @@ class Scores(NamedTuple):
 
 
 def evaluate(
-    model: Checkpoint,
+    checkpoint: Checkpoint,
     original: Checkpoint | None,
     path: Path,
     samples: int,
@@ -53,21 +53,19 @@ def evaluate(
     device: str | None = None,
 ) -> Scores:
     """On the text's first `samples` windows, which get no special tokens."""
-    networks = [Network(model, length, device)]
-    token_ids = _first_windows(networks[0], path, samples)
+    models = [LayerwiseModel(checkpoint, length, device)]
+    token_ids = _first_windows(models[0], path, samples)
     if original is not None:
-        networks.append(other := Network(original, networks[0].length, device))
-        if other.vocab_size != networks[0].vocab_size or not token_ids.equal(
+        models.append(other := LayerwiseModel(original, models[0].length, device))
+        if other.vocab_size != models[0].vocab_size or not token_ids.equal(
             _first_windows(other, path, samples)
         ):
             raise UserError(
                 "The two models have different vocabularies; give --against the model's original"
             )
-    progress = Progress("Evaluating", sum(network.layer_count for network in networks))
-    streams = [_log_probabilities(each, token_ids, progress) for each in networks]
-    following = torch.split(
-        token_ids.roll(-1, dims=1).flatten().to(networks[0].device), _LOGIT_ROWS
-    )
+    progress = Progress("Evaluating", sum(model.layer_count for model in models))
+    streams = [_log_probabilities(each, token_ids, progress) for each in models]
+    following = torch.split(token_ids.roll(-1, dims=1).flatten().to(models[0].device), _LOGIT_ROWS)
 
     likelihoods, divergences, agreements = [], [], []
     for tokens, *predictions in zip(following, *streams, strict=True):
@@ -89,22 +87,24 @@ def evaluate(
     return Scores(perplexities[0], comparison)
 
 
-def _first_windows(network: Network, path: Path, samples: int) -> Tensor:
-    tokenizer = Tokenizer(network.checkpoint.directory, network.vocab_size)
-    text = leading_text(tokenizer, path, samples * network.length * _LONGEST_TOKEN)
+def _first_windows(model: LayerwiseModel, path: Path, samples: int) -> Tensor:
+    tokenizer = Tokenizer(model.checkpoint.directory, model.vocab_size)
+    text = leading_text(tokenizer, path, samples * model.length * _LONGEST_TOKEN)
     token_ids = tokenizer.encode(text)
-    if len(token_ids) < samples * network.length:
-        raise too_short(path, len(token_ids), samples, network.length)
-    return torch.tensor(token_ids[: samples * network.length]).view(samples, -1)
+    if len(token_ids) < samples * model.length:
+        raise too_short(path, len(token_ids), samples, model.length)
+    return torch.tensor(token_ids[: samples * model.length]).view(samples, -1)
 
 
-def _log_probabilities(network: Network, token_ids: Tensor, progress: Progress) -> Iterator[Tensor]:
+def _log_probabilities(
+    model: LayerwiseModel, token_ids: Tensor, progress: Progress
+) -> Iterator[Tensor]:
     """For a few positions at a time, of all the windows in turn."""
-    x = network.embedding()(token_ids)
-    for layer in range(network.layer_count):
-        x = network.block(layer).by_window(x)
+    x = model.embed(token_ids)
+    for layer in range(model.layer_count):
+        x = model.run_block(layer, x)
         progress.advance(1)
-    head = network.head()
-    network.checkpoint.check_all_read()
+    head = model.head()
+    model.checkpoint.check_all_read()
     for rows in torch.split(x.flatten(0, 1), _LOGIT_ROWS):
         yield head(rows).log_softmax(dim=-1)

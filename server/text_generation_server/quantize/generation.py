@@ -8,8 +8,8 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.backends import host_memory
-from text_generation_server.quantize.blocks import Block
-from text_generation_server.quantize.network import Network
+from text_generation_server.layers.base import Forward
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
 
@@ -17,14 +17,14 @@ _BATCH_WINDOWS = 32
 
 
 def generate(
-    network: Network, prefix: Sequence[int], openings: Tensor, seed: int, decoder_bytes: int
+    model: LayerwiseModel, prefix: Sequence[int], openings: Tensor, seed: int, decoder_bytes: int
 ) -> Tensor:
     """[windows, length]. Each window starts with `prefix` and one of `openings`."""
     generator = torch.Generator().manual_seed(seed)
     starts = torch.tensor([[*prefix, opening] for opening in openings.tolist()])
-    batches = torch.split(starts[:, : network.length], _BATCH_WINDOWS)
-    progress = Progress("Writing calibration text", len(batches) * network.length)
-    is_gpu = network.device.type == "cuda"
+    batches = torch.split(starts[:, : model.length], _BATCH_WINDOWS)
+    progress = Progress("Writing calibration text", len(batches) * model.length)
+    is_gpu = model.device.type == "cuda"
     free_bytes = torch.cuda.mem_get_info()[0] if is_gpu else host_memory.free_bytes()
     keeps_blocks = decoder_bytes < free_bytes / 2
     if not keeps_blocks:
@@ -32,9 +32,7 @@ def generate(
             "The model is too large to keep in memory, so it is read again for every token that it "
             "writes; --calibration is much faster"
         )
-    return torch.cat(
-        [_extend(network, each, generator, keeps_blocks, progress) for each in batches]
-    )
+    return torch.cat([_extend(model, each, generator, keeps_blocks, progress) for each in batches])
 
 
 def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
@@ -47,24 +45,21 @@ def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _extend(
-    network: Network,
+    model: LayerwiseModel,
     token_ids: Tensor,
     generator: torch.Generator,
     keeps_blocks: bool,
     progress: Progress,
 ) -> Tensor:
-    embed, head = network.embedding(), network.head()
-    caches = [network.cache(layer, len(token_ids)) for layer in range(network.layer_count)]
-
-    def read(layer: int) -> Block:
-        return network.block(layer, caches[layer])
-
-    block: Callable[[int], Block] = cache(read) if keeps_blocks else read
+    embed, head = model.embedding(), model.head()
+    caches = model.caches.allocate(len(token_ids))
+    block: Callable[[int], Forward] = cache(model.block) if keeps_blocks else model.block
     new = token_ids
-    while token_ids.shape[1] < network.length:
-        x = embed(new)
-        for layer in range(network.layer_count):
-            x = block(layer)(x)
+    while token_ids.shape[1] < model.length:
+        step = model.step(new, token_ids.shape[1] - new.shape[1], caches)
+        x = embed(step)
+        for layer in range(model.layer_count):
+            x = block(layer)(x, step)
         new = draw(head(x[:, -1]), generator).cpu()[:, None]
         token_ids = torch.cat([token_ids, new], dim=1)
         progress.advance(1)

@@ -12,12 +12,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from text_generation_server.quantize.calibrated import Quantizer, Streams
+from text_generation_server.quantize.calibrated import BlockInputs, Quantizer
 from text_generation_server.quantize.formats import exl2_measurement
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.generation import generate
-from text_generation_server.quantize.network import Network
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Calibration
 from text_generation_server.quantize.output import Workspace
 from text_generation_server.quantize.sensitivity import measure
@@ -33,34 +33,41 @@ class Job:
 
     def __init__(self, source: SourceModel, writer: Writer, calibration: Calibration) -> None:
         self._source, self._writer, self._calibration = source, writer, calibration
-        self._network = network = Network(source.checkpoint, calibration.length, calibration.device)
-        self._tokenizer = Tokenizer(source.directory, network.vocab_size)
+        self._model = model = LayerwiseModel(
+            source.checkpoint, calibration.length, calibration.device
+        )
+        self._tokenizer = Tokenizer(source.directory, model.vocab_size)
         self._token_ids = None
         if calibration.file is not None:
             self._token_ids = calibration_windows(
                 self._tokenizer,
                 calibration.file,
                 calibration.samples,
-                network.length,
+                model.length,
                 calibration.seed,
             )
-        self._model = source.fingerprint()
+        self._fingerprint = source.fingerprint()
         self._losses = None
         if calibration.measurement is not None:
             self._losses = exl2_measurement.read_measurement(
-                calibration.measurement, self._model, source.projections
+                calibration.measurement, self._fingerprint, source.projections
             )
-        writer.layout = writer.layout._replace(takes_scales=calibration.scaling)
-        writer.record_calibration(network.length)
+        writer.scaling = writer.scaling._replace(takes_scales=calibration.scaling)
+        writer.record_calibration(model.length)
 
     @property
     def identity(self) -> str:
         """Changes with anything that would change the output."""
         numbers = asdict(self._calibration) | dict.fromkeys(("file", "measurement", "device"))
         text = None if self._token_ids is None else self._token_ids.tolist()
-        inputs = [self._model, self._source.config.values, self._writer.settings, self._losses]
+        inputs = [
+            self._fingerprint,
+            self._source.config.values,
+            self._writer.settings,
+            self._losses,
+        ]
         return blake2b(
-            json.dumps([*inputs, numbers, text, self._network.length]).encode()
+            json.dumps([*inputs, numbers, text, self._model.length]).encode()
         ).hexdigest()
 
     def run(self, workspace: Workspace) -> tuple[set[str], Iterator[tuple[str, Tensor]]]:
@@ -68,7 +75,7 @@ class Job:
         token_ids = self._text(workspace)
         if isinstance(self._writer, Exl2Writer) and self._writer.needs_measurement:
             self._writer.allocate(self._measurement(workspace, token_ids))
-        logger.info(f"Quantizing to {self._writer.description}, on the {self._network.device}")
+        logger.info(f"Quantizing to {self._writer.description}, on the {self._model.device}")
         paths = [workspace.directory / name for name in self._quantize(workspace, token_ids)]
         names: set[str] = set()
         for path in paths:
@@ -84,7 +91,7 @@ class Job:
             logger.info("There is no --calibration file, so the model writes its own text")
             openings = self._tokenizer.openings(self._calibration.samples, seed)
             size = torch.float32.itemsize * sum(each.size for each in self._source.projections)
-            token_ids = generate(self._network, self._tokenizer.prefix, openings, seed, size)
+            token_ids = generate(self._model, self._tokenizer.prefix, openings, seed, size)
             workspace.save_tensors(_TEXT, {"token_ids": token_ids})
         return load_file(path)["token_ids"].clone()
 
@@ -94,43 +101,44 @@ class Job:
         path = workspace.directory / exl2_measurement.FILE_NAME
         if not path.exists():
             losses = self._losses or measure(
-                self._network,
+                self._model,
                 token_ids,
                 self._calibration,
-                self._writer.layout,
+                self._writer.scaling,
                 workspace.directory,
             )
             workspace.save(
-                path.name, lambda new: exl2_measurement.write_measurement(new, self._model, losses)
+                path.name,
+                lambda new: exl2_measurement.write_measurement(new, self._fingerprint, losses),
             )
         shutil.copyfile(path, workspace.checkpoint / path.name)
         # As the file rounds it, so that reusing the file gives the same bytes.
-        return exl2_measurement.read_measurement(path, self._model, self._source.projections)
+        return exl2_measurement.read_measurement(path, self._fingerprint, self._source.projections)
 
     def _quantize(self, workspace: Workspace, token_ids: Tensor) -> list[str]:
         """Returns the names of the files that hold the results."""
-        network = self._network
+        model = self._model
         quantizer = Quantizer(self._source, self._writer, self._calibration.damping)
-        names = [f"block-{layer}" for layer in range(network.layer_count)]
+        names = [f"block-{layer}" for layer in range(model.layer_count)]
         done, streams = self._resume(workspace, token_ids)
-        progress = Progress("Quantizing", network.layer_count - done)
-        for layer in range(done, network.layer_count):
-            tensors, streams = quantizer.block(network.block(layer), streams)
+        progress = Progress("Quantizing", model.layer_count - done)
+        for layer in range(done, model.layer_count):
+            tensors, streams = quantizer.block(model.sublayers(layer), streams)
             workspace.save_tensors(names[layer], tensors)
             workspace.save_tensors(_STREAMS, streams._asdict() | {"done": torch.tensor(layer + 1)})
             progress.advance(1)
         if self._writer.quantizes_head:
             names.append("head")
-            workspace.save_tensors(names[-1], quantizer.head(network.head(), streams))
+            workspace.save_tensors(names[-1], quantizer.head(model.head(), streams))
         return names
 
-    def _resume(self, workspace: Workspace, token_ids: Tensor) -> tuple[int, Streams]:
+    def _resume(self, workspace: Workspace, token_ids: Tensor) -> tuple[int, BlockInputs]:
         """The number of finished blocks, and the inputs of the next."""
-        network, path = self._network, workspace.directory / _STREAMS
+        model, path = self._model, workspace.directory / _STREAMS
         if not path.exists():
-            x = network.embedding()(token_ids)
-            return 0, Streams(x, x)
+            x = model.embed(token_ids)
+            return 0, BlockInputs(x, x)
         saved = load_file(path)
         done = int(saved.pop("done"))
-        logger.info(f"Resuming after block {done} of {network.layer_count}")
-        return done, Streams(**{key: x.to(network.device, copy=True) for key, x in saved.items()})
+        logger.info(f"Resuming after block {done} of {model.layer_count}")
+        return done, BlockInputs(**{key: x.to(model.device, copy=True) for key, x in saved.items()})

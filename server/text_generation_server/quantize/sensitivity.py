@@ -13,16 +13,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.quantize import scaling
-from text_generation_server.quantize.blocks import Head, Linear, Residual, Sublayer, Trace
+from text_generation_server.quantize import awq
 from text_generation_server.quantize.calibrated import output_weights
 from text_generation_server.quantize.formats.exl2_measurement import Losses
 from text_generation_server.quantize.formats.exl2_presets import GROUP_SIZES
 from text_generation_server.quantize.generation import draw
 from text_generation_server.quantize.hessian import Factor, add_lower_gram, mirrored
-from text_generation_server.quantize.network import Network
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Calibration
 from text_generation_server.quantize.rounding import fit_coded
+from text_generation_server.quantize.sublayers import FloatLinear, Head, Stream, Sublayer, Trace
 from text_generation_server.utils.progress import Progress
 from text_generation_server.weights import WIDTHS
 
@@ -34,33 +34,34 @@ _BACKWARD_COST = 4
 
 
 def measure(
-    network: Network,
+    model: LayerwiseModel,
     token_ids: Tensor,
     calibration: Calibration,
-    layout: scaling.Layout,
+    scaling: awq.ScalingOptions,
     scratch: Path,
 ) -> dict[str, Losses]:
     """By module. The blocks' inputs wait in `scratch` for the way back."""
     token_ids = token_ids[: max(_LEAST_WINDOWS, len(token_ids) // _WINDOW_SHARE)]
-    progress = Progress("Measuring", network.layer_count * (1 + _BACKWARD_COST))
-    paths = [scratch / f"inputs-{layer}" for layer in range(network.layer_count)]
-    x = network.embedding()(token_ids)
+    progress = Progress("Measuring", model.layer_count * (1 + _BACKWARD_COST))
+    paths = [scratch / f"inputs-{layer}" for layer in range(model.layer_count)]
+    x = model.embed(token_ids)
     for layer, path in enumerate(paths):
         save_file({"x": x}, path)
-        x = network.block(layer).by_window(x)
+        attention, mlp = model.sublayers(layer)
+        x = torch.cat([mlp(attention(Stream(each, each))).total for each in torch.split(x, 1)])
         progress.advance(1)
 
-    gradients = _head_gradients(network.head(), x, calibration.seed)
+    gradients = _head_gradients(model.head(), x, calibration.seed)
     losses: dict[str, Losses] = {}
     for layer, path in reversed(list(enumerate(paths))):
-        attention, mlp = network.block(layer)
+        attention, mlp = model.sublayers(layer)
         assert isinstance(mlp, Sublayer)
         probes = [_Probe(attention), _Probe(mlp)]
-        inputs = torch.split(load_file(path)["x"].to(network.device), 1)
+        inputs = torch.split(load_file(path)["x"].to(model.device), 1)
         windows = zip(inputs, gradients, strict=True)
         gradients = [_step_back(probes, x, gradient) for x, gradient in windows]
         for probe in probes:
-            losses |= probe.losses(calibration.damping, layout)
+            losses |= probe.losses(calibration.damping, scaling)
         path.unlink()
         progress.advance(_BACKWARD_COST)
     return losses
@@ -96,28 +97,28 @@ class _Probe:
             fisher += gradient.square().sum((0, 1))
         self._tokens += weights.numel()
 
-    def losses(self, damping: float, layout: scaling.Layout) -> dict[str, Losses]:
+    def losses(self, damping: float, scaling: awq.ScalingOptions) -> dict[str, Losses]:
         sublayer = self.sublayer
         first, last = (mirrored(gram) / self._tokens for gram in self._grams)
         stages = [
-            (sublayer.inputs, first, scaling.plan_inputs(sublayer, first, damping, layout)),
-            ([sublayer.output], last, scaling.plan_output(sublayer, last.diag(), damping, layout)),
+            (sublayer.inputs, first, awq.search_inputs(sublayer, first, damping, scaling)),
+            ([sublayer.output], last, awq.search_output(sublayer, last.diag(), damping, scaling)),
         ]
         fishers = iter(self._fishers)
         losses = {}
-        for linears, hessian, plan in stages:
-            scaled = hessian / (plan.scales[:, None] * plan.scales)
-            costs = Factor.of(scaled, plan.order, damping, linears[0].module).costs
+        for linears, hessian, scaled_order in stages:
+            scaled = hessian / (scaled_order.scales[:, None] * scaled_order.scales)
+            costs = Factor.of(scaled, scaled_order.order, damping, linears[0].module).costs
             for linear in linears:
                 fisher = next(fishers) / self._tokens
-                losses[linear.module] = _rounding_losses(linear, plan, costs, fisher)
+                losses[linear.module] = _rounding_losses(linear, scaled_order, costs, fisher)
         return losses
 
 
 def _step_back(probes: list[_Probe], window: Tensor, gradient: Tensor) -> Tensor:
     """From the gradient at a block's output to that at its input."""
     x = window.detach().requires_grad_()
-    attention = probes[0].sublayer.trace(Residual(x, x))
+    attention = probes[0].sublayer.trace(Stream(x, x))
     mlp = probes[1].sublayer.trace(attention.result)
     outputs = [output for trace in (attention, mlp) for output in (*trace.parts, trace.projected)]
     at_input, *found = torch.autograd.grad(mlp.result.total, [x, *outputs], gradient)
@@ -127,9 +128,11 @@ def _step_back(probes: list[_Probe], window: Tensor, gradient: Tensor) -> Tensor
     return at_input
 
 
-def _rounding_losses(linear: Linear, plan: scaling.Plan, costs: Tensor, fisher: Tensor) -> Losses:
+def _rounding_losses(
+    linear: FloatLinear, scaled_order: awq.ScaledOrder, costs: Tensor, fisher: Tensor
+) -> Losses:
     """Rounds a sample of the columns, drawn in proportion to how much each matters."""
-    weight = (linear.weight * plan.scales[:, None])[plan.order]
+    weight = (linear.weight * scaled_order.scales[:, None])[scaled_order.order]
     energies = weight.square().sum(0).clamp(min=1e-30)
     cumulative = (fisher * energies).cumsum(0)
     quantiles = (torch.arange(_COLUMNS, device=weight.device) + 0.5) / _COLUMNS

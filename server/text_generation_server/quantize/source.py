@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from hashlib import blake2b
 
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server import models
 from text_generation_server.checkpoint import Checkpoint, Config
 from text_generation_server.checkpoint.detection import Quantization
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.checkpoint.weights import is_surplus
-from text_generation_server.models import describe_model, require_supported
-from text_generation_server.quantize.stages import Part, Role, Stage, stages_of
+from text_generation_server.layers import Block, Linear, Mlp, MoE, Norm, rope_scaling
 from text_generation_server.utils.errors import UserError
+
+
+class Role(Enum):
+    """What a matrix does, which decides its EXL2 presets."""
+
+    QUERY_KEY = auto()
+    VALUE = auto()
+    ATTENTION_OUT = auto()
+    GATE = auto()
+    UP = auto()
+    DOWN = auto()
+    HEAD = auto()
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,12 @@ class Projection:
     stored_module: str
     """Whose weight it is made from, which for a tied head is the embedding table."""
     outputs: range | None = None
-    """Its share of that weight, if several projections are fused in it."""
+    """Its share of that weight, if several projections are merged in it."""
+    transposed: bool = False
+
+    @property
+    def stored_bias(self) -> str:
+        return f"{self.module if self.outputs is None else self.stored_module}.bias"
 
     @property
     def size(self) -> int:
@@ -42,7 +59,7 @@ class SharedInput:
     """Projections that read the same input, and so must order their rows alike."""
 
     projections: tuple[Projection, ...]
-    norm: str | None
+    norm: Norm | None
 
 
 class SourceModel:
@@ -54,21 +71,21 @@ class SourceModel:
         self.config = repository.config
         self.checkpoint = Checkpoint(repository)
         self.checkpoint.log_warnings()
-        self.model = model = describe_model(self.checkpoint, ReferenceBackend())
+        self.decoder = decoder = models.describe(self.config).fit(self.checkpoint)
+        for rope in decoder.ropes:
+            rope_scaling.check(rope)
         self._tensors = repository.tensors
-        self.decoder = [
-            self._shared_input(layer, stage)
-            for layer in range(model.layer_count)
-            for stage in stages_of(model, layer)
+        self.shared_inputs = [
+            shared
+            for layer, block in enumerate(decoder.blocks)
+            for shared in self._shared_inputs(layer, block)
         ]
-        self.projections = [each for shared in self.decoder for each in shared.projections]
-        self.routers = [
-            routing.router for routing in map(model.routing, range(model.layer_count)) if routing
-        ]
-        stored_head = model.embedding_name if model.is_tied else model.head_name
-        stored = model.projection(stored_head, model.hidden_size, model.vocab_size)
-        head = self._projection(model.layer_count, Part(model.head_name, Role.HEAD, stored))
-        self.head = SharedInput((head,), model.final_norm_name)
+        self.projections = [each for shared in self.shared_inputs for each in shared.projections]
+        self.routers = [moe.router.name for moe in decoder.walk(MoE)]
+        stored = replace(decoder.head, name=decoder.embedding.name) if decoder.is_tied else None
+        head = self._projection(len(decoder.blocks), stored or decoder.head, Role.HEAD)
+        head = replace(head, module=decoder.head.name)
+        self.head = SharedInput((head,), decoder.norm)
         self._by_module = {each.module: each for each in (*self.projections, head)}
 
     @classmethod
@@ -86,9 +103,6 @@ class SourceModel:
             digest.update(self.read(name).flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def has(self, name: str) -> bool:
-        return name in self._tensors
-
     def read(self, name: str) -> Tensor:
         """A tensor whose values all fit float16, as scales and biases must."""
         tensor = self._tensors.read(name, self._tensors.header(name).shape, FLOATS)
@@ -99,15 +113,29 @@ class SourceModel:
     def weight(self, projection: Projection) -> Tensor:
         """[outputs, inputs]."""
         whole, own = self.read(f"{projection.stored_module}.weight"), projection.outputs
+        whole = whole.T.contiguous() if projection.transposed else whole
         return whole if own is None else whole[own.start : own.stop]
 
-    def names_besides(self, quantized: Sequence[Projection]) -> list[str]:
-        """The tensors to carry over: neither surplus, nor quantized, nor a tied head's copy."""
+    def has_bias(self, projection: Projection) -> bool:
+        return projection.stored_bias in self._tensors
+
+    def tensors_besides(self, quantized: Sequence[Projection]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors to carry over: neither surplus, nor quantized, nor a tied head's copy.
+
+        The bias of a merged module comes in parts, as its matrix does.
+        """
         dropped = {f"{projection.stored_module}.weight" for projection in quantized}
-        if self.model.is_tied:
-            dropped.add(f"{self.model.head_name}.weight")
-            dropped.discard(f"{self.model.embedding_name}.weight")
-        return sorted(name for name in self._tensors if not (name in dropped or is_surplus(name)))
+        if self.decoder.is_tied:
+            dropped.add(f"{self.decoder.head.name}.weight")
+            dropped.discard(f"{self.decoder.embedding.name}.weight")
+        for each in quantized:
+            if each.outputs is not None and self.has_bias(each):
+                dropped.add(each.stored_bias)
+                bias = self.read(each.stored_bias)[each.outputs.start : each.outputs.stop]
+                yield f"{each.module}.bias", bias.clone()
+        for name in sorted(self._tensors):
+            if not (name in dropped or is_surplus(name)):
+                yield name, self.read(name)
 
     def input_order(self, shared: SharedInput) -> Tensor:
         """The inputs by falling importance: the size of what each adds to the outputs.
@@ -118,18 +146,38 @@ class SourceModel:
         pieces = (piece for weight in weights for piece in torch.split(weight, 256))
         importance = sum((piece.float().square().sum(0) for piece in pieces), torch.zeros(()))
         if shared.norm is not None:
-            gain = self._tensors.read(f"{shared.norm}.weight", importance.shape, FLOATS)
-            importance *= (gain.float() + self.model.norm_offset).square()
+            importance *= shared.norm.read(self.checkpoint)[0].square()
         return importance.argsort(descending=True, stable=True)
 
-    def _shared_input(self, layer: int, stage: Stage) -> SharedInput:
-        return SharedInput(tuple(self._projection(layer, part) for part in stage.parts), stage.norm)
+    def _shared_inputs(self, layer: int, block: Block) -> Iterator[SharedInput]:
+        """In the order of quantization: attention's two, all MLPs' inputs, each MLP's output."""
 
-    def _projection(self, layer: int, part: Part) -> Projection:
-        module, role, stored = part
-        self._tensors.check(f"{stored.module}.weight", (stored.outputs, stored.inputs), FLOATS)
-        width = stored.outputs if stored.columns is None else len(stored.columns)
-        return Projection(module, role, layer, stored.inputs, width, stored.module, stored.columns)
+        def shared(norm: Norm | None, pairs: Iterable[tuple[Linear, Role]]) -> SharedInput:
+            return SharedInput(tuple(self._projection(layer, *pair) for pair in pairs), norm)
+
+        attention, mlps = block.attention.body, list(block.mlp.walk(Mlp))
+        qkv_roles = (Role.QUERY_KEY, Role.QUERY_KEY, Role.VALUE)
+        yield shared(block.attention.norm, zip(attention.in_proj, qkv_roles, strict=False))
+        yield shared(None, [(attention.out_proj, Role.ATTENTION_OUT)])
+        roles = (Role.GATE, Role.UP) if mlps[0].is_gated else (Role.UP,)
+        ups = (pair for mlp in mlps for pair in zip(mlp.in_proj, roles, strict=True))
+        yield shared(block.mlp.norm, ups)
+        yield from (shared(None, [(mlp.out_proj, Role.DOWN)]) for mlp in mlps)
+
+    def _projection(self, layer: int, linear: Linear, role: Role) -> Projection:
+        module, columns = linear.stored_in(self.checkpoint)
+        shape = module.in_features, module.out_features
+        self.checkpoint.dense_header(module.name, *shape, module.transposed)
+        return Projection(
+            linear.name,
+            role,
+            layer,
+            linear.in_features,
+            linear.out_features,
+            module.name,
+            None if module is linear else columns,
+            module.transposed,
+        )
 
 
 def _require_quantizable(config: Config, quantization: Quantization | None) -> None:
@@ -138,4 +186,4 @@ def _require_quantizable(config: Config, quantization: Quantization | None) -> N
             f"The model is already quantized, as {quantization.format.name}; "
             "start from its dense original"
         )
-    require_supported(config)
+    models.describe(config)

@@ -8,9 +8,10 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Batch, BatchOperation
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.backends.base import BatchOperation
+from text_generation_server.backends.specs import Batch
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
+from text_generation_server.runner.model import Model
 from text_generation_server.runner.report import Outcome, report_picks, report_prompt
 from text_generation_server.runner.slots import Pick, Row, Slot, Slots
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
@@ -30,9 +31,9 @@ class BaseRunner(ABC, Generic[Result]):
     """A prompt is scored in passes of this many tokens, since each needs a row of logits."""
     _forward: BatchOperation
 
-    def __init__(self, model: Decoder, limits: WarmupRequest) -> None:
+    def __init__(self, model: Model, limits: WarmupRequest) -> None:
         self.vocabulary = Vocabulary(model.vocab_size, limits)
-        self._num_adapters = model.num_adapters
+        self._num_adapters = len(model.adapters)
 
     def step(
         self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
@@ -136,5 +137,5 @@ def _add_row(batch: Batch, row: Row) -> list[Pick]:
     if not samples:
         return []
     count, end = 1 + len(draft_tokens), len(batch.token_ids)
-    batch.output_rows.extend(range(end - count, end))
+    batch.logits_indices.extend(range(end - count, end))
     return [Pick(slot, stop + index, draft_tokens[:index]) for index in range(count)]

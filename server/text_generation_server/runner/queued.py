@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_server.backends.device import DeviceBackend, Feed, latest_token
-from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import StepRequest, WarmupRequest
 from text_generation_server.runner.base import BaseRunner
+from text_generation_server.runner.model import Model
 from text_generation_server.runner.penalties import Penalties
 from text_generation_server.runner.report import Outcome
 from text_generation_server.runner.slots import Pick, Slot
@@ -31,7 +31,7 @@ class QueuedRunner(BaseRunner[_Columns]):
     scoring_tokens = 256
 
     def __init__(
-        self, model: Decoder, backend: DeviceBackend, limits: WarmupRequest, num_blocks: int
+        self, model: Model, backend: DeviceBackend, limits: WarmupRequest, num_blocks: int
     ) -> None:
         super().__init__(model, limits)
         self._backend, self._device = backend, backend.device
@@ -43,9 +43,9 @@ class QueuedRunner(BaseRunner[_Columns]):
         # Waits for `_latest_tokens` as they were after the last step with a watermark.
         self._fetch_latest_tokens: Callable[[], list[Tensor]] = list
         self.max_context = min(model.max_positions, limits.max_cache_tokens)
-        attentions = [backend.attention(block.attention, num_blocks) for block in model.blocks]
+        caches = model.caches.allocate(num_blocks)
         feed = Feed(self._latest_tokens, self.max_context)
-        self._forward = backend.compile_fed(partial(model.forward, attentions), feed)
+        self._forward = backend.compile_fed(partial(model.forward, caches), feed)
 
     def _begin(self, request: StepRequest, admitted: Sequence[Slot]) -> None:
         # On a device, a stray index would overwrite other memory or end the process.

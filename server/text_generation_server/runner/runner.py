@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Draw, Logits
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.backends.base import Logits
+from text_generation_server.backends.specs import SamplingParams
 from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.base import BaseRunner
+from text_generation_server.runner.model import Model
 from text_generation_server.runner.report import Outcome
 from text_generation_server.runner.sampling import LARGEST_LOGIT
 from text_generation_server.runner.slots import Pick
@@ -34,20 +35,20 @@ _HOST = torch.device("cpu")
 class Runner(BaseRunner[list[Outcome]]):
     scoring_tokens = 64
 
-    def __init__(self, model: Decoder, limits: WarmupRequest) -> None:
+    def __init__(self, model: Model, limits: WarmupRequest) -> None:
         super().__init__(model, limits)
         backend = self._backend = model.backend
         self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)
-        attentions = [backend.attention(block.attention, self.num_blocks) for block in model.blocks]
+        caches = model.caches.allocate(self.num_blocks)
         max_tokens = limits.max_step_tokens + limits.max_step_draft_tokens
         max_outputs = max(limits.num_slots + limits.max_step_draft_tokens, self.scoring_tokens)
-        self._forward = backend.compile(partial(model.forward, attentions), max_tokens, max_outputs)
+        self._forward = backend.compile(partial(model.forward, caches), max_tokens, max_outputs)
         self._view: tuple[Tensor | None, Logits] = None, np.empty(0, np.float32)
         self.try_one_token()
 
     def _score(self, logits: Tensor, targets: list[int], top_n: int) -> list[Outcome]:
         rows = self._usable(logits)
-        choices = self._backend.sample(rows, [Draw()] * len(targets))
+        choices = self._backend.sample(rows, [SamplingParams()] * len(targets))
         return [
             _outcome(row, target, choice, top_n)
             for row, target, choice in zip(rows, targets, choices, strict=True)
@@ -114,13 +115,13 @@ def _likeliest(row: Logits, count: int) -> list[int]:
     return best
 
 
-def _count_blocks(model: Decoder, max_tokens: int) -> tuple[int, int]:
+def _count_blocks(model: Model, max_tokens: int) -> tuple[int, int]:
     """How many blocks the cache has, and how many of them it may keep for no request."""
     backend = model.backend
-    block_bytes = sum(backend.kv_block_bytes(block.attention) for block in model.blocks)
+    block_bytes = model.caches.block_bytes
     free = backend.free_bytes()
     fitting = int(free * _CACHE_SHARE_OF_FREE_MEMORY) // block_bytes
-    count = min(fitting, math.ceil(max_tokens / backend.block_size))
+    count = min(fitting, model.caches.blocks_for(max_tokens))
     if count == 0:
         raise UserError(
             f"The KV cache needs at least {block_bytes} bytes, but {free} are free; "

@@ -6,7 +6,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-from text_generation_server.backends.base import Draw, Logits
+from text_generation_server.backends.base import Logits
+from text_generation_server.backends.specs import SamplingParams
 from text_generation_server.pb.shard_pb2 import Sampling
 from text_generation_server.runner.watermark import Watermark
 
@@ -20,7 +21,9 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int], output: Sequence[int]) -> None:
         given = {field.name: value for field, value in settings.ListFields()}
         self._seed: int | None = given.get("seed")
-        self._filters = Draw(*map(given.get, ("temperature", "top_k", "top_p", "typical_p")))
+        self._filters = SamplingParams(
+            *map(given.get, ("temperature", "top_k", "top_p", "typical_p"))
+        )
         self.biased_ids = np.fromiter(settings.logit_bias, np.int64)
         self.biases = np.fromiter(map(settings.logit_bias.get, settings.logit_bias), np.float32)
         self.watermark = Watermark(settings.watermark) if "watermark" in given else None
@@ -49,7 +52,7 @@ class Sampler:
             times = np.fromiter(counts.values(), np.float32)
             logits[np.fromiter(counts, np.int64)] -= times * self.frequency + self.presence
 
-    def draw(self, position: int) -> Draw:
+    def draw(self, position: int) -> SamplingParams:
         if self._seed is None:
             return self._filters
         return self._filters._replace(noise=noise(self._seed, position))

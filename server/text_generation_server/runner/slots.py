@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from text_generation_server.backends.base import Span
+from text_generation_server.backends.specs import Span
 from text_generation_server.pb.shard_pb2 import Admission, StepRequest, StepResponse
 from text_generation_server.runner.sampling import Sampler
 

@@ -8,7 +8,6 @@ from itertools import cycle, islice
 import torch
 
 from text_generation_server.backends.device import DeviceBackend
-from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb.shard_pb2 import (
     Masks,
     Sampling,
@@ -16,6 +15,7 @@ from text_generation_server.pb.shard_pb2 import (
     WarmupRequest,
     Watermark,
 )
+from text_generation_server.runner.model import Model
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.utils.errors import UserError
 
@@ -34,15 +34,16 @@ _COSTLIEST = Sampling(
 _MORE_MEMORY = "raise --cuda-memory-fraction, free the GPU of other programs"
 
 
-def warm_up(model: Decoder, backend: DeviceBackend, limits: WarmupRequest) -> QueuedRunner:
+def warm_up(model: Model, backend: DeviceBackend, limits: WarmupRequest) -> QueuedRunner:
     return _WarmUp(model, backend, limits).run()
 
 
 class _WarmUp:
-    def __init__(self, model: Decoder, backend: DeviceBackend, limits: WarmupRequest) -> None:
+    def __init__(self, model: Model, backend: DeviceBackend, limits: WarmupRequest) -> None:
         self._model, self._backend, self._limits = model, backend, limits
         self._device = backend.device
-        self._block_bytes = sum(backend.kv_block_bytes(block.attention) for block in model.blocks)
+        self._block_bytes = model.caches.block_bytes
+        self._blocks = model.caches.blocks_for
 
     def run(self) -> QueuedRunner:
         tokens = self._limits.max_step_tokens
@@ -105,7 +106,7 @@ class _WarmUp:
     def _largest_steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
         """One of each kind. No answer is kept, so blocks are shared."""
         context, rows = runner.max_context, min(self._limits.num_slots, tokens)
-        adapters = cycle(range(1, self._model.num_adapters + 1) or [0])
+        adapters = cycle(range(1, len(self._model.adapters) + 1) or [0])
 
         def step(
             spans: list[tuple[int, int]], draft_tokens: int = 0, **admission: object
@@ -139,9 +140,6 @@ class _WarmUp:
             yield step(spans, draft_tokens, sampling=_COSTLIEST, top_n_tokens=5)
         scored = min(tokens, context, runner.scoring_tokens + 1)
         yield step([(0, scored)], prompt_logprobs=True, prompt_top_n_tokens=5)
-
-    def _blocks(self, tokens: int) -> int:
-        return math.ceil(tokens / self._backend.block_size)
 
 
 def _masks_for(step: StepRequest, runner: QueuedRunner) -> Masks:

@@ -23,11 +23,10 @@ from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.distributed.rendezvous import join
-from text_generation_server.models import load_model
-from text_generation_server.models.decoder import Decoder
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner import Runner
 from text_generation_server.runner.base import PendingStep
+from text_generation_server.runner.model import Model
 from text_generation_server.runner.overlap import overlapped
 from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
@@ -79,7 +78,7 @@ def serve(
     logger.info(
         f"Loaded {checkpoint.config.model_type} in "
         f"{time.monotonic() - started:.1f} s, with Q, K and V fused in "
-        f"{sum(block.qkv.fused for block in model.blocks)} of {len(model.blocks)} layers"
+        f"{sum(model.fused_qkv)} of {len(model.fused_qkv)} layers"
     )
     # What is loaded lives for good, and walking it in a collection would pause every stream.
     gc.freeze()
@@ -111,10 +110,10 @@ def require_same_on_all_nodes(
         group.require_same(f"their {part}", digest, f"{remedy} files{flags}")
 
 
-def _load(checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter]) -> Decoder:
+def _load(checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter]) -> Model:
     free = backend.free_bytes()
     try:
-        return load_model(checkpoint, backend, adapters)
+        return Model(checkpoint, backend, adapters)
     except torch.OutOfMemoryError as error:
         size = checkpoint.stored_bytes // backend.group.size
         raise UserError(
@@ -125,7 +124,7 @@ def _load(checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter])
 
 
 def start_server(
-    model: Decoder,
+    model: Model,
     socket_path: Path,
     tcp: TcpEndpoint | None = None,
     tokenizer_dir: Path | None = None,
@@ -155,7 +154,7 @@ def start_server(
 
 class ShardService:
     def __init__(
-        self, model: Decoder, tokenizer_dir: Path | None, fingerprints: Mapping[str, str] | None
+        self, model: Model, tokenizer_dir: Path | None, fingerprints: Mapping[str, str] | None
     ) -> None:
         self._model, self._tokenizer_dir, self._fingerprints = model, tokenizer_dir, fingerprints
         self._runner: Runner | QueuedRunner | None = None

@@ -12,21 +12,15 @@ from text_generation_server import _kernels
 from text_generation_server._kernels import Blocks, Buffer, Op, Workspace
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
-    Activation,
-    AttentionSpec,
     Backend,
-    Batch,
     BatchOperation,
-    Draw,
     Experts,
     Logits,
-    LowRank,
-    LowRankUpdate,
-    Mlp,
+    LoraUpdate,
     Operation,
-    PagedAttention,
-    Weights,
+    Routing,
 )
+from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.cpu.exchange import open_exchange
 from text_generation_server.backends.cpu.instruction_set import (
     OVERRIDE_VARIABLE,
@@ -34,6 +28,7 @@ from text_generation_server.backends.cpu.instruction_set import (
 )
 from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
 from text_generation_server.backends.cpu.weights import (
+    KERNELS,
     Floats,
     activation_fields,
     floats,
@@ -41,14 +36,26 @@ from text_generation_server.backends.cpu.weights import (
     optional_floats,
     repack,
     repack_expert,
-    repack_low_rank,
+    repack_lora,
     round_to_bytes,
+)
+from text_generation_server.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    LinearWeights,
+    LoraWeights,
+    MlpWeights,
+    Qkv,
+    RoutingSpec,
+    SamplingParams,
 )
 from text_generation_server.distributed.group import ALONE, Group
 from text_generation_server.distributed.numa import claim_cores
-from text_generation_server.weights import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Weight
+from text_generation_server.weights.base import shares_permutation
 
-_Products = list[tuple[_kernels.Matrix, Tensor | Blocks]]
+_Operands = list[tuple[_kernels.Matrix, Tensor | Blocks]]
 
 
 class CpuBackend(Backend):
@@ -58,6 +65,7 @@ class CpuBackend(Backend):
     """
 
     device_type = "cpu"
+    encodings = KERNELS.keys()
     block_size = _kernels.BLOCK_TOKENS
     preferred_step_tokens = 256
     preferred_step_milliseconds = 150
@@ -82,48 +90,55 @@ class CpuBackend(Backend):
         self._engine = _kernels.Engine(instruction_set, threads)
         self._stream: Stream = Eager(self._engine)
         # A tied embedding table is repacked once, for both its uses.
-        self._repacked: WeakKeyDictionary[Matrix, _kernels.Matrix] = WeakKeyDictionary()
+        self._repacked: WeakKeyDictionary[Weight, _kernels.Matrix] = WeakKeyDictionary()
         torch.set_num_threads(threads)
 
     def embedding(
-        self, table: DenseMatrix, scale: float, first_id: int | None = None
+        self, table: DenseWeight, scale: float, first_id: int | None = None
     ) -> BatchOperation:
         make_op = partial(Op.embed, self._repack(table), scale)
         if first_id is not None:
             make_op = partial(Op.embed_part, self._repack(table), scale, first_id)
         return partial(self._from_batch, make_op, table.in_features)
 
-    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
-        make_op = partial(Op.angles, floats(frequencies), magnitude)
-        return partial(self._from_batch, make_op, 2 * len(frequencies))
+    def position_embedding(self, table: DenseWeight) -> BatchOperation:
+        make_op = partial(Op.embed_positions, self._repack(table))
+        return partial(self._from_batch, make_op, table.in_features)
 
-    def linear(self, weights: Weights) -> Operation:
-        products, bias = self._products(weights.matrices), optional_floats(weights.bias)
+    def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
+        make_op = partial(Op.angles, floats(inv_freq), mscale)
+        return partial(self._from_batch, make_op, 2 * len(inv_freq))
+
+    def linear(self, weights: LinearWeights) -> Operation:
+        operands, bias = self._operands(weights.matrices), optional_floats(weights.bias)
         width = sum(matrix.out_features for matrix in weights.matrices)
-        return lambda x: self._multiply(products(x), bias, x, width)
+        return lambda x: self._gemm(operands(x), bias, x, width)
 
-    def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
+    def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
         last, *others = down.matrices
         whole_blocks = all(matrix.out_features % BLOCK_ROWS == 0 for matrix in up.matrices)
-        takes_blocks = isinstance(last, PackedMatrix) and last.permutation is None
+        takes_blocks = KERNELS[last.encoding].takes_int8 and last.permutation is None
         if self.dtype == "float32" or others or not (whole_blocks and takes_blocks):
             return super().mlp(up, activation, down)
-        products, fields = self._products(up.matrices), activation_fields(activation)
+        operands, fields = self._operands(up.matrices), activation_fields(activation)
         up_bias, down_bias = optional_floats(up.bias), optional_floats(down.bias)
-        repacked, inner, width = self._repack(last), last.in_features, last.out_features
+        repacked, intermediate_size, width = self._repack(last), last.in_features, last.out_features
 
         def feed_forward(x: Tensor) -> Tensor:
-            shape = self._stream.shape(x)._replace(width=inner)
+            shape = self._stream.shape(x)._replace(width=intermediate_size)
             blocks = self._stream.allocate_blocks(shape, "activated")
-            op = Op.activated_linear(self._native(products(x)), up_bias, fields, blocks)
+            op = Op.activated_linear(self._native(operands(x)), up_bias, fields, blocks)
             self._stream.submit(op, shape, None)
-            return self._multiply([(repacked, blocks)], down_bias, x, width)
+            return self._gemm([(repacked, blocks)], down_bias, x, width)
 
         return feed_forward
 
-    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
+    def route(self, spec: RoutingSpec, logits: Tensor) -> Routing:
+        return logits  # The experts' kernel fuses the routing.
+
+    def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
         repacked = [repack_expert(mlp, rounds=self.dtype != "float32") for mlp in mlps]
-        experts = _kernels.Experts(repacked, chosen, renormalize)
+        experts = _kernels.Experts(repacked, *spec)
         widths = experts.widths()
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
@@ -134,40 +149,42 @@ class CpuBackend(Backend):
 
         return mix
 
-    def adapters(self, batch: Batch) -> Tensor:
+    def lora_ids(self, batch: Batch) -> Tensor:
         return self._from_batch(Op.adapters, 1, batch)
 
-    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+    def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
         if not updates:
-            return lambda x, y, adapters: y
-        weights = repack_low_rank(updates)
+            return lambda x, y, lora_ids: y
+        weights = repack_lora(updates)
 
-        def update(x: Tensor, y: Tensor, adapters: Tensor) -> Tensor:
+        def update(x: Tensor, y: Tensor, lora_ids: Tensor) -> Tensor:
             stream = self._stream
             y, shape = stream.own(y), stream.shape(x)
             partials = stream.allocate(shape._replace(width=weights.partials_width()))
-            buffers = map(stream.buffer, (x, adapters, partials, y))
+            buffers = map(stream.buffer, (x, lora_ids, partials, y))
             stream.submit(Op.low_rank(weights, *buffers), shape, None)
             return y
 
         return update
 
-    def compact_head(self, head: Matrix) -> Matrix:
+    def compact_head(self, head: Weight) -> Weight:
         # Left in 16 bits, a head can be half of all that a step reads.
         if (
             self.dtype == "float32"
-            or isinstance(head, PackedMatrix)
+            or not isinstance(head, DenseWeight)
             or head.in_features % BLOCK_ROWS
         ):
             return head
         logger.info("Rounding the unquantized head to 8 bits; --dtype float32 keeps it as stored")
         return round_to_bytes(head)
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
-        make_op = partial(Op.norm, floats(weight), optional_floats(bias), epsilon, centred)
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
+    ) -> Operation:
+        make_op = partial(Op.norm, floats(weight), optional_floats(bias), epsilon, is_layer_norm)
         return partial(self._map, make_op)
 
-    def head_norm(
+    def qk_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
         weights = floats(query_weight), floats(key_weight)
@@ -209,20 +226,23 @@ class CpuBackend(Backend):
         self._stream.submit_to_host(lambda part, whole: whole.copy_(gather(part)), x, output)
         return output
 
-    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
-        cache = _kernels.KvCache(_heads(spec), self.dtype, num_blocks)
-        rotate = partial(Op.rotate_and_cache, cache)
-        attend = partial(Op.attend, cache, spec.scale, spec.window, spec.soft_cap)
-        width = spec.query_heads * spec.head_size
+    def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
+        cos_sin = None if qkv.pending_cos_sin is None else self._stream.buffer(qkv.pending_cos_sin)
 
-        def attention(qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-            queries = self._map(rotate, qkv, angles, width=width, batch=batch)
-            return self._map(attend, queries, batch=batch)
+        def make_op(heads: Buffer, queries: Buffer) -> Op:
+            return Op.rotate_and_cache(cache, heads, cos_sin, queries)
 
-        return attention
+        return self._map(make_op, qkv.heads, width=spec.query_heads * spec.head_size, batch=batch)
 
-    def kv_block_bytes(self, spec: AttentionSpec) -> int:
-        return _kernels.KvCache.block_bytes(_heads(spec), self.dtype)
+    def attention(self, spec: AttentionSpec, queries: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        make_op = partial(Op.attend, cache, spec.scale, spec.window, spec.soft_cap)
+        return self._map(make_op, queries, batch=batch)
+
+    def cache_block_bytes(self, spec: CacheSpec) -> int:
+        return _kernels.KvCache.block_bytes(_heads(spec.attention), self.dtype)
+
+    def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
+        return _kernels.KvCache(_heads(spec.attention), self.dtype, num_blocks)
 
     def free_bytes(self) -> int:
         return host_memory.free_bytes(processes=self.group.info.local_world_size)
@@ -237,22 +257,22 @@ class CpuBackend(Backend):
         finally:
             self._stream = eager
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-        return self._engine.sample(logits, draws)
+    def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
+        return self._engine.sample(logits, params)
 
-    def _repack(self, matrix: Matrix) -> _kernels.Matrix:
+    def _repack(self, matrix: Weight) -> _kernels.Matrix:
         if matrix not in self._repacked:
             self._repacked[matrix] = repack(matrix)
         return self._repacked[matrix]
 
-    def _products(self, matrices: Sequence[Matrix]) -> Callable[[Tensor], _Products]:
+    def _operands(self, matrices: Sequence[Weight]) -> Callable[[Tensor], _Operands]:
         """Matrices that read their input alike share one permuted and quantized copy of it."""
         readers = [next(m for m in matrices if _read_alike(m, matrix)) for matrix in matrices]
         distinct = list(dict.fromkeys(readers))
         preparations = [self._preparation(reader, index) for index, reader in enumerate(distinct)]
         repacked, indices = list(map(self._repack, matrices)), list(map(distinct.index, readers))
 
-        def pair_with_inputs(x: Tensor) -> _Products:
+        def pair_with_inputs(x: Tensor) -> _Operands:
             inputs = [prepare(x) for prepare in preparations]
             return [
                 (matrix, inputs[index]) for matrix, index in zip(repacked, indices, strict=True)
@@ -260,23 +280,22 @@ class CpuBackend(Backend):
 
         return pair_with_inputs
 
-    def _native(self, products: _Products) -> list[tuple[_kernels.Matrix, Buffer | Blocks]]:
-        return [(m, self._stream.buffer(x) if isinstance(x, Tensor) else x) for m, x in products]
+    def _native(self, operands: _Operands) -> list[tuple[_kernels.Matrix, Buffer | Blocks]]:
+        return [(m, self._stream.buffer(x) if isinstance(x, Tensor) else x) for m, x in operands]
 
-    def _multiply(self, products: _Products, bias: Floats | None, x: Tensor, width: int) -> Tensor:
-        native = self._native(products)
+    def _gemm(self, operands: _Operands, bias: Floats | None, x: Tensor, width: int) -> Tensor:
+        native = self._native(operands)
         return self._map(lambda _, output: Op.linear(native, bias, output), x, width=width)
 
-    def _preparation(self, matrix: Matrix, index: int) -> Callable[[Tensor], Tensor | Blocks]:
+    def _preparation(self, matrix: Weight, index: int) -> Callable[[Tensor], Tensor | Blocks]:
         """What turns an input into the form that `matrix` multiplies."""
-        if not isinstance(matrix, PackedMatrix):
-            return lambda x: x
         order = input_order(matrix)
+        quantizes = KERNELS[matrix.encoding].takes_int8 and self.dtype != "float32"
 
         def prepare(x: Tensor) -> Tensor | Blocks:
             if order is not None:
                 x = self._map(partial(Op.permute, order), x, width=len(order))
-            if self.dtype == "float32":
+            if not quantizes:
                 return x
             shape = self._stream.shape(x)
             blocks = self._stream.allocate_blocks(shape, index)
@@ -309,10 +328,8 @@ class CpuBackend(Backend):
         return output
 
 
-def _read_alike(first: Matrix, second: Matrix) -> bool:
-    if isinstance(first, PackedMatrix) and isinstance(second, PackedMatrix):
-        return first.shares_input_order(second)
-    return type(first) is type(second)
+def _read_alike(first: Weight, second: Weight) -> bool:
+    return first.encoding == second.encoding and shares_permutation(first, second)
 
 
 def _heads(spec: AttentionSpec) -> tuple[int, int, int]:

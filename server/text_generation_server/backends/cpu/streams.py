@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from text_generation_server._kernels import Blocks, Buffer, Engine, Op, Program
-from text_generation_server.backends.base import Batch, BatchOperation, Span
+from text_generation_server.backends.base import BatchOperation
+from text_generation_server.backends.specs import Batch, Span
 
 Space = TypeVar("Space")
 
@@ -29,7 +30,7 @@ class Shape(NamedTuple):
     """Whether the rows stand for the batch's output rows, and not for all its tokens."""
 
     def rows(self, batch: Batch) -> int:
-        return len(batch.output_rows if self.for_outputs else batch.token_ids)
+        return len(batch.logits_indices if self.for_outputs else batch.token_ids)
 
 
 class Stream(ABC):
@@ -104,7 +105,7 @@ class Eager(Stream):
     def _batch_of(count: int) -> Batch:
         """It names an adapter, since `low_rank` skips a batch that has none."""
         rows = list(range(count))
-        return Batch(rows, [Span(0, count, rows, adapter=1)] if rows else [], rows)
+        return Batch(rows, [Span(0, count, rows, lora_id=1)] if rows else [], rows)
 
 
 class Recorder(Stream):

@@ -1,6 +1,7 @@
 """Hands weights to the kernels, which copy them into their own layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,14 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_server import _kernels
-from text_generation_server.backends.base import Activation, LowRank, Mlp, Weights
+from text_generation_server.backends.specs import Activation, LinearWeights, LoraWeights, MlpWeights
 from text_generation_server.weights import (
     BLOCK_ROWS,
     CodedScales,
-    DenseMatrix,
+    DenseWeight,
     Group,
-    Matrix,
-    PackedMatrix,
+    PackedWeight,
+    Weight,
 )
 
 Floats = NDArray[np.float32]
@@ -24,10 +25,20 @@ Order = NDArray[np.uint32]
 _COLUMNS_AT_ONCE = 256
 
 
-def repack(matrix: Matrix) -> _kernels.Matrix:
-    if isinstance(matrix, DenseMatrix):
-        weight = _widened_unless(matrix.weight, torch.float16, torch.bfloat16)
-        return _kernels.Matrix.dense(_bytes(weight), _dtype_name(weight))
+class Kernel(NamedTuple):
+    """How the CPU multiplies by one weight encoding."""
+
+    repack: Callable[[Any], _kernels.Matrix]
+    takes_int8: bool
+    """Whether its inputs are quantized to 8 bits, unless the dtype is float32."""
+
+
+def _repack_dense(matrix: DenseWeight) -> _kernels.Matrix:
+    weight = _widened_unless(matrix.weight, torch.float16, torch.bfloat16)
+    return _kernels.Matrix.dense(_bytes(weight), _dtype_name(weight))
+
+
+def _repack_packed(matrix: PackedWeight) -> _kernels.Matrix:
     if isinstance(matrix.scales, CodedScales):
         scales, codes = matrix.scales.units, _bytes(matrix.scales.codes)
     else:
@@ -38,32 +49,40 @@ def repack(matrix: Matrix) -> _kernels.Matrix:
     )
 
 
-def repack_expert(mlp: Mlp, rounds: bool) -> _kernels.Expert:
+KERNELS = {
+    DenseWeight.encoding: Kernel(_repack_dense, takes_int8=False),
+    PackedWeight.encoding: Kernel(_repack_packed, takes_int8=True),
+}
+
+
+def repack(matrix: Weight) -> _kernels.Matrix:
+    return KERNELS[matrix.encoding].repack(matrix)
+
+
+def repack_expert(mlp: MlpWeights, rounds: bool) -> _kernels.Expert:
     """With `rounds`, the inputs of its packed matrices are rounded to 8 bits."""
     features, fields = mlp.up.matrices[0].in_features, activation_fields(mlp.activation)
     return _kernels.Expert(features, _projection(mlp.up), fields, _projection(mlp.down), rounds)
 
 
-def repack_low_rank(updates: Sequence[LowRank]) -> _kernels.LowRank:
+def repack_lora(updates: Sequence[LoraWeights]) -> _kernels.LowRank:
     return _kernels.LowRank(
         [
-            (adapter, first_column, floats(a.T.contiguous()), floats(b.T.contiguous()))
-            for adapter, first_column, a, b in updates
+            (lora_id, first_column, floats(a.T.contiguous()), floats(b.T.contiguous()))
+            for lora_id, first_column, a, b in updates
         ]
     )
 
 
-def input_order(matrix: Matrix) -> Order | None:
-    if isinstance(matrix, DenseMatrix) or matrix.permutation is None:
-        return None
-    return matrix.permutation.numpy().astype(np.uint32)
+def input_order(matrix: Weight) -> Order | None:
+    return None if matrix.permutation is None else matrix.permutation.numpy().astype(np.uint32)
 
 
 def activation_fields(activation: Activation) -> tuple[str, bool, Floats | None]:
-    return activation.kind, activation.gated, optional_floats(activation.factors)
+    return activation.act_fn, activation.gated, optional_floats(activation.factors)
 
 
-def round_to_bytes(matrix: DenseMatrix) -> PackedMatrix:
+def round_to_bytes(matrix: DenseWeight) -> PackedWeight:
     """8-bit values, with a scale for each block of rows in each column."""
     rows, columns = matrix.in_features, matrix.out_features
     words = torch.empty(rows // 4, columns, dtype=torch.int32)
@@ -75,7 +94,7 @@ def round_to_bytes(matrix: DenseMatrix) -> PackedMatrix:
         levels = (blocks / steps).nan_to_num().round().clamp(-127, 127) + 128
         words[:, part] = levels.byte().flatten(1).view(torch.int32).T
         scales[:, part] = steps.squeeze(2).T
-    return PackedMatrix(words, (Group(BLOCK_ROWS, 8),) * len(scales), scales, None, None, rows)
+    return PackedWeight(words, (Group(BLOCK_ROWS, 8),) * len(scales), scales, None, None, rows)
 
 
 def floats(vector: Tensor) -> Floats:
@@ -87,7 +106,7 @@ def optional_floats(vector: Tensor | None) -> Floats | None:
 
 
 def _projection(
-    weights: Weights,
+    weights: LinearWeights,
 ) -> tuple[list[tuple[_kernels.Matrix, Order | None]], Floats | None]:
     parts = [(repack(matrix), input_order(matrix)) for matrix in weights.matrices]
     return parts, optional_floats(weights.bias)

@@ -14,19 +14,13 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.backends.base import (
-    Activation,
-    AttentionSpec,
-    Batch,
     BatchOperation,
-    Draw,
     Experts,
-    LowRank,
-    LowRankUpdate,
-    Mlp,
+    LoraUpdate,
     Operation,
-    PagedAttention,
-    Weights,
+    Routing,
 )
+from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_device
 from text_generation_server.backends.cuda.dtypes import choose_cache_dtype, choose_dtype
@@ -39,10 +33,21 @@ from text_generation_server.backends.cuda.self_check import Norm, Placement, emp
 from text_generation_server.backends.cuda.staging import StagedBatch, stage
 from text_generation_server.backends.device import DeviceBackend, Feed
 from text_generation_server.backends.options import BackendOptions
-from text_generation_server.backends.reference import look_up
+from text_generation_server.backends.reference import look_up, route
+from text_generation_server.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    LinearWeights,
+    LoraWeights,
+    MlpWeights,
+    Qkv,
+    RoutingSpec,
+    SamplingParams,
+)
 from text_generation_server.distributed.group import ALONE, Group
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.weights import DenseWeight, PackedWeight
 
 
 @dataclass
@@ -55,6 +60,7 @@ class _Sum:
 
 class CudaBackend(DeviceBackend):
     device_type = "cuda"
+    encodings = (DenseWeight.encoding, PackedWeight.encoding)
     device: Gpu | Interpreter
 
     def __init__(self, options: BackendOptions, group: Group = ALONE) -> None:
@@ -73,6 +79,7 @@ class CudaBackend(DeviceBackend):
         self.preferred_step_tokens = 64 if device.is_simulated else 2048
         self._kernels = KernelSet(self.target, device, options)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
+        self._for_rotation = cache(self._kernels.for_rotation)
         self._rotary_widths: set[int] = set()
         self._graph_sizes = list(options.cuda_graphs)
         self._captured_sizes: list[int] = []
@@ -80,7 +87,7 @@ class CudaBackend(DeviceBackend):
             torch.set_num_threads(options.threads)
 
     def embedding(
-        self, table: DenseMatrix, scale: float, first_id: int | None = None
+        self, table: DenseWeight, scale: float, first_id: int | None = None
     ) -> BatchOperation:
         weight = self._kernels.table(table)
 
@@ -94,36 +101,43 @@ class CudaBackend(DeviceBackend):
 
         return embed
 
-    def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
-        self._rotary_widths.add(2 * len(frequencies))
-        on_device = self._vector(frequencies)
+    def position_embedding(self, table: DenseWeight) -> BatchOperation:
+        weight = self._kernels.table(table)
+        return lambda batch: weight.index_select(0, self._staged(batch).on_device.positions).float()
 
-        def angles(batch: Batch) -> Tensor:
+    def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
+        self._rotary_widths.add(2 * len(inv_freq))
+        on_device = self._vector(inv_freq)
+
+        def cos_sin(batch: Batch) -> Tensor:
             radians = self._staged(batch).on_device.positions[:, None] * on_device
             table = torch.cat([radians.cos(), radians.sin()], dim=1)
-            return table if magnitude == 1 else table.mul_(magnitude)
+            return table if mscale == 1 else table.mul_(mscale)
 
-        return angles
+        return cos_sin
 
-    def linear(self, weights: Weights) -> Operation:
+    def linear(self, weights: LinearWeights) -> Operation:
         return self._linear(weights, torch.float32)
 
-    def mlp(self, up: Weights, activation: Activation, down: Weights) -> Operation:
+    def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
         # This is the widest tensor of a pass, so it alone is kept in 16 bits.
         expand = self._linear(up, self.target.dtype)
         activate = self._activation(activation, sum(m.out_features for m in up.matrices))
         reduce = self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 
-    def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
-        # A kernel that fails its check is replaced, so the host keeps the layer until then.
-        mix = Mixture(self._kernels, self.target, list(mlps), chosen, renormalize)
-        return lambda x, logits: mix(self._operand(x).contiguous(), _value(logits))
+    def route(self, spec: RoutingSpec, logits: Tensor) -> Routing:
+        return route(_value(logits), *spec)
 
-    def adapters(self, batch: Batch) -> Tensor:
+    def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
+        # A kernel that fails its check is replaced, so the host keeps the layer until then.
+        mix = Mixture(self._kernels, self.target, list(mlps))
+        return lambda x, routing: mix(self._operand(x).contiguous(), *routing)
+
+    def lora_ids(self, batch: Batch) -> Tensor:
         return cast(Tensor, Adapters(self._staged(batch).adapters))
 
-    def low_rank(self, updates: Sequence[LowRank]) -> LowRankUpdate:
+    def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
         if not updates:
             return lambda x, y, adapters: y
         add_updates = LowRankUpdates(self._kernels, self.target, updates)
@@ -134,27 +148,29 @@ class CudaBackend(DeviceBackend):
 
         return update
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Operation:
-        kernels = self._kernels.for_norm(Norm(weight, bias, epsilon, centred))
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
+    ) -> Operation:
+        kernels = self._kernels.for_norm(Norm(weight, bias, epsilon, is_layer_norm))
         weight, bias = self._vector(weight), None if bias is None else self._vector(bias)
 
         def normalize(x: Tensor | _Sum) -> Tensor:
             terms = x if isinstance(x, _Sum) else _Sum(x, None)
             terms.x, normed = kernels.norm(
-                terms.x, terms.addend, weight, bias, epsilon, centred, self.target.dtype
+                terms.x, terms.addend, weight, bias, epsilon, is_layer_norm, self.target.dtype
             )
             terms.addend = None
             return normed
 
         return normalize
 
-    def head_norm(
+    def qk_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
         weights = torch.stack([query_weight, key_weight]).float()
-        kernels = self._kernels.for_head_norm(spec, weights, epsilon)
+        kernels = self._kernels.for_qk_norm(spec, weights, epsilon)
         on_device = self._vector(weights)
-        return lambda qkv: kernels.head_norm(spec, _value(qkv), on_device, epsilon)
+        return lambda qkv: kernels.qk_norm(spec, _value(qkv), on_device, epsilon)
 
     def activation(self, activation: Activation) -> Operation:
         # Only a pass shows the width. Choosing waits for the device, so later ones must not.
@@ -192,21 +208,22 @@ class CudaBackend(DeviceBackend):
         if jobs := self._kernels.uncapturable_jobs():
             self._drop_graphs(f"{' and '.join(jobs)} in plain torch cannot be captured")
 
-    def attention(self, spec: AttentionSpec, num_blocks: int) -> PagedAttention:
-        kernel = self._attention_kernels[spec]
-        rows_for = cache(partial(self._kernels.for_rotation, spec, block_size=self.block_size))
-        keys, values = empty_cache(self.target, spec, num_blocks, self.block_size)
+    def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
+        heads, cos_sin = qkv
+        cos_sin = heads[:, :0] if cos_sin is None else cos_sin
+        kernels = self._for_rotation(spec, cos_sin.shape[1], self.block_size)
+        slots = self._staged(batch).on_device.cache_slots
+        return kernels.rotate_and_cache(spec, heads, cos_sin, cache[0], cache[1], slots)
 
-        def attend(qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-            on_device, rows = self._staged(batch).on_device, rows_for(angles.shape[1])
-            queries = rows.rotate_and_cache(spec, qkv, angles, keys, values, on_device.cache_slots)
-            return kernel.attend(spec, queries, keys, values, on_device).flatten(1)
+    def attention(self, spec: AttentionSpec, queries: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        kernel, on_device = self._attention_kernels[spec], self._staged(batch).on_device
+        return kernel.attend(spec, queries, cache[0], cache[1], on_device).flatten(1)
 
-        return attend
+    def cache_block_bytes(self, spec: CacheSpec) -> int:
+        return self.block_size * spec.values_per_token * self.target.cache_dtype.itemsize
 
-    def kv_block_bytes(self, spec: AttentionSpec) -> int:
-        values = 2 * self.block_size * spec.kv_heads * spec.head_size
-        return values * self.target.cache_dtype.itemsize
+    def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
+        return empty_cache(self.target, spec.attention, num_blocks, self.block_size)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return Passes(forward, self.device, self.block_size, feed=None)
@@ -229,12 +246,14 @@ class CudaBackend(DeviceBackend):
             logger.info(f"Captured CUDA graphs for batches of {', '.join(map(str, sizes))}")
         return passes
 
-    def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+    def queue_sample(
+        self, logits: Tensor, draws: Sequence[SamplingParams]
+    ) -> tuple[Tensor, Tensor]:
         token_ids, logprobs = sampling.sample(logits, draws)
         self.group.broadcast(token_ids)  # Two GPUs need not round a draw alike.
         return token_ids, logprobs
 
-    def _linear(self, weights: Weights, dtype: torch.dtype) -> Operation:
+    def _linear(self, weights: LinearWeights, dtype: torch.dtype) -> Operation:
         width = sum(matrix.out_features for matrix in weights.matrices)
         products, start = [], 0
         for matrix in weights.matrices:

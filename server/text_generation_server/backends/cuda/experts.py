@@ -6,11 +6,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Mlp, Weights
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import KernelSet
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
-from text_generation_server.backends.reference import route
+from text_generation_server.backends.specs import LinearWeights, MlpWeights
 from text_generation_server.utils.errors import UserError
 
 
@@ -19,24 +18,21 @@ class Mixture:
         self,
         kernels: KernelSet,
         target: Target,
-        mlps: Sequence[Mlp],
-        chosen: int,
-        renormalize: bool,
+        mlps: Sequence[MlpWeights],
     ) -> None:
-        self._count, self._chosen, self._renormalize = len(mlps), chosen, renormalize
+        self._count = len(mlps)
         self._up = _Projection(kernels, target, [mlp.up for mlp in mlps], target.dtype)
         self._down = _Projection(kernels, target, [mlp.down for mlp in mlps], torch.float32)
         self._activation = mlps[0].activation._replace(factors=None)
         self._rows = kernels.for_activation(self._activation, self._up.width)
         self._factors = _stacked([mlp.activation.factors for mlp in mlps], 1.0, target)
 
-    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
-        choices, weights = route(logits, self._chosen, self._renormalize)
+    def __call__(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         routes = Routes.of(choices.flatten(), self._count)
         activated = self._rows.activation(self._up(x, routes), *self._activation)
         if self._factors is not None:
             activated *= self._factors.index_select(0, routes.choices)
-        terms = self._down(activated, routes).view(len(x), self._chosen, -1)
+        terms = self._down(activated, routes).view(*choices.shape, -1)
         return torch.bmm(weights[:, None], terms)[:, 0]
 
 
@@ -44,7 +40,11 @@ class _Projection:
     """Every expert's, from a row or a slot of inputs to a slot of outputs."""
 
     def __init__(
-        self, kernels: KernelSet, target: Target, experts: Sequence[Weights], dtype: torch.dtype
+        self,
+        kernels: KernelSet,
+        target: Target,
+        experts: Sequence[LinearWeights],
+        dtype: torch.dtype,
     ) -> None:
         members = [_side_by_side(weights) for weights in experts]
         shapes = {(pieces[0].matrix.in_features, pieces[-1].columns.stop) for pieces in members}
@@ -65,7 +65,7 @@ class _Projection:
         return output
 
 
-def _side_by_side(weights: Weights) -> list[Piece]:
+def _side_by_side(weights: LinearWeights) -> list[Piece]:
     starts = accumulate((matrix.out_features for matrix in weights.matrices), initial=0)
     return list(map(Piece, weights.matrices, starts))
 

@@ -7,7 +7,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.backends.base import Batch, BatchOperation, Span
+from text_generation_server.backends.base import BatchOperation
 from text_generation_server.backends.cuda.choice import describe, require_working
 from text_generation_server.backends.cuda.devices import Capture
 from text_generation_server.backends.cuda.self_check import require_close
@@ -19,6 +19,7 @@ from text_generation_server.backends.cuda.staging import (
     wants_all_rows,
 )
 from text_generation_server.backends.device import Device, Feed
+from text_generation_server.backends.specs import Batch, Span
 
 
 class Passes:
@@ -59,7 +60,7 @@ class Passes:
                 if graph.holds(batch):
                     return graph.replay(batch)
         logits = self._forward(stage(batch, self._block_size, self._device))
-        return logits[: len(batch.output_rows)]
+        return logits[: len(batch.logits_indices)]
 
 
 class _Graph:
@@ -97,7 +98,7 @@ class _Graph:
         size = self._layout.spans
         # One sequence in block 0, a position to a row. Rows that share a position are alike.
         positions = [row % min(self._layout.block_size, self._max_context) for row in range(size)]
-        spans = [Span(at, at + 1, [0], adapter=1 - at % 2) for at in positions]
+        spans = [Span(at, at + 1, [0], lora_id=1 - at % 2) for at in positions]
         ids = [(size + position) % 16 for position in positions]
         replayed = self.replay(Batch(ids, spans, list(range(size)))).clone()
         require_close(replayed, self._launch(), dtype, "a pass without the graph")

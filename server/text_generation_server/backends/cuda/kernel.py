@@ -12,8 +12,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec
-from text_generation_server.weights import PackedMatrix
+from text_generation_server.backends.specs import AttentionSpec
+from text_generation_server.weights import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class MatrixKernel(ABC):
         self.target = target
 
     @abstractmethod
-    def refusal(self, matrix: PackedMatrix) -> str | None:
+    def refusal(self, matrix: PackedWeight) -> str | None:
         """Why it cannot multiply by `matrix`, or None if it can. It imports no optional package."""
 
     @abstractmethod
-    def bind(self, matrix: PackedMatrix, bias: Tensor | None) -> Product:
+    def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Product:
         """Copies the weights to the device, in the kernel's own layout, and keeps no other copy."""
 
     @abstractmethod

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from text_generation_server.backends.base import Activation, AttentionSpec
 from text_generation_server.backends.cuda.attention import ATTENTION_KERNELS
 from text_generation_server.backends.cuda.choice import Chooser
 from text_generation_server.backends.cuda.dense import DenseKernel
@@ -30,7 +29,8 @@ from text_generation_server.backends.cuda.rowwise import ROW_KERNELS, RowKernels
 from text_generation_server.backends.cuda.self_check import Norm, Placement, SelfCheck
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.options import BackendOptions
-from text_generation_server.weights import DenseMatrix, Matrix, PackedMatrix
+from text_generation_server.backends.specs import Activation, AttentionSpec
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
 SMALLEST_BLOCK = 16
 _COMPARED_FORMS = 6
@@ -68,7 +68,7 @@ class KernelSet:
             for job in ("experts", "adapters")
         }
         self._rows = Chooser("the rest", [kernels(target) for kernels in ROW_KERNELS], device)
-        self._tables: WeakKeyDictionary[DenseMatrix, Tensor] = WeakKeyDictionary()
+        self._tables: WeakKeyDictionary[DenseWeight, Tensor] = WeakKeyDictionary()
 
     def report(self) -> str:
         """What is in use, once everything has been chosen."""
@@ -83,25 +83,27 @@ class KernelSet:
         waiting = {kernel.name for kernel in ROUTED_KERNELS if not kernel.capturable}
         return [job for job, chooser in self._routed.items() if waiting & chooser.uses.keys()]
 
-    def table(self, matrix: DenseMatrix) -> Tensor:
+    def table(self, matrix: DenseWeight) -> Tensor:
         """Its weights on the device. A tied table goes there once, for both its uses."""
         if matrix not in self._tables:
             weight = matrix.weight.to(self._target.dtype).contiguous()
             self._tables[matrix] = weight.to(self._target.device)
         return self._tables[matrix]
 
-    def product(self, matrix: Matrix, bias: Tensor | None, placement: Placement) -> Product:
+    def product(self, matrix: Weight, bias: Tensor | None, placement: Placement) -> Product:
         case = f"a matrix of {matrix.in_features} by {matrix.out_features}"
         signature = (case, bias is None, placement)
 
         def check(bound: _Bound) -> None:
             self._check.product(*bound, matrix, bias, placement)
 
-        if isinstance(matrix, DenseMatrix):
+        if isinstance(matrix, DenseWeight):
             weight = self.table(matrix)
             return self._dense.choose(
                 case, signature, lambda kernel: _Bound(kernel.bind(weight, bias), [1, 17]), check
             ).product
+
+        assert isinstance(matrix, PackedWeight)
 
         def bind(kernel: MatrixKernel) -> _Bound:
             return _Bound(kernel.bind(matrix, bias), list(kernel.warm_up_token_counts()))
@@ -129,15 +131,15 @@ class KernelSet:
         return product
 
     def for_norm(self, norm: Norm) -> RowKernels:
-        signature = (len(norm.weight), norm.bias is None, norm.centred)
+        signature = (len(norm.weight), norm.bias is None, norm.is_layer_norm)
         return self._row_kernels("norms", signature, partial(self._check.norm, norm=norm))
 
-    def for_head_norm(self, spec: AttentionSpec, weights: Tensor, epsilon: float) -> RowKernels:
-        check = partial(self._check.head_norm, spec=spec, weights=weights, epsilon=epsilon)
+    def for_qk_norm(self, spec: AttentionSpec, weights: Tensor, epsilon: float) -> RowKernels:
+        check = partial(self._check.qk_norm, spec=spec, weights=weights, epsilon=epsilon)
         return self._row_kernels("norms of heads", (spec,), check)
 
     def for_activation(self, activation: Activation, width: int) -> RowKernels:
-        signature = (width, activation.kind, activation.gated, activation.factors is None)
+        signature = (width, activation.act_fn, activation.gated, activation.factors is None)
         check = partial(self._check.activation, activation=activation, width=width)
         return self._row_kernels("activations", signature, check)
 
@@ -182,10 +184,10 @@ class KernelSet:
 def _piece_form(piece: Piece) -> tuple[object, ...]:
     matrix = piece.matrix
     place = (piece.first_input, piece.first_column, matrix.in_features, matrix.out_features)
-    return place, _form(matrix) if isinstance(matrix, PackedMatrix) else None
+    return place, _form(matrix) if isinstance(matrix, PackedWeight) else None
 
 
-def _form(matrix: PackedMatrix) -> tuple[object, ...]:
+def _form(matrix: PackedWeight) -> tuple[object, ...]:
     """All but the numbers: matrices of one form and shape run the same code."""
     scales = matrix.scales.dtype if isinstance(matrix.scales, Tensor) else "coded"
     return matrix.groups, scales, matrix.zeros is None, matrix.permutation is None

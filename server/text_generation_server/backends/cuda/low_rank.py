@@ -6,11 +6,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import LowRank
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import KernelSet
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights, Routes
-from text_generation_server.weights import DenseMatrix
+from text_generation_server.backends.specs import LoraWeights
+from text_generation_server.weights import DenseWeight
 
 # `a` has too few columns to keep a GPU busy, so each run of this many inputs is a piece by itself.
 _SEGMENT_INPUTS = 1024
@@ -30,9 +30,9 @@ class Adapters:
 
 
 class LowRankUpdates:
-    def __init__(self, kernels: KernelSet, target: Target, updates: Sequence[LowRank]) -> None:
-        self._members = 1 + max(update.adapter for update in updates)
-        by_adapter = [[it for it in updates if it.adapter == n] for n in range(self._members)]
+    def __init__(self, kernels: KernelSet, target: Target, updates: Sequence[LoraWeights]) -> None:
+        self._members = 1 + max(update.lora_id for update in updates)
+        by_adapter = [[it for it in updates if it.lora_id == n] for n in range(self._members)]
         inputs = len(updates[0].a)
         self._segments = -(-inputs // _SEGMENT_INPUTS)
         self._ranks = max(sum(len(update.b) for update in own) for own in by_adapter)
@@ -52,19 +52,19 @@ class LowRankUpdates:
         return y
 
 
-def _segments_of_a(updates: Sequence[LowRank], ranks: int, dtype: torch.dtype) -> list[Piece]:
+def _segments_of_a(updates: Sequence[LoraWeights], ranks: int, dtype: torch.dtype) -> list[Piece]:
     if not updates:
         return []
     whole = torch.cat([update.a for update in updates], dim=1).to(dtype)
     return [
-        Piece(DenseMatrix(segment.T), index * ranks, index * _SEGMENT_INPUTS)
+        Piece(DenseWeight(segment.T), index * ranks, index * _SEGMENT_INPUTS)
         for index, segment in enumerate(torch.split(whole, _SEGMENT_INPUTS))
     ]
 
 
-def _each_b(updates: Sequence[LowRank], dtype: torch.dtype) -> list[Piece]:
+def _each_b(updates: Sequence[LoraWeights], dtype: torch.dtype) -> list[Piece]:
     first_ranks = accumulate((len(update.b) for update in updates), initial=0)
     return [
-        Piece(DenseMatrix(update.b.T.to(dtype)), update.first_column, first_rank)
+        Piece(DenseWeight(update.b.T.to(dtype)), update.first_column, first_rank)
         for update, first_rank in zip(updates, first_ranks, strict=False)
     ]

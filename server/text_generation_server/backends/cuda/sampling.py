@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Draw
+from text_generation_server.backends.specs import SamplingParams
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, draws: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
     """`Backend.sample`, as tensors of token ids and log-probabilities that stay on the device.
 
     A faulty row turns into NaN by arithmetic alone, and still yields an id in the vocabulary.
     """
-    if all(draw == Draw() for draw in draws):
+    if all(draw == SamplingParams() for draw in draws):
         tokens = logits.argmax(dim=1)
     else:
         tokens = _filter_and_draw(logits, draws)
     return tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
 
 
-def _filter_and_draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _filter_and_draw(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
     """Each stage runs only on the rows that ask for it."""
     size = logits.shape[1]
     counts = [min(draw.top_k or size, size) for draw in draws]

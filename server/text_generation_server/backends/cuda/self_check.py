@@ -12,12 +12,18 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends import reference
-from text_generation_server.backends.base import Activation, AttentionSpec, Batch, Span, Weights
 from text_generation_server.backends.cuda.kernel import AttentionKernel, Product, Target
 from text_generation_server.backends.cuda.routed.base import RoutedProduct, RoutedWeights, Routes
 from text_generation_server.backends.cuda.rowwise import RowKernels
 from text_generation_server.backends.cuda.staging import Layout, table_entries
-from text_generation_server.weights import Matrix
+from text_generation_server.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    LinearWeights,
+    Span,
+)
+from text_generation_server.weights import Weight
 
 # Shares of a row's largest value. Rounding stays well below them, and a wrong index far above.
 _TOLERANCES = {
@@ -48,7 +54,7 @@ class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     epsilon: float
-    centred: bool
+    is_layer_norm: bool
 
 
 class SelfCheck:
@@ -66,12 +72,14 @@ class SelfCheck:
         self,
         product: Product,
         token_counts: list[int],
-        matrix: Matrix,
+        matrix: Weight,
         bias: Tensor | None,
         placement: Placement,
     ) -> None:
         width, columns = matrix.out_features, self._some_columns(matrix)
-        sample = Weights([matrix.select_columns(columns)], None if bias is None else bias[columns])
+        sample = LinearWeights(
+            [matrix.select_columns(columns)], None if bias is None else bias[columns]
+        )
         token_counts = token_counts[:1] if self._brief else token_counts
         x = self._random(max(token_counts), matrix.in_features, dtype=self._target.dtype)
         expected = self._reference.linear(sample)(x.float())
@@ -99,7 +107,9 @@ class SelfCheck:
             for piece in weights.members[member]:
                 covered[row, piece.columns] = True
                 columns = self._some_columns(piece.matrix)
-                sample = self._reference.linear(Weights([piece.matrix.select_columns(columns)]))
+                sample = self._reference.linear(
+                    LinearWeights([piece.matrix.select_columns(columns)])
+                )
                 expected = sample(x[row, None, piece.inputs].float()) + weights.adds
                 samples.append((row, piece.first_column + columns, expected))
 
@@ -123,18 +133,18 @@ class SelfCheck:
         for addend in (None, self._random(_ROWS, width), self._random(_ROWS, width, dtype=dtype)):
             added = None if addend is None else self._put(addend)
             total, normed = kernels.norm(
-                self._put(x), added, *on_device, norm.epsilon, norm.centred, dtype
+                self._put(x), added, *on_device, norm.epsilon, norm.is_layer_norm, dtype
             )
             expected = x if addend is None else x + addend
             require_close(total, expected, torch.float32)
             require_close(normed, self._reference.norm(*norm)(expected), dtype)
 
-    def head_norm(
+    def qk_norm(
         self, kernels: RowKernels, spec: AttentionSpec, weights: Tensor, epsilon: float
     ) -> None:
         qkv = self._random(_ROWS, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
-        actual = kernels.head_norm(spec, self._put(3 * qkv), self._put(weights), epsilon)
-        expected = self._reference.head_norm(spec, weights[0], weights[1], epsilon)(3 * qkv)
+        actual = kernels.qk_norm(spec, self._put(3 * qkv), self._put(weights), epsilon)
+        expected = self._reference.qk_norm(spec, weights[0], weights[1], epsilon)(3 * qkv)
         require_close(actual, expected, torch.float32)
 
     def activation(self, kernels: RowKernels, activation: Activation, width: int) -> None:
@@ -198,7 +208,7 @@ class SelfCheck:
                 actual = kernel.attend(spec, self._put(queries), keys, values, on_device)
                 require_close(actual[:-1], torch.cat(expected), self._target.dtype)
 
-    def _some_columns(self, matrix: Matrix) -> Tensor:
+    def _some_columns(self, matrix: Weight) -> Tensor:
         """The reference would take minutes over whole matrices, so it gets a sample."""
         width = matrix.out_features
         columns = torch.randint(width, (_COMPARED_COLUMNS,), generator=self._generator)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Batch
 from text_generation_server.backends.cuda.kernel import DeviceBatch
 from text_generation_server.backends.device import Device
+from text_generation_server.backends.specs import Batch
 
 # Triton compiles a kernel anew when a pointer or a stride stops being a multiple of 16.
 _ALIGNMENT = 16
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, block_size: int) -> "Layout":
         # Kernels are spared an empty input: with no output wanted, row 0 is computed and dropped.
-        outputs = max(len(batch.output_rows), 1)
+        outputs = max(len(batch.logits_indices), 1)
         entries = table_entries(max(span.stop for span in batch.spans), block_size)
         return cls(len(batch.token_ids), len(batch.spans), outputs, entries, block_size)
 
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
                 raise ValueError(f"{len(blocks)} blocks cannot hold {stop} positions")
             table[:count] = blocks[:count]
         ids[:tokens] = batch.token_ids
-        outputs[: len(batch.output_rows)] = batch.output_rows
+        outputs[: len(batch.logits_indices)] = batch.logits_indices
         lengths[:] = 1
         lengths[:spans] = [span.stop for span in batch.spans]
         counts = np.ones(self.spans, dtype=np.int32)
@@ -73,7 +73,7 @@ class Layout(NamedTuple):
         starts[1 : self.spans + 1] = counts.cumsum()
 
         owners = np.repeat(np.arange(spans), counts[:spans])
-        adapters[:tokens] = np.array([span.adapter for span in batch.spans])[owners]
+        adapters[:tokens] = np.array([span.lora_id for span in batch.spans])[owners]
         positions[:tokens] = np.arange(tokens) + (lengths[:spans] - starts[1 : spans + 1])[owners]
         entries, offsets = np.divmod(positions[:tokens], self.block_size)
         slots[:] = -1
@@ -115,7 +115,7 @@ def stage(batch: Batch, block_size: int, device: Device) -> StagedBatch:
 
 
 def wants_all_rows(batch: Batch) -> bool:
-    return batch.output_rows == list(range(len(batch.token_ids)))
+    return batch.logits_indices == list(range(len(batch.token_ids)))
 
 
 def table_entries(positions: int, block_size: int) -> int:

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from text_generation_server.checkpoint.config import Config
-    from text_generation_server.checkpoint.cut import Cut
-    from text_generation_server.checkpoint.layout import Layout
+    from text_generation_server.checkpoint.layout import PackedLayout
+    from text_generation_server.checkpoint.slicing import WeightSlice
     from text_generation_server.checkpoint.tensors import TensorFiles
-    from text_generation_server.weights import PackedMatrix
+    from text_generation_server.weights import PackedWeight
 
 
 class Reader(Protocol):
@@ -40,12 +40,12 @@ class Reader(Protocol):
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         """The whole matrix's `permutation`, without reading its values."""
 
-    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
+    def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
         """Checks the type and shape of each tensor, and reads only those that describe rows."""
 
     def matrix(
-        self, module: str, in_features: int, out_features: int, cut: Cut
-    ) -> PackedMatrix: ...
+        self, module: str, in_features: int, out_features: int, region: WeightSlice
+    ) -> PackedWeight: ...
 
 
 @dataclass(frozen=True)

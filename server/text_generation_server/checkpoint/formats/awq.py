@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
     Parts,
@@ -20,6 +19,7 @@ from text_generation_server.checkpoint.formats.grouped_reader import (
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import AWQ_BITS as AWQ_BITS
 from text_generation_server.checkpoint.formats.schemes import Scheme, awq_schemes
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.weights.bits import CHUNK_WORDS, unpack, unpack_columns, word_count
 
@@ -51,25 +51,27 @@ class AwqReader(GroupedReader):
         }
 
     def read_part(
-        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return (self._read_gemv if self._is_gemv else self._read_gemm)(module, cut, inputs, groups)
+        return (self._read_gemv if self._is_gemv else self._read_gemm)(
+            module, region, inputs, groups
+        )
 
     def _read_gemm(
-        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         tensors, name = self._tensors, module.name
-        columns, kept = cut.packed_columns(module.out_features, AWQ_BITS)
+        columns, kept = region.packed_columns(module.out_features, AWQ_BITS)
         words = tensors.load(f"{name}.qweight", (inputs, columns))
-        scales = tensors.load_finite(f"{name}.scales", (groups, cut.columns))
+        scales = tensors.load_finite(f"{name}.scales", (groups, region.columns))
         zeros = tensors.load(f"{name}.qzeros", (groups, columns))
         zeros = unpack_columns(zeros, AWQ_BITS).view(len(zeros), -1, 8)[:, :, _NIBBLE_OF_COLUMN]
         return _pack_along_inputs(words)[:, kept], scales, zeros.flatten(1)[:, kept]
 
     def _read_gemv(
-        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, name, columns = self._tensors, module.name, cut.columns
+        tensors, name, columns = self._tensors, module.name, region.columns
         count = Grouping(module.scheme.group_size).count(module.in_features)
         rows = slice(word_count(inputs.start, AWQ_BITS), word_count(inputs.stop, AWQ_BITS))
         words = tensors.load(f"{name}.qweight", (columns, rows))

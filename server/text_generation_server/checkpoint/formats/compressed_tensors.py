@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
     Parts,
@@ -19,6 +18,7 @@ from text_generation_server.checkpoint.formats.grouped_reader import (
 )
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import Scheme, compressed_tensors_schemes
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, INTEGERS, TensorFiles
 from text_generation_server.weights.bits import unpack, word_count
 
@@ -44,17 +44,19 @@ class CompressedTensorsReader(GroupedReader):
         return parts
 
     def read_part(
-        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         tensors, name, bits = self._tensors, module.name, module.scheme.bits
         expected = [module.out_features, module.in_features]
         if (shape := tensors.load(f"{name}.weight_shape").tolist()) != expected:
             raise tensors.invalid(f"{name}.weight_shape", f"says {shape}, not {expected}")
         rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
-        words = tensors.load(f"{name}.weight_packed", (cut.columns, rows)).T.contiguous()
-        scales = tensors.load_finite(f"{name}.weight_scale", (cut.columns, groups)).T.contiguous()
+        words = tensors.load(f"{name}.weight_packed", (region.columns, rows)).T.contiguous()
+        scales = tensors.load_finite(
+            f"{name}.weight_scale", (region.columns, groups)
+        ).T.contiguous()
         if module.scheme.is_symmetric:
             return words, scales, torch.full(scales.shape, 1 << (bits - 1), dtype=torch.uint8)
-        columns, kept = cut.packed_columns(module.out_features, bits)
+        columns, kept = region.packed_columns(module.out_features, bits)
         zeros = unpack(tensors.load(f"{name}.weight_zero_point", (columns, groups)), bits)
         return words, scales, zeros[kept].T.contiguous()

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.cut import Cut
-from text_generation_server.checkpoint.layout import Layout
+from text_generation_server.checkpoint.layout import PackedLayout
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import INT32, TensorFiles
 from text_generation_server.weights import (
     BLOCK_ROWS,
     WIDTHS,
     CodedScales,
     Group,
-    PackedMatrix,
-    RowCut,
+    PackedWeight,
+    RowSlice,
 )
 from text_generation_server.weights.bits import unpack_columns
 
@@ -42,25 +42,27 @@ class Exl2Reader:
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
         self._tensors = tensors  # The settings give only averages.
 
-    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
-        tensors, rows = self._tensors, cut.rows or range(in_features)
+    def matrix(
+        self, module: str, in_features: int, out_features: int, region: WeightSlice
+    ) -> PackedWeight:
+        tensors, rows = self._tensors, region.rows or range(in_features)
         layout = self.layout(module, in_features, out_features)
-        groups, touched, word_rows = RowCut.of(layout.groups, rows.start, rows.stop)
-        columns = cut.columns
+        groups, touched, word_rows = RowSlice.of(layout.groups, rows.start, rows.stop)
+        columns = region.columns
         if isinstance(columns, slice):  # An open end would take in the padding.
             columns = slice(*columns.indices(out_features))
 
         words = tensors.load(f"{module}.q_weight", (word_rows, columns))
-        code_words, kept = cut.packed_columns(out_features, CODE_BITS)
+        code_words, kept = region.packed_columns(out_features, CODE_BITS)
         codes = tensors.load(f"{module}.q_scale", (touched, code_words))
         scale_max = tensors.load_finite(f"{module}.q_scale_max")[touched]
         units = scale_units(scale_max)[:, None].expand(-1, words.shape[1])
         scales = CodedScales(unpack_columns(codes, CODE_BITS)[:, kept], units)
-        return PackedMatrix(
-            words, groups, scales, None, None if cut.rows else layout.permutation, len(rows)
+        return PackedWeight(
+            words, groups, scales, None, None if region.rows else layout.permutation, len(rows)
         )
 
-    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
+    def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
         tensors, padded = self._tensors, padded_columns(out_features)
         tensors.check(f"{module}.q_weight", (None, padded), INT32)
         packed_rows = tensors.header(f"{module}.q_weight").shape[0]
@@ -68,7 +70,9 @@ class Exl2Reader:
         groups = self._groups(f"{module}.q_groups", packed_rows, in_features)
         tensors.check(f"{module}.q_scale", (len(groups), padded // 8), INT32)
         tensors.check(f"{module}.q_scale_max", (len(groups),), ("F16",))
-        return Layout(tensors.measure([f"{module}.{part}" for part in _PARTS]), groups, permutation)
+        return PackedLayout(
+            tensors.measure([f"{module}.{part}" for part in _PARTS]), groups, permutation
+        )
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         name = f"{module}.q_invperm"

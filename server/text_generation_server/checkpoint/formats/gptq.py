@@ -9,7 +9,6 @@ g_idx    int32 [K]            the group of each input, scattered by act-order; e
 from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
     Parts,
@@ -18,6 +17,7 @@ from text_generation_server.checkpoint.formats.grouped_reader import (
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import GPTQ_WIDTHS as GPTQ_WIDTHS
 from text_generation_server.checkpoint.formats.schemes import Scheme, gptq_schemes
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights.bits import unpack_columns, word_count
@@ -44,17 +44,17 @@ class GptqReader(GroupedReader):
         }
 
     def read_part(
-        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         bits = module.scheme.bits
         rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
-        words = self._tensors.load(f"{module.name}.qweight", (rows, cut.columns))
-        scales = self._tensors.load_finite(f"{module.name}.scales", (groups, cut.columns))
-        return words, scales, self._zeros(module, cut, groups)
+        words = self._tensors.load(f"{module.name}.qweight", (rows, region.columns))
+        scales = self._tensors.load_finite(f"{module.name}.scales", (groups, region.columns))
+        return words, scales, self._zeros(module, region, groups)
 
-    def _zeros(self, module: StoredModule, cut: Cut, groups: slice) -> Tensor:
+    def _zeros(self, module: StoredModule, region: WeightSlice, groups: slice) -> Tensor:
         name, bits = f"{module.name}.qzeros", module.scheme.bits
-        columns, kept = cut.packed_columns(module.out_features, bits)
+        columns, kept = region.packed_columns(module.out_features, bits)
         words = self._tensors.load(name, (groups, columns))
         if self._stores_true_zeros:
             return unpack_columns(words, bits)[:, kept]

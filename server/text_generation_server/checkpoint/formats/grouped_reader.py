@@ -10,7 +10,6 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from text_generation_server.checkpoint.cut import Cut
 from text_generation_server.checkpoint.formats.grouping import (
     Grouping,
     input_order,
@@ -18,10 +17,11 @@ from text_generation_server.checkpoint.formats.grouping import (
     read_grouped,
 )
 from text_generation_server.checkpoint.formats.schemes import Scheme
-from text_generation_server.checkpoint.layout import Layout
+from text_generation_server.checkpoint.layout import PackedLayout
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import INTEGERS, Shape, TensorFiles
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import PackedMatrix
+from text_generation_server.weights import PackedWeight
 
 Parts = dict[str, tuple[Shape, Sequence[str]]]
 """The shape and the possible types of each tensor, by its suffix."""
@@ -56,25 +56,29 @@ class GroupedReader(ABC):
 
     @abstractmethod
     def read_part(
-        self, module: StoredModule, cut: Cut, inputs: slice, groups: slice
+        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A `ReadPart` for the cut's columns, with words, scales and zeros as in `PackedMatrix`."""
+        """A `ReadPart` for the cut's columns, with words, scales and zeros as in `PackedWeight`."""
 
-    def matrix(self, module: str, in_features: int, out_features: int, cut: Cut) -> PackedMatrix:
+    def matrix(
+        self, module: str, in_features: int, out_features: int, region: WeightSlice
+    ) -> PackedWeight:
         scheme = self._scheme(module, in_features, out_features)
-        read = partial(self.read_part, StoredModule(module, in_features, out_features, scheme), cut)
+        read = partial(
+            self.read_part, StoredModule(module, in_features, out_features, scheme), region
+        )
         group_of_input = self._group_of_input(module, in_features, scheme)
-        return read_grouped(read, scheme.bits, group_of_input, cut.rows)
+        return read_grouped(read, scheme.bits, group_of_input, region.rows)
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         scheme = self._scheme(module, in_features, None)
         return input_order(self._group_of_input(module, in_features, scheme))
 
-    def layout(self, module: str, in_features: int, out_features: int) -> Layout:
+    def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
         scheme = self._scheme(module, in_features, out_features)
         group_of_input = self._group_of_input(module, in_features, scheme)
         parts = {*self.parts(scheme, in_features, out_features), *filter(None, [self.index_part])}
-        return Layout(
+        return PackedLayout(
             self._tensors.measure([f"{module}.{part}" for part in parts]),
             padded_groups(group_of_input, scheme.bits),
             input_order(group_of_input),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS as ALL_INPUTS
-from text_generation_server.weights import BLOCK_ROWS, Group, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, Group, PackedWeight
 from text_generation_server.weights.bits import gather, pack
 
 ReadPart = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
@@ -46,8 +46,8 @@ def input_order(group_of_input: Tensor) -> Tensor | None:
 
 def read_grouped(
     read: ReadPart, bits: int, group_of_input: Tensor, rows: range | None
-) -> PackedMatrix:
-    """The matrix, or as in `Cut` some of its stored rows."""
+) -> PackedWeight:
+    """The matrix, or as in `WeightSlice` some of its stored rows."""
     if rows is not None and input_order(group_of_input) is not None:
         # Those rows are scattered over all the words, so it takes them all to find them.
         matrix = read_grouped(read, bits, group_of_input, None)
@@ -64,7 +64,7 @@ def read_grouped(
 
 def grouped_matrix(
     words: Tensor, bits: int, scales: Tensor, zeros: Tensor, group_of_input: Tensor
-) -> PackedMatrix:
+) -> PackedWeight:
     """Reorders the rows of `words` so that each group is a run of whole blocks."""
     in_features = len(group_of_input)
     sizes = torch.bincount(group_of_input, minlength=len(scales))
@@ -78,7 +78,7 @@ def grouped_matrix(
         words = gather(words, bits, permutation)
     groups = padded_groups(group_of_input, bits)
     is_symmetric = bool((zeros == 1 << (bits - 1)).all())
-    return PackedMatrix(
+    return PackedWeight(
         words, groups, scales, None if is_symmetric else zeros, permutation, in_features
     )
 

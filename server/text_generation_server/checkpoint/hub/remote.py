@@ -24,7 +24,7 @@ from text_generation_server.utils.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from text_generation_server.checkpoint.cut import Index
+    from text_generation_server.checkpoint.slicing import Index
 
 # A file is the length of its header, the header in JSON, and then the tensors' bytes.
 _LENGTH_BYTES = 8

@@ -51,7 +51,7 @@ class Adapter:
         files = AdapterFiles.open(location, revision)
         return cls(name, AdapterSettings(files.config), files.tensors)
 
-    def low_rank(
+    def factors(
         self, module: str, in_features: int, out_features: int
     ) -> tuple[Tensor, Tensor] | None:
         """A [in, rank] and B [rank, out] in float32: the adapter adds `x @ A @ B`."""

@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.checkpoint.cut import Index
+from text_generation_server.checkpoint.slicing import Index
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
 from text_generation_server.utils.errors import UserError
 

@@ -15,7 +15,7 @@ from text_generation_server.utils.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from text_generation_server.checkpoint.cut import Index
+    from text_generation_server.checkpoint.slicing import Index
 
 
 class RecordedFile(WeightsFile):

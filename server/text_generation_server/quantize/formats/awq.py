@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.awq import AWQ_BITS, COLUMN_OF_NIBBLE
+from text_generation_server.layers import Mlp
+from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.formats.writer import (
     Writer,
     check_shapes,
@@ -17,9 +19,7 @@ from text_generation_server.quantize.formats.writer import (
 )
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
-from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
-from text_generation_server.quantize.stages import Role
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import Group
 
@@ -44,7 +44,7 @@ class AwqWriter(Writer):
                     f"{each.in_features} inputs of {each.module}; "
                     f"use --group-size {dividing_group_size(source)}"
                 )
-        self.layout = Layout(self._grouping, reorders_inputs=False, stores_divisors=True)
+        self.scaling = ScalingOptions(self._grouping, reorders_inputs=False, stores_act_scales=True)
         self.description = f"AWQ with group size {self._grouping.size}"
         self.settings = {
             "quant_method": "awq",
@@ -72,9 +72,9 @@ class AwqWriter(Writer):
     def placeholders(self) -> dict[str, Tensor]:
         """An ungated activation's output is divided by scales, which rounding leaves at 1."""
         return {
-            name: torch.ones(down.in_features, dtype=torch.float16)
-            for down in self._source.projections
-            if down.role is Role.DOWN and (name := self._source.model.divisors_name(down.layer))
+            mlp.act_scales.name: torch.ones(mlp.act_scales.length, dtype=torch.float16)
+            for mlp in self._source.decoder.walk(Mlp)
+            if mlp.act_scales
         }
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
 from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.formats.exl2_allocation import TOLERANCE, Allocation, allocate
 from text_generation_server.quantize.formats.exl2_measurement import (
     Losses,
@@ -19,7 +20,6 @@ from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEAD
 from text_generation_server.quantize.formats.writer import Writer, check_shapes
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_coded
-from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import Group
@@ -36,7 +36,7 @@ class Exl2Writer(Writer):
     quantizes_head = True
     keeps_fused_modules = False
     # Matrices with one input can differ in their groups, so scaling assumes the middle size.
-    layout = Layout(Grouping(64), reorders_inputs=True, stores_divisors=False)
+    scaling = ScalingOptions(Grouping(64), reorders_inputs=True, stores_act_scales=False)
 
     @staticmethod
     def check(options: Options) -> None:
@@ -63,7 +63,7 @@ class Exl2Writer(Writer):
             "head_bits": self._head_bits,
             "calibration": {"rows": 0, "length": 0, "dataset": "(none)"},
         }
-        # A few windows reach too few of a mixture's experts to rank them.
+        # A few windows reach too few of an MoE's experts to rank them.
         self.needs_measurement = options.calibration is not None and not source.routers
         if self.needs_measurement:
             check_target(source.projections, options.bits)

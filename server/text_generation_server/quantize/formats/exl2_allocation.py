@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
 from text_generation_server.quantize.formats.exl2_presets import PRESETS, groups_of
-from text_generation_server.quantize.source import Projection
-from text_generation_server.quantize.stages import Role
+from text_generation_server.quantize.source import Projection, Role
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import Group
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.gptq import GPTQ_WIDTHS
+from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.formats.writer import (
     Writer,
     check_shapes,
@@ -16,7 +17,6 @@ from text_generation_server.quantize.formats.writer import (
 )
 from text_generation_server.quantize.options import Calibration, Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
-from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import Group
@@ -42,7 +42,9 @@ class GptqWriter(Writer):
         self._grouping = choose_grouping(options, source)
         calibration = options.calibration
         act_order = calibration is not None if options.act_order is None else options.act_order
-        self.layout = Layout(self._grouping, reorders_inputs=act_order, stores_divisors=False)
+        self.scaling = ScalingOptions(
+            self._grouping, reorders_inputs=act_order, stores_act_scales=False
+        )
         self.description = f"GPTQ at {self._bits} bits, with group size {self._grouping.size}"
         self.settings = {
             "quant_method": "gptq",
@@ -78,5 +80,5 @@ class GptqWriter(Writer):
         return {
             f"{projection.module}.bias": torch.zeros(projection.out_features, dtype=torch.float16)
             for projection in self._source.projections
-            if not self._source.has(f"{projection.module}.bias")
+            if not self._source.has_bias(projection)
         }

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.grouping import ALL_INPUTS, Grouping
+from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded
-from text_generation_server.quantize.scaling import Layout
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
@@ -30,7 +30,7 @@ class Writer(ABC):
     keeps_fused_modules = True
     """Otherwise each projection in one is written under a name of its own."""
 
-    layout: Layout
+    scaling: ScalingOptions
     description: str
     settings: dict[str, Any]
     """The `quantization_config`."""

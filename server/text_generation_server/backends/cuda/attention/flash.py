@@ -6,8 +6,8 @@ from importlib import import_module, metadata
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec
 from text_generation_server.backends.cuda.kernel import AttentionKernel, DeviceBatch
+from text_generation_server.backends.specs import AttentionSpec
 
 _OLDEST = (2, 7)
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec
 from text_generation_server.backends.cuda.attention import paged_jit
 from text_generation_server.backends.cuda.kernel import AttentionKernel, DeviceBatch
+from text_generation_server.backends.specs import AttentionSpec
 
 
 class Tiling(NamedTuple):

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec
 from text_generation_server.backends.cuda.kernel import AttentionKernel, DeviceBatch
+from text_generation_server.backends.specs import AttentionSpec
 
 _MAX_SCORES = 2**24
 """Queries are taken a few at a time, so that a long prompt needs no more memory than this."""

@@ -17,7 +17,7 @@ from text_generation_server.backends.cuda.kernel import MatrixKernel, Product, T
 from text_generation_server.backends.cuda.matrix import exllamav2_tensors
 from text_generation_server.backends.cuda.matrix.dense import DENSE_BYTES
 from text_generation_server.backends.cuda.matrix.exllamav2_tensors import COLUMN_MULTIPLE, Tensors
-from text_generation_server.weights import PackedMatrix
+from text_generation_server.weights import PackedWeight
 
 VERSION = "0.3.2"
 """The extension is not a public interface, so only the release that was read is trusted."""
@@ -40,7 +40,7 @@ class Exllamav2MatrixKernel(MatrixKernel):
         self._dense_values = dense_bytes // torch.float16.itemsize
         self._tuned_shapes: set[tuple[int, int]] = set()
 
-    def refusal(self, matrix: PackedMatrix) -> str | None:
+    def refusal(self, matrix: PackedWeight) -> str | None:
         if self._installation_problem is not None:
             return self._installation_problem
         if self.target.device.type != "cuda":
@@ -52,7 +52,7 @@ class Exllamav2MatrixKernel(MatrixKernel):
             return "the matrix exceeds the buffer for dequantized weights, and it cannot split one"
         return exllamav2_tensors.refusal(matrix)
 
-    def bind(self, matrix: PackedMatrix, bias: Tensor | None) -> Product:
+    def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Product:
         tensors = exllamav2_tensors.prepare(matrix, bias, self.target.device)
         product = _Product(_import_extension(), tensors, self._dense)
         self._finish_tuning(product, matrix.in_features)

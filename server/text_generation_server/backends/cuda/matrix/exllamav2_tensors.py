@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.weights import BLOCK_ROWS, CodedScales, Group, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, CodedScales, Group, PackedWeight
 from text_generation_server.weights.bits import pack, pack_columns
 
 COLUMN_MULTIPLE = 32
@@ -37,7 +37,7 @@ class Tensors(NamedTuple):
     bias: Tensor = _ABSENT
 
 
-def refusal(matrix: PackedMatrix) -> str | None:
+def refusal(matrix: PackedWeight) -> str | None:
     if matrix.stored_rows > MAX_ROWS:
         return f"it numbers rows in 16 bits, and there are {matrix.stored_rows}"
     order = matrix.permutation
@@ -48,7 +48,7 @@ def refusal(matrix: PackedMatrix) -> str | None:
     return _plain_refusal(matrix, matrix.scales)
 
 
-def prepare(matrix: PackedMatrix, bias: Tensor | None, device: torch.device) -> Tensors:
+def prepare(matrix: PackedWeight, bias: Tensor | None, device: torch.device) -> Tensors:
     """All are copies: exllamav2 reorders the bits of `q_weight` in place."""
     padding = -matrix.out_features % COLUMN_MULTIPLE
 
@@ -77,7 +77,7 @@ def prepare(matrix: PackedMatrix, bias: Tensor | None, device: torch.device) -> 
     )
 
 
-def _coded_refusal(matrix: PackedMatrix, scales: CodedScales) -> str | None:
+def _coded_refusal(matrix: PackedWeight, scales: CodedScales) -> str | None:
     if matrix.zeros is not None:
         return "it has no zero points beside coded scales"
     if any(first.bits < second.bits for first, second in pairwise(matrix.groups)):
@@ -87,7 +87,7 @@ def _coded_refusal(matrix: PackedMatrix, scales: CodedScales) -> str | None:
     return None
 
 
-def _plain_refusal(matrix: PackedMatrix, scales: Tensor) -> str | None:
+def _plain_refusal(matrix: PackedWeight, scales: Tensor) -> str | None:
     if any(group.bits != 4 for group in matrix.groups):
         return "it takes uncoded scales only at 4 bits"
     if scales.dtype != torch.float16:

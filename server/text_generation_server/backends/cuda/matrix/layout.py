@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.weights import CodedScales, Group, PackedMatrix
+from text_generation_server.weights import CodedScales, Group, PackedWeight
 from text_generation_server.weights.bits import WORD_BITS, unpack
 
 STEP_ROWS = 128
@@ -113,7 +113,7 @@ def segments_of(groups: Sequence[Group]) -> tuple[Segment, ...]:
     return tuple(segments)
 
 
-def to_device(matrix: PackedMatrix, bias: Tensor | None, device: torch.device) -> DeviceMatrix:
+def to_device(matrix: PackedWeight, bias: Tensor | None, device: torch.device) -> DeviceMatrix:
     """Only packed data crosses the bus. The device does the repacking."""
     segments = segments_of(matrix.groups)
     sources = _source_groups(matrix.groups, segments).to(device)

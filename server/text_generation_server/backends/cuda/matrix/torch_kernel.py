@@ -17,16 +17,16 @@ from text_generation_server.backends.cuda.matrix.layout import (
     field_shifts,
     to_device,
 )
-from text_generation_server.weights import CodedScales, PackedMatrix
+from text_generation_server.weights import CodedScales, PackedWeight
 
 
 class TorchMatrixKernel(MatrixKernel):
     name = "torch"
 
-    def refusal(self, matrix: PackedMatrix) -> str | None:
+    def refusal(self, matrix: PackedWeight) -> str | None:
         return None
 
-    def bind(self, matrix: PackedMatrix, bias: Tensor | None) -> Product:
+    def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Product:
         return partial(_multiply, to_device(matrix, bias, self.target.device))
 
     def warm_up_token_counts(self) -> Sequence[int]:

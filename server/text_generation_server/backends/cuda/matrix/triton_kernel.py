@@ -23,7 +23,7 @@ from text_generation_server.backends.cuda.matrix.tiles import (
     split_programs,
     tiles_for,
 )
-from text_generation_server.weights import WIDTHS, PackedMatrix
+from text_generation_server.weights import WIDTHS, PackedWeight
 from text_generation_server.weights.bits import WORD_BITS
 
 _DEQUANTIZE_COLUMNS = 64
@@ -47,7 +47,7 @@ class TritonMatrixKernel(MatrixKernel):
         self._tiles = tiles_for(target.dtype)
         self._dense_values = dense_bytes // target.dtype.itemsize
 
-    def refusal(self, matrix: PackedMatrix) -> str | None:
+    def refusal(self, matrix: PackedWeight) -> str | None:
         if self.target.capability < (8, 0):
             return "it needs compute capability 8.0"
         segments = segments_of(matrix.groups)
@@ -60,7 +60,7 @@ class TritonMatrixKernel(MatrixKernel):
             return f"{matrix.stored_rows} rows do not fit the buffer for dequantized weights"
         return None
 
-    def bind(self, matrix: PackedMatrix, bias: Tensor | None) -> Product:
+    def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Product:
         weights = to_device(matrix, bias, self.target.device)
         return partial(self._multiply, weights, _matrix_arguments(weights, self._scratch.counting))
 

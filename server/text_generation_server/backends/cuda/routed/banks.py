@@ -17,7 +17,7 @@ from torch.nn import functional
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.matrix.layout import STEP_ROWS, DeviceMatrix, to_device
 from text_generation_server.backends.cuda.routed.base import Piece, RoutedWeights
-from text_generation_server.weights import BLOCK_ROWS, DenseMatrix, PackedMatrix
+from text_generation_server.weights import BLOCK_ROWS, DenseWeight, PackedWeight
 
 _WIDEST_LOAD = 16
 
@@ -70,15 +70,16 @@ class _Packed(NamedTuple):
 
 
 def to_banks(weights: RoutedWeights, target: Target) -> list[DenseBank | PackedBank]:
-    dense: list[tuple[int, Piece, DenseMatrix]] = []
+    dense: list[tuple[int, Piece, DenseWeight]] = []
     packed: defaultdict[tuple[object, ...], list[_Packed]] = defaultdict(list)
     for member, pieces in enumerate(weights.members):
         for piece in pieces:
-            if isinstance(piece.matrix, PackedMatrix):
+            if isinstance(piece.matrix, PackedWeight):
                 matrix = to_device(piece.matrix, None, target.device)
                 key = (matrix.columns, matrix.scale_bits, matrix.zeros is None)
                 packed[key].append(_Packed(member, piece.first_column, matrix))
             else:
+                assert isinstance(piece.matrix, DenseWeight)
                 dense.append((member, piece, piece.matrix))
     count = len(weights.members)
     banks = [_packed_bank(pieces, count) for pieces in packed.values()]
@@ -86,7 +87,7 @@ def to_banks(weights: RoutedWeights, target: Target) -> list[DenseBank | PackedB
 
 
 def _dense_bank(
-    pieces: Sequence[tuple[int, Piece, DenseMatrix]], members: int, target: Target
+    pieces: Sequence[tuple[int, Piece, DenseWeight]], members: int, target: Target
 ) -> DenseBank:
     bounds = [end for _, piece, _ in pieces for end in (piece.inputs.start, piece.inputs.stop)]
     multiple = math.gcd(_WIDEST_LOAD, *bounds)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.weights import Matrix
+from text_generation_server.weights import Weight
 
 
 class Piece(NamedTuple):
     """One matrix of a member, and where its inputs and its outputs begin."""
 
-    matrix: Matrix
+    matrix: Weight
     first_column: int
     first_input: int = 0
     """Only a dense matrix may skip inputs."""

@@ -17,7 +17,7 @@ from text_generation_server.backends.cuda.routed.base import (
     RoutedWeights,
     Routes,
 )
-from text_generation_server.weights import PackedMatrix
+from text_generation_server.weights import PackedWeight
 from text_generation_server.weights.bits import WORD_BITS
 
 _PERMUTE_ROWS = 512
@@ -37,7 +37,7 @@ class TritonRoutedKernel(RoutedKernel):
             return "it needs compute capability 8.0"
         # It decodes weights with that kernel's code, and so has its limits.
         refusal = TritonMatrixKernel(self.target).refusal
-        packed = [it.matrix for it in weights.pieces if isinstance(it.matrix, PackedMatrix)]
+        packed = [it.matrix for it in weights.pieces if isinstance(it.matrix, PackedWeight)]
         return next(filter(None, map(refusal, packed)), None)
 
     def bind(self, weights: RoutedWeights) -> RoutedProduct:

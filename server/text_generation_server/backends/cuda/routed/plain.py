@@ -14,7 +14,7 @@ from text_generation_server.backends.cuda.routed.base import (
     RoutedWeights,
     Routes,
 )
-from text_generation_server.weights import DenseMatrix, Matrix
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
 
 class TorchRoutedKernel(RoutedKernel):
@@ -49,7 +49,8 @@ class TorchRoutedKernel(RoutedKernel):
     def warm_up_slot_counts(self, members: int) -> Sequence[int]:
         return (1,)
 
-    def _product(self, matrix: Matrix) -> Product:
-        if isinstance(matrix, DenseMatrix):
+    def _product(self, matrix: Weight) -> Product:
+        if isinstance(matrix, DenseWeight):
             return DenseKernel().bind(matrix.weight.to(self.target.device, self.target.dtype), None)
+        assert isinstance(matrix, PackedWeight)
         return TorchMatrixKernel(self.target).bind(matrix, None)

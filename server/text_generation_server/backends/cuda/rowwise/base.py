@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec, Nonlinearity
 from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.specs import ActFn, AttentionSpec
 
 
 class RowKernels(ABC):
@@ -29,24 +29,20 @@ class RowKernels(ABC):
         weight: Tensor,
         bias: Tensor | None,
         epsilon: float,
-        centred: bool,
+        is_layer_norm: bool,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         """`x + addend` in float32, or `x` itself without an addend, and its norm in `dtype`."""
 
     @abstractmethod
-    def head_norm(
-        self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float
-    ) -> Tensor:
+    def qk_norm(self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         """`qkv` in float32, with the RMSNorm of each query head and each key head.
 
         `weights` is float32 [2, head size]: that of the queries, and that of the keys.
         """
 
     @abstractmethod
-    def activation(
-        self, x: Tensor, kind: Nonlinearity, gated: bool, factors: Tensor | None
-    ) -> Tensor:
+    def activation(self, x: Tensor, kind: ActFn, gated: bool, factors: Tensor | None) -> Tensor:
         """What `Activation` describes, in the target's dtype."""
 
     @abstractmethod

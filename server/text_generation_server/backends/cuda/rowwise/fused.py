@@ -6,9 +6,9 @@ The number of tokens is only ever the size of a grid, so it cannot cause a compi
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import AttentionSpec, Nonlinearity
 from text_generation_server.backends.cuda.rowwise import fused_jit
 from text_generation_server.backends.cuda.rowwise.base import RowKernels
+from text_generation_server.backends.specs import ActFn, AttentionSpec
 
 _ACTIVATION_COLUMNS = 1024
 _HEADS_PER_PROGRAM = 8
@@ -25,7 +25,7 @@ class TritonRowKernels(RowKernels):
         weight: Tensor,
         bias: Tensor | None,
         epsilon: float,
-        centred: bool,
+        is_layer_norm: bool,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         tokens, width = x.shape
@@ -40,14 +40,12 @@ class TritonRowKernels(RowKernels):
             normed,
             epsilon,
             width=width,
-            centred=centred,
+            is_layer_norm=is_layer_norm,
             num_warps=4 if width <= 1024 else 8 if width <= 4096 else 16,
         )
         return x if total is None else total, normed
 
-    def head_norm(
-        self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float
-    ) -> Tensor:
+    def qk_norm(self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         output = qkv.new_empty(qkv.shape, dtype=torch.float32)
         heads = spec.query_heads + 2 * spec.kv_heads
         fused_jit.norm_heads[len(qkv), -(-heads // _HEADS_PER_PROGRAM)](
@@ -62,9 +60,7 @@ class TritonRowKernels(RowKernels):
         )
         return output
 
-    def activation(
-        self, x: Tensor, kind: Nonlinearity, gated: bool, factors: Tensor | None
-    ) -> Tensor:
+    def activation(self, x: Tensor, kind: ActFn, gated: bool, factors: Tensor | None) -> Tensor:
         tokens, width = len(x), x.shape[1] // 2 if gated else x.shape[1]
         output = x.new_empty((tokens, width), dtype=self.target.dtype)
         fused_jit.activate[tokens, -(-width // _ACTIVATION_COLUMNS)](

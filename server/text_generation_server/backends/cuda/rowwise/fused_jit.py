@@ -6,7 +6,15 @@ import triton.language as tl
 
 @triton.jit
 def add_and_norm(
-    x, addend, weight, bias, total, normed, epsilon, width: tl.constexpr, centred: tl.constexpr
+    x,
+    addend,
+    weight,
+    bias,
+    total,
+    normed,
+    epsilon,
+    width: tl.constexpr,
+    is_layer_norm: tl.constexpr,
 ):
     """Grid: tokens. A row stays in registers from the sum to the store."""
     padded_width: tl.constexpr = triton.next_power_of_2(width)
@@ -20,7 +28,7 @@ def add_and_norm(
     if addend is not None:
         row += tl.load(addend + places, inside, other=0.0).to(tl.float32)
         tl.store(total + places, row, inside)
-    if centred:
+    if is_layer_norm:
         row = tl.where(inside, row - tl.sum(row) / width, 0.0)
     row = row * tl.rsqrt(tl.sum(row * row) / width + epsilon) * gains
     if bias is not None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.backends.base import Activation, AttentionSpec, Nonlinearity
 from text_generation_server.backends.cuda.rowwise.base import RowKernels
 from text_generation_server.backends.reference import ReferenceBackend, rotate
+from text_generation_server.backends.specs import ActFn, Activation, AttentionSpec
 
 
 class TorchRowKernels(RowKernels):
@@ -21,24 +21,20 @@ class TorchRowKernels(RowKernels):
         weight: Tensor,
         bias: Tensor | None,
         epsilon: float,
-        centred: bool,
+        is_layer_norm: bool,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         total = x if addend is None else x.float() + addend
-        if centred:
+        if is_layer_norm:
             normed = functional.layer_norm(total.float(), weight.shape, weight, eps=epsilon)
         else:
             normed = functional.rms_norm(total.float(), list(weight.shape), weight, epsilon)
         return total, (normed if bias is None else normed + bias).to(dtype)
 
-    def head_norm(
-        self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float
-    ) -> Tensor:
-        return ReferenceBackend().head_norm(spec, weights[0], weights[1], epsilon)(qkv.float())
+    def qk_norm(self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        return ReferenceBackend().qk_norm(spec, weights[0], weights[1], epsilon)(qkv.float())
 
-    def activation(
-        self, x: Tensor, kind: Nonlinearity, gated: bool, factors: Tensor | None
-    ) -> Tensor:
+    def activation(self, x: Tensor, kind: ActFn, gated: bool, factors: Tensor | None) -> Tensor:
         activate = ReferenceBackend().activation(Activation(kind, gated, factors))
         return activate(x.float()).to(self.target.dtype)
 

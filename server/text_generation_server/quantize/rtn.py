@@ -17,8 +17,8 @@ _MAX_WORKERS = 8
 """Each holds a few matrices, so this bounds memory."""
 
 
-def nearest_tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]]:
-    inputs = [source.head, *source.decoder] if writer.quantizes_head else source.decoder
+def rtn_tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]]:
+    inputs = [source.head] * writer.quantizes_head + source.shared_inputs
     sizes = [sum(projection.size for projection in shared.projections) for shared in inputs]
     progress = Progress("Quantizing", sum(sizes))
     with _workers() as pool:
@@ -30,7 +30,7 @@ def nearest_tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, 
 
 def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[str, Tensor]:
     in_order = torch.arange(shared.projections[0].in_features)
-    order = source.input_order(shared) if writer.layout.reorders_inputs else in_order
+    order = source.input_order(shared) if writer.scaling.reorders_inputs else in_order
     tensors: dict[str, Tensor] = {}
     for projection in shared.projections:
         stored = source.weight(projection).T.contiguous()[order]

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.quantize.blocks import Activation, Attention, Linear, Sublayer
+from text_generation_server.layers import Mlp
 from text_generation_server.quantize.hessian import Factor
+from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
 
 _POWER = 8
 """A group's range is modelled as this norm of its weights, which unlike a maximum is smooth."""
@@ -22,47 +23,51 @@ _LIMIT = 8.0
 _TINY = 1e-30
 
 
-class Layout(NamedTuple):
+class ScalingOptions(NamedTuple):
     """What the search must know about the format."""
 
     grouping: Grouping
     reorders_inputs: bool
-    stores_divisors: bool
+    stores_act_scales: bool
     """Whether scales can follow an activation that cannot absorb them."""
     takes_scales: bool = True
 
 
-class Plan(NamedTuple):
+class ScaledOrder(NamedTuple):
     order: Tensor
     """The inputs by falling importance."""
     scales: Tensor
 
 
-def shared_order(linears: Sequence[Linear], energies: Tensor) -> Tensor:
+def shared_order(linears: Sequence[FloatLinear], energies: Tensor) -> Tensor:
     """For more matrices than should be put side by side."""
     shares = (each.weight.square().sum(1) for each in linears)
     total = sum((share / (share.sum() + _TINY) for share in shares), torch.zeros_like(energies))
     return (energies * total).argsort(descending=True, stable=True)
 
 
-def plan_inputs(sublayer: Sublayer, hessian: Tensor, damping: float, layout: Layout) -> Plan:
+def search_inputs(
+    sublayer: Sublayer, hessian: Tensor, damping: float, scaling: ScalingOptions
+) -> ScaledOrder:
     """For the matrices that read the sublayer's norm."""
     weight = _side_by_side(sublayer.inputs)
     order = importance_order(weight, hessian.diagonal())
     costs = Factor.of(hessian, order, damping, sublayer.inputs[0].module).costs[order.argsort()]
     own = torch.arange(len(order), device=order.device)
-    return Plan(order, _search(weight, costs, order, own, layout))
+    return ScaledOrder(order, _search(weight, costs, order, own, scaling))
 
 
-def plan_output(sublayer: Sublayer, energies: Tensor, damping: float, layout: Layout) -> Plan:
+def search_output(
+    sublayer: Sublayer, energies: Tensor, damping: float, scaling: ScalingOptions
+) -> ScaledOrder:
     """For the sublayer's last matrix, whose inputs have the mean squares `energies`."""
     weight = _side_by_side([sublayer.output])
     order = importance_order(weight, energies)
-    sources = _sources(sublayer, layout)
+    sources = _sources(sublayer, scaling)
     if sources is None:
-        return Plan(order, torch.ones_like(energies))
-    return Plan(
-        order, _search(weight, energies + damping * energies.mean(), order, sources, layout)
+        return ScaledOrder(order, torch.ones_like(energies))
+    return ScaledOrder(
+        order, _search(weight, energies + damping * energies.mean(), order, sources, scaling)
     )
 
 
@@ -77,7 +82,7 @@ def fold_inputs(sublayer: Sublayer, scales: Tensor, stored_type: torch.dtype) ->
     The norm's weight is rounded to `stored_type` first, so that storing it loses nothing.
     """
     norm = sublayer.norm
-    gain = (norm.gain / scales - norm.offset).to(stored_type).float() + norm.offset
+    gain = (norm.gain / scales - norm.layer.offset).to(stored_type).float() + norm.layer.offset
     applied = norm.gain / gain
     usable = (applied / scales - 1).abs() < 0.5  # Not so for a gain at or near zero.
     applied = torch.where(usable, applied, 1)
@@ -89,13 +94,13 @@ def fold_inputs(sublayer: Sublayer, scales: Tensor, stored_type: torch.dtype) ->
     return applied
 
 
-def fold_output(sublayer: Sublayer, scales: Tensor, layout: Layout) -> None:
+def fold_output(sublayer: Sublayer, scales: Tensor, scaling: ScalingOptions) -> None:
     """Multiplies the last matrix's rows by `scales`, and divides what produces its inputs."""
-    sources = _sources(sublayer, layout)
+    sources = _sources(sublayer, scaling)
     if sources is None:
         return
-    if isinstance(sublayer.mix, Activation) and len(sublayer.inputs) == 1:
-        sublayer.mix.divisors = scales = scales.half().float()
+    if len(sublayer.inputs) == 1:
+        sublayer.act_scales = scales = scales.half().float()
     else:
         producer = sublayer.inputs[-1]
         divisors = scales.new_empty(producer.weight.shape[1]).index_copy_(0, sources, scales)
@@ -105,36 +110,36 @@ def fold_output(sublayer: Sublayer, scales: Tensor, layout: Layout) -> None:
     sublayer.output.weight = sublayer.output.weight * scales[:, None]
 
 
-def _sources(sublayer: Sublayer, layout: Layout) -> Tensor | None:
+def _sources(sublayer: Sublayer, scaling: ScalingOptions) -> Tensor | None:
     """For each input of the last matrix, the value that it is proportional to, if there is one."""
-    weight, mix = sublayer.output.weight, sublayer.mix
-    if len(sublayer.inputs) == 1 and (isinstance(mix, Attention) or not layout.stores_divisors):
-        return None
+    weight, layer = sublayer.output.weight, sublayer.layer
     own = torch.arange(len(weight), device=weight.device)
-    if isinstance(mix, Activation):
-        return own
-    size, sharing = mix.spec.head_size, mix.spec.query_heads // mix.spec.kv_heads
+    if isinstance(layer, Mlp):
+        return own if layer.is_gated or (layer.act_scales and scaling.stores_act_scales) else None
+    if len(layer.in_proj) == 1:  # V is interleaved with Q and K.
+        return None
+    size, sharing = layer.spec.head_size, layer.spec.query_heads // layer.spec.kv_heads
     return own // (size * sharing) * size + own % size
 
 
-def _side_by_side(linears: Sequence[Linear]) -> Tensor:
+def _side_by_side(linears: Sequence[FloatLinear]) -> Tensor:
     """Each matrix at one size overall, since a small V matters no less than a large Q."""
     return torch.cat([each.weight / (each.weight.norm() + _TINY) for each in linears], dim=1)
 
 
 def _search(
-    weight: Tensor, costs: Tensor, order: Tensor, sources: Tensor, layout: Layout
+    weight: Tensor, costs: Tensor, order: Tensor, sources: Tensor, scaling: ScalingOptions
 ) -> Tensor:
     """Minimizes the expected loss: over groups, the squared ranges times the rows' costs.
 
     Each iteration balances, for every scale, what it adds to the former against what it takes from
     the latter. Inputs with the same source share a scale.
     """
-    if not layout.takes_scales:
+    if not scaling.takes_scales:
         return torch.ones_like(costs)
     count = len(weight)
-    rows = min(layout.grouping.rows(count), count)
-    stored = order if layout.reorders_inputs else torch.arange(count, device=order.device)
+    rows = min(scaling.grouping.rows(count), count)
+    stored = order if scaling.reorders_inputs else torch.arange(count, device=order.device)
     places, by_source = stored.argsort(), sources.argsort(stable=True)
     distinct = int(sources.max()) + 1
 

@@ -10,7 +10,7 @@ Index = slice | Tensor
 ALL = slice(None)
 
 
-class Cut(NamedTuple):
+class WeightSlice(NamedTuple):
     """As `slice_rows(...).without_permutation()`, then `select_columns`, on the whole matrix."""
 
     rows: range | None = None
@@ -30,4 +30,4 @@ class Cut(NamedTuple):
         return words, self.columns - start
 
 
-WHOLE = Cut()
+WHOLE = WeightSlice()

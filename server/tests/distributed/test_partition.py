@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from checkpoint_files import write_checkpoint
 from packed_matrices import fixture_cases, fixture_matrix
 from text_generation_server.checkpoint import Checkpoint, Config
-from text_generation_server.checkpoint.cut import Cut
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.distributed.partition import (
     partition_features,
     partition_heads,
-    require_workable,
 )
+from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.models import describe
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights.bits import pack, pack_columns
 
@@ -34,12 +35,12 @@ def assert_reassembles(checkpoint, dense, count, columns):
 
     total = torch.zeros_like(dense)
     for rows in partition_features(len(order), min(count, len(order) // 32)):
-        total.index_add_(0, order[rows.start : rows.stop], read(Cut(rows)))
+        total.index_add_(0, order[rows.start : rows.stop], read(WeightSlice(rows)))
     assert torch.equal(total, dense)
     parts = [slice(part.start, part.stop) for part in partition_features(dense.shape[1], count)]
-    assert torch.equal(torch.cat([read(Cut(None, part)) for part in parts], dim=1), dense)
+    assert torch.equal(torch.cat([read(WeightSlice(None, part)) for part in parts], dim=1), dense)
     for part in parts:
-        assert torch.equal(read(Cut(None, columns[part])), dense[:, columns[part]])
+        assert torch.equal(read(WeightSlice(None, columns[part])), dense[:, columns[part]])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -129,16 +130,18 @@ def test_each_query_head_goes_to_one_shard_with_its_kv_head(kv_heads, ratio, dat
         assert [kv[i // local_ratio] for i in range(len(query))] == [h // ratio for h in query]
 
 
-def test_the_231_groups_of_qwen2_72b_are_dealt_whole():
+def test_the_231_groups_of_qwen2_72b_stay_whole():
     assert [len(part) / 128 for part in partition_features(29_568, 2)] == [115, 116]
     assert {len(part) / 128 for part in partition_features(29_568, 8)} == {28, 29}
 
 
 def test_a_count_that_cannot_work_is_refused_with_those_that_can():
     sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
-    config = Config(sizes | {"intermediate_size": 1536})
-    require_workable(config, 9, is_quantized=True)
+    sizes |= {"model_type": "llama", "intermediate_size": 1536}
+    counts = ShardCounts(describe(Config(sizes)), is_quantized=True)
+    counts.require(9)
     with pytest.raises(UserError, match=r"10 shards .* 9 attention heads.* 1 to 9 .* 1, 3, 9\)"):
-        require_workable(config, 10, is_quantized=True)
+        counts.require(10)
+    narrow = describe(Config(sizes | {"intermediate_size": 64}))
     with pytest.raises(UserError, match=r"3 shards .* 2 blocks.* 1 to 2 "):
-        require_workable(Config(sizes | {"intermediate_size": 64}), 3, is_quantized=True)
+        ShardCounts(narrow, is_quantized=True).require(3)

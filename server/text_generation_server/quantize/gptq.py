@@ -13,7 +13,7 @@ _BATCH_ROWS = 128
 """The errors of at most this many rows reach the later ones in one product."""
 
 
-def round_with_feedback(
+def round_gptq(
     weight: Tensor, factor: Factor, stored_order: Tensor, groups: Sequence[Group], fit: Fit
 ) -> Rounded:
     """Takes the rows in the factor's order. The groups are runs of `stored_order`.

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from text_generation_server.weights import WIDTHS, CodedScales, DenseMatrix, Group, PackedMatrix
+from text_generation_server.weights import WIDTHS, CodedScales, DenseWeight, Group, PackedWeight
 from text_generation_server.weights.bits import gather, pack, unpack
 
 examples = settings(deadline=None, max_examples=40)
@@ -44,7 +44,7 @@ def matrices(draw):
     if permutation is not None:
         dense = dense[permutation.argsort()]
     words = torch.cat([pack(v, g.bits) for v, g in zip(values, groups, strict=True)])
-    return PackedMatrix(words, groups, scales, zeros, permutation, len(dense)), dense
+    return PackedWeight(words, groups, scales, zeros, permutation, len(dense)), dense
 
 
 @examples
@@ -89,7 +89,7 @@ def test_any_columns_can_be_selected(case, data):
     matrix, dense = case
     column = st.integers(0, matrix.out_features - 1)
     columns = torch.tensor(data.draw(st.lists(column, min_size=1)))
-    for each in (matrix, DenseMatrix(dense.T)):
+    for each in (matrix, DenseWeight(dense.T)):
         assert torch.equal(each.select_columns(columns).dequantize(), dense[:, columns])
 
 
@@ -98,9 +98,9 @@ def test_any_columns_can_be_selected(case, data):
 def test_concatenation_keeps_every_column(case, data):
     matrix, dense = case
     cut = data.draw(st.integers(1, matrix.out_features - 1))
-    for each in (matrix, DenseMatrix(dense.T)):
+    for each in (matrix, DenseWeight(dense.T)):
         left, right = each.select_columns(slice(cut)), each.select_columns(slice(cut, None))
-        assert torch.equal(right.concatenate([left]).dequantize(), dense.roll(-cut, dims=1))
+        assert torch.equal(right.concat([left]).dequantize(), dense.roll(-cut, dims=1))
 
 
 @examples
@@ -108,19 +108,19 @@ def test_concatenation_keeps_every_column(case, data):
 def test_matrices_concatenate_only_if_their_rows_line_up(first, second):
     (matrix, dense), (other, _) = first, second
     order = torch.arange(len(dense)) if matrix.permutation is None else matrix.permutation
-    misfits = [replace(matrix, permutation=order.flip(0)), DenseMatrix(dense.T)]
+    misfits = [replace(matrix, permutation=order.flip(0)), DenseWeight(dense.T)]
     for misfit in misfits + [other] * (other.groups != matrix.groups):
-        assert matrix.misalignment(misfit)
+        assert matrix.concat_refusal(misfit)
         with pytest.raises(ValueError, match="do not line up"):
-            matrix.concatenate([misfit])
+            matrix.concat([misfit])
 
 
 def test_concatenated_codes_keep_their_own_units():
     def constant(unit):
         scales = CodedScales(torch.ones(1, 1).byte(), torch.tensor([[unit]]).half())
-        return PackedMatrix(torch.zeros(4, 1).int(), (Group(32, 4),), scales, None, None, 32)
+        return PackedWeight(torch.zeros(4, 1).int(), (Group(32, 4),), scales, None, None, 32)
 
-    assert constant(0.5).concatenate([constant(2.0)]).dequantize()[0].tolist() == [-16, -64]
+    assert constant(0.5).concat([constant(2.0)]).dequantize()[0].tolist() == [-16, -64]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_concatenated_codes_keep_their_own_units():
     ],
 )
 def test_inconsistent_matrices_cannot_be_built(change, problem):
-    matrix = PackedMatrix(
+    matrix = PackedWeight(
         torch.zeros(4, 2).int(), (Group(32, 4),), torch.ones(1, 2), None, None, 32
     )
     with pytest.raises(ValueError, match=problem):

@@ -1,0 +1,112 @@
+"""Makes every check that a start makes, short of reading weights, and goes on after a failure."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from text_generation_server import models
+from text_generation_server.checkpoint import Checkpoint, Config, files, multimodal, tokenizer
+from text_generation_server.checkpoint.repository import Repository
+from text_generation_server.distributed import DistributedInfo
+from text_generation_server.inspection.report import LayerReport, Report, average_bits
+from text_generation_server.inspection.sizes import weight_sizes
+from text_generation_server.inspection.tensors import TensorChecks
+from text_generation_server.layers import Block, rope_scaling
+from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.progress import track
+
+_LAYERS_AT_ONCE = 16
+"""On the Hub, each matrix's tables are a request to wait for."""
+
+_CACHE_VALUE_BYTES = 2
+
+
+def inspect_checkpoint(model_id: str, revision: str | None = None) -> Report:
+    report, repository = Report(model_id), None
+    with _noting(report.problems):
+        repository = Repository.peek(model_id, revision)
+    if repository is not None:
+        report.commit = repository.sha
+        _check_settings(repository.directory, report)
+        with _noting(report.problems):
+            _check_weights(repository, report)
+    elif directory := _local(model_id):
+        _check_settings(directory, report)
+    report.problems = list(dict.fromkeys(report.problems))
+    return report
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        problems.append(str(error))
+
+
+def _local(model_id: str) -> Path | None:
+    """The model's directory, if it is one with a config."""
+    with suppress(RuntimeError, OSError):  # The first is for the home of an unknown user.
+        directory = Path(model_id).expanduser().absolute()
+        return directory if (directory / files.CONFIG).is_file() else None
+    return None
+
+
+def _check_settings(directory: Path, report: Report) -> None:
+    with _noting(report.problems):
+        config = multimodal.text_config(Config.read(directory / files.CONFIG))
+        report.family = config.model_type
+        models.describe(config)
+    with _noting(report.problems):
+        report.tokens = tokenizer.load(directory).get_vocab_size()
+    for name in sorted(files.text_files(files.list_names(directory)) - {files.TOKENIZER}):
+        if name.endswith(".json"):
+            with _noting(report.problems):
+                Config.read(directory / name)
+
+
+def _check_weights(repository: Repository, report: Report) -> None:
+    checkpoint = Checkpoint(repository)
+    report.format = checkpoint.format_name
+    decoder = models.describe(checkpoint.config).fit(checkpoint, compare_head=False)
+    report.warnings = checkpoint.warnings  # They hold only for a supported family.
+    with _noting(report.problems):
+        for rope in decoder.ropes:
+            rope_scaling.check(rope)
+        report.max_positions = decoder.max_positions
+    cache_specs = decoder.cache_specs(DistributedInfo()).values()
+    report.cache_bytes_per_token = _CACHE_VALUE_BYTES * sum(s.values_per_token for s in cache_specs)
+    counts = ShardCounts(decoder, checkpoint.is_quantized)
+    report.shard_counts, report.even_shard_counts = list(range(1, counts.most + 1)), counts.even
+
+    outside = TensorChecks(checkpoint)
+    outside.check_outside_blocks(decoder)
+    report.embedding = outside.matrices.get(decoder.embedding.name)
+    tied = report.embedding if decoder.is_tied else None
+    report.head = outside.matrices.get(decoder.head.name, tied)
+    problems = outside.problems
+    with ThreadPoolExecutor(_LAYERS_AT_ONCE) as pool:
+        results = pool.map(partial(_check_block, checkpoint), decoder.blocks)
+        for _ in track("Reading the layers' tables", decoder.blocks):
+            layer, found = next(results)
+            report.layers.append(layer)
+            problems += found
+    report.bits_per_weight = average_bits(m for layer in report.layers for m in layer.matrices)
+    report.problems += problems
+    if not problems:
+        report.weight_bytes = weight_sizes(checkpoint).stored_bytes
+    report.complete = True
+    checkpoint.check_all_read()
+
+
+def _check_block(checkpoint: Checkpoint, block: Block) -> tuple[LayerReport, list[str]]:
+    checks, attention = TensorChecks(checkpoint), block.attention.body
+    checks.check(block)
+    matrices = list(checks.matrices.values())
+    reason = None if checks.problems else checks.concat_refusal(attention.in_proj)
+    is_fused = None if checks.problems else reason is None
+    layer = LayerReport(average_bits(matrices), is_fused, reason, attention.spec.window, matrices)
+    return layer, checks.problems

@@ -1,0 +1,39 @@
+"""How many shards a model can be divided among."""
+
+from text_generation_server.distributed.partition import BLOCK
+from text_generation_server.layers.attention import Attention
+from text_generation_server.layers.decoder import Decoder
+from text_generation_server.layers.mlp import Mlp
+from text_generation_server.utils.errors import UserError
+
+
+class ShardCounts:
+    """Each shard needs a head, and a block of rows in every row-parallel matrix."""
+
+    def __init__(self, decoder: Decoder, is_quantized: bool) -> None:
+        attentions = list(decoder.walk(Attention))
+        specs = {attention.spec for attention in attentions}
+        layers: list[Attention | Mlp] = [*attentions, *decoder.walk(Mlp)]
+        rows = min(layer.out_proj.in_features for layer in layers)
+        self.most, self._scarce = min(
+            (min(spec.query_heads for spec in specs), "attention heads"),
+            (max(rows // (BLOCK if is_quantized else 1), 1), "blocks in a matrix"),
+        )
+        self.even = [
+            count
+            for count in range(1, self.most + 1)
+            if all(
+                spec.query_heads % count == 0
+                and 0 in (spec.kv_heads % count, count % spec.kv_heads)
+                for spec in specs
+            )
+        ]
+        """The counts that give every shard as many heads."""
+
+    def require(self, count: int) -> None:
+        if count > self.most:
+            raise UserError(
+                f"{count} shards cannot share the {self.most} {self._scarce} of this model; "
+                f"give --num-shard from 1 to {self.most} "
+                f"(the heads divide evenly among {', '.join(map(str, self.even))})"
+            )

@@ -1,0 +1,88 @@
+"""A model's tree, bound to one shard's weights and backend."""
+
+from collections.abc import Mapping, Sequence
+
+from loguru import logger
+from torch import Tensor
+
+from text_generation_server import models
+from text_generation_server.backends.base import Backend
+from text_generation_server.backends.cache import Cache, CacheConfig
+from text_generation_server.backends.specs import Batch
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.lora.adapter import Adapter
+from text_generation_server.layers import Step, rope_scaling
+from text_generation_server.layers.bind import Loader
+from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.utils.progress import track
+
+
+class Model:
+    """Constructing one loads the weights."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter] = ()
+    ) -> None:
+        self.checkpoint, self.backend, self.adapters = checkpoint, backend, adapters
+        self.decoder = decoder = models.describe(checkpoint.config).fit(checkpoint)
+        ShardCounts(decoder, checkpoint.is_quantized).require(backend.group.size)
+        for rope in decoder.ropes:
+            rope_scaling.check(rope)
+        self.vocab_size = decoder.embedding.count
+        self.max_positions = decoder.max_positions
+        self.default_positions = decoder.default_positions
+        self.set_context_length(self.default_positions)
+        if adapters and checkpoint.has_rescaled_activations:
+            logger.warning(
+                "This checkpoint's quantizer rescaled its activations, so an adapter gives wrong "
+                "answers unless it was trained on this very checkpoint; for one trained on the "
+                "original, serve a copy from `quantize --format gptq --no-scaling`"
+            )
+
+        loader = Loader(checkpoint, backend, adapters)
+        # The largest tensors come first, since repacking one needs a second copy for a while.
+        table = loader.read_table(decoder.embedding)
+        self.embed = decoder.bind_embedding(loader, table)
+        self.logits = decoder.bind_head(loader, table)
+        del table
+        blocks = [*decoder.blocks[:-1], decoder.blocks[-1].with_logits_rows_only()]
+        tracked = track("Loading the weights", blocks, quiet=backend.group.rank > 0)
+        self._blocks = [block.bind(loader) for block in tracked]
+        self._norm = decoder.norm.bind(loader)
+        self.fused_qkv = loader.fused_qkv
+        checkpoint.check_all_read()
+        for adapter in adapters:
+            adapter.check_all_read()
+
+        self.caches = CacheConfig(backend, decoder.cache_specs(loader.shard))
+        backend.finish_loading([spec.attention for spec in self.caches.specs.values()])
+
+    def set_context_length(self, length: int) -> None:
+        """Fixes the rotary frequencies for all requests, so that any can share a cached prefix."""
+        ropes = self.decoder.ropes
+        if ropes and length > self.default_positions:
+            logger.warning(
+                f"{ropes[0].rope_type} RoPE is set for {length} tokens, in short requests too; "
+                f"--max-total-tokens {self.default_positions} gives those the original frequencies"
+            )
+        self._cos_sin = {
+            rope: self.backend.cos_sin(*rope_scaling.frequencies(rope, length)) for rope in ropes
+        }
+
+    def step(self, caches: Mapping[str, Cache], batch: Batch) -> Step:
+        cos_sin = {rope: compute(batch) for rope, compute in self._cos_sin.items()}
+        if not self.adapters:
+            return Step(batch, caches, cos_sin)
+        lora_ids = self.backend.lora_ids(batch)
+        return Step(batch, caches, cos_sin, lora_ids, self.backend.select_outputs(lora_ids, batch))
+
+    def hidden(self, x: Tensor, step: Step) -> Tensor:
+        """From every row's embedding to the normed hidden states of `logits_indices`."""
+        for block in self._blocks:
+            x = block(x, step)
+        return self._norm(x)
+
+    def forward(self, caches: Mapping[str, Cache], batch: Batch) -> Tensor:
+        """The logits of the batch's `logits_indices`."""
+        step = self.step(caches, batch)
+        return self.logits(self.hidden(self.embed(step), step), step)

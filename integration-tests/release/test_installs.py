@@ -51,7 +51,7 @@ def test_the_wheel_holds_the_product_alone_for_any_python():
     sources = subprocess.check_output(
         ["git", "ls-files", "text_generation_server"], cwd=ROOT / "server", text=True
     )
-    made = ["_kernels.abi3.so", "pb/shard_pb2.py", "pb/shard_pb2.pyi"]
+    made = ["_kernels.abi3.so", "pb/shard_pb2.py", "pb/shard_pb2.pyi", "pb/shard_pb2_grpc.py"]
     assert package == {*sources.split(), *(f"text_generation_server/{name}" for name in made)}
 
 

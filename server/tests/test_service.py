@@ -38,7 +38,7 @@ class ExitedError(Exception):
 
 
 @pytest.fixture
-def last_words(monkeypatch):
+def exit_lines(monkeypatch):
     """Gets the last line of the log each time that the process would have ended."""
     lines, last = [], SimpleQueue()
 
@@ -131,18 +131,18 @@ def test_masks_that_never_come_keep_no_new_stream_out(client, monkeypatch):
 
 
 @both_runners
-def test_waiting_for_the_router_is_no_hang(client, watchdogs, last_words, monkeypatch):
+def test_waiting_for_the_router_is_no_hang(client, watchdogs, exit_lines, monkeypatch):
     awaited = signal_when_masks_are_awaited(monkeypatch)
     send, _responses = client.open()
     send(MASKED)
     assert awaited.wait(TIMEOUT)
     client.call("Warmup", limits())  # Returns only once the step has given up its turn.
     pass_seconds(watchdogs[0], 10_000)
-    assert last_words.empty()
+    assert exit_lines.empty()
 
 
 @pytest.mark.parametrize(("kind", "place"), [("plain", "launch"), ("queued", "collect")])
-def test_a_step_that_hangs_ends_the_shard(client, watchdogs, last_words, monkeypatch, place):
+def test_a_step_that_hangs_ends_the_shard(client, watchdogs, exit_lines, monkeypatch, place):
     hanging, freed = threading.Event(), threading.Event()
 
     def hang(*_):
@@ -155,20 +155,20 @@ def test_a_step_that_hangs_ends_the_shard(client, watchdogs, last_words, monkeyp
     send(FIRST)
     assert hanging.wait(TIMEOUT)
     pass_seconds(watchdogs[0], 60)
-    assert last_words.empty()
+    assert exit_lines.empty()
     pass_seconds(watchdogs[0], 10_000)
-    assert "A step of 24 tokens has hung" in last_words.get_nowait()
+    assert "A step of 24 tokens has hung" in exit_lines.get_nowait()
     responses.cancel()
     freed.set()
 
 
-def test_timeout_grows_with_the_step_and_with_the_slowest_so_far(last_words):
+def test_timeout_grows_with_the_step_and_with_the_slowest_so_far(exit_lines):
     dog = Watchdog(lambda: None)
     dog.seconds_per_token = 0.5
     dog.run(100, lambda: pass_seconds(dog, 500))
-    assert last_words.empty()
+    assert exit_lines.empty()
     dog.run(1, lambda: pass_seconds(dog, 10_000))
-    assert "has hung for 5001 s" in last_words.get_nowait()
+    assert "has hung for 5001 s" in exit_lines.get_nowait()
 
 
 class PanicException(BaseException):
@@ -186,7 +186,7 @@ class PanicException(BaseException):
         ("plain", PanicException("out of bounds"), "kernels failed in a step: out of bounds"),
     ],
 )
-def test_a_fault_beyond_repair_ends_the_shard(client, last_words, monkeypatch, fault, words):
+def test_a_fault_beyond_repair_ends_the_shard(client, exit_lines, monkeypatch, fault, words):
     def fail(*_):
         raise fault
 
@@ -194,4 +194,4 @@ def test_a_fault_beyond_repair_ends_the_shard(client, last_words, monkeypatch, f
     monkeypatch.setattr(QueuedOnCpu.device, "synchronize", fail)
     send, _responses = client.open()
     send(FIRST)
-    assert words in last_words.get(timeout=TIMEOUT)
+    assert words in exit_lines.get(timeout=TIMEOUT)

@@ -11,7 +11,7 @@ SECRET_VARIABLE = "SHARD_SECRET"
 
 @dataclass(frozen=True)
 class TcpEndpoint:
-    """For a router on another machine."""
+    """The address on which a shard serves a router on another machine."""
 
     address: str
     secret: str = field(repr=False)
@@ -20,7 +20,7 @@ class TcpEndpoint:
     def at(cls, address: str) -> "TcpEndpoint":
         if not address.rpartition(":")[2].isdecimal() or ":" not in address:
             raise UserError(f"--listen is {address!r}; give an address and a port, as HOST:PORT")
-        # Never an argument: every user of the machine can read a command line.
+        # The secret is not a flag, because every user of the machine can read a command line.
         if not (secret := os.environ.get(SECRET_VARIABLE)):
             raise UserError(f"--listen needs a secret for callers to show; set {SECRET_VARIABLE}")
         return cls(address, secret)
@@ -35,5 +35,5 @@ class Endpoints:
         return Path(f"{self.uds_prefix}-{rank}")
 
     @property
-    def meeting_file(self) -> Path:
+    def rendezvous_file(self) -> Path:
         return Path(f"{self.uds_prefix}-group")

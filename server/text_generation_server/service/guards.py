@@ -1,4 +1,4 @@
-"""What stands before a shard's gRPC service when it is one of several."""
+"""gRPC interceptors for a shard that is one of several."""
 
 import hmac
 import os
@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import grpc
 from loguru import logger
 
-# Lets a shard whose death caused this one's be the first that the launcher sees end.
-_KNOCK_ON_SECONDS = 0.5
+# If a peer's crash caused this exit, the delay lets the launcher see that peer exit first.
+_EXIT_DELAY_SECONDS = 0.5
 
 _Handler = grpc.RpcMethodHandler
 _Continuation = Callable[[grpc.HandlerCallDetails], "_Handler[Any, Any] | None"]
@@ -31,33 +31,35 @@ class RequireSecret(grpc.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
-class OneRun(grpc.ServerInterceptor):
-    """Allows one warm-up and one stream of steps, and ends the process on a second.
+class ExitOnReconnect(grpc.ServerInterceptor):
+    """Allows one Warmup call and one Step stream, and ends the process on a second.
 
     When either breaks off, some shards may have begun a step that the others never got. Their
     collectives would then pair up with those of a later step, so only a restart is safe.
     """
 
     def __init__(self) -> None:
-        self._called: set[str] = set()  # gRPC intercepts on one thread.
+        self._called: set[str] = set()  # gRPC runs interceptors on one thread, so no lock.
 
     def intercept_service(
         self, continuation: _Continuation, handler_call_details: grpc.HandlerCallDetails
     ) -> "_Handler[Any, Any] | None":
         method = handler_call_details.method.rpartition("/")[2]
         if method in self._called:
-            leave("The router is starting over, so the shards may be out of step and must restart")
-        # Before the warm-up, steps are refused and compute nothing.
+            exit_now(
+                "The router is starting over, so the shards may be out of step and must restart"
+            )
+        # A Step stream before Warmup is refused and computes nothing, so it does not count.
         if method == "Warmup" or (method == "Step" and self._called):
             self._called.add(method)
         return continuation(handler_call_details)
 
 
-def leave(cause: str | None = None) -> NoReturn:
+def exit_now(cause: str | None = None) -> NoReturn:
     """Ends the process at once: an orderly exit would wait for threads that wait for a peer."""
     if cause is not None:
         logger.error(cause)
-        time.sleep(_KNOCK_ON_SECONDS)
+        time.sleep(_EXIT_DELAY_SECONDS)
     os._exit(0 if cause is None else 1)
 
 

@@ -1,4 +1,4 @@
-"""Ends a shard that is alive but can compute no more, so that the launcher starts another."""
+"""Exits when a step hangs or the GPU fails for good, so that the launcher restarts the shard."""
 
 import os
 import sys
@@ -10,30 +10,30 @@ from typing import NoReturn, TypeVar
 
 from loguru import logger
 
-# Enough to compile a kernel, or to read swapped weights back in.
-_LEAST_TIMEOUT_SECONDS = 60
-# How many times slower than the worst that is known a step must be to count as hung.
+# A healthy step may take this long to compile a kernel or to read swapped weights back in.
+_MIN_TIMEOUT_SECONDS = 60
+# A step counts as hung when it takes this many times longer than the slowest one expected.
 _MARGIN = 10
 
 Result = TypeVar("Result")
 
 
 class Watchdog:
-    """It counts its own ticks and reads no clock, so time in a paused container is not a hang."""
+    """Times steps in its own ticks, not by the clock, so that a paused container is not a hang."""
 
     def __init__(self, check_device: Callable[[], None]) -> None:
         self._check_device = check_device
         self.seconds_per_token = 0.0
-        """What a step of one token takes. Larger steps take less for each of theirs."""
+        """The time of a one-token step, which bounds the time per token of larger steps."""
         self._now = self._longest = 0
-        # By thread: when its work began, and the tokens of its step.
+        # Maps a thread's id to the tick at which its step began, and the step's token count.
         self._watched: dict[int, tuple[int, int]] = {}
 
     def start(self) -> None:
         threading.Thread(target=self._keep_ticking, name="watchdog", daemon=True).start()
 
     def run(self, tokens: int, work: Callable[[], Result]) -> Result:
-        """Watches over work on a step of `tokens`."""
+        """Calls `work` under the timeout for a step of that many tokens."""
         thread = threading.get_ident()
         self._watched[thread] = self._now, tokens
         try:
@@ -41,14 +41,15 @@ class Watchdog:
         except Exception as error:
             self.require_working_device(error)
             raise
-        except BaseException as panic:  # From Rust. gRPC would leave the stream open and silent.
-            _end(f"The CPU kernels failed in a step: {panic}")
+        except BaseException as panic:
+            # A Rust panic is not an Exception, and gRPC would leave the stream open and silent.
+            _exit(f"The CPU kernels failed in a step: {panic}")
         finally:
             started, _ = self._watched.pop(thread)
             self._longest = max(self._longest, self._now - started)
 
-    def excuse(self, wait: Callable[[], Result]) -> Result:
-        """Interrupts `run` for something that may take any time, such as waiting for the router."""
+    def unwatched(self, wait: Callable[[], Result]) -> Result:
+        """Suspends the timeout of `run` during an unbounded wait, such as one for the router."""
         thread = threading.get_ident()
         _, tokens = self._watched.pop(thread)
         try:
@@ -57,23 +58,23 @@ class Watchdog:
             self._watched[thread] = self._now, tokens
 
     def require_working_device(self, cause: Exception) -> None:
-        """After some faults, such as a stray address, a GPU runs nothing more for this process."""
+        """Exits after a sticky CUDA error, such as an illegal address: no later kernel can run."""
         try:
             self._check_device()
         except RuntimeError:
             logger.opt(exception=cause).error("A step failed")
-            gist = str(cause).partition("\n")[0]
-            _end(f"A fault has left the GPU unusable ({type(cause).__name__}: {gist})")
+            first_line = str(cause).partition("\n")[0]
+            _exit(f"A fault has left the GPU unusable ({type(cause).__name__}: {first_line})")
 
     def tick(self) -> None:
-        """A second has passed."""
+        """Advances the time by one second, and exits if a step has timed out."""
         self._now += 1
         for thread, (started, tokens) in self._watched.copy().items():
             slowest = max(self._longest, tokens * self.seconds_per_token)
-            if (waited := self._now - started) > max(_LEAST_TIMEOUT_SECONDS, _MARGIN * slowest):
+            if (waited := self._now - started) > max(_MIN_TIMEOUT_SECONDS, _MARGIN * slowest):
                 stack = traceback.format_stack(sys._current_frames().get(thread))
                 logger.error(f"A step is stuck here:\n{''.join(stack).rstrip()}")
-                _end(f"A step of {tokens} tokens has hung for {waited} s")
+                _exit(f"A step of {tokens} tokens has hung for {waited} s")
 
     def _keep_ticking(self) -> None:
         while True:
@@ -81,6 +82,6 @@ class Watchdog:
             self.tick()
 
 
-def _end(cause: str) -> NoReturn:
+def _exit(cause: str) -> NoReturn:
     logger.error(f"{cause}; ending the shard so that it can be restarted")
     os._exit(1)  # An orderly exit would wait for the thread or the device that is stuck.

@@ -1,0 +1,166 @@
+"""The `Shard` service of `proto/shard.proto`."""
+
+# ruff: noqa: N802 (gRPC names the methods after the RPCs)
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import grpc
+from loguru import logger
+
+from text_generation_server.backends import process_limits
+from text_generation_server.backends.device import DeviceBackend
+from text_generation_server.models.decoder import Decoder
+from text_generation_server.pb import shard_pb2 as pb
+from text_generation_server.pb import shard_pb2_grpc as pb_grpc
+from text_generation_server.runner import Runner
+from text_generation_server.runner.base import PendingStep
+from text_generation_server.runner.overlap import overlapped
+from text_generation_server.runner.queued import QueuedRunner
+from text_generation_server.runner.slots import Slots
+from text_generation_server.runner.warm_up import warm_up
+from text_generation_server.service.guards import exit_now
+from text_generation_server.service.summary import summarize
+from text_generation_server.service.watchdog import Watchdog
+from text_generation_server.utils.errors import UserError
+
+# Under a ulimit, native code aborts if it cannot start a thread, so room is checked beforehand.
+# This is enough for the 16 workers that gRPC may start, with stacks of 8 MB.
+THREAD_STACK_BYTES = 128 << 20
+# Serving needs at least the reserve and a KV cache of a few blocks.
+MIN_BYTES_TO_SERVE = process_limits.RESERVE_BYTES + (32 << 20)
+
+
+class ShardServicer(pb_grpc.ShardServicer):
+    def __init__(
+        self, model: Decoder, tokenizer_dir: Path | None, fingerprints: Mapping[str, str] | None
+    ) -> None:
+        self._model, self._tokenizer_dir, self._fingerprints = model, tokenizer_dir, fingerprints
+        self._runner: Runner | QueuedRunner | None = None
+        self._newest_slots: Slots | None = None
+        # The last step of an abandoned stream may still be running when the next stream begins.
+        self._computing = threading.Lock()
+        self._watchdog = Watchdog(self._check_device)
+        self._watchdog.start()
+
+    def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
+        checkpoint, backend = self._model.checkpoint, self._model.backend
+        info = pb.InfoResponse(
+            model_dir=str(checkpoint.directory.absolute()),
+            tokenizer_dir=str(self._tokenizer_dir or ""),
+            model_sha=checkpoint.sha,
+            model_pipeline_tag=checkpoint.pipeline_tag,
+            device_type=backend.device_type,
+            dtype=backend.dtype,
+            vocab_size=self._model.vocab_size,
+            max_position_embeddings=self._model.max_positions,
+            default_positions=self._model.default_positions,
+            adapters=[adapter.name for adapter in self._model.adapters],
+            block_size=backend.block_size,
+            preferred_step_tokens=backend.preferred_step_tokens,
+            preferred_step_milliseconds=backend.preferred_step_milliseconds,
+            max_steps_in_flight=backend.max_steps_in_flight,
+            summary=summarize(self._model),
+            fingerprints=self._fingerprints,
+        )
+        if backend.group.size > 1:
+            info.num_shards = backend.group.size
+        return info
+
+    def Warmup(self, limits: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
+        with self._computing:
+            self._newest_slots = None
+            self._runner = None  # Free the old KV cache before free memory is measured.
+            try:
+                self._runner = self._create_runner(limits)
+            except (UserError, MemoryError) as error:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except RuntimeError as error:
+                self._watchdog.require_working_device(error)
+                raise
+            started = time.monotonic()
+            self._runner.try_one_token()
+            self._watchdog.seconds_per_token = time.monotonic() - started
+            return pb.WarmupResponse(
+                num_blocks=self._runner.num_blocks, max_idle_blocks=self._runner.max_idle_blocks
+            )
+
+    @process_limits.explained()
+    def _create_runner(self, limits: pb.WarmupRequest) -> Runner | QueuedRunner:
+        self._model.set_context_length(limits.max_total_tokens or self._model.default_positions)
+        if isinstance(backend := self._model.backend, DeviceBackend):
+            return warm_up(self._model, backend, limits)
+        process_limits.require_room(MIN_BYTES_TO_SERVE, "the KV cache")
+        runner = Runner(self._model, limits)
+        process_limits.require_room(THREAD_STACK_BYTES // 2, "requests")
+        return runner
+
+    def Health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthResponse:
+        return pb.HealthResponse()
+
+    def Step(
+        self, inputs: Iterator[pb.StepInput], context: grpc.ServicerContext
+    ) -> Iterator[pb.StepResponse]:
+        runner, slots = self._runner, Slots()
+        if runner is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Call Warmup before Step")
+        self._newest_slots = slots
+        requests = (_require(message, "step").step for message in inputs)
+        launch = partial(self._launch, runner, slots, inputs)
+        try:
+            if isinstance(runner, QueuedRunner):
+                yield from overlapped(requests, launch)
+            else:
+                yield from (launch(request)() for request in requests)
+        except grpc.RpcError:
+            raise  # The router has hung up.
+        except Exception as error:
+            logger.exception("A step failed")
+            # The other shards may be blocked in a collective of this step.
+            if self._model.backend.group.size > 1:
+                exit_now(f"{type(error).__name__}: {error}")
+            context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
+
+    def _launch(
+        self,
+        runner: Runner | QueuedRunner,
+        slots: Slots,
+        inputs: Iterator[pb.StepInput],
+        request: pb.StepRequest,
+    ) -> PendingStep:
+        def receive() -> pb.StepInput:
+            # The masks may never come, and holding the lock would then block every new stream.
+            self._computing.release()
+            try:
+                return next(inputs, pb.StepInput())
+            finally:
+                self._computing.acquire()
+
+        def read_masks() -> pb.Masks:
+            message = self._watchdog.unwatched(receive)
+            self._require_newest(slots)
+            return _require(message, "masks").masks
+
+        tokens = sum(request.lengths) + len(request.draft_tokens)
+        with self._computing:
+            self._require_newest(slots)
+            pending = self._watchdog.run(tokens, partial(runner.launch, slots, request, read_masks))
+        return partial(self._watchdog.run, tokens, pending)
+
+    def _check_device(self) -> None:
+        if isinstance(backend := self._model.backend, DeviceBackend):
+            backend.device.synchronize()
+
+    def _require_newest(self, slots: Slots) -> None:
+        """Refuses a replaced stream's step, which would overwrite the new stream's KV blocks."""
+        if slots is not self._newest_slots:
+            raise RuntimeError("a newer stream of steps has replaced this one")
+
+
+def _require(message: pb.StepInput, kind: str) -> pb.StepInput:
+    if (found := message.WhichOneof("kind")) != kind:
+        raise ValueError(f"expected {kind} from the router, but got {found or 'nothing'}")
+    return message

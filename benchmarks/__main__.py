@@ -1,4 +1,4 @@
-"""`python -m benchmarks`. What needs torch or matplotlib is imported only when it is asked for."""
+"""`python -m benchmarks`. Modules that need torch or matplotlib are imported on demand."""
 
 import shlex
 from pathlib import Path
@@ -8,12 +8,12 @@ import typer
 
 from benchmarks import host, peer, report, targets
 from benchmarks.commands import progress, run_app
+from benchmarks.compare import compare_servers
 from benchmarks.features import measure_features
 from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
-from benchmarks.plan import make_plan
-from benchmarks.race import race
-from benchmarks.record import Record
-from benchmarks.shards import ShardCheck, measure_speed, measure_split
+from benchmarks.plan import plan_runs
+from benchmarks.results import Results
+from benchmarks.shards import ShardCheck, measure_72b_sharding, measure_speed
 from benchmarks.workloads import WorkloadName
 from text_generation_server._kernels import usable_cores
 
@@ -54,7 +54,7 @@ def compare(
         int | None, typer.Option(min=1, help="Of both servers. By default one per usable core.")
     ] = None,
     peer_flags: Annotated[str, typer.Option(help="More flags for llama-server.")] = "",
-    json: Annotated[Path | None, typer.Option(callback=_writable, help="Save the record.")] = None,
+    json: Annotated[Path | None, typer.Option(callback=_writable, help="Save the results.")] = None,
     svg: Annotated[Path | None, typer.Option(callback=_writable, help="Save a chart.")] = None,
 ) -> None:
     """Compare Shardline with llama.cpp. With no selection, measure all that has a target."""
@@ -71,39 +71,39 @@ def compare(
         raise typer.BadParameter("--svg, --rounds and --peer-flags are for speed; add --workload")
 
     peer_name = f"llama.cpp of {peer.PACKAGE} {peer.VERSION} {peer_flags}".strip()
-    record = Record(host.cpu_model(), threads or usable_cores(), peer_name)
+    results = Results(host.cpu_model(), threads or usable_cores(), peer_name)
     if wants_accuracy:
-        _measure_accuracy(record, four_bit, text)
+        _measure_accuracy(results, four_bit, text)
     if wants_features:
-        record.contrasts += measure_features(record.threads)
+        results.contrasts += measure_features(results.threads)
     if everything and Model.LARGE in (models or Model):
-        shards = [ShardCheck.LARGE, *([ShardCheck.SPEED] if record.threads > 1 else [])]
+        shards = [ShardCheck.LARGE, *([ShardCheck.SPEED] if results.threads > 1 else [])]
     if ShardCheck.LARGE in (shards or []):
-        record.split = measure_split()
+        results.split = measure_72b_sharding()
     if ShardCheck.SPEED in (shards or []):
-        record.shard_speeds = measure_speed(record.threads)
+        results.shard_speeds = measure_speed(results.threads)
     if wants_speed:
-        plan = make_plan(models or [], formats or [], workloads or [], rounds)
-        for (model, capacity), heats in plan.items():
-            race(record, model, capacity, heats, shlex.split(peer_flags))
+        plan = plan_runs(models or [], formats or [], workloads or [], rounds)
+        for (model, capacity), runs in plan.items():
+            compare_servers(results, model, capacity, runs, shlex.split(peer_flags))
 
-    verdicts = targets.judge(record)
-    report.show(record, verdicts)
+    verdicts = targets.check_targets(results)
+    report.show(results, verdicts)
     if json:
-        report.write_json(record, verdicts, json)
+        report.write_json(results, verdicts, json)
     if svg:
         from benchmarks import chart
 
-        chart.write_svg(record, svg)
+        chart.write_svg(results, svg)
 
 
-def _measure_accuracy(record: Record, formats: list[Format], text: Path | None) -> None:
+def _measure_accuracy(results: Results, formats: list[Format], text: Path | None) -> None:
     from benchmarks import accuracy
 
     windows = accuracy.load_windows(text)
     for format_ in formats:
         progress.print(f"Measuring the accuracy of {Model.SMALL}-{format_}")
-        record.kl_divergences[format_] = accuracy.kl_divergence(format_, windows, record.threads)
+        results.kl_divergences[format_] = accuracy.kl_divergence(format_, windows, results.threads)
 
 
 if __name__ == "__main__":

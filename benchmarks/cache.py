@@ -1,4 +1,4 @@
-"""What is slow to make is kept between runs. An entry is either complete or absent."""
+"""Keeps models and builds between runs. An entry is either complete or absent."""
 
 import os
 import tempfile

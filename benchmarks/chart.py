@@ -8,15 +8,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.models import FOUR_BIT_FORMATS, Format
-from benchmarks.record import Comparison, Record
+from benchmarks.results import Comparison, Results
 
 _COLOURS = dict(zip(Format, ["#0072b2", "#e69f00", "#009e73", "#56b4e9", "#cc79a7"], strict=True))
 _GROUP_WIDTH = 0.84
 
 
-def write_svg(record: Record, path: Path) -> None:
+def write_svg(results: Results, path: Path) -> None:
     # Other widths are not like for like with Q4_0, so they appear only when there is nothing else.
-    shown = [c for c in record.comparisons if c.format in FOUR_BIT_FORMATS] or record.comparisons
+    shown = [c for c in results.comparisons if c.format in FOUR_BIT_FORMATS] or results.comparisons
     panels = {c.model: [other for other in shown if other.model is c.model] for c in shown}
     widths = [len({c.figure for c in panel}) for panel in panels.values()]
 
@@ -29,7 +29,7 @@ def write_svg(record: Record, path: Path) -> None:
     chart.legend(
         *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
-    chart.suptitle(f"{record.cpu}, {record.threads} threads: median and range of the rounds")
+    chart.suptitle(f"{results.cpu}, {results.threads} threads: median and range of the rounds")
     save(chart, path)
 
 

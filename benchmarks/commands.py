@@ -12,7 +12,7 @@ from rich.console import Console
 
 progress = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True)
 
-Word = str | int | Path
+Argument = str | int | Path
 
 
 class BenchmarkError(Exception):
@@ -37,7 +37,7 @@ def program(name: str) -> Path:
     return Path(found)
 
 
-def run(*command: Word) -> str:
+def run(*command: Argument) -> str:
     """Returns the standard output of a command that must succeed."""
     words = [str(word) for word in command]
     result = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)

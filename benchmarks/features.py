@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import models, servers
-from benchmarks.commands import BenchmarkError, Word, progress
+from benchmarks.commands import Argument, BenchmarkError, progress
 from benchmarks.models import Format, Model
-from benchmarks.record import Contrast, Feature
+from benchmarks.results import Feature, FeatureSpeedup
 from benchmarks.servers import Server
 from benchmarks.streams import Stream, read_stream
 from benchmarks.workloads import Capacity
 
 _CAPACITY = Capacity(sequences=2, tokens=8192)
-# Many short rounds, because the differences are smaller than a machine's drift.
+# The rounds are many and short, because the differences are smaller than a machine's drift.
 _ROUNDS = 15
 _TOKENS = 128
-_GUESSES = 4
+_DRAFT_TOKENS = 4
 
 _LONG_PROMPT, _SHORT_PROMPT, _OVERTAKING_ROUNDS = 4096, 10, 5
-# The short request follows within this many seconds, and so meets any moment of a step.
-_MOST_DELAY = 0.3
+# The short request follows within this many seconds, so it arrives at a random point of a step.
+_MAX_DELAY = 0.3
 
 _STORY = "The Lighthouse Keeper\n\nA novel in forty chapters.\n\nChapter 1\n\nIt was late in"
 _PASSAGE = (
@@ -67,10 +67,10 @@ class _Generation:
         return read_stream(f"{self.server.url}/generate_stream", body)
 
 
-def measure_features(threads: int) -> list[Contrast]:
-    def serve(format_: Format, *flags: Word) -> AbstractContextManager[Server]:
+def measure_features(threads: int) -> list[FeatureSpeedup]:
+    def serve(format_: Format, *flags: Argument) -> AbstractContextManager[Server]:
         checkpoint = models.checkpoint(Model.SMALL, format_)
-        common: list[Word] = ["--backend", "cpu", "--threads", threads]
+        common: list[Argument] = ["--backend", "cpu", "--threads", threads]
         return servers.shardline(checkpoint, _CAPACITY, [*common, *flags])
 
     with serve(Format.EXL2) as plain:
@@ -78,22 +78,24 @@ def measure_features(threads: int) -> list[Contrast]:
         contrasts = [
             _cost(Feature.TOP_P, _Generation(plain, _STORY, {"top_p": 0.9}), greedy),
             _cost(Feature.GRAMMAR, _Generation(plain, _STORY, {"grammar": _PEOPLE}), greedy),
-            Contrast(Feature.OVERTAKING, [_overtaking(plain) for _ in range(_OVERTAKING_ROUNDS)]),
+            FeatureSpeedup(
+                Feature.OVERTAKING, [_overtaking(plain) for _ in range(_OVERTAKING_ROUNDS)]
+            ),
         ]
     # Rounded to 4 bits, so small a model falls into a loop instead of retelling the passage.
     wide = Format.EXL2_WIDE
-    with serve(wide) as plain, serve(wide, "--speculate", _GUESSES) as guessing:
+    with serve(wide) as plain, serve(wide, "--speculate", _DRAFT_TOKENS) as speculating:
         return [
             *contrasts,
-            _speculation(Feature.GUESSES_HIT, guessing, plain, _RETELLING, {}),
-            _speculation(Feature.GUESSES_MISS, guessing, plain, _STORY, {"do_sample": True}),
+            _speculation(Feature.DRAFTS_ACCEPTED, speculating, plain, _RETELLING, {}),
+            _speculation(Feature.DRAFTS_REJECTED, speculating, plain, _STORY, {"do_sample": True}),
         ]
 
 
 def _rounds(
     feature: Feature, subject: _Generation, baseline: _Generation
 ) -> Iterator[tuple[Stream, Stream]]:
-    """They take turns to go first. A sampled text that ends early is too short to time."""
+    """Yields pairs of streams, alternating which runs first, and skips any that ends early."""
     progress.print(f"Timing {feature}")
     subject.run(0), baseline.run(0)
     num_rounds = 0
@@ -108,30 +110,34 @@ def _rounds(
     raise BenchmarkError(f"The model ends its text before {_TOKENS} tokens in {feature}")
 
 
-def _cost(feature: Feature, subject: _Generation, baseline: _Generation) -> Contrast:
+def _cost(feature: Feature, subject: _Generation, baseline: _Generation) -> FeatureSpeedup:
     rounds = _rounds(feature, subject, baseline)
-    return Contrast(feature, [ours.decode_rate / theirs.decode_rate for ours, theirs in rounds])
+    return FeatureSpeedup(
+        feature, [ours.decode_rate / theirs.decode_rate for ours, theirs in rounds]
+    )
 
 
 def _speculation(
-    feature: Feature, guessing: Server, plain: Server, prompt: str, parameters: dict[str, Any]
-) -> Contrast:
-    sides = (_Generation(server, prompt, parameters) for server in (guessing, plain))
-    before = _guesses(guessing)
+    feature: Feature, speculating: Server, plain: Server, prompt: str, parameters: dict[str, Any]
+) -> FeatureSpeedup:
+    sides = (_Generation(server, prompt, parameters) for server in (speculating, plain))
+    before = _draft_token_counts(speculating)
     ratios = []
     for ours, theirs in _rounds(feature, *sides):
         if ours.events != theirs.events:
             raise BenchmarkError(f"--speculate changed an answer in {feature}")
         ratios.append(ours.decode_rate / theirs.decode_rate)
-    right, wrong = (now - then for now, then in zip(_guesses(guessing), before, strict=True))
-    progress.print(f"  {right:.0f} draft tokens were right and {wrong:.0f} wrong")
-    return Contrast(feature, ratios)
+    accepted, rejected = (
+        now - then for now, then in zip(_draft_token_counts(speculating), before, strict=True)
+    )
+    progress.print(f"  {accepted:.0f} draft tokens were accepted and {rejected:.0f} rejected")
+    return FeatureSpeedup(feature, ratios)
 
 
-def _guesses(server: Server) -> list[float]:
-    figures = servers.metrics(server)
+def _draft_token_counts(server: Server) -> list[float]:
+    metrics = servers.metrics(server)
     names = (f'shardline_guessed_tokens{{outcome="{outcome}"}}' for outcome in ("right", "wrong"))
-    return [figures.get(name, 0) for name in names]
+    return [metrics.get(name, 0) for name in names]
 
 
 def _overtaking(server: Server) -> float:
@@ -142,7 +148,7 @@ def _overtaking(server: Server) -> float:
 
     with ThreadPoolExecutor() as pool:
         long = pool.submit(time_to_first_token, _LONG_PROMPT)
-        time.sleep(random.uniform(_MOST_DELAY / 10, _MOST_DELAY))
+        time.sleep(random.uniform(_MAX_DELAY / 10, _MAX_DELAY))
         short = time_to_first_token(_SHORT_PROMPT)
     progress.print(f"  first tokens after {short:.3f} s and {long.result():.3f} s")
     return long.result() / short

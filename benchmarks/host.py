@@ -23,7 +23,7 @@ def cpu_flags() -> list[str]:
 
 
 def read_bandwidth(threads: int) -> float:
-    """In bytes a second."""
+    """Measures the memory's read bandwidth, in bytes a second."""
     version = hashlib.sha256(_PROBE_SOURCE.read_bytes()).hexdigest()[:12]
     probe = cache.cached(f"probe/{platform.machine()}-{version}", _build_probe)
     return float(run(probe, threads))
@@ -35,7 +35,7 @@ def peak_memory(status: str) -> int:
 
 
 def private_memory(status: str) -> int:
-    """Likewise its resident bytes that belong to no file."""
+    """A process's anonymous resident bytes, from the same text."""
     return int(_field(status, "RssAnon").removesuffix("kB")) * 1024
 
 

@@ -1,4 +1,4 @@
-"""Which formats of which model run which workload."""
+"""Decides which formats of which model run which workload."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -8,25 +8,25 @@ from benchmarks.workloads import WORKLOADS, Capacity, Workload, WorkloadName
 
 
 @dataclass(frozen=True)
-class Heat:
-    """One workload, in which the formats and the peer take turns."""
+class WorkloadRun:
+    """One workload, in which Shardline's formats and llama.cpp take turns."""
 
     workload: Workload
     formats: list[Format]
 
 
-Plan = dict[tuple[Model, Capacity], list[Heat]]
-"""Heats with the same key share their servers."""
+RunsByServerConfig = dict[tuple[Model, Capacity], list[WorkloadRun]]
+"""Runs with the same key share their servers."""
 
 
-def make_plan(
+def plan_runs(
     models: Collection[Model],
     formats: Collection[Format],
     workloads: Collection[WorkloadName],
     rounds: int | None,
-) -> Plan:
-    """An empty collection stands for all that have a target. What is named runs regardless."""
-    plan: Plan = {}
+) -> RunsByServerConfig:
+    """An empty collection selects all that have a target. A named one runs even without one."""
+    plan: RunsByServerConfig = {}
     for model in dict.fromkeys(models or Model):
         for name in dict.fromkeys(workloads or WorkloadName):
             if name is WorkloadName.LONG and model is Model.LARGE and not (models and workloads):
@@ -37,6 +37,6 @@ def make_plan(
             workload = replace(WORKLOADS[name], rounds=rounds or usual_rounds)
             every_width = model is Model.LARGE and name is WorkloadName.DECODE
             chosen = formats or (list(Format) if every_width else FOUR_BIT_FORMATS)
-            heat = Heat(workload, list(dict.fromkeys(chosen)))
-            plan.setdefault((model, workload.capacity), []).append(heat)
+            run = WorkloadRun(workload, list(dict.fromkeys(chosen)))
+            plan.setdefault((model, workload.capacity), []).append(run)
     return plan

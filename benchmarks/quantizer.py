@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cache import cached
 from benchmarks.chart import save
-from benchmarks.commands import Word, program, run, run_app
+from benchmarks.commands import Argument, program, run, run_app
 from benchmarks.models import Model, dense_checkpoint
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.inspection.sizes import weight_sizes
@@ -41,7 +41,7 @@ def measure(
     svg: Annotated[Path | None, typer.Option(help="Save a chart.")] = None,
 ) -> None:
     """Quantize in each format, and print a row for each. Checkpoints are kept between runs."""
-    calibrated: list[Word] = ["--calibration", calibration.absolute()]
+    calibrated: list[Argument] = ["--calibration", calibration.absolute()]
     typer.echo("| | Bits per weight | KL divergence | Perplexity | Top-1 agreement | Seconds |")
     points = [
         _score(name.upper(), _quantized("--format", name, *calibrated), text)
@@ -51,7 +51,7 @@ def measure(
     points.append(_score("EXL2", measured, text))
     _score("GPTQ, on its own text", _quantized("--format", "gptq"), text)
     for bits in _OTHER_BITS:
-        reuse: list[Word] = ["--measurement", measured / "measurement.json"]
+        reuse: list[Argument] = ["--measurement", measured / "measurement.json"]
         points.append(_score("EXL2", _quantized(*_exl2(bits), *calibrated, *reuse), text))
     for bits in (_MEASURED_BITS, *_OTHER_BITS):
         points.append(_score("EXL2, --rtn", _quantized(*_exl2(bits), "--rtn"), text))
@@ -59,16 +59,16 @@ def measure(
         save(_chart(points), svg)
 
 
-def _exl2(bits: float) -> list[Word]:
+def _exl2(bits: float) -> list[Argument]:
     return ["--format", "exl2", "--bits", str(bits)]
 
 
-def _quantized(*options: Word) -> Path:
+def _quantized(*options: Argument) -> Path:
     key = hashlib.sha256(" ".join(map(str, options)).encode()).hexdigest()[:12]
     return cached(f"quantizer/{key}", partial(_quantize, options))
 
 
-def _quantize(options: tuple[Word, ...], output: Path) -> None:
+def _quantize(options: tuple[Argument, ...], output: Path) -> None:
     source, started = dense_checkpoint(Model.SMALL), time.monotonic()
     run(program("text-generation-server"), "quantize", source, output, *options)
     (output / _SECONDS).write_text(json.dumps(time.monotonic() - started))

@@ -1,4 +1,4 @@
-"""A record as tables and as JSON."""
+"""Writes the results as tables and as JSON."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,49 +11,49 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from benchmarks.record import Record
+from benchmarks.results import Results
 from benchmarks.targets import Verdict
-from benchmarks.workloads import Figure
+from benchmarks.workloads import Metric
 
 _PIPED_WIDTH = 120
 
 
-def show(record: Record, verdicts: Sequence[Verdict]) -> None:
+def show(results: Results, verdicts: Sequence[Verdict]) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
-    console.print(f"{record.cpu}, {record.threads} threads")
-    if record.comparisons:
-        console.print(f"Shardline: {record.kernels}")
-        console.print(f"{record.peer}: {record.peer_kernels}", soft_wrap=True)
-    for table in (_speeds(record), *_traffic(record), _verdicts(verdicts)):
+    console.print(f"{results.cpu}, {results.threads} threads")
+    if results.comparisons:
+        console.print(f"Shardline: {results.kernels}")
+        console.print(f"{results.peer}: {results.peer_kernels}", soft_wrap=True)
+    for table in (_speeds(results), *_traffic(results), _verdicts(verdicts)):
         if table.rows:
             console.print(table)
     console.print(f"{sum(verdict.met for verdict in verdicts)} of {len(verdicts)} targets met")
 
 
-def write_json(record: Record, verdicts: Sequence[Verdict], path: Path) -> None:
-    document = asdict(record)
-    for entry, comparison in zip(document["comparisons"], record.comparisons, strict=True):
+def write_json(results: Results, verdicts: Sequence[Verdict], path: Path) -> None:
+    document = asdict(results)
+    for entry, comparison in zip(document["comparisons"], results.comparisons, strict=True):
         entry["ratio"] = comparison.ratio
     document["targets"] = [asdict(verdict) for verdict in verdicts]
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def _speeds(record: Record) -> Table:
+def _speeds(results: Results) -> Table:
     table = _table(["Model", "Workload", "Format"], ["Tokens/s", "llama.cpp", "Ratio", "Spread"])
-    for row in record.comparisons:
+    for row in results.comparisons:
         rates = (f"{median(rates):.1f}" for rates in (row.rates, row.peer_rates))
         spread = f"{min(row.ratios):.2f}-{max(row.ratios):.2f}"
         table.add_row(row.model, row.figure, row.format, *rates, f"{row.ratio:.2f}x", spread)
     return table
 
 
-def _traffic(record: Record) -> Iterator[Table]:
-    for model, traffic in record.traffic.items():
+def _traffic(results: Results) -> Iterator[Table]:
+    for model, traffic in results.traffic.items():
         bandwidth = f"Share of {traffic.read_bandwidth / 1e9:.1f} GB/s"
         table = _table([f"Decode, {model}"], ["Weights per token", bandwidth])
-        decodes = [c for c in record.comparisons if (c.model, c.figure) == (model, Figure.DECODE)]
+        decodes = [c for c in results.comparisons if (c.model, c.figure) == (model, Metric.DECODE)]
         rows = [
             (str(c.format), traffic.bytes_per_token[c.format], traffic.share(c)) for c in decodes
         ]
@@ -72,5 +72,5 @@ def _verdicts(verdicts: Sequence[Verdict]) -> Table:
 
 
 def _table(labels: Sequence[str], figures: Sequence[str]) -> Table:
-    """In Markdown's syntax, ready for the docs."""
+    """The table is in Markdown's syntax, ready for the docs."""
     return Table(*labels, *(Column(name, justify="right") for name in figures), box=box.MARKDOWN)

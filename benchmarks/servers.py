@@ -14,7 +14,7 @@ from urllib.request import urlopen
 import psutil
 
 from benchmarks import host, peer
-from benchmarks.commands import BenchmarkError, Word, last_lines, program
+from benchmarks.commands import Argument, BenchmarkError, last_lines, program
 from benchmarks.workloads import Capacity
 
 _START_SECONDS = 300
@@ -47,10 +47,10 @@ class Server:
 def shardline(
     checkpoint: Path,
     capacity: Capacity,
-    flags: Sequence[Word],
+    flags: Sequence[Argument],
     variables: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
-    command: list[Word] = [
+    command: list[Argument] = [
         *(program("text-generation-launcher"), "--model-id", checkpoint, *flags),
         *("--hostname", "127.0.0.1", "--port", 0, "--max-batch-total-tokens", capacity.tokens),
     ]
@@ -88,7 +88,7 @@ def shard_peak_memory(server: Server) -> int:
 
 
 def metrics(server: Server) -> dict[str, float]:
-    """By name and labels, as Prometheus writes them."""
+    """Maps each series of /metrics, as `name{labels}`, to its value."""
     with urlopen(f"{server.url}/metrics") as response:
         lines = response.read().decode().splitlines()
     samples = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
@@ -96,12 +96,10 @@ def metrics(server: Server) -> dict[str, float]:
 
 
 def prefix_cache_tokens(server: Server) -> int:
-    """What an idle server keeps of earlier requests."""
-    figures = metrics(server)
-    cached, free = (
-        figures[f'shardline_kv_cache_blocks{{state="{s}"}}'] for s in ("cached", "free")
-    )
-    return round(figures["tgi_batch_max_total_tokens"] * cached / (cached + free))
+    """How many tokens of earlier requests an idle server holds in its prefix cache."""
+    values = metrics(server)
+    cached, free = (values[f'shardline_kv_cache_blocks{{state="{s}"}}'] for s in ("cached", "free"))
+    return round(values["tgi_batch_max_total_tokens"] * cached / (cached + free))
 
 
 def kv_bytes_per_token(server: Server) -> float:
@@ -113,7 +111,7 @@ def kv_bytes_per_token(server: Server) -> float:
 def llama_cpp(
     gguf: Path, capacity: Capacity, threads: int, extra_flags: Sequence[str]
 ) -> Iterator[Server]:
-    command: list[Word] = [
+    command: list[Argument] = [
         *(peer.binary("llama-server"), "--model", gguf, "--threads", threads),
         *("--host", "127.0.0.1", "--port", 0, "-np", capacity.sequences, "-c", capacity.tokens),
         *(() if capacity.prompts_recur else ("--no-cache-prompt", "--cache-ram", 0)),
@@ -137,7 +135,7 @@ def llama_cpp_kernels(server: Server) -> str:
 
 @contextmanager
 def _serve(
-    name: str, command: Sequence[Word], variables: Mapping[str, str] | None = None
+    name: str, command: Sequence[Argument], variables: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(prefix="benchmark-", suffix=".log") as file:
         log, started = Path(file.name), time.monotonic()

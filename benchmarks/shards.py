@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from benchmarks import host, models, servers
 from benchmarks.cache import cached
-from benchmarks.commands import BenchmarkError, Word, program, progress
+from benchmarks.commands import Argument, BenchmarkError, program, progress
 from benchmarks.cuda.setups import Shape
 from benchmarks.models import Format, Model
-from benchmarks.record import ShardSpeed, Split
+from benchmarks.results import ShardingResult, ShardSpeed
 from benchmarks.servers import Server
 from benchmarks.streams import read_reply
-from benchmarks.workloads import WORKLOADS, Capacity, Figure, WorkloadName
+from benchmarks.workloads import WORKLOADS, Capacity, Metric, WorkloadName
 
 _CAPACITY = Capacity(sequences=1, tokens=1024)
 
@@ -31,7 +31,7 @@ _QWEN2_72B = Shape(
     num_key_value_heads=8,
     vocab_size=152_064,
 )
-# What a shard of this takes is the process itself.
+# Its weights are negligible, so it measures the memory of the shard process itself.
 _TOY = replace(
     _QWEN2_72B, hidden_size=512, intermediate_size=512, num_attention_heads=8, vocab_size=512
 )
@@ -49,7 +49,7 @@ def measure_speed(threads: int) -> list[ShardSpeed]:
         raise BenchmarkError("Timing two shards needs at least two threads")
     checkpoint, half = models.checkpoint(Model.LARGE, Format.EXL2), threads // 2
     with ExitStack() as stack:
-        one, two, apart = entrants = [
+        one, two, through_gloo = timed = [
             stack.enter_context(_serve(checkpoint, "--threads", 2 * half)),
             stack.enter_context(_serve(checkpoint, "--threads", half, "--num-shard", 2)),
             stack.enter_context(_serve_as_two_nodes(checkpoint, half)),
@@ -57,26 +57,26 @@ def measure_speed(threads: int) -> list[ShardSpeed]:
         speeds = []
         for name in (WorkloadName.DECODE, WorkloadName.PREFILL):
             workload = WORKLOADS[name]
-            (figure,) = workload.rates
-            rates: dict[Server, list[float]] = {server: [] for server in entrants}
-            for server in entrants:
+            (metric,) = workload.rates
+            rates: dict[Server, list[float]] = {server: [] for server in timed}
+            for server in timed:
                 workload.warm_up(server.url)
             for number in range(workload.rounds):
-                first = number % len(entrants)
-                for server in entrants[first:] + entrants[:first]:
-                    rates[server].append(workload.measure(server.url)[figure])
-                _report_round(figure, [rates[server][-1] for server in entrants])
-            speeds.append(ShardSpeed(figure, rates[one], rates[two], rates[apart]))
+                first = number % len(timed)
+                for server in timed[first:] + timed[:first]:
+                    rates[server].append(workload.measure(server.url)[metric])
+                _report_round(metric, [rates[server][-1] for server in timed])
+            speeds.append(ShardSpeed(metric, rates[one], rates[two], rates[through_gloo]))
     return speeds
 
 
-def measure_split() -> Split:
+def measure_72b_sharding() -> ShardingResult:
     large, toy = _random_exl2("qwen2-72b-3-layers", _QWEN2_72B), _random_exl2("qwen2-toy", _TOY)
     (bare,) = _ask(toy, 1).resident
     whole, split = _ask(large, 1), _ask(large, 2)
     if whole.token_ids != split.token_ids:
         raise BenchmarkError(f"One shard gave {whole.token_ids}, but two gave {split.token_ids}")
-    return Split(
+    return ShardingResult(
         max(abs(one - two) for one, two in zip(whole.logprobs, split.logprobs, strict=True)),
         whole_bytes=whole.resident[0] - bare,
         shard_bytes=[resident - bare for resident in split.resident],
@@ -87,11 +87,11 @@ class _Answer(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     resident: list[int]
-    """Each shard's bytes afterwards."""
+    """Each shard's anonymous resident bytes after the request."""
 
 
 def _ask(checkpoint: Path, count: int) -> _Answer:
-    """The prompt's tokens, the generated ones, and the likeliest five in each of their places."""
+    """Scores the prompt's tokens, the generated ones, and the top five at each new position."""
     progress.print(f"Serving {checkpoint.name} with --num-shard {count}")
     with _serve(checkpoint, "--dtype", "float32", "--num-shard", count) as server:
         parameters = {
@@ -115,16 +115,16 @@ def _random_exl2(name: str, shape: Shape) -> Path:
     return cached(f"models/{name}-exl2", lambda path: write_exl2(shape, path))
 
 
-def _serve(checkpoint: Path, *flags: Word) -> AbstractContextManager[Server]:
+def _serve(checkpoint: Path, *flags: Argument) -> AbstractContextManager[Server]:
     return servers.shardline(checkpoint, _CAPACITY, ["--backend", "cpu", *flags])
 
 
 @contextmanager
 def _serve_as_two_nodes(checkpoint: Path, threads: int) -> Iterator[Server]:
-    """Both on the loopback interface, so the shards talk through Gloo without a network's delay."""
+    """Runs both nodes on loopback, so the shards use Gloo without a network's latency."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags: list[Word] = ["--backend", "cpu", "--threads", threads, "--nnodes", 2]
+    flags: list[Argument] = ["--backend", "cpu", "--threads", threads, "--nnodes", 2]
     flags += ["--master-addr", "127.0.0.1", "--master-port", port]
     secret = {"SHARD_SECRET": secrets.token_hex()}
     command = [
@@ -148,7 +148,7 @@ def _serve_as_two_nodes(checkpoint: Path, threads: int) -> Iterator[Server]:
             follower.terminate()
 
 
-def _report_round(figure: Figure, rates: list[float]) -> None:
+def _report_round(metric: Metric, rates: list[float]) -> None:
     progress.print(
-        "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}".format(figure, *rates)
+        "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}".format(metric, *rates)
     )

@@ -17,7 +17,7 @@ from benchmarks.commands import BenchmarkError
 class Stream:
     events: list[dict[str, Any]]
     arrivals: list[float]
-    """In seconds from the request."""
+    """The seconds from the request to each event."""
 
     @property
     def decode_rate(self) -> float:

@@ -1,10 +1,10 @@
 """How many bytes of weights a decode step reads."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
 from gguf import GGUFReader
+from huggingface_hub import parse_local_safetensors_file_metadata
 
 from benchmarks.cache import cached
 
@@ -19,11 +19,8 @@ def file_bytes(checkpoint: Path) -> int:
 def checkpoint_bytes_per_token(checkpoint: Path) -> int:
     sizes = {}
     for path in checkpoint.glob("*.safetensors"):
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, stop = entry["data_offsets"]
+        for name, tensor in parse_local_safetensors_file_metadata(path).tensors.items():
+            start, stop = tensor.data_offsets
             sizes[name] = stop - start
     embedding = "model.embed_tokens.weight"
     for dense_head in sizes.keys() & {embedding, "lm_head.weight"}:
@@ -32,7 +29,7 @@ def checkpoint_bytes_per_token(checkpoint: Path) -> int:
 
 
 def gguf_bytes_per_token(path: Path) -> int:
-    """Cached, because the reader takes seconds over the vocabulary."""
+    """The result is cached, because GGUFReader takes seconds to parse the vocabulary."""
 
     def count(output: Path) -> None:
         sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}

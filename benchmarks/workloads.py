@@ -7,11 +7,11 @@ from enum import StrEnum
 from benchmarks.commands import BenchmarkError, program, progress, run
 
 _ATTEMPTS = 3
-_LEAST_CHUNKS_PER_TOKEN = 0.9
+_MIN_CHUNKS_PER_TOKEN = 0.9
 
 
-class Figure(StrEnum):
-    """Each is in tokens a second."""
+class Metric(StrEnum):
+    """A throughput, in tokens a second."""
 
     DECODE = "decode"
     PREFILL = "prefill"
@@ -23,12 +23,12 @@ class Figure(StrEnum):
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a server is started with."""
+    """The batch size and KV cache size that a server is started with."""
 
     sequences: int
     tokens: int
     prompts_recur: bool = False
-    """Only then does llama.cpp keep its prompt cache, which otherwise just costs it time."""
+    """Turns on llama.cpp's prompt cache, which only costs it time if no prompt recurs."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Workload:
     clients: int
     input_tokens: int
     output_tokens: int
-    rates: dict[Figure, str]
-    """The figures that it yields, and the client's name for the rate behind each."""
+    rates: dict[Metric, str]
+    """Maps each metric that it yields to the rate's name in `text-generation-benchmark`."""
     capacity: Capacity = Capacity(sequences=16, tokens=16384)
     rounds: int = 3
     shared_tokens: int = 0
@@ -52,28 +52,28 @@ class Workload:
 
     def warm_up(self, url: str) -> None:
         """A short load of the same shape, which touches the weights and starts the threads."""
-        _drive(url, replace(self, input_tokens=16, shared_tokens=0, output_tokens=4))
+        _run_client(url, replace(self, input_tokens=16, shared_tokens=0, output_tokens=4))
 
-    def measure(self, url: str) -> dict[Figure, float]:
+    def measure(self, url: str) -> dict[Metric, float]:
         for _ in range(_ATTEMPTS):
-            summary = _drive(url, self)
+            summary = _run_client(url, self)
             if summary["cached_tokens"] and not self.shared_tokens:
                 progress.print("Repeating a run whose random prompt began like a cached one")
             elif self._held_back(summary):
                 progress.print("Repeating a run whose tokens were held back as unfinished UTF-8")
             else:
                 return {
-                    figure: summary[f"{rate}_tokens_per_second"]
-                    for figure, rate in self.rates.items()
+                    metric: summary[f"{rate}_tokens_per_second"]
+                    for metric, rate in self.rates.items()
                 }
         raise BenchmarkError(
             f"{url} cached prompts or held tokens back in {_ATTEMPTS} runs in a row"
         )
 
     def _held_back(self, summary: dict[str, float]) -> bool:
-        """Whether arrivals say too little of when tokens were made. Wall time is not affected."""
+        """Whether the server merged so many tokens into chunks that the decode rate is wrong."""
         chunks_per_token = summary["chunks"] / summary["completion_tokens"]
-        return "decode" in self.rates.values() and chunks_per_token < _LEAST_CHUNKS_PER_TOKEN
+        return "decode" in self.rates.values() and chunks_per_token < _MIN_CHUNKS_PER_TOKEN
 
 
 class WorkloadName(StrEnum):
@@ -86,14 +86,14 @@ class WorkloadName(StrEnum):
 
 # Decoding is timed over the 128 tokens that follow the first.
 WORKLOADS = {
-    WorkloadName.DECODE: Workload(1, 16, 1 + 128, {Figure.DECODE: "decode"}, rounds=5),
-    WorkloadName.PREFILL: Workload(1, 512, 1, {Figure.PREFILL: "prefill"}),
-    WorkloadName.CLIENTS: Workload(16, 128, 64, {Figure.CLIENTS: "output"}),
+    WorkloadName.DECODE: Workload(1, 16, 1 + 128, {Metric.DECODE: "decode"}, rounds=5),
+    WorkloadName.PREFILL: Workload(1, 512, 1, {Metric.PREFILL: "prefill"}),
+    WorkloadName.CLIENTS: Workload(16, 128, 64, {Metric.CLIENTS: "output"}),
     WorkloadName.PREFIX: Workload(
         16,
         512 + 32,
         32,
-        {Figure.SHARED_PREFIX: "output"},
+        {Metric.SHARED_PREFIX: "output"},
         Capacity(sequences=16, tokens=16384, prompts_recur=True),
         shared_tokens=512,
     ),
@@ -101,13 +101,13 @@ WORKLOADS = {
         1,
         4096,
         1 + 128,
-        {Figure.LONG_DECODE: "decode", Figure.LONG_PREFILL: "prefill"},
+        {Metric.LONG_DECODE: "decode", Metric.LONG_PREFILL: "prefill"},
         Capacity(sequences=1, tokens=8192),
     ),
 }
 
 
-def _drive(url: str, load: Workload) -> dict[str, float]:
+def _run_client(url: str, load: Workload) -> dict[str, float]:
     output = run(
         *(program("text-generation-benchmark"), "--url", url, "--concurrency", load.clients),
         *("--input-tokens", load.input_tokens, "--output-tokens", load.output_tokens),

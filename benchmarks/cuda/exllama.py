@@ -1,4 +1,4 @@
-"""exllamav2's dynamic generator, called directly: it pays for no HTTP, and we do."""
+"""exllamav2's dynamic generator, called directly: its figures include no HTTP, while ours do."""
 
 import multiprocessing
 import time
@@ -21,7 +21,7 @@ def measure(engine: str, checkpoint: Path, setup: Setup, rounds: int) -> Result:
         return Result(engine, notes=["not installed, so not measured; see docs/gpu-benchmark.md"])
     if not torch.cuda.is_available():
         return Result(engine, notes=["needs a GPU, so not measured"])
-    # A process of its own gives all of the GPU's memory back, and may crash alone.
+    # A child process returns all of the GPU's memory when it ends, and contains any crash.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
             return process.submit(_measure_here, engine, checkpoint, setup, rounds).result()
@@ -43,7 +43,7 @@ def _measure_here(engine: str, checkpoint: Path, setup: Setup, rounds: int) -> R
 
 
 class _Generator:
-    """With the library's default settings, and a float16 cache as large as ours."""
+    """Uses the library's default settings, and a float16 KV cache as large as ours."""
 
     def __init__(self, checkpoint: Path, setup: Setup) -> None:
         library = import_module("exllamav2")  # It has no types, and may compile on import.
@@ -80,7 +80,7 @@ class _Generator:
         """For each client, the seconds from the start to each of its tokens."""
         jobs = [
             self._api.ExLlamaV2DynamicJob(
-                # Fresh ids, which its prefix cache cannot know. No stop condition ends a job early.
+                # Random ids miss its prefix cache, and no stop condition ends a job early.
                 torch.randint(workload.vocab_size, (1, workload.input_tokens)),
                 max_new_tokens=workload.output_tokens,
                 gen_settings=self._api.ExLlamaV2Sampler.Settings.greedy(),

@@ -22,7 +22,7 @@ _TINY_WARNING = "A tiny model only tests the harness: these figures are meaningl
 class Verdict:
     subject: str
     ratio: float | None
-    """Of the medians. None if either side was not measured."""
+    """The ratio of the medians, or None if either side was not measured."""
     least_ratio: float
 
     @property
@@ -51,10 +51,10 @@ class Run:
             self._verdict(Load.PREFILL, self.dense, least_ratio=0.85),
         ]
 
-    def _verdict(self, load: Load, rival: Result, least_ratio: float) -> Verdict:
-        rates, rival_rates = self.ours.rates.get(load), rival.rates.get(load)
-        ratio = median(rates) / median(rival_rates) if rates and rival_rates else None
-        return Verdict(f"{self.setup.label(load)} against {rival.engine}", ratio, least_ratio)
+    def _verdict(self, load: Load, baseline: Result, least_ratio: float) -> Verdict:
+        rates, baseline_rates = self.ours.rates.get(load), baseline.rates.get(load)
+        ratio = median(rates) / median(baseline_rates) if rates and baseline_rates else None
+        return Verdict(f"{self.setup.label(load)} against {baseline.engine}", ratio, least_ratio)
 
 
 def show(run: Run) -> None:

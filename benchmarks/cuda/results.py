@@ -24,7 +24,7 @@ def measure_rounds(
     rates = {}
     for load in loads:
         workload = setup.workload(load)
-        measure(workload)  # Unmeasured: it raises the clocks, and lets an engine tune itself.
+        measure(workload)  # A warm-up run raises the GPU's clocks and lets the engine autotune.
         rates[load] = [measure(workload) for _ in range(rounds)]
         progress.print(f"  {setup.label(load)}: {', '.join(f'{r:.1f}' for r in rates[load])}")
     return rates

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from benchmarks.workloads import Capacity, Figure, Workload
+from benchmarks.workloads import Capacity, Metric, Workload
 
 
 class Load(StrEnum):
@@ -36,9 +36,9 @@ class Setup:
 
     def workload(self, load: Load) -> Workload:
         clients, lengths, rates = {
-            Load.ONE_STREAM: (1, self._chat_lengths, {Figure.DECODE: "decode"}),
-            Load.STREAMS: (self.streams, self._chat_lengths, {Figure.CLIENTS: "output"}),
-            Load.PREFILL: (1, (self.prefill_tokens, 1), {Figure.PREFILL: "prefill"}),
+            Load.ONE_STREAM: (1, self._chat_lengths, {Metric.DECODE: "decode"}),
+            Load.STREAMS: (self.streams, self._chat_lengths, {Metric.CLIENTS: "output"}),
+            Load.PREFILL: (1, (self.prefill_tokens, 1), {Metric.PREFILL: "prefill"}),
         }[load]
         # The last id ends a text, so no prompt has it.
         return Workload(clients, *lengths, rates, vocab_size=self.shape.vocab_size - 1)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import models, servers
-from benchmarks.commands import BenchmarkError, Word, progress, run_app
+from benchmarks.commands import Argument, BenchmarkError, progress, run_app
 from benchmarks.models import Format, Model
 from benchmarks.servers import Server
 from benchmarks.soak import cases, clients, costly, isolation
@@ -26,12 +26,12 @@ _MALFORMED_SHARE = 0.1
 _COSTLY_SHARE = 0.02
 # The second and last fifths have no costly requests, so their memory shows what was left behind.
 _PARTS_ARE_COSTLY = (True, False, True, True, False)
-# As RLIMIT_DATA, which also counts the untouched parts of stacks. Past it the router aborts.
+# The router aborts past this RLIMIT_DATA, which also counts the untouched parts of stacks.
 _ROUTER_MEMORY_CAP = 768 << 20
-_LEAST_CHECKED_SHARE = 0.2
+_MIN_CHECKED_SHARE = 0.2
 _MEMORY_SAMPLES = 100
-_MOST_GROWTH = 5e6
-_MOST_SECONDS_PER_REQUEST = 0.2
+_MAX_GROWTH = 5e6
+_MAX_SECONDS_PER_REQUEST = 0.2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -41,24 +41,24 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
     """Send mixed requests at ten times the concurrency limit, on loopback, and check each."""
     checkpoint, rng = models.checkpoint(Model.SMALL, Format.EXL2), random.Random(0)
     valid, malformed = cases.valid_cases(_DISTINCT_REQUESTS, rng), cases.malformed_cases()
-    dear = costly.mixed_cases()
+    costly_cases = costly.mixed_cases()
 
-    def draw(is_costly: bool) -> cases.Case:
+    def choose_case(is_costly: bool) -> cases.Case:
         if is_costly and rng.random() < _COSTLY_SHARE:
-            return rng.choice(dear)
+            return rng.choice(costly_cases)
         return rng.choice(malformed if rng.random() < _MALFORMED_SHARE else valid)
 
     per_part = requests // len(_PARTS_ARE_COSTLY)
-    parts = [[draw(is_costly) for _ in range(per_part)] for is_costly in _PARTS_ARE_COSTLY]
+    parts = [[choose_case(is_costly) for _ in range(per_part)] for is_costly in _PARTS_ARE_COSTLY]
     faults = isolation.report(checkpoint)
 
     progress.print("Taking each answer alone, with no prefix cache and no speculation")
     uncached = {"PREFIX_CACHING": "0"}
     with servers.shardline(checkpoint, _CAPACITY, ["--backend", "cpu"], uncached) as server:
-        answered = [case for case in valid + dear if case.status == 200]
+        answered = [case for case in valid + costly_cases if case.status == 200]
         solo = asyncio.run(clients.solo_replies(server.url, answered))
 
-    flags: list[Word] = ["--backend", "cpu", "--speculate", 3]
+    flags: list[Argument] = ["--backend", "cpu", "--speculate", 3]
     flags += ["--max-concurrent-requests", _CONCURRENCY_LIMIT]
     with servers.shardline(checkpoint, _CAPACITY, flags) as server:
         servers.router(server).rlimit(resource.RLIMIT_DATA, (_ROUTER_MEMORY_CAP,) * 2)
@@ -70,12 +70,12 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
             if done % 1000 == 0:
                 progress.print(f"  {done} requests")
 
-        started, most_seconds = time.monotonic(), requests * _MOST_SECONDS_PER_REQUEST
+        started, max_seconds = time.monotonic(), requests * _MAX_SECONDS_PER_REQUEST
         load = _send_parts(server.url, parts, solo, on_progress)
         try:
-            tally = asyncio.run(asyncio.wait_for(load, most_seconds))
+            tally = asyncio.run(asyncio.wait_for(load, max_seconds))
         except TimeoutError:
-            raise BenchmarkError(f"Requests were still open after {most_seconds:.0f} s") from None
+            raise BenchmarkError(f"Requests were still open after {max_seconds:.0f} s") from None
         seconds = time.monotonic() - started
         print(f"{tally.outcomes.total()} requests of {_NUM_CLIENTS} clients in {seconds:.0f} s")
         faults += [*_report_replies(tally), *_report_server(server), *_report_memory(memory)]
@@ -110,19 +110,19 @@ def _report_replies(tally: clients.Tally) -> list[str]:
     for outcome, count in tally.outcomes.most_common():
         print(f"  {count} {outcome}")
     print(f"  {tally.overloads} more attempts were refused as overloaded, and made again")
-    if tally.outcomes[clients.RIGHT] < _LEAST_CHECKED_SHARE * tally.outcomes.total():
+    if tally.outcomes[clients.RIGHT] < _MIN_CHECKED_SHARE * tally.outcomes.total():
         return [*tally.faults, "too few answers were checked"]
     return tally.faults
 
 
 def _report_server(server: Server) -> list[str]:
-    time.sleep(1)  # for the last steps of clients that left
-    figures = servers.metrics(server)
-    for name, value in sorted(figures.items()):
+    time.sleep(1)  # The last steps of clients that disconnected may still be running.
+    metrics = servers.metrics(server)
+    for name, value in sorted(metrics.items()):
         if name.startswith("shardline_"):
             print(f"{name} {value:.0f}")
     must_be_zero = ('shardline_kv_cache_blocks{state="used"}', "shardline_recoveries")
-    return [f"{name} is not 0" for name in must_be_zero if figures[name]]
+    return [f"{name} is not 0" for name in must_be_zero if metrics[name]]
 
 
 def _report_memory(samples: list[dict[str, int]]) -> list[str]:
@@ -132,7 +132,7 @@ def _report_memory(samples: list[dict[str, int]]) -> list[str]:
         sizes = [sample[process] for sample in samples]
         early, late = median(sizes[fifth : 2 * fifth]), median(sizes[-fifth:])
         print(f"The {process}'s memory went from {early / 1e6:.1f} MB to {late / 1e6:.1f} MB")
-        if late - early > _MOST_GROWTH:
+        if late - early > _MAX_GROWTH:
             faults.append(f"the {process}'s memory grew")
     return faults
 

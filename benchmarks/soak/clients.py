@@ -1,4 +1,4 @@
-"""Clients that send the soak's requests, and what they make of the replies."""
+"""Clients that send the soak's requests, and check the replies."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ RIGHT = "equal to the solo answer"
 # These differ between two right answers to one request.
 _INCIDENTAL_KEYS = ("id", "created")
 _SHARE_THAT_LEAVES = 0.1
-_MOST_SECONDS_TO_LEAVE = 1.0
+_MAX_SECONDS_TO_LEAVE = 1.0
 _SECONDS_TO_RETRY = (1, 5)
 
 
@@ -69,10 +69,10 @@ async def overload(
     async def client(session: aiohttp.ClientSession, queue: Iterator[Case]) -> None:
         for case in queue:
             leaves = case.status == 200 and rng.random() < _SHARE_THAT_LEAVES
-            timeout = rng.uniform(0, _MOST_SECONDS_TO_LEAVE) if leaves else None
+            timeout = rng.uniform(0, _MAX_SECONDS_TO_LEAVE) if leaves else None
             try:
                 reply = await asyncio.wait_for(admitted(session, case), timeout)
-                outcome = _judge(case, reply, solo)
+                outcome = _classify(case, reply, solo)
             except TimeoutError:
                 outcome = "left early"
             except (aiohttp.ClientError, ValueError) as fault:
@@ -86,7 +86,7 @@ async def overload(
         await asyncio.gather(*(client(session, queue) for _ in range(num_clients)))
 
 
-def _judge(case: Case, reply: Reply, solo: Mapping[Case, Reply]) -> str:
+def _classify(case: Case, reply: Reply, solo: Mapping[Case, Reply]) -> str:
     if reply == solo.get(case):
         return RIGHT
     if reply.status == case.status != 200 and reply.error_type:
@@ -106,9 +106,9 @@ async def send(session: aiohttp.ClientSession, case: Case) -> Reply:
         if response.content_type == "text/event-stream":
             lines = texts[0].split("\n")
             texts = [line.removeprefix("data: ") for line in lines if line.startswith("data: {")]
-    return Reply(response.status, [_essence(json.loads(text)) for text in texts])
+    return Reply(response.status, [_without_incidentals(json.loads(text)) for text in texts])
 
 
-def _essence(message: dict[str, Any]) -> dict[str, Any]:
+def _without_incidentals(message: dict[str, Any]) -> dict[str, Any]:
     (message.get("usage") or {}).pop("prompt_tokens_details", None)
     return {key: value for key, value in message.items() if key not in _INCIDENTAL_KEYS}

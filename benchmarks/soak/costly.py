@@ -20,7 +20,7 @@ def _chat(status: int = 200, **fields: Any) -> Case:
 
 
 def wide_schema(num_objects: int = 280_000) -> Case:
-    """As a tree, each of these objects takes 60 times its text."""
+    """Parsed into a JSON tree, each of these objects takes 60 times the bytes of its text."""
     schema = {"type": "no such type", "examples": [{"": 0}] * num_objects}
     return _chat(422, response_format={"type": "json", "value": schema})
 
@@ -39,7 +39,7 @@ def mixed_cases() -> list[Case]:
     truncated = {"inputs": "1 a, " * 60_000, "parameters": {"truncate": 20, "max_new_tokens": 2}}
     return [
         wide_schema(),
-        # The most that gets past the count of values, and is parsed.
+        # This is the largest that passes the router's limit on JSON values, and so is parsed.
         wide_schema(33_000),
         hard_regex(max_tokens=8),
         long_prompt(),

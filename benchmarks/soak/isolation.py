@@ -1,4 +1,4 @@
-"""What each costly request takes from a server that has served nothing else like it."""
+"""Measures the memory and latency that each kind of costly request costs a fresh server."""
 
 import asyncio
 import time
@@ -24,8 +24,8 @@ _STREAM = {"prompt": "1, 2, 3,", "max_tokens": 100, "ignore_eos": True, "stream"
 _ROUNDS = 9
 # The stream is timed after the prompts, which cost it a step with or without a grammar.
 _PREFILL_SECONDS = 0.3
-_LEAST_SHARE_OF_SPEED = 0.8
-_MOST_SECONDS_TO_WAIT = 0.5
+_MIN_SHARE_OF_SPEED = 0.8
+_MAX_SECONDS_TO_WAIT = 0.5
 
 
 class _Finding(NamedTuple):
@@ -45,14 +45,14 @@ def report(checkpoint: Path) -> list[str]:
         (f"{costly.NUM_UPLOADS} unfinished uploads", 128, _uploads),
     ]
     missed = []
-    for name, most_megabytes, scenario in scenarios:
+    for name, max_megabytes, scenario in scenarios:
         progress.print(f"Sending: {name}")
         with servers.shardline(checkpoint, _CAPACITY, ["--backend", "cpu"]) as server:
             asyncio.run(_send_all(server.url, [_FIRST_GRAMMAR]))
             idle = servers.reset_router_peak_memory(server)
             findings = asyncio.run(scenario(server.url))
             growth = (servers.router_peak_memory(server) - idle) / 1e6
-        findings.insert(0, _Finding(f"the router grew by {growth:.0f} MB", growth < most_megabytes))
+        findings.insert(0, _Finding(f"the router grew by {growth:.0f} MB", growth < max_megabytes))
         print(f"{name}: {'; '.join(finding.text for finding in findings)}")
         missed += [f"{name}: {finding.text}" for finding in findings if not finding.is_met]
     return missed
@@ -70,7 +70,7 @@ async def _short_prompt(url: str) -> _Finding:
     sent = time.perf_counter()
     await _send_all(url, [_SHORT])
     seconds = time.perf_counter() - sent
-    return _Finding(f"a short prompt took {seconds:.2f} s", seconds < _MOST_SECONDS_TO_WAIT)
+    return _Finding(f"a short prompt took {seconds:.2f} s", seconds < _MAX_SECONDS_TO_WAIT)
 
 
 async def _beside(url: str, cases: list[Case]) -> list[_Finding]:
@@ -108,4 +108,4 @@ async def _hard_regex(url: str) -> list[_Finding]:
         ratios.append(beside / mean([before, await decode_rate()]))
     share = median(ratios)
     text = f"a stream kept {share:.0%} of its speed ({min(ratios):.0%} to {max(ratios):.0%})"
-    return [_Finding(text, share >= _LEAST_SHARE_OF_SPEED)]
+    return [_Finding(text, share >= _MIN_SHARE_OF_SPEED)]

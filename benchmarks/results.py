@@ -1,20 +1,20 @@
-"""What a run measured. The table, the targets, the chart and the JSON all come from this."""
+"""A run's measurements. The fields' names are the keys of the JSON that `--json` writes."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import median
 
 from benchmarks.models import Format, Model
-from benchmarks.workloads import Figure
+from benchmarks.workloads import Metric
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Tokens a second in each round, of one checkpoint and of the peer."""
+    """Tokens a second in each round, of one checkpoint and of llama.cpp, the peer."""
 
     model: Model
     format: Format
-    figure: Figure
+    figure: Metric
     rates: list[float]
     peer_rates: list[float]
 
@@ -28,8 +28,8 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """What decoding asks of memory, and the best that the probe read between its rounds."""
+class MemoryTraffic:
+    """The bytes that decoding reads per token, and the best read bandwidth that was measured."""
 
     bytes_per_token: dict[Format, int]
     peer_bytes_per_token: int
@@ -44,7 +44,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Footprint:
-    """One launch of Shardline. Sizes are in bytes."""
+    """The start-up time and memory of one launch of Shardline. Sizes are in bytes."""
 
     model: Model
     format: Format
@@ -59,14 +59,14 @@ class Footprint:
 class Feature(StrEnum):
     TOP_P = "top-p against greedy"
     GRAMMAR = "JSON grammar against greedy"
-    GUESSES_HIT = "speculation on a copied passage"
-    GUESSES_MISS = "speculation on fresh text"
+    DRAFTS_ACCEPTED = "speculation on a copied passage"
+    DRAFTS_REJECTED = "speculation on fresh text"
     OVERTAKING = "first token of a short prompt against a long one"
 
 
 @dataclass(frozen=True)
-class Contrast:
-    """Shardline against itself: how many times faster it was with a feature, in each round."""
+class FeatureSpeedup:
+    """How many times faster Shardline was with a feature than without it, in each round."""
 
     feature: Feature
     ratios: list[float]
@@ -74,16 +74,16 @@ class Contrast:
 
 @dataclass(frozen=True)
 class ShardSpeed:
-    """Tokens a second in each round, on the same number of threads in all."""
+    """Tokens a second in each round, with the same total number of threads."""
 
-    figure: Figure
+    figure: Metric
     one_shard: list[float]
     two_shards: list[float]
     two_through_gloo: list[float]
 
 
 @dataclass(frozen=True)
-class Split:
+class ShardingResult:
     """Layers of Qwen2-72B's shape in float32, on one shard and on two."""
 
     largest_logprob_difference: float
@@ -92,18 +92,18 @@ class Split:
 
 
 @dataclass
-class Record:
+class Results:
     cpu: str
     threads: int
     peer: str
     kernels: str = ""
     peer_kernels: str = ""
     comparisons: list[Comparison] = field(default_factory=list)
-    traffic: dict[Model, Traffic] = field(default_factory=dict)
+    traffic: dict[Model, MemoryTraffic] = field(default_factory=dict)
     footprints: list[Footprint] = field(default_factory=list)
-    contrasts: list[Contrast] = field(default_factory=list)
+    contrasts: list[FeatureSpeedup] = field(default_factory=list)
     shard_speeds: list[ShardSpeed] = field(default_factory=list)
-    split: Split | None = None
+    split: ShardingResult | None = None
     kl_divergences: dict[Format, float] = field(default_factory=dict)
 
 

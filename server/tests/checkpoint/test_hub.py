@@ -201,16 +201,16 @@ def test_a_dropped_connection_resumes_where_it_stopped(hub, tmp_path, monkeypatc
     assert hub.sent[LAST] == len(hub.branches["4.0bpw"][LAST])
 
 
-@pytest.mark.parametrize("is_sound", [True, False])
-def test_what_a_killed_run_left_is_resumed_if_sound(hub, tmp_path, is_sound):
+@pytest.mark.parametrize("is_intact", [True, False])
+def test_what_a_killed_run_left_is_resumed_if_intact(hub, tmp_path, is_intact):
     data = hub.branches["4.0bpw"][LAST]
     blobs = tmp_path / "hub/models--owner--model/blobs"
     blobs.mkdir(parents=True)
     (blobs / f"{sha256(data)}.0a0a0a0a.incomplete").write_bytes(data[:100])
-    longest = data[:50_000] if is_sound else bytes(50_000)
+    longest = data[:50_000] if is_intact else bytes(50_000)
     (blobs / f"{sha256(data)}.1b1b1b1b.incomplete").write_bytes(longest)
     assert_whole(hub, Checkpoint.open(MODEL, "4.0bpw").directory, tmp_path)
-    assert hub.sent[LAST] == len(data) - 50_000 + (0 if is_sound else len(data))
+    assert hub.sent[LAST] == len(data) - 50_000 + (0 if is_intact else len(data))
 
 
 def test_weights_that_cannot_fit_are_not_begun(hub, monkeypatch):

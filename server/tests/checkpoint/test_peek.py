@@ -34,6 +34,14 @@ def test_headers_and_layouts_come_without_the_weights(hub, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def test_every_tensor_is_read_from_its_own_range_and_only_once(hub):
+    tensors, stored = Repository.peek(MODEL).tensors, read_tensors(SOURCE)
+    for name in [*reversed(stored), *stored]:
+        assert torch.equal(tensors.load(name), stored[name])
+    for name in (FIRST, SECOND):
+        assert hub.sent[name] == (SOURCE / name).stat().st_size
+
+
 def test_files_in_the_cache_are_read_there(hub):
     (Repository.open(MODEL).directory / SECOND).unlink()
     hub.sent.clear()

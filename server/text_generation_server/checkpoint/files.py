@@ -33,9 +33,9 @@ OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.
 
 _INDEXES = {SAFETENSORS: "model.safetensors.index.json", PICKLED: "pytorch_model.bin.index.json"}
 _ADAPTER_WEIGHTS = (f"adapter_model{SAFETENSORS}", f"adapter_model{PICKLED}")
-# Left by exllamav2's converter, whose working directory is sometimes uploaded with the model.
+# exllamav2's converter writes these to a working directory, which is sometimes uploaded too.
 _WORK_FILES = {"cal_data", "hidden_states", "input_states", "output_states"}
-# Not every .bin file: trainers leave their arguments and optimizer's state in others.
+# Other .bin files are not weights: trainers save their arguments and optimizer state in them.
 _PICKLED_WEIGHTS = re.compile(r"(pytorch_model(-\d+-of-\d+)?|gptq_model-[^/]+)\.bin")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _LFS_POINTER = b"version https://git-lfs"
@@ -44,7 +44,7 @@ _NAMES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Contents:
-    """What is needed of one kind of repository. The functions choose among its files' names."""
+    """Selects, by name, the files that a model's or an adapter's repository must provide."""
 
     config: str
     small_files: Callable[[Collection[str]], set[str]]
@@ -76,7 +76,7 @@ def list_names(directory: Path) -> set[str]:
 
 
 def text_files(names: Iterable[str]) -> set[str]:
-    """What turns text into tokens and ends a generation."""
+    """Selects the tokenizer's files, the chat templates and the generation config."""
     template = re.compile(rf"{NAMED_TEMPLATES}/[^/]+\.jinja")
     return {name for name in names if name in _TEXT_FILES or template.fullmatch(name)}
 
@@ -124,7 +124,7 @@ def shard_name(stem: str, index: int, count: int, suffix: str = SAFETENSORS) -> 
 
 
 def some_of(names: list[str]) -> str:
-    """A list that is short enough for an error message."""
+    """Joins the first few names, for an error message."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
@@ -136,7 +136,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def refuse_broken_links(directory: Path, contents: Contents) -> None:
-    """A snapshot that is copied or mounted without the rest of the Hub's cache has only those."""
+    """A snapshot that is copied or mounted without the Hub cache's blobs has only broken links."""
     names = list_names(directory)
     links = {path.name for path in directory.iterdir() if path.is_symlink()} - names
     needed = contents.small_files(names | links).union(contents.weight_files(names | links))

@@ -19,7 +19,7 @@ from text_generation_server.utils.errors import UserError
 
 
 class Fingerprints:
-    """Construct this before loading anything. Its results are keyed by names for the operator."""
+    """Construct this before loading anything. The keys of its results appear in error messages."""
 
     def __init__(
         self, checkpoint: Checkpoint, adapters: Sequence[Adapter], with_tokenizer: bool
@@ -30,7 +30,7 @@ class Fingerprints:
         self._tokenizer = _of_tokenizer(checkpoint.directory) if with_tokenizer else None
 
     def of_whole_model(self) -> dict[str, str]:
-        """Equal on all ranks that have the same files. Call it before any reads its own part.
+        """Digests that are equal on all ranks with the same files. Call it before loading.
 
         This reads every tensor. It leaves out the tokenizer, which only rank 0 needs.
         """
@@ -40,7 +40,7 @@ class Fingerprints:
         return self._of_reads()
 
     def of_loaded(self) -> dict[str, str]:
-        """Of what this rank has read. Refuses a load that may have mixed old and new files."""
+        """Digests of what this rank has read. Raises if a file changed during the load."""
         changed = [str(file.path) for file in self._files if file.has_changed()]
         found = self._of_reads()
         if self._tokenizer is not None:
@@ -71,13 +71,13 @@ def _of_json(values: object) -> str:
 
 
 def _of_tensors(recorded: Iterable[RecordedFile]) -> str:
-    """The same however the tensors are spread over files, and in whatever order they were read."""
+    """The digest depends neither on the order of reads nor on which file holds a tensor."""
     digests = sorted(digest for file in recorded for digest in file.digests)
     return xxh3_64(b"".join(digests)).hexdigest()
 
 
 def _of_tokenizer(directory: Path) -> str:
-    """Of the vocabulary, the chat templates and the generation settings."""
+    """Hashes the vocabulary, the chat templates and the generation settings."""
     contents = dict(tokenizer.read_sources(directory))
     for name in files.text_files(files.list_names(directory)) - {files.TOKENIZER}:
         try:

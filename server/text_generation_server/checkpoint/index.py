@@ -1,4 +1,4 @@
-"""Choosing among several sets of weights in one repository, by its index.
+"""Chooses among several sets of weights in one repository, by its index.
 
 Uploading a model again with another number of shards leaves the older files in place. An index is
 followed only then, and only if every file that it names is one of the repository's weights files.
@@ -15,7 +15,7 @@ from text_generation_server.utils.errors import UserError
 
 
 def unindexed_weights(directory: Path, names: Collection[str]) -> set[str]:
-    """The weights files among `names` that a sound index in `directory` leaves out."""
+    """The weights files among `names` that a valid index in `directory` leaves out."""
     index = files.index_file(names)
     if index is None:
         return set()

@@ -6,5 +6,5 @@ from text_generation_server.checkpoint.hub.snapshot import Snapshot, open_snapsh
 
 __all__ = ["Snapshot", "open_snapshot"]
 
-# The library prints its warnings besides passing them on to our log.
+# The library's warnings propagate to our log, so its own handler would print them twice.
 logging.getLogger("huggingface_hub").handlers.clear()

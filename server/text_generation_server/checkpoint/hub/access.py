@@ -12,11 +12,11 @@ from text_generation_server.utils.errors import UserError
 
 _TOKEN_VARIABLES = ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _CONNECT_SECONDS = 5
-_LONGEST_MESSAGE = 500
+_MAX_MESSAGE_LENGTH = 500
 
 
 def token() -> str | None:
-    """None leaves the library to find HF_TOKEN or a saved login."""
+    """Returns HF_API_TOKEN, or None so that the library looks for HF_TOKEN or a saved login."""
     override = os.environ.get("HF_API_TOKEN", "").strip() or None
     used = override or get_token() or ""
     if not (used.isascii() and used.isprintable()):  # The HTTP client's error would quote it.
@@ -28,7 +28,7 @@ def require_connection() -> None:
     """Fails without retries where there is no network, for callers that can do without the Hub."""
     if constants.is_offline_mode():
         raise UserError("HF_HUB_OFFLINE is set")
-    with suppress(httpx.HTTPError):  # Other failures may pass, and the real requests retry them.
+    with suppress(httpx.HTTPError):  # Other failures may be transient, and are retried later.
         try:
             httpx.head(constants.ENDPOINT, timeout=_CONNECT_SECONDS)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -50,7 +50,7 @@ def explained(model_id: str, revision: str) -> Iterator[None]:
             "and HF_HUB_OFFLINE is set; unset it to download the model"
         ) from error
     except (httpx.HTTPError, errors.LocalEntryNotFoundError, RetriesExhaustedError) as error:
-        # A file that could not be fetched is reported as missing from the cache.
+        # The library wraps a failed request in LocalEntryNotFoundError.
         cause = error if isinstance(error, httpx.HTTPError) else error.__cause__
         if not isinstance(cause, errors.HfHubHTTPError):
             problem = f"Cannot reach {constants.ENDPOINT} to download {model_id} ({cause or error})"
@@ -64,7 +64,7 @@ def explained(model_id: str, revision: str) -> Iterator[None]:
             problem, remedy = _refusal(cause, model_id, revision)
             problem += _quoted(cause)
         raise UserError(f"{problem}; {remedy}") from error
-    except (OSError, RuntimeError) as error:  # Xet reports every failure as the second.
+    except (OSError, RuntimeError) as error:  # Xet reports every failure as a RuntimeError.
         raise UserError(
             f"Cannot download {model_id} into {constants.HF_HUB_CACHE} ({error}); "
             "check the free space and permissions there, or set HF_HUB_CACHE"
@@ -72,7 +72,7 @@ def explained(model_id: str, revision: str) -> Iterator[None]:
 
 
 def _refusal(error: errors.HfHubHTTPError, model_id: str, revision: str) -> tuple[str, str]:
-    """The cause and the remedy of an answer that another attempt would not change."""
+    """Returns the cause and the remedy of an HTTP error that a retry would not fix."""
     status = error.response.status_code
     # A valid token that lacks access gets 403 or 404.
     if status == httpx.codes.UNAUTHORIZED and "Authorization" in error.response.request.headers:
@@ -100,8 +100,8 @@ def _answered(error: errors.HfHubHTTPError, model_id: str) -> str:
 
 
 def _quoted(error: errors.HfHubHTTPError) -> str:
-    """The Hub's own message, if it sent one, which often is all that names the real cause."""
-    message = " ".join((error.server_message or "").split())[:_LONGEST_MESSAGE]
+    """Quotes the Hub's own message, which is often the only statement of the real cause."""
+    message = " ".join((error.server_message or "").split())[:_MAX_MESSAGE_LENGTH]
     return f" (the Hub says {message!r})" if message else ""
 
 

@@ -1,12 +1,19 @@
-"""Safetensors files that stay on the Hub, read a range of bytes at a time."""
+"""Safetensors files that stay on the Hub, and are read with HTTP range requests.
+
+The fetched ranges go into a sparse temporary file of the full size, so that safetensors itself
+parses and checks the header and decodes the tensors. huggingface_hub's own header parser does not
+tell where the tensors start, and downloads the whole file from a mirror that ignores ranges.
+"""
 
 from __future__ import annotations
 
-import json
+import weakref
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import NamedTemporaryFile
+from typing import TYPE_CHECKING
 
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -14,11 +21,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     hf_raise_for_status,
     httpx,
 )
-from safetensors import SafetensorError
 
 from text_generation_server.checkpoint.hub.access import explained, token
 from text_generation_server.checkpoint.hub.retries import with_retries
-from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
+from text_generation_server.checkpoint.storage.safe import SafetensorsFile
 from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,77 +32,66 @@ if TYPE_CHECKING:
 
     from text_generation_server.checkpoint.cut import Index
 
-# A file is the length of its header, the header in JSON, and then the tensors' bytes.
+# A file holds the length of its header, the header, and then the tensors without gaps.
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
-class RemoteFile(WeightsFile):
-    """Meant for small tensors: each is fetched whole, and kept."""
+class RemoteFile(SafetensorsFile):
+    """Fetches a tensor whole when it is first read, so it suits small tensors."""
 
     def __init__(self, model_id: str, sha: str, name: str, size: int) -> None:
-        super().__init__(Path(model_id, name))
+        self._sparse = NamedTemporaryFile(prefix="shardline-")  # noqa: SIM115 (closed with self)
+        weakref.finalize(self, self._sparse.close)
+        super().__init__(Path(model_id, name), local_path=Path(self._sparse.name))
         self._model_id, self._sha, self._size = model_id, sha, size
         self._url = self._location = hf_hub_url(model_id, name, revision=sha)
-        self._fetched: dict[str, Tensor] = {}
-        length = int.from_bytes(self._read(0, _LENGTH_BYTES), "little")
-        if length > _LONGEST_HEADER:
+        with self._explained():
+            self._sparse.truncate(size)
+        length = int.from_bytes(self._fetch(0, _LENGTH_BYTES), "little")
+        if length > constants.SAFETENSORS_MAX_HEADER_LENGTH:
             raise self.damaged("its header is too large")
-        self._data_start = _LENGTH_BYTES + length
-        try:
-            entries = json.loads(self._read(_LENGTH_BYTES, self._data_start))
-            entries.pop("__metadata__", None)
-            self._entries = {key: self._parse(key, entry) for key, entry in entries.items()}
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise self.damaged(f"its header is invalid: {error}") from error
-
-    def headers(self) -> list[Header]:
-        return [header for header, _ in self._entries.values()]
+        self._fetch(_LENGTH_BYTES, _LENGTH_BYTES + length)
+        sizes = {header.stored_name: header.nbytes for header in self.headers()}
+        offsets = accumulate(sizes.values(), initial=_LENGTH_BYTES + length)
+        self._unfetched = dict(zip(sizes, pairwise(offsets), strict=True))
 
     def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
-        if name not in self._fetched:
-            self._fetched[name] = self._fetch(*self._entries[name])
-        return copy_part(self._fetched[name], part)
+        self._fetch_tensor(name)
+        return super().load(name, part)
 
-    def release(self) -> None:
-        self._fetched.clear()
+    def integer(self, name: str) -> int:
+        self._fetch_tensor(name)
+        return super().integer(name)
 
     def damaged(self, reason: object) -> UserError:
         return UserError(
             f"{self.path} is truncated or damaged on the Hub ({reason}); use another revision"
         )
 
-    def _parse(self, name: str, entry: dict[str, Any]) -> tuple[Header, int]:
-        """The header, and where the tensor starts in the file."""
-        header = Header(self.path, name, entry["dtype"], tuple(entry["shape"]))
-        start, stop = entry["data_offsets"]
-        are_counts = all(type(n) is int and n >= 0 for n in (*header.shape, start, stop))
-        if not are_counts or stop - start != header.nbytes or self._data_start + stop > self._size:
-            raise ValueError(f"{name} does not fit its place in the file")
-        return header, self._data_start + start
+    def _fetch_tensor(self, name: str) -> None:
+        if name in self._unfetched:
+            self._fetch(*self._unfetched[name])
+            del self._unfetched[name]
 
-    def _fetch(self, header: Header, start: int) -> Tensor:
-        from safetensors.torch import load
-
-        # As a file of one tensor, the library decodes it.
-        entry = {"dtype": header.dtype, "shape": header.shape, "data_offsets": (0, header.nbytes)}
-        head = json.dumps({"only": entry}).encode()
-        data = self._read(start, start + header.nbytes)
-        try:
-            return load(len(head).to_bytes(_LENGTH_BYTES, "little") + head + data)["only"]
-        except SafetensorError as error:
-            raise self.damaged(error) from error
-
-    def _read(self, start: int, stop: int) -> bytes:
+    def _fetch(self, start: int, stop: int) -> bytes:
+        """Copies a range of bytes into the sparse file, and returns it."""
         if stop > self._size:
             raise self.damaged("it ends early")
         if start == stop:
             return b""
-        with explained(self._model_id, self._sha):  # The client does not retry a body that breaks.
-            return with_retries(self._url, partial(self._request, start, stop))
+        # The HTTP client retries a request, but not a response whose body breaks off.
+        with explained(self._model_id, self._sha):
+            data = with_retries(self._url, partial(self._request, start, stop))
+        if len(data) != stop - start:  # The missing bytes would read as zeros.
+            raise self.damaged(f"{len(data)} bytes came for a range of {stop - start}")
+        with self._explained():
+            self._sparse.seek(start)
+            self._sparse.write(data)
+            self._sparse.flush()
+        return data
 
     def _request(self, start: int, stop: int) -> bytes:
-        # The Hub redirects to storage, which needs no token and does not count requests.
+        # The Hub redirects to a CDN, which needs no token and has no rate limit, so keep its URL.
         location = self._location
         headers = build_hf_headers(token=token() if location == self._url else False)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}

@@ -1,7 +1,7 @@
 """One retry policy for every request to the Hub.
 
 huggingface_hub retries some calls and not others, and waits for as long as it is told to. So it is
-given an HTTP client that does the retrying, and whose last failure it does not recognize.
+given an HTTP client that does the retrying, and then raises an error that it will not retry.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from loguru import logger
 
 _BACKOFF_SECONDS = (1, 2, 4, 8, 16)
 _MAX_WAIT_SECONDS = 330
-"""In all, for one request. The Hub's rate limits start again every five minutes."""
+"""The most that one request waits in total. The Hub's rate limits reset every five minutes."""
 _CONNECTION_ERRORS = (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError)
 
 Result = TypeVar("Result")
@@ -53,12 +53,12 @@ def with_retries(url: str, attempt: Callable[[], Result]) -> Result:
             cause, requested = f"status {error.response.status_code}", _retry_after(error.response)
         except _CONNECTION_ERRORS as error:
             failure, cause, requested = error, str(error) or type(error).__name__, 0.0
-        if (least := next(backoff, None)) is None:
+        if (delay := next(backoff, None)) is None:
             raise RetriesExhaustedError(f"{len(_BACKOFF_SECONDS) + 1} attempts failed") from failure
-        wait = max(least, requested)
+        wait = max(delay, requested)
         if waited + wait > _MAX_WAIT_SECONDS:
             raise RetriesExhaustedError(f"the next attempt must wait {wait:,.0f} s") from failure
-        # The query is left out, since that of a storage URL is a credential.
+        # The query string is left out, because in a signed URL it is a credential.
         logger.warning(f"{url.partition('?')[0]} failed ({cause}); trying again in {wait:.0f} s")
         time.sleep(wait)
         waited += wait
@@ -67,7 +67,7 @@ def with_retries(url: str, attempt: Callable[[], Result]) -> Result:
 class _RetryingClient(httpx.Client):
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         """A streamed body is read after this returns, so its reader must resume it."""
-        if None in request.extensions["timeout"].values():  # Listings would wait for ever.
+        if None in request.extensions["timeout"].values():  # The library's listings set none.
             request.extensions["timeout"] = httpx.Timeout(
                 constants.HF_HUB_DOWNLOAD_TIMEOUT
             ).as_dict()

@@ -1,4 +1,4 @@
-"""Finding a revision in the cache or on the Hub, and fetching its small files."""
+"""Finds a revision in the cache or on the Hub, and fetches every needed file but the weights."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from loguru import logger
 from text_generation_server.checkpoint import files, index
 from text_generation_server.checkpoint.hub import download, retries
 from text_generation_server.checkpoint.hub.access import explained, require_connection, token
+from text_generation_server.checkpoint.hub.progress_bar import silent_bar
 from text_generation_server.checkpoint.hub.remote import RemoteFile
 from text_generation_server.utils.errors import UserError
 
@@ -43,7 +44,7 @@ class Snapshot:
             download.download_weights(self.model_id, self.directory, self.pending)
 
     def remote_weights(self) -> dict[str, RemoteFile]:
-        """The pending files by name, to be read where they are."""
+        """Opens the pending files on the Hub, without downloading them, keyed by name."""
         if any(file.path.endswith(files.PICKLED) for file in self.pending):
             raise UserError(
                 f"{self.model_id} has only pickled weights, which cannot be read from afar; "
@@ -63,7 +64,7 @@ def open_snapshot(
     """A copy that is known to be complete in the cache is used without asking the Hub."""
     with explained(model_id, revision):
         cached, absent = _find_cached(model_id, revision, contents, with_weights)
-        if cached is not None and absent != [] and _complete(cached, absent, contents):
+        if cached is not None and absent != [] and _fetch_absent(cached, absent, contents):
             # The commit's file list is in the cache now, and may show that weights are missing.
             cached, _ = _find_cached(model_id, revision, contents, with_weights)
         return cached or _fetch_small_files(model_id, revision, contents, with_weights)
@@ -72,10 +73,10 @@ def open_snapshot(
 def _find_cached(
     model_id: str, revision: str, contents: files.Contents, with_weights: bool
 ) -> tuple[Snapshot | None, list[str] | None]:
-    """A snapshot that can be served, and the small files that it lacks.
+    """Returns a cached snapshot that can be served, and the small files that it lacks.
 
-    Those are None, for unknown, if the cache has no list of the commit's files. Tools that fetch
-    one file at a time leave none.
+    The second is None if the cache has no list of the commit's files, as when `hf_hub_download`
+    filled it one file at a time.
     """
     # Volumes filled by older TGI images have the repositories directly under HF_HOME.
     for cache in (constants.HF_HUB_CACHE, constants.HF_HOME):
@@ -98,7 +99,7 @@ def _find_cached(
     return None, None
 
 
-def _complete(cached: Snapshot, absent: list[str] | None, contents: files.Contents) -> bool:
+def _fetch_absent(cached: Snapshot, absent: list[str] | None, contents: files.Contents) -> bool:
     """Fetches the small files that `cached` lacks, or warns and returns False.
 
     They come from the same commit even if its branch has moved, so that the weights stay in use.
@@ -118,7 +119,7 @@ def _complete(cached: Snapshot, absent: list[str] | None, contents: files.Conten
 def _has_weights(
     present: Collection[str], listed: Collection[str], contents: files.Contents
 ) -> bool:
-    """Whether all the files of one kind are here, even if the repository has a better kind."""
+    """Whether a full set of weights is present. Pickles count even if the Hub has safetensors."""
     weights = contents.weight_files(present)
     if not weights or files.missing_shards(weights):
         return False
@@ -153,10 +154,10 @@ def _fetch_small_files(
         cache_dir=cache,
         allow_patterns=[*contents.small_files(listed), files.MODEL_CARD],
         token=token(),
-        tqdm_class=download.bar_feeding(None),
+        tqdm_class=silent_bar(None),
     )
     weights = []
-    if needs_weights:  # Only now, since the index is one of the small files.
+    if needs_weights:  # This needs the index, which was fetched with the small files.
         weights = contents.require_weights(index.current_names(Path(directory), listed), place, "")
     pending = [listed[name] for name in weights if not Path(directory, name).is_file()]
     return Snapshot(model_id, Path(directory), pending)
@@ -174,11 +175,8 @@ def _suggest_revisions(api: HfApi, model_id: str, revision: str, contents: files
         others = sorted({ref.name for ref in (*refs.branches, *refs.tags)} - {revision})
         with ThreadPoolExecutor(download.PARALLEL_REQUESTS) as pool:
             choices = ", ".join(filter(None, pool.map(if_it_has_weights, others)))
-    except (
-        errors.HfHubHTTPError,
-        retries.RetriesExhaustedError,
-    ):  # Mirrors need not list branches.
-        return "choose another with --revision"
+    except (errors.HfHubHTTPError, retries.RetriesExhaustedError):
+        return "choose another with --revision"  # A mirror may not list branches.
     if not choices:
         return "nor has any other, so check the id"
     return f"choose one that has them with --revision: {choices}"

@@ -8,7 +8,7 @@ from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.checkpoint.repository import AdapterFiles
 from text_generation_server.utils.errors import UserError
 
-# What TGI's clients send for whichever model is served.
+# TGI's clients send this name to mean the base model.
 _ANY_MODEL = "tgi"
 
 
@@ -45,7 +45,7 @@ def fetch(location: str, revision: str | None) -> str | None:
 def open_all(
     sources: Sequence[AdapterSource], pinned: Callable[[str, str | None], str | None]
 ) -> list[Adapter]:
-    """`pinned` takes a location and the revision that was asked for to the one to open."""
+    """`pinned` maps a location and its requested revision to the revision to open."""
     return [
         Adapter.open(name, location, pinned(location, revision))
         for name, location, revision in sources

@@ -1,4 +1,4 @@
-"""What a file of tensors offers, however and wherever it is stored."""
+"""The interface of a weights file, whether safetensors or a pickle, local or on the Hub."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Header(NamedTuple):
     path: Path
     stored_name: str
     dtype: str
-    """As safetensors names it, such as BF16."""
+    """The safetensors name of the type, such as BF16."""
     shape: tuple[int, ...]
 
     @property
@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
 
 class WeightsFile(ABC):
-    """Its methods take stored names, and raise `UserError` for a damaged file."""
+    """Methods take tensor names as stored in the file, and raise `UserError` if it is damaged."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,7 +49,7 @@ class WeightsFile(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Gives up what was kept to make reading quick. The file can still be read."""
+        """Closes handles and mappings. A later read opens them again."""
 
     def damaged(self, reason: object) -> UserError:
         refuse_lfs_pointer(self.path)
@@ -61,7 +61,7 @@ class WeightsFile(ABC):
 
 
 def copy_part(tensor: Tensor, part: Sequence[Index]) -> Tensor:
-    """As `WeightsFile.load` returns it, with one copy however it is indexed."""
+    """Returns `tensor[part]` as a new contiguous tensor, copying the data only once."""
     selected = tensor[tuple(part)]
     is_view = all(isinstance(index, slice) for index in part)
     return selected.clone() if is_view and selected.is_contiguous() else selected.contiguous()

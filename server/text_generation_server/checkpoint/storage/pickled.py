@@ -1,4 +1,4 @@
-"""Files of `torch.save`, through the unpickler that builds only tensors and runs no code."""
+"""Reads `torch.save` files with `weights_only`, which builds only tensors and runs no code."""
 
 import pickle
 import re
@@ -14,7 +14,7 @@ from text_generation_server.checkpoint.cut import Index
 from text_generation_server.checkpoint.storage.base import Header, WeightsFile, copy_part
 from text_generation_server.utils.errors import UserError
 
-_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U"}
+_DTYPE_PREFIXES = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 _REFUSED_GLOBAL = re.compile(r"GLOBAL (\S+)")
 
 
@@ -50,7 +50,7 @@ class PickledFile(WeightsFile):
 
     def _unpickle(self) -> object:
         try:
-            self._refuse_bare_pickle()
+            self._refuse_legacy_format()
             is_mappable = self._is_mappable()
             state = torch.load(self.path, map_location="cpu", weights_only=True, mmap=is_mappable)
         except UserError:
@@ -64,13 +64,13 @@ class PickledFile(WeightsFile):
                     f"{self.path} would run {refused[1]} to load, and a repository's code is "
                     "never run; use a copy of the model in safetensors"
                 ) from error
-            # Not torch's own words, which advise turning `weights_only` off.
+            # torch's message is not quoted, because it advises turning `weights_only` off.
             raise self.damaged(f"{type(error).__name__} while unpickling") from error
         if not is_mappable:
             logger.warning(f"{self.path} is compressed, so it is read into memory whole")
         return state
 
-    def _refuse_bare_pickle(self) -> None:
+    def _refuse_legacy_format(self) -> None:
         with self.path.open("rb") as file:
             if file.read(1) == pickle.PROTO:
                 raise UserError(
@@ -98,4 +98,4 @@ def _is_named_tensor(item: tuple[object, object]) -> bool:
 
 def _dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
-    return re.sub("^[a-z]+", lambda kind: _KINDS.get(kind[0], kind[0]), name).upper()
+    return re.sub("^[a-z]+", lambda kind: _DTYPE_PREFIXES.get(kind[0], kind[0]), name).upper()

@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 
 
 class RecordedFile(WeightsFile):
-    """Hashes the very tensors that the caller gets, so no byte is read from disk a second time."""
+    """Hashes each tensor as it is returned, so fingerprinting reads nothing a second time."""
 
     def __init__(self, path: Path, opener: Callable[[Path], WeightsFile]) -> None:
         super().__init__(path)
         self.digests: set[bytes] = set()
-        """One for each distinct read, of the tensor's name, part, type, shape and values."""
+        """Each distinct read adds a digest of the tensor's name, slice, dtype, shape and values."""
         self._opener = opener
         self._identity = _identity(path)
         self._file = opener(path)
-        # By digest: a function that repeats the read on another file, and returns its digest.
+        # Maps a digest to a function that repeats that read on another file and hashes it.
         self._unchecked: dict[bytes, Callable[[WeightsFile], bytes]] = {}
 
     def headers(self) -> list[Header]:
@@ -69,7 +69,7 @@ class RecordedFile(WeightsFile):
 
 
 def _identity(path: Path) -> tuple[int, ...] | None:
-    """Any write moves the change time, even one that restores the modification time."""
+    """Includes the ctime, which every write changes, even one that restores the mtime."""
     try:
         status = path.stat()
     except OSError:
@@ -82,7 +82,7 @@ def _load_digest(name: str, part: Sequence[Index], file: WeightsFile) -> bytes:
 
 
 def _tensor_digest(name: str, part: Sequence[Index], tensor: Tensor) -> bytes:
-    """Without `part`, two experts that are stored in one tensor could change places unnoticed."""
+    """Hashes `part` too, or two experts stored in one tensor could be swapped unnoticed."""
     digest = xxh3_128(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
     for index in part:
         digest.update(repr(index).encode() if isinstance(index, slice) else _bytes(index))
@@ -91,9 +91,9 @@ def _tensor_digest(name: str, part: Sequence[Index], tensor: Tensor) -> bytes:
 
 
 def _bytes(tensor: Tensor) -> memoryview:
-    import torch  # Not at the top: reading only headers must not need it.
+    import torch  # Imported here, so that reading only headers does not need torch.
 
-    # Not `flatten`: a tensor of one element or none may keep a stride that `view` refuses.
+    # `flatten` may leave a tensor of at most one element with a stride that `view` refuses.
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 

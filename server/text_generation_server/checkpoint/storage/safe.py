@@ -21,15 +21,18 @@ if TYPE_CHECKING:
 class SafetensorsFile(WeightsFile):
     """Tensors are copied out with `pread`, so their memory is returned when they are dropped.
 
-    Pages of a mapped file would stay resident beside the backend's repacked copy. A part of a
-    tensor is copied from a mapping that lasts no longer, so only the pages with that part are read.
+    Pages of a mapped file would stay resident beside the backend's repacked copy. A slice of a
+    tensor is copied from a temporary mapping, so that only the pages with that slice are read.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, local_path: Path | None = None) -> None:
+        """`local_path` holds the bytes if `path`, which errors show, is not on this machine."""
         super().__init__(path)
+        self._local_path = local_path or path
         self._by_framework: dict[str, Any] = {}
 
     def headers(self) -> list[Header]:
+        """Lists the tensors in the order in which they are stored."""
         with self._explained():
             file = self._open("np")
             views = {name: file.get_slice(name) for name in file.offset_keys()}
@@ -41,7 +44,7 @@ class SafetensorsFile(WeightsFile):
     def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
         with self._explained():
             if part:  # With `pread`, safetensors reads a whole tensor for any slice of it.
-                mapped: Any = safe_open(self.path, "pt", backend="mmap")
+                mapped: Any = safe_open(self._local_path, "pt", backend="mmap")
                 return copy_part(mapped.get_tensor(name), part)
             tensor: Tensor = self._open("pt").get_tensor(name)
             return tensor
@@ -55,7 +58,7 @@ class SafetensorsFile(WeightsFile):
 
     def _open(self, framework: str) -> Any:
         if framework not in self._by_framework:
-            self._by_framework[framework] = safe_open(self.path, framework, backend="pread")
+            self._by_framework[framework] = safe_open(self._local_path, framework, backend="pread")
         return self._by_framework[framework]
 
     @contextmanager

@@ -1,3 +1,5 @@
+import fcntl
+import os
 import subprocess
 
 import pytest
@@ -9,7 +11,7 @@ from harness import SMOLLM2, Launch, has_gpu, program  # noqa: E402
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
-    """Runs a test on a GPU too. It may need no network, and no answers identical to the bit."""
+    """Runs a test on a GPU too. Such a test must need neither the Hub nor bit-identical answers."""
     if request.param == "cuda" and not has_gpu():
         pytest.skip("needs a GPU")
     return request.param
@@ -17,17 +19,26 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def smollm2_exl2(tmp_path_factory):
-    """A real instruction-tuned model in EXL2, with enough bits to answer well."""
-    directory = tmp_path_factory.mktemp("models") / "smollm2-exl2"
-    flags = ["--format", "exl2", "--bits", "6.5", "--rtn"]
-    command = [program("text-generation-server"), "quantize", SMOLLM2, directory, *flags]
-    subprocess.run(command, check=True)
+    """A real instruction-tuned model in EXL2, with enough bits to answer well. Do not edit it.
+
+    The first xdist worker that needs it quantizes it, and the others wait for the lock.
+    """
+    run_directory = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_directory = run_directory.parent
+    directory = run_directory / "smollm2-exl2"
+    with directory.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not directory.exists():
+            flags = ["--format", "exl2", "--bits", "6.5", "--rtn"]
+            command = [program("text-generation-server"), "quantize", SMOLLM2, directory, *flags]
+            subprocess.run(command, check=True)
     return directory
 
 
 @pytest.fixture(scope="session")
 def server(smollm2_exl2):
-    """That model with default flags, shared by the tests that leave a server as they found it."""
+    """SmolLM2 with default flags, shared by the tests that leave a server as they found it."""
     with Launch(smollm2_exl2) as launch:
         yield launch.client()
 

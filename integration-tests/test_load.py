@@ -32,23 +32,25 @@ def cached_tokens(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def bodies_that_part_at_block_edges(rng):
-    """Each prompt leaves one of two families at a block's edge, or one token off."""
-    for family in (rng.choices(range(100, 9000), k=3 * BLOCK + 1) for _ in range(2)):
+def bodies_that_diverge_at_block_edges(rng):
+    """Each prompt diverges from one of two shared prefixes at a block's edge, or one token off."""
+    for prefix in (rng.choices(range(100, 9000), k=3 * BLOCK + 1) for _ in range(2)):
         for edge in (BLOCK, 2 * BLOCK, 3 * BLOCK):
             for length in (edge - 1, edge, edge + 1):
-                yield completion(family[:length], 6, temperature=0)
+                yield completion(prefix[:length], 6, temperature=0)
                 own = rng.choices(range(100, 9000), k=rng.randint(1, 30))
-                yield completion(family[:length] + own, rng.randint(2, 12), seed=length)
+                yield completion(prefix[:length] + own, rng.randint(2, 12), seed=length)
 
 
 def test_every_answer_is_the_solo_one_and_every_block_comes_back(crowded, uncached):
     rng = random.Random(0)
     # These come first and start small. Together they outgrow the cache.
     growing = [completion([100 + seed] * 20, 2 * BLOCK - 10, seed=seed) for seed in range(6)]
-    bodies = [*growing, *bodies_that_part_at_block_edges(rng)]
+    bodies = [*growing, *bodies_that_diverge_at_block_edges(rng)]
     solo = [uncached.reply("/v1/completions", body) for body in bodies]
     assert not any(map(cached_tokens, solo))
+    counters = ("shardline_preemptions", "shardline_prefix_cache_hit_tokens")
+    before = {name: crowded.metric(name) for name in counters}
 
     def visit(index, leave_after):
         if leave_after is None:
@@ -70,8 +72,8 @@ def test_every_answer_is_the_solo_one_and_every_block_comes_back(crowded, uncach
     wait_until(lambda: crowded.metric("shardline_kv_cache_blocks", state="used") == 0)
     unused = (crowded.metric("shardline_kv_cache_blocks", state=s) for s in ("cached", "free"))
     assert sum(unused) == FREE_BLOCKS
-    assert crowded.metric("shardline_preemptions") > 0
-    assert crowded.metric("shardline_prefix_cache_hit_tokens") > 0
+    for name in counters:
+        assert crowded.metric(name) > before[name], name
 
 
 def test_the_next_turn_finds_the_last_answer_in_the_cache(crowded, uncached):
@@ -93,7 +95,7 @@ def test_the_next_turn_finds_the_last_answer_in_the_cache(crowded, uncached):
         {"repetition_penalty": 1.05, "frequency_penalty": 0.02, "watermark": True},
     ],
 )
-def test_right_guesses_change_no_answer(crowded, uncached, parameters):
+def test_accepted_draft_tokens_change_no_answer(crowded, uncached, parameters):
     request = {"inputs": f"{COUNTING}\n{COUNTING}\n1, 2,", "max_new_tokens": 60, **parameters}
     before = crowded.metric("shardline_guessed_tokens", outcome="right")
 

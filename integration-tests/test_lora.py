@@ -1,6 +1,6 @@
-"""Two adapters and their quantized base on two shards answer as in PEFT, whatever befalls them.
+"""Two adapters and their quantized base on two shards answer as in PEFT, also after a crash.
 
-The one launch also stretches the context, so every comparison checks the RoPE flags too.
+The one launch also extends the context, so every comparison checks the RoPE flags too.
 """
 
 import copy
@@ -87,19 +87,21 @@ def test_each_adapter_finds_only_its_own_prefix_in_the_cache(launch, models, dir
     client = launch.client()
     listed = [model["id"] for model in client.get("/v1/models").json()["data"]]
     assert listed == [str(directory), *ADAPTERS]
+    prompt = PREFIX[::-1]  # No other test has put this in the cache.
     for cached in (0, 32):
-        answers = [complete(client, name, PREFIX, 4) for name in NAMES]
+        answers = [complete(client, name, prompt, 4) for name in NAMES]
         assert [answer["model"] for answer in answers] == listed
         for name, answer in zip(NAMES, answers, strict=True):
             assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
-            assert_as_peft(answer, models[name], PREFIX, 4)
+            assert_as_peft(answer, models[name], prompt, 4)
 
 
 def test_a_mixed_batch_outlives_a_shard_and_preemption(launch, models):
     client, count = launch.client(), 80
     requests = [(name, [*PREFIX, last]) for last in (7, 8) for name in NAMES]
     shard, earlier = launch.shards()[0], client.metric("tgi_request_count")
-    os.kill(shard, signal.SIGSTOP)  # So that all are waiting when it dies, and resume together.
+    # Stop the shard first, so that every request is open at the crash and all resume together.
+    os.kill(shard, signal.SIGSTOP)
     with ThreadPoolExecutor(len(requests)) as pool:
         answers = pool.map(lambda request: complete(client, *request, count), requests)
         wait_until(lambda: client.metric("tgi_request_count") == earlier + len(requests))

@@ -1,4 +1,4 @@
-"""The shard is lost while it generates. The tests share one server, and run in order."""
+"""The shard crashes or hangs while it generates."""
 
 import os
 import shutil
@@ -21,6 +21,8 @@ REQUESTS = [
     {"seed": 4, "temperature": 0.5, "typical_p": 0.9},
 ]
 TOKENS = 80
+# Recovery must not depend on what the log shows.
+FLAGS = ["--shard-timeout", 4, "--log-level", "warn"]
 
 
 def start_streams(client):
@@ -33,14 +35,14 @@ def start_streams(client):
 
 @pytest.fixture(scope="module")
 def launch(smollm2_exl2):
-    # Recovery must not depend on what the log shows.
-    with Launch(smollm2_exl2, "--shard-timeout", 4, "--log-level", "warn") as launch:
+    """Shared by the tests that leave it serving."""
+    with Launch(smollm2_exl2, *FLAGS) as launch:
         yield launch
 
 
 @pytest.fixture(scope="module")
-def undisturbed(launch):
-    streams = start_streams(launch.client())()
+def undisturbed(server):
+    streams = start_streams(server)()
     assert [len(events) for events in streams] == [TOKENS] * len(REQUESTS)
     return streams
 
@@ -72,17 +74,18 @@ def test_streams_go_on_as_if_nothing_had_happened(launch, undisturbed, sent, cau
     assert shard not in launch.processes()
 
 
-def test_sigterm_during_a_restart_still_drains(launch, undisturbed):
-    client = launch.client()
-    finish = start_streams(client)
-    os.kill(*launch.shards(), signal.SIGKILL)
-    launch.wait_for("crash 3 in")
-    wait_until(lambda: client.get("/health").status_code == 503)
-    assert_all_in_flight(client)
-    launch.process.terminate()
+def test_sigterm_during_a_restart_still_drains(smollm2_exl2, undisturbed):
+    with Launch(smollm2_exl2, *FLAGS) as launch:
+        client = launch.client()
+        finish = start_streams(client)
+        os.kill(*launch.shards(), signal.SIGKILL)
+        launch.wait_for("crash 1 in")
+        wait_until(lambda: client.get("/health").status_code == 503)
+        assert_all_in_flight(client)
+        launch.process.terminate()
 
-    assert finish() == undisturbed
-    launch.finish(0)
+        assert finish() == undisturbed
+        launch.finish(0)
 
 
 def test_a_restart_that_cannot_load_fails_the_requests_and_the_launcher(tmp_path):

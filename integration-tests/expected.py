@@ -14,12 +14,15 @@ MAX_MEAN_DEFAULT_ERROR = 0.1
 CHECKPOINTS = sorted(
     str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("*/*/config.json")
 )
-# Between them, these have the three main formats and kinds of block.
-_SAMPLE = ("exl2/qwen2-exl2", "gptq/gemma2-gptq", "awq/gpt-neox-awq")
-SAMPLED_CHECKPOINTS = [
-    pytest.param(name, marks=() if name in _SAMPLE else pytest.mark.exhaustive)
-    for name in CHECKPOINTS
-]
+
+
+def every_checkpoint(*usual):
+    """Test parameters for all the fixtures. All but the `usual` ones are marked exhaustive."""
+    assert set(usual) <= set(CHECKPOINTS)
+    return [
+        pytest.param(name, marks=() if name in usual else pytest.mark.exhaustive)
+        for name in CHECKPOINTS
+    ]
 
 
 class Expected:
@@ -30,16 +33,16 @@ class Expected:
         self.input_ids = tensors["input_ids"].tolist()
         self.greedy_ids = tensors["greedy_ids"].tolist()
         # Only the EXL2 fixtures have log-probabilities past the first generated token.
-        self._greedy_logprobs = tensors.get("greedy_logprobs", [])
+        self.greedy_logprobs = tensors.get("greedy_logprobs", [])
 
         # A head can have rows that the tokenizer lacks, and those are dropped before the softmax.
         vocabulary = Tokenizer.from_file(str(FIXTURES / checkpoint / "tokenizer.json")).get_vocab()
         logits = tensors["logits"].astype(np.float64)
         known_logits = logits[:, list(vocabulary.values())]
-        self._logprobs = logits - np.logaddexp.reduce(known_logits, axis=1, keepdims=True)
+        self.logprobs = logits - np.logaddexp.reduce(known_logits, axis=1, keepdims=True)
 
     def ask(self, client, new_tokens=None):
-        """The details of the server's answer to the prompt, with all that the errors need."""
+        """Sends the prompt, and returns the `details` that the methods below compare."""
         return client.generate(
             self.prompt,
             max_new_tokens=new_tokens or len(self.greedy_ids),
@@ -51,16 +54,16 @@ class Expected:
         assert token_ids(details["prefill"]) == self.input_ids
         first, *rest = details["prefill"]
         assert first["logprob"] is None
-        return [abs(t["logprob"] - self._logprobs[i, t["id"]]) for i, t in enumerate(rest)]
+        return [abs(t["logprob"] - self.logprobs[i, t["id"]]) for i, t in enumerate(rest)]
 
     def generated_errors(self, details):
         """Covers the likeliest first tokens, then the output for as long as it is the expected."""
         first_choices = details["top_tokens"][0]
         assert len(first_choices) == 5
         firsts = [details["tokens"][0], *first_choices]
-        errors = [abs(token["logprob"] - self._logprobs[-1, token["id"]]) for token in firsts]
+        errors = [abs(token["logprob"] - self.logprobs[-1, token["id"]]) for token in firsts]
         for token, greedy_id, logprob in zip(
-            details["tokens"], self.greedy_ids, self._greedy_logprobs, strict=False
+            details["tokens"], self.greedy_ids, self.greedy_logprobs, strict=False
         ):
             if token["id"] != greedy_id:
                 break

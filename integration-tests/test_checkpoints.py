@@ -1,15 +1,13 @@
-"""Checkpoints written by each format's own tools give the answers that transformers computed."""
+"""Checkpoints written by each format's own tools give the answers that transformers computed.
+
+`server/tests/models/test_fixture_answers.py` checks every fixture in-process, so a usual run
+launches only one of each format and family.
+"""
 
 import numpy as np
 import pytest
 
-from expected import (
-    CHECKPOINTS,
-    MAX_FLOAT32_ERROR,
-    MAX_MEAN_DEFAULT_ERROR,
-    SAMPLED_CHECKPOINTS,
-    Expected,
-)
+from expected import MAX_FLOAT32_ERROR, MAX_MEAN_DEFAULT_ERROR, Expected, every_checkpoint
 from harness import FIXTURES, Launch, token_ids
 
 
@@ -18,7 +16,12 @@ def serve_once(checkpoint, expected, backend, *flags):
         return expected.ask(launch.client())
 
 
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "checkpoint",
+    every_checkpoint(
+        "exl2/qwen2-exl2", "gptq/gemma2-gptq", "awq/gpt-neox-awq", "compressed-tensors/llama-w4a16"
+    ),
+)
 def test_float32_gives_the_expected_tokens_and_logprobs(checkpoint, backend, record_property):
     expected, quantization = Expected(checkpoint), checkpoint.split("/")[0]
     flags = ["--dtype", "float32", "--quantize", quantization]
@@ -30,7 +33,7 @@ def test_float32_gives_the_expected_tokens_and_logprobs(checkpoint, backend, rec
     assert error <= MAX_FLOAT32_ERROR[quantization]
 
 
-@pytest.mark.parametrize("checkpoint", SAMPLED_CHECKPOINTS)
+@pytest.mark.parametrize("checkpoint", every_checkpoint("exl2/qwen2-exl2"))
 def test_the_default_path_stays_close(checkpoint, backend, record_property):
     expected = Expected(checkpoint)
     details = serve_once(checkpoint, expected, backend)

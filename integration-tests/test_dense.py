@@ -1,5 +1,8 @@
 """Real unquantized models from the Hub answer as they do in transformers."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,23 +19,25 @@ NEW_TOKENS = 24
 
 @pytest.mark.parametrize("model_id", [SMOLLM2, "EleutherAI/pythia-160m"])
 def test_float32_gives_the_greedy_tokens_of_transformers(model_id):
-    with Launch(model_id, "--dtype", "float32") as launch:
-        client = launch.client()
-        answers = [
-            client.generate(prompt, max_new_tokens=NEW_TOKENS, decoder_input_details=True)
-            for prompt in PROMPTS
-        ]
+    with Launch(model_id, "--dtype", "float32") as launch, ThreadPoolExecutor() as pool:
+        ask = partial(
+            launch.client().generate, max_new_tokens=NEW_TOKENS, decoder_input_details=True
+        )
+        answers = list(pool.map(ask, PROMPTS))
 
     tokenizer = AutoTokenizer.from_pretrained(model_id)
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
-        inputs = tokenizer(prompt, return_tensors="pt")
-        prompt_ids = inputs.input_ids[0].tolist()
-        output = model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS)
-        new_ids = output[0, len(prompt_ids) :].tolist()
+        prompt_ids, new_ids = tokenizer.encode(prompt), token_ids(answer["details"]["tokens"])
+        # One pass checks every step: each token must be the argmax after those before it.
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt_ids + new_ids[:-1]])).logits[0]
+        eos = model.generation_config.eos_token_id
 
         assert token_ids(answer["details"]["prefill"]) == prompt_ids
-        assert token_ids(answer["details"]["tokens"]) == new_ids
+        assert new_ids == logits[len(prompt_ids) - 1 :].argmax(dim=1).tolist()
+        assert len(new_ids) == (new_ids.index(eos) + 1 if eos in new_ids else NEW_TOKENS)
+        assert len(new_ids) <= NEW_TOKENS
         assert answer["generated_text"] == tokenizer.decode(
             new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )

@@ -49,28 +49,27 @@ def test_concurrent_requests_get_their_solo_answers(server, solo_answers):
     assert answer(server, concurrency=16) == solo_answers
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        pytest.param([*SMALL_STEPS, "--threads", 1], id="small steps on one thread"),
-        pytest.param(["--max-batch-prefill-tokens", 61, "--threads", 3], id="three threads"),
-    ],
-)
-def test_steps_and_threads_do_not_change_an_answer(smollm2_exl2, solo_answers, flags):
-    with Launch(smollm2_exl2, *flags) as launch:
+def test_threads_and_uneven_steps_do_not_change_an_answer(smollm2_exl2, solo_answers):
+    with Launch(smollm2_exl2, "--max-batch-prefill-tokens", 61, "--threads", 3) as launch:
         assert answer(launch.client(), concurrency=16) == solo_answers
 
 
-def test_preemption_does_not_change_an_answer(smollm2_exl2, solo_answers):
-    with Launch(smollm2_exl2, *SMALL_CACHE, "--log-level", "debug") as launch:
+def test_small_steps_and_preemption_do_not_change_an_answer(smollm2_exl2, solo_answers):
+    flags = [*SMALL_STEPS, *SMALL_CACHE, "--threads", 1, "--log-level", "debug"]
+    with Launch(smollm2_exl2, *flags) as launch:
         assert answer(launch.client(), concurrency=16) == solo_answers
         assert any("preempting" in line for line in launch.log), "nothing was preempted"
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "dtype"), [("exl2/gemma2-exl2", "float16"), ("gptq/gpt-neox-gptq", "float32")]
+    ("checkpoint", "dtype"),
+    [
+        # `test_cpu_replay.py` varies this one's chunks, threads and batch in-process.
+        pytest.param("exl2/gemma2-exl2", "float16", marks=pytest.mark.exhaustive),
+        ("gptq/gpt-neox-gptq", "float32"),
+    ],
 )
-def test_the_other_blocks_are_as_steady(checkpoint, dtype):
+def test_other_families_are_deterministic_too(checkpoint, dtype):
     model = [FIXTURES / checkpoint, "--dtype", dtype]
     cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 224, "--threads", 1]
     with Launch(*model, "--threads", 2) as alone, Launch(*model, *cramped) as crowded:

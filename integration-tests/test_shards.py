@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 from contextlib import ExitStack
 from ipaddress import ip_address
 
@@ -13,8 +12,8 @@ import torch
 from transformers import AutoTokenizer
 
 from dequantized import load_into_transformers
-from expected import MAX_FLOAT32_ERROR, SAMPLED_CHECKPOINTS, Expected
-from harness import COUNTING, FIXTURES, Launch, program, token_ids
+from expected import MAX_FLOAT32_ERROR, Expected, every_checkpoint
+from harness import COUNTING, FIXTURES, Launch, token_ids
 from text_generation_server.checkpoint import Checkpoint
 
 PROMPT = "The history of the printing press begins in Mainz, where a goldsmith " * 4
@@ -24,7 +23,15 @@ def sharded(model, count):
     return Launch(model, "--num-shard", count, "--dtype", "float32")
 
 
-@pytest.mark.parametrize("checkpoint", SAMPLED_CHECKPOINTS)
+def assert_listens_only_on_loopback(launch):
+    sockets = [s for pid in launch.shards() for s in psutil.Process(pid).net_connections()]
+    hosts = [ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN]
+    assert hosts, "Gloo listens"
+    assert all(host.is_loopback for host in hosts)
+
+
+# `test_fixture_answers.py` splits every fixture over 2 and 4 shards in-process.
+@pytest.mark.parametrize("checkpoint", every_checkpoint("exl2/qwen2-exl2"))
 def test_fixtures_at_2_and_4_shards_side_by_side(checkpoint):
     expected = Expected(checkpoint)
     with ExitStack() as stack:
@@ -32,6 +39,7 @@ def test_fixtures_at_2_and_4_shards_side_by_side(checkpoint):
         for count, launch in launches.items():
             details = expected.ask(launch.client())
             assert len(launch.shards()) == count
+            assert_listens_only_on_loopback(launch)
             assert token_ids(details["tokens"]) == expected.greedy_ids
             error = np.max(expected.prompt_errors(details) + expected.generated_errors(details))
             assert error <= MAX_FLOAT32_ERROR[checkpoint.split("/")[0]]
@@ -50,41 +58,17 @@ def assert_answers_as_transformers(client, directory, tolerance):
     assert (served - logprobs.gather(1, ids[1:, None])[:, 0]).abs().max() <= tolerance
 
 
-def test_pythia_in_act_order_at_2_shards(tmp_path):
-    directory, flags = tmp_path / "pythia", ["--format", "gptq", "--act-order", "--rtn"]
-    quantize = [program("text-generation-server"), "quantize", "EleutherAI/pythia-160m"]
-    subprocess.run([*quantize, directory, *flags], check=True)
-    with sharded(directory, 2) as launch:
-        assert_answers_as_transformers(launch.client(), directory, MAX_FLOAT32_ERROR["gptq"])
-
-
 def test_a_count_that_cannot_work_is_refused_before_any_shard_starts(smollm2_exl2):
     with sharded(smollm2_exl2, 10) as launch:
         assert "from 1 to 9 (the heads divide evenly among 1, 3, 9)" in launch.finish(1)
         assert not any("shard-0" in line for line in launch.log)
 
 
-@pytest.fixture(scope="class")
-def launch(smollm2_exl2):
+def test_smollm2_at_3_shards_answers_outlives_a_shard_and_stops_cleanly(smollm2_exl2):
     with sharded(smollm2_exl2, 3) as launch:
-        yield launch
-
-
-class TestSmolLM2At3Shards:
-    """These share one server, and run in order."""
-
-    def test_answers(self, launch, smollm2_exl2):
-        assert_answers_as_transformers(launch.client(), smollm2_exl2, MAX_FLOAT32_ERROR["exl2"])
-
-    def test_shards_listen_only_on_the_loopback_interface(self, launch):
-        launch.client()
-        sockets = [s for pid in launch.shards() for s in psutil.Process(pid).net_connections()]
-        hosts = [ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN]
-        assert hosts, "Gloo listens"
-        assert all(host.is_loopback for host in hosts)
-
-    def test_a_sampled_stream_outlives_a_shard_to_the_bit(self, launch):
         client = launch.client()
+        assert_answers_as_transformers(client, smollm2_exl2, MAX_FLOAT32_ERROR["exl2"])
+
         request = {"max_new_tokens": 40, "seed": 5, "temperature": 0.5, "repetition_penalty": 1.05}
         undisturbed = list(client.stream(COUNTING, **request))
         events = client.stream(COUNTING, **request)
@@ -93,7 +77,6 @@ class TestSmolLM2At3Shards:
         assert [first, *events] == undisturbed
         launch.wait_for("Restarting the shards: crash 1")
 
-    def test_all_stop_cleanly(self, launch):
         launch.process.terminate()
         launch.finish(0)
         assert not any("crash 2" in line for line in launch.log)

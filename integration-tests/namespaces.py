@@ -1,4 +1,4 @@
-"""Two network namespaces with a cable between them, and no way to anywhere else."""
+"""Two network namespaces joined by a veth pair, with no route to anywhere else."""
 
 import ctypes
 import os
@@ -26,7 +26,7 @@ class Machine:
 
     @contextmanager
     def entered(self):
-        """Meanwhile this thread's new sockets and processes are on the machine."""
+        """Within the block, this thread's new sockets and processes belong to the namespace."""
         with _returning():
             _enter(self.descriptor)
             yield

@@ -16,7 +16,7 @@ CHECKPOINT = "exl2/qwen2-exl2"
 SECRET = "a-secret-for-the-test"
 PORT_OF_SHARD_1 = 29502
 
-# A process of its own, since gRPC connects from threads that stay in the namespace they began in.
+# This runs in a new process, because gRPC's threads stay in the namespace where they started.
 CALL_HEALTH = """
 import sys, grpc
 channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
@@ -49,7 +49,7 @@ def start_stream(client):
 
 
 def assert_fails(events):
-    """Neither a hang nor an answer that looks whole."""
+    """The stream must end with an error, and neither hang nor look complete."""
     *_, last = events
     assert "error" in last
 
@@ -88,6 +88,5 @@ def test_a_cut_link_ends_both_nodes_with_the_cause():
         machines[1].ip("link set cable down")
         assert_fails(events)
         for launch, other in zip(launches, (1, 0), strict=True):
-            assert f"Lost node {other} at {machines[other].address}: nothing has" in launch.finish(
-                1
-            )
+            last_line = launch.finish(1)
+            assert f"Lost node {other} at {machines[other].address}: nothing has" in last_line

@@ -61,7 +61,7 @@ def assert_fills_the_cache(client):
     assert client.reply("/v1/completions", body)["usage"]["total_tokens"] == CONTEXT
 
 
-def test_the_cpu_back_end_keeps_two_steps_in_flight():
+def test_the_cpu_backend_keeps_two_steps_in_flight():
     from text_generation_server.backends.cpu import CpuBackend  # slow to import
 
     assert CpuBackend.max_steps_in_flight == 2, "the other tests here would prove nothing"

@@ -77,7 +77,7 @@ def test_a_limit_beyond_the_models_context(backend):
     assert_fails(launch, "--max-input-tokens", "512")
 
 
-def test_the_cuda_back_end_without_a_gpu():
+def test_the_cuda_backend_without_a_gpu():
     env = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     assert_fails(Launch(CHECKPOINT, backend="cuda", env=env), "GPU", "--backend cpu")
 

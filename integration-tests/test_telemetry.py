@@ -1,6 +1,6 @@
 """Metrics, traces and logs, read as Prometheus, a collector and a log shipper would read them.
 
-One server does a known amount of work and stops. The tests then look at what it told.
+One server does a known amount of work and stops. The tests then look at what it reported.
 """
 
 import json
@@ -201,7 +201,7 @@ def test_every_process_logs_json(run):
     assert {line["source"] for line in lines} == {"launcher", "download", "shard-0", "router"}
 
 
-def test_no_prompt_and_no_key_is_told(run):
-    told = str([run.log, run.commands, run.batches, run.after.response.text])
-    assert SECRET not in told
-    assert KEY not in told
+def test_no_prompt_and_no_key_is_reported(run):
+    reported = str([run.log, run.commands, run.batches, run.after.response.text])
+    assert SECRET not in reported
+    assert KEY not in reported

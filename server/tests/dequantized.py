@@ -22,6 +22,7 @@ def load_into_transformers(checkpoint, exactly=False):
             if checkpoint.has_packed_parts(head_name) or not config.tie_word_embeddings:
                 matrix = checkpoint.matrix(head_name, *sizes)
                 module.weight = torch.nn.Parameter(matrix.dequantize().T)
+            checkpoint.tensors.skip([f"{head_name}.weight"])
         else:
             module.weight.copy_(_weight(checkpoint, name, config, *sizes))
         if checkpoint.format_name == "exl2" and not exactly:

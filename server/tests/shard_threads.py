@@ -16,7 +16,7 @@ def run_shards(count, work, timeout=timedelta(seconds=60)):
     store = HashStore()
 
     def run(rank):
-        return work(Group(DistributedInfo(rank, count, local_count=1), store, timeout))
+        return work(Group(DistributedInfo(rank, count, local_world_size=1), store, timeout))
 
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(count) as threads:
         return list(threads.map(run, range(count)))

@@ -111,7 +111,7 @@ def test_matrices_concatenate_only_if_their_rows_line_up(first, second):
     misfits = [replace(matrix, permutation=order.flip(0)), DenseWeight(dense.T)]
     for misfit in misfits + [other] * (other.groups != matrix.groups):
         assert matrix.concat_refusal(misfit)
-        with pytest.raises(ValueError, match="do not line up"):
+        with pytest.raises(ValueError, match="cannot be concatenated"):
             matrix.concat([misfit])
 
 

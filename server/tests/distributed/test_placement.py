@@ -41,7 +41,7 @@ def test_a_shard_sees_its_own_gpu_first_and_never_another_s(monkeypatch, visible
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     if visible is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    DistributedInfo(rank=4, count=6, local_world_size=3).claim_gpu()
+    DistributedInfo(rank=4, world_size=6, local_world_size=3).claim_gpu()
     assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from loguru import logger
 from text_generation_server.checkpoint import detection, files, index, multimodal
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.lora.settings import not_a_model
+from text_generation_server.checkpoint.model_card import pipeline_tag
 from text_generation_server.checkpoint.storage import WeightsFile
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.utils.errors import UserError
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from text_generation_server.checkpoint.hub import Snapshot
 
 Precheck = Callable[[Config, detection.Quantization | None], None]
-
-_FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
-_PIPELINE_TAG = re.compile(r"^pipeline_tag:[ \t]*['\"]?([\w-]+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -91,11 +88,7 @@ class Repository:
 
     @property
     def pipeline_tag(self) -> str | None:
-        path = self.directory / files.MODEL_CARD
-        card = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-        front_matter = _FRONT_MATTER.match(card)
-        tag = _PIPELINE_TAG.search(front_matter[1]) if front_matter else None
-        return tag[1] if tag else None
+        return pipeline_tag(self.directory)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Messages generated from `proto/shard.proto` when the package is built."""
+"""The messages and the servicer, generated from `proto/shard.proto` when the package is built."""

@@ -51,7 +51,7 @@ def assert_matches(base, directory, scratch, backend, shards, targets="all-linea
         options = BackendOptions(backend, "float32", 1)
         model = load(directory, create_backend(options, group), adapters)
         forward = model.backend.compile(eager_forward(model, 3), PROMPTS.numel(), len(rows))
-        spans = [Span(0, len(ids), [index], adapter=index) for index, ids in enumerate(PROMPTS)]
+        spans = [Span(0, len(ids), [index], lora_id=index) for index, ids in enumerate(PROMPTS)]
         return forward(Batch(PROMPTS.flatten().tolist(), spans, rows)).clone()
 
     for logits in run_shards(shards, work):

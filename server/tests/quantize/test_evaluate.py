@@ -48,7 +48,7 @@ def test_the_command_prints_what_transformers_gives(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["gemma2-exl2", "qwen2-gptq", "gpt-neox-awq"])
 def test_quantized_checkpoints_give_their_expected_logits(name):
     expected = load_file(f"{fixture_path(name)}.expected.safetensors")
-    model = LayerwiseModel(Checkpoint.open(str(fixture_path(name))), None, "cpu")
+    model = LayerwiseModel(Checkpoint.open(str(fixture_path(name))), len(expected["logits"]), "cpu")
     x = model.embed(expected["input_ids"][None])
     for layer in range(model.layer_count):
         x = model.run_block(layer, x)

@@ -7,8 +7,8 @@ use crate::scheduler::Capacity;
 use crate::text::Tokenizer;
 use crate::{Args, pb};
 
-/// Each guess costs a row of logits, and in a step this large it saves next to nothing.
-const MAX_STEP_GUESSES: usize = 128;
+/// Each draft token costs a row of logits, and in a step this large speculation saves little.
+const MAX_STEP_DRAFT_TOKENS: usize = 128;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LimitError {
@@ -44,16 +44,17 @@ pub struct Limits {
 
 /// What to ask of the shards, and how to use the cache that they allocate.
 #[derive(Clone)]
-pub struct Plan {
+pub struct CapacityPlan {
     warmup: pb::WarmupRequest,
     capacity: Capacity,
     limits: Limits,
-    /// Set by a flag, or promised to clients since the first warm-up. Others follow the cache.
+    /// A limit is fixed once a flag sets it, or the first warm-up has promised it to clients.
+    /// Until then it shrinks to fit the cache.
     fixed_total: Option<usize>,
     fixed_input: Option<usize>,
 }
 
-impl Plan {
+impl CapacityPlan {
     pub fn new(
         args: &Args,
         model: &pb::InfoResponse,
@@ -76,8 +77,8 @@ impl Plan {
             .min(or(args.max_batch_total_tokens, usize::MAX));
         let preferred = model.preferred_step_tokens as usize;
         let step_tokens = or(args.max_batch_prefill_tokens, preferred).min(cache_tokens);
-        let step_guesses = (args.speculate.saturating_mul(num_slots))
-            .min(MAX_STEP_GUESSES)
+        let step_draft_tokens = (args.speculate.saturating_mul(num_slots))
+            .min(MAX_STEP_DRAFT_TOKENS)
             .min(step_tokens - 1);
         let step_milliseconds = model.preferred_step_milliseconds;
 
@@ -88,7 +89,7 @@ impl Plan {
                 max_cache_tokens: cache_tokens as u64,
                 num_token_ids: tokenizer.num_ids(),
                 unused_token_ids: tokenizer.unused_ids(),
-                max_step_draft_tokens: step_guesses as u32,
+                max_step_draft_tokens: step_draft_tokens as u32,
                 max_total_tokens: Some(total.min(cache_tokens) as u32),
             },
             capacity: Capacity {
@@ -96,7 +97,7 @@ impl Plan {
                 step_time: step_milliseconds.map(|time| Duration::from_millis(time.into())),
                 steps_in_flight: model.max_steps_in_flight as usize,
                 row_guesses: args.speculate,
-                step_guesses,
+                step_guesses: step_draft_tokens,
                 num_slots,
                 num_blocks: cache_tokens.div_ceil(block_size),
                 block_size,
@@ -125,7 +126,7 @@ impl Plan {
         &self.warmup
     }
 
-    /// They are final once the plan is settled.
+    /// The limits are final once [`Self::settle`] has run.
     pub fn limits(&self) -> Limits {
         self.limits
     }

@@ -14,13 +14,13 @@ use tracing::{info, warn};
 use crate::engine::{Engine, ModelChanged, Pipeline, Recovery, StartError};
 use crate::generation::Generator;
 use crate::http::{ConnectionLimits, Patience};
-use crate::limits::{LimitError, Plan};
+use crate::limits::{CapacityPlan, LimitError};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
 use crate::{Args, descriptors, http, logging, pb, summary, telemetry};
 
 const LISTEN_BACKLOG: u32 = 1024;
-/// Bounds what a slow reader costs. The kernel would let it grow to megabytes.
+/// Bounds the memory that a slow reader costs. The kernel would grow a send buffer to megabytes.
 const SEND_BUFFER_BYTES: u32 = 256 << 10;
 
 /// Why the router cannot serve. Each message names the cause and the remedy.
@@ -109,7 +109,7 @@ async fn start(args: &Args) -> Result<Started, Error> {
     if args.total_payload_limit() < args.payload_limit {
         return Err(Error::PayloadLimits);
     }
-    // Bound first, so that a port in use is reported before a long warm-up, and opened last.
+    // Bind now, so that a port in use is reported before a long warm-up. Listening starts after it.
     let address = SocketAddr::new(ip_address(&args.hostname), args.port);
     let cannot_listen = |error| Error::Listen(address, error);
     let socket = bind(address).map_err(cannot_listen)?;
@@ -123,9 +123,13 @@ async fn start(args: &Args) -> Result<Started, Error> {
     let shards = Shards::connect(&args.master_shard_uds_path, &args.remote_shard).await?;
     let loaded = shards.infos().await?;
     let model = loaded[0].clone();
-    let tokenizer = Tokenizer::of_model(&model, args.tokenizer_config_path.as_deref())?;
+    let tokenizer = Tokenizer::load(
+        model.tokenizer_path.as_ref(),
+        args.tokenizer_config_path.as_deref(),
+        model.vocab_size,
+    )?;
 
-    let mut plan = Plan::new(args, &model, &tokenizer)?;
+    let mut plan = CapacityPlan::new(args, &model, &tokenizer)?;
     info!("Warming up");
     let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
     let limits = plan.limits();

@@ -71,7 +71,7 @@ pub fn log_playground(address: SocketAddr) {
     }
 }
 
-/// Always in MiB, so that the lines compare at a glance.
+/// Sizes are always in MiB, so that the lines compare at a glance.
 fn size(bytes: u64) -> String {
     format!("{} MiB", bytes.div_ceil(1 << 20))
 }

@@ -9,11 +9,9 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 use tokenizers::normalizer::Range;
-use tokenizers::{
-    Encoding, Model, NormalizedString, OffsetType, PreTokenizer, Token, Tokenizer as Library,
-};
+use tokenizers::{Encoding, Model, NormalizedString, OffsetType, PreTokenizer, Token, Tokenizer};
 
-/// Each costs a marker, so this bounds how much a conversation grows.
+/// Each escape inserts a marker, so this bounds how much a conversation can grow.
 const MAX_ESCAPES: usize = 200_000;
 /// Entry i hides a character of i + 1 bytes, so that offsets stay the same.
 const PLACEHOLDERS: [char; 4] = ['~', '¤', '\u{E000}', '\u{F0000}'];
@@ -70,11 +68,11 @@ impl ControlTokens {
         text.starts_with(token).then_some(token)
     }
 
-    fn one_starts(&self, text: &str) -> bool {
+    fn any_at_start(&self, text: &str) -> bool {
         self.at_start(text).is_some()
     }
 
-    /// Those that the input spells with no escaped character, in order.
+    /// The control tokens that the input spells with no escaped character, in order.
     fn within(&self, input: &Input) -> impl Iterator<Item = &str> {
         let starts = input.text.match_indices(self.first_characters.as_slice());
         starts.filter_map(|(start, _)| {
@@ -84,7 +82,8 @@ impl ControlTokens {
         })
     }
 
-    fn one_continues(&self, text: &str) -> bool {
+    /// Whether `text` is a prefix of a control token.
+    fn any_starts_with(&self, text: &str) -> bool {
         let next = self.texts.partition_point(|token| token.as_str() < text);
         (self.texts.get(next)).is_some_and(|token| token.starts_with(text))
     }
@@ -93,7 +92,7 @@ impl ControlTokens {
 /// The markers of one conversation.
 pub struct Escaper<'a> {
     tokens: &'a ControlTokens,
-    /// Digits, which survive `tojson` and changes of case.
+    /// A random run of digits, because digits survive `tojson` and changes of case.
     marker: String,
     /// A template that deletes text, such as `/no_think`, could join the halves of a token.
     template_deletes_text: bool,
@@ -110,19 +109,19 @@ impl<'a> Escaper<'a> {
         }
     }
 
-    /// For a message's content, which may also end in part of a token that the next one completes.
+    /// Escapes a message's content, which may end in part of a token that the next message completes.
     pub fn escape_content(&mut self, text: &mut String) {
         let (tokens, escapes_all) = (self.tokens, self.template_deletes_text);
         let trailing_space = text.len() - text.trim_end().len();
         self.escape_where(text, |rest| {
             let visible = &rest[..rest.len().saturating_sub(trailing_space)];
-            escapes_all || tokens.one_starts(rest) || tokens.one_continues(visible)
+            escapes_all || tokens.any_at_start(rest) || tokens.any_starts_with(visible)
         });
     }
 
     pub fn escape(&mut self, text: &mut String) {
         let tokens = self.tokens;
-        self.escape_where(text, |rest| tokens.one_starts(rest));
+        self.escape_where(text, |rest| tokens.any_at_start(rest));
     }
 
     /// Escapes every string and key.
@@ -145,7 +144,7 @@ impl<'a> Escaper<'a> {
         }
     }
 
-    /// Fails if some text was left as it was.
+    /// Fails if the limit on escapes left some text unescaped.
     pub fn check_count(&self) -> Result<(), String> {
         if self.count > MAX_ESCAPES {
             return Err(format!(
@@ -192,7 +191,7 @@ impl<'a> Escaper<'a> {
     }
 }
 
-/// Keys are strings too.
+/// Applies `edit` to every string in `value`, object keys included.
 fn edit_strings(value: &mut Value, edit: &mut impl FnMut(&mut String)) {
     match value {
         Value::String(text) => edit(text),
@@ -208,10 +207,10 @@ fn edit_strings(value: &mut Value, edit: &mut impl FnMut(&mut String)) {
     }
 }
 
-/// The library's own stages, except that the characters at `escaped` are hidden while added tokens
-/// are looked for. The text around them is split and merged as one, like any other.
+/// Runs the tokenizer's usual pipeline, but hides the characters at `escaped` while it looks for
+/// added tokens. They are restored before pre-tokenization, so the text merges like any other.
 pub fn encode(
-    library: &Library,
+    library: &Tokenizer,
     control: &ControlTokens,
     text: &str,
     escaped: &[usize],
@@ -250,8 +249,8 @@ fn original_offset(split: &NormalizedString, bytes: std::ops::Range<usize>) -> O
     Some(split.offsets_original().0 + within_split.start)
 }
 
-/// A vocabulary may reach a control token from its letters too, as a Unigram model does. Such a
-/// token is spelled out character by character.
+/// A model such as Unigram can also build a control token out of plain text. Such a token is
+/// tokenized again, one character at a time.
 fn tokenize_as_text(
     model: &impl Model,
     control: &ControlTokens,

@@ -1,17 +1,17 @@
 //! Text to tokens, and tokens back to text.
 
-mod config;
+mod config_override;
 mod conversation;
 mod detokenizer;
 mod escaping;
-mod files;
 mod grammar;
+mod prepared;
 mod prompt;
-mod spelling;
 mod stop;
 mod template;
 #[cfg(test)]
 mod tests;
+mod token_bytes;
 mod tokenizer;
 mod tools;
 mod transcriber;
@@ -20,11 +20,11 @@ mod windows;
 pub use conversation::{ChatPrompt, Conversation, Message};
 pub use detokenizer::Detokenizer;
 pub use escaping::Input;
-pub use files::LoadError;
 pub use grammar::{CompiledGrammar, Grammar, GrammarCompiler, GrammarState};
+pub use prepared::LoadError;
 pub use prompt::Overflow;
 use stop::StopScanner;
-pub use tokenizer::{Span, Tokenizer};
+pub use tokenizer::{TokenSpan, Tokenizer};
 pub use tools::{CallParser, Offer, Piece, Tool, ToolChoice};
 pub use transcriber::Transcriber;
 pub use windows::{WINDOW_BYTES, Windows};

@@ -1,9 +1,11 @@
-//! A prompt's ids, found with work and memory that its limit bounds.
+//! Tokenizes a prompt, with work and memory bounded by the token limit and not the text's length.
+//!
+//! These methods are CPU-bound, so they belong on a worker thread.
 
 use std::collections::VecDeque;
 
 use super::escaping::Input;
-use super::tokenizer::{Span, Tokenizer};
+use super::tokenizer::{TokenSpan, Tokenizer};
 use super::windows::{WINDOW_BYTES, Windows};
 
 /// What to do with a text that has too many tokens, counting an added BOS.
@@ -22,7 +24,6 @@ pub struct Encoded {
 }
 
 impl Tokenizer {
-    /// Blocks.
     pub fn encode_prompt(&self, input: &Input, overflow: Overflow) -> tokenizers::Result<Encoded> {
         let (before, after) = self.added_ids(input);
         let num_added = before.len() + after.len();
@@ -52,14 +53,14 @@ impl Tokenizer {
     }
 
     /// The tokens of the next window, with any BOS before the first and EOS after the last. These
-    /// two cover no text. Blocks.
+    /// two cover no text.
     pub fn next_spans(
         &self,
         input: &Input,
         windows: &mut Windows,
-    ) -> tokenizers::Result<Vec<Span>> {
+    ) -> tokenizers::Result<Vec<TokenSpan>> {
         let (before, after) = self.added_ids(input);
-        let added = |&id| Span {
+        let added = |&id| TokenSpan {
             id,
             start: 0,
             stop: 0,
@@ -75,8 +76,8 @@ impl Tokenizer {
         Ok(spans)
     }
 
-    /// All the tokens of a text. Blocks.
-    pub fn spans(&self, input: &Input) -> tokenizers::Result<Vec<Span>> {
+    /// All the tokens of a text, with their offsets.
+    pub fn spans(&self, input: &Input) -> tokenizers::Result<Vec<TokenSpan>> {
         let (mut spans, mut windows) = (Vec::new(), Windows::default());
         while !windows.is_done() {
             spans.extend(self.next_spans(input, &mut windows)?);

@@ -1,24 +1,24 @@
-//! A model's tokenizer: the `tokenizer.json` that the shard has prepared, and what goes with it.
+//! A model's tokenizer, with its special tokens, EOS ids and chat templates.
 
 use std::collections::HashSet;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::{self, Folders, TokenizerConfig};
+use super::config_override;
 use super::escaping::{self, ControlTokens, Input};
-use super::files::{self, LoadError};
-use super::spelling::Spelling;
+use super::prepared::{LoadError, PreparedTokenizer};
 use super::template::ChatTemplates;
-use crate::pb;
+use super::token_bytes::TokenBytes;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    spelling: Spelling,
-    /// For each id that the model has an embedding for, whether it is a token.
+    token_bytes: TokenBytes,
+    /// For each row of the model's embedding table, whether the tokenizer has that id.
     is_token: Vec<bool>,
     special_ids: HashSet<u32>,
     control_tokens: ControlTokens,
+    /// The ids that the post-processor puts before and after a text.
     added_ids: (Vec<u32>, Vec<u32>),
     eos_ids: Arc<[u32]>,
     max_length: Option<usize>,
@@ -27,80 +27,62 @@ pub struct Tokenizer {
 
 /// A token, and the bytes of the text that it covers.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Span {
+pub struct TokenSpan {
     pub id: u32,
     pub start: usize,
     pub stop: usize,
 }
 
 impl Tokenizer {
-    /// Reads the files that the shard names; `config_path` replaces `tokenizer_config.json`.
-    pub fn of_model(
-        model: &pb::InfoResponse,
+    /// `path` is the file that the shard has prepared, and `vocab_size` the model's.
+    pub fn load(
+        path: &Path,
         config_path: Option<&Path>,
+        vocab_size: u32,
     ) -> Result<Self, LoadError> {
-        let folders = Folders {
-            model: Path::new(&model.model_dir),
-            tokenizer: Path::new(&model.tokenizer_dir),
-        };
-        Self::load(folders, config_path, model.vocab_size)
-    }
-
-    pub(super) fn load(
-        folders: Folders,
-        config_path: Option<&Path>,
-        num_embeddings: u32,
-    ) -> Result<Self, LoadError> {
-        let config = TokenizerConfig::load(folders, config_path)?;
-        let path = folders.tokenizer.join("tokenizer.json");
-        Self::new(
-            files::read(&path)?,
-            &config,
-            ChatTemplates::load(folders.model, &config)?,
-            config::eos_ids(folders.model)?,
-            num_embeddings,
-        )
-        .map_err(|error| LoadError::new(&path, error))
-    }
-
-    fn new(
-        mut inner: tokenizers::Tokenizer,
-        config: &TokenizerConfig,
-        chat_templates: ChatTemplates,
-        mut eos_ids: Vec<u32>,
-        num_embeddings: u32,
-    ) -> tokenizers::Result<Self> {
         // Otherwise the library starts a thread for every core, in competition with the model.
         tokenizers::parallelism::set_parallelism(false);
-        // A tokenizer saved after training often has these left on.
-        inner.with_padding(None).with_truncation(None)?;
-        inner.set_encode_special_tokens(config.split_special_tokens == Some(true));
-        inner.add_tokens(config.added_tokens_decoder.values().map(Into::into))?;
+        let mut prepared = PreparedTokenizer::read(path)
+            .map_err(|cause| LoadError::Prepared(path.into(), cause))?;
+        if let Some(path) = config_path {
+            config_override::apply(path, &mut prepared)
+                .map_err(|cause| LoadError::Override(path.into(), cause))?;
+        }
+        Ok(Self::new(prepared, vocab_size)?)
+    }
 
-        let eos = config.eos_token.as_ref();
-        eos_ids.extend(eos.and_then(|token| inner.token_to_id(token.text())));
-        let named = (config.named_tokens()).filter_map(|(_, text)| inner.token_to_id(text));
+    fn new(prepared: PreparedTokenizer, vocab_size: u32) -> tokenizers::Result<Self> {
+        let chat_templates = ChatTemplates::new(&prepared.chat_templates, prepared.named_tokens());
+        let id_of = |text: &str| prepared.tokenizer.token_to_id(text);
+        let named: Vec<_> = prepared
+            .named_tokens()
+            .filter_map(|(_, text)| id_of(text))
+            .collect();
+        let eos = prepared
+            .special_tokens
+            .get("eos_token")
+            .and_then(|text| id_of(text));
+
+        let mut inner = prepared.tokenizer;
+        inner.set_encode_special_tokens(prepared.split_special_tokens);
         let special_ids: HashSet<_> = (inner.get_added_tokens_decoder().into_iter())
             .filter_map(|(id, token)| token.special.then_some(id))
             .chain(named)
             .collect();
         let control_tokens = (inner.get_added_tokens_decoder().into_iter())
             .map(|(id, token)| (id, token.content))
-            .filter(|(id, text)| special_ids.contains(id) || chat_templates.mention(text));
+            .filter(|(id, text)| special_ids.contains(id) || chat_templates.any_contains(text));
 
         Ok(Self {
             control_tokens: ControlTokens::new(control_tokens),
             added_ids: added_ids(&inner)?,
-            spelling: Spelling::of(inner.get_decoder()),
-            is_token: (0..num_embeddings)
+            token_bytes: TokenBytes::new(inner.get_decoder())?,
+            is_token: (0..vocab_size)
                 .map(|id| inner.id_to_token(id).is_some())
                 .collect(),
             special_ids,
-            eos_ids: eos_ids.into(),
-            max_length: config
-                .model_max_length
-                .filter(|&max| max >= 1.0)
-                .map(|max| max as usize),
+            eos_ids: prepared.eos_token_ids.into_iter().chain(eos).collect(),
+            max_length: prepared.model_max_length,
             chat_templates,
             inner,
         })
@@ -124,7 +106,7 @@ impl Tokenizer {
         &self,
         input: &Input,
         bytes: Range<usize>,
-    ) -> tokenizers::Result<Vec<Span>> {
+    ) -> tokenizers::Result<Vec<TokenSpan>> {
         let (text, offset) = (&input.text[bytes.clone()], bytes.start);
         let escaped = input.escaped.iter().filter(|at| bytes.contains(at));
         let escaped: Vec<_> = escaped.map(|at| at - offset).collect();
@@ -134,7 +116,7 @@ impl Tokenizer {
             escaping::encode(&self.inner, &self.control_tokens, text, &escaped)?
         };
         Ok((encoding.get_ids().iter().zip(encoding.get_offsets()))
-            .map(|(&id, &(start, stop))| Span {
+            .map(|(&id, &(start, stop))| TokenSpan {
                 id,
                 start: offset + start,
                 stop: offset + stop,
@@ -149,7 +131,7 @@ impl Tokenizer {
 
     /// What a token adds to the text before it. It need not be whole characters.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        (self.inner.id_to_token(id)).map_or_else(Vec::new, |token| self.spelling.bytes(token))
+        (self.inner.id_to_token(id)).map_or_else(Vec::new, |token| self.token_bytes.of(token))
     }
 
     /// Whether both the tokenizer and the model know this id.
@@ -162,7 +144,7 @@ impl Tokenizer {
         (self.is_token.iter().rposition(|&is_token| is_token)).map_or(0, |id| id as u32 + 1)
     }
 
-    /// The gaps below [`Self::num_ids`].
+    /// The ids below [`Self::num_ids`] that no token has.
     pub fn unused_ids(&self) -> Vec<u32> {
         (0..self.num_ids()).filter(|&id| !self.has_id(id)).collect()
     }

@@ -42,7 +42,7 @@ pub struct State {
 
 #[derive(Clone)]
 pub struct FakeShard {
-    model_dir: String,
+    tokenizer_path: String,
     steps_in_flight: u32,
     pub state: Arc<watch::Sender<State>>,
 }
@@ -56,16 +56,19 @@ impl FakeShard {
             "model": {"type": "BPE", "vocab": vocab, "merges": []},
             "decoder": {"type": "Fuse"},
         });
-        std::fs::write(dir.join("tokenizer.json"), tokenizer.to_string()).unwrap();
-        std::fs::write(
-            dir.join("tokenizer_config.json"),
-            r#"{"eos_token": "</s>"}"#,
-        )
-        .unwrap();
+        let prepared = json!({
+            "tokenizer": tokenizer,
+            "special_tokens": {"eos_token": "</s>"},
+            "split_special_tokens": false,
+            "chat_templates": {},
+            "chat_template_origin": "tokenizer_config",
+            "eos_token_ids": [],
+        });
+        let tokenizer_path = dir.join("prepared.json").display().to_string();
+        std::fs::write(&tokenizer_path, prepared.to_string()).unwrap();
 
-        let model_dir = dir.display().to_string();
         let shard = Self {
-            model_dir,
+            tokenizer_path,
             steps_in_flight,
             state: Arc::default(),
         };
@@ -145,12 +148,12 @@ impl FakeShard {
             let request = slots.get_mut(slot).unwrap();
             let end = step.starts[row] + step.lengths[row];
             score(request, step.starts[row], end, &mut response);
-            let num_guesses = step
+            let num_drafts = step
                 .draft_counts
                 .get(row)
                 .map_or(0, |&count| count as usize);
             let mut draft_tokens =
-                Vec::from_iter(draft_tokens.by_ref().take(num_guesses)).into_iter();
+                Vec::from_iter(draft_tokens.by_ref().take(num_drafts)).into_iter();
             if end as usize == request.token_ids.len() && !late_slots.contains(slot) {
                 while let Some(token) = sample(request, masks.get(slot).copied(), &mut response)?
                     && Some(token) == draft_tokens.next()
@@ -228,8 +231,7 @@ impl Shard for FakeShard {
 
     async fn info(&self, _: Request<pb::InfoRequest>) -> Result<Response<pb::InfoResponse>> {
         Ok(Response::new(pb::InfoResponse {
-            model_dir: self.model_dir.clone(),
-            tokenizer_dir: self.model_dir.clone(),
+            tokenizer_path: self.tokenizer_path.clone(),
             adapters: self.state.borrow().adapters.clone(),
             fingerprints: self.state.borrow().fingerprints.clone(),
             vocab_size: 160,

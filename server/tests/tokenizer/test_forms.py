@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from checkpoint_files import fixture_path
 from text_generation_server.checkpoint.tokenizer import read_sources
-from text_generation_server.checkpoint.tokenizer_conversion import convert
+from text_generation_server.checkpoint.tokenizer.conversion import convert
 from text_generation_server.utils.errors import UserError
 from tokenizer_files import (
     TEXTS,
@@ -110,8 +110,9 @@ def test_ids_and_special_tokens_are_transformers(tmp_path, form):
     assert ids(result) == [expected.encode(text) for text in TEXTS]
     assert Tokenizer.from_str(result.tokenizer).get_vocab() == expected.get_vocab()
     assert len(expected) >= 480
-    assert result.settings == expected.special_tokens_map | {"split_special_tokens": False}
-    assert result.remarks == []
+    assert result.special_tokens == expected.special_tokens_map
+    assert result.split_special_tokens is False
+    assert result.log == []
 
 
 @pytest.mark.parametrize("name", ["llama-exl2", "qwen2-gptq", "gemma2-awq", "gpt-neox-awq"])
@@ -135,7 +136,7 @@ def test_the_files_own_splitting_rules_outrank_the_class(tmp_path):
     trained, result = Tokenizer.from_str(json.dumps(written)), converted(directory)
 
     assert ids(result) == [trained.encode(text).ids for text in TEXTS]
-    assert "GPT2Tokenizer drops" in result.remarks[0][1]
+    assert "GPT2Tokenizer drops" in result.log[0][1]
     # When this fails, transformers has stopped dropping them, and the exception can go.
     assert ids(result) != AutoTokenizer.from_pretrained(directory)(TEXTS).input_ids
 
@@ -146,7 +147,7 @@ def test_a_class_for_another_kind_of_vocabulary_is_overruled(tmp_path):
     result = converted(directory)
     expected = SentencePieceProcessor(model_proto=sentencepiece_model()).encode(text)
     assert Tokenizer.from_str(result.tokenizer).encode(text).ids == expected
-    assert "Qwen2Tokenizer" in result.remarks[0][1]
+    assert "Qwen2Tokenizer" in result.log[0][1]
 
     directory = repository(tmp_path / "b", "gemma2", FAST)
     trained = Tokenizer.from_file(str(directory / "tokenizer.json"))
@@ -160,9 +161,9 @@ def test_an_added_token_that_cannot_have_its_id_is_reported(tmp_path):
     directory = repository(tmp_path, "llama", FAST | {SETTINGS: settings})
     result = converted(directory)
     assert ids(result) == AutoTokenizer.from_pretrained(directory)(TEXTS).input_ids
-    [(level, remark)] = result.remarks
+    [(level, message)] = result.log
     assert level == "WARNING"
-    assert "'<tool>' as token 490, but as in transformers it is token 480" in remark
+    assert "'<tool>' as token 490, but as in transformers it is token 480" in message
 
 
 def test_a_repositorys_code_is_never_run(tmp_path):
@@ -173,7 +174,7 @@ def test_a_repositorys_code_is_never_run(tmp_path):
     result = converted(repository(tmp_path, "llama", FAST | code))
     trained = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert ids(result) == [trained.encode(text).ids for text in TEXTS]
-    assert "own.Own" in result.remarks[0][1]
+    assert "own.Own" in result.log[0][1]
     assert not (tmp_path / "ran").exists()
 
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from checkpoint_files import FIXTURES, read_json
 from text_generation_server.checkpoint.tokenizer import read_sources
-from text_generation_server.checkpoint.tokenizer_conversion import convert
+from text_generation_server.checkpoint.tokenizer.conversion import convert
 from text_generation_server.utils.errors import UserError
 from tokenizer_files import write_files
 
@@ -41,8 +41,8 @@ def test_ids_are_mistral_commons(tmp_path, contents):
     special = EXPECTED["special_tokens"]
     assert tokenizer.encode("".join(special)).ids == [1, *range(len(special))]
     assert tokenizer.get_vocab_size() == EXPECTED["vocab_size"]
-    assert (result.settings["bos_token"], result.settings["eos_token"]) == ("<s>", "</s>")
-    assert result.remarks == []
+    assert [result.special_tokens[name] for name in ("bos_token", "eos_token")] == ["<s>", "</s>"]
+    assert result.log == []
 
 
 def test_later_versions_list_their_special_tokens(tmp_path):

@@ -2,11 +2,12 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
+use minijinja::{AutoEscape, Environment, Error, State, Value};
 
+use super::error::invalid;
 use super::{methods, printing};
 
-/// One unit is an instruction, or 64 bytes of a string that is built.
+/// Bounds the work of one rendering. A unit is one instruction, or 64 bytes of a string built.
 pub const FUEL: u64 = 10_000_000;
 
 pub fn environment() -> Environment<'static> {
@@ -49,10 +50,6 @@ pub fn translate(source: &str) -> String {
         }
     });
     tags.collect::<Vec<_>>().join("{%")
-}
-
-pub fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
 fn trim(state: &State, value: &Value, characters: Option<&str>) -> Result<String, Error> {

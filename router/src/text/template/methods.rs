@@ -1,9 +1,9 @@
-//! The methods of Python's `str`, `list` and `dict` that minijinja's own set lacks or bends.
+//! The methods of Python's `str`, `list` and `dict` that minijinja lacks or implements differently.
 
 use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 
-use super::jinja::invalid;
+use super::error::invalid;
 
 pub fn call(state: &mut State, of: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     let result = match (of.as_str(), of.kind(), method) {
@@ -102,7 +102,7 @@ fn split(text: &str, args: &[Value], from_end: bool) -> Result<Value, Error> {
     Ok(parts.into_iter().collect())
 }
 
-/// In the order found. The last of `max_parts` is all the rest.
+/// Splits at whitespace, and lists the words as found. The last of `max_parts` holds all the rest.
 fn words(mut rest: &str, max_parts: usize, from_end: bool) -> Vec<&str> {
     let space = among(None);
     let mut words = Vec::new();

@@ -1,25 +1,21 @@
 //! Chat templates, rendered to the same bytes as by transformers' `apply_chat_template`.
 
+mod error;
 mod jinja;
 mod methods;
 mod printing;
-mod sources;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
-use super::config::TokenizerConfig;
-use super::files::LoadError;
+use printing::MAX_OUTPUT_BYTES;
 pub(super) use printing::dumps;
-pub(super) use sources::Embedded;
 
-/// About two million tokens.
-const MAX_OUTPUT_BYTES: usize = 8 * 1024 * 1024;
+pub const DEFAULT_TEMPLATE: &str = "default";
 
 /// A model's templates. Most have one, and a base model has none.
 pub struct ChatTemplates {
@@ -28,7 +24,7 @@ pub struct ChatTemplates {
     by_name: BTreeMap<String, Result<Abilities, String>>,
 }
 
-/// The parts of a conversation that a template knows how to write.
+/// The parts of a conversation that a template can render. The router emulates the others.
 #[derive(Clone, Copy)]
 pub struct Abilities {
     pub tools: bool,
@@ -43,29 +39,33 @@ pub struct Template<'a> {
 }
 
 impl ChatTemplates {
-    pub(super) fn load(model_dir: &Path, config: &TokenizerConfig) -> Result<Self, LoadError> {
+    /// `special_tokens` are names and texts, which every template sees as variables.
+    pub(super) fn new<'a>(
+        sources: &BTreeMap<String, String>,
+        special_tokens: impl Iterator<Item = (&'static str, &'a str)>,
+    ) -> Self {
         let mut environment = jinja::environment();
-        for (name, text) in config.named_tokens() {
+        for (name, text) in special_tokens {
             environment.add_global(name, text);
         }
         let mut by_name = BTreeMap::new();
-        for (name, source) in sources::find(model_dir, config.chat_template.clone())? {
+        for (name, source) in sources {
             let abilities = (environment
-                .add_template_owned(name.clone(), jinja::translate(&source)))
-            .and_then(|()| environment.get_template(&name))
+                .add_template_owned(name.clone(), jinja::translate(source)))
+            .and_then(|()| environment.get_template(name))
             .map(|template| Abilities::of(&template))
             .map_err(|error| format!("the model's chat template does not parse: {error}"))
             .inspect_err(|cause| tracing::warn!("Chats will be refused, because {cause}"));
-            by_name.insert(name, abilities);
+            by_name.insert(name.clone(), abilities);
         }
-        Ok(Self {
+        Self {
             environment,
             by_name,
-        })
+        }
     }
 
     /// Whether the source of any template has this text.
-    pub(super) fn mention(&self, text: &str) -> bool {
+    pub(super) fn any_contains(&self, text: &str) -> bool {
         (self.environment.templates()).any(|(_, template)| template.source().contains(text))
     }
 
@@ -73,7 +73,7 @@ impl ChatTemplates {
         let name = match name {
             Some(name) => name,
             None if has_tools && self.by_name.contains_key("tool_use") => "tool_use",
-            None => sources::DEFAULT,
+            None => DEFAULT_TEMPLATE,
         };
         let names: Vec<_> = self.by_name.keys().collect();
         match self.by_name.get(name) {

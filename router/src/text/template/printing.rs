@@ -5,10 +5,11 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Error, State, Value};
 
-use super::MAX_OUTPUT_BYTES;
-use super::jinja::invalid;
+use super::error::invalid;
 
-/// Above the nesting that a request's JSON can have.
+/// The longest prompt that a template may render: about two million tokens.
+pub const MAX_OUTPUT_BYTES: usize = 8 * 1024 * 1024;
+/// This is deeper than a request's JSON can nest, so only a template's own values reach it.
 const MAX_DEPTH: usize = 160;
 
 pub fn to_str(state: &State, value: &Value) -> Result<String, Error> {

@@ -14,12 +14,8 @@ fn message(role: &str, content: &str) -> Message {
 }
 
 fn chat(json: &Value, template: &str, messages: Vec<Message>) -> (String, Vec<u32>) {
-    let config = json!({"chat_template": template});
-    let files = [
-        ("tokenizer.json", json.clone()),
-        ("tokenizer_config.json", config),
-    ];
-    let tokenizer = load(&files).unwrap();
+    let tokenizer =
+        load(json!({"tokenizer": json, "chat_templates": {"default": template}})).unwrap();
     let conversation = Conversation {
         messages,
         offer: None,

@@ -6,7 +6,9 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::*;
 
+mod config_override;
 mod escaping;
+mod token_bytes;
 mod windows;
 
 pub const BOS: u32 = 0;
@@ -71,16 +73,33 @@ pub fn sentencepiece_json() -> Value {
     )
 }
 
-pub fn load(files: &[(&str, Value)]) -> Result<Tokenizer, LoadError> {
-    let dir = tempfile::tempdir().unwrap();
-    for (name, content) in files {
-        std::fs::write(dir.path().join(name), content.to_string()).unwrap();
+/// Loads a prepared tokenizer with these fields, and `config` as `--tokenizer-config-path`.
+fn load_with_override(fields: Value, config: Option<&str>) -> Result<Tokenizer, LoadError> {
+    let mut prepared = json!({
+        "special_tokens": {},
+        "split_special_tokens": false,
+        "chat_templates": {},
+        "chat_template_origin": "tokenizer_config",
+        "eos_token_ids": [],
+    });
+    for (name, value) in fields.as_object().unwrap() {
+        prepared[name] = value.clone();
     }
-    let folders = config::Folders {
-        model: dir.path(),
-        tokenizer: dir.path(),
+    let dir = tempfile::tempdir().unwrap();
+    let write = |name, text: &str| {
+        std::fs::write(dir.path().join(name), text).unwrap();
+        dir.path().join(name)
     };
-    Tokenizer::load(folders, None, 512)
+    let config = config.map(|text| write("override.json", text));
+    Tokenizer::load(
+        &write("prepared.json", &prepared.to_string()),
+        config.as_deref(),
+        512,
+    )
+}
+
+pub fn load(fields: Value) -> Result<Tokenizer, LoadError> {
+    load_with_override(fields, None)
 }
 
 impl Tokenizer {
@@ -92,7 +111,7 @@ impl Tokenizer {
 }
 
 fn tokenizer(json: Value) -> Tokenizer {
-    load(&[("tokenizer.json", json)]).unwrap()
+    load(json!({"tokenizer": json})).unwrap()
 }
 
 pub static BYTE_LEVEL: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer(byte_level_json()));
@@ -193,57 +212,17 @@ fn truncation_keeps_the_end_and_the_bos() {
 }
 
 #[test]
-fn padding_and_truncation_in_the_file_are_switched_off() {
-    let mut json = byte_level_json();
-    json["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
-    json["padding"] = json!({"strategy": {"Fixed": 9}, "direction": "Right",
-                             "pad_id": 1, "pad_type_id": 0, "pad_token": "</s>"});
-    assert_eq!(tokenizer(json).encode("1234", None).unwrap().len(), 5);
-}
-
-#[test]
-fn the_config_files_add_tokens_and_eos_ids() {
-    let new_id = BYTE_LEVEL.num_ids();
-    let config = json!({
-        "eos_token": {"content": "</s>"},
+fn the_prepared_settings_take_effect() {
+    let tokenizer = load(json!({
+        "tokenizer": byte_level_json(),
+        "special_tokens": {"eos_token": "</s>", "pad_token": "ab"},
+        "split_special_tokens": true,
+        "eos_token_ids": [7],
         "model_max_length": 100,
-        "added_tokens_decoder": {new_id.to_string(): {"content": "<end>", "special": true}},
-    });
-    let tokenizer = load(&[
-        ("tokenizer.json", byte_level_json()),
-        ("tokenizer_config.json", config),
-        ("generation_config.json", json!({"eos_token_id": [new_id]})),
-    ])
+    }))
     .unwrap();
-    assert_eq!(tokenizer.encode("<end>", None).unwrap(), [BOS, new_id]);
-    assert!(tokenizer.is_special(new_id));
-    assert_eq!(*tokenizer.eos_ids(), [new_id, EOS]);
-    assert_eq!(tokenizer.max_length(), Some(100));
-}
-
-#[test]
-fn the_prepared_tokens_count_and_not_the_models_own() {
-    let [model, prepared] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let own = json!({"eos_token": "<s>", "added_tokens_decoder": null, "model_max_length": 100});
-    let resolved = json!({"eos_token": "</s>", "split_special_tokens": true});
-    for (dir, name, content) in [
-        (&model, "tokenizer_config.json", own),
-        (
-            &model,
-            "config.json",
-            json!({"text_config": {"eos_token_id": 7}}),
-        ),
-        (&prepared, "tokenizer_config.json", resolved),
-        (&prepared, "tokenizer.json", byte_level_json()),
-    ] {
-        std::fs::write(dir.path().join(name), content.to_string()).unwrap();
-    }
-    let folders = config::Folders {
-        model: model.path(),
-        tokenizer: prepared.path(),
-    };
-    let tokenizer = Tokenizer::load(folders, None, 512).unwrap();
     assert_eq!(*tokenizer.eos_ids(), [7, EOS]);
+    assert!(tokenizer.is_special(LIBRARY.token_to_id("ab").unwrap()));
     assert_eq!(tokenizer.max_length(), Some(100));
     assert_eq!(tokenizer.encode_bare("</s>").unwrap().len(), "</s>".len());
 }
@@ -262,15 +241,6 @@ fn gaps_in_the_vocabulary_are_found() {
 
 #[test]
 fn a_broken_file_is_named() {
-    let files = [
-        ("tokenizer.json", byte_level_json()),
-        ("generation_config.json", json!(3)),
-    ];
-    assert!(
-        load(&files)
-            .err()
-            .unwrap()
-            .to_string()
-            .contains("generation_config.json")
-    );
+    let error = load(json!({"tokenizer": 3})).err().unwrap();
+    assert!(error.to_string().contains("prepared.json"));
 }

@@ -6,8 +6,6 @@ The file ranks byte strings, as tiktoken does. The special tokens come first amo
 import json
 from typing import Any
 
-TEKKEN = "tekken.json"
-
 DEFAULT_SETTINGS = {
     "bos_token": "<s>",
     "eos_token": "</s>",

@@ -43,6 +43,7 @@ def test_chats_go_through_the_template(record, tmp_path):
     ("template", "message"),
     [
         (None, "has no chat template"),
+        ("{% if %}", r"is not valid \(Expected an expression"),
         ("{{ raise_exception('No.') }}", r"refuses a chat .*\(No\.\)"),
     ],
 )
@@ -52,6 +53,16 @@ def test_chats_need_a_template_that_takes_them(template, message, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps(CHAT))
     with pytest.raises(UserError, match=message):
         windows(tmp_path / "a.jsonl", 1, 4, model=model)
+
+
+def test_a_template_sees_a_fixed_date_and_the_special_tokens(tmp_path):
+    model = copy_fixture("llama-exl2", tmp_path)
+    (model / "chat_template.jinja").write_text(
+        "{{ bos_token }}{{ strftime_now('%d %b %Y') }}"
+        "{% generation %}{{ messages[1].content }}{% endgeneration %}"
+    )
+    bos = AutoTokenizer.from_pretrained(model).bos_token
+    assert Tokenizer(model, 500).render(CHAT) == f"{bos}01 Jan 2025It rose."
 
 
 def test_windows_start_as_prompts_do_and_follow_the_seed(tmp_path):

@@ -1,33 +1,30 @@
 """Turning text and chats into windows of a model's tokens."""
 
-import json
 import pickle
 import random
-import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 import torch
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError, TemplateSyntaxError
 from torch import Tensor
 
-from text_generation_server.checkpoint import Config
 from text_generation_server.checkpoint import tokenizer as tokenizer_files
+from text_generation_server.checkpoint.tokenizer.settings import DEFAULT_TEMPLATE, chat_templates
 from text_generation_server.quantize.records import Chat, read_passages
-from text_generation_server.quantize.text_file import read_chunks
 from text_generation_server.utils.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 4
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
-_TRAINING_TAGS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
-_TEMPLATE_DATE = date(2025, 1, 1)
-"""For templates that ask for today, which would make each day's checkpoint different."""
+_FIXED_CLOCK = SimpleNamespace(now=lambda: date(2025, 1, 1))
+"""Some templates print today's date, which would make each day's checkpoint different."""
 
 
 class Tokenizer:
@@ -36,7 +33,7 @@ class Tokenizer:
         self._tokenizer = tokenizer_files.load(directory)
 
     def encode(self, text: str) -> list[int]:
-        """Without special tokens, other than those that the text spells out."""
+        """Adds no BOS or EOS. A special token that the text spells out becomes that token."""
         encodable = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
         token_ids: list[int] = self._tokenizer.encode(encodable, add_special_tokens=False).ids
         if (highest := max(token_ids, default=0)) >= self._vocab_size:
@@ -66,7 +63,7 @@ class Tokenizer:
         if isinstance(passage, str):
             return passage
         text = self._apply_template(passage)
-        # Many templates pass over a message whose role they do not know.
+        # Many templates silently skip a message whose role they do not know.
         for message in passage:
             if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
                 raise UserError(
@@ -76,9 +73,16 @@ class Tokenizer:
         return text
 
     def _apply_template(self, chat: Chat) -> str:
-        template = self._template
+        apply_chat_template = self._apply_chat_template
         try:
-            return template.render(messages=chat, add_generation_prompt=False)
+            # transformers lets no argument replace a template's `strftime_now`.
+            with patch("transformers.utils.chat_template_utils.datetime", _FIXED_CLOCK):
+                return str(apply_chat_template(chat))
+        except TemplateSyntaxError as error:
+            raise UserError(
+                f"The model's chat template is not valid ({error.message}); "
+                "calibrate it on plain text"
+            ) from error
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
                 f"The model's chat template refuses a chat that starts {chat[0]['content'][:40]!r} "
@@ -86,37 +90,22 @@ class Tokenizer:
             ) from error
 
     @cached_property
-    def _template(self) -> Template:
-        settings: dict[str, Any] = {}
-        for name in ("processor_config.json", "tokenizer_config.json", "chat_template.json"):
-            path = self._directory / name
-            settings |= Config.read(path).values if path.is_file() else {}
-        path = self._directory / "chat_template.jinja"
-        source = "".join(read_chunks(path)) if path.is_file() else settings.get("chat_template")
-        if isinstance(source, list):
-            source = {each.get("name"): each.get("template") for each in source}.get("default")
-        if not isinstance(source, str):
+    def _apply_chat_template(self) -> Callable[[Chat], Any]:
+        template = chat_templates(self._directory).by_name.get(DEFAULT_TEMPLATE)
+        if template is None:
             raise UserError("The model has no chat template; calibrate it on text, not on chats")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        functions = {"raise_exception": _refuse, "strftime_now": _TEMPLATE_DATE.strftime}
-        names = {**functions, **tokenizer_files.special_tokens(self._directory)}
-        try:
-            return environment.from_string(_TRAINING_TAGS.sub(r"{#\1 \2#}", source), names)
-        except TemplateError as error:
-            raise UserError(
-                f"The model's chat template is not valid ({error}); calibrate it on plain text"
-            ) from error
+        from transformers import PreTrainedTokenizerBase  # Slow to import; only chats need it.
+
+        # Rendering needs no vocabulary, so transformers is never pointed at the repository.
+        special_tokens = tokenizer_files.special_tokens(self._directory)
+        renderer = PreTrainedTokenizerBase(**special_tokens)  # type: ignore[no-untyped-call]
+        return partial(renderer.apply_chat_template, chat_template=template, tokenize=False)
 
 
 def calibration_windows(
     tokenizer: Tokenizer, path: Path, samples: int, length: int, seed: int
 ) -> Tensor:
-    """[samples, length], from passages all over the file. Only those are tokenized."""
+    """Token ids of shape [samples, length], from random passages. The rest is not tokenized."""
     prefix = tokenizer.prefix[: length - 1]
     width = length - len(prefix)
     token_ids: list[int] = []
@@ -142,7 +131,7 @@ def leading_text(tokenizer: Tokenizer, path: Path, characters: int) -> str:
 
 
 def _shuffled(passages: Iterable[str | Chat], seed: int) -> Iterator[str | Chat]:
-    """The passages wait in a temporary file, and memory holds only their offsets."""
+    """Spools the passages to a temporary file, so that memory holds only their offsets."""
     try:
         with TemporaryFile() as spool:
             offsets = array("q")
@@ -165,7 +154,3 @@ def too_short(path: Path, tokens: int, samples: int, length: int) -> UserError:
         f"{path} has {tokens:,} tokens, but {samples} windows need {samples * length:,}; "
         "use more text, or lower --samples or --length"
     )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::masks::Masker;
 use super::metrics::{self, Method};
-use crate::limits::{LimitError, Plan};
+use crate::limits::{CapacityPlan, LimitError};
 use crate::scheduler::{Capacity, Request, RequestId, Scheduler, Update};
 use crate::shards::{ShardError, Shards, StepStream};
 
@@ -39,7 +39,7 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// Has the shards allocate their cache, settles the plan on it, and opens a stream.
-    pub async fn warm_up(shards: &Shards, plan: &mut Plan) -> Result<Self, StartError> {
+    pub async fn warm_up(shards: &Shards, plan: &mut CapacityPlan) -> Result<Self, StartError> {
         let cache = shards.warm_up(plan.warmup()).await?;
         Ok(Self::open(shards, plan.settle(&cache)?).await?)
     }

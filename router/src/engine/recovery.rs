@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::pipeline::{Pipeline, StartError};
-use crate::limits::{LimitError, Plan};
+use crate::limits::{CapacityPlan, LimitError};
 use crate::pb;
 use crate::scheduler::Capacity;
 use crate::shards::{ShardError, Shards};
@@ -27,7 +27,7 @@ pub struct ModelChanged(String);
 #[derive(Clone)]
 pub struct Recovery {
     pub shards: Shards,
-    pub plan: Plan,
+    pub plan: CapacityPlan,
     /// What each shard said of itself at start-up.
     pub loaded: Vec<pb::InfoResponse>,
 }

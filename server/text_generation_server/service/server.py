@@ -55,7 +55,7 @@ def serve(
     process_limits.share_malloc_arenas()
     process_limits.require_room(THREAD_STACK_BYTES, "loading the model")
     fingerprints = Fingerprints(checkpoint, adapters, with_tokenizer=info.rank == 0)
-    tokenizer_dir = tokenizer.prepare(checkpoint.directory) if info.rank == 0 else None
+    tokenizer_path = tokenizer.prepare(checkpoint.directory) if info.rank == 0 else None
     group = join(info, endpoints.rendezvous_file)
     backend = create_backend(options, group)
     if info.master:
@@ -74,7 +74,7 @@ def serve(
         logger.info(f"The KV cache must fit within a limit: {limit}")
     heartbeat.start()
 
-    server = start_server(model, endpoints.socket(info.rank), endpoints.tcp, tokenizer_dir, loaded)
+    server = start_server(model, endpoints.socket(info.rank), endpoints.tcp, tokenizer_path, loaded)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -114,14 +114,14 @@ def start_server(
     model: Model,
     socket_path: Path,
     tcp: TcpEndpoint | None = None,
-    tokenizer_dir: Path | None = None,
+    tokenizer_path: Path | None = None,
     fingerprints: Mapping[str, str] | None = None,
 ) -> grpc.Server:
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
     if model.backend.group.size > 1:
         guards.append(ExitOnReconnect())
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
-    servicer = ShardServicer(model, tokenizer_dir, fingerprints)
+    servicer = ShardServicer(model, tokenizer_path, fingerprints)
     pb_grpc.add_ShardServicer_to_server(servicer, server)  # type: ignore[no-untyped-call]
     if tcp:
         try:

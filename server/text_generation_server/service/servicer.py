@@ -36,9 +36,9 @@ MIN_BYTES_TO_SERVE = process_limits.RESERVE_BYTES + (32 << 20)
 
 class ShardServicer(pb_grpc.ShardServicer):
     def __init__(
-        self, model: Model, tokenizer_dir: Path | None, fingerprints: Mapping[str, str] | None
+        self, model: Model, tokenizer_path: Path | None, fingerprints: Mapping[str, str] | None
     ) -> None:
-        self._model, self._tokenizer_dir, self._fingerprints = model, tokenizer_dir, fingerprints
+        self._model, self._tokenizer_path, self._fingerprints = model, tokenizer_path, fingerprints
         self._runner: Runner | QueuedRunner | None = None
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
@@ -49,8 +49,7 @@ class ShardServicer(pb_grpc.ShardServicer):
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         checkpoint, backend = self._model.checkpoint, self._model.backend
         info = pb.InfoResponse(
-            model_dir=str(checkpoint.directory.absolute()),
-            tokenizer_dir=str(self._tokenizer_dir or ""),
+            tokenizer_path=str(self._tokenizer_path or ""),
             model_sha=checkpoint.sha,
             model_pipeline_tag=checkpoint.pipeline_tag,
             device_type=backend.device_type,

@@ -18,7 +18,7 @@ use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
 use crate::http::guarded_body::keep_until_sent;
 use crate::http::{App, State};
-use crate::text::{Input, Span, WINDOW_BYTES, Windows};
+use crate::text::{Input, TokenSpan, WINDOW_BYTES, Windows};
 
 /// What the lists that are still being read may hold together. It is apart from the total for
 /// bodies, so that slow readers of these routes cannot keep a generation out.
@@ -131,7 +131,7 @@ impl TokenList {
             json.extend(self.before.bytes().chain(*b"["));
         }
         let spans = (app.generator.tokenizer()).next_spans(&self.input, &mut self.windows)?;
-        for Span { id, start, stop } in spans {
+        for TokenSpan { id, start, stop } in spans {
             if std::mem::replace(&mut self.has_tokens, true) {
                 json.push(b',');
             }

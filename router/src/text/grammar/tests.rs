@@ -13,11 +13,8 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new(tokenizer_json: Value) -> Self {
-        let files = [
-            ("tokenizer.json", tokenizer_json),
-            ("config.json", json!({"eos_token_id": [EOS, BOS]})),
-        ];
-        let tokenizer = Arc::new(load(&files).unwrap());
+        let fields = json!({"tokenizer": tokenizer_json, "eos_token_ids": [EOS, BOS]});
+        let tokenizer = Arc::new(load(fields).unwrap());
         Self {
             compiler: GrammarCompiler::new(Arc::clone(&tokenizer)),
             tokenizer,

@@ -2,6 +2,7 @@
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 
 @torch.no_grad()
@@ -13,6 +14,10 @@ def load_into_transformers(checkpoint, exactly=False):
     ).eval()
     head_name = "embed_out" if config.model_type == "gpt_neox" else "lm_head"
     for name, module in model.named_modules():
+        if isinstance(module, Conv1D):
+            module.weight.copy_(_weight(checkpoint, name, config, *module.weight.shape).T)
+            module.bias.copy_(_conv_bias(checkpoint, name, module.nf))
+            continue
         if not isinstance(module, torch.nn.Linear):
             for key, parameter in module.named_parameters(name, recurse=False):
                 parameter.copy_(_parameter(checkpoint, key, parameter.shape))
@@ -35,16 +40,25 @@ def load_into_transformers(checkpoint, exactly=False):
 
 
 def _weight(checkpoint, module, config, inputs, outputs):
-    """[outputs, inputs]. EXL2 stores the parts of Phi-3's fused modules apart."""
+    """[outputs, inputs]. EXL2 stores the parts of merged modules apart."""
     parent, _, name = module.rpartition(".")
     widths = {name: outputs}
     if name == "qkv_proj" and not checkpoint.has_matrix(module):
         kv = (outputs - config.hidden_size) // 2
         widths = {"q_proj": config.hidden_size, "k_proj": kv, "v_proj": kv}
+    if name == "c_attn" and not checkpoint.has_matrix(module):
+        widths = dict.fromkeys(("q_proj", "k_proj", "v_proj"), outputs // 3)
     if name == "gate_up_proj" and not checkpoint.has_matrix(module):
         widths = {"gate_proj": outputs // 2, "up_proj": outputs // 2}
     parts = (checkpoint.matrix(f"{parent}.{part}", inputs, width) for part, width in widths.items())
     return torch.cat([part.dequantize().T for part in parts])
+
+
+def _conv_bias(checkpoint, module, outputs):
+    if checkpoint.has(f"{module}.bias"):
+        return checkpoint.tensor(f"{module}.bias", (outputs,))
+    names = (module.replace("c_attn", f"{part}_proj.bias") for part in "qkv")
+    return torch.cat([checkpoint.tensor(name, (outputs // 3,)) for name in names])
 
 
 def _parameter(checkpoint, key, shape):

@@ -128,6 +128,22 @@ CASES = {
         "qwen3_moe",
         {**EXPERTS, "num_experts": 5, "moe_intermediate_size": 32, "norm_topk_prob": True},
     ),
+    "gpt2": ("gpt2", {"n_inner": 75}),
+    "gpt2-scaled-by-layer": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
+    ),
+    "smollm3": ("smollm3", {**GROUPED, "pad_token_id": 0, "no_rope_layer_interval": 2}),
+    "smollm3-window": (
+        "smollm3",
+        {
+            **GROUPED,
+            "pad_token_id": 0,
+            "no_rope_layers": [0, 1, 1],
+            "sliding_window": 9,
+            "use_sliding_window": True,
+        },
+    ),
     "neox-parallel": ("gpt_neox", {"hidden_size": 64}),
     "neox-sequential": (
         "gpt_neox",

@@ -47,7 +47,9 @@ def test_dense_models_of_awkward_sizes(tmp_path, case, count):
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["qwen3", "gemma", "gemma3", "phi3", "mixtral", "qwen3-moe"])
+@pytest.mark.parametrize(
+    "case", ["qwen3", "gemma", "gemma3", "phi3", "mixtral", "qwen3-moe", "gpt2", "smollm3"]
+)
 def test_newer_families(tmp_path, case):
     test_dense_models_of_awkward_sizes(tmp_path, case, 3)
 

@@ -40,7 +40,16 @@ def random_model(directory, case, **changes):
 
 @pytest.mark.parametrize(
     "case",
-    ["llama-tied-biased", "qwen3", "gemma3", "phi3", "mixtral", "qwen3-moe", "neox-parallel"],
+    [
+        "llama-tied-biased",
+        "qwen3",
+        "gemma3",
+        "phi3",
+        "mixtral",
+        "qwen3-moe",
+        "neox-parallel",
+        "gpt2",
+    ],
 )
 def test_memory_is_what_transformers_holds(tmp_path, case):
     model = random_model(tmp_path, case)

@@ -21,7 +21,7 @@ from text_generation_server.quantize.options import FormatName, Options
 from text_generation_server.utils.errors import UserError
 
 PROMPTS = torch.randint(3, 100, (3, 20), generator=torch.Generator().manual_seed(0))
-ATTENTION = r".*\.(q|v|o|qkv)_proj|.*\.query_key_value"
+ATTENTION = r".*\.(q|v|o|qkv)_proj|.*\.(query_key_value|c_attn)"
 
 
 def train(base, directory, targets, rank):
@@ -59,7 +59,7 @@ def assert_matches(base, directory, scratch, backend, shards, targets="all-linea
 
 
 @pytest.mark.parametrize(("backend", "shards"), [("reference", 1), ("cpu", 1), ("cpu", 3)])
-@pytest.mark.parametrize("case", ["llama-tied-biased", "gemma3", "phi3", "neox-parallel"])
+@pytest.mark.parametrize("case", ["llama-tied-biased", "gemma3", "phi3", "neox-parallel", "gpt2"])
 def test_over_a_dense_base(tmp_path, case, backend, shards):
     assert_matches(save_random_model(tmp_path, case), tmp_path, tmp_path, backend, shards)
 

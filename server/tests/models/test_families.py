@@ -15,6 +15,8 @@ from checkpoint_files import edit_json, edit_tensors, read_tensors
 from passes import all_logits, load
 from random_models import CASES, SIZES, SLIDING_FIRST, save_random_model
 from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.models import describe
 from text_generation_server.models.defaults import DEFAULTS
 from text_generation_server.utils.errors import UserError
 
@@ -81,6 +83,18 @@ def test_gemma3_beside_a_vision_tower(tmp_path):
     assert_matches(model, tmp_path, "cpu")
 
 
+def test_smollm3_without_a_list_of_its_layers(tmp_path):
+    model = save_random_model(tmp_path, "smollm3")
+    edit_json(tmp_path / "config.json", no_rope_layers=None, layer_types=None)
+    assert_matches(model, tmp_path, "cpu")
+
+
+def test_gpt2_refuses_a_rope_scaling(tmp_path):
+    save_random_model(tmp_path, "gpt2")
+    with pytest.raises(UserError, match="GPT-2 has no RoPE"):
+        describe(Checkpoint.open(str(tmp_path), rope_factor=2).config)
+
+
 def test_mistral_with_windows_only_in_listed_layers(tmp_path):
     save_random_model(tmp_path, "mistral-window")
     edit_json(tmp_path / "config.json", layer_types=SLIDING_FIRST)
@@ -118,7 +132,7 @@ def test_a_head_that_is_stored_though_the_config_says_tied(tmp_path, form):
 def test_defaults_are_those_of_transformers(model_type):
     config = AutoConfig.for_model(model_type, use_sliding_window=True)
     theirs = json.loads(config.to_json_string(use_diff=False))
-    rope = theirs["rope_parameters"]
+    rope = theirs.get("rope_parameters", {})
     theirs |= rope.get("full_attention", rope) | {
         "num_experts": getattr(config, "num_experts", None),
         "rotary_pct": rope.get("partial_rotary_factor"),

@@ -27,6 +27,7 @@ def save_source(directory, case):
     fixture = fixture_path("llama-awq")
     vocab_size = read_json(fixture / "config.json")["vocab_size"]
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 2}
+    sizes |= {"n_inner": 96} if case == "gpt2" else {}
     save_random_model(directory, case, torch.float16, vocab_size=vocab_size, **sizes)
     for path in fixture.glob("tokenizer*"):
         shutil.copyfile(path, directory / path.name)
@@ -39,7 +40,9 @@ def write(source, name, options):
 
 
 @pytest.mark.parametrize("options", FORMATS, ids=lambda options: options.format)
-@pytest.mark.parametrize("case", ["qwen3", "gemma", "gemma3", "phi3", "mixtral", "qwen3-moe"])
+@pytest.mark.parametrize(
+    "case", ["qwen3", "gemma", "gemma3", "phi3", "mixtral", "qwen3-moe", "gpt2", "smollm3"]
+)
 def test_calibration_beats_rounding_and_the_result_is_served_exactly(tmp_path, case, options):
     source = save_source(tmp_path / "dense", case)
     calibration = Calibration(write_text(tmp_path / "text"), samples=8, length=96)

@@ -51,6 +51,8 @@ def test_logits_match_transformers_before_and_after_folding(tmp_path, case):
         ]
         if case.startswith("neox"):
             assert (scales.pop(1) == 1).all()  # V is part of a fused matrix.
+        if case.startswith("gpt2"):
+            assert (scales.pop() == 1).all()  # Nothing can store scales after its activation.
         assert all(each.max() > 1.5 * each.min() for each in scales)
         folded = mlp(attention(Stream(folded, folded))).total
     for x in (bound, plain, folded):

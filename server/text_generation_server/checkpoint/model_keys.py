@@ -42,8 +42,9 @@ _NEUTRAL_VALUES: dict[str, object] = {
 _OWN_KEYS = {
     "gemma2": ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"),
     "gemma3_text": ("final_logit_softcapping", "query_pre_attn_scalar"),
+    "smollm3": ("no_rope_layers",),
 }
-_WITHOUT_WINDOWS = ("gemma", "gpt_neox", "llama")
+_WITHOUT_WINDOWS = ("gemma", "gpt2", "gpt_neox", "llama")
 _WITH_ONE_LAYER_TYPE = (*_WITHOUT_WINDOWS, "mixtral", "phi3", "qwen3_moe")
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from text_generation_server.checkpoint import Config, model_keys
 from text_generation_server.layers import Decoder
-from text_generation_server.models import gemma, gpt_neox, llama, mistral, phi3, qwen
+from text_generation_server.models import gemma, gpt2, gpt_neox, llama, mistral, phi3, qwen, smollm3
 from text_generation_server.models.defaults import with_defaults
 from text_generation_server.utils.errors import UserError
 
@@ -14,6 +14,7 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
+    "gpt2": gpt2.gpt2,
     "gpt_neox": gpt_neox.gpt_neox,
     "llama": llama.llama,
     "ministral": mistral.mistral,
@@ -23,6 +24,7 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": smollm3.smollm3,
 }
 
 

@@ -68,6 +68,15 @@ DEFAULTS = {
         "sliding_window_pattern": 6,
         "vocab_size": 262_208,
     },
+    "gpt2": {
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "n_embd": 768,
+        "n_head": 12,
+        "n_layer": 12,
+        "n_positions": 1024,
+        "vocab_size": 50_257,
+    },
     "gpt_neox": {
         **_sizes(50_432, 6144, 24_576, 44, 64),
         "hidden_act": "gelu",
@@ -106,6 +115,15 @@ DEFAULTS = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "num_key_value_heads": 4,
+    },
+    "smollm3": {
+        **_LLAMA,
+        **_sizes(128_256, 2048, 11_008, 36, 16),
+        "max_position_embeddings": 32_768,
+        "no_rope_layer_interval": 4,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
     },
 }
 

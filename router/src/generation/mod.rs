@@ -13,9 +13,10 @@ use tokio::sync::Semaphore;
 
 use crate::engine::{Constraint, Engine};
 use crate::error::{RequestError, ValidationError};
+use crate::grammar::{CompiledGrammar, Grammar, GrammarCompiler, GrammarState};
 use crate::limits::Limits;
 use crate::telemetry::request_log::RequestLog;
-use crate::text::{CompiledGrammar, Grammar, GrammarCompiler, GrammarState, Tokenizer};
+use crate::text::Tokenizer;
 use crate::workers::Workers;
 use crate::{Args, pb};
 pub use adapters::{ANY_MODEL, Adapters};

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use crate::error::{ValidationError, check_length};
+use crate::grammar::Grammar;
 use crate::limits::Limits;
 use crate::pb;
-use crate::text::Grammar;
 
 /// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
 const GUARANTEED_NEW_TOKENS: usize = 1024;

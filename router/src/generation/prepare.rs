@@ -8,8 +8,9 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Generator, Parameters};
 use crate::error::{RequestError, ValidationError};
+use crate::grammar::Grammar;
 use crate::scheduler::Request;
-use crate::text::{Grammar, Input, Overflow};
+use crate::text::{Input, Overflow};
 
 /// Each choice has its own copy of `logit_bias`. One choice may bias all of the largest vocabulary.
 const MAX_BIASES: usize = 1 << 18;

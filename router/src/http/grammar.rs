@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::error::ValidationError;
+use crate::grammar::Grammar;
 use crate::json::EmbeddedJson;
-use crate::text::Grammar;
 
 /// Constrains the output to a regular expression or a JSON Schema.
 #[derive(Deserialize, ToSchema)]

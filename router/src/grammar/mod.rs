@@ -1,12 +1,13 @@
-//! Structured output: which tokens may come next, if the text is to match a grammar.
+//! Structured output: compiles grammars with llguidance, and computes each step's token mask.
 
+mod complexity;
+mod errors;
+mod keywords;
 mod schema;
 mod state;
-mod survey;
 #[cfg(test)]
-pub(super) mod tests;
+pub mod tests;
 
-use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use llguidance::ParserFactory;
@@ -14,23 +15,23 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use serde_json::Value;
 
-use super::Tokenizer;
-pub(super) use schema::prepare as prepare_schema;
+use crate::text::Tokenizer;
+use errors::describe;
+pub use schema::prepare_schema;
 pub use state::{CompiledGrammar, GrammarState};
 
 /// The longest regular expression, or schema as JSON, or all tools' schemas together.
 const MAX_GRAMMAR_BYTES: usize = 512 * 1024;
 /// llguidance recurses once for each property of an object. Only the pages used cost memory.
 const COMPILER_STACK_BYTES: usize = 64 * 1024 * 1024;
-/// In characters: errors quote the grammar.
-const MAX_ERROR_LINE: usize = 200;
 
-/// Each kind is text: a parsed schema takes 60 times the memory, and many may wait to be compiled.
+/// A grammar's source. Schemas stay text, because a parsed one takes 60 times the memory and many
+/// may be waiting for the compiler.
 #[derive(Debug, PartialEq)]
 pub enum Grammar {
     Regex(String),
     JsonSchema(String),
-    /// In llguidance's dialect. Clients cannot send one: it describes tool calls.
+    /// llguidance's dialect of Lark. Only tool calls use it: clients cannot send one.
     Lark(String),
 }
 
@@ -56,7 +57,7 @@ impl Grammar {
 
 pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
-    /// Several tries of the whole vocabulary, so it is built when the first grammar comes.
+    /// The factory holds several tries of the vocabulary, so it is built only for the first grammar.
     factory: OnceLock<Result<ParserFactory, String>>,
     total_growth: state::TotalGrowth,
 }
@@ -70,7 +71,7 @@ impl GrammarCompiler {
         }
     }
 
-    /// Blocks. The error says what is wrong with the grammar.
+    /// Call this on a worker thread. The error says what is wrong with the grammar.
     pub fn compile(&self, grammar: &Grammar) -> Result<CompiledGrammar, String> {
         let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
         let factory = factory.as_ref()?;
@@ -93,8 +94,9 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let mut eos_ids = tokenizer.eos_ids().to_vec();
     eos_ids.retain(|&id| tokenizer.has_id(id));
     let &first_eos = (eos_ids.first()).ok_or("the model has no end-of-sequence token to end it")?;
-    // A token without bytes is never allowed. The marker keeps a special token from being text.
-    let spellings: Vec<_> = (0..tokenizer.num_ids())
+    // llguidance never allows a token without bytes, and never matches one that starts with the
+    // marker against text.
+    let token_bytes: Vec<_> = (0..tokenizer.num_ids())
         .map(|id| match tokenizer.bytes(id) {
             bytes if tokenizer.is_special(id) || eos_ids.contains(&id) => {
                 [&[TokTrie::SPECIAL_TOKEN_MARKER], &bytes[..]].concat()
@@ -103,18 +105,21 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
             bytes => bytes,
         })
         .collect();
-    let trie = TokTrie::from(&TokRxInfo::new(tokenizer.num_ids(), first_eos), &spellings);
-    // "Approximate" only in that any tokenization of a matching text is allowed.
+    let trie = TokTrie::from(
+        &TokRxInfo::new(tokenizer.num_ids(), first_eos),
+        &token_bytes,
+    );
+    // "Approximate" means only that the masks allow any tokenization of a matching text.
     let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&eos_ids)));
     let mut factory = ParserFactory::new_simple(&vocabulary).map_err(describe)?;
-    // Otherwise it prints the client's grammar and output.
+    // Without `quiet`, llguidance prints the client's grammar and output.
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;
-    // Room for the widest objects that are accepted, with every property optional.
+    // These two fit the widest object that `complexity` accepts, with every property optional.
     limits.max_items_in_row = 10_000;
     limits.step_max_items = 200_000;
-    // Room for a new DFA state at every letter of every word, which takes 200,000 steps in a
-    // vocabulary of 49,152. A mask that slow holds up only its own request.
+    // This fits a new DFA state at every byte of every token, which takes 200,000 steps in a
+    // vocabulary of 49,152. Such a slow mask delays only its own request.
     limits.step_lexer_fuel = 500_000;
     Ok(factory)
 }
@@ -132,7 +137,7 @@ fn translate(grammar: &Grammar) -> Result<TopLevelGrammar, String> {
 }
 
 fn regex_as_lark(regex: &str) -> Result<String, String> {
-    survey::check_regex(regex)?;
+    complexity::check_regex(regex)?;
     let trailing_backslashes = regex.len() - regex.trim_end_matches('\\').len();
     if regex.is_empty() {
         Err("the regular expression is empty".to_owned())
@@ -143,31 +148,4 @@ fn regex_as_lark(regex: &str) -> Result<String, String> {
         let escaped = llguidance::regex_to_lark(regex, "dw");
         Ok(format!("start: /{escaped}/"))
     }
-}
-
-/// llguidance's message, without what it says of the Lark source, which the client did not write.
-fn describe(error: impl Display) -> String {
-    let message = error.to_string();
-    let message = match message
-        .strip_prefix("at ")
-        .and_then(|rest| rest.split_once("): "))
-    {
-        Some((_position, cause)) => cause,
-        None => &message,
-    };
-    if message.starts_with("NoExtension") {
-        return "no token can continue it".to_owned();
-    }
-    if message.contains("coerce_one_of") {
-        return "the options of a `oneOf` may overlap; use `anyOf`".to_owned();
-    }
-    let is_appendix = |line: &str| {
-        let number = line.split_once(" | ").map(|(number, _)| number.trim());
-        line.starts_with('<') || number.is_some_and(|number| number.parse::<u32>().is_ok())
-    };
-    let lines = message.lines().take_while(|line| !is_appendix(line));
-    let lines: Vec<_> = lines
-        .map(|line| format!("{line:.MAX_ERROR_LINE$}"))
-        .collect();
-    lines.join("\n")
 }

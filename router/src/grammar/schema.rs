@@ -1,53 +1,25 @@
-//! Readies a client's JSON Schema for llguidance, which refuses the keywords that it lacks.
+//! Rewrites a client's JSON Schema for llguidance, which refuses keywords that it does not support.
 
 use serde_json::{Map, Value, json};
 
-use super::survey::Survey;
+use super::complexity::SchemaAnalysis;
+use super::keywords::{COMBINATIONS, DEFINITIONS, PARTS, PROPERTIES, Schema, listed};
 
-/// Keywords whose value maps names to schemas.
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
-pub const PROPERTIES: [&str; 2] = ["properties", "patternProperties"];
-/// Keywords whose value is a schema or a list of schemas, for the parts of a value.
-pub const PARTS: [&str; 4] = [
-    "additionalProperties",
-    "items",
-    "prefixItems",
-    "additionalItems",
-];
-/// Keywords whose value is a list of schemas for the value itself.
-const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
-
-pub type Schema = Map<String, Value>;
-
-pub fn prepare(schema: Value) -> Result<Value, String> {
-    let merges_objects = Survey::of(&schema)?.merges_objects;
+/// Refuses a schema that is too complex, and returns the one to compile.
+pub fn prepare_schema(schema: Value) -> Result<Value, String> {
+    let merges_objects = SchemaAnalysis::of(&schema)?.merges_objects;
     let mut root = match schema {
         Value::Object(_) => schema,
         Value::Bool(_) => json!({"allOf": [schema]}),
         _ => return Err("a schema must be a JSON object".to_owned()),
     };
     rewrite(&mut root, !merges_objects);
-    // This also replaces any options of the client's, which could turn refusals off.
+    // This also overwrites the client's own `x-guidance`, which could turn llguidance's checks off.
     root["x-guidance"] = json!({"whitespace_pattern": " "});
     Ok(root)
 }
 
-pub fn named<'a>(schema: &'a Schema, keywords: &'a [&str]) -> impl Iterator<Item = &'a Value> {
-    (keywords.iter())
-        .filter_map(|&keyword| schema.get(keyword)?.as_object())
-        .flat_map(Map::values)
-}
-
-pub fn listed<'a>(schema: &'a Schema, keywords: &'a [&str]) -> impl Iterator<Item = &'a Value> {
-    (keywords.iter())
-        .filter_map(|&keyword| schema.get(keyword))
-        .flat_map(|value| match value {
-            Value::Array(schemas) => schemas.as_slice(),
-            schema => std::slice::from_ref(schema),
-        })
-}
-
-/// Every text that fits the result fits the original.
+/// The rewrite only narrows a schema: JSON that is valid under the result is valid under the original.
 fn rewrite(schema: &mut Value, close_objects: bool) {
     let keywords = match schema {
         Value::Object(keywords) => keywords,
@@ -60,14 +32,14 @@ fn rewrite(schema: &mut Value, close_objects: bool) {
     keywords.retain(|keyword, value| match keyword.as_str() {
         // Under an older draft, llguidance would ignore the newer keywords.
         "$schema" | "$id" => false,
-        // These ask for nothing, but llguidance would refuse or misread them.
+        // With these values the keywords constrain nothing, but llguidance would refuse or misread them.
         "uniqueItems" => *value != false,
         "propertyNames" => *value != json!({"type": "string"}),
         "additionalItems" => is_tuple,
         _ => true,
     });
     if close_objects && lists_its_properties(keywords) {
-        // Left open, a model invents properties.
+        // A model invents properties if the schema allows additional ones.
         (keywords.entry("additionalProperties")).or_insert(false.into());
     }
     if let Some(Value::Array(options)) = keywords.get_mut("oneOf") {

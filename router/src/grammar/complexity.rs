@@ -1,11 +1,12 @@
-//! Refuses a grammar that would cost llguidance too much, whose own limits come too late for some.
+//! Refuses grammars that are too costly to compile. llguidance has limits of its own, but checks
+//! some of them only after it has done the work.
 
 use std::collections::HashMap;
 
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::schema::{PARTS, PROPERTIES, Schema, listed, named};
+use super::keywords::{PARTS, PROPERTIES, Schema, listed, named};
 
 /// Subschemas inside one another, counted through `$ref`.
 const MAX_DEPTH: usize = 64;
@@ -18,7 +19,7 @@ const MAX_ONE_OF_OPTIONS: usize = 1024;
 const MAX_PROPERTY_PATTERNS: usize = 64;
 const MAX_REGEX_OPERATORS: usize = 512;
 
-/// What costs is Unicode classes, and runs of parts that may be empty, which need one of these.
+/// Unicode classes and runs of optional parts make a regex costly, so this counts their operators.
 pub fn check_regex(regex: &str) -> Result<(), String> {
     let operators = ["?", "*", "{", "(", "\\p", "\\P"];
     match operators
@@ -36,14 +37,14 @@ pub fn check_regex(regex: &str) -> Result<(), String> {
 
 /// An upper estimate of what llguidance builds, which can be exponential in the schema's text.
 #[derive(Clone, Copy, Default)]
-struct Extent {
+struct Expansion {
     size: u64,
     /// The most alternatives at any one place.
     width: u64,
     depth: usize,
 }
 
-impl Extent {
+impl Expansion {
     const LEAF: Self = Self {
         size: 1,
         width: 1,
@@ -65,7 +66,7 @@ impl Extent {
         }
     }
 
-    /// Each side is copied into every alternative of the other.
+    /// An intersection copies each side into every alternative of the other.
     fn and(self, other: Self) -> Self {
         let copies = |of: Self, into: Self| of.size.saturating_mul(into.width);
         Self {
@@ -76,18 +77,18 @@ impl Extent {
     }
 }
 
-/// The longest lists of a schema.
+/// The largest number of entries that each costly keyword has anywhere in a schema.
 #[derive(Default)]
-struct Breadth {
+struct KeywordCounts {
     properties: usize,
     counts_properties: bool,
     one_of_options: usize,
-    /// In all, because merged objects compare theirs.
+    /// This one is a total, because llguidance compares the patterns of objects that it merges.
     property_patterns: usize,
 }
 
-impl Breadth {
-    fn note(&mut self, schema: &Schema) {
+impl KeywordCounts {
+    fn add(&mut self, schema: &Schema) {
         self.properties = (self.properties)
             .max(named(schema, &["properties"]).count())
             .max(listed(schema, &["required"]).count());
@@ -125,49 +126,50 @@ impl Breadth {
     }
 }
 
-/// A walk through every subschema that applies.
-pub struct Survey<'a> {
+/// The result of a walk through every reachable subschema, which checks the limits above.
+pub struct SchemaAnalysis<'a> {
     root: &'a Value,
-    /// By address, since a reference has many spellings. One that is still being measured counts as a leaf.
-    targets: HashMap<*const Value, Extent>,
+    /// The `$ref` targets, keyed by address because a reference can be spelled in many ways. A
+    /// target that is still being measured counts as a leaf, which ends recursion.
+    targets: HashMap<*const Value, Expansion>,
     /// Whether some object may have to fit two subschemas, or only one of two.
     pub merges_objects: bool,
     has_inner_id: bool,
-    breadth: Breadth,
+    counts: KeywordCounts,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> SchemaAnalysis<'a> {
     pub fn of(schema: &'a Value) -> Result<Self, String> {
-        let mut survey = Self {
+        let mut analysis = Self {
             root: schema,
             targets: HashMap::new(),
             merges_objects: false,
             has_inner_id: false,
-            breadth: Breadth::default(),
+            counts: KeywordCounts::default(),
         };
-        survey.measure(schema, 0)?;
-        survey.breadth.check()?;
-        if survey.has_inner_id && !survey.targets.is_empty() {
+        analysis.measure(schema, 0)?;
+        analysis.counts.check()?;
+        if analysis.has_inner_id && !analysis.targets.is_empty() {
             return Err("`$ref` cannot be used with an `$id` below the root".to_owned());
         }
-        Ok(survey)
+        Ok(analysis)
     }
 
-    fn measure(&mut self, schema: &'a Value, level: usize) -> Result<Extent, String> {
+    fn measure(&mut self, schema: &'a Value, level: usize) -> Result<Expansion, String> {
         let too_deep = || format!("the schema is nested more than {MAX_DEPTH} levels deep");
         if level > MAX_DEPTH {
             return Err(too_deep());
         }
         let Value::Object(keywords) = schema else {
-            return Ok(Extent::LEAF);
+            return Ok(Expansion::LEAF);
         };
         let id = keywords.get("$id").and_then(Value::as_str);
         self.has_inner_id |=
             !std::ptr::eq(schema, self.root) && id.is_some_and(|id| !id.starts_with('#'));
 
-        self.breadth.note(keywords);
+        self.counts.add(keywords);
 
-        let mut own = Extent::LEAF;
+        let mut own = Expansion::LEAF;
         for part in named(keywords, &PROPERTIES).chain(listed(keywords, &PARTS)) {
             own = own.containing(self.measure(part, level + 1)?);
         }
@@ -179,25 +181,25 @@ impl<'a> Survey<'a> {
         if describes_object || keywords.contains_key("type") {
             conditions.push(own);
         }
-        let mut extent = conditions.into_iter().reduce(Extent::and).unwrap_or(own);
-        extent.depth += 1;
-        if level + extent.depth > MAX_DEPTH {
+        let mut expansion = conditions.into_iter().reduce(Expansion::and).unwrap_or(own);
+        expansion.depth += 1;
+        if level + expansion.depth > MAX_DEPTH {
             Err(too_deep())
-        } else if extent.size > MAX_EXPANDED_SIZE {
+        } else if expansion.size > MAX_EXPANDED_SIZE {
             Err(format!(
                 "the schema expands to more than {MAX_EXPANDED_SIZE} subschemas"
             ))
         } else {
-            Ok(extent)
+            Ok(expansion)
         }
     }
 
-    /// The subschemas that the value itself must fit.
+    /// Measures the subschemas that constrain the value itself, rather than its items or fields.
     fn measure_conditions(
         &mut self,
         keywords: &'a Schema,
         level: usize,
-    ) -> Result<Vec<Extent>, String> {
+    ) -> Result<Vec<Expansion>, String> {
         let mut conditions = Vec::new();
         for (keyword, value) in keywords {
             match (keyword.as_str(), value) {
@@ -210,7 +212,7 @@ impl<'a> Survey<'a> {
                     }
                 }
                 ("anyOf" | "oneOf", Value::Array(options)) => {
-                    let mut any = Extent::default();
+                    let mut any = Expansion::default();
                     for option in options {
                         any = any.or(self.measure(option, level)?);
                     }
@@ -218,7 +220,7 @@ impl<'a> Survey<'a> {
                 }
                 ("enum", Value::Array(values)) => {
                     let options = values.iter().map(literal);
-                    conditions.push(options.fold(Extent::default(), Extent::or));
+                    conditions.push(options.fold(Expansion::default(), Expansion::or));
                 }
                 ("pattern", Value::String(regex)) => check_regex(regex)?,
                 ("patternProperties", Value::Object(by_regex)) => {
@@ -231,7 +233,7 @@ impl<'a> Survey<'a> {
         Ok(conditions)
     }
 
-    fn measure_target(&mut self, reference: &'a str, level: usize) -> Result<Extent, String> {
+    fn measure_target(&mut self, reference: &'a str, level: usize) -> Result<Expansion, String> {
         let target = (reference.strip_prefix('#'))
             .and_then(|pointer| percent_decode_str(pointer).decode_utf8().ok())
             .and_then(|pointer| self.root.pointer(&pointer))
@@ -242,21 +244,21 @@ impl<'a> Survey<'a> {
                 )
             })?;
         let address = std::ptr::from_ref(target);
-        if let Some(&extent) = self.targets.get(&address) {
-            return Ok(extent);
+        if let Some(&expansion) = self.targets.get(&address) {
+            return Ok(expansion);
         }
-        self.targets.insert(address, Extent::LEAF);
-        let extent = self.measure(target, level)?;
-        self.targets.insert(address, extent);
-        Ok(extent)
+        self.targets.insert(address, Expansion::LEAF);
+        let expansion = self.measure(target, level)?;
+        self.targets.insert(address, expansion);
+        Ok(expansion)
     }
 }
 
-fn literal(value: &Value) -> Extent {
-    let whole = |whole: Extent, part| whole.containing(literal(part));
+fn literal(value: &Value) -> Expansion {
+    let whole = |whole: Expansion, part| whole.containing(literal(part));
     match value {
-        Value::Array(items) => items.iter().fold(Extent::LEAF, whole),
-        Value::Object(fields) => fields.values().fold(Extent::LEAF, whole),
-        _ => Extent::LEAF,
+        Value::Array(items) => items.iter().fold(Expansion::LEAF, whole),
+        Value::Object(fields) => fields.values().fold(Expansion::LEAF, whole),
+        _ => Expansion::LEAF,
     }
 }

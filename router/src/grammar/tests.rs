@@ -204,7 +204,7 @@ fn a_lexer_that_keeps_growing_is_rebuilt_and_its_masks_stay_right() {
 }
 
 #[test]
-fn a_definition_is_surveyed_once_however_its_reference_is_spelled() {
+fn a_definition_is_measured_once_however_its_reference_is_spelled() {
     // Measured again for each spelling, the cycle would count as nesting.
     let spelling = |bits: u32| {
         let letter = |bit: u32| if bits >> bit & 1 == 1 { "%61" } else { "a" };

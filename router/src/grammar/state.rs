@@ -11,15 +11,15 @@ use std::sync::{Arc, Once};
 use llguidance::TokenParser;
 use llguidance::panic_utils::catch_unwind;
 
-use super::describe;
+use super::errors::describe;
 
 // These sizes are llguidance's estimates, which are about a third of the memory in use.
 
 /// After a rebuild, a lexer may grow by this much or double in size, whichever is more.
 const MAX_GROWTH: usize = 4 << 20;
-/// While all lexers together have grown by more than the first of these, each that has grown by
-/// more than the second is dropped after every mask.
+/// Memory is under pressure while all lexers together have grown by more than this.
 const MAX_TOTAL_GROWTH: usize = 128 << 20;
+/// Under pressure, a lexer that has grown by more than this is dropped after every mask.
 const GROWTH_UNDER_PRESSURE: usize = 1 << 20;
 
 /// How far the lexers of all generations have grown beyond their compiled grammars.
@@ -36,7 +36,7 @@ pub struct CompiledGrammar {
 impl CompiledGrammar {
     pub(super) fn new(mut parser: TokenParser, total_growth: TotalGrowth) -> Result<Self, String> {
         parser.start_without_prompt();
-        // Much of the work is lazy, so some faults show only in the first mask.
+        // llguidance compiles lazily, so some errors show only in the first mask.
         advance(&mut parser, &[])?;
         Ok(Self {
             lexer_bytes: lexer_bytes(&parser),
@@ -45,7 +45,7 @@ impl CompiledGrammar {
         })
     }
 
-    /// It copies nothing until the first mask is asked for.
+    /// This is cheap: the state copies the parser only when it computes its first mask.
     pub fn start(&self) -> GrammarState {
         GrammarState {
             compiled: self.clone(),
@@ -62,14 +62,15 @@ impl CompiledGrammar {
 pub struct GrammarState {
     compiled: CompiledGrammar,
     parser: Option<Box<TokenParser>>,
-    /// Its share of the total growth.
+    /// This lexer's share of [`TotalGrowth`], in bytes.
     growth: usize,
     max_lexer_bytes: usize,
     tokens: Vec<u32>,
 }
 
 impl GrammarState {
-    /// The mask has every EOS id at a full match, and nothing else once no text can follow.
+    /// Consumes `new_tokens` and returns the next token's bitmask. The mask allows every EOS id at
+    /// a full match, and only those once no more text can follow.
     pub fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String> {
         self.tokens.extend(new_tokens);
         let is_rebuilt = self.parser.is_none();
@@ -155,8 +156,8 @@ fn advance(parser: &mut TokenParser, tokens: &[u32]) -> Result<Vec<u8>, String> 
     Ok(words.flat_map(|word| word.to_le_bytes()).collect())
 }
 
-/// The lexer's allowance of work is for one token, and only a mask renews it. This asks for the mask
-/// of the tokens that begin with bytes that none begins with, which takes no work.
+/// The lexer's fuel, its limit on work, is meant for one token, and only computing a mask resets it.
+/// So a replay asks for the mask under a prefix that no token has, which costs nothing.
 fn renew_fuel(parser: &mut TokenParser) {
     (parser.parser).compute_bias(&*parser.bias_computer, &[0xff, 0xff]);
 }

@@ -16,13 +16,13 @@ use crate::engine::{Constraint, Event, Ticket};
 use crate::error::RequestError;
 use crate::scheduler::{FinishReason, Sample};
 use crate::telemetry::request_log::{RequestLog, Work};
-use crate::text::{Tokenizer, Transcriber};
+use crate::text::{IncrementalDetokenizer, Tokenizer};
 
 /// A request in the engine. Dropping it cancels the request and frees its place.
 pub struct Generation {
     ticket: Ticket,
     tokenizer: Arc<Tokenizer>,
-    transcriber: Transcriber,
+    detokenizer: IncrementalDetokenizer,
     seed: Option<u64>,
     /// The prompt, while it is still to be reported.
     echo: Vec<u32>,
@@ -45,7 +45,7 @@ impl Generation {
         let tokenizer = Arc::clone(&generator.tokenizer);
         let (request, queued) = (accepted.request, Instant::now());
         Self {
-            transcriber: Transcriber::after(&request.prompt, &accepted.stop, &tokenizer),
+            detokenizer: IncrementalDetokenizer::after(&request.prompt, &accepted.stop, &tokenizer),
             tokenizer,
             seed: request.sampling.seed,
             echo: if accepted.echo {
@@ -130,7 +130,7 @@ impl Generation {
         self.usage.generated_tokens += 1;
 
         let is_last = sample.finish.is_some();
-        let (text, scanned) = self.transcriber.push(sample.id, is_last, &self.tokenizer);
+        let (text, scanned) = self.detokenizer.push(sample.id, is_last, &self.tokenizer);
         let stopped = scanned.stop.is_some().then_some(FinishReason::StopSequence);
         Output {
             prompt,

@@ -1,4 +1,4 @@
-//! Finds stop strings in text that arrives in pieces.
+//! Finds stop strings in text that arrives token by token.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 /// Special tokens take part in matching but are left out of the result.
 pub struct StopScanner {
     patterns: Vec<Pattern>,
-    /// The bytes of the longest partial match; `None` for those of special tokens.
+    /// The bytes of the longest partial match. Those of special tokens are `None`.
     held: VecDeque<Option<u8>>,
 }
 

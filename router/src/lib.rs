@@ -1,14 +1,16 @@
 //! The front end of Shardline. It owns every request; the shards only run steps.
 //!
-//! A request passes through `http` (routes and wire types), `generation` (validation, and text
-//! from `text`), and `engine`, the one task that asks `scheduler` for steps and sends them to
-//! `shards`.
+//! A request passes through `http` (routes and wire types), `chat` if it is a conversation,
+//! `generation` (validation, with `text` and `grammar`), and `engine`, the one task that asks
+//! `scheduler` for steps and sends them to `shards`.
 
 mod args;
+mod chat;
 mod descriptors;
 mod engine;
 mod error;
 mod generation;
+mod grammar;
 mod http;
 mod json;
 mod limits;

@@ -29,6 +29,7 @@ use tokio::sync::Semaphore;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::chat::ChatPipeline;
 use crate::generation::Generator;
 use crate::telemetry::request_log::RequestLog;
 use crate::workers::Workers;
@@ -44,10 +45,10 @@ const SPARE_WAITING_BODIES: usize = 128;
 
 struct App {
     generator: Arc<Generator>,
+    chat: ChatPipeline,
     model_id: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
-    allows_special_tokens_in_chat: bool,
     uploads: Uploads,
     /// They parse bodies, render templates and tokenize.
     workers: Workers,
@@ -89,11 +90,14 @@ pub fn app(
         .layer(from_fn(uploads::announce_close))
         .layer(from_fn(request_id::identify))
         .with_state(Arc::new(App {
+            chat: ChatPipeline {
+                generator: Arc::clone(&generator),
+                allows_special_tokens: args.allow_special_tokens_in_chat,
+            },
             generator,
             model_id: args.model_id.clone(),
             model,
             compute_type: args.compute_type.clone(),
-            allows_special_tokens_in_chat: args.allow_special_tokens_in_chat,
             uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
             workers: Workers::new(args.validation_workers.get()),
             waiting_bodies: Semaphore::new(max_waiting),

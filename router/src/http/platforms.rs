@@ -50,8 +50,8 @@ async fn invocations(app: State, log: Log, body: Body) -> Result<Response, ApiEr
 
 enum Invocation {
     Native(native::Call),
-    Chat(chat::ChatCall),
-    Completion(completions::CompletionCall),
+    Chat(chat::PendingChat),
+    Completion(completions::PendingCompletion),
 }
 
 fn prepare_invocation(app: &App, json: &RawValue) -> Result<Invocation, ApiError> {
@@ -100,7 +100,7 @@ async fn vertex(app: State, log: Log, body: Body) -> Result<Response, ApiError> 
 
 enum Instance {
     Native(native::Call),
-    Chat(chat::ChatCall),
+    Chat(chat::PendingChat),
 }
 
 fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiError> {

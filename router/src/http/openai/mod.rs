@@ -2,10 +2,10 @@
 //!
 //! A refusal is a plain HTTP error even when a stream was asked for, so that clients retry a 429.
 
-mod answer;
 pub(super) mod chat;
 pub(super) mod completions;
-mod controls;
+mod parameters;
+mod response;
 
 use axum::Json;
 use serde::Serialize;
@@ -55,7 +55,7 @@ async fn models(app: State) -> Json<ModelList> {
     })
 }
 
-/// A token in `logprobs`. Part of a character is written as OpenAI writes it, so that different
+/// Names a token in `logprobs`. Part of a character is written as OpenAI writes it, so that different
 /// tokens keep different names.
 fn token_name(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {

@@ -1,7 +1,7 @@
 //! `POST /v1/chat/completions` and `POST /chat_tokenize`.
 
+mod encoder;
 mod request;
-mod scribe;
 
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
@@ -9,21 +9,24 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::answer::{Call, Envelope, Identity};
-use super::controls::Controls;
-use crate::error::RequestError;
-use crate::generation::{Prompt, Usage};
+use super::parameters::{CommonParameters, ResponseOptions};
+use super::response::{Choices, Envelope, ResponseMetadata};
+use crate::chat::PreparedChat;
+use crate::generation::Usage;
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
 use crate::http::native::{InputToken, TokenList};
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log, State};
-use crate::text::{ChatPrompt, Grammar};
+use encoder::{ChatChoice, ChatEncoder, ChunkChoice};
 pub use request::ChatRequest;
 use request::Fields;
-use scribe::{ChatChoice, ChatScribe, ChunkChoice};
 
-pub type ChatCall = Call<ChatScribe>;
+pub struct PendingChat {
+    prepared: PreparedChat,
+    encoders: Vec<ChatEncoder>,
+    options: ResponseOptions,
+}
 
 /// Answer a conversation
 #[utoipa::path(
@@ -40,30 +43,38 @@ pub async fn chat_completions(app: State, log: Log, body: Body) -> Result<Respon
     respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
-pub async fn respond(app: &App, log: &Log, call: ChatCall) -> Result<Response, ApiError> {
-    let (mut answer, reply) = call.start(app, log).await?;
-    let model = &answer.delivery.model;
-    let identity = |object| Identity::new(object, "chatcmpl", model);
-    if !answer.delivery.streams {
-        let identity = identity("chat.completion");
-        let (choices, usages) = answer.whole::<ChatChoice>().await?;
-        return Ok(reply.json(&usages, identity.wrap(choices, Some(&usages))));
+pub async fn respond(app: &App, log: &Log, pending: PendingChat) -> Result<Response, ApiError> {
+    let (options, mut encoders) = (pending.options, pending.encoders);
+    let reply = Reply::new(app, pending.prepared.prompt_characters);
+    let events = app.chat.start(pending.prepared, log).await?;
+    let metadata = |object| ResponseMetadata::new(object, "chatcmpl", &options.model);
+    if !options.streams {
+        let metadata = metadata("chat.completion");
+        let choices = Choices::new(events, encoders, &options);
+        let (choices, usages) = choices.merge::<ChatChoice>().await?;
+        return Ok(reply.json(&usages, metadata.wrap(choices, Some(&usages))));
     }
-    let identity = identity("chat.completion.chunk");
-    // OpenAI's stream helper needs to meet the choices in the order of their indices.
+    let metadata = metadata("chat.completion.chunk");
+    // OpenAI's stream helper needs the first chunks of the choices in the order of their indices.
     let mut openings = Vec::new();
-    if answer.choices.len() > 1 {
-        for (_, scribe) in &mut answer.choices {
-            openings.push(event(identity.wrap(vec![scribe.open()], None)));
+    if encoders.len() > 1 {
+        for encoder in &mut encoders {
+            openings.push(event(metadata.wrap(vec![encoder.role_chunk()], None)));
         }
     }
-    Ok(reply.stream(stream::iter(openings).chain(answer.events(identity))))
+    let chunks = Choices::new(events, encoders, &options).into_sse(metadata);
+    Ok(reply.stream(stream::iter(openings).chain(chunks)))
 }
 
-/// The first choice as one string, for routes that return no more: its content, or else its calls.
-pub async fn predict(app: &App, log: &Log, call: ChatCall) -> Result<(String, Usage), ApiError> {
-    let (answer, _) = call.start(app, log).await?;
-    let (mut choices, usages) = answer.whole::<ChatChoice>().await?;
+/// Returns the first choice as one string, for Vertex AI: its content, or its JSON if it has calls.
+pub async fn predict(
+    app: &App,
+    log: &Log,
+    pending: PendingChat,
+) -> Result<(String, Usage), ApiError> {
+    let events = app.chat.start(pending.prepared, log).await?;
+    let choices = Choices::new(events, pending.encoders, &pending.options);
+    let (mut choices, usages) = choices.merge::<ChatChoice>().await?;
     let message = choices.remove(0).message;
     let text = match message.content {
         Some(content) if message.tool_calls.is_empty() => content,
@@ -72,43 +83,33 @@ pub async fn predict(app: &App, log: &Log, call: ChatCall) -> Result<(String, Us
     Ok((text, usages[0]))
 }
 
-/// Blocks.
-pub fn prepare(app: &App, json: &RawValue) -> Result<ChatCall, ApiError> {
+/// Call this on a worker thread.
+pub fn prepare(app: &App, json: &RawValue) -> Result<PendingChat, ApiError> {
     prepare_choices(app, json, usize::MAX)
 }
 
-/// Prepares no more than `max_choices`, whatever `n` says. Blocks.
+/// Like [`prepare`], but with no more than `max_choices`, whatever `n` says.
 pub fn prepare_choices(
     app: &App,
     json: &RawValue,
     max_choices: usize,
-) -> Result<ChatCall, ApiError> {
-    let (fields, controls): (Fields, Controls) = (parse(json)?, parse(json)?);
-    let model = controls.model().map(str::to_owned);
-    let (mut parameters, delivery) = controls.split(app, model)?;
+) -> Result<PendingChat, ApiError> {
+    let (fields, common): (Fields, CommonParameters) = (parse(json)?, parse(json)?);
+    let model = common.model().map(str::to_owned);
+    let (mut parameters, options) = common.split(app, model)?;
     let top_logprobs = fields.top_logprobs();
-    let (chat, format) = render(app, fields)?;
-    let (call_grammar, parser) = chat.calls.unzip();
+    let (conversation, grammar) = fields.into_conversation()?;
     parameters.top_n_tokens = top_logprobs.unwrap_or(0);
-    parameters.grammar = call_grammar.or(format);
+    parameters.grammar = grammar;
 
-    let prompt = Prompt::Text(chat.input);
-    let count = delivery.choices_per_prompt.min(max_choices);
-    let scribe = |index| ChatScribe::new(index, top_logprobs.is_some(), parser.clone());
-    Ok(Call {
-        reply: Reply::new(app, prompt.num_characters()),
-        prepared: app.generator.prepare(&[prompt], count, parameters)?,
-        scribes: (0..count).map(scribe).collect(),
-        delivery,
+    let count = options.choices_per_prompt.min(max_choices);
+    let has_tools = conversation.tools.is_some();
+    let encoder = |index| ChatEncoder::new(index, top_logprobs.is_some(), has_tools);
+    Ok(PendingChat {
+        prepared: app.chat.prepare(conversation, parameters, count)?,
+        encoders: (0..count).map(encoder).collect(),
+        options,
     })
-}
-
-/// Also returns the grammar of `response_format`.
-fn render(app: &App, fields: Fields) -> Result<(ChatPrompt, Option<Grammar>), RequestError> {
-    let (conversation, format) = fields.into_conversation()?;
-    let tokenizer = app.generator.tokenizer();
-    let chat = conversation.into_prompt(tokenizer, app.allows_special_tokens_in_chat)?;
-    Ok((chat, format))
 }
 
 #[derive(ToSchema)]
@@ -125,7 +126,8 @@ pub struct ChatTokens {
 )]
 pub async fn chat_tokenize(app: State, body: Body) -> Result<Response, ApiError> {
     let list = |app: &App, json: &RawValue| {
-        let input = render(app, parse(json)?)?.0.input;
+        let (conversation, _) = parse::<Fields>(json)?.into_conversation()?;
+        let input = app.chat.render(conversation)?.input;
         let after = format!(
             r#","templated_text":{}}}"#,
             Value::from(input.text.as_str())

@@ -4,11 +4,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use crate::chat::{self, Conversation, ToolConfig};
 use crate::error::{RequestError, ValidationError};
+use crate::grammar::Grammar;
 use crate::http::grammar::Format;
-use crate::http::openai::controls::Controls;
+use crate::http::openai::parameters::CommonParameters;
 use crate::json::EmbeddedJson;
-use crate::text::{self, Conversation, Grammar, Offer};
 
 #[derive(ToSchema)]
 #[expect(
@@ -28,7 +29,7 @@ pub struct ChatRequest {
     #[schema(inline)]
     fields: Fields,
     #[serde(flatten)]
-    controls: Controls,
+    common: CommonParameters,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -45,7 +46,7 @@ pub struct Fields {
     response_format: Option<Format>,
 
     #[schema(value_type = Option<Vec<Tool>>)]
-    tools: Option<Vec<text::Tool>>,
+    tools: Option<Vec<chat::Tool>>,
     tool_choice: Option<ToolChoice>,
     /// False allows one call at most.
     parallel_tool_calls: Option<bool>,
@@ -100,7 +101,7 @@ struct PastFunction {
 }
 
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes `text::Tool`")]
+#[expect(dead_code, reason = "it only describes `chat::Tool`")]
 struct Tool {
     #[schema(pattern = "^function$")]
     r#type: String,
@@ -109,7 +110,7 @@ struct Tool {
 }
 
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes `text::Tool`")]
+#[expect(dead_code, reason = "it only describes `chat::Tool`")]
 struct Function {
     name: String,
     description: Option<String>,
@@ -141,7 +142,7 @@ impl Fields {
         (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0))
     }
 
-    /// Also returns the grammar of `response_format`.
+    /// Returns the conversation, and the grammar of `response_format`.
     pub fn into_conversation(self) -> Result<(Conversation, Option<Grammar>), RequestError> {
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
@@ -155,16 +156,12 @@ impl Fields {
             return Err(RequestError::Tool(cause.to_owned()));
         }
         let parallel = self.parallel_tool_calls != Some(false);
-        let choice = self
-            .tool_choice
-            .map_or(Some(text::ToolChoice::Auto), ToolChoice::resolve);
-        let offer = choice.map_or(Ok(None), |choice| Offer::new(tools, choice, parallel));
+        let choice = self.tool_choice.map_or(chat::ToolChoice::Auto, Into::into);
         let mut embedded = EmbeddedJson::default();
-        let messages =
-            (self.messages.into_iter()).map(|message| message.for_template(&mut embedded));
+        let messages = (self.messages.into_iter()).map(|message| message.convert(&mut embedded));
         let conversation = Conversation {
             messages: messages.collect::<Result<_, _>>()?,
-            offer: offer.map_err(RequestError::Tool)?,
+            tools: ToolConfig::new(tools, choice, parallel).map_err(RequestError::Tool)?,
             tool_prompt: self.tool_prompt,
             variables: self.chat_template_kwargs.unwrap_or_default(),
         };
@@ -172,23 +169,22 @@ impl Fields {
     }
 }
 
-impl ToolChoice {
-    /// `None` keeps the tools out of the prompt.
-    fn resolve(self) -> Option<text::ToolChoice> {
-        match self {
-            Self::Function { function } => Some(text::ToolChoice::Named(function.name)),
-            Self::Word(word) => match word.as_str() {
-                "none" => None,
-                "auto" => Some(text::ToolChoice::Auto),
-                "required" => Some(text::ToolChoice::Required),
-                _ => Some(text::ToolChoice::Named(word)),
+impl From<ToolChoice> for chat::ToolChoice {
+    fn from(choice: ToolChoice) -> Self {
+        match choice {
+            ToolChoice::Function { function } => Self::Named(function.name),
+            ToolChoice::Word(word) => match word.as_str() {
+                "none" => Self::None,
+                "auto" => Self::Auto,
+                "required" => Self::Required,
+                _ => Self::Named(word),
             },
         }
     }
 }
 
 impl Message {
-    fn for_template(self, embedded: &mut EmbeddedJson) -> Result<text::Message, ValidationError> {
+    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::Message, ValidationError> {
         let calls = self.tool_calls.unwrap_or_default();
         let content = match self.content {
             Some(Content::Text(text)) => Some(text),
@@ -199,21 +195,14 @@ impl Message {
             None if calls.is_empty() => return Err(ValidationError::NoContent),
             None => None,
         };
-        let others = [
-            ("name", self.name),
-            ("tool_call_id", self.tool_call_id),
-            // transformers gives templates the reasoning under both names.
-            ("thinking", self.reasoning_content.clone()),
-            ("reasoning_content", self.reasoning_content),
-        ];
-        Ok(text::Message {
+        let calls = calls.into_iter().map(|call| call.convert(embedded));
+        Ok(chat::Message {
             role: self.role,
             content,
-            tool_calls: (calls.into_iter().map(|call| call.for_template(embedded)))
-                .collect::<Result<_, _>>()?,
-            others: (others.into_iter())
-                .filter_map(|(key, text)| Some((key.to_owned(), text?.into())))
-                .collect(),
+            tool_calls: calls.collect::<Result<_, _>>()?,
+            name: self.name,
+            tool_call_id: self.tool_call_id,
+            reasoning: self.reasoning_content,
         })
     }
 }
@@ -228,16 +217,14 @@ impl ContentPart {
 }
 
 impl PastCall {
-    /// Templates expect the arguments as an object. Those of a call cut short stay a string.
-    fn for_template(self, embedded: &mut EmbeddedJson) -> Result<Value, ValidationError> {
-        let arguments = match self.function.arguments {
-            Some(Value::String(text)) => embedded.parse(&text)?.unwrap_or(text.into()),
-            arguments => arguments.unwrap_or(json!({})),
-        };
-        let mut call = Map::from_iter(self.id.map(|id| ("id".to_owned(), id.into())));
-        call.insert("type".to_owned(), "function".into());
-        let function = json!({"name": self.function.name, "arguments": arguments});
-        call.insert("function".to_owned(), function);
-        Ok(call.into())
+    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::ToolCall, ValidationError> {
+        Ok(chat::ToolCall {
+            id: self.id,
+            name: self.function.name,
+            arguments: match self.function.arguments {
+                Some(Value::String(text)) => embedded.parse(&text)?.unwrap_or(text.into()),
+                arguments => arguments.unwrap_or(json!({})),
+            },
+        })
     }
 }

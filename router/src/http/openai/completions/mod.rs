@@ -1,6 +1,6 @@
 //! `POST /v1/completions`.
 
-mod scribe;
+mod encoder;
 
 use std::sync::Arc;
 
@@ -11,16 +11,16 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::answer::{Call, Envelope, Identity};
-use super::controls::Controls;
+use super::parameters::{CommonParameters, ResponseOptions};
+use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::error::ValidationError;
-use crate::generation::{Parameters, Prompt};
+use crate::generation::{Generation, Parameters, Prepared, Prompt};
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
 use crate::http::reply::Reply;
 use crate::http::{App, Log, State};
 use crate::text::Input;
-use scribe::{CompletionChoice, CompletionScribe, PromptText};
+use encoder::{CompletionChoice, CompletionEncoder, PromptText};
 
 #[derive(ToSchema)]
 #[expect(
@@ -36,7 +36,7 @@ pub struct CompletionRequest {
     #[schema(inline)]
     fields: Fields,
     #[serde(flatten)]
-    controls: Controls,
+    common: CommonParameters,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -65,7 +65,12 @@ enum Prompts {
     TokenIdLists(Vec<Vec<u32>>),
 }
 
-pub type CompletionCall = Call<CompletionScribe>;
+pub struct PendingCompletion {
+    prepared: Prepared,
+    encoders: Vec<CompletionEncoder>,
+    options: ResponseOptions,
+    reply: Reply,
+}
 
 /// Continue texts
 #[utoipa::path(
@@ -82,13 +87,13 @@ pub async fn completions(app: State, log: Log, body: Body) -> Result<Response, A
     respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
-/// Blocks.
-pub fn prepare(app: &App, json: &RawValue) -> Result<CompletionCall, ApiError> {
-    let (fields, controls): (Fields, Controls) = (parse(json)?, parse(json)?);
+/// Call this on a worker thread.
+pub fn prepare(app: &App, json: &RawValue) -> Result<PendingCompletion, ApiError> {
+    let (fields, common): (Fields, CommonParameters) = (parse(json)?, parse(json)?);
     let generator = &app.generator;
-    let model = controls.adapter(generator).map(str::to_owned);
-    let (parameters, delivery) = controls.split(app, model)?;
-    let per_prompt = delivery.choices_per_prompt;
+    let model = common.adapter(generator).map(str::to_owned);
+    let (parameters, options) = common.split(app, model)?;
+    let per_prompt = options.choices_per_prompt;
     fields.refuse_unsupported(per_prompt)?;
     let (echo, has_logprobs) = (fields.echo == Some(true), fields.logprobs.is_some());
     let top_n_tokens = fields.logprobs.unwrap_or(0);
@@ -103,7 +108,7 @@ pub fn prepare(app: &App, json: &RawValue) -> Result<CompletionCall, ApiError> {
     let reply = Reply::new(app, prompts.iter().map(Prompt::num_characters).sum());
     let prepared = generator.prepare(&prompts, per_prompt, parameters)?;
 
-    let mut scribes = Vec::new();
+    let mut encoders = Vec::new();
     for prompt in prompts {
         let text = Arc::new(if echo || has_logprobs {
             PromptText::of(prompt, generator.tokenizer())?
@@ -111,31 +116,37 @@ pub fn prepare(app: &App, json: &RawValue) -> Result<CompletionCall, ApiError> {
             PromptText::default()
         });
         for _ in 0..per_prompt {
-            scribes.push(CompletionScribe::new(
-                scribes.len(),
+            encoders.push(CompletionEncoder::new(
+                encoders.len(),
                 &text,
                 echo,
                 has_logprobs,
             ));
         }
     }
-    Ok(Call {
+    Ok(PendingCompletion {
         prepared,
-        scribes,
-        delivery,
+        encoders,
+        options,
         reply,
     })
 }
 
-pub async fn respond(app: &App, log: &Log, call: CompletionCall) -> Result<Response, ApiError> {
-    let (answer, reply) = call.start(app, log).await?;
-    let model = &answer.delivery.model;
-    let identity = Identity::new("text_completion", "cmpl", model);
-    if answer.delivery.streams {
-        return Ok(reply.stream(answer.events(identity)));
+pub async fn respond(
+    app: &App,
+    log: &Log,
+    pending: PendingCompletion,
+) -> Result<Response, ApiError> {
+    let (options, reply) = (pending.options, pending.reply);
+    let generations = app.generator.start(pending.prepared, log).await?;
+    let outputs = generations.into_iter().map(Generation::into_stream);
+    let choices = Choices::new(outputs, pending.encoders, &options);
+    let metadata = ResponseMetadata::new("text_completion", "cmpl", &options.model);
+    if options.streams {
+        return Ok(reply.stream(choices.into_sse(metadata)));
     }
-    let (choices, usages) = answer.whole::<CompletionChoice>().await?;
-    Ok(reply.json(&usages, identity.wrap(choices, Some(&usages))))
+    let (choices, usages) = choices.merge::<CompletionChoice>().await?;
+    Ok(reply.json(&usages, metadata.wrap(choices, Some(&usages))))
 }
 
 impl Fields {
@@ -154,8 +165,8 @@ impl Fields {
     }
 }
 
-/// Reads a [`Prompts`] by its first characters. As an untagged enum it would first be copied into
-/// a tree, and a list would be built before its length is known.
+/// Tells the forms of [`Prompts`] apart by their first characters. serde would copy an untagged enum
+/// into a tree of values first, and would build a list before its length could be checked.
 fn parse_prompts(json: &RawValue, max: usize) -> Result<Vec<Prompt>, ApiError> {
     fn read<T: DeserializeOwned>(json: &str) -> Result<T, ValidationError> {
         serde_json::from_str(json).map_err(|_| ValidationError::PromptType)

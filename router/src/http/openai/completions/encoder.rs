@@ -1,4 +1,4 @@
-//! Writes one choice of a completion: the echoed prompt, the text, and log-probabilities.
+//! Encodes one choice of a completion: the echoed prompt, the text, and log-probabilities.
 
 use std::iter::once;
 use std::mem::take;
@@ -8,10 +8,11 @@ use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
 use crate::error::ValidationError;
-use crate::generation::{Output, Prompt, Token};
-use crate::http::openai::answer::{Ending, Scribe, is_held_back};
+use crate::generation::{Output, Prompt, Token, Usage};
+use crate::http::openai::response::{ChunkEncoder, FinishReason};
 use crate::http::openai::token_name;
-use crate::text::{Detokenizer, Tokenizer};
+use crate::scheduler;
+use crate::text::{TokenDecoder, Tokenizer};
 
 #[derive(Default, Serialize, ToSchema)]
 pub struct CompletionChoice {
@@ -20,7 +21,7 @@ pub struct CompletionChoice {
     #[schema(required)]
     logprobs: Option<CompletionLogprobs>,
     #[schema(required)]
-    finish_reason: Option<Ending>,
+    finish_reason: Option<FinishReason>,
 }
 
 /// Lists with an entry for each token. Nothing predicts the prompt's first, which has `null`s.
@@ -30,15 +31,16 @@ struct CompletionLogprobs {
     token_logprobs: Vec<Option<f32>>,
     /// The likeliest tokens, best first, and the token itself.
     #[schema(value_type = Vec<Option<std::collections::HashMap<String, Option<f32>>>>)]
-    top_logprobs: Vec<Option<ByName>>,
+    top_logprobs: Vec<Option<TopLogprobs>>,
     /// In characters, from the start of the prompt.
     text_offset: Vec<usize>,
 }
 
-/// A map whose numbers print as those of `token_logprobs`, with which clients compare them.
-struct ByName(Vec<(String, f32)>);
+/// A map from token to log-probability. Its numbers stay `f32` so that they print like those of
+/// `token_logprobs`, with which clients compare them.
+struct TopLogprobs(Vec<(String, f32)>);
 
-impl Serialize for ByName {
+impl Serialize for TopLogprobs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(name, logprob)| (name, logprob)))
     }
@@ -55,7 +57,7 @@ impl CompletionLogprobs {
                     entries.push((name, logprob));
                 }
             }
-            ByName(entries)
+            TopLogprobs(entries)
         }));
         self.tokens.push(token_name(bytes));
         self.token_logprobs.push(logprob);
@@ -64,12 +66,12 @@ impl CompletionLogprobs {
 }
 
 impl FromIterator<Self> for CompletionChoice {
-    fn from_iter<I: IntoIterator<Item = Self>>(parts: I) -> Self {
+    fn from_iter<I: IntoIterator<Item = Self>>(chunks: I) -> Self {
         let mut whole = Self::default();
-        for part in parts {
-            (whole.index, whole.finish_reason) = (part.index, part.finish_reason);
-            whole.text += &part.text;
-            if let Some(more) = part.logprobs {
+        for chunk in chunks {
+            (whole.index, whole.finish_reason) = (chunk.index, chunk.finish_reason);
+            whole.text += &chunk.text;
+            if let Some(more) = chunk.logprobs {
                 let all = whole.logprobs.get_or_insert_default();
                 all.tokens.extend(more.tokens);
                 all.token_logprobs.extend(more.token_logprobs);
@@ -89,7 +91,7 @@ pub struct PromptText {
 }
 
 impl PromptText {
-    /// Blocks.
+    /// Call this on a worker thread.
     pub fn of(prompt: Prompt, tokenizer: &Tokenizer) -> Result<Self, ValidationError> {
         let (text, starts) = match prompt {
             Prompt::Text(input) => {
@@ -111,30 +113,30 @@ impl PromptText {
     }
 }
 
-/// The text, and the byte at which each token starts.
+/// Returns the text of `ids`, and the byte at which each token starts.
 fn decode(ids: &[u32], tokenizer: &Tokenizer) -> (String, Vec<usize>) {
-    let mut detokenizer = Detokenizer::default();
+    let mut decoder = TokenDecoder::default();
     let (mut text, mut starts) = (String::new(), Vec::new());
     for &id in ids {
         starts.push(text.len());
         if !tokenizer.is_special(id) {
-            text += &detokenizer.push(id, true, tokenizer);
+            text += &decoder.push(id, true, tokenizer);
         }
     }
     (text, starts)
 }
 
-pub struct CompletionScribe {
+pub struct CompletionEncoder {
     index: usize,
-    /// `None` once it has been written, or without `echo`.
+    /// The prompt to echo, until the first chunk has it.
     echo: Option<Arc<PromptText>>,
-    /// Where the next token starts.
+    /// The character offset of the next token.
     offset: usize,
-    /// Of the tokens since the last part.
+    /// The log-probabilities of the tokens since the last chunk.
     logprobs: Option<CompletionLogprobs>,
 }
 
-impl CompletionScribe {
+impl CompletionEncoder {
     pub fn new(index: usize, prompt: &Arc<PromptText>, echo: bool, has_logprobs: bool) -> Self {
         Self {
             index,
@@ -145,12 +147,13 @@ impl CompletionScribe {
     }
 }
 
-impl Scribe for CompletionScribe {
-    type Part = CompletionChoice;
+impl ChunkEncoder for CompletionEncoder {
+    type Input = Output;
+    type Choice = CompletionChoice;
 
     const REPORTS_USAGE: bool = true;
 
-    fn write(&mut self, output: Output) -> Option<CompletionChoice> {
+    fn encode(&mut self, output: Output) -> Option<(CompletionChoice, Option<Usage>)> {
         let (echo, nothing) = (self.echo.take(), PromptText::default());
         let echo = echo.as_deref().unwrap_or(&nothing);
         if let Some(logprobs) = &mut self.logprobs {
@@ -169,14 +172,23 @@ impl Scribe for CompletionScribe {
                 }
             }
         }
-        if is_held_back(&output) && echo.text.is_empty() {
+        // A token gets no chunk while its text may begin a stop string or a character.
+        let (text, summary) = (echo.text.clone() + &output.text, output.summary);
+        if text.is_empty() && summary.is_none() && !output.token.is_some_and(|token| token.special)
+        {
             return None;
         }
-        Some(CompletionChoice {
+        let choice = CompletionChoice {
             index: self.index,
-            text: echo.text.clone() + &output.text,
+            text,
             logprobs: self.logprobs.as_mut().map(take),
-            finish_reason: output.summary.map(|summary| summary.reason.into()),
-        })
+            finish_reason: summary.as_ref().map(|summary| match summary.reason {
+                scheduler::FinishReason::Length => FinishReason::Length,
+                scheduler::FinishReason::EosToken | scheduler::FinishReason::StopSequence => {
+                    FinishReason::Stop
+                }
+            }),
+        };
+        Some((choice, summary.map(|summary| summary.usage)))
     }
 }

@@ -1,26 +1,18 @@
-//! Tool calls with any model: a grammar makes it write them, and a parser reads them back.
-
-mod parser;
-mod syntax;
-#[cfg(test)]
-mod tests;
+//! A request's tools, and which of them the model may call.
 
 use std::collections::HashSet;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::escaping::Escaper;
-use super::grammar::prepare_schema;
-use super::{Grammar, Tokenizer};
-pub use parser::{CallParser, Piece};
-pub use syntax::Syntax;
+use crate::grammar::prepare_schema;
+use crate::text::Escaper;
 
 #[derive(Deserialize)]
 #[serde(try_from = "Map<String, Value>")]
 pub struct Tool {
-    name: String,
-    /// In OpenAI's shape, with the client's order of keys, which templates print.
+    pub(super) name: String,
+    /// The JSON that templates print. They expect OpenAI's shape, and it keeps the client's key order.
     definition: Value,
 }
 
@@ -46,8 +38,8 @@ impl TryFrom<Map<String, Value>> for Tool {
 }
 
 impl Tool {
-    /// Arguments are an object, even where the schema would allow more.
-    fn arguments_schema(&self) -> Result<Value, String> {
+    /// The schema to enforce. It allows only objects, even if `parameters` allows other types too.
+    pub(super) fn arguments_schema(&self) -> Result<Value, String> {
         let no_parameters = json!({"properties": {}});
         let parameters = self.definition["function"].get("parameters");
         let mut schema = prepare_schema(parameters.cloned().unwrap_or(no_parameters))?;
@@ -62,26 +54,32 @@ impl Tool {
     }
 }
 
+#[derive(PartialEq)]
 pub enum ToolChoice {
+    None,
     Auto,
     Required,
     Named(String),
 }
 
 /// The tools that the model is shown, and what it may do with them.
-pub struct Offer {
-    tools: Vec<Tool>,
-    allows_prose: bool,
-    allows_several: bool,
+pub struct ToolConfig {
+    pub(super) tools: Vec<Tool>,
+    /// Whether the model may write text before its calls, or instead of them.
+    pub(super) allows_text: bool,
+    pub(super) allows_parallel: bool,
 }
 
-impl Offer {
-    /// `None` if there are no tools, and no call is demanded.
+impl ToolConfig {
+    /// Returns `None` if the model is to be shown no tools.
     pub fn new(
         mut tools: Vec<Tool>,
         choice: ToolChoice,
         parallel: bool,
     ) -> Result<Option<Self>, String> {
+        if choice == ToolChoice::None {
+            return Ok(None);
+        }
         let mut names = HashSet::new();
         if let Some(tool) = tools.iter().find(|tool| !names.insert(&tool.name)) {
             return Err(format!("Two tools have the name {}", tool.name));
@@ -99,58 +97,23 @@ impl Offer {
             }
             choice => Ok(Some(Self {
                 tools,
-                allows_prose: matches!(choice, ToolChoice::Auto),
-                allows_several: parallel && !matches!(choice, ToolChoice::Named(_)),
+                allows_text: choice == ToolChoice::Auto,
+                allows_parallel: parallel && !matches!(choice, ToolChoice::Named(_)),
             })),
         }
     }
 
-    /// Escapes what the model is shown. The names that it may call stay as they are.
-    pub(super) fn escape(&mut self, escaper: &mut Escaper) {
+    /// Escapes special tokens in the definitions. The names in the grammar stay as they are.
+    pub fn escape(&mut self, escaper: &mut Escaper) {
         for tool in &mut self.tools {
             escaper.escape_json(&mut tool.definition);
         }
     }
 
-    pub(super) fn definitions(&self) -> Value {
+    pub fn definitions(&self) -> Value {
         self.tools
             .iter()
             .map(|tool| tool.definition.clone())
             .collect()
-    }
-
-    /// What to tell a model whose template does not say how to call a tool.
-    pub(super) fn instruction(&self, syntax: &Syntax) -> String {
-        let key = syntax.arguments_key;
-        let call = format!(r#"{{"name": <function name>, "{key}": <JSON object>}}"#);
-        if self.allows_prose {
-            format!("To call a function, answer only with {call}. If none is needed, just answer.")
-        } else {
-            format!("Answer with a function call, in the form {call}.")
-        }
-    }
-
-    pub(super) fn parser(&self, syntax: &Syntax) -> CallParser {
-        CallParser::new(syntax, self.allows_prose)
-    }
-
-    pub(super) fn grammar(
-        &self,
-        syntax: &Syntax,
-        tokenizer: &Tokenizer,
-    ) -> Result<Grammar, String> {
-        let mut lark = syntax.rules(self.allows_prose, self.allows_several, tokenizer);
-        let calls: Vec<_> = (0..self.tools.len())
-            .map(|at| format!("call_{at}"))
-            .collect();
-        lark += &format!("call: {}\n", calls.join(" | "));
-        for (tool, rule) in self.tools.iter().zip(calls) {
-            let name = Value::from(tool.name.as_str());
-            let head = Value::from(format!(r#": {name}, "{}": "#, syntax.arguments_key));
-            let schema = (tool.arguments_schema())
-                .map_err(|cause| format!("in the parameters of {name}, {cause}"))?;
-            lark += &format!("{rule}: {head} %json {schema} \"}}\"\n");
-        }
-        Ok(Grammar::Lark(lark))
     }
 }

@@ -1,23 +1,24 @@
 use proptest::prelude::*;
+use serde_json::json;
 
 use super::syntax::{LLAMA, MISTRAL, PLAIN, QWEN};
 use super::*;
-use crate::text::grammar::tests::Fixture;
+use crate::chat::event::{Event, FinishReason};
+use crate::grammar::tests::Fixture;
 use crate::text::tests::byte_level_json;
 
 const ADD: &str = r#"{"name": "add", "arguments": {"x": 1}}"#;
 const NOW: &str = r#"{"name": "now", "arguments": {}}"#;
 
-fn grammar(fixture: &Fixture, syntax: &Syntax, choice: ToolChoice, parallel: bool) -> Grammar {
+fn config(choice: ToolChoice, parallel: bool) -> ToolConfig {
     let parameters = json!({"properties": {"x": {"$ref": "#/$defs/x"}}, "required": ["x"],
                             "$defs": {"x": {"type": "integer"}}});
     let tools = json!([
         {"type": "function", "function": {"name": "add", "arguments": parameters}},
         {"type": "function", "function": {"name": "now", "parameters": null}},
     ]);
-    let offer = Offer::new(serde_json::from_value(tools).unwrap(), choice, parallel);
-    let offer = offer.unwrap().unwrap();
-    offer.grammar(syntax, &fixture.tokenizer).unwrap()
+    let config = ToolConfig::new(serde_json::from_value(tools).unwrap(), choice, parallel);
+    config.unwrap().unwrap()
 }
 
 /// Tokenizers that spell the markers out, have tokens for them, and have special tokens for them.
@@ -74,33 +75,38 @@ fn each_choice_allows_its_answers_and_no_others() {
                 (ToolChoice::Named("add".to_owned()), true),
             ];
             let allowed = choices.map(|(choice, parallel)| {
-                fixture.matches(&grammar(&fixture, syntax, choice, parallel), answer)
+                let grammar = syntax.grammar(&config(choice, parallel), &fixture.tokenizer);
+                fixture.matches(&grammar.unwrap(), answer)
             });
             assert_eq!(allowed, *expected, "{answer}");
         }
     }
 }
 
-/// The prose, and each call's name and arguments, from pieces of these lengths.
-fn parse(syntax: &Syntax, answer: &str, lengths: &[usize]) -> (String, Vec<(String, String)>) {
-    let mut parser = CallParser::new(syntax, true);
-    let (mut prose, mut calls) = (String::new(), Vec::new());
+/// Feeds the parser chunks of these lengths. Returns the content, and each call's name and arguments.
+fn parse(syntax: &ToolSyntax, answer: &str, lengths: &[usize]) -> (String, Vec<(String, String)>) {
+    let mut parser = syntax.parser(&config(ToolChoice::Auto, true));
+    let (mut content, mut calls) = (String::new(), Vec::new());
     let mut characters = answer.chars();
     for &length in lengths.iter().cycle() {
         let text: String = characters.by_ref().take(length).collect();
-        for piece in parser.push(&text, text.is_empty()) {
-            match piece {
-                Piece::Prose(text) => prose += &text,
-                Piece::Call(name) => calls.push((name, String::new())),
-                Piece::Arguments(text) => calls.last_mut().unwrap().1 += &text,
+        let mut events = Vec::new();
+        parser.push(&text, text.is_empty(), &mut events);
+        for event in events {
+            match event {
+                Event::Text(text) => content += &text,
+                Event::ToolCallStart { name, .. } => calls.push((name, String::new())),
+                Event::ToolCallArguments(text) => calls.last_mut().unwrap().1 += &text,
+                Event::Token { .. } | Event::End { .. } => panic!("the parser sees only text"),
             }
         }
         if text.is_empty() {
             break;
         }
     }
-    assert_eq!(parser.has_whole_calls(), Some(!calls.is_empty()));
-    (prose, calls)
+    let expected = (!calls.is_empty()).then_some(FinishReason::ToolCalls);
+    assert_eq!(parser.finish_reason(), expected);
+    (content, calls)
 }
 
 proptest! {
@@ -108,7 +114,7 @@ proptest! {
 
     #[test]
     fn calls_come_back_however_the_answer_is_cut(
-        prose in "(é|a| |\n|<|<tool_|\\{|\"){0,6}",
+        content in "(é|a| |\n|<|<tool_|\\{|\"){0,6}",
         texts in prop::collection::vec("(é|\\{|\\}|\"|\\\\|</?tool_call>){0,5}", 0..3),
         lengths in prop::collection::vec(1..20_usize, 1..5),
     ) {
@@ -120,10 +126,10 @@ proptest! {
             .collect();
         let written: Vec<_> = written.iter().map(String::as_str).collect();
 
-        let shown = if calls.is_empty() { &prose } else { prose.trim_end() };
-        let parsed = parse(&QWEN, &(prose.clone() + &tagged(&written)), &lengths);
+        let shown = if calls.is_empty() { &content } else { content.trim_end() };
+        let parsed = parse(&QWEN, &(content.clone() + &tagged(&written)), &lengths);
         prop_assert_eq!(parsed, (shown.to_owned(), calls.clone()));
-        prop_assert_eq!(parse(&PLAIN, &prose, &lengths), (prose, Vec::new()));
+        prop_assert_eq!(parse(&PLAIN, &content, &lengths), (content, Vec::new()));
         for (text, call) in written.iter().zip(calls) {
             let parsed = parse(&PLAIN, &format!("\n{text}"), &lengths);
             prop_assert_eq!(parsed, (String::new(), vec![call]));

@@ -1,47 +1,26 @@
-//! Turns a conversation into a prompt, and makes up for what the model's template cannot write.
+//! Renders a conversation with the chat template. What the template does not support, such as tools
+//! or their results, is written into the messages as text.
 
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::escaping::{Escaper, Input};
-use super::template::{Abilities, Template, dumps};
-use super::tools::{CallParser, Offer, Syntax};
-use super::{Grammar, Tokenizer};
+use super::conversation::{Conversation, Message, ToolCall};
+use super::tools::{ToolCallParser, ToolConfig, ToolSyntax};
 use crate::error::{RequestError, ValidationError};
+use crate::grammar::Grammar;
+use crate::text::{Abilities, Escaper, Input, Template, Tokenizer, dumps};
 
-/// The application or the model wrote these messages, and may mean the special tokens in them.
+/// The application or the model wrote these messages, so special tokens in them are intended.
 const TRUSTED_ROLES: [&str; 3] = ["system", "developer", "assistant"];
 
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    pub offer: Option<Offer>,
-    pub tool_prompt: Option<String>,
-    /// More variables for the template. `chat_template` chooses among the model's templates.
-    pub variables: Map<String, Value>,
-}
-
-/// As templates see it. Like transformers, this leaves out what is absent.
-#[derive(Serialize)]
-pub struct Message {
-    pub role: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub content: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tool_calls: Vec<Value>,
-    /// Passed on unread.
-    #[serde(flatten)]
-    pub others: Map<String, Value>,
-}
-
 pub struct ChatPrompt {
-    /// With the special tokens that it needs, BOS among them.
+    /// The rendered text. The template has written its special tokens, BOS included.
     pub input: Input,
-    /// If there are tools: the answers allowed, and what reads them.
-    pub calls: Option<(Grammar, CallParser)>,
+    /// With tools, the grammar that constrains the output, and the parser that reads it.
+    pub tools: Option<(Grammar, ToolCallParser)>,
 }
 
 impl Conversation {
-    /// Blocks. With `allows_special_tokens`, the text of a special token is that token anywhere.
+    /// With `allows_special_tokens`, the text of a special token is that token anywhere.
     pub fn into_prompt(
         mut self,
         tokenizer: &Tokenizer,
@@ -50,18 +29,18 @@ impl Conversation {
         let name = self.variables.shift_remove("chat_template");
         let name = name.as_ref().map(|name| name.as_str().unwrap_or_default());
         let template = (tokenizer.chat_templates())
-            .select(name, self.offer.is_some())
+            .select(name, self.tools.is_some())
             .map_err(RequestError::Template)?;
-        let syntax = Syntax::of_template(template.source());
-        let calls = (self.offer.as_ref())
-            .map(|offer| Ok((offer.grammar(syntax, tokenizer)?, offer.parser(syntax))));
-        let calls = calls.transpose().map_err(ValidationError::Grammar)?;
+        let syntax = ToolSyntax::of_template(template.source());
+        let tools = (self.tools.as_ref())
+            .map(|tools| Ok((syntax.grammar(tools, tokenizer)?, syntax.parser(tools))));
+        let tools = tools.transpose().map_err(ValidationError::Grammar)?;
         let mut escaper = Escaper::new(tokenizer.control_tokens(), template.source());
         if !allows_special_tokens {
             self.escape(&mut escaper).map_err(RequestError::Template)?;
         }
         let input = (self.render(&template, syntax, &escaper)).map_err(RequestError::Template)?;
-        Ok(ChatPrompt { input, calls })
+        Ok(ChatPrompt { input, tools })
     }
 
     /// Escapes all that may come from a user, a tool or a retrieved document.
@@ -72,16 +51,23 @@ impl Conversation {
                 escaper.escape_content(content);
             }
             escaper.escape(&mut message.role);
-            let labels = (message.others.iter_mut())
-                .filter(|(key, _)| !is_trusted || *key == "name")
-                .map(|(_, value)| value);
-            // A call's arguments often quote the user.
-            for value in labels.chain(&mut message.tool_calls) {
-                escaper.escape_json(value);
+            let untrusted = (message
+                .tool_call_id
+                .iter_mut()
+                .chain(&mut message.reasoning))
+            .filter(|_| !is_trusted);
+            untrusted
+                .chain(&mut message.name)
+                .for_each(|text| escaper.escape(text));
+            // Even the assistant's calls are escaped, because their arguments often quote the user.
+            for call in &mut message.tool_calls {
+                call.id.iter_mut().for_each(|id| escaper.escape(id));
+                escaper.escape(&mut call.name);
+                escaper.escape_json(&mut call.arguments);
             }
         }
-        if let Some(offer) = &mut self.offer {
-            offer.escape(escaper);
+        if let Some(tools) = &mut self.tools {
+            tools.escape(escaper);
         }
         if let Some(documents) = self.variables.get_mut("documents") {
             escaper.escape_json(documents);
@@ -92,7 +78,7 @@ impl Conversation {
     fn render(
         mut self,
         template: &Template,
-        syntax: &Syntax,
+        syntax: &ToolSyntax,
         escaper: &Escaper,
     ) -> Result<Input, String> {
         if let Some(name) =
@@ -105,8 +91,9 @@ impl Conversation {
         self.explain_tools(template.abilities, syntax)?;
 
         let mut variables = self.variables;
-        variables.insert("messages".to_owned(), json!(self.messages));
-        let tools = self.offer.as_ref().map(Offer::definitions);
+        let messages = self.messages.iter().map(message_json);
+        variables.insert("messages".to_owned(), messages.collect());
+        let tools = self.tools.as_ref().map(ToolConfig::definitions);
         variables.insert("tools".to_owned(), tools.into());
         variables.entry("documents").or_insert(Value::Null);
         (variables.entry("add_generation_prompt")).or_insert(end_mark.is_none().into());
@@ -120,8 +107,9 @@ impl Conversation {
         })
     }
 
-    /// An assistant's last message is continued. Its text alone would not show where it ends in
-    /// the prompt: it can be empty, or occur again in what the template puts after it.
+    /// If the last message is the assistant's, the model continues it, so the prompt must be cut at
+    /// its end. This appends a random mark to cut at: the message's own text could be empty, or
+    /// occur again in what the template writes after it.
     fn mark_continued_message(&mut self) -> Option<String> {
         let last = self.messages.last_mut()?;
         let is_continued = last.role == "assistant"
@@ -134,7 +122,7 @@ impl Conversation {
         Some(mark)
     }
 
-    fn adapt_messages(&mut self, abilities: Abilities, syntax: &Syntax) -> Result<(), String> {
+    fn adapt_messages(&mut self, abilities: Abilities, syntax: &ToolSyntax) -> Result<(), String> {
         let mut follows_result = false;
         for mut message in std::mem::take(&mut self.messages) {
             if message.role == "developer" && !abilities.developer_role {
@@ -142,10 +130,7 @@ impl Conversation {
             }
             if !abilities.tool_calls {
                 for call in std::mem::take(&mut message.tool_calls) {
-                    let call = json!({
-                        "name": call["function"]["name"],
-                        syntax.arguments_key: call["function"]["arguments"],
-                    });
+                    let call = syntax.call_json(&call.name, &call.arguments);
                     message.append("\n", &dumps(&call).map_err(|error| error.to_string())?);
                 }
             }
@@ -154,7 +139,7 @@ impl Conversation {
                 message.role = "user".to_owned();
                 (message.content.get_or_insert_default()).insert_str(0, "Function result: ");
             }
-            // Such a template may insist that user and assistant take turns.
+            // A template without the role `tool` may insist that user and assistant alternate.
             match self.messages.last_mut() {
                 Some(previous) if follows_result && message.role == "user" => {
                     previous.append("\n", &message.content.unwrap_or_default());
@@ -168,20 +153,20 @@ impl Conversation {
         Ok(())
     }
 
-    fn explain_tools(&mut self, abilities: Abilities, syntax: &Syntax) -> Result<(), String> {
-        let Some(offer) = &self.offer else {
+    fn explain_tools(&mut self, abilities: Abilities, syntax: &ToolSyntax) -> Result<(), String> {
+        let Some(tools) = &self.tools else {
             return Ok(());
         };
         let mut paragraphs = Vec::new();
         if !abilities.tools {
-            let tools = dumps(&offer.definitions()).map_err(|error| error.to_string())?;
-            paragraphs.push(format!("You have these functions: {tools}"));
+            let list = dumps(&tools.definitions()).map_err(|error| error.to_string())?;
+            paragraphs.push(format!("You have these functions: {list}"));
         }
         let is_explained = abilities.tools && syntax.is_native;
-        let instruction = (!is_explained).then(|| offer.instruction(syntax));
+        let instruction = (!is_explained).then(|| syntax.instruction(tools));
         paragraphs.extend(self.tool_prompt.take().or(instruction));
-        let asking = (self.messages.iter_mut()).rfind(|message| message.role != "assistant");
-        match asking {
+        let last_input = (self.messages.iter_mut()).rfind(|message| message.role != "assistant");
+        match last_input {
             Some(message) => paragraphs
                 .iter()
                 .for_each(|text| message.append("\n\n", text)),
@@ -199,4 +184,30 @@ impl Message {
         }
         content.push_str(text);
     }
+}
+
+/// A message in the shape that transformers gives to templates.
+fn message_json(message: &Message) -> Value {
+    let call_json = |call: &ToolCall| {
+        let function = json!({"name": call.name, "arguments": call.arguments});
+        without_nulls(json!({"id": call.id, "type": "function", "function": function}))
+    };
+    let calls = Vec::from_iter(message.tool_calls.iter().map(call_json));
+    without_nulls(json!({
+        "role": message.role,
+        "content": message.content,
+        "tool_calls": (!calls.is_empty()).then_some(calls),
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        // Templates know the reasoning by either name.
+        "thinking": message.reasoning,
+        "reasoning_content": message.reasoning,
+    }))
+}
+
+fn without_nulls(mut object: Value) -> Value {
+    if let Value::Object(fields) = &mut object {
+        fields.retain(|_, value| !value.is_null());
+    }
+    object
 }

@@ -1,18 +1,15 @@
-//! Writes one choice of a chat: its content, tool calls and log-probabilities.
+//! Encodes one choice's chat events as Chat Completions chunks, and merges chunks into a message.
 
 use std::mem::take;
 
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::generation::{Output, Token};
-use crate::http::openai::answer::{Ending, Scribe, is_held_back};
+use crate::chat::{self, Event};
+use crate::generation::{Token, Usage};
+use crate::http::openai::response::{ChunkEncoder, FinishReason};
 use crate::http::openai::token_name;
-use crate::scheduler::FinishReason;
-use crate::text::{CallParser, Piece};
 
-/// Mistral's templates accept no other id than nine letters or digits.
-const CALL_ID_LENGTH: usize = 9;
 const ROLE: &str = "assistant";
 
 #[derive(Default, Serialize, ToSchema)]
@@ -21,8 +18,8 @@ pub struct ChatChoice {
     pub message: ChatMessage,
     #[schema(required)]
     logprobs: Option<ChatLogprobs>,
-    #[schema(value_type = Ending)]
-    finish_reason: Option<Ending>,
+    #[schema(value_type = FinishReason)]
+    finish_reason: Option<FinishReason>,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -43,7 +40,7 @@ pub struct ChunkChoice {
     #[schema(required)]
     logprobs: Option<ChatLogprobs>,
     #[schema(required)]
-    finish_reason: Option<Ending>,
+    finish_reason: Option<FinishReason>,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -114,19 +111,19 @@ impl From<&Token> for TokenLogprob {
 }
 
 impl FromIterator<ChunkChoice> for ChatChoice {
-    fn from_iter<I: IntoIterator<Item = ChunkChoice>>(parts: I) -> Self {
+    fn from_iter<I: IntoIterator<Item = ChunkChoice>>(chunks: I) -> Self {
         let mut whole = Self::default();
         let (mut content, mut calls) = (String::new(), Vec::<ToolCall>::new());
-        for part in parts {
-            (whole.index, whole.finish_reason) = (part.index, part.finish_reason);
-            content.extend(part.delta.content);
-            for CallDelta { index, call } in part.delta.tool_calls {
+        for chunk in chunks {
+            (whole.index, whole.finish_reason) = (chunk.index, chunk.finish_reason);
+            content.extend(chunk.delta.content);
+            for CallDelta { index, call } in chunk.delta.tool_calls {
                 match calls.get_mut(index) {
-                    Some(begun) => begun.function.arguments += &call.function.arguments,
+                    Some(started) => started.function.arguments += &call.function.arguments,
                     None => calls.push(call),
                 }
             }
-            if let Some(more) = part.logprobs {
+            if let Some(more) = chunk.logprobs {
                 whole
                     .logprobs
                     .get_or_insert_default()
@@ -143,36 +140,36 @@ impl FromIterator<ChunkChoice> for ChatChoice {
     }
 }
 
-pub struct ChatScribe {
+pub struct ChatEncoder {
     index: usize,
-    /// Until it has been written.
+    has_tools: bool,
+    /// The first chunk takes this.
     role: Option<&'static str>,
-    /// Of the tokens since the last part.
+    /// The log-probabilities of the tokens since the last chunk, if the client wants them.
     logprobs: Option<ChatLogprobs>,
-    parser: Option<CallParser>,
     num_calls: usize,
 }
 
-impl ChatScribe {
-    pub fn new(index: usize, has_logprobs: bool, parser: Option<CallParser>) -> Self {
+impl ChatEncoder {
+    pub fn new(index: usize, has_logprobs: bool, has_tools: bool) -> Self {
         Self {
             index,
+            has_tools,
             role: Some(ROLE),
             logprobs: has_logprobs.then(ChatLogprobs::default),
-            parser,
             num_calls: 0,
         }
     }
 
     /// A first chunk that has only the role.
-    pub fn open(&mut self) -> ChunkChoice {
-        self.part(Delta::default(), None)
+    pub fn role_chunk(&mut self) -> ChunkChoice {
+        self.chunk(Delta::default(), None)
     }
 
-    fn part(&mut self, mut delta: Delta, finish_reason: Option<Ending>) -> ChunkChoice {
+    fn chunk(&mut self, mut delta: Delta, finish_reason: Option<FinishReason>) -> ChunkChoice {
         delta.role = self.role.take();
-        // Clients join contents, but a message of calls alone should have none.
-        if self.parser.is_none() || (finish_reason.is_some() && self.num_calls == 0) {
+        // Clients concatenate `content`, so it is a string unless the message may be calls alone.
+        if !self.has_tools || (finish_reason.is_some() && self.num_calls == 0) {
             delta.content.get_or_insert_default();
         }
         ChunkChoice {
@@ -183,79 +180,67 @@ impl ChatScribe {
         }
     }
 
-    fn delta(&mut self, pieces: Vec<Piece>) -> Delta {
-        let mut delta = Delta::default();
-        for piece in pieces {
-            match (piece, delta.tool_calls.last_mut()) {
-                (Piece::Prose(text), _) => delta.content = Some(text),
-                (Piece::Call(name), _) => {
-                    self.num_calls += 1;
-                    delta
-                        .tool_calls
-                        .push(self.call_delta(Some(name), String::new()));
-                }
-                (Piece::Arguments(text), Some(last)) => last.call.function.arguments += &text,
-                (Piece::Arguments(text), None) => {
-                    delta.tool_calls.push(self.call_delta(None, text))
-                }
-            }
-        }
-        delta
-    }
-
-    fn call_delta(&self, name: Option<String>, arguments: String) -> CallDelta {
-        let new_id = || {
-            (0..CALL_ID_LENGTH)
-                .map(|_| fastrand::alphanumeric())
-                .collect()
-        };
+    fn call_delta(&self, id: Option<String>, name: Option<String>, arguments: String) -> CallDelta {
         CallDelta {
             index: self.num_calls - 1,
             call: ToolCall {
-                id: name.is_some().then(new_id),
+                id,
                 r#type: "function",
                 function: FunctionCall { name, arguments },
             },
         }
     }
-
-    fn ending(&self, reason: FinishReason) -> Ending {
-        match self.parser.as_ref().map(CallParser::has_whole_calls) {
-            // Whatever cut the call short, the client must not take it for whole.
-            Some(None) => Ending::Length,
-            Some(Some(true)) if reason != FinishReason::Length => Ending::ToolCalls,
-            _ => reason.into(),
-        }
-    }
 }
 
-impl Scribe for ChatScribe {
-    type Part = ChunkChoice;
+impl ChunkEncoder for ChatEncoder {
+    type Input = Vec<Event>;
+    type Choice = ChunkChoice;
 
     const REPORTS_USAGE: bool = false;
 
-    fn write(&mut self, output: Output) -> Option<ChunkChoice> {
-        let token = output.token.as_ref()?;
-        if let Some(logprobs) = &mut self.logprobs {
-            logprobs.content.push(ChosenLogprob {
-                token: token.into(),
-                top_logprobs: output.top_tokens.iter().map(Into::into).collect(),
-            });
-        }
-        let is_last = output.summary.is_some();
-        let pieces = match &mut self.parser {
-            Some(parser) if token.special && parser.is_marker(&token.text) => {
-                parser.push(&(output.text + &token.text), is_last)
+    fn encode(&mut self, events: Vec<Event>) -> Option<(ChunkChoice, Option<Usage>)> {
+        let (mut delta, mut end) = (Delta::default(), None);
+        for event in events {
+            match event {
+                Event::Token { token, top_tokens } => {
+                    // A special token has no text, but in a chat without tools it gets a chunk.
+                    if token.special && !self.has_tools {
+                        delta.content.get_or_insert_default();
+                    }
+                    if let Some(logprobs) = &mut self.logprobs {
+                        logprobs.content.push(ChosenLogprob {
+                            token: (&token).into(),
+                            top_logprobs: top_tokens.iter().map(Into::into).collect(),
+                        });
+                    }
+                }
+                Event::Text(text) => *delta.content.get_or_insert_default() += &text,
+                Event::ToolCallStart { id, name } => {
+                    self.num_calls += 1;
+                    let call = self.call_delta(Some(id), Some(name), String::new());
+                    delta.tool_calls.push(call);
+                }
+                Event::ToolCallArguments(json) => match delta.tool_calls.last_mut() {
+                    Some(last) => last.call.function.arguments += &json,
+                    None => delta.tool_calls.push(self.call_delta(None, None, json)),
+                },
+                Event::End { reason, usage } => end = Some((reason.into(), usage)),
             }
-            Some(parser) => parser.push(&output.text, is_last),
-            None if is_held_back(&output) => Vec::new(),
-            None => vec![Piece::Prose(output.text)],
-        };
-        if pieces.is_empty() && !is_last {
+        }
+        if delta.content.is_none() && delta.tool_calls.is_empty() && end.is_none() {
             return None;
         }
-        let delta = self.delta(pieces);
-        let ending = output.summary.map(|summary| self.ending(summary.reason));
-        Some(self.part(delta, ending))
+        let (finish_reason, usage) = end.unzip();
+        Some((self.chunk(delta, finish_reason), usage))
+    }
+}
+
+impl From<chat::FinishReason> for FinishReason {
+    fn from(reason: chat::FinishReason) -> Self {
+        match reason {
+            chat::FinishReason::EosToken | chat::FinishReason::StopSequence => Self::Stop,
+            chat::FinishReason::Length => Self::Length,
+            chat::FinishReason::ToolCalls => Self::ToolCalls,
+        }
     }
 }

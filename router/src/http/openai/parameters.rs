@@ -12,11 +12,12 @@ use crate::error::{ValidationError, check_length};
 use crate::generation::{ANY_MODEL, Choice, Generator, Parameters, Sampling};
 use crate::http::App;
 
-/// Every chunk of a stream repeats the name.
+/// The model's name is limited because every chunk of a stream repeats it.
 const MAX_MODEL_BYTES: usize = 1024;
 
 #[derive(Deserialize, ToSchema)]
-pub struct Controls {
+#[schema(as = Controls)]
+pub struct CommonParameters {
     /// A LoRA adapter's name, or the model's id or `tgi` for the base model. A server without
     /// adapters accepts any name.
     model: Option<String>,
@@ -65,21 +66,21 @@ enum Stops {
     Many(Vec<String>),
 }
 
-/// Parsed by hand, because an untagged enum is first copied into a tree.
+/// This is parsed by hand, because serde would first copy an untagged enum into a tree of values.
 struct LogitBias(HashMap<u32, f32>);
 
 impl<'de> Deserialize<'de> for LogitBias {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = <&RawValue>::deserialize(deserializer)?.get();
-        // A list is TGI's type for the field, to which it gives no meaning.
+        // TGI declares this field as a list and ignores it, so its clients may send one.
         let json = if json.starts_with('[') { "{}" } else { json };
         let biases = serde_json::from_str(json);
         (biases.map(Self)).map_err(|_| D::Error::custom("expected a map from token ids to numbers"))
     }
 }
 
-/// What is left of [`Controls`] once the generations have been prepared.
-pub struct Delivery {
+/// The part of [`CommonParameters`] that shapes the response rather than the generations.
+pub struct ResponseOptions {
     /// The name that the response gives the model.
     pub model: String,
     pub streams: bool,
@@ -87,24 +88,24 @@ pub struct Delivery {
     pub choices_per_prompt: usize,
 }
 
-impl Controls {
-    /// The model that the client has named, if it cares which.
+impl CommonParameters {
+    /// The model that the client named, unless it sent the placeholder [`ANY_MODEL`].
     pub fn model(&self) -> Option<&str> {
         self.model.as_deref().filter(|&name| name != ANY_MODEL)
     }
 
-    /// Without adapters the name has no meaning, and clients send all sorts.
+    /// A server without adapters ignores the name, because clients send arbitrary ones.
     pub fn adapter(&self, generator: &Generator) -> Option<&str> {
         (self.model()).filter(|_| !generator.adapters().names().is_empty())
     }
 
-    /// The generations' parameters, and how their answer is to be sent. `model` is the name that
-    /// the response repeats, if the client gave one that counts.
+    /// Validates the fields, and splits them into those of the generations and of the response.
+    /// The response names `model`, or else the served model.
     pub fn split(
         self,
         app: &App,
         model: Option<String>,
-    ) -> Result<(Parameters, Delivery), ValidationError> {
+    ) -> Result<(Parameters, ResponseOptions), ValidationError> {
         check_length("model", self.model().unwrap_or_default(), MAX_MODEL_BYTES)?;
         let (max, given) = (
             app.generator.limits().max_client_batch_size,
@@ -113,7 +114,7 @@ impl Controls {
         if given == 0 || given > max {
             return Err(ValidationError::Choices { max, given });
         }
-        let delivery = Delivery {
+        let options = ResponseOptions {
             model: model.unwrap_or_else(|| app.model_id.clone()),
             streams: self.stream == Some(true),
             includes_usage: (self.stream_options.as_ref())
@@ -147,6 +148,6 @@ impl Controls {
             },
             ..Parameters::default()
         };
-        Ok((parameters, delivery))
+        Ok((parameters, options))
     }
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use futures_util::{Stream, TryStreamExt};
 
 use crate::error::RequestError;
-use crate::generation::{Generation, Generator, Parameters, Prepared, Prompt};
+use crate::generation::{Generation, Generator, Parameters, PreparedRequest, Prompt};
 use crate::telemetry::request_log::RequestLog;
 pub use conversation::{Conversation, Message, ToolCall};
 pub use event::{Event, FinishReason};
@@ -33,7 +33,7 @@ pub struct ChatPipeline {
 /// A chat that has been rendered, validated and tokenized, but not yet queued.
 pub struct PreparedChat {
     pub prompt_characters: usize,
-    request: Prepared,
+    request: PreparedRequest,
     parser: OutputParser,
 }
 

@@ -1,4 +1,4 @@
-//! Where each request's events go.
+//! The channels through which the engine sends each request its events.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -12,14 +12,14 @@ use crate::scheduler::{RequestId, Sample};
 const MAX_UNREAD_TOKENS: usize = 1024;
 
 pub fn channel() -> (Sender<Event>, Receiver<Event>) {
-    // The last place is kept for the news of a failure.
+    // The extra entry is reserved for `Event::Failed`.
     mpsc::channel(MAX_UNREAD_TOKENS + 1)
 }
 
 struct Client {
     events: Sender<Event>,
     was_scheduled: bool,
-    /// Taken with the first token.
+    /// The first sample takes this, to record the prefix cache's metrics once.
     prompt_length: Option<usize>,
 }
 
@@ -40,10 +40,10 @@ impl Clients {
         self.0.keys().copied().collect()
     }
 
-    /// The requests whose tickets were dropped.
-    pub fn departed(&self) -> Vec<RequestId> {
-        let departed = self.0.iter().filter(|(_, of)| of.events.is_closed());
-        departed.map(|(&id, _)| id).collect()
+    /// The requests whose handles were dropped.
+    pub fn dropped(&self) -> Vec<RequestId> {
+        let dropped = self.0.iter().filter(|(_, of)| of.events.is_closed());
+        dropped.map(|(&id, _)| id).collect()
     }
 
     pub fn send_scheduled(&mut self, id: RequestId) {

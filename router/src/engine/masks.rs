@@ -1,7 +1,7 @@
-//! Computes what grammars allow, on other threads and while the shards run the step that needs it.
+//! Computes grammars' token masks on other threads, while the shards run the step that needs them.
 //!
 //! No grammar may slow the other requests down. A step waits for a mask only until a deadline, and
-//! a row whose mask is late sits that step out. A grammar that is slow on average moves to
+//! a row whose mask is late samples nothing in it. A grammar that is slow on average moves to
 //! low-priority threads, and its row joins a step only once its mask is there.
 
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use crate::pb;
 use crate::scheduler::{RequestId, Scheduler};
 use crate::workers::Pool;
 
-/// Masks take tens of microseconds, so a thread is woken for several.
+/// A mask takes tens of microseconds, so one job computes several to be worth waking a thread.
 const MASKS_PER_THREAD: usize = 8;
 /// A grammar is slow if its average mask takes more than this share of a step.
 const SLOW_SHARE_OF_STEP: f64 = 0.125;
@@ -24,7 +24,7 @@ const SLOW_SHARE_OF_STEP: f64 = 0.125;
 const AVERAGE_WEIGHT: f64 = 0.125;
 /// Slow grammars together get one thread for this many cores.
 const CORES_PER_SLOW_THREAD: usize = 4;
-/// The lowest priority. A step waits for each of its threads, so it loses more than a mask takes.
+/// This is the lowest priority, because preempting one of the model's threads stalls them all.
 const SLOW_NICENESS: i32 = 19;
 
 /// Decides which tokens a request may sample.
@@ -44,30 +44,30 @@ enum NextMask {
     Ready(Box<dyn Constraint>, Vec<u8>),
 }
 
-struct Constrained {
+struct ConstrainedRequest {
     next: NextMask,
     num_generated: usize,
-    /// CPU time, so that waiting for a core does not make a grammar look slow.
+    /// This is CPU time, so that waiting for a core does not make a grammar look slow.
     average_cost: Duration,
     is_slow: bool,
 }
 
-/// What a job made of one request's mask.
-pub struct Computed {
+/// A job's result for one request, which also gives the constraint back.
+pub struct ComputedMask {
     request: RequestId,
     constraint: Box<dyn Constraint>,
     allowed: Result<Vec<u8>, String>,
     cost: Duration,
 }
 
-pub struct Masker {
-    requests: HashMap<RequestId, Constrained>,
+pub struct GrammarMasks {
+    requests: HashMap<RequestId, ConstrainedRequest>,
     due: Vec<RequestId>,
-    jobs: JoinSet<Vec<Computed>>,
+    jobs: JoinSet<Vec<ComputedMask>>,
     slow_pool: Pool,
 }
 
-impl Masker {
+impl GrammarMasks {
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
@@ -79,7 +79,7 @@ impl Masker {
     }
 
     pub fn add(&mut self, id: RequestId, constraint: Box<dyn Constraint>) {
-        let request = Constrained {
+        let request = ConstrainedRequest {
             next: NextMask::Due(constraint, None),
             num_generated: 0,
             average_cost: Duration::ZERO,
@@ -135,15 +135,15 @@ impl Masker {
     }
 
     /// Waits for any job, or gives `None` if there is none. Cancel safe.
-    pub async fn next_computed(&mut self) -> Option<Vec<Computed>> {
+    pub async fn next_computed(&mut self) -> Option<Vec<ComputedMask>> {
         // A job catches its panics, so an error means that its request has ended.
         Some(self.jobs.join_next().await?.unwrap_or_default())
     }
 
-    /// Takes in a job's masks, and returns the requests that could not be given one.
+    /// Stores a job's masks, and returns the requests whose grammars failed.
     pub fn store(
         &mut self,
-        masks: Vec<Computed>,
+        masks: Vec<ComputedMask>,
         step_time: Duration,
         scheduler: &mut Scheduler,
     ) -> Vec<(RequestId, String)> {
@@ -171,7 +171,7 @@ impl Masker {
             .all(|request| matches!(request.next, NextMask::Ready(..)))
     }
 
-    /// The masks of these requests and slots. Those that are not ready sit the step out.
+    /// Collects the masks of these requests and slots, and defers the samples of late ones.
     pub fn collect(&self, rows: &[(RequestId, u32)], scheduler: &mut Scheduler) -> pb::Masks {
         let mut masks = pb::Masks::default();
         for &(id, slot) in rows {
@@ -182,7 +182,7 @@ impl Masker {
                 }
                 Some(_) => {
                     masks.late_slots.push(slot);
-                    scheduler.sit_out(id);
+                    scheduler.defer_sample(id);
                 }
                 None => {}
             }
@@ -191,7 +191,7 @@ impl Masker {
     }
 }
 
-impl Constrained {
+impl ConstrainedRequest {
     fn take_next(&mut self) -> NextMask {
         std::mem::replace(&mut self.next, NextMask::Computing(None))
     }
@@ -201,13 +201,13 @@ fn compute(
     request: RequestId,
     mut constraint: Box<dyn Constraint>,
     token: Option<u32>,
-) -> Computed {
+) -> ComputedMask {
     let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let before = cpu_time();
     let allowed = catch_unwind(AssertUnwindSafe(|| {
         constraint.allowed_after(token.as_slice())
     }));
-    Computed {
+    ComputedMask {
         request,
         constraint,
         allowed: allowed
@@ -257,25 +257,25 @@ mod tests {
             };
             scheduler.add(id, request, masked);
         }
-        let (mut masker, (masks, constraint)) = (Masker::new(), mpsc::channel());
-        masker.add(1, Box::new(constraint));
-        masker.start_due();
+        let (mut grammar_masks, (masks, constraint)) = (GrammarMasks::new(), mpsc::channel());
+        grammar_masks.add(1, Box::new(constraint));
+        grammar_masks.start_due();
 
         let rows = scheduler.schedule().unwrap().masked;
-        assert!(!masker.has_all(&rows));
-        assert_eq!(masker.collect(&rows, &mut scheduler).late_slots, [1]);
+        assert!(!grammar_masks.has_all(&rows));
+        assert_eq!(grammar_masks.collect(&rows, &mut scheduler).late_slots, [1]);
         respond(&mut scheduler, &[0]);
         step(&mut scheduler, &[0]);
 
         // Beside a step of no time the grammar is slow, and beside one of an hour it is quick.
         for (step_seconds, next_slots) in [(0, &[0][..]), (3600, &[0, 1])] {
             masks.send(vec![7]).unwrap();
-            let computed = masker.next_computed().await.unwrap();
-            masker.store(computed, Duration::from_secs(step_seconds), &mut scheduler);
-            assert_eq!(masker.collect(&rows, &mut scheduler).allowed, [[7]]);
+            let computed = grammar_masks.next_computed().await.unwrap();
+            grammar_masks.store(computed, Duration::from_secs(step_seconds), &mut scheduler);
+            assert_eq!(grammar_masks.collect(&rows, &mut scheduler).allowed, [[7]]);
             step(&mut scheduler, &[0, 1]);
-            masker.push(1, 1);
-            masker.start_due();
+            grammar_masks.push(1, 1);
+            grammar_masks.start_due();
             step(&mut scheduler, next_slots);
         }
     }

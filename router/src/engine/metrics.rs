@@ -22,8 +22,8 @@ impl Method {
     }
 }
 
-/// A step whose tokens are yet to be delivered.
-pub struct Returned {
+/// Times a step that has returned, until its tokens have been delivered.
+pub struct StepTiming {
     method: Method,
     begun: Instant,
 }
@@ -50,19 +50,19 @@ pub fn record_returned(
     begun: Instant,
     returned: Instant,
     updates: &[Update],
-) -> Returned {
+) -> StepTiming {
     counter!("tgi_batch_inference_success", method.label()).increment(1);
     histogram!("tgi_batch_forward_duration", method.label()).record(returned - begun);
     histogram!("tgi_batch_decode_duration", method.label()).record(returned.elapsed());
     let skipped = histogram!("tgi_request_skipped_tokens");
     for of_request in updates.chunk_by(|(a, _), (b, _)| a == b) {
         let samples = of_request.iter().flat_map(|(_, update)| update);
-        skipped.record(samples.filter(|sample| sample.guessed).count() as f64);
+        skipped.record(samples.filter(|sample| sample.is_speculative).count() as f64);
     }
-    Returned { method, begun }
+    StepTiming { method, begun }
 }
 
-pub fn record_delivery(Returned { method, begun }: Returned, deliver: impl FnOnce()) {
+pub fn record_delivery(StepTiming { method, begun }: StepTiming, deliver: impl FnOnce()) {
     let delivering = Instant::now();
     deliver();
     histogram!("tgi_batch_filter_duration", method.label()).record(delivering.elapsed());

@@ -20,7 +20,7 @@ use crate::shards::Shards;
 pub use masks::Constraint;
 pub use pipeline::{Pipeline, StartError};
 pub use recovery::{ModelChanged, Recovery};
-use task::Task;
+use task::EngineLoop;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -33,8 +33,8 @@ pub enum Event {
 
 enum Command {
     Submit(Box<Submission>),
-    /// Some [`Ticket`] was dropped.
-    Sweep,
+    /// Some [`RequestHandle`] was dropped.
+    CancelDropped,
     StopRecovering,
 }
 
@@ -44,24 +44,24 @@ struct Submission {
     events: Sender<Event>,
 }
 
-/// The receiving end of a request. Dropping it cancels the request.
-pub struct Ticket {
+/// Receives a request's events. Dropping it cancels the request.
+pub struct RequestHandle {
     events: Receiver<Event>,
     commands: UnboundedSender<Command>,
 }
 
-impl Ticket {
+impl RequestHandle {
     pub async fn next(&mut self) -> Option<Event> {
         self.events.recv().await
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         // The engine closes the channel of a request that has ended.
         if !self.events.is_closed() {
             self.events.close();
-            self.commands.send(Command::Sweep).ok();
+            self.commands.send(Command::CancelDropped).ok();
         }
     }
 }
@@ -70,7 +70,7 @@ impl Drop for Ticket {
 pub struct Engine {
     commands: UnboundedSender<Command>,
     shards: Shards,
-    stepping: Arc<AtomicBool>,
+    is_serving: Arc<AtomicBool>,
 }
 
 impl Engine {
@@ -83,29 +83,33 @@ impl Engine {
         let engine = Self {
             commands,
             shards: recovery.shards.clone(),
-            stepping: Arc::new(AtomicBool::new(true)),
+            is_serving: Arc::new(AtomicBool::new(true)),
         };
-        let task = Task::new(recovery, inbox, Arc::clone(&engine.stepping));
+        let task = EngineLoop::new(recovery, inbox, Arc::clone(&engine.is_serving));
         (engine, tokio::spawn(task.run(pipeline)))
     }
 
-    pub fn submit(&self, request: Request, constraint: Option<Box<dyn Constraint>>) -> Ticket {
+    pub fn submit(
+        &self,
+        request: Request,
+        constraint: Option<Box<dyn Constraint>>,
+    ) -> RequestHandle {
         let (events, receiver) = clients::channel();
         let submission = Submission {
             request,
             constraint,
             events,
         };
-        // If the task is gone this drops `events`, and the ticket ends without a last token.
+        // If the task is gone this drops `events`, so the handle ends without a last token.
         self.commands.send(Command::Submit(submission.into())).ok();
-        Ticket {
+        RequestHandle {
             events: receiver,
             commands: self.commands.clone(),
         }
     }
 
     pub async fn is_healthy(&self) -> bool {
-        self.stepping.load(Ordering::Relaxed)
+        self.is_serving.load(Ordering::Relaxed)
             && !self.commands.is_closed()
             && matches!(timeout(PING_TIMEOUT, self.shards.ping()).await, Ok(Ok(())))
     }

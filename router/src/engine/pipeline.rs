@@ -1,19 +1,19 @@
-//! A stream of steps, with the scheduler that knows the state of its slots.
+//! One `Step` stream to the shards, with the scheduler that tracks their slots and blocks.
 
 use std::collections::VecDeque;
 use std::mem::take;
 use std::time::{Duration, Instant};
 
-use super::masks::Masker;
+use super::masks::GrammarMasks;
 use super::metrics::{self, Method};
 use crate::limits::{LimitError, Plan};
 use crate::scheduler::{Capacity, Request, RequestId, Scheduler, Update};
 use crate::shards::{ShardError, Shards, StepStream};
 
-/// The id of the request that proves a new stream. Clients' ids are higher.
+/// The id of the request that tests a new stream. Clients' ids are higher.
 pub const PROBE_ID: RequestId = 0;
 
-/// The step time is the shortest of this many recent steps, since some have prompts or wait.
+/// The step time is the shortest of this many recent steps, since prefills and waits lengthen some.
 const TIMED_STEPS: usize = 8;
 /// A thread can take this long to wake, however quick the steps are.
 const MIN_MASK_WAIT: Duration = Duration::from_millis(2);
@@ -32,7 +32,7 @@ pub struct Pipeline {
     steps: StepStream,
     /// The steps in flight, and when the shards could begin on each.
     in_flight: VecDeque<(Method, Instant)>,
-    /// The rows of the newest step that wait for masks. No other step is sent before these.
+    /// The rows of the newest step that wait for masks. No other step is sent before the masks are.
     unmasked: Vec<(RequestId, u32)>,
     step_times: [Duration; TIMED_STEPS],
 }
@@ -44,7 +44,7 @@ impl Pipeline {
         Ok(Self::open(shards, plan.settle(&cache)?).await?)
     }
 
-    /// Opens a stream, and proves that it works by generating one token.
+    /// Opens a stream, and checks that it works by generating one token.
     pub(super) async fn open(shards: &Shards, capacity: Capacity) -> Result<Self, ShardError> {
         let mut scheduler = Scheduler::new(capacity);
         let probe = Request {
@@ -93,20 +93,22 @@ impl Pipeline {
             .then(|| begun + self.step_time().max(MIN_MASK_WAIT))
     }
 
-    /// Sends that step's masks if all are ready or its deadline has passed, and says whether it did.
-    /// The masker must have been given every token that has returned.
-    pub(super) fn send_masks(&mut self, masker: &Masker) -> bool {
+    /// Sends that step's masks if all are ready or its deadline has passed, and says whether it
+    /// did. Every token that has returned must have been pushed to `masks`.
+    pub(super) fn send_masks(&mut self, masks: &GrammarMasks) -> bool {
         let is_time = (self.mask_deadline())
-            .is_some_and(|deadline| masker.has_all(&self.unmasked) || deadline <= Instant::now());
+            .is_some_and(|deadline| masks.has_all(&self.unmasked) || deadline <= Instant::now());
         if is_time {
-            let masks = masker.collect(&take(&mut self.unmasked), &mut self.scheduler);
-            self.steps.send_masks(masks);
+            let message = masks.collect(&take(&mut self.unmasked), &mut self.scheduler);
+            self.steps.send_masks(message);
         }
         is_time
     }
 
     /// Waits for the oldest step in flight, or for the stream to fail. Cancel safe.
-    pub(super) async fn receive(&mut self) -> Result<(Vec<Update>, metrics::Returned), ShardError> {
+    pub(super) async fn receive(
+        &mut self,
+    ) -> Result<(Vec<Update>, metrics::StepTiming), ShardError> {
         let response = self.steps.receive().await?;
         let returned = Instant::now();
         let (method, begun) =
@@ -122,11 +124,11 @@ impl Pipeline {
         Ok((updates, timing))
     }
 
-    /// Ends the stream after a failure. The scheduler is left with every request that goes on, and
-    /// the rest are returned.
+    /// Ends the stream after a failure. Returns a scheduler with the surviving requests in its
+    /// queue, the cache's capacity, and the poison requests.
     pub(super) fn crash(mut self) -> (Scheduler, Capacity, Vec<RequestId>) {
         metrics::record_crash(self.in_flight.iter().map(|&(method, _)| method));
-        let culprits = self.scheduler.crash();
-        (self.scheduler, self.capacity, culprits)
+        let poison_requests = self.scheduler.crash();
+        (self.scheduler, self.capacity, poison_requests)
     }
 }

@@ -1,4 +1,4 @@
-//! Gets a working stream of steps from shards that were lost, if they still have the same model.
+//! Reconnects to shards after a crash, provided that they still have the same model.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub struct ModelChanged(String);
 pub struct Recovery {
     pub shards: Shards,
     pub plan: Plan,
-    /// What each shard said of itself at start-up.
+    /// Each shard's `Info` at start-up.
     pub loaded: Vec<pb::InfoResponse>,
 }
 
@@ -38,11 +38,11 @@ enum Failure {
 }
 
 impl Recovery {
-    /// Tries until it has a stream. `obstacle` is set to what last kept running shards from serving.
+    /// Retries until it has a stream. `last_error` gets each error from shards that are running.
     pub(super) async fn reconnect(
         mut self,
         capacity: Capacity,
-        obstacle: &watch::Sender<String>,
+        last_error: &watch::Sender<String>,
     ) -> Result<Pipeline, ModelChanged> {
         let mut old_cache = Some(capacity);
         loop {
@@ -66,7 +66,7 @@ impl Recovery {
                 }
                 problem => (problem.to_string(), RECONNECT_INTERVAL),
             };
-            if obstacle.send_replace(problem.clone()) != problem {
+            if last_error.send_replace(problem.clone()) != problem {
                 tracing::error!("{problem}");
             }
             sleep(pause).await;

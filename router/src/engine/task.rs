@@ -9,53 +9,53 @@ use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until};
 
 use super::clients::Clients;
-use super::masks::Masker;
+use super::masks::GrammarMasks;
 use super::pipeline::{PROBE_ID, Pipeline};
 use super::recovery::{ModelChanged, Recovery};
 use super::{Command, metrics};
-use crate::scheduler::{CRASHES_TO_SUSPECT, RequestId, Scheduler, Update};
+use crate::scheduler::{CRASHES_BEFORE_ISOLATION, RequestId, Scheduler, Update};
 use crate::shards::ShardError;
 
 /// How long requests wait for lost shards, which have to load the model again.
 const MAX_OUTAGE: Duration = Duration::from_secs(600);
 
-pub struct Task {
+pub struct EngineLoop {
     recovery: Recovery,
     inbox: UnboundedReceiver<Command>,
     clients: Clients,
-    masker: Masker,
+    masks: GrammarMasks,
     last_id: RequestId,
-    stepping: Arc<AtomicBool>,
+    is_serving: Arc<AtomicBool>,
     may_recover: bool,
 }
 
-impl Task {
+impl EngineLoop {
     pub fn new(
         recovery: Recovery,
         inbox: UnboundedReceiver<Command>,
-        stepping: Arc<AtomicBool>,
+        is_serving: Arc<AtomicBool>,
     ) -> Self {
         Self {
             recovery,
             inbox,
             clients: Clients::default(),
-            masker: Masker::new(),
+            masks: GrammarMasks::new(),
             last_id: PROBE_ID,
-            stepping,
+            is_serving,
             may_recover: true,
         }
     }
 
-    /// Runs until the engine and every ticket are gone.
+    /// Runs until the engine and every request handle are gone.
     pub async fn run(mut self, mut pipeline: Pipeline) -> Result<(), ModelChanged> {
         while let Err(error) = self.serve(&mut pipeline).await {
             tracing::error!("Generation is interrupted: {error}");
-            self.stepping.store(false, Ordering::Relaxed);
+            self.is_serving.store(false, Ordering::Relaxed);
             let Some(recovered) = self.recover(pipeline, &error).await? else {
                 break;
             };
             pipeline = recovered;
-            self.stepping.store(true, Ordering::Relaxed);
+            self.is_serving.store(true, Ordering::Relaxed);
             metrics::record_recovery();
             tracing::info!("The shards are generating again");
         }
@@ -76,9 +76,9 @@ impl Task {
                 }
                 metrics::record_delivery(timing, || self.deliver(updates, &mut pipeline.scheduler));
             }
-            self.masker.start_due();
-            if pipeline.send_masks(&self.masker) {
-                // The next step was waiting for them.
+            self.masks.start_due();
+            if pipeline.send_masks(&self.masks) {
+                // No step could be sent before these masks, so one may be ready now.
                 continue;
             }
             metrics::record_load(&pipeline.scheduler.load());
@@ -87,8 +87,8 @@ impl Task {
             tokio::select! {
                 biased;
                 received = pipeline.receive() => returned = Some(received?),
-                Some(masks) = self.masker.next_computed() => {
-                    let failures = self.masker.store(masks, step_time, &mut pipeline.scheduler);
+                Some(computed) = self.masks.next_computed() => {
+                    let failures = self.masks.store(computed, step_time, &mut pipeline.scheduler);
                     self.fail(failures, &mut pipeline.scheduler);
                 }
                 () = wait_for(mask_deadline) => {}
@@ -115,11 +115,11 @@ impl Task {
                     .add(id, submission.events, request.prompt.len());
                 scheduler.add(id, request, submission.constraint.is_some());
                 if let Some(constraint) = submission.constraint {
-                    self.masker.add(id, constraint);
+                    self.masks.add(id, constraint);
                 }
             }
-            Command::Sweep => {
-                for id in self.clients.departed() {
+            Command::CancelDropped => {
+                for id in self.clients.dropped() {
                     self.end(id, None, scheduler);
                 }
             }
@@ -127,7 +127,7 @@ impl Task {
         }
     }
 
-    /// Sends as many steps as the shards take, and says whether there were any.
+    /// Sends as many steps as may be in flight, and returns whether it sent any.
     fn send_steps(&mut self, pipeline: &mut Pipeline) -> bool {
         let mut sent = false;
         while let Some(started) = pipeline.send_step() {
@@ -143,7 +143,7 @@ impl Task {
         for (id, update) in updates {
             let is_last = update.and_then(|sample| {
                 let is_last = sample.finish.is_some();
-                self.masker.push(id, sample.id);
+                self.masks.push(id, sample.id);
                 self.clients.send_sample(id, sample).map(|()| is_last)
             });
             if is_last != Ok(false) {
@@ -154,7 +154,7 @@ impl Task {
 
     fn end(&mut self, id: RequestId, failure: Option<String>, scheduler: &mut Scheduler) {
         scheduler.cancel(id);
-        self.masker.remove(id);
+        self.masks.remove(id);
         self.clients.remove(id, failure);
     }
 
@@ -180,24 +180,25 @@ impl Task {
         lost: Pipeline,
         cause: &ShardError,
     ) -> Result<Option<Pipeline>, ModelChanged> {
-        let (mut queue, capacity, culprits) = lost.crash();
-        let verdict = format!(
+        let (mut queue, capacity, poison_requests) = lost.crash();
+        let reason = format!(
             "the model failed {} times while computing this request, which was given up to \
              protect the others; the last time, {cause}",
-            CRASHES_TO_SUSPECT + 1
+            CRASHES_BEFORE_ISOLATION + 1
         );
         self.fail(
-            culprits.into_iter().map(|id| (id, verdict.clone())),
+            poison_requests.into_iter().map(|id| (id, reason.clone())),
             &mut queue,
         );
 
-        let obstacle = watch::Sender::new(cause.to_string());
-        let mut reconnected = std::pin::pin!(self.recovery.clone().reconnect(capacity, &obstacle));
+        let last_error = watch::Sender::new(cause.to_string());
+        let mut reconnected =
+            std::pin::pin!(self.recovery.clone().reconnect(capacity, &last_error));
         let lost_at = Instant::now();
         loop {
-            let patience = MAX_OUTAGE.saturating_sub(lost_at.elapsed());
-            if patience.is_zero() || !self.may_recover {
-                let reason = format!("the model is not running: {}", *obstacle.borrow());
+            let time_left = MAX_OUTAGE.saturating_sub(lost_at.elapsed());
+            if time_left.is_zero() || !self.may_recover {
+                let reason = format!("the model is not running: {}", *last_error.borrow());
                 self.fail_all(&reason, &mut queue);
             }
             metrics::record_load(&queue.load());
@@ -206,14 +207,14 @@ impl Task {
                     self.apply_waiting_commands(&mut queue);
                     let mut pipeline = outcome
                         .inspect_err(|changed| self.fail_all(&changed.to_string(), &mut queue))?;
-                    pipeline.scheduler.succeed(&mut queue);
+                    pipeline.scheduler.take_queue_from(&mut queue);
                     return Ok(Some(pipeline));
                 }
                 command = self.inbox.recv() => match command {
                     Some(command) => self.apply(command, &mut queue),
                     None => return Ok(None),
                 },
-                () = sleep(patience), if !patience.is_zero() => {}
+                () = sleep(time_left), if !time_left.is_zero() => {}
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::error::ValidationError;
 
-/// What TGI's clients send for whichever model is served.
+/// TGI's clients send this name to mean whichever model is served.
 pub const ANY_MODEL: &str = "tgi";
 
 pub struct Adapters {

@@ -1,7 +1,7 @@
 //! A generation as the routes see it: a prompt and parameters in, tokens with their text out.
 
 mod adapters;
-mod meter;
+mod metrics;
 mod output;
 mod parameters;
 mod prepare;
@@ -20,10 +20,10 @@ use crate::text::Tokenizer;
 use crate::workers::Workers;
 use crate::{Args, pb};
 pub use adapters::{ANY_MODEL, Adapters};
-pub use meter::count_refusal;
-pub use output::{Output, PromptToken, Token, Transcript, Usage};
-pub use parameters::{Choice, Parameters, Sampling};
-pub use prepare::{Prepared, Prompt};
+pub use metrics::count_refusal;
+pub use output::{FullOutput, Output, PromptToken, Token, Usage};
+pub use parameters::{Decoding, Parameters, SamplingParams};
+pub use prepare::{PreparedRequest, Prompt};
 pub use running::Generation;
 
 impl Constraint for GrammarState {
@@ -38,10 +38,11 @@ pub struct Generator {
     limits: Limits,
     adapters: Adapters,
     watermark: pb::Watermark,
-    places: Arc<Semaphore>,
+    /// One permit for each of `--max-concurrent-requests`.
+    permits: Arc<Semaphore>,
     /// `None` if grammars are refused.
     compiler: Option<Arc<GrammarCompiler>>,
-    /// Their own, so that hard grammars delay no request that has none.
+    /// Grammars compile on their own threads, so that they delay no request without one.
     grammar_workers: Workers,
 }
 
@@ -65,7 +66,7 @@ impl Generator {
                 gamma: args.watermark_gamma,
                 delta: args.watermark_delta,
             },
-            places: Arc::new(Semaphore::new(limits.max_concurrent_requests)),
+            permits: Arc::new(Semaphore::new(limits.max_concurrent_requests)),
             grammar_workers: Workers::new(limits.validation_workers),
         }
     }
@@ -82,7 +83,7 @@ impl Generator {
         self.engine.is_healthy().await
     }
 
-    /// Requests no longer wait for shards that are lost.
+    /// From now on, requests fail when the shards are lost instead of waiting for a restart.
     pub fn stop_recovering(&self) {
         self.engine.stop_recovering();
     }
@@ -94,17 +95,17 @@ impl Generator {
     /// Compiles the grammar once, and queues every choice.
     pub async fn start(
         &self,
-        prepared: Prepared,
+        prepared: PreparedRequest,
         log: &Arc<RequestLog>,
     ) -> Result<Vec<Generation>, RequestError> {
         let grammar = match prepared.grammar {
             Some(grammar) => Some(self.compile(grammar).await?),
             None => None,
         };
-        let start = |accepted| {
+        let start = |choice| {
             let constraint =
                 (grammar.as_ref()).map(|of| Box::new(of.start()) as Box<dyn Constraint>);
-            Generation::start(accepted, constraint, self, Arc::clone(log))
+            Generation::start(choice, constraint, self, Arc::clone(log))
         };
         Ok(prepared.choices.into_iter().map(start).collect())
     }

@@ -38,20 +38,20 @@ pub struct PromptToken {
 
 /// One step of a generation.
 pub struct Output {
-    /// Comes with the first output, if [`Parameters::echo`](super::Parameters::echo) is set.
+    /// Only the first output has this, if [`Parameters::echo`](super::Parameters::echo) is set.
     pub prompt: Vec<PromptToken>,
-    /// Absent only where `max_new_tokens` is 0, from the one output that there is then.
+    /// This is `None` only if `max_new_tokens` is 0, when the generation has a single output.
     pub token: Option<Token>,
     pub top_tokens: Vec<Token>,
-    /// What the answer grows by. It has no special tokens, and no part of a stop string.
+    /// The new text. It has no special tokens, and no part of a stop string.
     pub text: String,
-    /// Comes with the last output.
+    /// Only the last output has this.
     pub summary: Option<Summary>,
 }
 
 pub struct Summary {
     pub reason: FinishReason,
-    /// The stop string that follows the answer, or nothing.
+    /// The stop string that ended the generation, or an empty string.
     pub stop_text: String,
     pub seed: Option<u64>,
     pub usage: Usage,
@@ -80,7 +80,7 @@ impl Usage {
 }
 
 /// A whole generation: its outputs, joined.
-pub struct Transcript {
+pub struct FullOutput {
     pub prompt: Vec<PromptToken>,
     pub tokens: Vec<Token>,
     /// One list for each of `tokens`.

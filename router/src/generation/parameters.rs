@@ -21,20 +21,20 @@ pub struct Parameters {
     pub stop: Vec<String>,
     pub ignore_eos: bool,
     pub top_n_tokens: u32,
-    /// Reports the prompt's tokens. The next two add to what is said of each.
+    /// Reports the prompt's tokens. The next two fields add their logprobs and alternatives.
     pub echo: bool,
     pub prompt_logprobs: bool,
     pub prompt_top_n_tokens: u32,
     pub grammar: Option<Grammar>,
     /// An adapter's name, or the base model's.
     pub adapter: Option<String>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
 }
 
 /// The logit processors as the client gave them, in the order that they apply.
 #[derive(Default)]
-pub struct Sampling {
-    pub choice: Choice,
+pub struct SamplingParams {
+    pub decoding: Decoding,
     pub logit_bias: HashMap<u32, f32>,
     pub watermark: bool,
     pub repetition_penalty: Option<f32>,
@@ -49,7 +49,7 @@ pub struct Sampling {
 
 /// How a token is chosen.
 #[derive(Clone, Copy, Default)]
-pub enum Choice {
+pub enum Decoding {
     Greedy,
     Sample,
     /// Greedy, unless the temperature or a filter is set to something that has an effect.
@@ -58,7 +58,7 @@ pub enum Choice {
 }
 
 impl Parameters {
-    /// Checks what does not depend on the prompt, apart from the adapter and [`Sampling`].
+    /// Checks what does not depend on the prompt, apart from the adapter and [`SamplingParams`].
     pub(super) fn check(&self, limits: &Limits) -> Result<(), ValidationError> {
         if self.max_new_tokens == Some(0) && !self.echo {
             return Err(ValidationError::NotPositive("max_new_tokens"));
@@ -114,7 +114,7 @@ impl Parameters {
     }
 }
 
-impl Sampling {
+impl SamplingParams {
     pub(super) fn seed_of_choice(&self, number: usize) -> u64 {
         (self.seed).map_or_else(
             || fastrand::u64(..),
@@ -148,10 +148,10 @@ impl Sampling {
             typical_p: probability("typical_p", self.typical_p)?,
             ..greedy.clone()
         };
-        Ok(match self.choice {
-            Choice::Greedy => greedy,
-            Choice::Implied if warped == greedy => greedy,
-            Choice::Sample | Choice::Implied => pb::Sampling {
+        Ok(match self.decoding {
+            Decoding::Greedy => greedy,
+            Decoding::Implied if warped == greedy => greedy,
+            Decoding::Sample | Decoding::Implied => pb::Sampling {
                 seed: Some(self.seed_of_choice(0)),
                 ..warped
             },

@@ -1,6 +1,6 @@
 //! Validates and tokenizes a request, once for all of its choices.
 //!
-//! The checks run from the cheapest to the dearest, and nothing is copied until all have passed.
+//! The cheapest checks run first, and nothing is copied until all have passed.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ const MAX_BIASES: usize = 1 << 18;
 
 pub enum Prompt {
     Text(Input),
-    /// Used as they are.
+    /// These get no BOS, and are not truncated.
     TokenIds(Vec<u32>),
 }
 
@@ -31,20 +31,20 @@ impl Prompt {
 }
 
 /// A valid request whose grammar is yet to be compiled. Its choices start together or not at all.
-pub struct Prepared {
-    pub(super) choices: Vec<Accepted>,
+pub struct PreparedRequest {
+    pub(super) choices: Vec<PreparedChoice>,
     pub(super) grammar: Option<Grammar>,
 }
 
-/// A generation that has its place under the concurrency limit, but is not yet queued.
-pub(super) struct Accepted {
+/// A generation that has its permit under the concurrency limit, but is not yet queued.
+pub(super) struct PreparedChoice {
     pub request: Request,
     pub prompt_characters: usize,
     pub stop: Arc<[String]>,
     pub echo: bool,
-    /// No output is wanted. The engine samples one token all the same.
+    /// The client wants only the echoed prompt. The one token that the engine samples is dropped.
     pub prompt_only: bool,
-    pub place: OwnedSemaphorePermit,
+    pub permit: OwnedSemaphorePermit,
 }
 
 impl Generator {
@@ -57,13 +57,14 @@ impl Generator {
         Ok(())
     }
 
-    /// The choices come prompt after prompt, and choice i of a prompt has the seed plus i. Blocks.
+    /// The choices are ordered by prompt, and choice i of a prompt has the seed plus i. Call this
+    /// on a worker thread.
     pub fn prepare(
         &self,
         prompts: &[Prompt],
         choices_per_prompt: usize,
         parameters: Parameters,
-    ) -> Result<Prepared, RequestError> {
+    ) -> Result<PreparedRequest, RequestError> {
         let sampling = parameters.sampling.resolve(self.watermark)?;
         parameters.check(&self.limits)?;
         if parameters.grammar.is_some() && self.compiler.is_none() {
@@ -78,8 +79,8 @@ impl Generator {
         if given > max {
             return Err(ValidationError::Biases { max, given }.into());
         }
-        let places = Arc::clone(&self.places).try_acquire_many_owned(count as u32);
-        let mut places = places.map_err(|_| RequestError::Overloaded)?;
+        let permits = Arc::clone(&self.permits).try_acquire_many_owned(count as u32);
+        let mut permits = permits.map_err(|_| RequestError::Overloaded)?;
 
         let tokenized = prompts
             .iter()
@@ -107,21 +108,21 @@ impl Generator {
                     prompt_logprobs: parameters.prompt_logprobs,
                     prompt_top_n_tokens: parameters.prompt_top_n_tokens,
                 };
-                choices.push(Accepted {
+                choices.push(PreparedChoice {
                     request,
                     prompt_characters,
                     stop: Arc::clone(&stop),
                     echo: parameters.echo,
                     prompt_only: output_length == 0,
-                    place: places.split(1).expect("there is a place for each"),
+                    permit: permits.split(1).expect("there is a permit for each"),
                 });
             }
         }
         let grammar = parameters.grammar;
-        Ok(Prepared { choices, grammar })
+        Ok(PreparedRequest { choices, grammar })
     }
 
-    /// The prompt's ids, and how many tokens may follow them.
+    /// Returns the prompt's ids, and how many tokens may follow them.
     fn tokenize(
         &self,
         prompt: &Prompt,

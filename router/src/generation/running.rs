@@ -9,18 +9,18 @@ use futures_util::{Stream, stream};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Generator;
-use super::meter::Meter;
-use super::output::{Output, PromptToken, Summary, Token, Transcript, Usage};
-use super::prepare::Accepted;
-use crate::engine::{Constraint, Event, Ticket};
+use super::metrics::GenerationMetrics;
+use super::output::{FullOutput, Output, PromptToken, Summary, Token, Usage};
+use super::prepare::PreparedChoice;
+use crate::engine::{Constraint, Event, RequestHandle};
 use crate::error::RequestError;
 use crate::scheduler::{FinishReason, Sample};
-use crate::telemetry::request_log::{RequestLog, Work};
+use crate::telemetry::request_log::{GenerationStats, RequestLog};
 use crate::text::{IncrementalDetokenizer, Tokenizer};
 
-/// A request in the engine. Dropping it cancels the request and frees its place.
+/// A request in the engine. Dropping it cancels the request and frees its permit.
 pub struct Generation {
-    ticket: Ticket,
+    handle: RequestHandle,
     tokenizer: Arc<Tokenizer>,
     detokenizer: IncrementalDetokenizer,
     seed: Option<u64>,
@@ -30,42 +30,42 @@ pub struct Generation {
     usage: Usage,
     queued: Instant,
     scheduled: Option<Instant>,
-    meter: Meter,
+    metrics: GenerationMetrics,
     log: Arc<RequestLog>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Generation {
     pub(super) fn start(
-        accepted: Accepted,
+        choice: PreparedChoice,
         constraint: Option<Box<dyn Constraint>>,
         generator: &Generator,
         log: Arc<RequestLog>,
     ) -> Self {
         let tokenizer = Arc::clone(&generator.tokenizer);
-        let (request, queued) = (accepted.request, Instant::now());
+        let (request, queued) = (choice.request, Instant::now());
         Self {
-            detokenizer: IncrementalDetokenizer::after(&request.prompt, &accepted.stop, &tokenizer),
+            detokenizer: IncrementalDetokenizer::after(&request.prompt, &choice.stop, &tokenizer),
             tokenizer,
             seed: request.sampling.seed,
-            echo: if accepted.echo {
+            echo: if choice.echo {
                 request.prompt.clone()
             } else {
                 Vec::new()
             },
-            prompt_only: accepted.prompt_only,
+            prompt_only: choice.prompt_only,
             usage: Usage {
-                prompt_characters: accepted.prompt_characters,
+                prompt_characters: choice.prompt_characters,
                 prompt_tokens: request.prompt.len(),
                 validation: queued - log.arrived,
                 ..Usage::default()
             },
             queued,
             scheduled: None,
-            meter: Meter::start(&request),
-            ticket: generator.engine.submit(request, constraint),
+            metrics: GenerationMetrics::start(&request),
+            handle: generator.engine.submit(request, constraint),
             log,
-            _place: accepted.place,
+            _permit: choice.permit,
         }
     }
 
@@ -79,7 +79,7 @@ impl Generation {
         })
     }
 
-    pub async fn into_transcript(mut self) -> Result<Transcript, RequestError> {
+    pub async fn into_full_output(mut self) -> Result<FullOutput, RequestError> {
         let (mut prompt, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
         let mut text = String::new();
         loop {
@@ -91,7 +91,7 @@ impl Generation {
             }
             text.push_str(&output.text);
             if let Some(summary) = output.summary {
-                return Ok(Transcript {
+                return Ok(FullOutput {
                     prompt,
                     tokens,
                     top_tokens,
@@ -104,14 +104,14 @@ impl Generation {
 
     async fn next(&mut self) -> Result<Output, RequestError> {
         let error = loop {
-            match self.ticket.next().await {
+            match self.handle.next().await {
                 Some(Event::Scheduled(at)) => self.scheduled = Some(at),
                 Some(Event::Sampled(sample)) => return Ok(self.output(sample)),
                 Some(Event::Failed(reason)) => break RequestError::Generation(reason),
                 None => break RequestError::Incomplete,
             }
         };
-        self.meter.fail(&error);
+        self.metrics.fail(&error);
         Err(error)
     }
 
@@ -159,7 +159,7 @@ impl Generation {
     }
 
     fn prompt_tokens(&mut self, sample: &Sample) -> Vec<PromptToken> {
-        // The scores start at the second token.
+        // The first prompt token has no log-probability.
         let scores = once(None).chain((0..).map(Some));
         (take(&mut self.echo).into_iter().zip(scores))
             .map(|(id, score): (u32, Option<usize>)| PromptToken {
@@ -185,17 +185,17 @@ impl Generation {
                 ..self.usage
             },
         };
-        self.meter.succeed(&summary);
+        self.metrics.succeed(&summary);
         summary
     }
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        if let Some(cause) = self.meter.failure() {
+        if let Some(cause) = self.metrics.failure() {
             self.log.fail(cause);
         }
-        self.log.add(Work {
+        self.log.add(GenerationStats {
             prompt_tokens: self.usage.prompt_tokens,
             cached_tokens: self.usage.cached_tokens,
             generated_tokens: self.usage.generated_tokens,

@@ -26,7 +26,7 @@ pub(super) fn routes() -> Routes {
 
 /// The fields that tell the routes' bodies apart.
 #[derive(Deserialize)]
-struct Marks {
+struct RouteKeys {
     inputs: Option<IgnoredAny>,
     messages: Option<IgnoredAny>,
     prompt: Option<IgnoredAny>,
@@ -42,25 +42,25 @@ struct Marks {
 )]
 async fn invocations(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
     match body.process(&app, prepare_invocation).await? {
-        Invocation::Native(call) => native::respond(&app, &log, call).await,
-        Invocation::Chat(call) => chat::respond(&app, &log, call).await,
-        Invocation::Completion(call) => completions::respond(&app, &log, call).await,
+        Invocation::Native(pending) => native::respond(&app, &log, pending).await,
+        Invocation::Chat(pending) => chat::respond(&app, &log, pending).await,
+        Invocation::Completion(pending) => completions::respond(&app, &log, pending).await,
     }
 }
 
 enum Invocation {
-    Native(native::Call),
+    Native(native::PendingGenerate),
     Chat(chat::PendingChat),
     Completion(completions::PendingCompletion),
 }
 
 fn prepare_invocation(app: &App, json: &RawValue) -> Result<Invocation, ApiError> {
-    let marks: Marks = parse(json)?;
-    if marks.inputs.is_some() {
+    let keys: RouteKeys = parse(json)?;
+    if keys.inputs.is_some() {
         native::prepare(app, json).map(Invocation::Native)
-    } else if marks.messages.is_some() {
+    } else if keys.messages.is_some() {
         chat::prepare(app, json).map(Invocation::Chat)
-    } else if marks.prompt.is_some() {
+    } else if keys.prompt.is_some() {
         completions::prepare(app, json).map(Invocation::Completion)
     } else {
         Err(ValidationError::Missing("`inputs`, `messages` or `prompt`").into())
@@ -99,7 +99,7 @@ async fn vertex(app: State, log: Log, body: Body) -> Result<Response, ApiError> 
 }
 
 enum Instance {
-    Native(native::Call),
+    Native(native::PendingGenerate),
     Chat(chat::PendingChat),
 }
 
@@ -122,7 +122,7 @@ fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiErr
         .check_could_run(counts.fold(0, usize::saturating_add))?;
 
     let prepare = |(native, json): (_, Box<RawValue>)| match native {
-        Some(request) => Ok(Instance::Native(native::Call::prepare(
+        Some(request) => Ok(Instance::Native(native::PendingGenerate::prepare(
             app, request, false, false,
         ))),
         // Only the first choice is returned.
@@ -131,10 +131,10 @@ fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiErr
     natives.into_iter().zip(instances).map(prepare).collect()
 }
 
-/// `None` for a chat.
+/// Returns `None` if the instance is a chat.
 fn parse_native(json: &RawValue) -> Result<Option<GenerateRequest>, ApiError> {
-    let marks: Marks = parse(json)?;
-    match (marks.inputs, marks.messages) {
+    let keys: RouteKeys = parse(json)?;
+    match (keys.inputs, keys.messages) {
         (Some(_), _) => parse(json).map(Some),
         (None, Some(_)) => Ok(None),
         (None, None) => {
@@ -145,10 +145,10 @@ fn parse_native(json: &RawValue) -> Result<Option<GenerateRequest>, ApiError> {
 
 async fn predict(app: &App, log: &Log, instance: Instance) -> Result<(String, Usage), ApiError> {
     match instance {
-        Instance::Native(call) => {
-            let (response, usage, _) = call.complete(app, log).await?;
+        Instance::Native(pending) => {
+            let (response, usage, _) = pending.complete(app, log).await?;
             Ok((response.generated_text, usage))
         }
-        Instance::Chat(call) => chat::predict(app, log, call).await,
+        Instance::Chat(pending) => chat::predict(app, log, pending).await,
     }
 }

@@ -10,17 +10,17 @@ pub struct BlockPool {
     max_idle: usize,
     /// The blocks that were ever handed out. They are the lowest, so the rest of the cache's
     /// memory stays untouched.
-    touched: Vec<Block>,
-    /// The last is used first, because it is likely still warm.
+    touched: Vec<BlockState>,
+    /// Touched blocks that are empty again. The last is reused first, while it is still warm.
     emptied: Vec<u32>,
-    /// By `released_at`, so the first is the least recently used.
+    /// The idle blocks by `released_at`, so the first is the least recently used.
     idle: BTreeMap<u64, u32>,
     num_releases: u64,
     tree: PrefixTree,
 }
 
 #[derive(Default)]
-struct Block {
+struct BlockState {
     num_holders: u32,
     released_at: u64,
 }
@@ -56,7 +56,7 @@ impl BlockPool {
         let block = if let Some(block) = self.emptied.pop() {
             block
         } else if self.touched.len() < self.num_blocks && self.idle.len() < self.max_idle.max(1) {
-            self.touched.push(Block::default());
+            self.touched.push(BlockState::default());
             self.touched.len() as u32 - 1
         } else {
             let (_, block) = self.idle.pop_first()?;
@@ -67,10 +67,10 @@ impl BlockPool {
         Some(block)
     }
 
-    pub fn release(&mut self, table: Vec<u32>) {
-        // Last block first: a prefix is then evicted from its end, and the next request walks
-        // through emptied memory in the same direction.
-        for block in table.into_iter().rev() {
+    pub fn release(&mut self, block_table: Vec<u32>) {
+        // Releasing in reverse evicts a prefix from its end, and gives the next request the emptied
+        // blocks in their original order.
+        for block in block_table.into_iter().rev() {
             let state = &mut self.touched[block as usize];
             state.num_holders -= 1;
             if state.num_holders == 0 && self.tree.contains(block) {
@@ -105,14 +105,14 @@ impl BlockPool {
         state.num_holders += 1;
     }
 
-    /// Offers a held block to other requests. Every position in it must have been computed.
-    pub fn publish(&mut self, parent: PrefixId, tokens: &[u32], block: u32) -> PrefixId {
-        if let Some(twin) = self.tree.get(parent, tokens) {
-            if self.is_held(twin.block) {
-                return twin.prefix;
+    /// Adds a held block to the prefix cache. Every position in it must have been computed.
+    pub fn cache(&mut self, parent: PrefixId, tokens: &[u32], block: u32) -> PrefixId {
+        if let Some(duplicate) = self.tree.get(parent, tokens) {
+            if self.is_held(duplicate.block) {
+                return duplicate.prefix;
             }
-            // Left in place, the twin could be evicted from under the blocks that follow.
-            let released_at = self.touched[twin.block as usize].released_at;
+            // An idle duplicate is replaced, because evicting it would orphan the blocks after it.
+            let released_at = self.touched[duplicate.block as usize].released_at;
             self.emptied.extend(self.idle.remove(&released_at));
         }
         self.tree.insert(parent, tokens, block)
@@ -127,12 +127,12 @@ mod tests {
 
     /// Computes `tokens`, one to a block, and leaves them idle.
     fn compute(pool: &mut BlockPool, tokens: &[u32]) {
-        let table: Vec<_> = tokens.iter().map(|_| pool.allocate().unwrap()).collect();
+        let block_table: Vec<_> = tokens.iter().map(|_| pool.allocate().unwrap()).collect();
         let mut prefix = EMPTY;
-        for (tokens, &block) in tokens.chunks(1).zip(&table) {
-            prefix = pool.publish(prefix, tokens, block);
+        for (tokens, &block) in tokens.chunks(1).zip(&block_table) {
+            prefix = pool.cache(prefix, tokens, block);
         }
-        pool.release(table);
+        pool.release(block_table);
     }
 
     fn hits(pool: &BlockPool, tokens: &[u32]) -> Vec<u32> {

@@ -1,75 +1,89 @@
-//! How a step's tokens are shared out among the running requests.
+//! How a step's token budget is divided among the running requests.
 
 use super::Scheduler;
 use super::step::Step;
 
 impl Scheduler {
-    /// Streams come first, so that no prompt can stall them, and their guesses take only what
-    /// leaves room for every other stream.
+    /// Decodes come first, so that no prefill can stall them. Draft tokens get what is left after
+    /// every decode has its one token, or half of that if prefills are waiting.
     pub(super) fn fill(&mut self, step: &mut Step, candidates: impl Iterator<Item = usize>) {
-        let (mut streams, prompts): (Vec<_>, Vec<_>) = candidates
-            .filter(|&index| self.running[index].gap() > 0 && !self.running[index].awaits_mask())
-            .partition(|&index| self.running[index].is_streaming());
-        streams.truncate(self.capacity.step_tokens);
+        let (mut decodes, prefills): (Vec<_>, Vec<_>) = candidates
+            .filter(|&index| {
+                self.running[index].num_pending() > 0 && !self.running[index].awaits_mask()
+            })
+            .partition(|&index| self.running[index].is_decoding());
+        decodes.truncate(self.capacity.step_tokens);
 
-        let mut room = self.capacity.step_tokens - streams.len();
-        if !prompts.is_empty() {
+        let mut room = self.capacity.step_tokens - decodes.len();
+        if !prefills.is_empty() {
             room /= 2;
         }
-        room = room.min(self.capacity.step_guesses);
-        for index in streams {
-            let draft_tokens = self.guess(index, room);
+        room = room.min(self.capacity.step_draft_tokens);
+        for index in decodes {
+            let draft_tokens = self.propose(index, room);
             room -= draft_tokens.len();
-            step.add_row(&mut self.running[index], 1, draft_tokens, &mut self.blocks);
+            step.add_row(
+                &mut self.running[index],
+                1,
+                draft_tokens,
+                &mut self.block_pool,
+            );
         }
-        self.add_prompts(step, prompts);
+        self.add_prefills(step, prefills);
     }
 
-    fn guess(&self, index: usize, room: usize) -> Vec<u32> {
+    fn propose(&self, index: usize, room: usize) -> Vec<u32> {
         let running = &self.running[index];
         let sequence = &running.sequence;
         let left_after_row = sequence.max_length - running.length() - 1;
-        let limit = room.min(self.capacity.row_guesses).min(left_after_row);
+        let limit = room.min(self.capacity.row_draft_tokens).min(left_after_row);
         if limit == 0 || sequence.masked {
             return Vec::new();
         }
-        let draft_tokens = (sequence.guesser).guess(&sequence.tokens, running.num_unseen, limit);
-        // A guess is not worth a preemption.
-        let extra = running.blocks_short(1 + draft_tokens.len()) - running.blocks_short(1);
-        if extra > 0 && self.blocks_short() + extra > self.blocks.num_free() {
+        let draft_tokens =
+            (sequence.proposer).propose(&sequence.tokens, running.num_placeholders, limit);
+        // Draft tokens are not worth a preemption.
+        let extra = running.blocks_needed(1 + draft_tokens.len()) - running.blocks_needed(1);
+        if extra > 0 && self.blocks_needed() + extra > self.block_pool.num_free() {
             return Vec::new();
         }
         draft_tokens
     }
 
-    /// The shortest prompts go first, so that a long one holds nobody back. They leave half of the
-    /// budget to the oldest, so that it does not starve.
-    fn add_prompts(&mut self, step: &mut Step, mut prompts: Vec<usize>) {
-        let Some(&oldest) = prompts.first() else {
+    /// The shortest prefills go first, so that a long one blocks no other. Half of the budget is
+    /// reserved for the oldest, so that it does not starve.
+    fn add_prefills(&mut self, step: &mut Step, mut prefills: Vec<usize>) {
+        let Some(&oldest) = prefills.first() else {
             return;
         };
         let room = self.capacity.step_tokens - step.num_tokens();
-        let mut budget = room.min(self.pace.prompt_tokens());
-        let mut reserved = self.running[oldest].gap().min(budget.div_ceil(2));
-        prompts.sort_by_key(|&index| self.running[index].gap());
-        for index in prompts {
+        let mut budget = room.min(self.chunk_sizer.prompt_tokens());
+        let mut reserved = self.running[oldest].num_pending().min(budget.div_ceil(2));
+        prefills.sort_by_key(|&index| self.running[index].num_pending());
+        for index in prefills {
             if index == oldest {
                 reserved = 0;
             }
             let may_be_tiny = index == oldest || step.prompt_tokens == 0;
             let length = self.chunk_length(index, budget - reserved, may_be_tiny);
             if length > 0 && !self.awaits_shared_block(index) {
-                step.add_row(&mut self.running[index], length, vec![], &mut self.blocks);
+                step.add_row(
+                    &mut self.running[index],
+                    length,
+                    vec![],
+                    &mut self.block_pool,
+                );
                 budget -= length;
             }
         }
     }
 
-    /// A chunk that leaves some of its prompt ends with a block, where it can be shared.
+    /// A partial prefill ends on a block boundary, so that the prefix cache can share all of it.
+    /// With `may_be_tiny`, a chunk that cannot reach a boundary takes the budget anyway.
     fn chunk_length(&self, index: usize, budget: usize, may_be_tiny: bool) -> usize {
         let running = &self.running[index];
-        if running.gap() <= budget {
-            return running.gap();
+        if running.num_pending() <= budget {
+            return running.num_pending();
         }
         let past_edge = (running.num_scheduled + budget) % self.capacity.block_size;
         match budget.saturating_sub(past_edge) {
@@ -78,7 +92,7 @@ impl Scheduler {
         }
     }
 
-    /// Requests that arrive together with one prefix compute it once.
+    /// A request waits for a block that another is computing, so a shared prefix is computed once.
     fn awaits_shared_block(&self, index: usize) -> bool {
         let running = &self.running[index];
         self.capacity.prefix_caching && self.running.iter().any(|other| running.follows(other))

@@ -3,8 +3,8 @@
 use super::{RequestId, Scheduler};
 
 impl Scheduler {
-    /// Says how many masks the request has had in all. It gets no row until it has the one for its
-    /// next token. With `None` it is scheduled at once, in the hope that the mask comes in time.
+    /// Sets how many masks have been computed for the request so far. It is not scheduled until its
+    /// next token has one. With `None` it is scheduled at once, and its mask is computed meanwhile.
     pub fn set_masks_ready(&mut self, id: RequestId, count: Option<usize>) {
         let sequence = match self.index_of(id) {
             Some(index) => Some(&mut self.running[index].sequence),
@@ -15,9 +15,9 @@ impl Scheduler {
         }
     }
 
-    /// Takes back the token that the request was to sample in the only step in flight. It computes
-    /// that position again once [`Self::set_masks_ready`] lets it.
-    pub fn sit_out(&mut self, id: RequestId) {
+    /// Cancels the request's sample in the only step in flight, because its mask is late. That
+    /// position is computed again once [`Self::set_masks_ready`] allows it.
+    pub fn defer_sample(&mut self, id: RequestId) {
         let mut rows = self.in_flight.iter_mut().flat_map(|step| &mut step.rows);
         let row = rows.rfind(|row| row.request == id && row.samples);
         let row = row.expect("only a row that samples awaits a mask");
@@ -28,7 +28,7 @@ impl Scheduler {
         let index = self.index_of(id).expect("a row keeps its slot");
         let running = &mut self.running[index];
         running.num_scheduled -= 1;
-        running.num_unseen -= 1;
+        running.num_placeholders -= 1;
         running.sequence.masks_ready = Some(running.sequence.output_length());
     }
 }

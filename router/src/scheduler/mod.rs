@@ -1,18 +1,19 @@
 //! Decides what each step computes. It does no I/O and reads no clock.
 //!
 //! There is no prefill phase and no decode phase. A request has tokens, some of them computed,
-//! and each step spends a token budget on closing that gap. Blocks are taken as positions are
-//! scheduled, or shared with requests that began alike. When they run out, the newest request
-//! gives up its own and is computed again later.
+//! and each step spends a token budget on the rest. KV cache blocks are allocated as positions are
+//! scheduled, or shared through the prefix cache. When they run out, the newest request is
+//! preempted: it frees its blocks and is recomputed later.
 //!
 //! A slot and its blocks belong to their request until every step that uses them has returned.
 
 mod blocks;
 mod budget;
-mod guess;
+mod chunk_size;
 mod masking;
-mod pace;
+mod ngram;
 mod prefix;
+mod row;
 mod running;
 mod sequence;
 mod step;
@@ -25,23 +26,23 @@ use std::time::Duration;
 
 use crate::pb;
 use blocks::BlockPool;
-use pace::Pace;
-use running::Running;
+use chunk_size::ChunkSizer;
+use row::{Row, RowOutput};
+use running::RunningRequest;
 use sequence::Sequence;
-pub use sequence::{CRASHES_TO_SUSPECT, FinishReason, Request, RequestId, Sample};
+pub use sequence::{CRASHES_BEFORE_ISOLATION, FinishReason, Request, RequestId, Sample};
 pub use step::Step;
-use step::{Outcome, Row};
 
 /// What the shards can hold and compute.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub step_tokens: usize,
-    /// How long a step with prompts should take, where a full one would be slow.
+    /// The target duration of a step with prompt tokens, on a device where a full step is slow.
     pub step_time: Option<Duration>,
     pub steps_in_flight: usize,
-    /// The most guesses in a row, and in a step.
-    pub row_guesses: usize,
-    pub step_guesses: usize,
+    /// The most draft tokens that one request may have in a step, and that a step may have in all.
+    pub row_draft_tokens: usize,
+    pub step_draft_tokens: usize,
     pub num_slots: usize,
     pub num_blocks: usize,
     pub block_size: usize,
@@ -49,27 +50,11 @@ pub struct Capacity {
     pub max_idle_blocks: usize,
 }
 
-#[cfg(test)]
-impl Capacity {
-    pub const ROOMY: Self = Self {
-        step_tokens: 8,
-        step_time: None,
-        steps_in_flight: 1,
-        row_guesses: 0,
-        step_guesses: 0,
-        num_slots: 4,
-        num_blocks: 64,
-        block_size: 4,
-        prefix_caching: true,
-        max_idle_blocks: 64,
-    };
-}
-
 /// What the scheduler holds at one moment.
 pub struct Load {
     pub queued_requests: usize,
     pub running_requests: usize,
-    /// The length that the running requests may grow to, in all.
+    /// The sum of the running requests' maximum lengths.
     pub max_running_tokens: usize,
     pub held_blocks: usize,
     pub idle_blocks: usize,
@@ -91,13 +76,13 @@ struct InFlight {
 pub struct Scheduler {
     capacity: Capacity,
     /// `running` followed by `waiting` is in order of arrival, which is also the order of ids.
-    running: Vec<Running>,
+    running: Vec<RunningRequest>,
     waiting: VecDeque<Sequence>,
     in_flight: VecDeque<InFlight>,
-    blocks: BlockPool,
-    pace: Pace,
+    block_pool: BlockPool,
+    chunk_sizer: ChunkSizer,
     free_slots: Vec<u32>,
-    /// Freed since the last step was sent. The next one tells the shards.
+    /// The slots freed since the last step was sent. The next step reports them to the shards.
     released_slots: Vec<u32>,
 }
 
@@ -108,8 +93,8 @@ impl Scheduler {
             running: Vec::new(),
             waiting: VecDeque::new(),
             in_flight: VecDeque::new(),
-            blocks: BlockPool::new(capacity.num_blocks, capacity.max_idle_blocks),
-            pace: Pace::new(capacity.step_time),
+            block_pool: BlockPool::new(capacity.num_blocks, capacity.max_idle_blocks),
+            chunk_sizer: ChunkSizer::new(capacity.step_time),
             free_slots: (0..capacity.num_slots as u32).rev().collect(),
             released_slots: Vec::new(),
         }
@@ -136,9 +121,9 @@ impl Scheduler {
             return None;
         }
         for running in &mut self.running {
-            running.skip_cached(&mut self.blocks);
+            running.skip_cached(&mut self.block_pool);
         }
-        while self.blocks_short() > self.blocks.num_free() {
+        while self.blocks_needed() > self.block_pool.num_free() {
             // Steps in flight may free blocks, and may be using those of the newest request.
             if !self.in_flight.is_empty() {
                 return None;
@@ -148,9 +133,9 @@ impl Scheduler {
         while self.admit_oldest() {}
 
         let mut step = Step::default();
-        match self.running.iter().position(|of| of.sequence.is_suspect()) {
-            // It runs alone, so that another crash can be nobody else's fault.
-            Some(suspect) if self.in_flight.is_empty() => self.fill(&mut step, suspect..=suspect),
+        match (self.running.iter()).position(|of| of.sequence.may_be_poison()) {
+            // A possible poison request runs alone, so that another crash can only be its fault.
+            Some(index) if self.in_flight.is_empty() => self.fill(&mut step, index..=index),
             Some(_) => {}
             None => self.fill(&mut step, 0..self.running.len()),
         }
@@ -168,76 +153,76 @@ impl Scheduler {
         Some(step)
     }
 
-    /// Takes in the response to the oldest step in flight, which the shards `took` so long to
-    /// compute. An error changes nothing, and means that the shards cannot be trusted.
+    /// Applies the response to the oldest step in flight, whose duration was `took`. An error
+    /// leaves the scheduler unchanged, and means that the shards cannot be trusted.
     pub fn complete(
         &mut self,
         response: &pb::StepResponse,
         took: Duration,
     ) -> Result<Vec<Update>, UnexpectedResponse> {
         let oldest = self.in_flight.front().ok_or(UnexpectedResponse)?;
-        let outcomes = Outcome::split(response, &oldest.rows);
-        let is_expected = |(row, outcome): (&Row, &Outcome)| {
-            outcome.fits(row) || self.running[self.owner(row)].ended
+        let outputs = RowOutput::split(response, &oldest.rows);
+        let is_expected = |(row, output): (&Row, &RowOutput)| {
+            output.fits(row) || self.running[self.owner(row)].ended
         };
-        if !oldest.rows.iter().zip(&outcomes).all(is_expected) {
+        if !oldest.rows.iter().zip(&outputs).all(is_expected) {
             return Err(UnexpectedResponse);
         }
 
         let step = self.in_flight.pop_front().ok_or(UnexpectedResponse)?;
-        self.pace.record(step.prompt_tokens, took);
+        self.chunk_sizer.record(step.prompt_tokens, took);
         let mut updates = Vec::with_capacity(step.rows.len());
-        for (row, outcome) in step.rows.iter().zip(outcomes) {
+        for (row, output) in step.rows.iter().zip(outputs) {
             let index = self.owner(row);
             let running = &mut self.running[index];
             running.rows_in_flight -= 1;
-            running.num_unseen -= usize::from(row.samples);
+            running.num_placeholders -= usize::from(row.samples);
             if running.ended {
-                // This row was sent before the end was known.
+                // This row was sent before the request was known to have ended.
                 continue;
             }
-            let failure = outcome.failure.clone();
-            let samples = running.advance(row, outcome);
+            let failure = output.failure.clone();
+            let samples = running.advance(row, output);
             updates.extend(samples.into_iter().map(|sample| (row.request, Ok(sample))));
             if let Some(failure) = failure.filter(|_| !running.ended) {
                 running.ended = true;
                 updates.push((row.request, Err(failure)));
             } else if self.capacity.prefix_caching {
-                running.publish(&mut self.blocks);
+                running.cache_full_blocks(&mut self.block_pool);
             }
         }
         self.release_ended();
         Ok(updates)
     }
 
-    /// Forgets all that the shards held, and queues every request again. Returns the ones that it
-    /// drops instead, because the shards were lost on them once too often.
+    /// Forgets the shards' slots and cache, and queues every request again. Poison requests, which
+    /// have crashed the shards while running alone, are dropped instead and returned.
     pub fn crash(&mut self) -> Vec<RequestId> {
         let lost = std::mem::replace(self, Self::new(self.capacity));
-        let mut culprits = Vec::new();
+        let mut poison_requests = Vec::new();
         for mut running in lost.running.into_iter().filter(|running| !running.ended) {
-            if running.rows_in_flight > 0 && running.sequence.is_suspect() {
-                culprits.push(running.sequence.id);
+            if running.rows_in_flight > 0 && running.sequence.may_be_poison() {
+                poison_requests.push(running.sequence.id);
                 continue;
             }
             if running.rows_in_flight > 0 {
-                running.sequence.note_crash();
+                running.sequence.record_crash();
             }
             self.waiting.push_back(running.sequence);
         }
         self.waiting.extend(lost.waiting);
-        culprits
+        poison_requests
     }
 
     /// Takes over the queue of a scheduler that has crashed.
-    pub fn succeed(&mut self, crashed: &mut Self) {
+    pub fn take_queue_from(&mut self, crashed: &mut Self) {
         self.waiting.append(&mut crashed.waiting);
     }
 
     pub fn load(&self) -> Load {
         let started = self.running.iter().filter(|running| running.has_started());
         let running_requests = started.clone().count();
-        let (free, idle) = (self.blocks.num_free(), self.blocks.num_idle());
+        let (free, idle) = (self.block_pool.num_free(), self.block_pool.num_idle());
         Load {
             queued_requests: self.waiting.len() + self.running.len() - running_requests,
             running_requests,
@@ -249,33 +234,36 @@ impl Scheduler {
     }
 
     fn may_send(&self) -> bool {
-        // Where a row with guesses ends is known only once it has returned. The other requests
-        // wait with it, or they would fall into two batches that each read all the weights.
+        // A request's next position is unknown until its draft tokens have been verified. The
+        // others wait with it, or they would split into two batches that each read all the weights.
         let holds_back_next = |step: &InFlight| {
-            self.pace.is_slow(step.prompt_tokens) || step.rows.iter().any(|row| row.num_guesses > 0)
+            self.chunk_sizer.is_slow(step.prompt_tokens)
+                || step.rows.iter().any(|row| row.num_draft_tokens > 0)
         };
         self.in_flight.len() < self.capacity.steps_in_flight
             && !self.in_flight.iter().any(holds_back_next)
     }
 
-    /// Gives the head of the queue a slot, if there is room. Nobody overtakes it, so nobody starves.
+    /// Gives the head of the queue a slot, if there is room. Strict FIFO order prevents starvation.
     fn admit_oldest(&mut self) -> bool {
         let (Some(oldest), Some(&slot)) = (self.waiting.front(), self.free_slots.last()) else {
             return false;
         };
         let block_size = self.capacity.block_size;
-        let skippable = oldest.skippable().chunks_exact(block_size);
-        let hits = self.blocks.find(oldest.root(), skippable);
-        let shared = hits.filter(|hit| self.blocks.is_held(hit.block)).count();
+        let reusable_tokens = oldest.reusable_tokens().chunks_exact(block_size);
+        let hits = self.block_pool.find(oldest.root(), reusable_tokens);
+        let shared = hits
+            .filter(|hit| self.block_pool.is_held(hit.block))
+            .count();
         let needed = oldest.tokens.len().div_ceil(block_size) - shared;
         // A spare block for each running request keeps the newcomer from being preempted at once.
-        if self.blocks_short() + self.running.len() + needed > self.blocks.num_free() {
+        if self.blocks_needed() + self.running.len() + needed > self.block_pool.num_free() {
             return false;
         }
         self.free_slots.pop();
         let oldest = self.waiting.pop_front().expect("it was just looked at");
-        let mut admitted = Running::new(oldest, slot, block_size);
-        admitted.skip_cached(&mut self.blocks);
+        let mut admitted = RunningRequest::new(oldest, slot, block_size);
+        admitted.skip_cached(&mut self.block_pool);
         self.running.push(admitted);
         true
     }
@@ -304,14 +292,14 @@ impl Scheduler {
             self.released_slots.push(running.slot);
         }
         self.free_slots.push(running.slot);
-        self.blocks.release(running.blocks);
+        self.block_pool.release(running.block_table);
         running.sequence
     }
 
-    /// The blocks that it takes to close every gap.
-    fn blocks_short(&self) -> usize {
+    /// How many more blocks the pending tokens of all running requests need.
+    fn blocks_needed(&self) -> usize {
         (self.running.iter())
-            .map(|running| running.blocks_short(running.gap()))
+            .map(|running| running.blocks_needed(running.num_pending()))
             .sum()
     }
 

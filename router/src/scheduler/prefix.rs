@@ -1,4 +1,4 @@
-//! Which computed block holds which tokens.
+//! The prefix cache's index, from tokens to the block that holds their keys and values.
 //!
 //! Blocks form a tree for each adapter: one is found by its parent and its own tokens, compared
 //! exactly. A parent is named by an id that is never used again, so a block whose parent was
@@ -10,7 +10,7 @@ use std::sync::Arc;
 /// Names a sequence of whole blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PrefixId {
-    /// Each adapter has its own, since it makes other keys and values of the same tokens.
+    /// Each adapter has its own root, because it computes different keys and values.
     Empty {
         adapter: u32,
     },
@@ -42,7 +42,7 @@ impl PrefixTree {
         self.keys.contains_key(&block)
     }
 
-    /// Makes `block` the one with these tokens. It inherits the children of any that had them.
+    /// Maps these tokens to `block`. If it replaces another block, it inherits that one's children.
     pub fn insert(&mut self, parent: PrefixId, tokens: &[u32], block: u32) -> PrefixId {
         let key = (parent, Arc::from(tokens));
         let prefix = if let Some(replaced) = self.entries.get(&key) {

@@ -1,17 +1,18 @@
-//! A request's tokens: all that survives preemption, or the loss of the shards.
+//! The part of a request's state that survives preemption and a crash of the shards.
 
 use std::sync::Arc;
 
-use super::guess::Guesser;
+use super::ngram::NgramProposer;
 use super::prefix::PrefixId;
 use crate::pb;
 
 pub type RequestId = u64;
 
-/// A request that was being computed in this many crashes runs alone, and fails with the next.
-pub const CRASHES_TO_SUSPECT: u32 = 2;
-/// Its crashes are forgotten once it has got this many tokens further.
-const TOKENS_TO_ACQUIT: usize = 8;
+/// A request that was in flight during this many crashes may be a poison request, one that crashes
+/// the shards. It then runs alone, and one more crash fails it.
+pub const CRASHES_BEFORE_ISOLATION: u32 = 2;
+/// A request's crashes are forgotten once it has generated this many more tokens.
+const TOKENS_TO_FORGET_CRASHES: usize = 8;
 
 /// A validated request. Its prompt is not empty, and prompt plus output fit in the cache.
 #[derive(Clone, Debug, Default)]
@@ -43,14 +44,14 @@ pub struct Sample {
     pub logprob: f32,
     /// The likeliest ids and their log-probabilities, best first.
     pub top: Vec<(u32, f32)>,
-    /// For each prompt token after the first. Comes with the first sample, if asked for.
+    /// If asked for, the first sample has an entry for each prompt token after the first.
     pub prompt_logprobs: Vec<f32>,
-    /// The likeliest tokens in the place of each of those, if asked for.
+    /// The likeliest tokens at each of those positions, if asked for.
     pub prompt_top: Vec<Vec<(u32, f32)>>,
-    /// How much of the prompt was taken from the prefix cache. Comes with the first sample.
+    /// How many prompt tokens the prefix cache had. Only the first sample has this.
     pub cached_tokens: usize,
-    /// A right guess let it come in the same step as the token before.
-    pub guessed: bool,
+    /// Whether an accepted draft token let this one be sampled in the same step as the one before.
+    pub is_speculative: bool,
     pub finish: Option<FinishReason>,
 }
 
@@ -59,13 +60,13 @@ pub struct Sequence {
     /// The prompt, then the output so far.
     pub tokens: Vec<u32>,
     pub max_length: usize,
-    /// Each token that it samples needs a grammar's mask.
+    /// Whether each sampled token needs a grammar's mask.
     pub masked: bool,
-    /// If set, it may sample only as many tokens as it has had masks.
+    /// If set, the number of masks computed so far, which limits the output's length.
     pub masks_ready: Option<usize>,
-    pub guesser: Guesser,
+    pub proposer: NgramProposer,
     prompt_length: usize,
-    /// What was asked for, less the prompt.
+    /// The request, whose prompt has been moved to `tokens`.
     request: Request,
     num_crashes: u32,
     length_at_crash: usize,
@@ -81,7 +82,7 @@ impl Sequence {
             tokens,
             masked,
             masks_ready: None,
-            guesser: Guesser::default(),
+            proposer: NgramProposer::default(),
             request,
             num_crashes: 0,
             length_at_crash: 0,
@@ -106,7 +107,7 @@ impl Sequence {
         }
     }
 
-    /// Where its blocks begin in the prefix cache.
+    /// The root of the prefix cache's tree for this request's adapter.
     pub fn root(&self) -> PrefixId {
         let adapter = self.request.adapter;
         PrefixId::Empty { adapter }
@@ -122,7 +123,7 @@ impl Sequence {
 
     /// The tokens that need not be computed if the prefix cache has them. The cache holds no
     /// logits, so these exclude the last token, and all of a prompt that is to be scored.
-    pub fn skippable(&self) -> &[u32] {
+    pub fn reusable_tokens(&self) -> &[u32] {
         if self.needs_prompt_logprobs() {
             return &[];
         }
@@ -132,7 +133,7 @@ impl Sequence {
     /// Appends a generated token, and says whether it is the last.
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
         self.tokens.push(token);
-        if self.tokens.len() >= self.length_at_crash + TOKENS_TO_ACQUIT {
+        if self.tokens.len() >= self.length_at_crash + TOKENS_TO_FORGET_CRASHES {
             self.num_crashes = 0;
         }
         if self.tokens.len() == self.max_length {
@@ -142,17 +143,17 @@ impl Sequence {
         }
     }
 
-    pub fn is_suspect(&self) -> bool {
-        self.num_crashes >= CRASHES_TO_SUSPECT
+    pub fn may_be_poison(&self) -> bool {
+        self.num_crashes >= CRASHES_BEFORE_ISOLATION
     }
 
-    pub fn note_crash(&mut self) {
+    pub fn record_crash(&mut self) {
         self.num_crashes += 1;
         self.length_at_crash = self.tokens.len();
     }
 
     fn needs_prompt_logprobs(&self) -> bool {
-        // Once there is output, they have been reported.
+        // The first sample has reported them, so a preempted request does not need them again.
         self.request.prompt_logprobs && !self.has_output()
     }
 }

@@ -11,7 +11,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 use crate::limits::Limits;
 
-/// The recorder keeps every sample until it is asked to sort them into buckets.
+/// How often the recorder sorts its samples into buckets. Until then it keeps each one.
 const UPKEEP: Duration = Duration::from_secs(5);
 
 static RECORDER: OnceLock<PrometheusHandle> = OnceLock::new();
@@ -21,7 +21,7 @@ static RECORDER: OnceLock<PrometheusHandle> = OnceLock::new();
 pub fn install(limits: &Limits) {
     let mut builder = PrometheusBuilder::new();
     for metric in METRICS {
-        if let Kind::Histogram(buckets) = metric.kind {
+        if let MetricType::Histogram(buckets) = metric.kind {
             let name = Matcher::Full(metric.name.into());
             builder = (builder.set_buckets_for_metric(name, &buckets.bounds(limits)))
                 .expect("every histogram has bounds");
@@ -49,7 +49,7 @@ enum Buckets {
     InputTokens,
     TotalTokens,
     Requests,
-    Guesses,
+    DraftTokens,
 }
 
 impl Buckets {
@@ -63,13 +63,13 @@ impl Buckets {
             Self::InputTokens => hundredths(limits.max_input_tokens).collect(),
             Self::TotalTokens => hundredths(limits.max_total_tokens).collect(),
             Self::Requests => (1..=1024).map(f64::from).collect(),
-            Self::Guesses => (0..=16).map(f64::from).collect(),
+            Self::DraftTokens => (0..=16).map(f64::from).collect(),
         }
     }
 }
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum MetricType {
     Counter,
     Gauge,
     Histogram(Buckets),
@@ -77,7 +77,7 @@ enum Kind {
 
 struct Metric {
     name: &'static str,
-    kind: Kind,
+    kind: MetricType,
     help: &'static str,
     /// A label and its values.
     label: Option<(&'static str, &'static [&'static str])>,
@@ -101,20 +101,20 @@ impl Metric {
         };
         for labels in series {
             match self.kind {
-                Kind::Counter => drop(counter!(name, labels)),
-                Kind::Gauge => drop(gauge!(name, labels)),
-                Kind::Histogram(_) => drop(histogram!(name, labels)),
+                MetricType::Counter => drop(counter!(name, labels)),
+                MetricType::Gauge => drop(gauge!(name, labels)),
+                MetricType::Histogram(_) => drop(histogram!(name, labels)),
             }
         }
         match self.kind {
-            Kind::Counter => describe_counter!(name, help),
-            Kind::Gauge => describe_gauge!(name, help),
-            Kind::Histogram(_) => describe_histogram!(name, help),
+            MetricType::Counter => describe_counter!(name, help),
+            MetricType::Gauge => describe_gauge!(name, help),
+            MetricType::Histogram(_) => describe_histogram!(name, help),
         }
     }
 }
 
-impl Kind {
+impl MetricType {
     const fn named(self, name: &'static str, help: &'static str) -> Metric {
         Metric {
             name,
@@ -125,13 +125,13 @@ impl Kind {
     }
 }
 
-const COUNTER: Kind = Kind::Counter;
-const GAUGE: Kind = Kind::Gauge;
-const SECONDS: Kind = Kind::Histogram(Buckets::Seconds);
-const INPUT_TOKENS: Kind = Kind::Histogram(Buckets::InputTokens);
-const TOTAL_TOKENS: Kind = Kind::Histogram(Buckets::TotalTokens);
-const REQUESTS: Kind = Kind::Histogram(Buckets::Requests);
-const GUESSES: Kind = Kind::Histogram(Buckets::Guesses);
+const COUNTER: MetricType = MetricType::Counter;
+const GAUGE: MetricType = MetricType::Gauge;
+const SECONDS: MetricType = MetricType::Histogram(Buckets::Seconds);
+const INPUT_TOKENS: MetricType = MetricType::Histogram(Buckets::InputTokens);
+const TOTAL_TOKENS: MetricType = MetricType::Histogram(Buckets::TotalTokens);
+const REQUESTS: MetricType = MetricType::Histogram(Buckets::Requests);
+const DRAFT_TOKENS: MetricType = MetricType::Histogram(Buckets::DraftTokens);
 
 /// The `tgi_` names and their bounds are TGI's, to the digit, since dashboards depend on them.
 #[rustfmt::skip]
@@ -148,7 +148,7 @@ const METRICS: &[Metric] = &[
     INPUT_TOKENS.named("tgi_request_input_length", "Tokens in the prompt"),
     TOTAL_TOKENS.named("tgi_request_generated_tokens", "Tokens generated"),
     TOTAL_TOKENS.named("tgi_request_max_new_tokens", "Tokens that a request may generate"),
-    GUESSES.named("tgi_request_skipped_tokens", "Extra tokens that speculation gave a request in a step"),
+    DRAFT_TOKENS.named("tgi_request_skipped_tokens", "Extra tokens that speculation gave a request in a step"),
 
     GAUGE.named("tgi_queue_size", "Requests that wait to run"),
     GAUGE.named("tgi_batch_current_size", "Requests that are running"),
@@ -174,7 +174,7 @@ const METRICS: &[Metric] = &[
     COUNTER.named("shardline_preemptions", "Times that a request gave up its blocks, to resume later"),
     COUNTER.named("shardline_late_masks", "Times that a request sat out a step because its mask was late"),
     COUNTER.named("shardline_recoveries", "Times that lost shards came back"),
-    COUNTER.named("shardline_guessed_tokens", "Tokens guessed by speculation")
+    COUNTER.named("shardline_guessed_tokens", "Draft tokens that speculation proposed")
         .by("outcome", &["right", "wrong"]),
 ];
 

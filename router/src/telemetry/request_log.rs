@@ -14,7 +14,7 @@ const CLIENT_LEFT: u16 = 499;
 /// The successes and the failures that have ended in this second.
 static COUNTS: [AtomicUsize; 2] = [AtomicUsize::new(0), AtomicUsize::new(0)];
 
-/// Renews the allowance of lines every second, and says how many requests got none.
+/// Resets the rate limit every second, and logs how many requests got no line.
 pub async fn limit_rate() {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -41,16 +41,16 @@ pub struct RequestLog {
 struct Outcome {
     status: Option<u16>,
     cause: Option<&'static str>,
-    generations: Option<Work>,
+    generations: Option<GenerationStats>,
 }
 
 /// What one generation did, or the sums over all of a request's.
 #[derive(Clone, Copy, Default)]
-pub struct Work {
+pub struct GenerationStats {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
-    /// Of several generations, this is the longest wait.
+    /// For several generations, this is the longest wait.
     pub queue: Duration,
 }
 
@@ -72,18 +72,18 @@ impl RequestLog {
         outcome.cause = cause.or(outcome.cause);
     }
 
-    /// The first cause stands, since the request's other generations are then dropped.
+    /// Only the first cause is kept, since the request's other generations are then dropped.
     pub fn fail(&self, cause: &'static str) {
         self.outcome().cause.get_or_insert(cause);
     }
 
-    pub fn add(&self, work: Work) {
+    pub fn add(&self, stats: GenerationStats) {
         let mut outcome = self.outcome();
         let total = outcome.generations.get_or_insert_default();
-        total.prompt_tokens += work.prompt_tokens;
-        total.cached_tokens += work.cached_tokens;
-        total.generated_tokens += work.generated_tokens;
-        total.queue = total.queue.max(work.queue);
+        total.prompt_tokens += stats.prompt_tokens;
+        total.cached_tokens += stats.cached_tokens;
+        total.generated_tokens += stats.generated_tokens;
+        total.queue = total.queue.max(stats.queue);
     }
 
     fn outcome(&self) -> MutexGuard<'_, Outcome> {
@@ -95,8 +95,8 @@ impl Drop for RequestLog {
     fn drop(&mut self) {
         let outcome = self.outcome();
         let cause = (outcome.cause).or(outcome.status.is_none().then_some("dropped"));
-        let work = outcome.generations;
-        // A level has to be a constant.
+        let stats = outcome.generations;
+        // `tracing` needs the level as a constant, hence the macro.
         macro_rules! log {
             ($level:expr) => {
                 tracing::event!(
@@ -107,10 +107,10 @@ impl Drop for RequestLog {
                     route = self.route,
                     status = outcome.status.unwrap_or(CLIENT_LEFT),
                     cause,
-                    prompt_tokens = work.map(|of| of.prompt_tokens),
-                    cached_tokens = work.map(|of| of.cached_tokens),
-                    generated_tokens = work.map(|of| of.generated_tokens),
-                    queue_ms = work.map(|of| of.queue.as_millis() as u64),
+                    prompt_tokens = stats.map(|of| of.prompt_tokens),
+                    cached_tokens = stats.map(|of| of.cached_tokens),
+                    generated_tokens = stats.map(|of| of.generated_tokens),
+                    queue_ms = stats.map(|of| of.queue.as_millis() as u64),
                     total_ms = self.arrived.elapsed().as_millis() as u64,
                     "Request"
                 )

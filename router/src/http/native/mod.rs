@@ -1,6 +1,6 @@
 //! TGI's own routes.
 
-mod call;
+mod generate;
 mod tokenize;
 mod wire;
 
@@ -11,7 +11,7 @@ use utoipa_axum::routes;
 use super::body::{Body, parse};
 use super::error::ApiError;
 use super::{App, Log, Routes, State};
-pub(super) use call::Call;
+pub(super) use generate::PendingGenerate;
 pub(super) use tokenize::{InputToken, TokenList, TokenListMemory};
 pub(super) use wire::GenerateRequest;
 use wire::{GenerateResponse, StreamItem};
@@ -30,10 +30,10 @@ pub(super) fn routes() -> Routes {
     responses((status = 200, description = "The whole answer", body = GenerateResponse)),
 )]
 async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    let call = body.process(&app, |app, json| {
-        Ok(Call::prepare(app, parse(json)?, false, false))
+    let pending = body.process(&app, |app, json| {
+        Ok(PendingGenerate::prepare(app, parse(json)?, false, false))
     });
-    let (response, usage, reply) = call.await?.complete(&app, &log).await?;
+    let (response, usage, reply) = pending.await?.complete(&app, &log).await?;
     Ok(reply.json(&[usage], response))
 }
 
@@ -46,10 +46,10 @@ async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError
     )),
 )]
 async fn generate_stream(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    let call = body.process(&app, |app, json| {
-        Ok(Call::prepare(app, parse(json)?, false, true))
+    let pending = body.process(&app, |app, json| {
+        Ok(PendingGenerate::prepare(app, parse(json)?, false, true))
     });
-    Ok(call.await?.stream(&app, &log).await)
+    Ok(pending.await?.stream(&app, &log).await)
 }
 
 /// Continue a text, streamed or not
@@ -66,19 +66,23 @@ async fn generate_either_way(app: State, log: Log, body: Body) -> Result<Respons
     respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
-/// Reads the body of `POST /`. Blocks.
-pub(super) fn prepare(app: &App, json: &RawValue) -> Result<Call, ApiError> {
+/// Reads the body of `POST /`. Call this on a worker thread.
+pub(super) fn prepare(app: &App, json: &RawValue) -> Result<PendingGenerate, ApiError> {
     let request: GenerateRequest = parse(json)?;
     let streams = request.stream == Some(true);
     let task = app.model.model_pipeline_tag.as_deref();
     let full_text = task.is_none_or(|task| task == "text-generation");
-    Ok(Call::prepare(app, request, full_text, streams))
+    Ok(PendingGenerate::prepare(app, request, full_text, streams))
 }
 
-pub(super) async fn respond(app: &App, log: &Log, call: Call) -> Result<Response, ApiError> {
-    if call.streams {
-        return Ok(call.stream(app, log).await);
+pub(super) async fn respond(
+    app: &App,
+    log: &Log,
+    pending: PendingGenerate,
+) -> Result<Response, ApiError> {
+    if pending.streams {
+        return Ok(pending.stream(app, log).await);
     }
-    let (response, usage, reply) = call.complete(app, log).await?;
+    let (response, usage, reply) = pending.complete(app, log).await?;
     Ok(reply.json(&[usage], [response]))
 }

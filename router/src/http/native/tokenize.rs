@@ -20,8 +20,8 @@ use crate::http::guarded_body::keep_until_sent;
 use crate::http::{App, State};
 use crate::text::{Input, Span, WINDOW_BYTES, Windows};
 
-/// What the lists that are still being read may hold together. It is apart from the total for
-/// bodies, so that slow readers of these routes cannot keep a generation out.
+/// The memory limit of all lists that clients are still reading. It is separate from the limit on
+/// request bodies, so that slow readers of these routes cannot block a generation.
 const MAX_HELD_BYTES: usize = 128 << 20;
 /// A token's span and its JSON take about this much, and a token may be one byte of text.
 const BYTES_PER_TOKEN: usize = 96;
@@ -97,15 +97,16 @@ impl TokenList {
         let begun = body.process(app, move |app, json| {
             let list = of_body(app, json)?;
             let held = app.token_list_memory.reserve(&list)?;
-            Ok((list.next_piece(app)?, held))
+            Ok((list.next_chunk(app)?, held))
         });
         let (begun, held) = begun.await?;
         let response = match begun {
             (whole, None) => whole.into_response(),
             (first, rest) => {
                 let app = Arc::clone(app);
-                let rest =
-                    stream::try_unfold(rest, move |rest| Self::go_on(rest, Arc::clone(&app)));
+                let rest = stream::try_unfold(rest, move |rest| {
+                    Self::next_chunk_on_worker(rest, Arc::clone(&app))
+                });
                 axum::body::Body::from_stream(stream::iter([Ok(first)]).chain(rest)).into_response()
             }
         };
@@ -113,7 +114,7 @@ impl TokenList {
         Ok(keep_until_sent(response, held))
     }
 
-    async fn go_on(
+    async fn next_chunk_on_worker(
         rest: Option<Self>,
         app: Arc<App>,
     ) -> Result<Option<(Vec<u8>, Option<Self>)>, RequestError> {
@@ -121,11 +122,12 @@ impl TokenList {
             return Ok(None);
         };
         let pool = app.workers.for_size(list.input.text.len()).clone();
-        Ok(Some(pool.run(move || list.next_piece(&app)).await??))
+        Ok(Some(pool.run(move || list.next_chunk(&app)).await??))
     }
 
-    /// The JSON of one window of the text, and the list if it goes on. Blocks.
-    fn next_piece(mut self, app: &App) -> Result<(Vec<u8>, Option<Self>), ValidationError> {
+    /// Returns the JSON of the text's next window, and the list if more remain. Call this on a
+    /// worker thread.
+    fn next_chunk(mut self, app: &App) -> Result<(Vec<u8>, Option<Self>), ValidationError> {
         let mut json = Vec::new();
         if !self.windows.has_started() {
             json.extend(self.before.bytes().chain(*b"["));

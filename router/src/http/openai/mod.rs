@@ -55,8 +55,8 @@ async fn models(app: State) -> Json<ModelList> {
     })
 }
 
-/// Names a token in `logprobs`. Part of a character is written as OpenAI writes it, so that different
-/// tokens keep different names.
+/// Names a token in `logprobs`. Part of a character is written as OpenAI writes it, so that
+/// different tokens keep different names.
 fn token_name(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.to_owned(),

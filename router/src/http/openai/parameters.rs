@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::error::{ValidationError, check_length};
-use crate::generation::{ANY_MODEL, Choice, Generator, Parameters, Sampling};
+use crate::generation::{ANY_MODEL, Decoding, Generator, Parameters, SamplingParams};
 use crate::http::App;
 
 /// The model's name is limited because every chunk of a stream repeats it.
@@ -131,11 +131,11 @@ impl CommonParameters {
                 None => Vec::new(),
             },
             ignore_eos: self.ignore_eos == Some(true),
-            sampling: Sampling {
-                choice: if greedy {
-                    Choice::Greedy
+            sampling: SamplingParams {
+                decoding: if greedy {
+                    Decoding::Greedy
                 } else {
-                    Choice::Sample
+                    Decoding::Sample
                 },
                 logit_bias: self.logit_bias.map(|biases| biases.0).unwrap_or_default(),
                 temperature: self.temperature.filter(|_| !greedy),
@@ -144,7 +144,7 @@ impl CommonParameters {
                 frequency_penalty: self.frequency_penalty,
                 presence_penalty: self.presence_penalty,
                 seed: self.seed,
-                ..Sampling::default()
+                ..SamplingParams::default()
             },
             ..Parameters::default()
         };

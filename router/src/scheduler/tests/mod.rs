@@ -3,8 +3,23 @@ mod shard;
 mod simulation;
 
 use super::*;
-use shard::{FATAL, WALTZ};
+use shard::{COUNTING, POISON};
 use simulation::{Answer, Simulation};
+
+impl Capacity {
+    pub const ROOMY: Self = Self {
+        step_tokens: 8,
+        step_time: None,
+        steps_in_flight: 1,
+        row_draft_tokens: 0,
+        step_draft_tokens: 0,
+        num_slots: 4,
+        num_blocks: 64,
+        block_size: 4,
+        prefix_caching: true,
+        max_idle_blocks: 64,
+    };
+}
 
 const ROOMY: Capacity = Capacity::ROOMY;
 
@@ -35,7 +50,7 @@ fn run(capacity: Capacity, requests: &[Request]) -> Simulation {
 }
 
 #[test]
-fn a_stream_gets_its_token_while_a_long_prompt_takes_the_whole_blocks_that_fit() {
+fn a_decode_gets_its_token_while_a_long_prompt_takes_the_whole_blocks_that_fit() {
     let mut simulation = Simulation::new(ROOMY);
     simulation.add(request(5, 3, 10));
     simulation.add(request(6, 14, 10));
@@ -139,21 +154,24 @@ fn the_next_turn_finds_the_last_answer_but_computes_its_last_token() {
 }
 
 #[test]
-fn right_guesses_save_steps() {
-    let waltz = [request(WALTZ, 1, 60)];
-    assert_eq!(run(PIPELINED, &waltz).num_steps, 60);
+fn accepted_draft_tokens_save_steps() {
+    let counting = [request(COUNTING, 1, 60)];
+    assert_eq!(run(PIPELINED, &counting).num_steps, 60);
     let speculating = Capacity {
-        row_guesses: 4,
-        step_guesses: 4,
+        row_draft_tokens: 4,
+        step_draft_tokens: 4,
         ..PIPELINED
     };
-    // Seven steps before the router has seen a bar twice, then five tokens in each.
-    assert_eq!(run(speculating, &waltz).num_steps, 7 + 53_usize.div_ceil(5));
+    // Seven steps before the router has seen the cycle twice, then five tokens in each.
+    assert_eq!(
+        run(speculating, &counting).num_steps,
+        7 + 53_usize.div_ceil(5)
+    );
 }
 
 #[test]
-fn a_request_that_crashes_the_shard_fails_alone_at_the_third_time() {
-    let requests = [request(5, 2, 20), request(FATAL, 2, 20), request(6, 2, 20)];
+fn a_poison_request_fails_alone_at_the_third_crash() {
+    let requests = [request(5, 2, 20), request(POISON, 2, 20), request(6, 2, 20)];
     for capacity in [ROOMY, PIPELINED] {
         assert_eq!(run(capacity, &requests).num_crashes, 3);
     }
@@ -197,7 +215,7 @@ fn a_cancelled_request_keeps_its_blocks_until_its_steps_return() {
     simulation.scheduler.cancel(0);
     for num_free in [62, 64] {
         simulation.receive();
-        assert_eq!(simulation.scheduler.blocks.num_free(), num_free);
+        assert_eq!(simulation.scheduler.block_pool.num_free(), num_free);
     }
     assert_eq!(simulation.answers, [Answer::default()]);
 }

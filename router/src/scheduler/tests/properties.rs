@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::shard::{EOS, FATAL, POISON};
+use super::shard::{EOS, FAILING, POISON};
 use super::*;
 
 const MAX_PROMPT: usize = 12;
@@ -22,15 +22,15 @@ prop_compose! {
     fn any_capacity()(
         (step_tokens, steps_in_flight, num_slots) in (1..20_usize, 1..=2_usize, 1..6_usize),
         (spare_blocks, block_size, max_idle_blocks) in (0..12_usize, 1..6_usize, 0..20_usize),
-        (row_guesses, step_guesses) in (0..5_usize, 0..8_usize),
+        (row_draft_tokens, step_draft_tokens) in (0..5_usize, 0..8_usize),
         prefix_caching in prop::bool::weighted(0.8),
     ) -> Capacity {
         Capacity {
             step_tokens,
             step_time: None,
             steps_in_flight,
-            row_guesses,
-            step_guesses,
+            row_draft_tokens,
+            step_draft_tokens,
             num_slots,
             num_blocks: MAX_LENGTH.div_ceil(block_size) + spare_blocks,
             block_size,
@@ -43,7 +43,7 @@ prop_compose! {
 prop_compose! {
     fn any_request()(
         mut prompt in prop::collection::vec(prop_oneof![5 => Just(2), 1 => Just(1)], 1..=MAX_PROMPT),
-        fault in prop::option::weighted(0.1, prop::sample::select(&[POISON, FATAL])),
+        fault in prop::option::weighted(0.1, prop::sample::select(&[FAILING, POISON])),
         place in any::<prop::sample::Index>(),
         max_new_tokens in 1..=MAX_LENGTH - MAX_PROMPT,
         adapter in prop_oneof![3 => Just(0), 2 => Just(1), 1 => Just(2)],
@@ -101,6 +101,6 @@ proptest! {
         }
         simulation.run_until_idle();
         prop_assert_eq!(simulation.answers, expected);
-        prop_assert_eq!(simulation.scheduler.blocks.num_free(), capacity.num_blocks);
+        prop_assert_eq!(simulation.scheduler.block_pool.num_free(), capacity.num_blocks);
     }
 }

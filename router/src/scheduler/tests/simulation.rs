@@ -2,7 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use super::shard::{Crashed, FATAL, ModelShard, POISON, next_token};
+use super::shard::{Crashed, FAILING, ModelShard, POISON, next_token};
 use super::*;
 
 #[derive(Debug, Default, PartialEq)]
@@ -22,11 +22,11 @@ impl Answer {
 
     /// What a request gets with no scheduler and no cache.
     pub fn solo(request: &Request) -> Self {
-        if request.prompt.contains(&FATAL) {
-            return Self::failure("culprit");
-        }
         if request.prompt.contains(&POISON) {
-            return Self::failure("poisoned");
+            return Self::failure("poison request");
+        }
+        if request.prompt.contains(&FAILING) {
+            return Self::failure("failed");
         }
         let mut answer = Self::default();
         if request.prompt_logprobs {
@@ -107,7 +107,7 @@ impl Simulation {
         if self.in_flight.len() == 1
             && let Some((id, slot)) = self.masked.pop()
         {
-            self.scheduler.sit_out(id);
+            self.scheduler.defer_sample(id);
             self.shard.late_slots.push(slot);
         }
     }
@@ -157,7 +157,7 @@ impl Simulation {
         self.in_flight.clear();
         self.shard = ModelShard::new(self.scheduler.capacity);
         for id in self.scheduler.crash() {
-            self.answers[id as usize].end = Some(Err("culprit".to_owned()));
+            self.answers[id as usize].end = Some(Err("poison request".to_owned()));
         }
         self.check();
     }
@@ -179,12 +179,12 @@ impl Simulation {
         let Scheduler {
             capacity,
             running,
-            blocks,
+            block_pool,
             free_slots,
             ..
         } = &self.scheduler;
-        let held: HashSet<_> = running.iter().flat_map(|of| &of.blocks).collect();
-        assert_eq!(held.len() + blocks.num_free(), capacity.num_blocks);
+        let held: HashSet<_> = running.iter().flat_map(|of| &of.block_table).collect();
+        assert_eq!(held.len() + block_pool.num_free(), capacity.num_blocks);
         assert_eq!(running.len() + free_slots.len(), capacity.num_slots);
         assert!(self.in_flight.len() <= capacity.steps_in_flight);
         for step in &self.in_flight {

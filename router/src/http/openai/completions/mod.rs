@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 use super::parameters::{CommonParameters, ResponseOptions};
 use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::error::ValidationError;
-use crate::generation::{Generation, Parameters, Prepared, Prompt};
+use crate::generation::{Generation, Parameters, PreparedRequest, Prompt};
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
 use crate::http::reply::Reply;
@@ -66,7 +66,7 @@ enum Prompts {
 }
 
 pub struct PendingCompletion {
-    prepared: Prepared,
+    prepared: PreparedRequest,
     encoders: Vec<CompletionEncoder>,
     options: ResponseOptions,
     reply: Reply,
@@ -165,8 +165,8 @@ impl Fields {
     }
 }
 
-/// Tells the forms of [`Prompts`] apart by their first characters. serde would copy an untagged enum
-/// into a tree of values first, and would build a list before its length could be checked.
+/// Tells the forms of [`Prompts`] apart by their first characters. serde would copy an untagged
+/// enum into a tree of values first, and would build a list before its length could be checked.
 fn parse_prompts(json: &RawValue, max: usize) -> Result<Vec<Prompt>, ApiError> {
     fn read<T: DeserializeOwned>(json: &str) -> Result<T, ValidationError> {
         serde_json::from_str(json).map_err(|_| ValidationError::PromptType)

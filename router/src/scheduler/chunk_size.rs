@@ -1,16 +1,16 @@
-//! Sizes steps by time, where a full one would keep streams and newcomers waiting.
+//! Sizes prefill chunks by measured time, on devices where a full step would stall the decodes.
 
 use std::time::Duration;
 
 /// Below this a step is bound by reading the weights, so a smaller one would be little quicker.
 const MIN_PROMPT_TOKENS: usize = 64;
 
-pub struct Pace {
+pub struct ChunkSizer {
     step_time: Option<Duration>,
     prompt_tokens: usize,
 }
 
-impl Pace {
+impl ChunkSizer {
     pub fn new(step_time: Option<Duration>) -> Self {
         Self {
             step_time,
@@ -23,8 +23,8 @@ impl Pace {
         self.prompt_tokens
     }
 
-    /// Whether a step with so many prompt tokens is worth timing. No step is queued behind such a
-    /// one: that would save a round trip, and double a newcomer's wait.
+    /// Whether a step with this many prompt tokens is long enough to time. No step is queued behind
+    /// a slow one: that would save only a round trip, and double a new request's wait.
     pub fn is_slow(&self, prompt_tokens: usize) -> bool {
         self.step_time.is_some() && prompt_tokens >= MIN_PROMPT_TOKENS / 2
     }

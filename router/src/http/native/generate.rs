@@ -14,8 +14,8 @@ use super::wire::{
 };
 use crate::error::{RequestError, ValidationError};
 use crate::generation::{
-    Choice, Generation, Generator, Output, Parameters, Prepared, Prompt, Sampling, Transcript,
-    Usage,
+    Decoding, FullOutput, Generation, Generator, Output, Parameters, PreparedRequest, Prompt,
+    SamplingParams, Usage,
 };
 use crate::http::error::{ApiError, Cause};
 use crate::http::grammar::Format;
@@ -23,23 +23,23 @@ use crate::http::reply::{Reply, event};
 use crate::http::{App, Log};
 use crate::text::Input;
 
-pub struct Call {
-    /// A stream reports even a refusal as an event, so one is kept until the response is chosen.
-    prepared: Result<Prepared, RequestError>,
-    wording: Wording,
+pub struct PendingGenerate {
+    /// A validation error is kept, because a stream reports it as an event and not as a status.
+    prepared: Result<PreparedRequest, RequestError>,
+    encoder: ResponseEncoder,
     pub streams: bool,
     reply: Reply,
 }
 
-/// How generations become a response.
-struct Wording {
+/// Encodes generations as a response, or as the events of a stream.
+struct ResponseEncoder {
     /// `generated_text` so far. It starts with the prompt if that is to be returned.
     text: String,
     details: bool,
 }
 
-impl Call {
-    /// Blocks.
+impl PendingGenerate {
+    /// Call this on a worker thread.
     pub fn prepare(
         app: &App,
         request: GenerateRequest,
@@ -51,7 +51,7 @@ impl Call {
             ..GenerateParameters::default()
         });
         let full_text = parameters.return_full_text.unwrap_or(full_text_by_default);
-        let wording = Wording {
+        let encoder = ResponseEncoder {
             text: if full_text {
                 request.inputs.clone()
             } else {
@@ -64,18 +64,9 @@ impl Call {
         Self {
             reply: Reply::new(app, prompt.num_characters()),
             prepared: prepare(&app.generator, prompt, parameters, streams),
-            wording,
+            encoder,
             streams,
         }
-    }
-
-    /// Starts `best_of` generations, or none.
-    async fn start(
-        prepared: Result<Prepared, RequestError>,
-        app: &App,
-        log: &Log,
-    ) -> Result<Vec<Generation>, RequestError> {
-        app.generator.start(prepared?, log).await
     }
 
     /// The usage is that of the best sequence.
@@ -84,31 +75,32 @@ impl Call {
         app: &App,
         log: &Log,
     ) -> Result<(GenerateResponse, Usage, Reply), RequestError> {
-        let generations = Self::start(self.prepared, app, log).await?.into_iter();
-        let transcripts = try_join_all(generations.map(Generation::into_transcript)).await?;
-        let (response, usage) = self.wording.response(transcripts);
+        let generations = app.generator.start(self.prepared?, log).await?.into_iter();
+        let outputs = try_join_all(generations.map(Generation::into_full_output)).await?;
+        let (response, usage) = self.encoder.response(outputs);
         Ok((response, usage, self.reply))
     }
 
     /// Any error, even a refusal, is the last event of a stream with status 200.
     pub async fn stream(self, app: &App, log: &Log) -> Response {
-        let (mut wording, reply) = (self.wording, self.reply);
-        let generation = match Self::start(self.prepared, app, log).await {
+        let (mut encoder, reply) = (self.encoder, self.reply);
+        let started = async { app.generator.start(self.prepared?, log).await };
+        let generation = match started.await {
             Ok(mut generations) => generations.remove(0),
             Err(error) => {
                 let error = ApiError::in_stream(error);
-                let marks = (
+                let extensions = (
                     error.refusal().map(Extension),
                     Extension(Cause(error.cause)),
                 );
                 let events = stream::iter([event(StreamItem::Error(error))]);
-                return (marks, reply.stream(events)).into_response();
+                return (extensions, reply.stream(events)).into_response();
             }
         };
         let outputs = generation.into_stream().enumerate();
         let items = outputs.filter_map(move |(count, output)| {
             ready(match output {
-                Ok(output) => wording
+                Ok(output) => encoder
                     .stream_event(count + 1, output)
                     .map(StreamItem::Token),
                 Err(error) => Some(StreamItem::Error(ApiError::in_stream(error))),
@@ -118,13 +110,13 @@ impl Call {
     }
 }
 
-impl Wording {
-    fn response(&self, mut transcripts: Vec<Transcript>) -> (GenerateResponse, Usage) {
-        transcripts.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
-        let best = transcripts.remove(0);
+impl ResponseEncoder {
+    fn response(&self, mut outputs: Vec<FullOutput>) -> (GenerateResponse, Usage) {
+        outputs.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
+        let best = outputs.remove(0);
         let usage = best.summary.usage;
 
-        let others = transcripts.into_iter().map(|other| OtherSequence {
+        let others = outputs.into_iter().map(|other| OtherSequence {
             generated_text: self.generated_text(&other),
             sequence: sequence(other),
         });
@@ -138,8 +130,8 @@ impl Wording {
         (response, usage)
     }
 
-    fn generated_text(&self, transcript: &Transcript) -> String {
-        self.text.clone() + &transcript.text + &transcript.summary.stop_text
+    fn generated_text(&self, output: &FullOutput) -> String {
+        self.text.clone() + &output.text + &output.summary.stop_text
     }
 
     fn stream_event(&mut self, index: usize, output: Output) -> Option<StreamEvent> {
@@ -167,7 +159,7 @@ fn prepare(
     prompt: Prompt,
     wire: GenerateParameters,
     streams: bool,
-) -> Result<Prepared, RequestError> {
+) -> Result<PreparedRequest, RequestError> {
     if streams && wire.best_of.is_some_and(|count| count != 1) {
         return Err(ValidationError::StreamedBestOf.into());
     }
@@ -178,19 +170,19 @@ fn prepare(
     generator.prepare(&[prompt], count, translate(wire)?)
 }
 
-fn mean_logprob(transcript: &Transcript) -> f32 {
-    let logprobs = transcript.tokens.iter().map(|token| token.logprob);
-    logprobs.sum::<f32>() / transcript.tokens.len() as f32
+fn mean_logprob(output: &FullOutput) -> f32 {
+    let logprobs = output.tokens.iter().map(|token| token.logprob);
+    logprobs.sum::<f32>() / output.tokens.len() as f32
 }
 
-fn sequence(transcript: Transcript) -> Sequence {
+fn sequence(output: FullOutput) -> Sequence {
     Sequence {
-        finish_reason: transcript.summary.reason,
-        generated_tokens: transcript.summary.usage.generated_tokens,
-        seed: transcript.summary.seed,
-        prefill: transcript.prompt,
-        tokens: transcript.tokens,
-        top_tokens: transcript.top_tokens,
+        finish_reason: output.summary.reason,
+        generated_tokens: output.summary.usage.generated_tokens,
+        seed: output.summary.seed,
+        prefill: output.prompt,
+        tokens: output.tokens,
+        top_tokens: output.top_tokens,
     }
 }
 
@@ -223,11 +215,11 @@ fn translate(wire: GenerateParameters) -> Result<Parameters, ValidationError> {
         prompt_logprobs: input_details,
         grammar: grammar?,
         adapter: wire.adapter_id,
-        sampling: Sampling {
-            choice: if wire.do_sample == Some(true) {
-                Choice::Sample
+        sampling: SamplingParams {
+            decoding: if wire.do_sample == Some(true) {
+                Decoding::Sample
             } else {
-                Choice::Implied
+                Decoding::Implied
             },
             watermark: wire.watermark == Some(true),
             repetition_penalty: wire.repetition_penalty,
@@ -237,7 +229,7 @@ fn translate(wire: GenerateParameters) -> Result<Parameters, ValidationError> {
             top_p: wire.top_p,
             typical_p: wire.typical_p,
             seed: wire.seed,
-            ..Sampling::default()
+            ..SamplingParams::default()
         },
         ..Parameters::default()
     })

@@ -20,14 +20,14 @@ fn count_failure(cause: &'static str) {
     counter!("tgi_request_failure", "err" => cause).increment(1);
 }
 
-pub struct Meter {
+pub struct GenerationMetrics {
     /// A child of the request's span, which it keeps open for as long as a stream lasts.
     span: Span,
-    /// How the generation counts if it ends now. `None` once it has succeeded.
+    /// The failure to count if the generation ends now, or `None` once it has succeeded.
     failure: Option<&'static str>,
 }
 
-impl Meter {
+impl GenerationMetrics {
     pub fn start(request: &Request) -> Self {
         counter!("tgi_request_count").increment(1);
         histogram!("tgi_request_input_length").record(request.prompt.len() as f64);
@@ -81,7 +81,7 @@ impl Meter {
     }
 }
 
-impl Drop for Meter {
+impl Drop for GenerationMetrics {
     fn drop(&mut self) {
         if let Some(cause) = self.failure {
             count_failure(cause);

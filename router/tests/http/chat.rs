@@ -98,7 +98,7 @@ async fn neither_route_emits_any_part_of_a_stop_string() {
             "a",
             json!({"prompt": "a", "stop": stops, "max_tokens": max_tokens}),
         );
-        for (path, whole, piece) in [
+        for (path, whole, delta) in [
             (PATH, "/message/content", "/delta/content"),
             ("/v1/completions", "/text", "/text"),
         ] {
@@ -112,7 +112,7 @@ async fn neither_route_emits_any_part_of_a_stop_string() {
             };
             let response = server.post(path, body.clone()).await.json().await;
             let chunks = chunks(&server, path, body.clone()).await;
-            let streamed: String = chunks.iter().map(|chunk| text(chunk, piece)).collect();
+            let streamed: String = chunks.iter().map(|chunk| text(chunk, delta)).collect();
             assert_eq!([text(&response, whole), streamed], [expected; 2], "{body}");
         }
     }
@@ -205,6 +205,48 @@ async fn a_model_without_a_usable_template_still_completes() {
         assert_eq!((status, error_type.as_str()), (422, "template_error"));
         assert!(message.contains(cause), "{message}");
         assert_eq!(server.post("/v1/completions", body).await.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_tool_call_is_the_same_streamed_or_not_and_one_cut_short_ends_by_length() {
+    let server = start_with(TEMPLATE, "").await;
+    let parameters = json!({"properties": {"x": {"const": 1}}, "required": ["x"]});
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters}}]);
+    // The fake model takes the lowest allowed id, so it writes every optional space.
+    let head = r#"{"name": "f", "arguments": "#;
+    for (max_tokens, arguments, reason) in [
+        (100, r#"{ "x" : 1 }"#, "tool_calls"),
+        (head.len() + 4, r#"{ "x"#, "length"),
+    ] {
+        let body = json!({"tools": tools, "tool_choice": "required", "max_tokens": max_tokens});
+        let response = server
+            .post(PATH, asking("y", body.clone()))
+            .await
+            .json()
+            .await;
+        let whole = &response["choices"][0];
+        let function = json!({"name": "f", "arguments": arguments});
+        assert_eq!(whole["message"]["content"], Value::Null);
+        assert_eq!(whole["message"]["tool_calls"][0]["function"], function);
+        assert_eq!(whole["finish_reason"], reason);
+
+        let chunks = chunks(&server, PATH, asking("y", body)).await;
+        let choices = Vec::from_iter(chunks.iter().map(|chunk| &chunk["choices"][0]));
+        let calls = Vec::from_iter(choices.iter().map(|of| &of["delta"]["tool_calls"][0]));
+        let fragments = calls
+            .iter()
+            .flat_map(|of| of["function"]["arguments"].as_str());
+        assert_eq!(String::from_iter(fragments), arguments);
+        assert_eq!(calls[0]["function"]["name"], "f");
+        assert_eq!(calls[0]["id"].as_str().unwrap().len(), 9);
+        assert!(calls[1..].iter().all(|call| call.get("id").is_none()));
+        assert!(
+            choices
+                .iter()
+                .all(|of| of["delta"].get("content").is_none())
+        );
+        assert_eq!(choices.last().unwrap()["finish_reason"], reason);
     }
 }
 

@@ -40,7 +40,7 @@ impl JsonShape {
 #[error("{0} has more than {MAX_JSON_ITEMS} JSON values and keys; send less")]
 pub struct TooManyItems(pub &'static str);
 
-/// Parses JSON that came inside strings. The texts given to one of these share one limit.
+/// Parses JSON that came inside strings. All the texts that one instance parses share one limit.
 #[derive(Default)]
 pub struct EmbeddedJson {
     num_items: usize,

@@ -1,4 +1,5 @@
-//! Threads for work whose length a client decides. On the event loop it would stall every stream.
+//! Thread pools for work whose cost the client decides, such as parsing and tokenizing. On the
+//! event loop that work would stall every stream.
 
 use std::sync::Arc;
 
@@ -25,7 +26,7 @@ impl Pool {
         Self::start(num_threads, "worker", || ())
     }
 
-    /// Its threads yield to the model's.
+    /// The pool's threads are niced, so that they yield to the model's.
     pub fn low_priority(num_threads: usize, niceness: i32) -> Self {
         Self::start(num_threads, "low-priority", move || {
             // On Linux, niceness belongs to the calling thread.
@@ -35,9 +36,9 @@ impl Pool {
         })
     }
 
-    /// The threads belong to a runtime of their own, which lasts as long as the process. Pools share
-    /// none, because an unprivileged thread cannot raise its priority again, and because every thread
-    /// that has tokenized keeps a cache of 10,000 words.
+    /// The threads belong to a runtime of their own, which lasts as long as the process. Pools
+    /// share none, because an unprivileged thread cannot raise its priority again, and because
+    /// every thread that has tokenized keeps a cache of 10,000 words.
     fn start(num_threads: usize, name: &str, set_up: impl Fn() + Send + Sync + 'static) -> Self {
         let runtime = Builder::new_current_thread()
             .thread_name(name)
@@ -51,14 +52,14 @@ impl Pool {
         }
     }
 
-    /// A job whose caller leaves before its turn never runs. An error is the job's panic.
+    /// If this is cancelled before the job's turn, the job never runs. An error is the job's panic.
     pub async fn run<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, JoinError> {
         let thread = Arc::clone(&self.threads).acquire_owned().await;
         let running = self.runtime.spawn_blocking(move || {
-            // Held by the job and not by its caller, who may leave first.
+            // The job holds the permit, because its caller may be cancelled while it runs.
             let _thread = thread;
             job()
         });

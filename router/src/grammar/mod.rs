@@ -57,7 +57,7 @@ impl Grammar {
 
 pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
-    /// The factory holds several tries of the vocabulary, so it is built only for the first grammar.
+    /// The factory holds several tries of the vocabulary, so it is built on first use.
     factory: OnceLock<Result<ParserFactory, String>>,
     total_growth: state::TotalGrowth,
 }

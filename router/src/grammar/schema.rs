@@ -19,7 +19,7 @@ pub fn prepare_schema(schema: Value) -> Result<Value, String> {
     Ok(root)
 }
 
-/// The rewrite only narrows a schema: JSON that is valid under the result is valid under the original.
+/// The rewrite only narrows: JSON that is valid under the result is valid under the original.
 fn rewrite(schema: &mut Value, close_objects: bool) {
     let keywords = match schema {
         Value::Object(keywords) => keywords,
@@ -32,7 +32,7 @@ fn rewrite(schema: &mut Value, close_objects: bool) {
     keywords.retain(|keyword, value| match keyword.as_str() {
         // Under an older draft, llguidance would ignore the newer keywords.
         "$schema" | "$id" => false,
-        // With these values the keywords constrain nothing, but llguidance would refuse or misread them.
+        // These values constrain nothing, but llguidance would refuse or misread them.
         "uniqueItems" => *value != false,
         "propertyNames" => *value != json!({"type": "string"}),
         "additionalItems" => is_tuple,

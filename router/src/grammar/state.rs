@@ -156,8 +156,8 @@ fn advance(parser: &mut TokenParser, tokens: &[u32]) -> Result<Vec<u8>, String> 
     Ok(words.flat_map(|word| word.to_le_bytes()).collect())
 }
 
-/// The lexer's fuel, its limit on work, is meant for one token, and only computing a mask resets it.
-/// So a replay asks for the mask under a prefix that no token has, which costs nothing.
+/// The lexer's fuel, its limit on work, is meant for one token, and only computing a mask resets
+/// it. So a replay asks for the mask under a prefix that no token has, which costs nothing.
 fn renew_fuel(parser: &mut TokenParser) {
     (parser.parser).compute_bias(&*parser.bias_computer, &[0xff, 0xff]);
 }

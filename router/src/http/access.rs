@@ -13,7 +13,7 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 use super::error::ApiError;
 use super::request_id::X_REQUEST_ID;
 
-/// Routes that only describe the server are open to all, and they are the `GET` routes.
+/// The `GET` routes only describe the server, so they need no key.
 pub async fn require_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Response {
     let given = request.headers().get(AUTHORIZATION).and_then(bearer_token);
     let is_open = matches!(*request.method(), Method::GET | Method::HEAD);

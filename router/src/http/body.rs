@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::App;
-use super::admission::Activity;
+use super::connection_limit::ConnectionState;
 use super::error::ApiError;
 use super::uploads::{Reservation, UnreadBody};
 use crate::error::{RequestError, ValidationError};
@@ -35,13 +35,13 @@ impl FromRequest<Arc<App>> for Body {
             let rejection = JsonRejection::from(MissingJsonContentType::default());
             return Err(refusal(rejection.status(), rejection).caused_by("content_type"));
         }
-        let activity = request.extensions().get::<Arc<Activity>>();
-        let _uploading = activity.map(|activity| activity.wait_for_client());
+        let state = request.extensions().get::<Arc<ConnectionState>>();
+        let _uploading = state.map(|state| state.wait_for_client());
         let has_unread_body = request.extensions().get::<UnreadBody>().cloned();
         let (bytes, reservation) = tokio::select! {
             biased;
             received = app.uploads.receive(request.into_body()) => received?,
-            () = app.patience.clone().runs_out() => {
+            () = app.client_timeout.clone().expired() => {
                 let message = "The request body did not arrive in time; send it again";
                 return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
             }
@@ -54,8 +54,8 @@ impl FromRequest<Arc<App>> for Body {
 impl Body {
     /// Runs `job` on a worker thread, if the body is JSON of a shape that is cheap to parse.
     ///
-    /// The job does all that needs the parsed body, so only as many of those exist as there are
-    /// threads. It returns the compact form that may wait for the model: ids, and a grammar's text.
+    /// The parsed body lives only inside the job, so there is at most one for each thread. The job
+    /// returns a compact form that can wait in the queue: token ids, and a grammar's text.
     pub async fn process<T: Send + 'static>(
         self,
         app: &Arc<App>,
@@ -103,7 +103,7 @@ struct NumericFields<'a> {
     logit_bias: Option<&'a RawValue>,
 }
 
-/// The parser's own limit on depth misses the fields that it skips, and it has none on their number.
+/// serde_json limits neither the depth of the fields that it skips nor the number of values.
 fn check_shape(json: &str) -> Result<(), ValidationError> {
     let shape = JsonShape::of(json);
     if shape.depth > MAX_DEPTH {
@@ -120,13 +120,13 @@ fn check_shape(json: &str) -> Result<(), ValidationError> {
     Ok(())
 }
 
-/// Gives a body, or a body within one, its type. An error names the field at fault.
+/// Deserializes a body, or one of its Vertex AI instances. An error names the field at fault.
 pub fn parse<T: DeserializeOwned>(json: &RawValue) -> Result<T, ApiError> {
-    // The parser would take an array for the fields in their order.
+    // serde would also accept an array, as the struct's fields in order.
     if !json.get().starts_with('{') {
         return Err(ValidationError::NotAnObject.into());
     }
-    // The syntax is known to be right, though the parser blames it for a number out of range.
+    // The syntax is valid, so this is a 422 even where serde calls a huge number a syntax error.
     let Json(value) = Json::from_bytes(json.get().as_bytes()).map_err(|rejection| {
         refusal(StatusCode::UNPROCESSABLE_ENTITY, rejection).caused_by("field_type")
     })?;

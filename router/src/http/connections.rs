@@ -19,11 +19,11 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
-use super::admission::{Activity, Admission};
+use super::connection_limit::{ConnectionLimiter, ConnectionState};
 use super::guarded_body::keep_until_sent;
-use super::patience::{Patience, Wait};
+use super::timeout::{ClientTimeout, Deadline};
 
-/// Also the size of the buffer for reading, which would grow to 400 KiB for each upload.
+/// This also caps hyper's read buffer, which would otherwise grow to 400 KiB for each upload.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// How long a closing connection discards what still arrives, and the silence that ends it sooner.
 const MAX_LINGER: Duration = Duration::from_secs(3);
@@ -41,26 +41,26 @@ pub async fn serve(
     mut listener: TcpListener,
     app: Router,
     limits: ConnectionLimits,
-    patience: Patience,
+    client_timeout: ClientTimeout,
     stop: impl Future<Output = ()>,
 ) {
     let mut connections = JoinSet::new();
-    let mut admission = Admission::new(limits.max_connections);
+    let mut limiter = ConnectionLimiter::new(limits.max_connections);
     let accept_forever = async {
         loop {
-            // This one waits and tries again when the system is out of file descriptors.
+            // axum's `accept` waits and tries again when the system is out of file descriptors.
             let (socket, _) = Listener::accept(&mut listener).await;
-            let (permit, activity) = admission.admit().await;
-            let (app, patience) = (app.clone(), patience.clone());
-            let served = converse(
+            let (permit, state) = limiter.admit().await;
+            let (app, client_timeout) = (app.clone(), client_timeout.clone());
+            let served = serve_connection(
                 socket,
                 app,
                 limits.keep_alive,
-                patience,
-                Arc::clone(&activity),
+                client_timeout,
+                Arc::clone(&state),
             );
             connections.spawn(async move {
-                activity.eviction.guard(served).await;
+                state.eviction.guard(served).await;
                 drop(permit);
             });
             while connections.try_join_next().is_some() {}
@@ -71,35 +71,35 @@ pub async fn serve(
         () = stop => {}
     }
     drop(listener);
-    patience.stop();
+    client_timeout.stop();
     while connections.join_next().await.is_some() {}
 }
 
-async fn converse(
+async fn serve_connection(
     socket: TcpStream,
     app: Router,
     keep_alive: Duration,
-    patience: Patience,
-    activity: Arc<Activity>,
+    client_timeout: ClientTimeout,
+    state: Arc<ConnectionState>,
 ) {
-    // Without this, the kernel would hold a token back until the last one is acknowledged.
+    // Nagle's algorithm would hold a token back until the previous one is acknowledged.
     if let Err(error) = socket.set_nodelay(true) {
         warn!("Cannot set TCP_NODELAY on a connection: {error}");
     }
-    let client = Client {
+    let client = TimedSocket {
         socket,
-        patience: patience.clone(),
+        client_timeout: client_timeout.clone(),
         stall: None,
     };
     let app = TowerToHyperService::new(app);
     let service = service_fn(move |mut request: hyper::Request<_>| {
-        let busy = activity.begin_request();
-        request.extensions_mut().insert(Arc::clone(&activity));
+        let busy = state.begin_request();
+        request.extensions_mut().insert(Arc::clone(&state));
         app.call(request)
             .map_ok(|response| keep_until_sent(response, busy))
     });
     let mut connection = http1::Builder::new()
-        .timer(patience.clone())
+        .timer(client_timeout.clone())
         .header_read_timeout(keep_alive)
         .max_header_size(MAX_HEAD_BYTES)
         .max_buf_size(MAX_HEAD_BYTES)
@@ -107,7 +107,7 @@ async fn converse(
     let ended = tokio::select! {
         biased;
         ended = &mut connection => ended,
-        () = patience.stopping() => {
+        () = client_timeout.stopping() => {
             Pin::new(&mut connection).graceful_shutdown();
             (&mut connection).await
         }
@@ -115,7 +115,7 @@ async fn converse(
     if let Err(error) = ended {
         debug!("A connection ended early: {error}");
     }
-    // Taking it apart drops the response, and so cancels any generation.
+    // `into_parts` drops the response, and so cancels any generation.
     let socket = connection.into_parts().io.into_inner().socket;
     timeout(MAX_LINGER, linger(socket)).await.ok();
 }
@@ -128,13 +128,13 @@ async fn linger(mut socket: TcpStream) {
 }
 
 /// A socket whose writes fail once the client has read nothing for too long.
-struct Client {
+struct TimedSocket {
     socket: TcpStream,
-    patience: Patience,
-    stall: Option<Wait>,
+    client_timeout: ClientTimeout,
+    stall: Option<Deadline>,
 }
 
-impl AsyncRead for Client {
+impl AsyncRead for TimedSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -144,7 +144,7 @@ impl AsyncRead for Client {
     }
 }
 
-impl AsyncWrite for Client {
+impl AsyncWrite for TimedSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -156,7 +156,7 @@ impl AsyncWrite for Client {
             this.stall = None;
             return written;
         }
-        let stall = (this.stall).get_or_insert_with(|| this.patience.clone().runs_out());
+        let stall = (this.stall).get_or_insert_with(|| this.client_timeout.clone().expired());
         ready!(stall.poll_unpin(context));
         this.stall = None;
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))

@@ -56,7 +56,7 @@ impl ApiError {
         }
     }
 
-    /// Says whether a request was turned away for what it asks, or for want of room.
+    /// Returns the metrics' label if the request was refused as invalid or because of overload.
     pub fn refusal(&self) -> Option<Refusal> {
         let cause = match (self.status, self.error_type) {
             (StatusCode::TOO_MANY_REQUESTS, _) => "overloaded",
@@ -81,8 +81,8 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS)
             .then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        let marks = (self.refusal().map(Extension), Extension(Cause(self.cause)));
-        (self.status, retry, marks, Json(self)).into_response()
+        let extensions = (self.refusal().map(Extension), Extension(Cause(self.cause)));
+        (self.status, retry, extensions, Json(self)).into_response()
     }
 }
 

@@ -1,4 +1,4 @@
-//! When connections or memory run out, the client that has kept the server waiting longest goes.
+//! When connections or memory run out, evicts the client that has kept the server waiting longest.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};

@@ -13,7 +13,7 @@ use crate::json::EmbeddedJson;
 pub struct Format {
     #[serde(rename = "type")]
     #[schema(inline)]
-    kind: Kind,
+    kind: FormatType,
     /// The regular expression, or the schema as an object or a string of JSON. With the type
     /// `json_schema` it is `{"schema": …}`.
     value: Option<Value>,
@@ -23,7 +23,7 @@ pub struct Format {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+enum FormatType {
     Text,
     Regex,
     Json,
@@ -36,12 +36,14 @@ impl Format {
     pub fn into_grammar(self) -> Result<Option<Grammar>, ValidationError> {
         let invalid = |cause: &str| ValidationError::Grammar(cause.to_owned());
         let schema = match (self.kind, self.json_schema.or(self.value)) {
-            (Kind::Text, _) => return Ok(None),
-            (Kind::Regex, Some(Value::String(regex))) => return Ok(Some(Grammar::Regex(regex))),
-            (Kind::Regex, _) => return Err(invalid("`value` must be a regular expression")),
-            (Kind::Json | Kind::JsonObject, Some(schema)) => schema,
-            (Kind::Json | Kind::JsonObject, None) => json!({"type": "object"}),
-            (Kind::JsonSchema, wrapper) => wrapper
+            (FormatType::Text, _) => return Ok(None),
+            (FormatType::Regex, Some(Value::String(regex))) => {
+                return Ok(Some(Grammar::Regex(regex)));
+            }
+            (FormatType::Regex, _) => return Err(invalid("`value` must be a regular expression")),
+            (FormatType::Json | FormatType::JsonObject, Some(schema)) => schema,
+            (FormatType::Json | FormatType::JsonObject, None) => json!({"type": "object"}),
+            (FormatType::JsonSchema, wrapper) => wrapper
                 .and_then(|mut wrapper| wrapper.get_mut("schema").map(Value::take))
                 .ok_or_else(|| invalid("`json_schema` or `value` must have a `schema`"))?,
         };

@@ -1,8 +1,8 @@
 //! The routes, and the shapes that they have on the wire.
 
 mod access;
-mod admission;
 mod body;
+mod connection_limit;
 mod connections;
 mod error;
 mod eviction;
@@ -12,12 +12,12 @@ mod native;
 mod observe;
 mod openai;
 mod openapi;
-mod patience;
 mod platforms;
 mod playground;
 mod reply;
 mod request_id;
 mod status;
+mod timeout;
 mod uploads;
 
 use std::sync::Arc;
@@ -36,8 +36,8 @@ use crate::workers::Workers;
 use crate::{Args, pb};
 pub use connections::{ConnectionLimits, serve};
 use native::TokenListMemory;
-pub use patience::Patience;
 pub use playground::PATH as PLAYGROUND;
+pub use timeout::ClientTimeout;
 use uploads::Uploads;
 
 /// Bodies that may wait for a worker, beyond one for each concurrent request.
@@ -50,11 +50,11 @@ struct App {
     model: pb::InfoResponse,
     compute_type: HeaderValue,
     uploads: Uploads,
-    /// They parse bodies, render templates and tokenize.
+    /// These threads parse bodies, render templates and tokenize.
     workers: Workers,
     waiting_bodies: Semaphore,
     token_list_memory: TokenListMemory,
-    patience: Patience,
+    client_timeout: ClientTimeout,
 }
 
 type Log = axum::Extension<Arc<RequestLog>>;
@@ -67,7 +67,7 @@ pub fn app(
     args: &Args,
     model: pb::InfoResponse,
     generator: Arc<Generator>,
-    patience: Patience,
+    client_timeout: ClientTimeout,
 ) -> Router {
     let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
         .merge(native::routes())
@@ -102,6 +102,6 @@ pub fn app(
             workers: Workers::new(args.validation_workers.get()),
             waiting_bodies: Semaphore::new(max_waiting),
             token_list_memory: TokenListMemory::new(),
-            patience,
+            client_timeout,
         }))
 }

@@ -1,4 +1,4 @@
-//! A span for each request that asks for work, and a count of those that are refused.
+//! Opens a tracing span for each `POST` request, and counts those that are refused.
 //!
 //! Neither holds anything of a request's body or its key.
 
@@ -36,7 +36,7 @@ pub async fn observe(request: Request, next: Next) -> Response {
         http.route = route,
         http.response.status_code = Empty,
     );
-    // This fails where no traces are exported.
+    // This fails, harmlessly, when trace export is off.
     span.set_parent(caller(request.headers())).ok();
 
     let response = next.run(request).instrument(span.clone()).await;
@@ -52,7 +52,7 @@ pub async fn observe(request: Request, next: Next) -> Response {
     response.map(|body| Body::new(body.map_err(move |error| open.fail(error))))
 }
 
-/// Makes a span last until this is dropped. Traces end a span when it was last exited.
+/// Makes a span last until this is dropped. OpenTelemetry ends a span at its last exit.
 struct OpenSpan(Span);
 
 impl OpenSpan {

@@ -66,7 +66,8 @@ fn describe_errors(operation: &mut Value) {
     }
 }
 
-/// A route gives the type of its chunks. OpenAPI wants that of an event, whose data is a string.
+/// A route declares the schema of its chunks. OpenAPI wants the schema of a server-sent event,
+/// whose `data` is a string that holds a chunk.
 fn describe_events(operation: &mut Value, is_openai: bool) {
     let Some(stream) = operation["responses"]["200"]["content"].get_mut(EVENTS) else {
         return;

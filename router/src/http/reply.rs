@@ -37,7 +37,7 @@ impl Reply {
         (self.headers, Sse::new(events).keep_alive(KeepAlive::new())).into_response()
     }
 
-    /// Takes the usage of each prompt, and reports the sums.
+    /// The headers report the sums over `usages`.
     pub fn json(mut self, usages: &[Usage], body: impl Serialize) -> Response {
         let time = |part: fn(&Usage) -> Duration| usages.iter().map(part).sum::<Duration>();
         let count = |part: fn(&Usage) -> usize| usages.iter().map(part).sum::<usize>();

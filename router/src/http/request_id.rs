@@ -37,7 +37,7 @@ pub async fn identify(mut request: Request, next: Next) -> Response {
     keep_until_sent(response, log)
 }
 
-/// Whether a log line can hold the id as one word.
+/// Whether the id is short and has no spaces or control characters, so that it is safe to log.
 fn is_plain(id: &str) -> bool {
     (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
 }

@@ -56,7 +56,7 @@ impl Uploads {
         (eviction.guard(self.read(body, &eviction)).await).unwrap_or_else(|| Err(self.over_total()))
     }
 
-    /// Judges a declared length before any of the body is read.
+    /// Checks a body's length, declared or received so far, against `--payload-limit`.
     pub fn check_size(&self, bytes: u64) -> Result<(), ApiError> {
         if bytes <= self.payload_limit as u64 {
             return Ok(());
@@ -101,7 +101,7 @@ impl Uploads {
         Ok((bytes, reservation))
     }
 
-    /// Only the event loop's thread reserves, so nothing comes between the check and the addition.
+    /// Only the event loop's thread reserves, so the check and the addition cannot race.
     async fn grow(&self, reservation: &mut Reservation, bytes: usize) -> Result<(), ApiError> {
         let limit = match bytes {
             ..=SMALL_BODY_BYTES => self.total_limit,

@@ -12,12 +12,12 @@ use tonic::transport::{Channel, Endpoint};
 use super::ShardError;
 use crate::pb::shard_client::ShardClient;
 
-/// Never a flag: every user of the machine can read a command line.
+/// The secret is not a flag, because every user of the machine can read a command line.
 const SECRET_VARIABLE: &str = "SHARD_SECRET";
 
-// A link that is cut closes no connection, so only a ping without an answer shows it.
+// A network failure does not close the connection, so only an unanswered ping reveals it.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
-const NETWORK_PATIENCE: Duration = Duration::from_secs(20);
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type Client = ShardClient<InterceptedService<Channel, Authorization>>;
 
@@ -57,9 +57,9 @@ pub async fn remote(address: SocketAddr) -> Result<Client, ShardError> {
     let failed = |error| cannot_connect(address, "--remote-shard", &error);
     let endpoint = Endpoint::from_shared(format!("http://{address}"))
         .map_err(failed)?
-        .connect_timeout(NETWORK_PATIENCE)
+        .connect_timeout(NETWORK_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(NETWORK_PATIENCE);
+        .keep_alive_timeout(NETWORK_TIMEOUT);
     Ok(client(
         endpoint.connect().await.map_err(failed)?,
         Some(header),

@@ -24,7 +24,7 @@ pub enum ShardError {
         flag: &'static str,
         cause: String,
     },
-    /// The shard's own account of a failure, which is written for the operator.
+    /// The shard's own error message, which is written for the operator.
     #[error("{0}")]
     Failed(String),
     #[error("the connection to the shard was lost; its log has the cause")]
@@ -53,7 +53,7 @@ impl From<UnexpectedResponse> for ShardError {
     }
 }
 
-/// Connections to the shards, in rank order. A broken one is made again on the next call.
+/// Connections to the shards, in rank order. A broken one reconnects on the next call.
 #[derive(Clone)]
 pub struct Shards {
     clients: Vec<Client>,
@@ -100,7 +100,7 @@ impl Shards {
         Ok(infos)
     }
 
-    /// Returns as much of a cache as every shard has.
+    /// Returns the smallest of the caches that the shards allocated.
     pub async fn warm_up(
         &self,
         request: &pb::WarmupRequest,

@@ -9,15 +9,15 @@ use tokio::sync::mpsc;
 
 use super::ShardError;
 use super::connect::Client;
-use crate::pb::step_input::Kind;
+use crate::pb::step_input::Kind as InputKind;
 use crate::pb::{Masks, StepInput, StepRequest, StepResponse};
 
 pub struct StepStream {
-    links: Vec<Link>,
+    streams: Vec<ShardStream>,
 }
 
-struct Link {
-    inputs: mpsc::UnboundedSender<Kind>,
+struct ShardStream {
+    inputs: mpsc::UnboundedSender<InputKind>,
     responses: tonic::Streaming<StepResponse>,
     /// This shard's response to the oldest step, while others have yet to give theirs.
     response: Option<StepResponse>,
@@ -25,28 +25,28 @@ struct Link {
 
 impl StepStream {
     pub(super) async fn open(clients: &[Client], first: StepRequest) -> Result<Self, ShardError> {
-        let links = clients
+        let streams = clients
             .iter()
-            .map(|client| Link::open(client.clone(), first.clone()));
+            .map(|client| ShardStream::open(client.clone(), first.clone()));
         Ok(Self {
-            links: try_join_all(links).await?,
+            streams: try_join_all(streams).await?,
         })
     }
 
     /// Queues a step for every shard. A broken stream shows in [`Self::receive`].
     pub fn send(&self, step: StepRequest) {
-        self.send_to_all(Kind::Step(step));
+        self.send_to_all(InputKind::Step(step));
     }
 
     /// Queues the masks that the last step awaits.
     pub fn send_masks(&self, masks: Masks) {
-        self.send_to_all(Kind::Masks(masks));
+        self.send_to_all(InputKind::Masks(masks));
     }
 
-    fn send_to_all(&self, input: Kind) {
-        let copies = std::iter::repeat_n(input, self.links.len());
-        for (link, input) in self.links.iter().zip(copies) {
-            link.inputs.send(input).ok();
+    fn send_to_all(&self, input: InputKind) {
+        let copies = std::iter::repeat_n(input, self.streams.len());
+        for (shard, input) in self.streams.iter().zip(copies) {
+            shard.inputs.send(input).ok();
         }
     }
 
@@ -56,20 +56,24 @@ impl StepStream {
     }
 
     fn poll_receive(&mut self, context: &mut Context) -> Poll<Result<StepResponse, ShardError>> {
-        for link in self.links.iter_mut().filter(|link| link.response.is_none()) {
-            if let Poll::Ready(message) = link.responses.poll_next_unpin(context) {
-                link.response = Some(message.ok_or(ShardError::Disconnected)??);
+        for shard in self
+            .streams
+            .iter_mut()
+            .filter(|shard| shard.response.is_none())
+        {
+            if let Poll::Ready(message) = shard.responses.poll_next_unpin(context) {
+                shard.response = Some(message.ok_or(ShardError::Disconnected)??);
             }
         }
-        if self.links.iter().any(|link| link.response.is_none()) {
+        if self.streams.iter().any(|shard| shard.response.is_none()) {
             return Poll::Pending;
         }
         let mut responses = self
-            .links
+            .streams
             .iter_mut()
-            .filter_map(|link| link.response.take());
+            .filter_map(|shard| shard.response.take());
         let of_rank_0 = responses.next().expect("a model has at least one shard");
-        // Each goes on from its own token, so one that differs would spoil all that follow.
+        // Each shard continues from its own sample, so a difference would corrupt all that follows.
         let differs = |other: &StepResponse| {
             other.slots != of_rank_0.slots || other.token_ids != of_rank_0.token_ids
         };
@@ -80,10 +84,10 @@ impl StepStream {
     }
 }
 
-impl Link {
+impl ShardStream {
     async fn open(mut client: Client, first: StepRequest) -> tonic::Result<Self> {
         let (inputs, mut queue) = mpsc::unbounded_channel();
-        let messages = stream::iter([Kind::Step(first)])
+        let messages = stream::iter([InputKind::Step(first)])
             .chain(stream::poll_fn(move |context| queue.poll_recv(context)))
             .map(|kind| StepInput { kind: Some(kind) });
         let responses = client.step(messages).await?.into_inner();

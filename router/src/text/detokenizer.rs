@@ -47,8 +47,8 @@ impl TokenDecoder {
         decoder
     }
 
-    /// Returns the next token's text. A token that ends inside a character has none, and the one that
-    /// completes the character carries the text of both. The last token flushes all whole characters.
+    /// Returns the next token's text. A token that ends inside a character has none, and the one
+    /// that completes it carries the text of both. The last token flushes all whole characters.
     pub fn push(&mut self, id: u32, is_last: bool, tokenizer: &Tokenizer) -> String {
         if tokenizer.is_special(id) {
             return tokenizer.decode_alone(id);

@@ -148,7 +148,7 @@ async fn a_failed_request_hurts_no_other() {
 }
 
 #[tokio::test]
-async fn a_request_that_keeps_failing_the_step_is_given_up_alone() {
+async fn a_poison_request_fails_alone() {
     let server = Server::start("").await;
     server.shard.pause_after(0);
     let good = server.stream("a", json!({})).await;

@@ -182,7 +182,7 @@ async fn preflights_need_no_key_and_name_only_allowed_origins() {
 }
 
 #[tokio::test]
-async fn best_of_needs_unseeded_sampling_no_stream_and_a_place_for_each() {
+async fn best_of_needs_unseeded_sampling_no_stream_and_a_permit_for_each() {
     let server = Server::start("--max-best-of 3 --max-concurrent-requests 2").await;
     let table = r#"
         "best_of": 0 => `best_of` must be > 0 and <= 3. Given: 0

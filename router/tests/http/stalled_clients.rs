@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::server::{HANG, Server};
 
-const IMPATIENT: &str = "--client-timeout-milliseconds 500";
+const SHORT_TIMEOUT: &str = "--client-timeout-milliseconds 500";
 const LARGE_EVENTS: &str = "--max-top-n-tokens 20";
 
 pub fn head(path: &str, content_length: usize) -> String {
@@ -45,7 +45,7 @@ async fn never_read(server: &Server) -> TcpStream {
 
 #[tokio::test]
 async fn a_request_that_does_not_arrive_in_time_is_dropped() {
-    let server = Server::start(&format!("{IMPATIENT} --keep-alive-timeout 1")).await;
+    let server = Server::start(&format!("{SHORT_TIMEOUT} --keep-alive-timeout 1")).await;
     let silent = send(&server, "").await;
     let half_a_head = send(&server, "POST /generate HTTP/1.1\r\nhost").await;
     let half_a_body = send(&server, &(head("/generate", 99) + "{")).await;
@@ -59,7 +59,7 @@ async fn a_request_that_does_not_arrive_in_time_is_dropped() {
 
 #[tokio::test]
 async fn waiting_for_the_model_is_not_stalling() {
-    let server = Server::start(&format!("{IMPATIENT} --keep-alive-timeout 1")).await;
+    let server = Server::start(&format!("{SHORT_TIMEOUT} --keep-alive-timeout 1")).await;
     server.shard.pause_after(0);
     let (reply, ()) = tokio::join!(server.generate("y", json!({})), async {
         // A connection that opens later is dropped, so the limit has passed.
@@ -92,8 +92,8 @@ async fn a_request_that_is_too_large_gets_its_refusal_however_it_is_sent() {
 }
 
 #[tokio::test]
-async fn a_reader_that_never_reads_loses_its_place() {
-    let flags = format!("{IMPATIENT} {LARGE_EVENTS} --max-concurrent-requests 1");
+async fn a_reader_that_never_reads_loses_its_permit() {
+    let flags = format!("{SHORT_TIMEOUT} {LARGE_EVENTS} --max-concurrent-requests 1");
     let server = Server::start(&flags).await;
     let stalled = never_read(&server).await;
 
@@ -125,7 +125,7 @@ async fn no_stalled_client_holds_up_a_shutdown() {
 
 #[tokio::test]
 async fn an_idle_connection_outlasts_the_limit_on_a_stalled_one() {
-    let server = Server::start(IMPATIENT).await;
+    let server = Server::start(SHORT_TIMEOUT).await;
     let mut idle = send(&server, "GET /health HTTP/1.1\r\nhost: test\r\n\r\n").await;
     for _ in 0..2 {
         response(send(&server, &(head("/generate", 99) + "{")).await).await;

@@ -12,7 +12,7 @@ use crate::text::Escaper;
 #[serde(try_from = "Map<String, Value>")]
 pub struct Tool {
     pub(super) name: String,
-    /// The JSON that templates print. They expect OpenAI's shape, and it keeps the client's key order.
+    /// Templates print this JSON, so it keeps OpenAI's shape and the client's key order.
     definition: Value,
 }
 

@@ -1,5 +1,5 @@
-//! Tool calls with any model. One [`ToolSyntax`] describes how the model writes them, and gives both
-//! the grammar that constrains the output and the parser that reads it.
+//! Tool calls with any model. One [`ToolSyntax`] describes how the model writes them, and gives
+//! both the grammar that constrains the output and the parser that reads it.
 
 mod config;
 mod grammar;

@@ -1,4 +1,4 @@
-//! Turns a tool syntax into a streaming parser, which finds where the text ends and the calls begin.
+//! Turns a tool syntax into a streaming parser, which separates the text from the calls.
 
 use std::mem::take;
 

@@ -83,7 +83,8 @@ fn each_choice_allows_its_answers_and_no_others() {
     }
 }
 
-/// Feeds the parser chunks of these lengths. Returns the content, and each call's name and arguments.
+/// Feeds the parser chunks of these lengths. Returns the content, and each call's name and
+/// arguments.
 fn parse(syntax: &ToolSyntax, answer: &str, lengths: &[usize]) -> (String, Vec<(String, String)>) {
     let mut parser = syntax.parser(&config(ToolChoice::Auto, true));
     let (mut content, mut calls) = (String::new(), Vec::new());

@@ -40,7 +40,7 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             (CONTENT_TYPE, format!("{media_type}; charset=utf-8")),
             (CONTENT_SECURITY_POLICY, POLICY.to_owned()),
             (X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
-            // After an upgrade, old files must not meet new ones.
+            // A browser must not mix cached files with those of a newer release.
             (CACHE_CONTROL, "no-cache".to_owned()),
         ];
         routes = routes.route(&format!("{PATH}{path}"), get((headers, text)));

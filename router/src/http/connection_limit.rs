@@ -14,14 +14,14 @@ const MIN_IDLE: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-pub struct Admission {
+pub struct ConnectionLimiter {
     max_connections: usize,
     room: Arc<Semaphore>,
     idle: EvictionQueue,
     last_warning: Option<Instant>,
 }
 
-impl Admission {
+impl ConnectionLimiter {
     pub fn new(max_connections: usize) -> Self {
         Self {
             max_connections,
@@ -32,16 +32,16 @@ impl Admission {
     }
 
     /// Waits until there is room for one more connection, which must hold the permit.
-    pub async fn admit(&mut self) -> (OwnedSemaphorePermit, Arc<Activity>) {
+    pub async fn admit(&mut self) -> (OwnedSemaphorePermit, Arc<ConnectionState>) {
         loop {
             if let Ok(permit) = Arc::clone(&self.room).try_acquire_owned() {
-                let activity = Activity {
+                let state = ConnectionState {
                     eviction: Eviction::default(),
                     queue: self.idle.clone(),
                     idle: Mutex::default(),
                 };
-                activity.set_idle(true);
-                return (permit, Arc::new(activity));
+                state.set_idle(true);
+                return (permit, Arc::new(state));
             }
             if (self.last_warning).is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
                 self.last_warning = Some(Instant::now());
@@ -59,16 +59,16 @@ impl Admission {
 }
 
 /// Whether a connection is only waiting for its client, and so may be closed for a new one.
-pub struct Activity {
+pub struct ConnectionState {
     pub eviction: Eviction,
     queue: EvictionQueue,
     idle: Mutex<Option<Evictable>>,
 }
 
 /// A request and its response keep their connection open for as long as this lives.
-pub struct Busy(Arc<Activity>);
+pub struct Busy(Arc<ConnectionState>);
 
-impl Activity {
+impl ConnectionState {
     pub fn begin_request(self: &Arc<Self>) -> Busy {
         self.set_idle(false);
         Busy(Arc::clone(self))

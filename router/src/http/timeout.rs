@@ -8,16 +8,16 @@ use hyper::rt::{Sleep, Timer};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-/// What is left of any wait once the server is stopping, so that no stalled client holds it up.
+/// Once the server is stopping, every timeout shrinks to this, so that no stalled client delays it.
 const WHILE_STOPPING: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub struct Patience {
+pub struct ClientTimeout {
     limit: Duration,
     stopping: watch::Sender<bool>,
 }
 
-impl Patience {
+impl ClientTimeout {
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
@@ -35,9 +35,9 @@ impl Patience {
             .expect("this is a sender");
     }
 
-    /// Completes when a wait that starts now has lasted too long.
-    pub(super) fn runs_out(self) -> Wait {
-        Wait(Box::pin(async move {
+    /// Starts the timeout, and completes when it expires.
+    pub(super) fn expired(self) -> Deadline {
+        Deadline(Box::pin(async move {
             let cut_short = async {
                 self.stopping().await;
                 sleep(WHILE_STOPPING).await;
@@ -50,9 +50,9 @@ impl Patience {
     }
 }
 
-pub(super) struct Wait(Pin<Box<dyn Future<Output = ()> + Send + Sync>>);
+pub(super) struct Deadline(Pin<Box<dyn Future<Output = ()> + Send + Sync>>);
 
-impl Future for Wait {
+impl Future for Deadline {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<()> {
@@ -60,13 +60,13 @@ impl Future for Wait {
     }
 }
 
-impl Sleep for Wait {}
+impl Sleep for Deadline {}
 
-/// The one thing that hyper times is the wait for a request's head.
-impl Timer for Patience {
+/// hyper uses its timer only for the wait for a request's headers.
+impl Timer for ClientTimeout {
     fn sleep(&self, limit: Duration) -> Pin<Box<dyn Sleep>> {
         let stopping = self.stopping.clone();
-        Box::pin(Self { limit, stopping }.runs_out())
+        Box::pin(Self { limit, stopping }.expired())
     }
 
     fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn Sleep>> {

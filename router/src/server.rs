@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use crate::engine::{Engine, ModelChanged, Pipeline, Recovery, StartError};
 use crate::generation::Generator;
-use crate::http::{ConnectionLimits, Patience};
+use crate::http::{ClientTimeout, ConnectionLimits};
 use crate::limits::{LimitError, Plan};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
             started = start(args) => started?,
             () = &mut stop => return Ok(()),
         };
-        let patience = Patience::new(Duration::from_millis(args.client_timeout_milliseconds));
+        let timeout = ClientTimeout::new(Duration::from_millis(args.client_timeout_milliseconds));
         let generator = Arc::new(generator);
         give_up_on_signal(Arc::clone(&generator))?;
         let num_shards = model.num_shards.unwrap_or(1) as usize;
@@ -77,7 +77,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
             ),
             keep_alive: Duration::from_secs(args.keep_alive_timeout.get().into()),
         };
-        let app = http::app(args, model, Arc::clone(&generator), patience.clone());
+        let app = http::app(args, model, Arc::clone(&generator), timeout.clone());
         let address = listener.local_addr()?;
         tokio::spawn(telemetry::request_log::limit_rate());
         info!(target: logging::READY, "Connected");
@@ -90,7 +90,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
                 ended = engine_task => outcome = ended,
             }
         };
-        http::serve(listener, app, limits, patience, end).await;
+        http::serve(listener, app, limits, timeout, end).await;
         Ok(outcome??)
     });
     // Whatever still runs on other threads is for clients that have left.

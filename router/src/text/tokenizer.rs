@@ -115,7 +115,7 @@ impl Tokenizer {
     }
 
     /// Tokenizes a text and adds no special tokens.
-    pub(super) fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+    pub fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
     }
 
@@ -171,17 +171,17 @@ impl Tokenizer {
         self.special_ids.contains(&id)
     }
 
-    pub(super) fn special_id(&self, text: &str) -> Option<u32> {
+    pub fn special_id(&self, text: &str) -> Option<u32> {
         self.inner
             .token_to_id(text)
             .filter(|&id| self.is_special(id))
     }
 
-    pub(super) fn control_tokens(&self) -> &ControlTokens {
+    pub fn control_tokens(&self) -> &ControlTokens {
         &self.control_tokens
     }
 
-    pub(super) fn chat_templates(&self) -> &ChatTemplates {
+    pub fn chat_templates(&self) -> &ChatTemplates {
         &self.chat_templates
     }
 

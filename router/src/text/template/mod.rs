@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::config::TokenizerConfig;
 use super::files::LoadError;
-pub(super) use printing::dumps;
+pub use printing::dumps;
 pub(super) use sources::Embedded;
 
 /// About two million tokens.

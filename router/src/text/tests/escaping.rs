@@ -1,6 +1,7 @@
 //! The expected ids come from the library, with a tokenizer that lacks the token in question.
 
 use super::*;
+use crate::chat::{Conversation, Message};
 
 const TURNS: &str = "{% for m in messages %}<s>{{ m.content }}{% endfor %}";
 
@@ -8,8 +9,7 @@ fn message(role: &str, content: &str) -> Message {
     Message {
         role: role.into(),
         content: Some(content.into()),
-        tool_calls: Vec::new(),
-        others: Default::default(),
+        ..Message::default()
     }
 }
 
@@ -22,9 +22,7 @@ fn chat(json: &Value, template: &str, messages: Vec<Message>) -> (String, Vec<u3
     let tokenizer = load(&files).unwrap();
     let conversation = Conversation {
         messages,
-        offer: None,
-        tool_prompt: None,
-        variables: Default::default(),
+        ..Conversation::default()
     };
     let input = conversation.into_prompt(&tokenizer, false).unwrap().input;
     let encoded = tokenizer.encode_prompt(&input, Overflow::StopAfter(usize::MAX));

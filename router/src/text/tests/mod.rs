@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
+use super::stop::StopScanner;
 use super::*;
 
 mod escaping;
@@ -101,7 +102,7 @@ static LIBRARY: LazyLock<tokenizers::Tokenizer> =
     LazyLock::new(|| byte_level_json().to_string().parse().unwrap());
 
 fn token_texts(tokenizer: &Tokenizer, prompt: &[u32], output: &[u32]) -> Vec<String> {
-    let mut detokenizer = Detokenizer::after(prompt, tokenizer);
+    let mut detokenizer = TokenDecoder::after(prompt, tokenizer);
     (output.iter().zip(1..))
         .map(|(&id, count)| detokenizer.push(id, count == output.len(), tokenizer))
         .collect()

@@ -1,8 +1,8 @@
 //! The routes, and the shapes that they have on the wire.
 
 mod access;
-mod admission;
 mod body;
+mod connection_limit;
 mod connections;
 mod error;
 mod eviction;
@@ -12,12 +12,12 @@ mod native;
 mod observe;
 mod openai;
 mod openapi;
-mod patience;
 mod platforms;
 mod playground;
 mod reply;
 mod request_id;
 mod status;
+mod timeout;
 mod uploads;
 
 use std::sync::Arc;
@@ -29,14 +29,15 @@ use tokio::sync::Semaphore;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::chat::ChatPipeline;
 use crate::generation::Generator;
 use crate::telemetry::request_log::RequestLog;
 use crate::workers::Workers;
 use crate::{Args, pb};
 pub use connections::{ConnectionLimits, serve};
 use native::TokenListMemory;
-pub use patience::Patience;
 pub use playground::PATH as PLAYGROUND;
+pub use timeout::ClientTimeout;
 use uploads::Uploads;
 
 /// Bodies that may wait for a worker, beyond one for each concurrent request.
@@ -44,16 +45,16 @@ const SPARE_WAITING_BODIES: usize = 128;
 
 struct App {
     generator: Arc<Generator>,
+    chat: ChatPipeline,
     model_id: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
-    allows_special_tokens_in_chat: bool,
     uploads: Uploads,
-    /// They parse bodies, render templates and tokenize.
+    /// These threads parse bodies, render templates and tokenize.
     workers: Workers,
     waiting_bodies: Semaphore,
     token_list_memory: TokenListMemory,
-    patience: Patience,
+    client_timeout: ClientTimeout,
 }
 
 type Log = axum::Extension<Arc<RequestLog>>;
@@ -66,7 +67,7 @@ pub fn app(
     args: &Args,
     model: pb::InfoResponse,
     generator: Arc<Generator>,
-    patience: Patience,
+    client_timeout: ClientTimeout,
 ) -> Router {
     let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
         .merge(native::routes())
@@ -89,15 +90,18 @@ pub fn app(
         .layer(from_fn(uploads::announce_close))
         .layer(from_fn(request_id::identify))
         .with_state(Arc::new(App {
+            chat: ChatPipeline {
+                generator: Arc::clone(&generator),
+                allows_special_tokens: args.allow_special_tokens_in_chat,
+            },
             generator,
             model_id: args.model_id.clone(),
             model,
             compute_type: args.compute_type.clone(),
-            allows_special_tokens_in_chat: args.allow_special_tokens_in_chat,
             uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
             workers: Workers::new(args.validation_workers.get()),
             waiting_bodies: Semaphore::new(max_waiting),
             token_list_memory: TokenListMemory::new(),
-            patience,
+            client_timeout,
         }))
 }

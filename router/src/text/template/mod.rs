@@ -13,7 +13,7 @@ use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
 use printing::MAX_OUTPUT_BYTES;
-pub(super) use printing::dumps;
+pub use printing::dumps;
 
 pub const DEFAULT_TEMPLATE: &str = "default";
 

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use clap::Parser;
 
-use crate::load::Workload;
+use crate::workload::Workload;
 
 /// Measures the latency and throughput of an OpenAI-style server, over streamed /v1/completions.
 ///

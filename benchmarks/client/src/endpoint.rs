@@ -15,11 +15,11 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use crate::args::Args;
-use crate::load::Workload;
 use crate::reply::{Reply, ReplyReader};
+use crate::workload::Workload;
 
 enum Transport {
-    /// Apart from `Tls`, so that plain HTTP works on a machine without root certificates.
+    /// Plain HTTP has its own client, so that it works on a machine without root certificates.
     Plain(Client<HttpConnector, String>),
     Tls(Client<HttpsConnector<HttpConnector>, String>),
 }
@@ -50,7 +50,7 @@ impl Endpoint {
         })
     }
 
-    /// Never seeded: a server may still have cached the prompts of an earlier run.
+    /// The generator has no fixed seed, since a server may have cached an earlier run's prompts.
     pub fn random_tokens(&self, count: usize) -> Vec<u32> {
         (0..count)
             .map(|_| fastrand::u32(..self.vocab_size))
@@ -83,8 +83,8 @@ impl Endpoint {
     }
 
     fn request(&self, workload: Workload, shared: &[u32]) -> Result<Request<String>> {
-        let own = self.random_tokens(workload.input_tokens - shared.len());
-        let prompt = [shared, &own].concat();
+        let suffix = self.random_tokens(workload.input_tokens - shared.len());
+        let prompt = [shared, &suffix].concat();
         let mut body = json!({
             "prompt": prompt,
             "max_tokens": workload.output_tokens,
@@ -111,7 +111,7 @@ impl Endpoint {
         let response = (response.await)
             .with_context(|| format!("no answer from {}; check --url", self.uri))?;
         if !response.status().is_success() {
-            bail!("{} answered {}", self.uri, refusal(response).await?);
+            bail!("{} answered {}", self.uri, describe_error(response).await?);
         }
         Ok(response.into_body())
     }
@@ -151,7 +151,7 @@ fn completions_uri(url: &str) -> Result<Uri> {
     Ok(uri)
 }
 
-async fn refusal(response: Response<Incoming>) -> Result<String> {
+async fn describe_error(response: Response<Incoming>) -> Result<String> {
     let status = response.status();
     let remedy = match status {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => " (check --api-key)",

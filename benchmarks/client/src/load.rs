@@ -1,37 +1,16 @@
 //! Closed-loop load: each client sends its next request when its last one ends.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use serde::Serialize;
 
 use crate::endpoint::Endpoint;
 use crate::reply::Reply;
+use crate::workload::Workload;
 
 const REDRAWS_PER_SECOND: u8 = 4;
-
-#[derive(Clone, Copy, Serialize)]
-pub struct Workload {
-    pub concurrency: usize,
-    pub input_tokens: usize,
-    /// How many of the input tokens are the same in every prompt.
-    pub shared_tokens: usize,
-    pub output_tokens: usize,
-    pub requests_per_client: usize,
-}
-
-impl fmt::Display for Workload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} at once, {} in, {} out",
-            self.concurrency, self.input_tokens, self.output_tokens
-        )
-    }
-}
 
 pub struct Run {
     pub replies: Vec<Reply>,
@@ -62,7 +41,7 @@ pub async fn run(endpoint: &Endpoint, workload: Workload, label: &str) -> Result
     })
 }
 
-/// Hidden unless standard error is a terminal.
+/// The bar is hidden unless standard error is a terminal.
 fn progress_bar(workload: Workload, label: &str) -> Result<ProgressBar> {
     let tokens = workload.concurrency * workload.requests_per_client * workload.output_tokens;
     let target = ProgressDrawTarget::stderr_with_hz(REDRAWS_PER_SECOND);

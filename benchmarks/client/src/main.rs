@@ -6,6 +6,7 @@ mod endpoint;
 mod load;
 mod reply;
 mod summary;
+mod workload;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -8,14 +8,14 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 pub struct Reply {
-    /// When each chunk of tokens came, counted from the request. Never empty.
+    /// When each chunk of tokens came, counted from the request. There is at least one.
     pub arrivals: Vec<Duration>,
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub cached_tokens: usize,
 }
 
-/// What matters in an event. The rest is skipped without allocating.
+/// The fields of an event that the benchmark needs. The rest is skipped without allocating.
 #[derive(Deserialize)]
 struct Chunk {
     choices: Option<Vec<IgnoredAny>>,
@@ -55,9 +55,9 @@ impl ReplyReader {
     /// Takes the next bytes of the body, and returns how many chunks of tokens they completed.
     pub fn feed(&mut self, bytes: &[u8], now: Instant) -> Result<usize> {
         let before = self.arrivals.len();
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            self.unfinished_line.extend_from_slice(piece);
-            if piece.ends_with(b"\n") {
+        for segment in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.unfinished_line.extend_from_slice(segment);
+            if segment.ends_with(b"\n") {
                 if let Some(chunk) = parse(&self.unfinished_line)? {
                     self.record(chunk, now)?;
                 }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::load::{Run, Workload};
+use crate::load::Run;
 use crate::reply::Reply;
+use crate::workload::Workload;
 
 const COLUMNS: [&str; 10] = [
     "clients",
@@ -28,15 +29,15 @@ pub struct Summary {
     prompt_tokens: usize,
     completion_tokens: usize,
     pub cached_tokens: usize,
-    /// Fewer than `completion_tokens` if the server sent several tokens at a time.
+    /// There are fewer chunks than `completion_tokens` if a chunk held several tokens.
     chunks: usize,
     time_to_first_token_ms: Option<Percentiles>,
     inter_token_latency_ms: Option<Percentiles>,
-    /// As one client sees it: prompt tokens over the time to the first token.
+    /// One client's rate: prompt tokens divided by the time to the first token.
     prefill_tokens_per_second: Option<f64>,
-    /// As one client sees it: the tokens after the first over the time that they took.
+    /// One client's rate: the tokens after the first divided by the time that they took.
     decode_tokens_per_second: Option<f64>,
-    /// Of all clients together, over the wall time.
+    /// The rate of all clients together, over the wall time.
     output_tokens_per_second: Option<f64>,
 }
 
@@ -51,8 +52,8 @@ impl Summary {
         let total = |count: fn(&Reply) -> usize| replies.iter().map(count).sum::<usize>();
         let prompt_tokens = total(|reply| reply.prompt_tokens);
         let completion_tokens = total(|reply| reply.completion_tokens);
-        let waits: Vec<_> = replies.iter().map(|reply| reply.arrivals[0]).collect();
-        let gaps: Vec<_> = (replies.iter())
+        let ttfts: Vec<_> = replies.iter().map(|reply| reply.arrivals[0]).collect();
+        let itls: Vec<_> = (replies.iter())
             .flat_map(|reply| reply.arrivals.windows(2).map(|pair| pair[1] - pair[0]))
             .collect();
         Self {
@@ -62,11 +63,11 @@ impl Summary {
             completion_tokens,
             cached_tokens: total(|reply| reply.cached_tokens),
             chunks: total(|reply| reply.arrivals.len()),
-            prefill_tokens_per_second: rate(prompt_tokens, waits.iter().sum()),
-            decode_tokens_per_second: rate(completion_tokens - replies.len(), gaps.iter().sum()),
+            prefill_tokens_per_second: rate(prompt_tokens, ttfts.iter().sum()),
+            decode_tokens_per_second: rate(completion_tokens - replies.len(), itls.iter().sum()),
             output_tokens_per_second: rate(completion_tokens, *elapsed),
-            time_to_first_token_ms: Percentiles::of(waits),
-            inter_token_latency_ms: Percentiles::of(gaps),
+            time_to_first_token_ms: Percentiles::of(ttfts),
+            inter_token_latency_ms: Percentiles::of(itls),
         }
     }
 
@@ -88,7 +89,7 @@ impl Summary {
 }
 
 impl Percentiles {
-    /// By nearest rank, so each is a time that was observed.
+    /// Uses the nearest-rank method, so each percentile is a time that was observed.
     fn of(mut times: Vec<Duration>) -> Option<Self> {
         times.sort_unstable();
         let milliseconds = |percent: usize| {

@@ -13,8 +13,9 @@ BIN := .venv/bin
 # that has Shardline.
 PYTHON_BIN ?= $(BIN)/python
 INSTALL := $(if $(filter 1,$(SKIP_INSTALL)),,install)
-NATIVE_SOURCES := $(shell find launcher router server/kernels benchmarks/client proto \
-	-type f -not -path '*/tests/*') Cargo.toml Cargo.lock
+NATIVE_SOURCES := $(shell find common launcher router server/kernels benchmarks/client proto \
+	-type f -not -path '*/tests/*') Cargo.toml Cargo.lock \
+	server/text_generation_server/utils/flags.json
 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
 	dist check-installs image check-image check-deploy

@@ -1,4 +1,4 @@
-//! Waiting for a port or a socket that an exiting process still holds.
+//! Waits for a port or a socket that an exiting process still holds.
 //!
 //! When a launcher is killed, its children die with it, but the kernel closes their sockets only
 //! after it has freed their memory. A supervisor can start the next launcher before that.

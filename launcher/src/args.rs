@@ -1,33 +1,23 @@
-//! The flags. Each also reads the variable that has its name in capitals; the flag wins.
+//! The command line. Each flag also reads the variable with its name in capitals; the flag wins.
+//!
+//! Only the launcher's own flags are declared here. [`RouterArgs`] and [`ShardFlags`] add the rest.
 
 use std::ffi::OsString;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
+use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
+use text_generation_common::RouterArgs;
 
-use crate::gpu::Gpu;
-use crate::layout::Nodes;
 use crate::logging::LogLevel;
-
-/// The values of `--quantize` that can be served.
-pub const SUPPORTED_FORMATS: [&str; 4] = ["exl2", "gptq", "awq", "compressed-tensors"];
-
-/// TGI's other values. They parse, so that the refusal can say more than "invalid value".
-const OTHER_FORMATS: [&str; 6] = [
-    "bitsandbytes",
-    "bitsandbytes-fp4",
-    "bitsandbytes-nf4",
-    "eetq",
-    "fp8",
-    "marlin",
-];
+use crate::shard_flags::ShardFlags;
 
 /// Serves a language model over HTTP, with the flags and the API of Text Generation Inference.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, mut_args = refuse_zero_limits)]
 pub struct Args {
     /// Write the log as one JSON object per line
     #[arg(long, env)]
@@ -42,58 +32,35 @@ pub struct Args {
     #[arg(long, short, env, default_value_t = 90, value_name = "SECONDS")]
     pub graceful_termination_timeout: u64,
 
+    /// A Hub id or a local directory
+    #[arg(long, env, help_heading = "Model")]
+    #[arg(default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub model_id: String,
+    #[command(flatten)]
+    pub shard_flags: ShardFlags,
     #[command(flatten, next_help_heading = "Model")]
-    pub model: Model,
+    pub cache: CacheArgs,
     #[command(flatten, next_help_heading = "Shards")]
-    pub shards: Shards,
+    pub shards: ShardingArgs,
     #[command(flatten, next_help_heading = "Several machines")]
-    pub nodes: Nodes,
-    #[command(flatten, next_help_heading = "GPU")]
-    pub gpu: Gpu,
-    #[command(flatten, next_help_heading = "HTTP")]
-    pub http: Http,
-    #[command(flatten, next_help_heading = "Limits")]
-    pub limits: Limits,
-    #[command(flatten, next_help_heading = "Generation")]
-    pub generation: Generation,
-    #[command(flatten, next_help_heading = "Traces")]
-    pub traces: Traces,
+    pub nodes: NodeArgs,
+    #[command(flatten)]
+    pub router: RouterArgs,
+    /// The older name of --max-input-tokens
+    #[arg(long, env, help_heading = "Limits", value_name = "N")]
+    pub max_input_length: Option<NonZeroUsize>,
     #[command(flatten, next_help_heading = "Accepted, with no effect")]
-    pub inert: Inert,
+    ignored: IgnoredArgs,
     #[command(flatten, next_help_heading = "Refused")]
-    pub refused: Refused,
+    refused: RefusedArgs,
+
+    #[arg(skip)]
+    pub given: GivenFlags,
 }
 
 #[derive(clap::Args)]
-pub struct Model {
-    /// A Hub id or a local directory
-    #[arg(long, env, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    pub model_id: String,
-    /// A commit, branch, tag or refs/pr/N on the Hub [default: main]
-    #[arg(long, env)]
-    pub revision: Option<String>,
-    /// exl2, gptq, awq or compressed-tensors: fail unless the checkpoint has this format
-    /// [default: detected]
-    #[arg(long, env, hide_possible_values = true)]
-    #[arg(value_parser = [&SUPPORTED_FORMATS[..], &OTHER_FORMATS].concat())]
-    pub quantize: Option<String>,
-    /// The precision of the computation; float32 never quantizes activations
-    #[arg(long, env, value_parser = ["float16", "bfloat16", "float32"])]
-    pub dtype: Option<String>,
-    /// LoRA adapters that requests may choose, separated by commas: ID, ID@REVISION or NAME=PATH
-    #[arg(long, env, value_name = "ADAPTERS")]
-    pub lora_adapters: Option<String>,
-    /// Stretch the context in this way, in place of the model's own RoPE scaling [default: linear
-    /// with --rope-factor, else the model's]
-    #[arg(long, env, value_parser = ["linear", "dynamic"])]
-    pub rope_scaling: Option<String>,
-    /// How many times longer the context becomes [default: 1 with --rope-scaling, else the model's]
-    #[arg(long, env, value_name = "FACTOR", value_parser = parse_stretch)]
-    pub rope_factor: Option<f64>,
-    /// Take the chat template and special tokens from this file, not tokenizer_config.json
-    #[arg(long, env, value_name = "FILE")]
-    pub tokenizer_config_path: Option<PathBuf>,
+pub struct CacheArgs {
     /// Where downloads are kept, in the Hub's standard layout
     #[arg(long, env, value_name = "DIR")]
     pub huggingface_hub_cache: Option<PathBuf>,
@@ -103,14 +70,7 @@ pub struct Model {
 }
 
 #[derive(clap::Args)]
-pub struct Shards {
-    /// What computes the model; reference is plain torch, and slow [default: cuda if there is
-    /// a GPU, else cpu]
-    #[arg(long, env, value_parser = ["cuda", "cpu", "reference"])]
-    pub backend: Option<String>,
-    /// CPU threads of each shard [default: its share of the cores]
-    #[arg(long, env, value_name = "N")]
-    pub threads: Option<NonZeroU32>,
+pub struct ShardingArgs {
     /// Processes to split the model over, on all nodes together [default: one for each GPU, or
     /// else for each node]
     #[arg(long, env, value_name = "N")]
@@ -127,119 +87,31 @@ pub struct Shards {
     shard_timeout: u32,
 }
 
-impl Shards {
+impl ShardingArgs {
     pub fn timeout(&self) -> Option<Duration> {
         (self.shard_timeout > 0).then(|| Duration::from_secs(self.shard_timeout.into()))
     }
 }
 
 #[derive(clap::Args)]
-pub struct Http {
-    /// The IP address to listen on, or localhost
-    #[arg(long, env, default_value = "0.0.0.0")]
-    pub hostname: String,
-    /// The port to listen on; 0 picks a free one
-    #[arg(long, short, env, default_value_t = 3000)]
-    pub port: u16,
-    /// Require `Authorization: Bearer KEY`; prefer the variable, which other users cannot see
-    #[arg(long, env, value_name = "KEY", hide_env_values = true)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    pub api_key: Option<String>,
-    /// An origin that browsers may call from; repeat it, or separate with commas [default: any]
-    #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
-    pub cors_allow_origin: Vec<String>,
-    /// How long an idle connection stays open; keep it above a load balancer's [default: 75]
-    #[arg(long, env, value_name = "SECONDS")]
-    pub keep_alive_timeout: Option<NonZeroU32>,
-}
-
-/// The router owns the defaults, since several depend on the loaded model.
-#[derive(clap::Args)]
-pub struct Limits {
-    /// The longest prompt [default: --max-total-tokens minus 1]
-    #[arg(long, env, value_name = "N")]
-    pub max_input_tokens: Option<NonZeroU32>,
-    /// The older name of --max-input-tokens
-    #[arg(long, env, value_name = "N")]
-    pub max_input_length: Option<NonZeroU32>,
-    /// Prompt plus output of one request [default: what the model and the cache allow]
-    #[arg(long, env, value_name = "N")]
-    pub max_total_tokens: Option<NonZeroU32>,
-    /// Tokens computed in one step; longer prompts are split [default: suits the backend]
-    #[arg(long, env, value_name = "N")]
-    pub max_batch_prefill_tokens: Option<NonZeroU32>,
-    /// The most tokens that the KV cache holds [default: what memory allows]
-    #[arg(long, env, value_name = "N")]
-    pub max_batch_total_tokens: Option<NonZeroU32>,
-    /// The most requests running at once [default: no limit]
-    #[arg(long, env, value_name = "N")]
-    pub max_batch_size: Option<NonZeroU32>,
-    /// Queued plus running requests; more are answered with 429 [default: 128]
-    #[arg(long, env, value_name = "N")]
-    pub max_concurrent_requests: Option<NonZeroU32>,
-    /// The largest best_of of a request [default: 2]
-    #[arg(long, env, value_name = "N")]
-    pub max_best_of: Option<NonZeroU32>,
-    /// The most stop strings in a request [default: 4]
-    #[arg(long, env, value_name = "N")]
-    pub max_stop_sequences: Option<u32>,
-    /// The largest top_n_tokens of a request [default: 5]
-    #[arg(long, env, value_name = "N")]
-    pub max_top_n_tokens: Option<u32>,
-    /// The most prompts in a request [default: 4]
-    #[arg(long, env, value_name = "N")]
-    pub max_client_batch_size: Option<NonZeroU32>,
-    /// The largest request body [default: 2000000]
-    #[arg(long, env, value_name = "BYTES")]
-    pub payload_limit: Option<NonZeroU64>,
-    /// The most bytes of request bodies held at once; at least --payload-limit [default: 32 times
-    /// --payload-limit]
-    #[arg(long, env, value_name = "BYTES")]
-    pub total_payload_limit: Option<NonZeroU64>,
-    /// Tokenizer threads for each of three sizes of request [default: 2]
-    #[arg(long, env, value_name = "N")]
-    pub validation_workers: Option<NonZeroU32>,
-}
-
-/// The router owns these defaults too.
-#[derive(clap::Args)]
-pub struct Generation {
-    /// Reuse what was computed for earlier requests that began alike; 0 or false turns it off
-    /// [default: true]
-    #[arg(long, env, value_name = "BOOL", hide_possible_values = true)]
-    #[arg(value_parser = BoolishValueParser::new())]
-    pub prefix_caching: Option<bool>,
-    /// Guess up to N tokens ahead from repeats in the text; it changes only the speed [default: 0]
-    #[arg(long, env, value_name = "N")]
-    pub speculate: Option<u32>,
-    /// The share of the vocabulary that a watermark favours [default: 0.5]
-    #[arg(long, env, value_name = "GAMMA", value_parser = parse_share)]
-    pub watermark_gamma: Option<f32>,
-    /// What a watermark adds to the favoured logits [default: 2.0]
-    #[arg(long, env, value_name = "DELTA", value_parser = parse_bonus)]
-    pub watermark_delta: Option<f32>,
-    /// Refuse requests that need a grammar
-    #[arg(long, env)]
-    pub disable_grammar_support: bool,
-    /// Special tokens spelled in user and tool messages become those tokens, rather than plain
-    /// text. A user can then forge a system turn
-    #[arg(long, env)]
-    pub allow_special_tokens_in_chat: bool,
-}
-
-#[derive(clap::Args)]
-pub struct Traces {
-    /// Send traces to this OTLP/gRPC collector, such as http://localhost:4317
-    #[arg(long, env, value_name = "URL", hide_env_values = true)]
-    pub otlp_endpoint: Option<String>,
-    /// The service's name in traces [default: text-generation-inference.router]
-    #[arg(long, env, value_name = "NAME")]
-    pub otlp_service_name: Option<String>,
+pub struct NodeArgs {
+    /// Machines that share the shards equally. Each runs a launcher, with the same SHARD_SECRET
+    #[arg(long, env, default_value = "1", value_name = "N")]
+    pub nnodes: NonZeroU32,
+    /// This machine's number; node 0 serves HTTP
+    #[arg(long, env, default_value_t = 0, value_name = "N")]
+    pub node_rank: u32,
+    /// The address of node 0 on a private network
+    #[arg(long, env, value_name = "HOST")]
+    pub master_addr: Option<String>,
+    /// The first of the ports between nodes, of which there is one more than shards [default: 29500]
+    #[arg(long, env, value_name = "PORT")]
+    pub master_port: Option<u16>,
 }
 
 /// TGI's flags that cannot change an answer here. The log quotes the help of each one that is set.
 #[derive(clap::Args)]
-pub struct Inert {
+struct IgnoredArgs {
     /// Code from a model's repository is never run
     #[arg(long, env)]
     trust_remote_code: bool,
@@ -267,37 +139,45 @@ pub struct Inert {
     /// No tunnel is opened
     #[arg(long, env, value_name = "EDGE")]
     ngrok_edge: Option<String>,
-
-    /// Those of the above that were given.
-    #[arg(skip)]
-    pub given: Vec<GivenFlag>,
 }
 
 /// TGI's flags that cannot be honoured. The refusal quotes the help as its remedy.
 #[derive(clap::Args)]
-pub struct Refused {
+struct RefusedArgs {
     /// Run the ngrok agent beside the server
     #[arg(long, env)]
     ngrok: bool,
+}
 
-    /// Those of the above that were given.
-    #[arg(skip)]
-    pub given: Vec<GivenFlag>,
+/// The flags of each group that were set on the command line or in the environment.
+#[derive(Default)]
+pub struct GivenFlags {
+    pub router: Vec<GivenFlag>,
+    pub ignored: Vec<GivenFlag>,
+    pub refused: Vec<GivenFlag>,
 }
 
 pub struct GivenFlag {
+    /// The name with its dashes, such as `--port`.
     pub name: String,
     pub help: String,
+    /// The values as they were typed. A switch has none.
+    pub values: Vec<OsString>,
+    /// The flag's environment variable, if the value is a secret.
+    pub secret_variable: Option<OsString>,
 }
 
 impl Args {
     /// Reads the command line and the environment; exits with status 2 if they do not parse.
     pub fn read() -> Self {
-        let command = Self::command().mut_args(disregard_empty_variable);
+        let command = Self::command().mut_args(ignore_empty_variable);
         let matches = command.get_matches();
         let mut args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-        args.inert.given = given::<Inert>(&matches);
-        args.refused.given = given::<Refused>(&matches);
+        args.given = GivenFlags {
+            router: given::<RouterArgs>(&matches),
+            ignored: given::<IgnoredArgs>(&matches),
+            refused: given::<RefusedArgs>(&matches),
+        };
         args
     }
 
@@ -309,24 +189,19 @@ impl Args {
     }
 }
 
-fn parse_share(text: &str) -> Result<f32, &'static str> {
-    let share = text.parse().ok().filter(|x| (0.0..=1.0).contains(x));
-    share.ok_or("give a number from 0 to 1")
-}
-
-fn parse_stretch(text: &str) -> Result<f64, &'static str> {
-    let factor = text.parse().ok().filter(|x| (1.0..=f64::MAX).contains(x));
-    factor.ok_or("give a finite number that is at least 1")
-}
-
-fn parse_bonus(text: &str) -> Result<f32, &'static str> {
-    let bonus = text.parse().ok().filter(|x| (0.0..=f32::MAX).contains(x));
-    bonus.ok_or("give a finite number that is not negative")
+/// With a limit of 0, whole routes would refuse every request. Only a router run by hand allows it.
+fn refuse_zero_limits(flag: Arg) -> Arg {
+    match flag.get_id().as_str() {
+        "max_best_of" | "max_client_batch_size" => {
+            flag.value_parser(RangedU64ValueParser::<usize>::from(1..))
+        }
+        _ => flag,
+    }
 }
 
 /// Compose files and Helm charts write "unset" as `NAME=`. An empty API key stays an error:
 /// a secret that failed to expand must not open the server to everyone.
-fn disregard_empty_variable(flag: Arg) -> Arg {
+fn ignore_empty_variable(flag: Arg) -> Arg {
     let value = flag.get_env().and_then(std::env::var_os);
     if value.is_some_and(|value| value.is_empty()) && flag.get_id() != "api_key" {
         flag.env(None)
@@ -335,19 +210,22 @@ fn disregard_empty_variable(flag: Arg) -> Arg {
     }
 }
 
-/// The flags of `Group` that have a value or are switched on.
+/// The flags of `Group` that were given a value or switched on.
 fn given<Group: clap::Args>(matches: &ArgMatches) -> Vec<GivenFlag> {
     let group = Group::augment_args(clap::Command::new("group"));
     let describe = |flag: &Arg| {
         let id = flag.get_id().as_str();
-        let is_given = if flag.get_action().takes_values() {
-            matches.contains_id(id)
-        } else {
-            matches.get_flag(id)
+        let values = match matches.value_source(id)? {
+            ValueSource::DefaultValue => return None,
+            _ if flag.get_action().takes_values() => matches.get_raw(id)?.map(Into::into).collect(),
+            _ => matches.get_flag(id).then(Vec::new)?,
         };
-        is_given.then_some(GivenFlag {
+        let secret_variable = flag.get_env().filter(|_| flag.is_hide_env_values_set());
+        Some(GivenFlag {
             name: format!("--{}", flag.get_long()?),
             help: flag.get_help().map(ToString::to_string).unwrap_or_default(),
+            values,
+            secret_variable: secret_variable.map(Into::into),
         })
     };
     group.get_arguments().filter_map(describe).collect()

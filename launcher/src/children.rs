@@ -1,30 +1,37 @@
-//! The running children: starts them, relays their output, and reports each one's end.
+//! The running children: starts them, relays their logs, and reads their status pipes.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::io;
+use std::ops::Range;
 use std::pin::pin;
 use std::process::{Command, ExitStatus, Stdio};
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use log::{Level, debug};
+use log::{Level, debug, info, warn};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use text_generation_common::status::Status;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::net::unix::pipe;
 use tokio::process::Child;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use crate::commits::Commits;
-use crate::exit::{Exit, LastWords, Role};
-use crate::heartbeat::{self, Pulse};
-use crate::logging::{self, Line};
+use crate::exit::{Exit, LastError, Role};
+use crate::heartbeat::Heartbeat;
+use crate::logging::{self, LogLine};
+use crate::{host, spawn};
 
 /// How long to read a dead child's pipes, which a process that left its group may hold open.
-const LAST_OUTPUT: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What the router logs once its port is open, whatever the log level.
-const CONNECTED: &str = "Connected";
+/// How long the log may be quiet while the shards load.
+const LOADING_REMINDER: Duration = Duration::from_secs(10);
+const REMINDER_POLL: Duration = Duration::from_millis(250);
 
 pub struct Children {
     /// Each child leads a process group, so that Ctrl-C reaches the launcher alone and the
@@ -32,7 +39,8 @@ pub struct Children {
     groups: Vec<(Role, Pid)>,
     exits: JoinSet<Exit>,
     shard_timeout: Option<Duration>,
-    router_connected: Rc<Cell<bool>>,
+    /// The running shards that have reported ready, and the router if it ever has.
+    ready: watch::Sender<HashSet<Role>>,
 }
 
 impl Children {
@@ -41,7 +49,7 @@ impl Children {
             groups: Vec::new(),
             exits: JoinSet::new(),
             shard_timeout,
-            router_connected: Rc::default(),
+            ready: watch::Sender::default(),
         }
     }
 
@@ -57,7 +65,10 @@ impl Children {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
-        die_with_launcher(&mut command);
+        spawn::die_with_launcher(&mut command);
+        let (reader, writer) = io::pipe().context("Cannot open a status pipe; see `ulimit -n`")?;
+        let status_pipe = pipe::Receiver::from_owned_fd(reader.into())?;
+        spawn::pass_status_pipe(&mut command, writer);
 
         let child = command.spawn().with_context(|| {
             format!("Cannot start {program}; if it was moved, install it again")
@@ -68,12 +79,13 @@ impl Children {
             role,
             group,
             timeout: self.shard_timeout.filter(|_| role.is_shard()),
-            pulse: Pulse::default(),
-            last_words: RefCell::default(),
+            heartbeat: Heartbeat::default(),
+            last_error: RefCell::default(),
             commits: RefCell::default(),
-            router_connected: Rc::clone(&self.router_connected),
+            has_loaded: Cell::new(false),
+            ready: self.ready.clone(),
         };
-        self.exits.spawn_local(watcher.watch(child));
+        self.exits.spawn_local(watcher.watch(child, status_pipe));
         Ok(())
     }
 
@@ -91,8 +103,29 @@ impl Children {
         self.groups.iter().map(|(role, _)| *role)
     }
 
-    pub fn has_router_connected(&self) -> bool {
-        self.router_connected.get()
+    /// Whether the router has opened its port. This stays true after it exits.
+    pub fn was_router_ready(&self) -> bool {
+        self.ready.borrow().contains(&Role::Router)
+    }
+
+    /// Waits until the shards of these ranks have reported ready. There is no time limit, because a
+    /// large model on a slow disk can take any time to load.
+    pub fn shards_ready(
+        &self,
+        ranks: Range<u32>,
+        since: Instant,
+    ) -> impl Future<Output = ()> + use<> {
+        let mut ready = self.ready.subscribe();
+        async move {
+            let all = |ready: &HashSet<_>| ranks.clone().all(|r| ready.contains(&Role::Shard(r)));
+            while timeout(REMINDER_POLL, ready.wait_for(all)).await.is_err() {
+                // Shards log their own progress, except while they import or compile.
+                if logging::time_since_last_line().min(since.elapsed()) >= LOADING_REMINDER {
+                    let seconds = since.elapsed().as_secs();
+                    info!("Still loading the model after {seconds} s");
+                }
+            }
+        }
     }
 
     /// Signals the chosen children, and whatever they have started.
@@ -104,69 +137,56 @@ impl Children {
     }
 }
 
-/// Has the kernel kill the child when the launcher dies, even by SIGKILL.
-#[cfg(target_os = "linux")]
-pub fn die_with_launcher(command: &mut tokio::process::Command) {
-    let launcher = Pid::this();
-    let request = move || {
-        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-        // The launcher may have died before the request took effect.
-        if Pid::parent() != launcher {
-            return Err(nix::errno::Errno::ESRCH.into());
-        }
-        Ok(())
-    };
-    // SAFETY: between fork and exec the closure makes two system calls, prctl and getppid. It
-    // neither allocates nor takes a lock.
-    unsafe { command.pre_exec(request) };
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn die_with_launcher(_: &mut tokio::process::Command) {}
-
 /// Follows one child from its start to its end.
 struct Watcher {
     role: Role,
     group: Pid,
-    /// The silence after which it is killed.
+    /// The child is killed after this long without a heartbeat.
     timeout: Option<Duration>,
-    pulse: Pulse,
-    last_words: RefCell<LastWords>,
+    heartbeat: Heartbeat,
+    last_error: RefCell<LastError>,
     commits: RefCell<Commits>,
-    router_connected: Rc<Cell<bool>>,
+    has_loaded: Cell<bool>,
+    ready: watch::Sender<HashSet<Role>>,
 }
 
 impl Watcher {
-    async fn watch(self, mut child: Child) -> Exit {
-        let stdout = self.relay(child.stdout.take().expect("it is piped"));
-        let stderr = self.relay(child.stderr.take().expect("it is piped"));
-        let mut output = pin!(async { tokio::join!(stdout, stderr) });
+    async fn watch(self, mut child: Child, status_pipe: pipe::Receiver) -> Exit {
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let reports = for_each_line(status_pipe, |line| self.handle_status(line));
+        let stdout = for_each_line(stdout.expect("it is piped"), |line| self.relay(line));
+        let stderr = for_each_line(stderr.expect("it is piped"), |line| self.relay(line));
+        let mut output = pin!(async { tokio::join!(reports, stdout, stderr) });
         let mut end = pin!(self.wait(child));
 
         let ((status, silence), is_output_open) = tokio::select! {
             end = &mut end => (end, true),
             _ = &mut output => (end.await, false),
         };
-        // Anything that the child started goes with it.
+        // Kill anything that the child started.
         let _ = killpg(self.group, Signal::SIGKILL);
         if is_output_open {
-            let _ = tokio::time::timeout(LAST_OUTPUT, output).await;
+            let _ = timeout(DRAIN_TIMEOUT, output).await;
+        }
+        if self.role.is_shard() {
+            self.ready
+                .send_if_modified(|ready| ready.remove(&self.role));
         }
         Exit {
             role: self.role,
             status: status.expect("a process can wait for its own child"),
             ended: Instant::now(),
-            last_words: self.last_words.take(),
+            last_error: self.last_error.take(),
             commits: self.commits.take(),
-            had_loaded: self.pulse.has_begun(),
+            had_loaded: self.has_loaded.get() || self.heartbeat.has_begun(),
             silence,
-            memory_limits: crate::host::memory_limits(),
+            memory_limits: host::memory_limits(),
         }
     }
 
-    /// Waits for the child to end, or ends it and says for how long it had been silent.
+    /// Waits for the child to end, or kills it and returns how long it had sent no heartbeat.
     async fn wait(&self, mut child: Child) -> (io::Result<ExitStatus>, Option<Duration>) {
-        let lost = async { Some(self.pulse.lost(self.group, self.timeout?).await) };
+        let lost = async { Some(self.heartbeat.timed_out(self.group, self.timeout?).await) };
         tokio::select! {
             status = child.wait() => (status, None),
             Some(silence) = lost => {
@@ -176,37 +196,43 @@ impl Watcher {
         }
     }
 
-    /// Copies a pipe to the log until it closes.
-    async fn relay(&self, pipe: impl AsyncRead + Unpin) {
-        let source = self.role.to_string();
-        let mut lines = BufReader::new(pipe).split(b'\n');
-        while let Ok(Some(bytes)) = lines.next_segment().await {
-            match &*String::from_utf8_lossy(&bytes) {
-                heartbeat::LINE => self.pulse.beat(),
-                text => match Commits::from_report(text) {
-                    Some(commits) => *self.commits.borrow_mut() = commits,
-                    None => self.hear(&source, text),
-                },
+    fn handle_status(&self, line: &str) {
+        match serde_json::from_str(line) {
+            Ok(Status::Ready) => {
+                self.has_loaded.set(true);
+                self.ready.send_if_modified(|ready| ready.insert(self.role));
             }
+            Ok(Status::Heartbeat) => self.heartbeat.beat(),
+            Ok(Status::Commits(commits)) => *self.commits.borrow_mut() = Commits(commits),
+            Ok(Status::Fatal(cause)) => self.last_error.borrow_mut().record_fatal(&cause),
+            Err(error) => warn!(
+                "{} sent an unreadable status ({error}); install Shardline again",
+                self.role
+            ),
         }
     }
 
-    /// What is not a JSON log line becomes a warning.
-    fn hear(&self, source: &str, text: &str) {
-        let mut last_words = self.last_words.borrow_mut();
-        if let Some(line) = Line::from_json(text) {
-            if line.level == Level::Error && !line.is_about_a_request() {
-                last_words.hear_error(&line.message, Instant::now());
+    /// Copies a line of output to the log. One that is not a JSON log line becomes a warning.
+    fn relay(&self, text: &str) {
+        let (source, mut last_error) = (self.role.to_string(), self.last_error.borrow_mut());
+        if let Some(line) = LogLine::from_json(text) {
+            if line.is_process_error() {
+                last_error.record_logged(&line.message);
             }
-            if self.role.is_router() && line.message == CONNECTED {
-                self.router_connected.set(true);
-            }
-            return logging::relay(source, &line);
+            return logging::relay(&source, &line);
         }
         // Progress bars end their lines with a carriage return.
         for text in text.split('\r').filter(|text| !text.trim().is_empty()) {
-            last_words.hear_plain(text, Instant::now());
-            logging::relay(source, &Line::new(Level::Warn, text.to_owned()));
+            last_error.record_plain(text, Instant::now());
+            logging::relay(&source, &LogLine::new(Level::Warn, text.to_owned()));
         }
+    }
+}
+
+/// Reads `pipe` until it closes.
+async fn for_each_line(pipe: impl AsyncRead + Unpin, handle: impl Fn(&str)) {
+    let mut lines = BufReader::new(pipe).split(b'\n');
+    while let Ok(Some(bytes)) = lines.next_segment().await {
+        handle(&String::from_utf8_lossy(&bytes));
     }
 }

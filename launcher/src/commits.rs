@@ -8,21 +8,14 @@ use std::collections::BTreeMap;
 use log::info;
 use serde::{Deserialize, Serialize};
 
-/// Holds [`Commits`] as JSON, for the download and the shards.
+/// The environment variable that holds [`Commits`] as JSON, for the download and the shards.
 pub const VARIABLE: &str = "SHARDLINE_COMMITS";
-
-/// How the download's report begins. It is no log line, so no log level hides it.
-const REPORT: &str = "commits ";
 
 /// The commit of each `ID@REVISION`, for the model and its adapters. A local folder has none.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Commits(BTreeMap<String, String>);
+pub struct Commits(pub BTreeMap<String, String>);
 
 impl Commits {
-    pub fn from_report(line: &str) -> Option<Self> {
-        serde_json::from_str(line.strip_prefix(REPORT)?).ok()
-    }
-
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("a map of strings is JSON")
     }

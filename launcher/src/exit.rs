@@ -1,4 +1,4 @@
-//! Turns the way a child ended, and what it said last, into one line for the operator.
+//! Turns the way a child ended, and its last error, into one line for the operator.
 
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
@@ -10,17 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::commits::Commits;
 
-/// A dying shard can take the router or another shard with it, and their end may be seen first.
-pub const KNOCK_ON: Duration = Duration::from_millis(250);
+/// A dying shard can take the router or another shard with it, and their exit may be seen first.
+/// The launcher waits this long for the exit that is the root cause.
+pub const ROOT_CAUSE_WAIT: Duration = Duration::from_millis(250);
 
-/// What was printed this long before an abort is not its cause. A core dump takes some of the time.
-const STALE: Duration = Duration::from_secs(60);
+/// Output that is this old when a child aborts is not the cause. It allows for a slow core dump.
+const MAX_ABORT_DELAY: Duration = Duration::from_secs(60);
 
-/// Plain output that follows an ERROR line this closely is the noise of shutting down.
-const TEARDOWN: Duration = Duration::from_secs(5);
-
-/// How the lines begin that Rust and clap print after the one with the cause.
-const EPILOGUES: [&str; 7] = [
+/// Rust and clap print lines with these prefixes after the line that gives the cause.
+const TRAILERS: [&str; 7] = [
     "note: ",
     "stack backtrace:",
     "skipping backtrace",
@@ -30,7 +28,7 @@ const EPILOGUES: [&str; 7] = [
     "For more information",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Download,
     Shard(u32),
@@ -71,48 +69,53 @@ impl fmt::Display for Role {
     }
 }
 
-/// The lines of a child that may explain its death, and when they came.
+/// What may explain a child's exit, from the most reliable source to the least.
 #[derive(Debug, Default)]
-pub struct LastWords {
-    error: Option<(Instant, String)>,
+pub struct LastError {
+    /// The error that the child reported on its status pipe.
+    fatal: Option<String>,
+    /// Its last output that was no log line, and when that came. A panic or a failed import ends
+    /// this way, with no report.
     plain: Option<(Instant, String)>,
+    /// Its last ERROR log line, which may be about some earlier trouble.
+    logged: Option<String>,
 }
 
-impl LastWords {
-    /// Notes the message of an ERROR line.
-    pub fn hear_error(&mut self, message: &str, now: Instant) {
-        let summary = message.split("\nTraceback").next().unwrap_or(message);
-        let words: Vec<_> = summary.split_whitespace().collect();
-        self.error = Some((now, words.join(" ")));
+impl LastError {
+    pub fn record_fatal(&mut self, cause: &str) {
+        self.fatal = Some(one_line(cause));
     }
 
-    /// Notes output that is no log line, such as a panic or a traceback, whose frames are indented.
-    pub fn hear_plain(&mut self, line: &str, now: Instant) {
+    pub fn record_logged(&mut self, message: &str) {
+        self.logged = Some(one_line(message));
+    }
+
+    /// Skips indented lines, which are the frames of a backtrace.
+    pub fn record_plain(&mut self, line: &str, now: Instant) {
         // typer draws a box around its errors.
         let text = line.trim_matches(|c: char| c.is_whitespace() || ('─'..='╿').contains(&c));
-        let is_epilogue = EPILOGUES.iter().any(|start| text.starts_with(start));
-        if !(text.is_empty() || is_epilogue || line.starts_with(char::is_whitespace)) {
+        let is_trailer = TRAILERS.iter().any(|start| text.starts_with(start));
+        if !(text.is_empty() || is_trailer || line.starts_with(char::is_whitespace)) {
             self.plain = Some((now, text.to_owned()));
         }
     }
 
-    /// A child that fails on purpose logs an error and exits with 1. In any other crash, its last
-    /// ERROR line is likely to be about some earlier request.
-    fn cause(&self, role: Role, code: i32) -> Option<&str> {
-        let (_, cause) = match (&self.error, &self.plain) {
-            // Python exits with 1 after a traceback too, but the router only on purpose.
-            (Some(error), _) if code == 1 && role.is_router() => error,
-            (Some(error), Some(plain)) if code == 1 && plain.0 < error.0 + TEARDOWN => error,
-            (error, plain) => plain.as_ref().or(error.as_ref())?,
-        };
-        Some(cause)
+    fn cause(&self) -> Option<&String> {
+        let plain = self.plain.as_ref().map(|(_, line)| line);
+        self.fatal.as_ref().or(plain).or(self.logged.as_ref())
     }
 
-    /// What aborts says why first: a failed assertion or allocation.
+    /// A failed assertion or allocation prints its reason just before it aborts.
     fn cause_of_abort(&self, ended: Instant) -> Option<&str> {
         let (time, line) = self.plain.as_ref()?;
-        (ended < *time + STALE).then_some(line)
+        (ended < *time + MAX_ABORT_DELAY).then_some(line)
     }
+}
+
+/// The message without its traceback and line breaks.
+fn one_line(message: &str) -> String {
+    let summary = message.split("\nTraceback").next().unwrap_or(message);
+    summary.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[derive(Debug)]
@@ -120,18 +123,18 @@ pub struct Exit {
     pub role: Role,
     pub status: ExitStatus,
     pub ended: Instant,
-    pub last_words: LastWords,
-    /// What it reported, if it was the download.
+    pub last_error: LastError,
+    /// The commits that the child reported, if it was the download.
     pub commits: Commits,
-    /// Whether it was a shard that had begun its heartbeat.
+    /// Whether the child had sent a heartbeat or reported ready.
     pub had_loaded: bool,
-    /// How long it had been silent, if the launcher killed it for that.
+    /// How long the child had sent no heartbeat, if the launcher killed it for that.
     pub silence: Option<Duration>,
     /// The `ulimit` flags that bounded its memory, and their MiB.
     pub memory_limits: Vec<(char, u64)>,
 }
 
-/// The exit of a shard on any node, as far as a restart depends on it.
+/// The exit of a shard on any node, reduced to what decides whether to restart.
 #[derive(Serialize, Deserialize)]
 pub struct Crash {
     pub cause: String,
@@ -155,7 +158,7 @@ impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.describe(f)?;
         // A limit too low for torch's libraries ends a shard in many ways, none of which names it.
-        let has_explained = self.status.code() == Some(1) && self.last_words.error.is_some();
+        let has_explained = self.last_error.fatal.is_some();
         if self.role.is_shard() && !self.had_loaded && !has_explained {
             for (flag, mebibytes) in &self.memory_limits {
                 write!(
@@ -188,7 +191,7 @@ impl Exit {
         let Some(code) = self.status.code() else {
             return self.describe_signal(f);
         };
-        match (code, self.last_words.cause(self.role, code)) {
+        match (code, self.last_error.cause()) {
             (0, _) => write!(
                 f,
                 "stopped unasked, probably on a SIGTERM from another program"
@@ -210,7 +213,7 @@ impl Exit {
         };
         write!(f, "was killed by {signal}: ")?;
         let advice = self.role.memory_advice();
-        match (signal, self.last_words.cause_of_abort(self.ended)) {
+        match (signal, self.last_error.cause_of_abort(self.ended)) {
             // Threads that fail together mix their lines, so the size is not quoted.
             (Signal::SIGABRT, Some(line))
                 if line.contains("memory allocation of") || line.ends_with("bytes failed") =>
@@ -255,25 +258,32 @@ mod tests {
         shard_exit(error, seconds, output, status).to_string()
     }
 
-    /// A shard that logged `error`, printed `output` some seconds later and ended.
+    /// A shard that reported the fatal `error`, printed `output` some seconds later and ended.
     fn shard_exit(error: Option<&str>, seconds: u64, output: &str, status: ExitStatus) -> Exit {
-        let (mut last_words, start) = (LastWords::default(), Instant::now());
+        let (mut last_error, start) = (LastError::default(), Instant::now());
         if let Some(message) = error {
-            last_words.hear_error(message, start);
+            last_error.record_fatal(message);
         }
         for line in output.lines() {
-            last_words.hear_plain(line, start + Duration::from_secs(seconds));
+            last_error.record_plain(line, start + Duration::from_secs(seconds));
         }
         Exit {
             role: Role::Shard(0),
             status,
             ended: start + Duration::from_secs(seconds),
-            last_words,
+            last_error,
             commits: Commits::default(),
             had_loaded: true,
             silence: None,
             memory_limits: Vec::new(),
         }
+    }
+
+    fn describe_after_logged_error(output: &str, status: ExitStatus) -> String {
+        let mut exit = shard_exit(None, 0, output, status);
+        exit.last_error
+            .record_logged("A step failed\nTraceback (most recent call last):");
+        exit.to_string()
     }
 
     fn as_router(exit: Exit) -> String {
@@ -343,7 +353,7 @@ mod tests {
     #[test]
     fn a_traceback_outranks_an_old_error() {
         let output = "Traceback (most recent call last):\n  File \"a.py\"\nKeyError: 'q'\n";
-        let line = describe(Some("A request failed"), 60, output, exited(1));
+        let line = describe_after_logged_error(output, exited(1));
         assert_eq!(line, "Shard 0 failed: KeyError: 'q'");
     }
 
@@ -363,20 +373,26 @@ mod tests {
                 "No such option: --x",
             ),
         ] {
-            let line = describe(Some("A request failed"), 0, output, exited(2));
+            let line = describe_after_logged_error(output, exited(2));
             assert_eq!(line, format!("Shard 0 failed with status 2: {cause}"));
         }
     }
 
     #[test]
     fn a_signal_is_named_with_its_likely_cause() {
-        let line = describe(Some("A request failed"), 0, "", killed(Signal::SIGKILL));
+        let line = describe_after_logged_error("", killed(Signal::SIGKILL));
         assert!(line.starts_with("Shard 0 was killed by SIGKILL: the system probably ran out of"));
         let line = describe(None, 0, "memory allocation failed", killed(Signal::SIGABRT));
         assert_eq!(
             line,
             "Shard 0 was killed by SIGABRT: memory allocation failed"
         );
+    }
+
+    #[test]
+    fn a_logged_error_is_quoted_if_there_is_nothing_better() {
+        let line = describe_after_logged_error("", exited(1));
+        assert_eq!(line, "Shard 0 failed: A step failed");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What the machine has.
+//! The machine's GPUs and resource limits.
 
 use std::env;
 use std::env::consts::{ARCH, OS};
@@ -8,12 +8,12 @@ use log::{info, warn};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use tokio::process::Command;
 
-use crate::children::die_with_launcher;
+use crate::spawn::die_with_launcher;
 
 /// A faulty driver can hang `nvidia-smi`.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// `--env`: the facts that a bug report needs.
+/// Logs the facts that a bug report needs, for `--env`.
 pub async fn log_facts() {
     let profile = if cfg!(debug_assertions) {
         "debug"
@@ -34,7 +34,7 @@ pub async fn log_facts() {
 }
 
 /// Each connection takes a file descriptor, and the usual soft limit is only 1,024. The children
-/// inherit the new one.
+/// inherit the raised limit.
 pub fn raise_open_file_limit() {
     let files = Resource::RLIMIT_NOFILE;
     if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
@@ -57,7 +57,7 @@ pub async fn visible_gpus() -> usize {
     if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
         return count_devices(&list);
     }
-    // A container's runtime reads this one. Its words (all, none, void) are not lists.
+    // A container's runtime reads this variable. Its keywords (all, none, void) list no devices.
     match env::var("NVIDIA_VISIBLE_DEVICES").map(|list| count_devices(&list)) {
         Ok(count @ 1..) => count,
         _ => query_gpus("index").await.len(),

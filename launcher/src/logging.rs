@@ -13,7 +13,7 @@ use anstyle::{AnsiColor, Style};
 use log::{Level, LevelFilter};
 use serde_json::{Map, Value};
 
-use crate::output::Output;
+use crate::log_writer::LogWriter;
 
 const LAUNCHER: &str = "launcher";
 
@@ -31,7 +31,7 @@ pub fn init(level: LevelFilter, json: bool) -> io::Result<FlushGuard> {
     };
     let logger = Logger {
         format,
-        output: Output::start(move |count| format.render(LAUNCHER, &Line::dropped(count)))?,
+        writer: LogWriter::start(move |count| format.render(LAUNCHER, &LogLine::dropped(count)))?,
         last_line: Mutex::new(Instant::now()),
         last_own_line: Mutex::default(),
     };
@@ -46,12 +46,12 @@ pub struct FlushGuard;
 impl Drop for FlushGuard {
     fn drop(&mut self) {
         let logger = logger();
-        let unwritten = logger.output.flush(STDOUT_TIMEOUT);
+        let unwritten = logger.writer.flush(STDOUT_TIMEOUT);
         if unwritten == 0 {
             return;
         }
-        // The launcher's last line is the cause of the exit, so it gets a second chance.
-        let notice = logger.format.render(LAUNCHER, &Line::dropped(unwritten));
+        // The launcher's last line is the cause of the exit, so it is repeated on standard error.
+        let notice = logger.format.render(LAUNCHER, &LogLine::dropped(unwritten));
         let text = notice + &lock(&logger.last_own_line);
         // Standard error may be the same full pipe, so this write is not waited for either.
         let (done, wait) = mpsc::channel();
@@ -63,12 +63,12 @@ impl Drop for FlushGuard {
 }
 
 /// Logs a child's line. The child has already applied the log level.
-pub fn relay(source: &str, line: &Line) {
+pub fn relay(source: &str, line: &LogLine) {
     logger().write(source, line);
 }
 
 /// The time since the last line from any process.
-pub fn silence() -> Duration {
+pub fn time_since_last_line() -> Duration {
     lock(&logger().last_line).elapsed()
 }
 
@@ -114,7 +114,7 @@ impl fmt::Display for LogLevel {
     }
 }
 
-/// Takes Python's names as well as Rust's.
+/// Accepts Python's level names as well as Rust's.
 fn parse_level(name: &str) -> Option<Level> {
     match name.to_lowercase().as_str() {
         "warning" => Some(Level::Warn),
@@ -123,14 +123,14 @@ fn parse_level(name: &str) -> Option<Level> {
     }
 }
 
-pub struct Line {
+pub struct LogLine {
     pub level: Level,
     pub message: String,
     /// The other keys of a child's JSON line.
     fields: Map<String, Value>,
 }
 
-impl Line {
+impl LogLine {
     pub fn new(level: Level, message: String) -> Self {
         Self {
             level,
@@ -147,9 +147,9 @@ impl Line {
         Self::new(Level::Warn, message)
     }
 
-    /// Such a line never explains why its process ended.
-    pub fn is_about_a_request(&self) -> bool {
-        self.fields.contains_key("request_id")
+    /// Whether this is an error about the process itself, and not about one request.
+    pub fn is_process_error(&self) -> bool {
+        self.level == Level::Error && !self.fields.contains_key("request_id")
     }
 
     /// Reads what a child writes under `--json-output`.
@@ -220,7 +220,7 @@ enum Format {
 }
 
 impl Format {
-    fn render(self, source: &str, line: &Line) -> String {
+    fn render(self, source: &str, line: &LogLine) -> String {
         let timestamp = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let text = match self {
             Self::Json => line.to_json(&timestamp, source),
@@ -233,21 +233,21 @@ impl Format {
 
 struct Logger {
     format: Format,
-    output: Arc<Output>,
+    writer: Arc<LogWriter>,
     last_line: Mutex<Instant>,
     last_own_line: Mutex<String>,
 }
 
 impl Logger {
-    fn write(&self, source: &str, line: &Line) {
+    fn write(&self, source: &str, line: &LogLine) {
         *lock(&self.last_line) = Instant::now();
         let text = self.format.render(source, line);
         let is_own = source == LAUNCHER;
         if is_own {
             lock(&self.last_own_line).clone_from(&text);
         }
-        let is_important = is_own || line.level == Level::Error && !line.is_about_a_request();
-        self.output.send(text, is_important);
+        let is_important = is_own || line.is_process_error();
+        self.writer.send(text, is_important);
     }
 }
 
@@ -260,7 +260,7 @@ impl log::Log for Logger {
         if self.enabled(record.metadata()) {
             self.write(
                 LAUNCHER,
-                &Line::new(record.level(), record.args().to_string()),
+                &LogLine::new(record.level(), record.args().to_string()),
             );
         }
     }
@@ -284,7 +284,7 @@ mod tests {
     #[test]
     fn a_text_line_keeps_a_childs_fields() {
         let json = r#"{"level":"WARN","message":"Slow","target":"http","ms":12,"route":"/info"}"#;
-        let text = Line::from_json(json).unwrap().to_text("12:00", "router");
+        let text = LogLine::from_json(json).unwrap().to_text("12:00", "router");
         let plain = strip_str(&text).to_string();
         assert_eq!(plain, "12:00  WARN router   Slow ms=12 route=/info");
     }
@@ -296,7 +296,7 @@ mod tests {
             r#"{"level":"INFO"}"#,
             r#"{"level":"LOUD","message":""}"#,
         ] {
-            assert!(Line::from_json(text).is_none(), "{text}");
+            assert!(LogLine::from_json(text).is_none(), "{text}");
         }
     }
 }

@@ -1,5 +1,5 @@
 //! `text-generation-launcher`: downloads a model, starts the shards and the router, merges their
-//! logs, restarts shards that crash, and stops them all on a signal or a lasting failure.
+//! logs, restarts shards that crash, and stops them all on a signal or an unrecoverable failure.
 
 mod address_in_use;
 mod args;
@@ -8,19 +8,18 @@ mod children;
 mod commands;
 mod commits;
 mod exit;
-mod gpu;
 mod heartbeat;
 mod host;
-mod layout;
+mod log_writer;
 mod logging;
-#[cfg(test)]
-mod manual;
 mod nodes;
-mod output;
+mod shard_flags;
 mod shards;
 mod signals;
 mod sockets;
+mod spawn;
 mod supervisor;
+mod topology;
 
 use std::process::ExitCode;
 

@@ -1,7 +1,7 @@
 //! The shards of all nodes as one group: they load together, and when one crashes they all start again.
 //!
 //! They come back at the same sockets. The router finds them there and resumes its requests, so
-//! nothing needs to be said to it.
+//! the launcher need not tell it.
 
 use std::collections::VecDeque;
 use std::pin::pin;
@@ -15,7 +15,7 @@ use tokio::time::sleep_until;
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::commits::Commits;
-use crate::exit::{Crash, Exit, KNOCK_ON, Role};
+use crate::exit::{Crash, Exit, ROOT_CAUSE_WAIT, Role};
 use crate::nodes::Followers;
 use crate::sockets::Sockets;
 
@@ -24,41 +24,41 @@ const MAX_CRASHES: usize = 6;
 const CRASH_WINDOW: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Copy)]
-enum Phase {
+enum GroupState {
     Serving,
-    /// One has crashed, and the others have been sent SIGKILL.
-    Ending,
+    /// A shard has crashed, and the others have been sent SIGKILL.
+    Killing,
     Reloading {
         since: Instant,
     },
 }
 
-pub struct Shards<'a> {
+pub struct ShardGroup<'a> {
     commands: &'a Commands<'a>,
     sockets: &'a Sockets,
     pub followers: Followers,
     commits: Commits,
-    phase: Phase,
-    /// An error while reloading, and when it ends the launch. Until then, the shard may turn out to
-    /// have failed only because another was killed.
+    state: GroupState,
+    /// An error while reloading, and the time at which it ends the launch. Until then, the shard
+    /// may turn out to have failed only because another was killed.
     load_error: Option<(Instant, String)>,
     crashes: Crashes,
 }
 
-impl<'a> Shards<'a> {
+impl<'a> ShardGroup<'a> {
     pub fn new(commands: &'a Commands, sockets: &'a Sockets) -> Self {
         Self {
             commands,
             sockets,
             followers: Followers::default(),
             commits: Commits::default(),
-            phase: Phase::Serving,
+            state: GroupState::Serving,
             load_error: None,
             crashes: Crashes::default(),
         }
     }
 
-    /// Starts the shards for the first time, and waits until they listen. This start and every
+    /// Starts the shards for the first time, and waits until they are ready. This start and every
     /// later one load `commits`, on every node.
     pub async fn load(&mut self, commits: Commits, children: &mut Children) -> Result<()> {
         self.followers.pin(&commits);
@@ -67,17 +67,17 @@ impl<'a> Shards<'a> {
             info!("Waiting for the other nodes to prepare the model");
         }
         while !self.followers.are_idle() {
-            self.followers.next_news().await?;
+            self.followers.next_message().await?;
         }
         self.start(children)?;
-        let mut listening = pin!(self.sockets.wait_until_listening(Instant::now()));
+        let mut ready = pin!(children.shards_ready(self.sockets.ranks(), Instant::now()));
         loop {
             tokio::select! {
                 exit = children.next_exit() => return Err(exit.into()),
-                news = self.followers.next_news() => if let Some(crash) = news? {
+                message = self.followers.next_message() => if let Some(crash) = message? {
                     bail!(crash.cause);
                 },
-                () = &mut listening, if self.followers.have_loaded() => return Ok(()),
+                () = &mut ready, if self.followers.have_loaded() => return Ok(()),
             }
         }
     }
@@ -86,21 +86,23 @@ impl<'a> Shards<'a> {
     /// that they are lost for good. Safe to cancel: the next call carries on with a restart.
     pub async fn keep_alive(&mut self, children: &mut Children) -> Result<Exit> {
         loop {
-            let is_clear = !children.running().any(Role::is_shard) && self.followers.are_idle();
-            if matches!(self.phase, Phase::Ending) && is_clear {
+            let all_exited = !children.running().any(Role::is_shard) && self.followers.are_idle();
+            if matches!(self.state, GroupState::Killing) && all_exited {
                 self.start(children)?;
                 let since = Instant::now();
-                self.phase = Phase::Reloading { since };
+                self.state = GroupState::Reloading { since };
             }
-            let (phase, have_others_loaded) = (self.phase, self.followers.have_loaded());
-            let reloaded = async {
-                match phase {
-                    Phase::Reloading { since } if have_others_loaded => {
-                        self.sockets.wait_until_listening(since).await;
-                        since.elapsed()
-                    }
-                    _ => std::future::pending().await,
+            let state = self.state;
+            let reloading = match state {
+                GroupState::Reloading { since } if self.followers.have_loaded() => {
+                    Some((children.shards_ready(self.sockets.ranks(), since), since))
                 }
+                _ => None,
+            };
+            let reloaded = async {
+                let (ready, since) = reloading?;
+                ready.await;
+                Some(since.elapsed())
             };
             let load_error = self.load_error.clone();
             let failed = async {
@@ -110,36 +112,40 @@ impl<'a> Shards<'a> {
             };
             tokio::select! {
                 biased;
-                exit = children.next_exit() => match (exit.role, phase) {
+                exit = children.next_exit() => match (exit.role, state) {
                     (Role::Router, _) => return Ok(exit),
-                    (_, Phase::Ending) if exit.signal() == Some(Signal::SIGKILL) => {}
-                    _ => self.handle(&Crash::from(&exit), children)?,
+                    (_, GroupState::Killing) if exit.signal() == Some(Signal::SIGKILL) => {}
+                    _ => self.handle_crash(&Crash::from(&exit), children)?,
                 },
-                news = self.followers.next_news() => if let Some(crash) = news? {
-                    self.handle(&crash, children)?;
+                message = self.followers.next_message() => if let Some(crash) = message? {
+                    self.handle_crash(&crash, children)?;
                 },
                 Some(cause) = failed => bail!("The restart failed. {cause}"),
-                outage = reloaded, if self.load_error.is_none() => {
+                Some(outage) = reloaded, if self.load_error.is_none() => {
                     info!("The shards are back after {:.1} s", outage.as_secs_f32());
                     self.crashes.in_a_row = 0;
-                    self.phase = Phase::Serving;
+                    self.state = GroupState::Serving;
                 }
             }
         }
     }
 
-    fn handle(&mut self, Crash { cause, cannot_load }: &Crash, children: &Children) -> Result<()> {
-        match self.phase {
-            // A shard that lost a peer may be seen to end before the peer, so each is heard.
-            Phase::Ending => warn!("{cause}"),
-            // The router may reach a shard, and crash it, before the launcher finds it listening.
-            Phase::Reloading { .. } if *cannot_load => {
+    fn handle_crash(
+        &mut self,
+        Crash { cause, cannot_load }: &Crash,
+        children: &Children,
+    ) -> Result<()> {
+        match self.state {
+            // A shard that lost a peer may exit before the peer does, so every exit is logged.
+            GroupState::Killing => warn!("{cause}"),
+            // The router may reach a shard, and crash it, before the launcher reads its report.
+            GroupState::Reloading { .. } if *cannot_load => {
                 self.load_error
-                    .get_or_insert_with(|| (Instant::now() + KNOCK_ON, cause.clone()));
+                    .get_or_insert_with(|| (Instant::now() + ROOT_CAUSE_WAIT, cause.clone()));
             }
-            // What crashes in the first warm-up would do so in every other.
-            _ if !children.has_router_connected() => bail!("{cause}"),
-            Phase::Serving | Phase::Reloading { .. } => {
+            // A crash in the first warm-up would recur in every later one.
+            _ if !children.was_router_ready() => bail!("{cause}"),
+            GroupState::Serving | GroupState::Reloading { .. } => {
                 self.load_error = None;
                 let (count, span) = self.crashes.record(Instant::now());
                 if count >= MAX_CRASHES {
@@ -151,7 +157,7 @@ impl<'a> Shards<'a> {
                 );
                 children.signal(Role::is_shard, Signal::SIGKILL);
                 self.followers.kill_shards();
-                self.phase = Phase::Ending;
+                self.state = GroupState::Killing;
             }
         }
         Ok(())
@@ -160,11 +166,11 @@ impl<'a> Shards<'a> {
     fn start(&mut self, children: &mut Children) -> Result<()> {
         self.sockets.prepare()?;
         self.followers.start_shards();
-        let route = self.followers.route;
+        let addresses = self.followers.addresses;
         (self.sockets.ranks()).try_for_each(|rank| {
             children.start(
                 Role::Shard(rank),
-                self.commands.shard(rank, route, &self.commits),
+                self.commands.shard(rank, addresses, &self.commits),
             )
         })
     }
@@ -172,15 +178,15 @@ impl<'a> Shards<'a> {
 
 #[derive(Default)]
 struct Crashes {
-    /// The times of those within the window, oldest first.
+    /// The times of the crashes within the window, oldest first.
     recent: VecDeque<Instant>,
-    /// Those since the shards last served. A slow load that is killed every time would never fill
-    /// the window.
+    /// The crashes since the shards last served. A slow load that is killed every time would never
+    /// fill the window.
     in_a_row: usize,
 }
 
 impl Crashes {
-    /// Returns how many count against the limit, this one included, and over what span.
+    /// Returns how many crashes count against the limit, this one included, and over what span.
     fn record(&mut self, now: Instant) -> (usize, String) {
         self.recent.retain(|&crash| now - crash < CRASH_WINDOW);
         self.recent.push_back(now);

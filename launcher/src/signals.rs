@@ -14,7 +14,7 @@ use tokio::time::sleep;
 pub struct Signals {
     terminate: unix::Signal,
     interrupt: unix::Signal,
-    /// `None` under `nohup`.
+    /// There is no listener under `nohup`.
     hangup: Option<unix::Signal>,
 }
 
@@ -43,8 +43,8 @@ impl Signals {
         info!("Received {signal}; stopping");
     }
 
-    /// Waits for `grace` or Ctrl-C, and says which it was.
-    pub async fn out_of_patience(&mut self, grace: Duration) -> String {
+    /// Waits until `grace` has passed or Ctrl-C is pressed, and returns the reason for the log.
+    pub async fn grace_period_end(&mut self, grace: Duration) -> String {
         tokio::select! {
             () = sleep(grace) => format!("it is still running {} s after SIGTERM", grace.as_secs()),
             _ = self.interrupt.recv() => "interrupted while stopping".to_owned(),

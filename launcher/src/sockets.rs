@@ -8,19 +8,15 @@ use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use log::{info, warn};
+use log::warn;
 use tempfile::TempDir;
 use tokio::net::UnixStream;
-use tokio::time::sleep;
 
-use crate::{address_in_use, logging};
+use crate::address_in_use;
 
 const OWNER_ONLY: u32 = 0o700;
-const SOCKET_POLL: Duration = Duration::from_millis(25);
-const LOADING_REMINDER: Duration = Duration::from_secs(10);
 
 /// Shard `rank` listens at `{prefix}-{rank}`. Dropping this removes the sockets.
 pub struct Sockets {
@@ -32,8 +28,8 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Makes room for this node's sockets at `prefix`, or else in a directory that only this user can
-    /// enter, since a shard trusts whoever connects to it.
+    /// Reserves paths for this node's sockets at `prefix`, or else in a directory that only this
+    /// user can enter, since a shard trusts whoever connects to it.
     pub async fn reserve(prefix: Option<&Path>, ranks: Range<u32>) -> Result<Self> {
         let (prefix, directory) = match prefix {
             Some(prefix) => (prefix.to_owned(), None),
@@ -43,7 +39,7 @@ impl Sockets {
             }
         };
         for rank in ranks.clone() {
-            vacate(&socket_path(&prefix, rank)).await?;
+            claim_path(&socket_path(&prefix, rank)).await?;
         }
         let owner =
             owner_of(&directory_of(&prefix)).context("Cannot read the sockets' directory")?;
@@ -69,8 +65,8 @@ impl Sockets {
         self.ranks.clone()
     }
 
-    /// Readies the place for shards that are about to start. The router knows only this path, so a
-    /// directory that a cleaner of temporary files has removed is made again.
+    /// Prepares the directory for shards that are about to start. The router knows only this path,
+    /// so a directory that a cleaner of temporary files has removed is recreated.
     pub fn prepare(&self) -> Result<()> {
         let directory = directory_of(&self.prefix);
         let name = directory.display();
@@ -101,32 +97,10 @@ impl Sockets {
             // A shard that stopped cleanly has removed its own.
             let _ = fs::remove_file(self.path(rank));
         }
-        // Where the shards of one machine meet. They remove it themselves once they have.
+        // This is the shards' rendezvous file, which they remove after a successful rendezvous.
         if self.ranks.len() > 1 {
             let _ = fs::remove_file(socket_path(&self.prefix, "group"));
         }
-    }
-
-    /// Has no time limit, because a large model on a slow disk takes as long as it takes.
-    pub async fn wait_until_listening(&self, since: Instant) {
-        while !self.all_listening().await {
-            // Shards report their own progress, except while they import or compile.
-            if logging::silence().min(since.elapsed()) >= LOADING_REMINDER {
-                let seconds = since.elapsed().as_secs();
-                info!("Still loading the model after {seconds} s");
-            }
-            sleep(SOCKET_POLL).await;
-        }
-    }
-
-    /// Connects, because a socket's file exists a moment before anything listens on it.
-    async fn all_listening(&self) -> bool {
-        for rank in self.ranks() {
-            if UnixStream::connect(self.path(rank)).await.is_err() {
-                return false;
-            }
-        }
-        true
     }
 }
 
@@ -174,7 +148,7 @@ fn private_directory() -> Result<TempDir> {
 }
 
 /// Checks that a socket can be made at `path`, and removes one that a dead shard left there.
-async fn vacate(path: &Path) -> Result<()> {
+async fn claim_path(path: &Path) -> Result<()> {
     let refusal = |problem| {
         format!(
             "The socket path {} {problem}. Choose another --shard-uds-path",

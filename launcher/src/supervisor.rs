@@ -9,17 +9,17 @@ use nix::sys::signal::Signal;
 use tokio::time::timeout;
 
 use crate::args::Args;
-use crate::checks::Plan;
+use crate::checks::LaunchConfig;
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::commits::Commits;
-use crate::exit::{Exit, KNOCK_ON, Role};
-use crate::layout::Layout;
+use crate::exit::{Exit, ROOT_CAUSE_WAIT, Role};
 use crate::nodes::Follower;
-use crate::shards::Shards;
+use crate::shards::ShardGroup;
 use crate::signals::Signals;
 use crate::sockets::Sockets;
-use crate::{checks, gpu, host};
+use crate::topology::Topology;
+use crate::{checks, host};
 
 /// Tells the router that the shards will not come back: it fails its requests and exits.
 const SHARDS_ARE_LOST: Signal = Signal::SIGUSR1;
@@ -31,15 +31,15 @@ pub async fn run(args: &Args) -> Result<()> {
     if args.env {
         host::log_facts().await;
     }
-    let (plan, sockets) = tokio::select! {
+    let (config, sockets) = tokio::select! {
         () = signals.next() => return Ok(()),
         prepared = prepare(args) => prepared?,
     };
-    let layout = &plan.layout;
-    let commands = Commands::new(args, &plan, &sockets)?;
+    let topology = &config.topology;
+    let commands = Commands::new(args, &config, &sockets)?;
     let mut launch = Launch {
         args,
-        layout,
+        topology,
         commands: &commands,
         sockets: &sockets,
         children: Children::new(args.shards.timeout()),
@@ -50,9 +50,9 @@ pub async fn run(args: &Args) -> Result<()> {
     info!(
         "Shardline {} is starting {}",
         env!("CARGO_PKG_VERSION"),
-        args.model.model_id
+        args.model_id
     );
-    let outcome = match layout.node {
+    let outcome = match topology.node {
         0 => launch.lead().await,
         _ => launch.follow().await,
     };
@@ -61,32 +61,35 @@ pub async fn run(args: &Args) -> Result<()> {
 }
 
 /// Checks the flags and claims the sockets' paths. Either may wait for an address that is in use.
-async fn prepare(args: &Args) -> Result<(Plan, Sockets)> {
-    let plan = checks::check(args).await?;
+async fn prepare(args: &Args) -> Result<(LaunchConfig, Sockets)> {
+    let config = checks::check(args).await?;
     let prefix = args.shards.shard_uds_path.as_deref();
-    let sockets = Sockets::reserve(prefix, plan.layout.ranks_of(plan.layout.node)).await?;
-    Ok((plan, sockets))
+    let sockets = Sockets::reserve(prefix, config.topology.ranks_of(config.topology.node)).await?;
+    Ok((config, sockets))
 }
 
-/// Takes node 0 from gathering the others to the end of its router.
+/// Runs node 0: waits for the other nodes, downloads, loads, and serves until the router exits.
 async fn serve(
     args: &Args,
-    layout: &Layout,
+    topology: &Topology,
     commands: &Commands<'_>,
-    shards: &mut Shards<'_>,
+    shards: &mut ShardGroup<'_>,
     children: &mut Children,
 ) -> Result<Infallible> {
     shards
         .followers
-        .gather(layout, args.shards.timeout())
+        .wait_for_all(topology, args.shards.timeout())
         .await?;
-    let gpu_name = gpu::name(&args.shards).await;
+    let gpu_name = match args.shard_flags.non_cuda_backend() {
+        Some(_) => None,
+        None => host::first_gpu_name().await,
+    };
 
     children.start(Role::Download, commands.download(&Commits::default()))?;
     let download = loop {
         tokio::select! {
             exit = children.next_exit() => break exit,
-            news = shards.followers.next_news() => drop(news?),
+            message = shards.followers.next_message() => drop(message?),
         }
     };
     if !download.status.success() {
@@ -94,14 +97,14 @@ async fn serve(
     }
     shards.load(download.commits, children).await?;
 
-    let remote_shards = shards.followers.shard_addresses(layout);
+    let remote_shards = shards.followers.shard_addresses(topology);
     children.start(
         Role::Router,
         commands.router(gpu_name.as_deref(), &remote_shards),
     )?;
     let router = shards.keep_alive(children).await?;
-    if !children.has_router_connected()
-        && let Ok(shard) = timeout(KNOCK_ON, children.next_exit()).await
+    if !children.was_router_ready()
+        && let Ok(shard) = timeout(ROOT_CAUSE_WAIT, children.next_exit()).await
     {
         return Err(shard.into());
     }
@@ -111,7 +114,7 @@ async fn serve(
 /// The children, how they are started, and what decides how long they get to stop.
 struct Launch<'a> {
     args: &'a Args,
-    layout: &'a Layout,
+    topology: &'a Topology,
     commands: &'a Commands<'a>,
     sockets: &'a Sockets,
     children: Children,
@@ -120,34 +123,34 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    /// As node 0, or the only one. Returns once the router is gone.
+    /// Runs node 0, which may be the only node. Returns once the router has exited.
     async fn lead(&mut self) -> Result<()> {
-        let mut shards = Shards::new(self.commands, self.sockets);
-        let (departure, mut departed) = (shards.followers.departure(), None);
+        let mut shards = ShardGroup::new(self.commands, self.sockets);
+        let (shutdown_request, mut stopping_node) = (shards.followers.shutdown_request(), None);
         let serving = serve(
             self.args,
-            self.layout,
+            self.topology,
             self.commands,
             &mut shards,
             &mut self.children,
         );
         let mut outcome = tokio::select! {
-            // systemd signals the children too, and their ends are then no failure.
+            // systemd signals the children too, and their exits are then no failure.
             biased;
             () = self.signals.next() => Ok(()),
-            node = departure => {
+            node = shutdown_request => {
                 warn!("Node {node} is stopping, and so must the others");
-                departed = Some(node);
+                stopping_node = Some(node);
                 Ok(())
             }
             Err(error) = serving => Err(error),
         };
         // The router goes first: it needs the shards to finish its requests.
-        if outcome.is_ok() && self.children.has_router_connected() {
+        if outcome.is_ok() && self.children.was_router_ready() {
             outcome = self.drain(&mut shards).await;
         }
-        if outcome.is_err() && self.layout.nodes > 1 {
-            // Over a dead link they would wait within their step, and the router for them.
+        if outcome.is_err() && self.topology.nodes > 1 {
+            // Over a dead link the shards would hang in a collective, and block the router.
             self.stop(Role::is_shard, Signal::SIGTERM).await;
         }
         let signal = match outcome {
@@ -155,11 +158,12 @@ impl Launch<'_> {
             Err(_) => SHARDS_ARE_LOST,
         };
         self.stop(Role::is_router, signal).await;
-        shards.followers.dismiss(cause(&outcome)).await;
-        // When all nodes are told to stop, it does not matter which hears it first.
-        match departed {
+        shards.followers.close(cause(&outcome)).await;
+        // When all nodes are told to stop, it does not matter which gets its signal first.
+        match stopping_node {
             Some(node)
-                if outcome.is_ok() && timeout(KNOCK_ON, self.signals.next()).await.is_err() =>
+                if outcome.is_ok()
+                    && timeout(ROOT_CAUSE_WAIT, self.signals.next()).await.is_err() =>
             {
                 Err(anyhow!("Node {node} was stopped"))
             }
@@ -167,37 +171,39 @@ impl Launch<'_> {
         }
     }
 
-    /// As any other node. After a signal its shards still serve the requests in flight.
+    /// Runs a node other than 0. After a signal its shards still serve the requests in flight.
     async fn follow(&mut self) -> Result<()> {
-        let silence = self.args.shards.timeout();
+        let link_timeout = self.args.shards.timeout();
         let mut follower = tokio::select! {
             () = self.signals.next() => return Ok(()),
-            joined = Follower::join(self.layout, silence, self.commands, self.sockets) => joined?,
+            joined = Follower::join(self.topology, link_timeout, self.commands, self.sockets) => {
+                joined?
+            }
         };
         self.children
             .start(Role::Download, self.commands.download(&Commits::default()))?;
         let outcome = tokio::select! {
             biased;
             () = self.signals.next() => {
-                follower.give_notice();
+                follower.request_shutdown();
                 tokio::select! {
                     outcome = follower.follow(&mut self.children) => outcome,
-                    _ = self.signals.out_of_patience(self.grace) => Ok(()),
+                    _ = self.signals.grace_period_end(self.grace) => Ok(()),
                 }
             }
             outcome = follower.follow(&mut self.children) => outcome,
         };
-        follower.leave(cause(&outcome)).await;
+        follower.close(cause(&outcome)).await;
         outcome
     }
 
     /// Lets the router finish its requests, for which shards that crash are still restarted.
-    async fn drain(&mut self, shards: &mut Shards<'_>) -> Result<()> {
-        self.ask(Role::is_router, Signal::SIGTERM);
+    async fn drain(&mut self, shards: &mut ShardGroup<'_>) -> Result<()> {
+        self.send(Role::is_router, Signal::SIGTERM);
         tokio::select! {
             biased;
-            exit = shards.keep_alive(&mut self.children) => report(&exit?, Signal::SIGTERM),
-            reason = self.signals.out_of_patience(self.grace) => {
+            exit = shards.keep_alive(&mut self.children) => log_exit(&exit?, Signal::SIGTERM),
+            reason = self.signals.grace_period_end(self.grace) => {
                 self.kill(Role::is_router, &reason).await;
             }
         }
@@ -206,17 +212,17 @@ impl Launch<'_> {
 
     /// Ends the chosen children: `signal`, then SIGKILL after the grace period or on Ctrl-C.
     async fn stop(&mut self, chosen: fn(Role) -> bool, signal: Signal) {
-        self.ask(chosen, signal);
+        self.send(chosen, signal);
         tokio::select! {
             biased;
             () = wait_until_gone(&mut self.children, chosen, signal) => {}
-            reason = self.signals.out_of_patience(self.grace) => self.kill(chosen, &reason).await,
+            reason = self.signals.grace_period_end(self.grace) => self.kill(chosen, &reason).await,
         }
     }
 
-    fn ask(&self, chosen: fn(Role) -> bool, signal: Signal) {
+    fn send(&self, chosen: fn(Role) -> bool, signal: Signal) {
         self.children.signal(chosen, signal);
-        // A suspended process would not act on it.
+        // A suspended process would not act on the signal.
         self.children.signal(chosen, Signal::SIGCONT);
     }
 
@@ -235,12 +241,12 @@ fn cause(outcome: &Result<()>) -> Option<String> {
 
 async fn wait_until_gone(children: &mut Children, chosen: fn(Role) -> bool, sent: Signal) {
     while children.running().any(chosen) {
-        report(&children.next_exit().await, sent);
+        log_exit(&children.next_exit().await, sent);
     }
 }
 
-/// Logs an exit, unless it is what the signal that was sent should bring about.
-fn report(exit: &Exit, sent: Signal) {
+/// Logs an exit, unless it is the expected result of the signal that was `sent`.
+fn log_exit(exit: &Exit, sent: Signal) {
     if !exit.status.success() && exit.signal() != Some(sent) {
         warn!("{exit}");
     }

@@ -1,9 +1,12 @@
+//! `text-generation-router`: serves HTTP in front of running shards.
+
 #[cfg(target_env = "gnu")]
 mod allocator;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use text_generation_common::status::Status;
 use text_generation_router::{Args, logging, server};
 
 fn main() -> ExitCode {
@@ -14,6 +17,7 @@ fn main() -> ExitCode {
     match server::run(&args) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            Status::Fatal(error.to_string()).report();
             tracing::error!("{error}");
             ExitCode::FAILURE
         }

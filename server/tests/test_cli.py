@@ -1,6 +1,7 @@
 """The command line and its log, as the launcher sees them."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -11,16 +12,28 @@ from typer.testing import CliRunner
 from checkpoint_files import copy_fixture, edit_json, fixture_path
 from text_generation_server import cli
 from text_generation_server.backends import BackendOptions
+from text_generation_server.checkpoint.formats import FORMATS
 from text_generation_server.service import server
 from text_generation_server.utils import logs
+from text_generation_server.utils.flags import FLAGS
 
 MODEL = fixture_path("qwen2-exl2")
 
 
-def run(*arguments, before=""):
+def run(*arguments, before="", **options):
     script = f"{before}\nfrom text_generation_server.cli import main\nmain()"
     command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def run_with_status_pipe(*arguments, before="", **variables):
+    """Runs a command as the launcher does, and returns its result and its reports."""
+    reader, writer = os.pipe()
+    env = os.environ | variables | {"SHARDLINE_STATUS_FD": str(writer)}
+    with os.fdopen(reader) as pipe:
+        result = run(*arguments, before=before, env=env, pass_fds=[writer])
+        os.close(writer)
+        return result, [json.loads(line) for line in pipe]
 
 
 def log_of(result):
@@ -91,6 +104,23 @@ def test_an_unexpected_error_logs_its_traceback_and_then_one_line():
     assert "\n" not in last
 
 
+def test_the_commits_are_reported_at_any_log_level():
+    commits = {"org/model@main": "abc"}
+    arguments = ("download-weights", MODEL, "--json-output", "--logger-level", "error")
+    result, reports = run_with_status_pipe(*arguments, SHARDLINE_COMMITS=json.dumps(commits))
+    assert (result.returncode, result.stdout, reports) == (0, "", [{"commits": commits}])
+
+
+@pytest.mark.parametrize(
+    ("flags", "before"), [(["--quantize", "awq"], ""), ([], forbid("safetensors"))]
+)
+def test_the_last_error_is_reported_as_well_as_logged(flags, before):
+    arguments = ("download-weights", MODEL, "--json-output", *flags)
+    result, reports = run_with_status_pipe(*arguments, before=before)
+    _, last_line = log_of(result)[-1]
+    assert (result.returncode, reports) == (1, [{"fatal": last_line}])
+
+
 def test_serve_refuses_an_unsupported_architecture_without_transformers(tmp_path):
     directory = copy_fixture("qwen2-exl2", tmp_path)
     edit_json(directory / "config.json", model_type="bloom")
@@ -116,7 +146,7 @@ def options_of(monkeypatch):
     return invoke
 
 
-def test_serve_leaves_the_defaults_to_the_back_end(options_of):
+def test_serve_leaves_the_defaults_to_the_backend(options_of):
     assert options_of() == BackendOptions()
     assert options_of("--speculate", "2", "--max-input-tokens", "9") == BackendOptions()
 
@@ -133,10 +163,34 @@ def test_serve_leaves_the_defaults_to_the_back_end(options_of):
         ("--attention-kernel", "flash-attn", BackendOptions(attention_kernel="flash-attn")),
     ],
 )
-def test_a_gpu_flag_or_its_variable_reaches_the_back_end(options_of, flag, value, expected):
+def test_a_gpu_flag_or_its_variable_reaches_the_backend(options_of, flag, value, expected):
     variable = flag.removeprefix("--").replace("-", "_").upper()
     assert options_of(flag, value) == expected
     assert options_of(env={variable: value}) == expected
+
+
+def test_serve_takes_a_rope_factor_below_1_as_the_launcher_does(monkeypatch):
+    opened = []
+    monkeypatch.setattr(logs, "configure", lambda *_: None)
+    monkeypatch.setattr(server, "serve", lambda checkpoint, **_: opened.append(checkpoint))
+    CliRunner().invoke(cli.app, ["serve", str(MODEL), "--rope-factor", "0.5"])
+    assert [checkpoint.config.rope.values["factor"] for checkpoint in opened] == [0.5]
+
+
+def test_serve_ignores_the_variables_that_only_the_launcher_reads(options_of):
+    env = {"DTYPE": "float32", "THREADS": "3", "QUANTIZE": "awq", "REVISION": "v2"}
+    assert options_of(env=env) == BackendOptions()
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--dtype", "int8"), ("--threads", "0")])
+def test_a_value_that_does_not_parse_exits_with_2(flag, value):
+    result = CliRunner().invoke(cli.app, ["serve", str(MODEL), flag, value])
+    assert result.exit_code == 2
+    assert flag in result.output
+
+
+def test_the_choices_of_quantize_are_the_formats_that_can_be_read():
+    assert set(FLAGS["quantize"].choices) == {row.name for row in FORMATS}
 
 
 @pytest.mark.parametrize(
@@ -147,9 +201,13 @@ def test_a_gpu_flag_or_its_variable_reaches_the_back_end(options_of, flag, value
         ("--cuda-memory-fraction", "0"),
         ("--cuda-memory-fraction", "90"),
         ("--cuda-memory-fraction", "nan"),
+        ("--rope-factor", "0"),
+        ("--rope-factor", "-1"),
+        ("--rope-factor", "inf"),
+        ("--rope-factor", "nan"),
     ],
 )
-def test_a_bad_gpu_value_is_refused_before_torch_is_imported(flag, value):
+def test_a_bad_value_is_refused_before_torch_is_imported(flag, value):
     result = run("serve", MODEL, flag, value, "--json-output", before=forbid("torch"))
     assert result.returncode == 1
     ((_, message),) = log_of(result)

@@ -3,63 +3,63 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures_util::future::OptionFuture;
 use log::{error, info, warn};
 use nix::sys::signal::Signal;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::link::{self, Link, Message};
-use super::{JOIN_PATIENCE, Route, WAITING_REMINDER};
+use super::link::{self, JOIN_TIMEOUT, Link, Message, WAITING_REMINDER};
 use crate::children::Children;
 use crate::commands::Commands;
 use crate::commits::Commits;
 use crate::exit::{Crash, Role};
-use crate::layout::{Layout, Master};
 use crate::sockets::Sockets;
+use crate::topology::{Master, NodeAddresses, Topology};
 
-const RETRY: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Follower<'a> {
     commands: &'a Commands<'a>,
     sockets: &'a Sockets,
     link: Link,
-    phase: Phase,
+    state: FollowerState,
     commits: Commits,
-    /// Known once node 0 has finished its own download.
+    /// These arrive once node 0 has finished its own download.
     leaders_commits: Option<Commits>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum FollowerState {
     /// The download is running, or the shards have been sent SIGKILL.
-    Clearing,
+    Preparing,
     Loading {
         since: Instant,
     },
-    /// The next move is the leader's.
-    Settled,
+    /// The node has reported to the leader, and waits for its next message.
+    Waiting,
 }
 
 impl<'a> Follower<'a> {
     /// Waits until node 0 listens, and asks to join.
     pub async fn join(
-        layout: &Layout,
+        topology: &Topology,
         silence: Option<Duration>,
         commands: &'a Commands<'a>,
         sockets: &'a Sockets,
     ) -> Result<Self> {
-        let master = layout.master.as_ref().expect("there are several nodes");
+        let master = topology.master.as_ref().expect("there are several nodes");
         let link = Link::new(connect(master).await?, silence)?;
         link.send(Message::Hello {
             secret: master.secret.clone(),
-            node: layout.node,
-            setup: link::setup(layout),
+            node: topology.node,
+            setup: link::describe_setup(topology),
         });
         Ok(Self {
             commands,
             sockets,
             link,
-            phase: Phase::Clearing,
+            state: FollowerState::Preparing,
             commits: Commits::default(),
             leaders_commits: None,
         })
@@ -68,23 +68,23 @@ impl<'a> Follower<'a> {
     /// Obeys the leader until it ends. The download must have been started. Safe to cancel.
     pub async fn follow(&mut self, children: &mut Children) -> Result<()> {
         loop {
-            let (phase, leader) = (self.phase, self.link.peer);
-            if phase == Phase::Clearing
+            let (state, leader) = (self.state, self.link.peer);
+            if state == FollowerState::Preparing
                 && children.running().next().is_none()
                 && let Some(commits) = &self.leaders_commits
             {
                 if self.commits.adopt(commits) {
                     children.start(Role::Download, self.commands.download(&self.commits))?;
                 } else {
-                    self.settle(Message::Idle);
+                    self.report(Message::Idle);
                 }
                 continue;
             }
-            let loaded = async {
-                match phase {
-                    Phase::Loading { since } => self.sockets.wait_until_listening(since).await,
-                    Phase::Clearing | Phase::Settled => std::future::pending().await,
+            let loading = match state {
+                FollowerState::Loading { since } => {
+                    Some(children.shards_ready(self.sockets.ranks(), since))
                 }
+                FollowerState::Preparing | FollowerState::Waiting => None,
             };
             tokio::select! {
                 message = self.link.receive() => {
@@ -94,7 +94,7 @@ impl<'a> Follower<'a> {
                         Message::Kill => {
                             warn!("Restarting the shards, with those of the other nodes");
                             children.signal(Role::is_shard, Signal::SIGKILL);
-                            self.phase = Phase::Clearing;
+                            self.state = FollowerState::Preparing;
                         }
                         Message::Bye(None) => return Ok(()),
                         Message::Bye(Some(cause)) => bail!("Node 0 says: {cause}"),
@@ -104,53 +104,54 @@ impl<'a> Follower<'a> {
                 exit = children.next_exit() => match exit.role {
                     Role::Download if exit.status.success() => self.commits = exit.commits,
                     Role::Download => return Err(exit.into()),
-                    _ if phase == Phase::Clearing && exit.signal() == Some(Signal::SIGKILL) => {}
+                    _ if state == FollowerState::Preparing
+                        && exit.signal() == Some(Signal::SIGKILL) => {}
                     _ => {
                         error!("{exit}");
                         self.link.send(Message::Crashed(Crash::from(&exit)));
                     }
                 },
-                () = loaded => {
+                Some(()) = OptionFuture::from(loading) => {
                     info!("This node's shards are ready; node 0 serves HTTP");
-                    self.settle(Message::Loaded);
+                    self.report(Message::Loaded);
                 }
             }
         }
     }
 
     /// Asks the leader to finish its requests and end.
-    pub fn give_notice(&self) {
-        self.link.send(Message::Leaving);
+    pub fn request_shutdown(&self) {
+        self.link.send(Message::ShutdownRequest);
     }
 
-    pub async fn leave(self, failure: Option<String>) {
+    pub async fn close(self, failure: Option<String>) {
         self.link.close(failure).await;
     }
 
     fn start(&mut self, children: &mut Children) -> Result<()> {
         self.sockets.prepare()?;
-        let route = Some(Route {
+        let addresses = Some(NodeAddresses {
             master: self.link.peer.ip(),
             own: self.link.local.ip(),
         });
-        self.phase = Phase::Loading {
+        self.state = FollowerState::Loading {
             since: Instant::now(),
         };
         (self.sockets.ranks()).try_for_each(|rank| {
             children.start(
                 Role::Shard(rank),
-                self.commands.shard(rank, route, &self.commits),
+                self.commands.shard(rank, addresses, &self.commits),
             )
         })
     }
 
-    fn settle(&mut self, report: Message) {
-        self.link.send(report);
-        self.phase = Phase::Settled;
+    fn report(&mut self, message: Message) {
+        self.link.send(message);
+        self.state = FollowerState::Waiting;
     }
 }
 
-/// Tries again and again, since the nodes start in any order, and a name may resolve only later.
+/// Retries, since the nodes start in any order, and a name may resolve only later.
 async fn connect(Master { host, port, .. }: &Master) -> Result<TcpStream> {
     let (start, mut reminded) = (Instant::now(), None::<Instant>);
     loop {
@@ -160,8 +161,8 @@ async fn connect(Master { host, port, .. }: &Master) -> Result<TcpStream> {
                 Ok(Err(error)) => error.into(),
                 Err(_) => anyhow!("no answer"),
             };
-        if start.elapsed() > JOIN_PATIENCE {
-            let minutes = JOIN_PATIENCE.as_secs() / 60;
+        if start.elapsed() > JOIN_TIMEOUT {
+            let minutes = JOIN_TIMEOUT.as_secs() / 60;
             bail!(
                 "Node 0 has not answered at {host}:{port} in {minutes} minutes ({problem}); \
                  check that it runs, and --master-addr"
@@ -171,6 +172,6 @@ async fn connect(Master { host, port, .. }: &Master) -> Result<TcpStream> {
             info!("Waiting for node 0 at {host}:{port} ({problem})");
             reminded = Some(Instant::now());
         }
-        sleep(RETRY).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }

@@ -14,18 +14,17 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};
 
-use super::link::{self, Link, Message};
-use super::{JOIN_PATIENCE, Route, WAITING_REMINDER};
+use super::link::{self, JOIN_TIMEOUT, Link, Message, WAITING_REMINDER};
 use crate::commits::Commits;
 use crate::exit::Crash;
-use crate::layout::{Layout, Master, SECRET_VARIABLE};
+use crate::topology::{Master, NodeAddresses, SECRET_VARIABLE, Topology};
 
-const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Empty on one machine.
+/// A launch on one machine has no followers.
 #[derive(Default)]
 pub struct Followers {
-    pub route: Option<Route>,
+    pub addresses: Option<NodeAddresses>,
     nodes: BTreeMap<u32, Node>,
     /// The first node that was told to stop.
     leaving: watch::Sender<Option<u32>>,
@@ -33,12 +32,12 @@ pub struct Followers {
 
 struct Node {
     link: Link,
-    state: State,
+    state: NodeState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
-    /// Downloading, or killing its shards.
+enum NodeState {
+    /// The node is downloading, or killing its shards.
     Preparing,
     Idle,
     Loading,
@@ -47,8 +46,12 @@ enum State {
 
 impl Followers {
     /// Waits until every other node has joined, and then closes the port.
-    pub async fn gather(&mut self, layout: &Layout, silence: Option<Duration>) -> Result<()> {
-        let Some(master) = &layout.master else {
+    pub async fn wait_for_all(
+        &mut self,
+        topology: &Topology,
+        silence: Option<Duration>,
+    ) -> Result<()> {
+        let Some(master) = &topology.master else {
             return Ok(());
         };
         let Master { host, port, .. } = master;
@@ -65,17 +68,17 @@ impl Followers {
             !address.ip().is_unspecified(),
             "--master-addr {host} must be an address at which the other nodes reach this one"
         );
-        self.route = Some(Route {
+        self.addresses = Some(NodeAddresses {
             master: address.ip(),
             own: address.ip(),
         });
 
-        let layout = Rc::new(layout.clone());
+        let topology = Rc::new(topology.clone());
         let mut candidates = JoinSet::new();
         let mut reminders = interval(WAITING_REMINDER);
-        let mut deadline = std::pin::pin!(sleep(JOIN_PATIENCE));
+        let mut deadline = std::pin::pin!(sleep(JOIN_TIMEOUT));
         loop {
-            let absent = (1..layout.nodes).filter(|node| !self.nodes.contains_key(node));
+            let absent = (1..topology.nodes).filter(|node| !self.nodes.contains_key(node));
             let absent = absent
                 .map(|node| node.to_string())
                 .collect::<Vec<_>>()
@@ -84,16 +87,16 @@ impl Followers {
                 return Ok(());
             }
             tokio::select! {
-                // What fails this early is nobody's loss but the caller's.
+                // A connection that fails this early is dropped, and the wait goes on.
                 Ok((stream, _)) = listener.accept() => if let Ok(link) = Link::new(stream, silence) {
-                    candidates.spawn_local(examine(link, Rc::clone(&layout)));
+                    candidates.spawn_local(authenticate(link, Rc::clone(&topology)));
                 },
                 Some(Ok(Some((node, link)))) = candidates.join_next() => self.admit(node, link).await,
-                news = self.next_news() => drop(news?),
+                message = self.next_message() => drop(message?),
                 _ = reminders.tick() => info!("Waiting at {address} for node {absent}"),
                 () = &mut deadline => bail!(
                     "Node {absent} has not joined in {} minutes; check that it runs and can reach {address}",
-                    JOIN_PATIENCE.as_secs() / 60
+                    JOIN_TIMEOUT.as_secs() / 60
                 ),
             }
         }
@@ -104,28 +107,32 @@ impl Followers {
             return refuse(link, format!("another launcher has --node-rank {node}")).await;
         }
         info!("Node {node} has joined from {}", link.peer.ip());
-        let state = State::Preparing;
+        let state = NodeState::Preparing;
         self.nodes.insert(node, Node { link, state });
     }
 
     /// Where the router finds their shards, in rank order.
-    pub fn shard_addresses(&self, layout: &Layout) -> Vec<SocketAddr> {
+    pub fn shard_addresses(&self, topology: &Topology) -> Vec<SocketAddr> {
         let mut addresses = Vec::new();
         for (&number, node) in &self.nodes {
-            let ports = layout
+            let ports = topology
                 .ranks_of(number)
-                .filter_map(|rank| Some(layout.master.as_ref()?.shard_port(rank)));
+                .filter_map(|rank| Some(topology.master.as_ref()?.shard_port(rank)));
             addresses.extend(ports.map(|port| SocketAddr::new(node.link.peer.ip(), port)));
         }
         addresses
     }
 
     pub fn are_idle(&self) -> bool {
-        self.nodes.values().all(|node| node.state == State::Idle)
+        self.nodes
+            .values()
+            .all(|node| node.state == NodeState::Idle)
     }
 
     pub fn have_loaded(&self) -> bool {
-        self.nodes.values().all(|node| node.state == State::Loaded)
+        self.nodes
+            .values()
+            .all(|node| node.state == NodeState::Loaded)
     }
 
     pub fn pin(&self, commits: &Commits) {
@@ -137,19 +144,19 @@ impl Followers {
     pub fn start_shards(&mut self) {
         for node in self.nodes.values_mut() {
             node.link.send(Message::Start);
-            node.state = State::Loading;
+            node.state = NodeState::Loading;
         }
     }
 
     pub fn kill_shards(&mut self) {
         for node in self.nodes.values_mut() {
             node.link.send(Message::Kill);
-            node.state = State::Preparing;
+            node.state = NodeState::Preparing;
         }
     }
 
-    /// Completes with the number of a node that was told to stop, once [`Self::next_news`] hears it.
-    pub fn departure(&self) -> impl Future<Output = u32> + use<> {
+    /// Completes with a node's rank once [`Self::next_message`] has received its shutdown request.
+    pub fn shutdown_request(&self) -> impl Future<Output = u32> + use<> {
         let mut leaving = self.leaving.subscribe();
         async move {
             let node = leaving.wait_for(Option::is_some).await;
@@ -159,7 +166,7 @@ impl Followers {
 
     /// Waits for one message, and returns the crash if it reports one. An error means that a node
     /// is lost for good. Safe to cancel.
-    pub async fn next_news(&mut self) -> Result<Option<Crash>> {
+    pub async fn next_message(&mut self) -> Result<Option<Crash>> {
         if self.nodes.is_empty() {
             return std::future::pending().await;
         }
@@ -168,12 +175,12 @@ impl Followers {
         });
         let ((number, message, node), ..) = select_all(messages).await;
         match message.with_context(|| format!("Lost node {number} at {}", node.link.peer.ip()))? {
-            Message::Idle => node.state = State::Idle,
-            // It may have crossed a `Kill`.
-            Message::Loaded if node.state != State::Loading => {}
-            Message::Loaded => node.state = State::Loaded,
+            Message::Idle => node.state = NodeState::Idle,
+            // The follower may have sent this before it received a `Kill`.
+            Message::Loaded if node.state != NodeState::Loading => {}
+            Message::Loaded => node.state = NodeState::Loaded,
             Message::Crashed(crash) => return Ok(Some(crash)),
-            Message::Leaving => drop(self.leaving.send_replace(Some(number))),
+            Message::ShutdownRequest => drop(self.leaving.send_replace(Some(number))),
             Message::Bye(Some(cause)) => bail!("Node {number} failed: {cause}"),
             Message::Bye(None) => bail!("Node {number} was stopped"),
             Message::Hello { .. } | Message::Pin(_) | Message::Start | Message::Kill => {
@@ -183,27 +190,27 @@ impl Followers {
         Ok(None)
     }
 
-    pub async fn dismiss(self, failure: Option<String>) {
+    pub async fn close(self, failure: Option<String>) {
         let close = |node: Node| node.link.close(failure.clone());
         join_all(self.nodes.into_values().map(close)).await;
     }
 }
 
-/// Returns a caller that belongs to this launch, and its number.
-async fn examine(mut link: Link, layout: Rc<Layout>) -> Option<(u32, Link)> {
+/// Returns the node rank and the link of a caller that belongs to this launch, and refuses others.
+async fn authenticate(mut link: Link, topology: Rc<Topology>) -> Option<(u32, Link)> {
     let Ok(Ok(Message::Hello {
         secret,
         node,
         setup,
-    })) = timeout(HELLO_PATIENCE, link.receive()).await
+    })) = timeout(HELLO_TIMEOUT, link.receive()).await
     else {
         return None;
     };
-    let expected = link::setup(&layout);
-    let own_secret = layout.master.as_ref()?.secret.as_bytes();
+    let expected = link::describe_setup(&topology);
+    let own_secret = topology.master.as_ref()?.secret.as_bytes();
     let reason = if secret.as_bytes().ct_ne(own_secret).into() {
         format!("{SECRET_VARIABLE} differs between the nodes")
-    } else if setup != expected || !(1..layout.nodes).contains(&node) {
+    } else if setup != expected || !(1..topology.nodes).contains(&node) {
         format!("node {node} is {setup}, but node 0 is {expected}")
     } else {
         return Some((node, link));

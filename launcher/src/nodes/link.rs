@@ -1,4 +1,4 @@
-//! The connection between two launchers: a line of JSON for each message, and a pulse.
+//! The connection between two launchers: a line of JSON for each message, and heartbeats.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,17 +13,21 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use crate::commits::Commits;
 use crate::exit::Crash;
-use crate::layout::Layout;
+use crate::topology::Topology;
 
-const BEAT: Duration = Duration::from_millis(250);
+/// How long launchers wait for each other to start. Downloads come after that, and have no limit.
+pub const JOIN_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+pub const WAITING_REMINDER: Duration = Duration::from_secs(10);
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 /// With `--shard-timeout 0`, a dead link must still be noticed.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_LINE_BYTES: u64 = 1 << 16;
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// A follower's first.
+    /// From a follower, first: who it is.
     Hello {
         secret: String,
         node: u32,
@@ -31,28 +35,28 @@ pub enum Message {
     },
     /// From a follower: its files are there, and none of its shards runs.
     Idle,
-    /// From a follower: all its shards listen.
+    /// From a follower: all its shards are ready.
     Loaded,
-    /// From a follower: one of its shards has ended unasked.
+    /// From a follower: one of its shards has exited unexpectedly.
     Crashed(Crash),
     /// From a follower: it got a signal, and serves only until the requests in flight are done.
-    Leaving,
+    ShutdownRequest,
     /// From the leader, once: the commits to load. Answer with `Idle` when their files are there.
     Pin(Commits),
     /// From the leader: start the shards.
     Start,
     /// From the leader: kill the shards, and answer with `Idle`.
     Kill,
-    /// From either, last: it has ended, and if by a failure, why.
+    /// From either, last: the sender has ended, with the cause if it failed.
     Bye(Option<String>),
 }
 
 /// What all nodes must agree on, in words for the operator.
-pub fn setup(layout: &Layout) -> String {
+pub fn describe_setup(topology: &Topology) -> String {
     let version = env!("CARGO_PKG_VERSION");
     format!(
         "version {version} with --nnodes {} --num-shard {}",
-        layout.nodes, layout.shards
+        topology.nodes, topology.shards
     )
 }
 
@@ -65,7 +69,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// The link counts as lost after `silence` without a sign of life.
+    /// The link counts as lost after `silence` without a message or a heartbeat.
     pub fn new(stream: TcpStream, silence: Option<Duration>) -> Result<Self> {
         stream.set_nodelay(true)?;
         let (outbox, outgoing) = mpsc::unbounded_channel();
@@ -75,10 +79,10 @@ impl Link {
             peer: stream.peer_addr()?,
             outbox,
             inbox,
-            // A task, so that the pulse goes on whatever the launcher is waiting for.
+            // This is a task, so that the heartbeat goes on whatever the launcher is waiting for.
             task: spawn_local(async move {
                 let silence = silence.unwrap_or(DEFAULT_TIMEOUT);
-                if let Err(error) = carry(stream, silence, outgoing, &incoming).await {
+                if let Err(error) = run(stream, silence, outgoing, &incoming).await {
                     incoming.send(Err(error)).ok();
                 }
             }),
@@ -101,12 +105,12 @@ impl Link {
     pub async fn close(self, failure: Option<String>) {
         self.send(Message::Bye(failure));
         drop(self.outbox);
-        timeout(FAREWELL, self.task).await.ok();
+        timeout(CLOSE_TIMEOUT, self.task).await.ok();
     }
 }
 
-/// Runs until the link is dropped or lost. An empty line is a beat.
-async fn carry(
+/// Runs until the link is dropped or lost. An empty line is a heartbeat.
+async fn run(
     mut stream: TcpStream,
     silence: Duration,
     mut outgoing: UnboundedReceiver<Message>,
@@ -114,8 +118,8 @@ async fn carry(
 ) -> Result<()> {
     let (reader, mut writer) = stream.split();
     let (mut reader, mut line) = (BufReader::new(reader).take(MAX_LINE_BYTES), Vec::new());
-    // Beats are counted, not timed, so a launcher that was suspended does not blame the other.
-    let (mut beats, mut missed) = (interval(BEAT), 0);
+    // Heartbeats are counted, not timed, so a launcher that was suspended does not blame the other.
+    let (mut beats, mut missed) = (interval(HEARTBEAT_INTERVAL), 0);
     beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let text = tokio::select! {
@@ -138,14 +142,14 @@ async fn carry(
                 None => return Ok(()),
             },
             _ = beats.tick() => {
-                if BEAT * missed > silence {
+                if HEARTBEAT_INTERVAL * missed > silence {
                     bail!("nothing has come from it for {} s", silence.as_secs());
                 }
                 missed += 1;
                 String::new()
             }
         };
-        // Reading finds a broken connection too, and first gets the other side's last words.
+        // A write error is ignored: reading finds it too, but first gets the peer's `Bye`.
         timeout(silence, writer.write_all((text + "\n").as_bytes()))
             .await
             .ok();

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Setup, assert_has, variable};
+use crate::harness::{Setup, assert_has, help, variable};
 
 const ROUTER_SETTINGS: [(&str, &str); 19] = [
     ("--max-input-tokens", "101"),
@@ -32,29 +32,11 @@ const ROUTER_SETTINGS: [(&str, &str); 19] = [
     ("--otlp-service-name", "llm"),
 ];
 
-/// Each flag in `--help`, with the text that describes it.
-fn help() -> Vec<(String, String)> {
-    let mut launch = Setup::new("--help").start();
-    launch.finish(0);
-    let mut entries: Vec<(String, String)> = Vec::new();
-    for line in &launch.log {
-        match (line.find("--"), entries.last_mut()) {
-            (Some(6), _) => {
-                entries.push((line[6..].split(' ').next().unwrap().into(), line.into()))
-            }
-            (_, Some((_, text))) => text.push_str(line),
-            _ => {}
-        }
-    }
-    assert!(entries.len() > 50, "{:#?}", launch.log);
-    entries.retain(|(flag, _)| flag != "--help" && flag != "--version");
-    entries
-}
-
 #[test]
 fn every_flag_but_env_has_a_variable() {
-    for (flag, text) in help() {
-        let has_variable = text.contains(&format!("[env: {}", variable(&flag)));
+    for entry in help() {
+        let (flag, text) = (&entry.flag, &entry.text);
+        let has_variable = text.contains(&format!("[env: {}", variable(flag)));
         assert_eq!(has_variable, flag != "--env", "{text}");
     }
 }
@@ -67,22 +49,23 @@ fn the_children_get_their_flags() {
          --cors-allow-origin https://a.test --cors-allow-origin https://b.test",
     )
     .serve();
-    let model = "org/model --revision v2 --quantize exl2 --logger-level WARNING --json-output";
+    let model = "org/model --revision v2 --quantize exl2";
+    let log = "--logger-level WARNING --json-output";
     assert_eq!(
         launch.child("download").arguments,
-        format!("download-weights {model}")
+        format!("download-weights {model} {log}")
     );
     let shard = launch.child("shard");
     assert_eq!(
         shard.arguments,
-        format!("serve {model} --dtype float32 --backend reference --threads 3 --uds-path s")
+        format!("serve {model} --dtype float32 --backend reference --threads 3 {log} --uds-path s")
     );
     assert_eq!([&shard.env["RANK"], &shard.env["WORLD_SIZE"]], ["0", "1"]);
     let router = launch.child("router");
     assert_eq!(
         router.arguments,
-        "--master-shard-uds-path s-0 --model-id org/model --hostname 127.0.0.1 --port 0 \
-         --cors-allow-origin https://a.test --cors-allow-origin https://b.test --json-output"
+        "--master-shard-uds-path s-0 --model-id org/model --hostname 127.0.0.1 --json-output \
+         --port 0 --cors-allow-origin https://a.test --cors-allow-origin https://b.test"
     );
     assert_eq!(router.env["LOG_LEVEL"], "warn");
 }
@@ -97,10 +80,17 @@ fn adapters_are_downloaded_and_reach_the_shard_with_the_rope_scaling() {
     assert_eq!(shard.option("--lora-adapters"), Some(adapters));
     assert_eq!(shard.option("--rope-scaling"), Some("dynamic"));
     assert_eq!(shard.option("--rope-factor"), Some("2.5"));
-    for factor in ["0.5", "inf", "nan"] {
-        let mut launch = Setup::new(&format!("--rope-factor {factor}")).start();
+}
+
+/// `test_cli.py` gives the shard the same values.
+#[test]
+fn a_rope_factor_is_any_finite_number_above_0() {
+    let shard = Setup::new("--rope-factor 0.5").serve().child("shard");
+    assert_eq!(shard.option("--rope-factor"), Some("0.5"));
+    for factor in ["0", "-1", "inf", "nan"] {
+        let mut launch = Setup::new(&format!("--rope-factor={factor}")).start();
         launch.finish(2);
-        assert_eq!(launch.count("at least 1"), 1);
+        assert_eq!(launch.count("give a finite number above 0"), 1);
     }
 }
 
@@ -123,9 +113,10 @@ fn switches_and_the_collector_reach_the_router() {
     let setup = setup.env("ALLOW_SPECIAL_TOKENS_IN_CHAT", "true");
     let launch = setup.env("PREFIX_CACHING", "0").serve();
     let router = launch.child("router");
-    assert_eq!(router.option("--prefix-caching"), Some("false"));
+    assert_eq!(router.option("--prefix-caching"), Some("0"));
     assert_has(&router.arguments, "--disable-grammar-support");
     assert_has(&router.arguments, "--allow-special-tokens-in-chat");
+    assert!(!router.arguments.contains("127.0.0.1:1"));
     assert_eq!(router.env["OTLP_ENDPOINT"], "http://127.0.0.1:1");
     assert_eq!(launch.count("WARN"), 0);
 }
@@ -136,15 +127,17 @@ fn a_flag_beats_its_variable_and_an_empty_variable_is_unset() {
         .env("MODEL_ID", "variable")
         .env("QUANTIZE", "")
         .env("TRUST_REMOTE_CODE", "false")
+        .env("DISABLE_GRAMMAR_SUPPORT", "false")
+        .env("MAX_BEST_OF", "")
         .serve();
     assert_eq!(
         launch.child("download").arguments,
         "download-weights flag --logger-level INFO --json-output"
     );
-    assert_eq!(
-        launch.child("router").option("--max-input-tokens"),
-        Some("7")
-    );
+    let router = launch.child("router");
+    assert_eq!(router.option("--max-input-tokens"), Some("7"));
+    assert!(!router.arguments.contains("--disable-grammar-support"));
+    assert_eq!(router.option("--max-best-of"), None);
 }
 
 #[test]
@@ -193,7 +186,7 @@ fn env_logs_facts_and_carries_on() {
 }
 
 #[test]
-fn each_inert_setting_gets_one_line() {
+fn each_ignored_setting_gets_one_line() {
     let flags = "--waiting-served-ratio=1.2 --max-waiting-tokens=9 --disable-custom-kernels \
         --usage-stats=off --prometheus-port=9000 --master-addr=localhost \
         --master-port=29500 --enable-prefill-logprobs \
@@ -275,6 +268,9 @@ fn what_does_not_parse_exits_with_2() {
         (Setup::new("--no-such-flag"), "--no-such-flag"),
         (Setup::new("--quantize gguf"), "--quantize"),
         (Setup::new("--max-batch-size 0"), "--max-batch-size"),
+        (Setup::new("--max-best-of 0"), "--max-best-of"),
+        (Setup::new("--payload-limit 0"), "--payload-limit"),
+        (Setup::new("--threads 0"), "--threads"),
         (Setup::new("--keep-alive-timeout 0"), "--keep-alive-timeout"),
         (Setup::new("--watermark-gamma 1.5"), "--watermark-gamma"),
         (Setup::new("--watermark-delta inf"), "--watermark-delta"),

@@ -42,7 +42,7 @@ fn zero_turns_graphs_off_only_on_its_own() {
 }
 
 #[test]
-fn another_back_end_refuses_what_it_cannot_honour() {
+fn another_backend_refuses_what_it_cannot_honour() {
     for flags in [
         "--kv-cache-dtype fp8_e5m2",
         "--matrix-kernel triton",

@@ -18,7 +18,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 const ROLES: [&str; 3] = ["download", "shard", "router"];
 
@@ -258,7 +258,7 @@ impl Launch {
     }
 
     fn read_line(&mut self) -> bool {
-        match self.lines.recv_timeout(PATIENCE) {
+        match self.lines.recv_timeout(TIMEOUT) {
             Ok(line) => self.log.push(line),
             Err(RecvTimeoutError::Disconnected) => return false,
             Err(RecvTimeoutError::Timeout) => panic!("the launcher hangs: {:#?}", self.log),
@@ -291,6 +291,53 @@ impl Started {
     }
 }
 
+/// One flag in `--help`.
+pub struct HelpEntry {
+    pub heading: String,
+    pub flag: String,
+    pub short: Option<String>,
+    pub value_name: Option<String>,
+    /// The description, followed by notes such as `[default: 1]`.
+    pub text: String,
+}
+
+impl HelpEntry {
+    pub fn note(&self, label: &str) -> Option<&str> {
+        let (_, rest) = self.text.split_once(&format!("[{label}: "))?;
+        rest.split(']').next()
+    }
+}
+
+/// Every flag in `--help` but `--help` and `--version`.
+pub fn help() -> Vec<HelpEntry> {
+    let mut launch = Setup::new("--help").start();
+    launch.finish(0);
+    let (mut entries, mut heading) = (Vec::<HelpEntry>::new(), "");
+    for line in &launch.log {
+        if !line.starts_with(' ') {
+            heading = line.trim_end_matches(':');
+        } else if line.find("--") == Some(6) {
+            // The description starts on this line or on the next.
+            let (usage, text) = line[6..].split_once("  ").unwrap_or((&line[6..], ""));
+            let mut words = usage.split(' ');
+            entries.push(HelpEntry {
+                heading: heading.into(),
+                flag: words.next().unwrap().into(),
+                short: line[..6].trim().strip_suffix(',').map(String::from),
+                value_name: words
+                    .next()
+                    .map(|name| name.trim_matches(['<', '>']).into()),
+                text: text.trim().into(),
+            });
+        } else {
+            entries.last_mut().unwrap().text.push_str(line.trim());
+        }
+    }
+    assert!(entries.len() > 50, "{:#?}", launch.log);
+    entries.retain(|entry| entry.flag != "--help" && entry.flag != "--version");
+    entries
+}
+
 /// The environment variable that stands for `flag`.
 pub fn variable(flag: &str) -> String {
     flag.trim_start_matches('-')
@@ -307,7 +354,7 @@ pub fn is_running(pid: Pid) -> bool {
 pub fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it never came true");
+        assert!(start.elapsed() < TIMEOUT, "it never came true");
         thread::sleep(Duration::from_millis(10));
     }
 }

@@ -4,7 +4,9 @@
 mod flags;
 mod gpu;
 mod harness;
+mod manual;
 mod nodes;
 mod output;
 mod recovery;
+mod status;
 mod supervision;

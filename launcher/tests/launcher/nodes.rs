@@ -123,7 +123,7 @@ fn another_node_makes_its_socket_directory_again_too() {
 }
 
 #[test]
-fn a_failure_to_start_on_one_node_is_the_last_word_of_both() {
+fn a_failure_to_start_on_one_node_is_the_last_error_of_both() {
     for role in ["download", "shard"] {
         let port = free_port();
         let mut follower = node(1, port, "")

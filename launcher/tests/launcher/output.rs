@@ -13,11 +13,11 @@ const FLOOD_LINES: usize = 800;
 /// A router that logs 8 MB, which is more than a pipe and the launcher's queue hold together.
 fn flooding() -> Setup {
     let router = format!(
-        "log('Connected'); [log('Flood ' + 'x' * 10_000) for _ in range({FLOOD_LINES})]; \
+        "connected(); [log('Flood ' + 'x' * 10_000) for _ in range({FLOOD_LINES})]; \
          (DIRECTORY / 'flooded').touch(); wait_for('never')"
     );
     // Only the router logs, so that every dropped line is one of the flood's.
-    let shard = "log = lambda *_: None; serve(heart=(DIRECTORY / f'up-{starts()}').touch)";
+    let shard = "log = lambda *_: None; serve(heartbeat=(DIRECTORY / f'up-{starts()}').touch)";
     Setup::new("--shard-timeout 0")
         .script("router", &router)
         .script("shard", shard)
@@ -84,7 +84,7 @@ fn the_cause_goes_to_standard_error_if_standard_output_is_full() {
 }
 
 const REQUEST_THEN_DEATH: &str = r#"
-log('Connected')
+connected()
 for level in ('INFO', 'WARN'):
     log('Request', level, target='http', request_id='a\nERROR b', route='/generate', status=422,
         cause='too long', prompt_tokens=9, queue_ms=0.5)

@@ -159,11 +159,11 @@ fn every_start_gets_the_commits_of_the_download() {
 }
 
 #[test]
-fn a_router_that_refuses_the_reloaded_shard_has_the_last_word() {
+fn a_router_that_refuses_the_reloaded_shard_gives_the_last_error() {
     let router = "
-log('Connected')
+connected()
 wait_for('reloaded')
-log('The weights have changed. Start the server again', 'ERROR')
+report({'fatal': 'The weights have changed. Start the server again'})
 for level in ('INFO', 'WARN', 'ERROR'):
     log('Request', level, request_id='7', status=424, cause='generation')
 log('Closing the port', 'WARN')
@@ -190,8 +190,8 @@ fn a_crash_just_after_loading_is_not_a_failure_to_load() {
 
 #[test]
 fn a_silent_shard_gets_longer_while_it_computes() {
-    for (heart, seconds) in [("beat", 1), ("lambda: (beat(), sum(range(10**15)))", 4)] {
-        let script = format!("serve(heart=lambda: (wait_for('go'), ({heart})()))");
+    for (heartbeat, seconds) in [("beat", 1), ("lambda: (beat(), sum(range(10**15)))", 4)] {
+        let script = format!("serve(heartbeat=lambda: (wait_for('go'), ({heartbeat})()))");
         let setup = Setup::new("--shard-timeout 1").script("shard", &script);
         let mut launch = setup.serve();
         launch.release("go");

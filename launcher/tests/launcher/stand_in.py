@@ -23,7 +23,17 @@ def log(message, level="INFO", **fields):
     os.write(1, f"{line}\n".encode())
 
 
+def report(status):
+    os.write(int(os.environ["SHARDLINE_STATUS_FD"]), f"{json.dumps(status)}\n".encode())
+
+
+def connected():
+    report("ready")
+    log("Connected")
+
+
 def fail(message):
+    report({"fatal": message})
     log(message, "ERROR")
     sys.exit(1)
 
@@ -42,11 +52,11 @@ def starts():
 def resolve(commits):
     """Reports as the download does: a commit that the launcher has pinned wins."""
     pinned = json.loads(os.environ["SHARDLINE_COMMITS"])
-    print("commits", json.dumps(commits | pinned))
+    report({"commits": commits | pinned})
 
 
 def beat():
-    os.write(1, b"heartbeat\n")
+    report("heartbeat")
 
 
 def keep_beating():
@@ -55,16 +65,17 @@ def keep_beating():
         time.sleep(float(seconds))
 
 
-def serve(on_sigterm=lambda: None, heart=keep_beating):
+def serve(on_sigterm=lambda: None, heartbeat=keep_beating):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     with socket.socket(socket.AF_UNIX) as connection:
         if ROLE == "shard":
             connection.bind(f"{option('--uds-path')}-{os.environ['RANK']}")
             connection.listen()
-            threading.Thread(target=heart, daemon=True).start()
+            report("ready")
+            threading.Thread(target=heartbeat, daemon=True).start()
         else:
             connection.connect(option("--master-shard-uds-path"))
-            log("Connected")
+            connected()
         signal.sigwait([signal.SIGTERM])
         log(f"{ROLE} got SIGTERM")
         on_sigterm()

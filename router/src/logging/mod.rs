@@ -1,4 +1,4 @@
-//! Logs on standard output, filtered by `LOG_LEVEL`, and spans to the collector of traces.
+//! Sends the log to standard output, filtered by `LOG_LEVEL`, and spans to the OTLP collector.
 
 mod output;
 
@@ -14,7 +14,7 @@ use crate::Args;
 use crate::telemetry::traces::Traces;
 use output::Output;
 
-/// The target of the lines that the launcher and scripts wait for. No level hides them.
+/// The target of the lines that users' scripts wait for. No log level hides them.
 pub const READY: &str = "ready";
 
 /// Dropping this sends the last traces and writes the last lines.
@@ -31,7 +31,7 @@ impl Drop for Logging {
 }
 
 /// Installs the global logger: text, or one flat JSON object per line. Traces are sent for as long
-/// as the result is kept. A setting that cannot be used costs a warning, and not the server.
+/// as the result is kept. An unusable setting is logged as a warning, and the server starts anyway.
 pub fn init(args: &Args) -> Logging {
     let setting = std::env::var("LOG_LEVEL").unwrap_or_default();
     let (filter, bad_filter) = match filter(&setting) {
@@ -51,7 +51,7 @@ pub fn init(args: &Args) -> Logging {
     let subscriber = tracing_subscriber::registry()
         .with(traces.iter().flatten().next().map(Traces::layer))
         .with(log.with_filter(filter));
-    // Unlike `init`, this leaves the `log` crate unheard. The tokenizer quotes prompts through it.
+    // Unlike `init`, this ignores the `log` crate, through which the tokenizer logs prompts.
     tracing::subscriber::set_global_default(subscriber).expect("the log is set up once");
 
     if let Some(problem) = bad_filter {
@@ -65,7 +65,7 @@ pub fn init(args: &Args) -> Logging {
 
 fn filter(setting: &str) -> Result<EnvFilter, impl std::error::Error + use<>> {
     let setting = if setting.is_empty() { "info" } else { setting };
-    // A bare level is for our own lines: at `debug`, the HTTP/2 library logs every frame.
+    // A bare level applies only to this crate: at `debug`, the HTTP/2 library logs every frame.
     let scoped = |directive: &str| match directive.parse::<LevelFilter>() {
         Ok(level) => format!("{}={level}", env!("CARGO_CRATE_NAME")),
         Err(_) => directive.to_owned(),

@@ -1,18 +1,22 @@
-"""The operator's choices about what computes, and how."""
+"""The flags that choose a backend and configure it."""
 
 from dataclasses import dataclass
+
+from text_generation_server.utils.flags import FLAGS
+
+_GRAPHS = FLAGS["cuda-graphs"]
 
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """Each field is a flag of the launcher. None leaves the choice to the backend."""
+    """Each field is a flag in `utils/flags.json`. None leaves the choice to the backend."""
 
     name: str | None = None
     dtype: str | None = None
     threads: int | None = None
     kv_cache_dtype: str | None = None
-    cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    cuda_graphs: tuple[int, ...] = _GRAPHS.parse_sizes(_GRAPHS.default)
     """The batch sizes to capture. Empty turns graphs off."""
-    cuda_memory_fraction: float = 1.0
+    cuda_memory_fraction: float = float(FLAGS["cuda-memory-fraction"].default)
     matrix_kernel: str | None = None
     attention_kernel: str | None = None

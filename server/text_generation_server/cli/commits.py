@@ -6,18 +6,15 @@ resolved to, and the launcher gives that report to every shard that it starts.
 
 import json
 import os
-import sys
 
-_VARIABLE = "SHARDLINE_COMMITS"
+from text_generation_server.utils import status
 
 
 class Commits:
     """The commit of each `ID@REVISION`, for the model and its adapters."""
 
     def __init__(self) -> None:
-        text = os.environ.get(_VARIABLE)
-        self._has_launcher = bool(text)
-        self._commits: dict[str, str] = json.loads(text or "{}")
+        self._commits: dict[str, str] = json.loads(os.environ.get("SHARDLINE_COMMITS") or "{}")
 
     def pinned(self, name: str, revision: str | None) -> str | None:
         """The revision to open: the commit if there is one, and otherwise `revision` itself."""
@@ -29,10 +26,7 @@ class Commits:
             self._commits[_key(name, revision)] = commit
 
     def report(self) -> None:
-        """Tells the launcher, if there is one. This is no log line, so no log level hides it."""
-        if self._has_launcher:
-            sys.stdout.write(f"commits {json.dumps(self._commits)}\n")
-            sys.stdout.flush()
+        status.commits(self._commits)
 
 
 def _key(name: str, revision: str | None) -> str:

@@ -52,11 +52,11 @@ def download_weights(
         models.require_supported(config, num_shard, quantization is not None)
 
     commits = Commits()
-    # Adapters are small, so their faults are found before the long download.
+    # Adapters are small, so fetch them first: a bad one then fails before the long download.
     adapters = sources.parse(lora_adapters, model_id)
-    for _, location, asked in adapters:
-        commit = sources.fetch(location, commits.pinned(location, asked))
-        commits.record(location, asked, commit)
+    for _, location, adapter_revision in adapters:
+        commit = sources.fetch(location, commits.pinned(location, adapter_revision))
+        commits.record(location, adapter_revision, commit)
     sources.open_all(adapters, commits.pinned)
     repository = Repository.open(model_id, commits.pinned(model_id, revision), quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.

@@ -1,15 +1,14 @@
 """The options that several commands have."""
 
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from loguru import logger
 
-from text_generation_server.quantize.options import (
-    DEFAULT_LENGTH,
-)
+from text_generation_server.quantize.options import DEFAULT_LENGTH
 from text_generation_server.utils import logs
+from text_generation_server.utils.flags import FLAGS
 
 
 class LogLevel(StrEnum):
@@ -20,23 +19,35 @@ class LogLevel(StrEnum):
     ERROR = "ERROR"
 
 
+def shared_option(name: str) -> Any:
+    """The option for a flag that the launcher accepts too, as `utils/flags.json` declares it."""
+    flag = FLAGS[name]
+
+    def check_choice(value: str | None) -> str | None:
+        if value not in (None, *flag.choices, *flag.unsupported):
+            raise typer.BadParameter(f"{value!r} is not one of {', '.join(flag.choices)}")
+        return value
+
+    return typer.Option(
+        f"--{name}",
+        envvar=None if flag.launcher_only_variable else name.upper().replace("-", "_"),
+        metavar="|".join(flag.choices) or flag.value_name,
+        help=flag.help,
+        show_default=flag.default or False,
+        rich_help_panel=flag.heading,
+        callback=check_choice if flag.choices else None,
+        min=1 if flag.type == "count" else None,
+    )
+
+
 ModelId = Annotated[str, typer.Argument(help="A Hub id or a local directory.")]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
-Quantize = Annotated[
-    str | None,
-    typer.Option(help="Fail unless the checkpoint has this format. It is detected anyway."),
-]
-LoraAdapters = Annotated[
-    str | None,
-    typer.Option(
-        envvar="LORA_ADAPTERS",
-        help="PEFT adapters, separated by commas: ID, ID@REVISION or NAME=PATH.",
-    ),
-]
+Revision = Annotated[str | None, shared_option("revision")]
+Quantize = Annotated[str | None, shared_option("quantize")]
+LoraAdapters = Annotated[str | None, shared_option("lora-adapters")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Accepted, but repository code is never run.")
 ]
-LoggerLevel = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The least to log.")]
+LoggerLevel = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The log level.")]
 JsonOutput = Annotated[
     bool, typer.Option("--json-output", help="Log one JSON object per line on stdout.")
 ]
@@ -46,7 +57,7 @@ Length = Annotated[
 ]
 Device = Annotated[
     Literal["cuda", "cpu"] | None,
-    typer.Option(help="What computes. By default cuda if there is a GPU."),
+    typer.Option(help="The device to compute on. By default cuda if there is a GPU."),
 ]
 
 

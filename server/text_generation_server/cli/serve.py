@@ -2,7 +2,7 @@
 
 import gc
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 import typer
 from loguru import logger
@@ -19,39 +19,16 @@ from text_generation_server.cli.options import (
     Quantize,
     Revision,
     TrustRemoteCode,
+    shared_option,
     start_logging,
 )
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.flags import FLAGS
 
-# TGI's shard takes these.
-RoutersOption = Annotated[str | None, typer.Option(hidden=True)]
-
-
-def _gpu_option(variable: str, description: str) -> Any:
-    return typer.Option(envvar=variable, help=description, rich_help_panel="GPU")
-
-
-KvCacheDtype = Annotated[
-    Literal["fp8_e4m3fn", "fp8_e5m2"] | None,
-    _gpu_option("KV_CACHE_DTYPE", "Keep keys and values in 8 bits."),
-]
-CudaGraphs = Annotated[
-    str, _gpu_option("CUDA_GRAPHS", "Batch sizes whose decode step is captured, or 0 for none.")
-]
-CudaMemoryFraction = Annotated[
-    float, _gpu_option("CUDA_MEMORY_FRACTION", "The share of the GPU's memory to use.")
-]
-MatrixKernel = Annotated[
-    Literal["exllamav2", "triton", "torch"] | None,
-    _gpu_option("MATRIX_KERNEL", "What multiplies by quantized matrices."),
-]
-AttentionKernel = Annotated[
-    Literal["flash-attn", "triton", "torch"] | None,
-    _gpu_option("ATTENTION_KERNEL", "What computes attention."),
-]
-_DEFAULT_GRAPH_SIZES = ",".join(map(str, BackendOptions.cuda_graphs))
+# These flags belong to the router. They are accepted because TGI's shard takes them.
+RouterOption = Annotated[str | None, typer.Option(hidden=True)]
 
 
 def serve(
@@ -59,32 +36,18 @@ def serve(
     revision: Revision = None,
     quantize: Quantize = None,
     lora_adapters: LoraAdapters = None,
-    dtype: Annotated[
-        Literal["float16", "bfloat16", "float32"] | None,
-        typer.Option(help="The type of the activations. By default the backend chooses."),
-    ] = None,
-    rope_scaling: Annotated[
-        Literal["linear", "dynamic"] | None,
-        typer.Option(envvar="ROPE_SCALING", help="Replaces the model's own RoPE scaling."),
-    ] = None,
-    rope_factor: Annotated[
-        float | None,
-        typer.Option(envvar="ROPE_FACTOR", help="How many times longer the context becomes."),
-    ] = None,
-    backend: Annotated[
-        Literal["cuda", "cpu", "reference"] | None,
-        typer.Option(
-            envvar="BACKEND", help="What runs the model. By default cuda if there is a GPU."
-        ),
-    ] = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="Compute threads. By default one per usable core.")
-    ] = None,
-    kv_cache_dtype: KvCacheDtype = None,
-    cuda_graphs: CudaGraphs = _DEFAULT_GRAPH_SIZES,
-    cuda_memory_fraction: CudaMemoryFraction = BackendOptions.cuda_memory_fraction,
-    matrix_kernel: MatrixKernel = None,
-    attention_kernel: AttentionKernel = None,
+    dtype: Annotated[str | None, shared_option("dtype")] = None,
+    rope_scaling: Annotated[str | None, shared_option("rope-scaling")] = None,
+    rope_factor: Annotated[float | None, shared_option("rope-factor")] = None,
+    backend: Annotated[str | None, shared_option("backend")] = None,
+    threads: Annotated[int | None, shared_option("threads")] = None,
+    kv_cache_dtype: Annotated[str | None, shared_option("kv-cache-dtype")] = None,
+    cuda_graphs: Annotated[str, shared_option("cuda-graphs")] = FLAGS["cuda-graphs"].default,
+    cuda_memory_fraction: Annotated[
+        float, shared_option("cuda-memory-fraction")
+    ] = BackendOptions.cuda_memory_fraction,
+    matrix_kernel: Annotated[str | None, shared_option("matrix-kernel")] = None,
+    attention_kernel: Annotated[str | None, shared_option("attention-kernel")] = None,
     uds_path: Annotated[
         Path, typer.Option(help="The shard listens on this path followed by -RANK.")
     ] = Path("/tmp/text-generation-server"),
@@ -95,10 +58,10 @@ def serve(
     sharded: Annotated[
         bool, typer.Option("--sharded", help="Fail unless WORLD_SIZE is more than 1.")
     ] = False,
-    speculate: RoutersOption = None,
-    max_input_tokens: RoutersOption = None,
-    otlp_endpoint: RoutersOption = None,
-    otlp_service_name: RoutersOption = None,
+    speculate: RouterOption = None,
+    max_input_tokens: RouterOption = None,
+    otlp_endpoint: RouterOption = None,
+    otlp_service_name: RouterOption = None,
     trust_remote_code: TrustRemoteCode = False,
     logger_level: LoggerLevel = LogLevel.INFO,
     json_output: JsonOutput = False,
@@ -115,17 +78,19 @@ def serve(
         raise UserError("--sharded needs several shards; set WORLD_SIZE and RANK for each")
     info.claim_gpu()
     endpoints = Endpoints(uds_path, None if listen is None else TcpEndpoint.at(listen))
+    FLAGS["rope-factor"].check_number(rope_factor)
+    FLAGS["cuda-memory-fraction"].check_number(cuda_memory_fraction)
     options = BackendOptions(
         name=backend,
         dtype=dtype,
         threads=threads,
         kv_cache_dtype=kv_cache_dtype,
-        cuda_graphs=_graph_sizes(cuda_graphs),
-        cuda_memory_fraction=_memory_fraction(cuda_memory_fraction),
+        cuda_graphs=FLAGS["cuda-graphs"].parse_sizes(cuda_graphs),
+        cuda_memory_fraction=cuda_memory_fraction,
         matrix_kernel=matrix_kernel,
         attention_kernel=attention_kernel,
     )
-    # Importing torch makes no garbage, but would spend a sixth of its time looking for some.
+    # Disable the GC while importing torch: it takes a sixth of the import time and frees nothing.
     gc.disable()
     from text_generation_server.checkpoint import Checkpoint
     from text_generation_server.checkpoint.lora import sources
@@ -139,20 +104,3 @@ def serve(
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.require_supported(checkpoint.config)
     server.serve(checkpoint, adapters=adapters, info=info, endpoints=endpoints, options=options)
-
-
-def _graph_sizes(text: str) -> tuple[int, ...]:
-    words = [word.strip() for word in text.split(",")]
-    if words == ["0"]:
-        return ()
-    if not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise UserError(
-            f"--cuda-graphs is {text!r}; list batch sizes, as in 1,2,4, or give 0 alone for none"
-        )
-    return tuple(sorted(set(map(int, words))))
-
-
-def _memory_fraction(fraction: float) -> float:
-    if not 0 < fraction <= 1:
-        raise UserError(f"--cuda-memory-fraction is {fraction:g}; give one above 0 and at most 1")
-    return fraction

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from text_generation_server.utils import status
 from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -33,17 +34,23 @@ def configure(level: str, json_output: bool) -> None:
     logging.captureWarnings(True)
 
 
+def fatal(cause: str) -> None:
+    """Log the error that is about to end this process, and report it to the launcher."""
+    status.fatal(cause)
+    logger.error(cause)
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """End the process with status 1 and one last line that gives the cause."""
     try:
         yield
     except UserError as error:
-        logger.error(_one_line(error))
+        fatal(_one_line(error))
         sys.exit(1)
     except Exception as error:
         logger.exception("Unexpected failure")
-        logger.error(f"{type(error).__name__}: {_one_line(error)}")
+        fatal(f"{type(error).__name__}: {_one_line(error)}")
         sys.exit(1)
 
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 /// How many bytes of ordinary lines may wait. Important lines may take as much again.
 const CAPACITY: usize = 4 << 20;
-const RETRY: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const NO_PANIC: &str = "no holder of the lock can panic";
 
 #[derive(Debug, PartialEq)]
@@ -36,7 +36,7 @@ impl Queue {
         self.unwritten += 1;
         match self.entries.back_mut() {
             _ if is_important && self.bytes < 2 * CAPACITY => self.keep(line),
-            // Waiting for half of the room gives a slow reader a few long gaps, not many short ones.
+            // A gap lasts until the queue is half empty, so that there are few gaps.
             Some(Entry::Gap(count)) if self.bytes > CAPACITY / 2 => *count += 1,
             _ if self.bytes >= CAPACITY => self.entries.push_back(Entry::Gap(1)),
             _ => self.keep(line),
@@ -58,21 +58,21 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub struct Output {
+pub struct LogWriter {
     queue: Mutex<Queue>,
     changed: Condvar,
 }
 
-impl Output {
+impl LogWriter {
     /// `describe_gap` makes the line that stands in for a number of dropped ones.
     pub fn start(describe_gap: impl Fn(usize) -> String + Send + 'static) -> io::Result<Arc<Self>> {
-        // Unbuffered, so that it is known how much of a line has been written.
+        // A `File` is unbuffered, so a write says exactly how much of a line went out.
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let output = Arc::new(Self::default());
-        let writer = Arc::clone(&output);
+        let writer = Arc::new(Self::default());
+        let for_thread = Arc::clone(&writer);
         thread::Builder::new()
-            .spawn(move || writer.write_forever(Blocking(stdout), describe_gap))?;
-        Ok(output)
+            .spawn(move || for_thread.write_forever(Blocking(stdout), describe_gap))?;
+        Ok(writer)
     }
 
     /// Never waits for the reader. `line` includes its newline.
@@ -126,14 +126,16 @@ impl Output {
     }
 }
 
-/// Waits for room even if the parent made the pipe non-blocking, where a line would be torn.
+/// Blocks even if the parent made the pipe non-blocking, so that no line is cut short.
 struct Blocking(File);
 
 impl Write for Blocking {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match self.0.write(bytes) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => thread::sleep(RETRY),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    thread::sleep(RETRY_INTERVAL)
+                }
                 result => return result,
             }
         }

@@ -1,57 +1,50 @@
 //! How many shards there are, which of them run on this node, and the ports between nodes.
 
 use std::env;
+use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use log::{info, warn};
 
-use crate::args::Args;
-use crate::gpu;
+use crate::args::{Args, NodeArgs};
+use crate::host;
 
-/// Never a flag: every user of the machine can read a command line.
+/// The secret has no flag, because every user of the machine can read a command line.
 pub const SECRET_VARIABLE: &str = "SHARD_SECRET";
 
 const DEFAULT_MASTER_PORT: u16 = 29500;
 
-#[derive(clap::Args)]
-pub struct Nodes {
-    /// Machines that share the shards equally. Each runs a launcher, with the same SHARD_SECRET
-    #[arg(long, env, default_value = "1", value_name = "N")]
-    nnodes: NonZeroU32,
-    /// This machine's number; node 0 serves HTTP
-    #[arg(long, env, default_value_t = 0, value_name = "N")]
-    node_rank: u32,
-    /// The address of node 0 on a private network
-    #[arg(long, env, value_name = "HOST")]
-    master_addr: Option<String>,
-    /// The first of the ports between nodes, of which there is one more than shards [default: 29500]
-    #[arg(long, env, value_name = "PORT")]
-    master_port: Option<u16>,
-}
-
 #[derive(Clone)]
-pub struct Layout {
-    /// On all nodes together.
+pub struct Topology {
+    /// The number of shards on all nodes together.
     pub shards: u32,
     pub nodes: u32,
+    /// This machine's node rank.
     pub node: u32,
-    /// `None` on one machine.
+    /// There is no master on a single machine.
     pub master: Option<Master>,
 }
 
-/// Where the other nodes find node 0, and what they must show there.
+/// Where the other nodes find node 0, and the secret that they authenticate with.
 #[derive(Clone)]
 pub struct Master {
     pub host: String,
-    /// The launchers' own. The next ones are for the shards.
+    /// The port for the launchers. The ports above it are for the shards.
     pub port: u16,
     pub secret: String,
 }
 
-impl Layout {
-    pub async fn choose(args: &Args) -> Result<Self> {
+/// The addresses at which the launchers reached each other, which their shards use too.
+#[derive(Clone, Copy)]
+pub struct NodeAddresses {
+    pub master: IpAddr,
+    pub own: IpAddr,
+}
+
+impl Topology {
+    pub async fn from_args(args: &Args) -> Result<Self> {
         let (nodes, node) = (args.nodes.nnodes.get(), args.nodes.node_rank);
         ensure!(
             node < nodes,
@@ -62,7 +55,7 @@ impl Layout {
             shards,
             nodes,
             node,
-            master: args.nodes.master(shards)?,
+            master: Master::from_args(&args.nodes, shards)?,
         })
     }
 
@@ -85,15 +78,13 @@ impl Master {
     pub fn shard_port(&self, rank: u32) -> u16 {
         self.rendezvous_port() + u16::try_from(rank).expect("the ports were checked")
     }
-}
 
-impl Nodes {
-    fn master(&self, shards: u32) -> Result<Option<Master>> {
-        let nodes = self.nnodes;
+    fn from_args(args: &NodeArgs, shards: u32) -> Result<Option<Self>> {
+        let nodes = args.nnodes;
         if nodes.get() == 1 {
             for (flag, is_given) in [
-                ("--master-addr", self.master_addr.is_some()),
-                ("--master-port", self.master_port.is_some()),
+                ("--master-addr", args.master_addr.is_some()),
+                ("--master-port", args.master_port.is_some()),
             ] {
                 if is_given {
                     warn!("{flag} has no effect. The shards of one machine meet without a port");
@@ -101,15 +92,15 @@ impl Nodes {
             }
             return Ok(None);
         }
-        let host = self.master_addr.as_ref().with_context(|| {
+        let host = args.master_addr.as_ref().with_context(|| {
             format!("--nnodes {nodes} needs --master-addr; give the address of node 0")
         })?;
-        let port = self.master_port.unwrap_or(DEFAULT_MASTER_PORT);
+        let port = args.master_port.unwrap_or(DEFAULT_MASTER_PORT);
         ensure!(
             port > 0 && shards <= u32::from(u16::MAX - port),
             "--master-port {port} must be a fixed port with {shards} more above it"
         );
-        // It travels in an HTTP header.
+        // The secret travels in an HTTP header.
         let is_usable =
             |text: &String| !text.is_empty() && text.bytes().all(|b| b.is_ascii_graphic());
         let secret = env::var(SECRET_VARIABLE)
@@ -121,7 +112,7 @@ impl Nodes {
                      without spaces. `openssl rand -hex 32` makes one"
                 )
             })?;
-        Ok(Some(Master {
+        Ok(Some(Self {
             host: host.trim_matches(['[', ']']).to_owned(),
             port,
             secret,
@@ -142,7 +133,10 @@ async fn count_shards(args: &Args, nodes: u32) -> Result<u32> {
         (Some(false), _) | (_, Some(1)) if nodes == 1 => return Ok(1),
         (_, count) => count,
     };
-    let gpus = gpu::count(flags).await;
+    let gpus = match args.shard_flags.non_cuda_backend() {
+        Some(_) => 0,
+        None => host::visible_gpus().await as u32,
+    };
     let count = given.unwrap_or(nodes.saturating_mul(gpus.max(1)));
     ensure!(
         count % nodes == 0,

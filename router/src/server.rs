@@ -1,11 +1,12 @@
 //! Start-up and shutdown.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use text_generation_common::status::Status;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinError, JoinHandle};
@@ -80,6 +81,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
         let app = http::app(args, model, Arc::clone(&generator), patience.clone());
         let address = listener.local_addr()?;
         tokio::spawn(telemetry::request_log::limit_rate());
+        Status::Ready.report();
         info!(target: logging::READY, "Connected");
         info!(target: logging::READY, "Listening on http://{address}");
         summary::log_playground(address);
@@ -110,7 +112,7 @@ async fn start(args: &Args) -> Result<Started, Error> {
         return Err(Error::PayloadLimits);
     }
     // Bound first, so that a port in use is reported before a long warm-up, and opened last.
-    let address = SocketAddr::new(ip_address(&args.hostname), args.port);
+    let address = args.address(|warning| warn!("{warning}"));
     let cannot_listen = |error| Error::Listen(address, error);
     let socket = bind(address).map_err(cannot_listen)?;
     if args.api_key.is_none() && !address.ip().to_canonical().is_loopback() {
@@ -147,17 +149,6 @@ async fn start(args: &Args) -> Result<Started, Error> {
         model,
         generator,
         engine_task,
-    })
-}
-
-fn ip_address(hostname: &str) -> IpAddr {
-    if hostname == "localhost" {
-        return Ipv4Addr::LOCALHOST.into();
-    }
-    // Docker and Kubernetes set HOSTNAME to the container's name.
-    hostname.parse().unwrap_or_else(|_| {
-        warn!("The hostname `{hostname}` is not an IP address; listening on 0.0.0.0");
-        Ipv4Addr::UNSPECIFIED.into()
     })
 }
 

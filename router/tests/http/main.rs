@@ -14,4 +14,5 @@ mod request_log;
 mod restarts;
 mod server;
 mod stalled_clients;
+mod status_pipe;
 mod traces;

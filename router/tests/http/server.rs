@@ -33,7 +33,7 @@ pub fn command(dir: &Path, flags: &str) -> Command {
 }
 
 /// The same, in a shell that first runs `setup`.
-fn command_after(setup: &str, dir: &Path, flags: &str) -> Command {
+pub fn command_after(setup: &str, dir: &Path, flags: &str) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", &format!(r#"{setup}; exec "$0" "$@""#)]);
     command.arg(env!("CARGO_BIN_EXE_text-generation-router"));

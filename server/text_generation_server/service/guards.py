@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import grpc
-from loguru import logger
+
+from text_generation_server.utils import logs
 
 # Lets a shard whose death caused this one's be the first that the launcher sees end.
 _KNOCK_ON_SECONDS = 0.5
@@ -56,7 +57,7 @@ class OneRun(grpc.ServerInterceptor):
 def leave(cause: str | None = None) -> NoReturn:
     """Ends the process at once: an orderly exit would wait for threads that wait for a peer."""
     if cause is not None:
-        logger.error(cause)
+        logs.fatal(cause)
         time.sleep(_KNOCK_ON_SECONDS)
     os._exit(0 if cause is None else 1)
 

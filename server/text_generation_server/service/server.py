@@ -37,6 +37,7 @@ from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.service.guards import OneRun, RequireSecret, leave
 from text_generation_server.service.summary import summarize
 from text_generation_server.service.watchdog import Watchdog
+from text_generation_server.utils import status
 from text_generation_server.utils.errors import UserError
 
 # A stream of steps, the one that replaces it, and health checks beside them.
@@ -92,6 +93,7 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
+        status.ready()
         threading.Event().wait()
     except KeyboardInterrupt:
         server.stop(grace=None).wait()

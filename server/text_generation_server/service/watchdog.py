@@ -10,6 +10,8 @@ from typing import NoReturn, TypeVar
 
 from loguru import logger
 
+from text_generation_server.utils import logs
+
 # Enough to compile a kernel, or to read swapped weights back in.
 _LEAST_TIMEOUT_SECONDS = 60
 # How many times slower than the worst that is known a step must be to count as hung.
@@ -82,5 +84,5 @@ class Watchdog:
 
 
 def _end(cause: str) -> NoReturn:
-    logger.error(f"{cause}; ending the shard so that it can be restarted")
+    logs.fatal(f"{cause}; ending the shard so that it can be restarted")
     os._exit(1)  # An orderly exit would wait for the thread or the device that is stuck.

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import grpc
-from loguru import logger
+
+from text_generation_server.utils import logs
 
 # If a peer's crash caused this exit, the delay lets the launcher see that peer exit first.
 _EXIT_DELAY_SECONDS = 0.5
@@ -58,7 +59,7 @@ class ExitOnReconnect(grpc.ServerInterceptor):
 def exit_now(cause: str | None = None) -> NoReturn:
     """Ends the process at once: an orderly exit would wait for threads that wait for a peer."""
     if cause is not None:
-        logger.error(cause)
+        logs.fatal(cause)
         time.sleep(_EXIT_DELAY_SECONDS)
     os._exit(0 if cause is None else 1)
 

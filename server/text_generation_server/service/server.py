@@ -29,6 +29,7 @@ from text_generation_server.service.servicer import (
     THREAD_STACK_BYTES,
     ShardServicer,
 )
+from text_generation_server.utils import status
 from text_generation_server.utils.errors import UserError
 
 # Two Step streams can overlap while one replaces the other, and health checks run beside them.
@@ -78,6 +79,7 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
+        status.ready()
         threading.Event().wait()
     except KeyboardInterrupt:
         server.stop(grace=None).wait()

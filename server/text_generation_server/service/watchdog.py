@@ -10,6 +10,8 @@ from typing import NoReturn, TypeVar
 
 from loguru import logger
 
+from text_generation_server.utils import logs
+
 # A healthy step may take this long to compile a kernel or to read swapped weights back in.
 _MIN_TIMEOUT_SECONDS = 60
 # A step counts as hung when it takes this many times longer than the slowest one expected.
@@ -83,5 +85,5 @@ class Watchdog:
 
 
 def _exit(cause: str) -> NoReturn:
-    logger.error(f"{cause}; ending the shard so that it can be restarted")
+    logs.fatal(f"{cause}; ending the shard so that it can be restarted")
     os._exit(1)  # An orderly exit would wait for the thread or the device that is stuck.

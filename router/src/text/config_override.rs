@@ -12,7 +12,8 @@ use super::template::DEFAULT_TEMPLATE;
 /// Replaces all that the model's own file would have set, and adds the listed tokens.
 pub fn apply(path: &Path, prepared: &mut PreparedTokenizer) -> tokenizers::Result<()> {
     let text = std::fs::read_to_string(path)?;
-    let config: TokenizerConfig = serde_json::from_str(text.trim_start_matches('\u{FEFF}'))?;
+    let json = null_for_non_finite(text.trim_start_matches('\u{FEFF}'));
+    let config: TokenizerConfig = serde_json::from_str(&json)?;
 
     prepared.special_tokens.clear();
     for name in TOKEN_NAMES {
@@ -88,4 +89,35 @@ impl From<AddedToken> for tokenizers::AddedToken {
             .rstrip(token.rstrip)
             .normalized(token.normalized.unwrap_or(!token.special))
     }
+}
+
+/// Python writes `Infinity` and `NaN`, which JSON lacks.
+fn null_for_non_finite(json: &str) -> String {
+    let mut result = String::with_capacity(json.len());
+    let mut rest = json;
+    while !rest.is_empty() {
+        let (between, quoted) = rest.split_at(rest.find('"').unwrap_or(rest.len()));
+        if between.contains(['I', 'N']) {
+            let words = ["-Infinity", "Infinity", "NaN"];
+            result += &(words.iter()).fold(between.to_owned(), |s, word| s.replace(word, "null"));
+        } else {
+            result += between;
+        }
+        let (string, after) = quoted.split_at(string_length(quoted));
+        result += string;
+        rest = after;
+    }
+    result
+}
+
+/// The bytes of the string that `json` starts with, quotes included; all of them if it never ends.
+fn string_length(json: &str) -> usize {
+    let mut is_escaped = false;
+    for (index, byte) in json.bytes().enumerate().skip(1) {
+        if byte == b'"' && !is_escaped {
+            return index + 1;
+        }
+        is_escaped = byte == b'\\' && !is_escaped;
+    }
+    json.len()
 }

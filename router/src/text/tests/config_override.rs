@@ -66,3 +66,11 @@ fn a_broken_file_is_named() {
         assert!(error.to_string().contains("override.json"), "{error}");
     }
 }
+
+#[test]
+fn the_file_may_hold_the_numbers_that_only_python_writes() {
+    let config = r#"{"model_max_length": Infinity, "x": [NaN], "chat_template": "\" NaN"}"#;
+    let tokenizer = overridden("tokenizer_config", config).unwrap();
+    assert_eq!(tokenizer.max_length(), None);
+    assert_eq!(rendered(&tokenizer).unwrap(), "\" NaN");
+}

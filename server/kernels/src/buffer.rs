@@ -2,13 +2,17 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 
 use crate::Result;
 use crate::batch::Rows;
 use crate::memory::Shared;
+
+/// Held by whoever touches the contents of any buffer or KV cache. Programs share those freely,
+/// even across thread pools, so there is one lock for the process.
+pub(crate) static BUFFER_LOCK: Mutex<()> = Mutex::new(());
 
 /// A shared handle to `capacity` rows of `width` values.
 #[derive(Clone)]
@@ -48,10 +52,6 @@ impl<T: Pod> Buffer<T> {
         !Arc::ptr_eq(&self.memory, &input.memory)
             && self.shape.rows == input.shape.rows
             && self.shape.capacity == input.shape.capacity
-    }
-
-    pub fn as_mut_ptr(&self) -> *mut T {
-        self.memory.pointer(&(0..0))
     }
 
     /// The values at `range`, counted from the start of the buffer.

@@ -1,9 +1,10 @@
 //! A recorded list of operations, replayed for each batch.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::batch::{Batch, Rows};
+use crate::buffer::BUFFER_LOCK;
 use crate::ops::{Op, RowOp, Step, TaskOp};
 use crate::pool::{Pool, Work, lock};
 use crate::simd::Isa;
@@ -40,9 +41,6 @@ impl Program {
     }
 
     pub fn run(&self, isa: Isa, pool: &mut Pool, batch: &Batch) -> Result<()> {
-        /// Programs can share buffers, so only one runs at a time.
-        static RUNNING: Mutex<()> = Mutex::new(());
-
         for op in &self.ops {
             let op = op.as_checked();
             let shape = op.shape();
@@ -55,13 +53,13 @@ impl Program {
             step: Step::new(isa, pool.threads(), batch),
         };
         let task_counts: Vec<_> = self.phases.iter().map(|p| replay.task_count(p)).collect();
-        let _running = lock(&RUNNING);
+        let _buffers = lock(&BUFFER_LOCK);
         pool.run(&task_counts, &replay);
         self.ops.iter().try_for_each(|op| op.as_checked().outcome())
     }
 }
 
-/// Private, so that only a pool runs it, and only under the lock.
+/// One run of a program. It is private, so that it only runs in a pool and under [`BUFFER_LOCK`].
 struct Replay<'a> {
     phases: &'a [Phase],
     step: Step<'a>,

@@ -1,5 +1,7 @@
 """The recorded step, and the promise that a token's logits depend on its own sequence alone."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -69,6 +71,21 @@ def test_a_host_operation_runs_between_native_segments_on_the_live_rows():
     assert replay(batch_of([2, 0])).equal(-2 * TABLE.weight[[2, 0]])
     assert replay(batch_of([1])).equal(-2 * TABLE.weight[[1]])
     assert seen == [2, 1]
+
+
+def test_threads_that_share_a_recording_take_turns():
+    backend, seen = CpuBackend(), []
+    embed = backend.embedding(TABLE, 1.0)
+
+    def forward(batch):
+        x = backend.on_host(embed(batch), lambda x: seen.append(x.tolist()))
+        return backend.on_host(backend.add(x, x), lambda x: seen.append((x / 2).tolist()))
+
+    replay, ids = backend.compile(forward, 8, 1), [0, 1, 2] * 100
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(replay, [batch_of([token]) for token in ids]))
+    assert seen[::2] == seen[1::2]
+    assert sorted(seen[::2]) == TABLE.weight[sorted(ids), None].tolist()
 
 
 def test_stray_torch_is_an_error_while_recording():

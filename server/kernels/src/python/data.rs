@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, try_cast_slice};
-use numpy::ndarray::ArrayViewMut2;
-use numpy::{PyArray2, PyReadonlyArray2, PyUntypedArrayMethods};
+use numpy::{PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use crate::batch::Rows;
@@ -38,17 +37,6 @@ impl Buffer {
     #[new]
     fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
         buffer::Buffer::zeroed(shape(capacity, width, for_outputs)).map(Self)
-    }
-
-    fn array(this: Bound<'_, Self>) -> Bound<'_, PyArray2<f32>> {
-        let buffer = &this.get().0;
-        let dimensions = (buffer.shape().capacity, buffer.width());
-        // SAFETY: the buffer has that many values and never moves them, and the array keeps it
-        // alive. As with any NumPy view, Python must leave it alone while a program runs.
-        unsafe {
-            let view = ArrayViewMut2::from_shape_ptr(dimensions, buffer.as_mut_ptr());
-            PyArray2::borrow_from_array(&view, this.clone().into_any())
-        }
     }
 }
 

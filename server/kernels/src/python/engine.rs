@@ -1,16 +1,24 @@
-//! Programs, and the threads that run them without the GIL.
+//! Programs, and the thread pool that runs them, copies their results and samples.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use numpy::PyReadwriteArray2;
+use numpy::{PyArray2, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
 
+use super::data::Buffer;
 use super::ops::Op;
 use crate::batch::{Batch, Span};
+use crate::buffer::BUFFER_LOCK;
 use crate::pool::{Pool, lock};
 use crate::sampling::{Draw, choose};
 use crate::simd::Isa;
 use crate::{Error, Result, ensure, program, self_check};
+
+/// Values that one task copies. A single row of logits fits, and so wakes no worker.
+const COPY_TASK_VALUES: usize = 1 << 18;
+
+type Array<'py> = Bound<'py, PyArray2<f32>>;
 
 #[pyfunction]
 pub fn instruction_sets() -> Vec<&'static str> {
@@ -92,15 +100,39 @@ impl Engine {
         py.detach(|| program.0.run(self.isa, &mut lock(&self.pool), &batch))
     }
 
+    /// Copies the first rows of `buffer` into `array`, as many as that has.
+    fn read(&self, py: Python, buffer: &Buffer, array: &Array) -> PyResult<()> {
+        let (mut pool, _buffers) = (wait_for(py, &self.pool), wait_for(py, &BUFFER_LOCK));
+        // SAFETY: the lock keeps every program and every other copy out.
+        let values = unsafe { buffer.0.values(0..copied_len(buffer, array)?) };
+        copy(&mut pool, values, array.try_readwrite()?.as_slice_mut()?);
+        Ok(())
+    }
+
+    /// Copies `array` into the first rows of `buffer`.
+    fn write(&self, py: Python, buffer: &Buffer, array: &Array) -> PyResult<()> {
+        let (mut pool, _buffers) = (wait_for(py, &self.pool), wait_for(py, &BUFFER_LOCK));
+        // SAFETY: the lock keeps every program and every other copy out.
+        let values = unsafe { buffer.0.values_mut(0..copied_len(buffer, array)?) };
+        copy(&mut pool, array.try_readonly()?.as_slice()?, values);
+        Ok(())
+    }
+
+    /// Filters `logits` in place. They are Python's memory, so the GIL is held throughout.
     fn sample(
         &self,
         py: Python,
-        mut logits: PyReadwriteArray2<f32>,
+        logits: &Array,
         draws: Vec<DrawFields>,
-    ) -> Result<Vec<(usize, f32)>> {
-        let mut logits = logits.as_array_mut();
-        let fits = logits.nrows() == draws.len() && logits.ncols() > 0;
+    ) -> PyResult<Vec<(usize, f32)>> {
+        let mut pool = wait_for(py, &self.pool);
+        let (count, width) = (logits.shape()[0], logits.shape()[1]);
+        let fits = count == draws.len() && width > 0;
         ensure(fits, "each draw needs a row of logits")?;
+        let apart = count < 2 || logits.strides()[0].unsigned_abs() >= width * size_of::<f32>();
+        ensure(apart, "rows of logits must not overlap")?;
+        let mut logits = logits.try_readwrite()?;
+        let mut logits = logits.as_array_mut();
         let rows = logits.rows_mut().into_iter().map(|row| {
             let row = row.into_slice().map(|row| Mutex::new((row, (0, 0.0))));
             row.ok_or(Error::Invalid("rows of logits must be contiguous"))
@@ -118,7 +150,31 @@ impl Engine {
             let (logits, choice) = &mut *lock(&rows[index]);
             *choice = choose(self.isa, logits, draw);
         };
-        py.detach(|| lock(&self.pool).run(&[rows.len()], &sample_row));
+        pool.run(&[rows.len()], &sample_row);
         Ok(rows.iter().map(|row| lock(row).1).collect())
     }
+}
+
+/// Locks `mutex`, releasing the GIL only for as long as another thread holds the mutex.
+fn wait_for<'a, T>(py: Python, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
+    (mutex.lock_py_attached(py)).unwrap_or_else(PoisonError::into_inner)
+}
+
+fn copied_len(buffer: &Buffer, array: &Array) -> Result<usize> {
+    let shape = buffer.0.shape();
+    let fits = array.shape()[0] <= shape.capacity && array.shape()[1] == shape.width;
+    ensure(
+        fits && array.is_c_contiguous(),
+        "the array must be contiguous, with the buffer's width and at most its rows",
+    )?;
+    Ok(array.len())
+}
+
+fn copy(pool: &mut Pool, from: &[f32], to: &mut [f32]) {
+    let chunks = (from.chunks(COPY_TASK_VALUES)).zip(to.chunks_mut(COPY_TASK_VALUES));
+    let chunks: Vec<_> = chunks.map(Mutex::new).collect();
+    pool.run(&[chunks.len()], &|_, index: usize| {
+        let (from, to) = &mut *lock(&chunks[index]);
+        to.copy_from_slice(from);
+    });
 }

@@ -1,4 +1,9 @@
 //! The `text_generation_server._kernels` module. `_kernels.pyi` describes it for Python.
+//!
+//! Two rules keep Python threads from racing with the thread pool:
+//! - Python never gets a view of a buffer or a KV cache. It copies values in and out under the
+//!   lock that a running program holds, so a program can run without the GIL.
+//! - A NumPy array is only touched while the caller holds the GIL.
 
 mod data;
 mod engine;
@@ -20,7 +25,7 @@ impl From<Error> for PyErr {
     }
 }
 
-#[pymodule]
+#[pymodule(gil_used = true)]
 mod _kernels {
     #[pymodule_export]
     use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix};

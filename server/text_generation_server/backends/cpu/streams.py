@@ -1,7 +1,10 @@
-"""Where operations go: to the threads at once, or into a recording.
+"""Streams take native operations, and either run them at once or record them for replay.
 
-A recording is the CPU's twin of a CUDA graph. It is native programs with host operations between
+A recording is the CPU's counterpart of a CUDA graph: native programs with host operations between
 them, over buffers that fit the largest batch.
+
+Programs run without the GIL, so Python has no view of their buffers. Each buffer has a NumPy array
+as its mirror, and rows are copied between the two when Python needs them.
 """
 
 import weakref
@@ -9,9 +12,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache
+from threading import Lock, get_ident
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,46 +32,58 @@ class Shape(NamedTuple):
     capacity: int
     width: int
     for_outputs: bool
-    """Whether the rows stand for the batch's output rows, and not for all its tokens."""
+    """Whether there is a row for each of the batch's `logits_indices`, and not for each token."""
 
     def rows(self, batch: Batch) -> int:
-        return len(batch.output_rows if self.for_outputs else batch.token_ids)
+        token_ids, _, logits_indices = batch
+        return len(logits_indices if self.for_outputs else token_ids)
+
+
+class _Storage(NamedTuple):
+    shape: Shape
+    buffer: Buffer
+    mirror: NDArray[np.float32]
+    """Its pages take no memory until rows are copied into them."""
+
+    @staticmethod
+    def zeroed(shape: Shape) -> "_Storage":
+        return _Storage(shape, Buffer(*shape), np.zeros((shape.capacity, shape.width), np.float32))
 
 
 class Stream(ABC):
-    """Activations are tensors over native buffers, which the stream finds again by identity."""
+    """An activation is a tensor over a buffer's mirror. The stream finds the buffer by identity."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._places = WeakIdKeyDictionary()
+        self._storages = WeakIdKeyDictionary()
 
     def shape(self, x: Tensor) -> Shape:
-        return self._place(x)[0]
+        return self._storage(x).shape
 
     def buffer(self, x: Tensor) -> Buffer:
-        return self._place(x)[1]
+        return self._storage(x).buffer
 
     def allocate(self, shape: Shape) -> Tensor:
-        return self._view(shape, Buffer(*shape))
+        return self._tensor(_Storage.zeroed(shape))
 
     def allocate_blocks(self, shape: Shape, use: Hashable) -> Blocks:
         """Space for a quantized input, valid until the next one with the same shape and `use`."""
         return self.scratch((shape, use), lambda: Blocks(*shape))
 
     def scratch(self, key: Hashable, make: Callable[[], Space]) -> Space:
-        """Working memory, which all that ask with the same `key` may be given in turn."""
+        """Working memory. Operations that ask with the same `key` may share it."""
         return make()
 
     def own(self, x: Tensor) -> Tensor:
         """`x` or a copy of it, which an operation can update in place."""
-        return x if x in self._places else self._adopt(x)
+        return x if x in self._storages else self._adopt(x)
 
     @abstractmethod
     def batch_shape(self, batch: Batch, width: int, for_outputs: bool) -> Shape: ...
 
     @abstractmethod
     def submit(self, op: Op, shape: Shape, batch: Batch | None) -> None:
-        """`shape` is that of the output. An operation that reads no batch has None."""
+        """`shape` is that of the output. `batch` is None if the operation does not read it."""
 
     @abstractmethod
     def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
@@ -75,24 +93,38 @@ class Stream(ABC):
     def _adopt(self, x: Tensor) -> Tensor:
         """A copy of a tensor that this stream did not allocate."""
 
-    def _view(self, shape: Shape, buffer: Buffer) -> Tensor:
-        tensor = torch.from_numpy(buffer.array())
-        self._places[tensor] = shape, buffer
+    def _tensor(self, storage: _Storage) -> Tensor:
+        tensor = torch.from_numpy(storage.mirror)
+        self._storages[tensor] = storage
         return tensor
 
-    def _place(self, x: Tensor) -> tuple[Shape, Buffer]:
-        place: tuple[Shape, Buffer] = self._places[self.own(x)]
-        return place
+    def _storage(self, x: Tensor) -> _Storage:
+        storage: _Storage = self._storages[self.own(x)]
+        return storage
 
 
 class Eager(Stream):
-    """Runs each operation by itself, on tensors from anywhere."""
+    """Runs each operation at once, on any tensors, copying its operands in and out."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        # For each thread, the buffers that it has asked for since its last operation.
+        self._operands: defaultdict[int, list[_Storage]] = defaultdict(list)
+
+    def buffer(self, x: Tensor) -> Buffer:
+        self._operands[get_ident()].append(storage := self._storage(x))
+        return storage.buffer
 
     def batch_shape(self, batch: Batch, width: int, for_outputs: bool) -> Shape:
         return Shape(Shape(0, width, for_outputs).rows(batch), width, for_outputs)
 
     def submit(self, op: Op, shape: Shape, batch: Batch | None) -> None:
-        self._engine.run(Program([op]), *(batch or self._batch_of(shape.capacity)))
+        operands = self._operands.pop(get_ident(), [])
+        for _, buffer, mirror in operands:
+            self._engine.write(buffer, mirror)
+        self._engine.run(Program([op]), *(batch or self._dummy_batch(shape.capacity)))
+        for _, buffer, mirror in operands:
+            self._engine.read(buffer, mirror)
 
     def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
         update(*tensors)
@@ -101,8 +133,8 @@ class Eager(Stream):
         return self.allocate(Shape(len(x), x.shape[1], False)).copy_(x)
 
     @staticmethod
-    def _batch_of(count: int) -> Batch:
-        """It names an adapter, since `low_rank` skips a batch that has none."""
+    def _dummy_batch(count: int) -> Batch:
+        """A batch of `count` rows. It names an adapter, since LoRA skips a batch without one."""
         rows = list(range(count))
         return Batch(rows, [Span(0, count, rows, adapter=1)] if rows else [], rows)
 
@@ -113,7 +145,7 @@ class Recorder(Stream):
     def __init__(self, engine: Engine, max_tokens: int, max_outputs: int) -> None:
         super().__init__(engine)
         self._capacities = {False: max_tokens, True: max_outputs}
-        self._free: defaultdict[Shape, list[Buffer]] = defaultdict(list)
+        self._free: defaultdict[Shape, list[_Storage]] = defaultdict(list)
         self._scratch: dict[Hashable, object] = {}
         self._ops: list[Op] = []
         self._segments: list[Callable[[Batch], object]] = []
@@ -122,20 +154,21 @@ class Recorder(Stream):
         with _ForbidTorch():
             result = forward(Batch([], [], []))
         self._end_program()
-        segments, rows_of_result = self._segments, self._live_rows(result)
+        segments, read_result, lock = self._segments, self._reader(result), Lock()
 
         def replay(batch: Batch) -> Tensor:
-            for segment in segments:
-                segment(batch)
-            return rows_of_result(batch)
+            with lock:  # Between segments, the buffers hold this batch's activations.
+                for segment in segments:
+                    segment(batch)
+                return read_result(batch)
 
         return replay
 
     def allocate(self, shape: Shape) -> Tensor:
         free = self._free[shape]
-        buffer = free.pop() if free else Buffer(*shape)
-        tensor = self._view(shape, buffer)
-        weakref.finalize(tensor, free.append, buffer)
+        storage = free.pop() if free else _Storage.zeroed(shape)
+        tensor = self._tensor(storage)
+        weakref.finalize(tensor, free.append, storage)
         return tensor
 
     def scratch(self, key: Hashable, make: Callable[[], Space]) -> Space:
@@ -151,17 +184,33 @@ class Recorder(Stream):
 
     def submit_to_host(self, update: Callable[..., object], *tensors: Tensor) -> None:
         self._end_program()
-        views = list(map(self._live_rows, tensors))
-        self._segments.append(lambda batch: update(*(rows(batch) for rows in views)))
+        engine, readers = self._engine, list(map(self._reader, tensors))
+        storages = list(map(self._storage, tensors))
+
+        def run_on_host(batch: Batch) -> None:
+            update(*(read(batch) for read in readers))
+            for shape, buffer, mirror in storages:
+                engine.write(buffer, mirror[: shape.rows(batch)])
+
+        self._segments.append(run_on_host)
 
     def _adopt(self, x: Tensor) -> Tensor:
         raise RuntimeError("an operation was given a tensor that the recording did not compute")
 
-    def _live_rows(self, x: Tensor) -> BatchOperation:
-        shape, array = self.shape(x), self.buffer(x).array()
-        # Making a tensor takes tens of microseconds once the weights have swept the caches.
-        first_rows = cache(lambda count: torch.from_numpy(array[:count]))
-        return lambda batch: first_rows(shape.rows(batch))
+    def _reader(self, x: Tensor) -> BatchOperation:
+        """A function that copies a batch's rows of `x` into its mirror, and returns them."""
+        engine, (shape, buffer, mirror) = self._engine, self._storage(x)
+
+        @cache  # Making a tensor takes tens of microseconds once the weights have swept the caches.
+        def first_rows(count: int) -> tuple[NDArray[np.float32], Tensor]:
+            return mirror[:count], torch.from_numpy(mirror[:count])
+
+        def read(batch: Batch) -> Tensor:
+            array, tensor = first_rows(shape.rows(batch))
+            engine.read(buffer, array)
+            return tensor
+
+        return read
 
     def _end_program(self) -> None:
         engine, program = self._engine, Program(self._ops)
@@ -170,7 +219,7 @@ class Recorder(Stream):
 
 
 class _ForbidTorch(TorchFunctionMode):
-    """A torch call would run once, on no data, and be missing from every replay."""
+    """Refuses torch calls: one would run once, on no data, and be missing from every replay."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: object = (), kwargs: object = None

@@ -61,17 +61,17 @@ class KvCache:
     @staticmethod
     def block_bytes(shape: _Heads, cache_dtype: str) -> int: ...
 
-class Exchange:
+class ShmCommunicator:
     def __init__(
-        self, path: str, rank: int, shards: int, spins: bool, timeout: timedelta
+        self, path: str, rank: int, world_size: int, spins: bool, timeout: timedelta
     ) -> None: ...
 
 class Op:
     @staticmethod
-    def all_reduce(exchange: Exchange, input: Buffer, output: Buffer) -> Op: ...
+    def all_reduce(communicator: ShmCommunicator, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
     def all_gather(
-        exchange: Exchange, widths: Sequence[int], input: Buffer, output: Buffer
+        communicator: ShmCommunicator, widths: Sequence[int], input: Buffer, output: Buffer
     ) -> Op: ...
     @staticmethod
     def embed(table: Matrix, scale: float, output: Buffer) -> Op: ...

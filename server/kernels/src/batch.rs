@@ -8,6 +8,7 @@ use crate::{Result, ensure};
 pub const BLOCK_TOKENS: usize = 32;
 
 /// Consecutive positions of one sequence.
+#[derive(Hash)]
 pub struct Span {
     pub positions: Range<usize>,
     /// The sequence's block table, covering at least `positions.end`.
@@ -17,7 +18,7 @@ pub struct Span {
 }
 
 /// What the rows of a buffer stand for.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Rows {
     /// Every token of the batch.
     Tokens,
@@ -25,7 +26,7 @@ pub enum Rows {
     Outputs,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub struct Token {
     pub id: usize,
     pub position: usize,
@@ -35,6 +36,7 @@ pub struct Token {
 }
 
 /// A checked batch: the spans' tokens in turn, one to a row.
+#[derive(Hash)]
 pub struct Batch {
     tokens: Vec<Token>,
     spans: Vec<Span>,

@@ -11,8 +11,8 @@
 
 pub mod batch;
 pub mod buffer;
+pub mod communicator;
 pub mod element;
-pub mod exchange;
 pub mod matrix;
 mod memory;
 pub mod ops;
@@ -23,6 +23,7 @@ mod python;
 pub mod sampling;
 pub mod self_check;
 pub mod simd;
+mod sync;
 
 /// Why an operation could not be built or run.
 #[derive(Debug, thiserror::Error)]

@@ -27,6 +27,8 @@ pub struct Step<'a> {
     pub batch: &'a Batch,
     /// Shared by the layers, whose heads are grouped alike.
     attention_plan: OnceLock<attention::Plan>,
+    /// Computed by the first collective that needs it.
+    batch_hash: OnceLock<u64>,
 }
 
 impl<'a> Step<'a> {
@@ -36,6 +38,7 @@ impl<'a> Step<'a> {
             threads,
             batch,
             attention_plan: OnceLock::new(),
+            batch_hash: OnceLock::new(),
         }
     }
 }

@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 
 use crate::batch::Rows;
 use crate::buffer::{self, Shape};
+use crate::communicator::{self, CommunicatorOptions};
 use crate::element::Dtype;
-use crate::exchange::{self, Member};
 use crate::matrix::integer::Block;
 use crate::matrix::{self, BLOCK, DenseMatrix, Group, PackedMatrix, PackedSource, ScaleSource};
 use crate::ops::cache::{self, Heads};
@@ -129,26 +129,28 @@ impl KvCache {
 }
 
 #[pyclass(frozen)]
-pub struct Exchange(pub Arc<exchange::Exchange>);
+pub struct ShmCommunicator(pub Arc<communicator::ShmCommunicator>);
 
 #[pymethods]
-impl Exchange {
+impl ShmCommunicator {
     #[new]
     fn new(
         path: &str,
         rank: usize,
-        shards: usize,
+        world_size: usize,
         spins: bool,
-        patience: Duration,
+        timeout: Duration,
     ) -> PyResult<Self> {
         let file = File::options().read(true).write(true).open(path)?;
-        let member = Member {
+        let options = CommunicatorOptions {
             rank,
-            shards,
+            world_size,
             spins,
-            patience,
+            timeout,
         };
-        Ok(Self(Arc::new(exchange::Exchange::open(&file, member)?)))
+        Ok(Self(Arc::new(communicator::ShmCommunicator::open(
+            &file, options,
+        )?)))
     }
 }
 

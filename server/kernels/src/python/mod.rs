@@ -28,7 +28,7 @@ impl From<Error> for PyErr {
 #[pymodule(gil_used = true)]
 mod _kernels {
     #[pymodule_export]
-    use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix};
+    use super::data::{Blocks, Buffer, KvCache, Matrix, ShmCommunicator};
     #[pymodule_export]
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
     #[pymodule_export]

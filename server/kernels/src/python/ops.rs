@@ -3,7 +3,7 @@
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix, heads};
+use super::data::{Blocks, Buffer, KvCache, Matrix, ShmCommunicator, heads};
 use super::weights::{Experts, LowRank, Workspace};
 use crate::ops::inputs::EmbeddingIndex;
 use crate::ops::linear::{self, Output, Product};
@@ -89,21 +89,25 @@ impl Op {
     }
 
     #[staticmethod]
-    fn all_reduce(exchange: &Exchange, input: &Buffer, output: &Buffer) -> Result<Self> {
+    fn all_reduce(communicator: &ShmCommunicator, input: &Buffer, output: &Buffer) -> Result<Self> {
         let (input, output) = (input.0.clone(), output.0.clone());
-        Self::single(collective::all_reduce(exchange.0.clone(), input, output))
+        Self::single(collective::all_reduce(
+            communicator.0.clone(),
+            input,
+            output,
+        ))
     }
 
     #[staticmethod]
     fn all_gather(
-        exchange: &Exchange,
+        communicator: &ShmCommunicator,
         widths: Vec<usize>,
         input: &Buffer,
         output: &Buffer,
     ) -> Result<Self> {
         let (input, output) = (input.0.clone(), output.0.clone());
         Self::single(collective::all_gather(
-            exchange.0.clone(),
+            communicator.0.clone(),
             widths,
             input,
             output,

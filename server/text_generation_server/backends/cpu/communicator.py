@@ -1,4 +1,4 @@
-"""The shared memory through which the CPU shards of one machine reduce and gather.
+"""The shared memory through which the CPU shards of one machine all-reduce and all-gather.
 
 A decode step has dozens of collectives of a few kilobytes. Through Gloo each one leaves the
 recording and crosses several threads and a socket; through this memory it is one native operation.
@@ -15,26 +15,26 @@ from text_generation_server import _kernels
 from text_generation_server.distributed.group import Group
 
 
-def open_exchange(group: Group, spins: bool) -> _kernels.Exchange | None:
-    """None for a shard that is alone, and for all shards if any of them cannot share memory."""
+def open_communicator(group: Group, spins: bool) -> _kernels.ShmCommunicator | None:
+    """Returns None for a single shard, and in every shard if any of them cannot share memory."""
     if group.size == 1 or group.info.local_world_size < group.size:
         return None
-    exchange, problem, path = None, None, None
+    communicator, problem, path = None, None, None
     with ExitStack() as cleanup:
-        # Memory without a name needs no room in /dev/shm, and no crash can leave it behind.
+        # A memfd needs no room in /dev/shm, and no crash can leave it behind.
         if group.rank == 0 and hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("shardline-exchange")
+            descriptor = os.memfd_create("shardline-communicator")
             cleanup.callback(os.close, descriptor)
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
         if (path := group.all_gather_object(path)[0]) is None:
             problem = "this system has no memfd_create"
         else:
             try:
-                exchange = _kernels.Exchange(path, group.rank, group.size, spins, group.timeout)
+                communicator = _kernels.ShmCommunicator(path, group.rank, group.size, spins, group.timeout)
             except OSError as error:
                 problem = f"shard {group.rank} cannot map {path}: {error}"
         problems = [found for found in group.all_gather_object(problem) if found]
     if problems:
         logger.warning(f"Reducing through Gloo, which is slower than shared memory: {problems[0]}")
         return None
-    return exchange
+    return communicator

@@ -1,0 +1,8 @@
+//! The primitives of the thread pool and of the shards' barrier.
+//!
+//! They take nothing else from this crate, so `tests/loom.rs` can compile the same source files
+//! against a `sync` module of loom's primitives.
+
+pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+pub use std::sync::{Condvar, Mutex, MutexGuard};
+pub use std::{hint, thread};

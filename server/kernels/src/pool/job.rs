@@ -8,11 +8,10 @@
 use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::{Work, lock, wait_until};
+use crate::sync::{AtomicBool, AtomicUsize, Mutex};
 
 /// Parts that a waiting thread prefetches at most. They must fit in its second-level cache.
 const MAX_PREFETCH_PARTS: usize = 64;

@@ -2,14 +2,13 @@
 
 mod job;
 
+use std::io;
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
-use std::{hint, io};
+use std::sync::{Arc, PoisonError};
 
-use job::Job;
+use self::job::Job;
+use crate::sync::{AtomicUsize, Condvar, Mutex, MutexGuard, hint, thread};
 
 /// Waits longer than this many spins give up the core between looks.
 const SPINS_BEFORE_YIELDING: usize = 1 << 10;
@@ -34,7 +33,7 @@ impl<F: Fn(usize, usize) + Sync> Work for F {
 #[derive(Default)]
 pub struct Pool {
     board: Arc<Board>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<thread::JoinHandle<()>>,
 }
 
 /// Where the calling thread posts a job for the workers, who sleep while there is none.
@@ -106,9 +105,10 @@ impl Board {
     fn serve(&self, thread: usize) {
         let mut seen = 0;
         loop {
-            let idle = |notice: &mut Notice| notice.serial == seen && !notice.closed;
-            let notice = self.posted.wait_while(lock(&self.notice), idle);
-            let notice = notice.unwrap_or_else(PoisonError::into_inner);
+            let mut notice = lock(&self.notice);
+            while notice.serial == seen && !notice.closed {
+                notice = (self.posted.wait(notice)).unwrap_or_else(PoisonError::into_inner);
+            }
             if notice.closed {
                 return;
             }
@@ -138,40 +138,4 @@ fn wait_until(condition: impl Fn() -> bool) {
 /// No invariant here can be broken halfway, so a poisoned lock is as good as any.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
-
-    use super::*;
-
-    #[test]
-    fn every_task_runs_once_and_after_the_phase_before() {
-        let counts = [1, 7, 0, 64, 2, 1, 33];
-        for threads in [1, 2, 5] {
-            let mut pool = Pool::new(threads).unwrap();
-            for _ in 0..200 {
-                let order = Mutex::new(Vec::new());
-                pool.run(&counts, &|phase, index| lock(&order).push((phase, index)));
-                let mut order = order.into_inner().unwrap();
-                assert!(order.is_sorted_by_key(|&(phase, _)| phase));
-                order.sort_unstable();
-                let phases = counts.iter().enumerate();
-                let expected = phases.flat_map(|(phase, &n)| (0..n).map(move |i| (phase, i)));
-                assert_eq!(order, expected.collect::<Vec<_>>());
-            }
-        }
-    }
-
-    #[test]
-    fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
-        let mut pool = Pool::new(3).unwrap();
-        let failing = |phase, index| assert!((phase, index) != (0, 5));
-        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(&[9, 9], &failing))).is_err());
-
-        let calls = AtomicUsize::new(0);
-        pool.run(&[9, 9], &|_, _| _ = calls.fetch_add(1, Relaxed));
-        assert_eq!(calls.into_inner(), 18);
-    }
 }

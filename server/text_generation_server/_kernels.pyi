@@ -1,4 +1,8 @@
-"""The native CPU kernels, built from `server/kernels`."""
+"""The native CPU kernels, built from `server/kernels`.
+
+An `Op` works on `Buffer`s, and its output is its last argument. An `Engine` runs a `Program` of
+them without the GIL. Its `read` and `write` copy rows, and wait for any program that is running.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,7 +14,7 @@ _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Heads = tuple[int, int, int]
 _Activation = tuple[str, bool, _Floats | None]
-_Products = Sequence[tuple[Matrix, Buffer | Blocks]]
+_Gemms = Sequence[tuple[Matrix, Buffer | Q8Buffer]]
 _Projection = tuple[Sequence[tuple[Matrix, NDArray[np.uint32] | None]], _Floats | None]
 
 BLOCK_TOKENS: int
@@ -22,7 +26,7 @@ def usable_cores() -> int: ...
 class Buffer:
     def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
 
-class Blocks:
+class Q8Buffer:
     def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
 
 class Matrix:
@@ -40,19 +44,24 @@ class Matrix:
 
 class Expert:
     def __init__(
-        self, features: int, up: _Projection, fields: _Activation, down: _Projection, rounds: bool
+        self,
+        hidden_size: int,
+        up: _Projection,
+        fields: _Activation,
+        down: _Projection,
+        quantize_inputs: bool,
     ) -> None: ...
 
-class Experts:
-    def __init__(self, all: Sequence[Expert], chosen: int, renormalize: bool) -> None: ...
-    def widths(self) -> Widths: ...
+class MoeWeights:
+    def __init__(self, experts: Sequence[Expert], top_k: int, renormalize: bool) -> None: ...
+    def widths(self) -> MoeWidths: ...
 
-class Widths: ...
+class MoeWidths: ...
 
-class Workspace:
-    def __init__(self, input: Buffer, widths: Widths) -> None: ...
+class MoeWorkspace:
+    def __init__(self, input: Buffer, widths: MoeWidths) -> None: ...
 
-class LowRank:
+class Lora:
     def __init__(self, updates: Sequence[tuple[int, int, _Floats, _Floats]]) -> None: ...
     def partials_width(self) -> int: ...
 
@@ -80,7 +89,7 @@ class Op:
     @staticmethod
     def embed_positions(table: Matrix, output: Buffer) -> Op: ...
     @staticmethod
-    def angles(frequencies: _Floats, magnitude: float, output: Buffer) -> Op: ...
+    def cos_sin(inv_freq: _Floats, mscale: float, output: Buffer) -> Op: ...
     @staticmethod
     def adapters(output: Buffer) -> Op: ...
     @staticmethod
@@ -92,12 +101,12 @@ class Op:
         weight: _Floats,
         bias: _Floats | None,
         epsilon: float,
-        centred: bool,
+        layer_norm: bool,
         input: Buffer,
         output: Buffer,
     ) -> Op: ...
     @staticmethod
-    def head_norm(
+    def qk_norm(
         shape: _Heads,
         query_weight: _Floats,
         key_weight: _Floats,
@@ -106,30 +115,30 @@ class Op:
         output: Buffer,
     ) -> Op: ...
     @staticmethod
-    def activation(activation: _Activation, input: Buffer, output: Buffer) -> Op: ...
+    def activation(fields: _Activation, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
     def soft_cap(cap: float, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
     def permute(order: NDArray[np.uint32], input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
-    def quantize(input: Buffer, output: Blocks) -> Op: ...
+    def quantize(input: Buffer, output: Q8Buffer) -> Op: ...
     @staticmethod
-    def linear(products: _Products, bias: _Floats | None, output: Buffer) -> Op: ...
+    def linear(gemms: _Gemms, bias: _Floats | None, output: Buffer) -> Op: ...
     @staticmethod
     def activated_linear(
-        products: _Products, bias: _Floats | None, activation: _Activation, output: Blocks
+        gemms: _Gemms, bias: _Floats | None, fields: _Activation, output: Q8Buffer
     ) -> Op: ...
     @staticmethod
-    def experts(
-        weights: Experts, workspace: Workspace, input: Buffer, logits: Buffer, output: Buffer
+    def moe(
+        weights: MoeWeights, workspace: MoeWorkspace, input: Buffer, logits: Buffer, output: Buffer
     ) -> Op: ...
     @staticmethod
-    def low_rank(
-        weights: LowRank, input: Buffer, adapters: Buffer, partials: Buffer, output: Buffer
+    def lora(
+        weights: Lora, input: Buffer, adapters: Buffer, partials: Buffer, output: Buffer
     ) -> Op: ...
     @staticmethod
     def rotate_and_cache(
-        cache: KvCache, qkv: Buffer, angles: Buffer | None, output: Buffer
+        cache: KvCache, qkv: Buffer, cos_sin: Buffer | None, output: Buffer
     ) -> Op: ...
     @staticmethod
     def attend(
@@ -151,12 +160,12 @@ class Engine:
         program: Program,
         token_ids: Sequence[int],
         spans: Sequence[tuple[int, int, list[int], int]],
-        output_rows: Sequence[int],
+        logits_indices: Sequence[int],
     ) -> None: ...
     def read(self, buffer: Buffer, array: _Floats) -> None: ...
     def write(self, buffer: Buffer, array: _Floats) -> None: ...
     def sample(
         self,
         logits: _Floats,
-        draws: Sequence[tuple[float | None, int | None, float | None, float | None, float | None]],
+        params: Sequence[tuple[float | None, int | None, float | None, float | None, float | None]],
     ) -> list[tuple[int, float]]: ...

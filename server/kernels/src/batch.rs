@@ -11,9 +11,9 @@ pub const BLOCK_TOKENS: usize = 32;
 #[derive(Hash)]
 pub struct Span {
     pub positions: Range<usize>,
-    /// The sequence's block table, covering at least `positions.end`.
-    pub blocks: Vec<u32>,
-    /// Its LoRA adapter, counted from 1. 0 is the base model.
+    /// The sequence's KV cache blocks, for at least `positions.end` positions.
+    pub block_table: Vec<u32>,
+    /// The sequence's LoRA adapter, counted from 1. 0 is the base model.
     pub adapter: u16,
 }
 
@@ -30,32 +30,33 @@ pub enum Rows {
 pub struct Token {
     pub id: usize,
     pub position: usize,
-    /// The cache block that takes its key and value. No other span writes to that block.
-    pub block: usize,
+    /// The token's entry of the slot mapping: `block * BLOCK_TOKENS + offset` in the KV cache. No
+    /// other span writes to that block.
+    pub slot: usize,
     pub adapter: u16,
 }
 
-/// A checked batch: the spans' tokens in turn, one to a row.
+/// A validated batch. Its rows are the tokens of all spans, concatenated.
 #[derive(Hash)]
 pub struct Batch {
     tokens: Vec<Token>,
     spans: Vec<Span>,
-    output_rows: Vec<usize>,
+    logits_indices: Vec<usize>,
     blocks_needed: usize,
 }
 
 impl Batch {
-    pub fn new(token_ids: &[u32], spans: Vec<Span>, output_rows: Vec<usize>) -> Result<Self> {
+    pub fn new(token_ids: &[u32], spans: Vec<Span>, logits_indices: Vec<usize>) -> Result<Self> {
         let lengths = spans.iter().map(|span| span.positions.len());
         let covered = lengths.fold(0, usize::saturating_add) == token_ids.len();
         ensure(covered, "the spans must cover the tokens")?;
-        let outputs_exist = output_rows.iter().all(|&row| row < token_ids.len());
-        ensure(outputs_exist, "output rows must be rows of the batch")?;
+        let outputs_exist = logits_indices.iter().all(|&row| row < token_ids.len());
+        ensure(outputs_exist, "logits_indices must be rows of the batch")?;
 
         let mut tokens = Vec::with_capacity(token_ids.len());
         let mut written_blocks = Vec::new();
         for span in &spans {
-            let (positions, blocks) = (&span.positions, &span.blocks);
+            let (positions, blocks) = (&span.positions, &span.block_table);
             let entries = positions.start / BLOCK_TOKENS..positions.end.div_ceil(BLOCK_TOKENS);
             ensure(!positions.is_empty(), "a span must have tokens")?;
             ensure(entries.end <= blocks.len(), "a block table is too short")?;
@@ -64,7 +65,8 @@ impl Batch {
             tokens.extend(positions.clone().zip(ids).map(|(position, &id)| Token {
                 id: id as usize,
                 position,
-                block: blocks[position / BLOCK_TOKENS] as usize,
+                slot: blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS
+                    + position % BLOCK_TOKENS,
                 adapter: span.adapter,
             }));
         }
@@ -72,19 +74,19 @@ impl Batch {
         let distinct = written_blocks.windows(2).all(|pair| pair[0] != pair[1]);
         ensure(distinct, "a cache block must have one writer")?;
 
-        let last_block = spans.iter().flat_map(|span| &span.blocks).max();
+        let last_block = spans.iter().flat_map(|span| &span.block_table).max();
         Ok(Self {
             blocks_needed: last_block.map_or(0, |&block| block as usize + 1),
             tokens,
             spans,
-            output_rows,
+            logits_indices,
         })
     }
 
     pub fn count(&self, rows: Rows) -> usize {
         match rows {
             Rows::Tokens => self.tokens.len(),
-            Rows::Outputs => self.output_rows.len(),
+            Rows::Outputs => self.logits_indices.len(),
         }
     }
 
@@ -100,11 +102,11 @@ impl Batch {
         self.spans.iter().any(|span| span.adapter != 0)
     }
 
-    pub fn output_rows(&self) -> &[usize] {
-        &self.output_rows
+    pub fn logits_indices(&self) -> &[usize] {
+        &self.logits_indices
     }
 
-    /// The smallest cache that has every block of the batch.
+    /// How many blocks a KV cache needs for every block table of the batch to be valid.
     pub fn blocks_needed(&self) -> usize {
         self.blocks_needed
     }

@@ -47,8 +47,9 @@ impl<T: Pod> Buffer<T> {
         self.shape.width
     }
 
-    /// Whether an operation may read `input` while it writes this buffer, row for row.
-    pub fn can_follow<U>(&self, input: &Buffer<U>) -> bool {
+    /// Whether an operation may read `input` and write this buffer: the two must be different
+    /// memory, with the same kind and number of rows.
+    pub fn can_be_output_for<U>(&self, input: &Buffer<U>) -> bool {
         !Arc::ptr_eq(&self.memory, &input.memory)
             && self.shape.rows == input.shape.rows
             && self.shape.capacity == input.shape.capacity

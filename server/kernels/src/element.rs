@@ -8,9 +8,9 @@ use crate::simd::Simd;
 
 pub trait Element: Pod + Send + Sync {
     fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats;
-    /// Rounds to nearest. The slices have one length.
+    /// Converts from `f32`, rounding to nearest. The slices must be equally long.
     fn narrow(from: &[f32], to: &mut [Self]);
-    /// The slices have one length.
+    /// Converts to `f32`. The slices must be equally long.
     fn widen(from: &[Self], to: &mut [f32]);
 }
 

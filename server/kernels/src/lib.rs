@@ -30,7 +30,7 @@ mod sync;
 pub enum Error {
     #[error("{0}")]
     Invalid(&'static str),
-    /// The shards can no longer compute together.
+    /// A collective failed, and the shards can no longer compute together.
     #[error("{0}")]
     Group(&'static str),
     #[error("cannot allocate {bytes} bytes: {source}")]

@@ -1,4 +1,4 @@
-//! Zeroed memory straight from the system: pages cost nothing until they are touched.
+//! Zeroed memory from `mmap`, whose pages cost nothing until they are touched.
 
 use std::ops::{Deref, DerefMut, Range};
 use std::slice;
@@ -14,8 +14,8 @@ const CACHE_LINE: usize = 64;
 /// Weights are carved from regions of this size, so that small matrices share huge pages.
 const REGION_BYTES: usize = 64 << 20;
 
-/// Asks for `count` values from `start`, which need not be valid, in the second-level cache. The
-/// first level has too few requests in flight to cover the latency of memory.
+/// Prefetches `count` values from `start`, which need not be a valid address. They go to the L2
+/// cache, since L1 allows too few outstanding requests to hide the latency of memory.
 #[inline(always)]
 pub fn prefetch<T>(start: *const T, count: usize) {
     for line in 0..(count * size_of::<T>()).div_ceil(CACHE_LINE) {
@@ -63,7 +63,7 @@ impl<T: Pod> Weights<T> {
             Some((region, free)) if bytes <= region.len().saturating_sub(free) => (region, free),
             _ => {
                 let region = map(bytes.max(REGION_BYTES))?;
-                // Only a hint: without huge pages the same memory is somewhat slower.
+                // The advice may fail: without huge pages the same memory is somewhat slower.
                 #[cfg(target_os = "linux")]
                 let _ = region.advise(memmap2::Advice::HugePage);
                 (Arc::new(region), 0)

@@ -10,12 +10,12 @@ use crate::pool::{Pool, Work, lock};
 use crate::simd::Isa;
 use crate::{Result, ensure};
 
-/// Rows in a task at most. Neighbouring rows share cache lines, so they go to one thread.
+/// The most rows in one task. Neighbouring rows share cache lines, so they go to one thread.
 const MAX_ROWS_PER_TASK: usize = 16;
 
 /// What runs between two barriers.
 enum Phase {
-    /// Neighbouring row operations, fused: each row passes through all while it is in the cache.
+    /// Consecutive row operations, fused: a row passes through them all while it is in the cache.
     Rows(Rows, Vec<Arc<dyn RowOp>>),
     Tasks(Arc<dyn TaskOp>),
 }
@@ -90,7 +90,7 @@ impl Work for Replay<'_> {
                 for row in task * size..self.step.batch.count(*rows).min((task + 1) * size) {
                     for op in chain {
                         // SAFETY: the pool gives each task, and so each row, to one thread, and
-                        // runs nothing but this chain meanwhile. All of it writes one kind of rows.
+                        // runs only this chain meanwhile, which writes one kind of `Rows`.
                         unsafe { op.run(&self.step, row) };
                     }
                 }

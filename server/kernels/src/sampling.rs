@@ -1,57 +1,61 @@
-//! The reductions of sampling. Nothing is sorted: each filter finds its threshold by bisection.
+//! Sampling with temperature, top-k, top-p and typical-p.
+//!
+//! Nothing is sorted: each filter finds its threshold by bisection. A token's *weight* is its
+//! unnormalized probability, and its *key* is what a filter ranks it by.
 
 use crate::ops::with_scratch;
 use crate::simd::{Isa, Simd, math, vectors, with_simd};
 
-/// Logits whose weights are summed together while the drawn one is sought.
+/// The search for the sampled token first finds its chunk of this many logits.
 const SEARCH_STRIDE: usize = 256;
 
-/// How far below the largest key a threshold is looked for, in turn, before all keys are tried.
-const REACHES: [f32; 6] = [4.0, 6.0, 9.0, 14.0, 24.0, 48.0];
+/// Distances below the largest key that are tried in order, to narrow the search for a threshold.
+const SEARCH_DISTANCES: [f32; 6] = [4.0, 6.0, 9.0, 14.0, 24.0, 48.0];
 
-/// Keys that are passed over together if none of them is within reach.
+/// A chunk of this many keys is skipped at once if all are below the cutoff.
 const GATHER_STRIDE: usize = 64;
 
 /// How to choose one token. The filters apply in the order of the fields.
 #[derive(Clone, Copy, Default)]
-pub struct Draw {
+pub struct SamplingParams {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
     pub typical_p: Option<f32>,
-    /// From 0 to 1: where to cut the cumulative distribution. `None` takes the likeliest token.
+    /// A uniform number from 0 to 1, for inverse-CDF sampling. `None` is greedy.
     pub noise: Option<f64>,
 }
 
-/// Returns the token and its log-probability, which is NaN if the logits are no distribution.
+/// Returns the token and its log-probability, which is NaN if the logits have a NaN or no finite
+/// maximum.
 ///
 /// `logits` is left as filtered, up to a constant: a token that is ruled out has minus infinity.
-pub fn choose(isa: Isa, logits: &mut [f32], draw: Draw) -> (usize, f32) {
+pub fn sample(isa: Isa, logits: &mut [f32], params: SamplingParams) -> (usize, f32) {
     with_scratch(4 * logits.len(), |scratch| {
         let (weights, scratch) = scratch.split_at_mut(logits.len());
         let (keys, spare) = scratch.split_at_mut(logits.len());
         with_simd!(isa, |s| {
-            let mut total = weigh(s, logits, draw.temperature, weights);
+            let mut total = exp_logits(s, logits, params.temperature, weights);
             if !total.is_finite() {
                 return (0, f32::NAN);
             }
-            if let Some(k) = draw.top_k.filter(|&k| (k as usize) < logits.len()) {
+            if let Some(k) = params.top_k.filter(|&k| (k as usize) < logits.len()) {
                 keys.fill(1.0);
                 let least = threshold(s, logits, keys, k as f32, spare);
-                total = keep(s, logits, weights, None, least);
+                total = mask_below(s, logits, weights, None, least);
             }
-            if let Some(p) = draw.top_p {
+            if let Some(p) = params.top_p {
                 let least = threshold(s, logits, weights, p * total, spare);
-                total = keep(s, logits, weights, None, least);
+                total = mask_below(s, logits, weights, None, least);
             }
-            if let Some(p) = draw.typical_p {
+            if let Some(p) = params.typical_p {
                 typicality(s, logits, weights, total, keys);
                 let least = threshold(s, keys, weights, p * total, spare);
-                total = keep(s, logits, weights, Some(keys), least);
+                total = mask_below(s, logits, weights, Some(keys), least);
             }
-            let token = match draw.noise {
-                Some(noise) => search(s, weights, noise * f64::from(total)),
-                None => likeliest(s, logits),
+            let token = match params.noise {
+                Some(noise) => inverse_cdf(s, weights, noise * f64::from(total)),
+                None => argmax(s, logits),
             };
             (token, logits[token] - total.ln())
         })
@@ -60,12 +64,17 @@ pub fn choose(isa: Isa, logits: &mut [f32], draw: Draw) -> (usize, f32) {
 
 /// Moves the largest logit to 0, applies the temperature and exponentiates. Returns the total.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, logits: &mut [f32], temperature: Option<f32>, weights: &mut [f32]) -> f32 {
-    let peak = s.splat(math::largest(s, logits));
+fn exp_logits<S: Simd>(
+    s: S,
+    logits: &mut [f32],
+    temperature: Option<f32>,
+    weights: &mut [f32],
+) -> f32 {
+    let max = s.splat(math::largest(s, logits));
     let gain = s.splat(temperature.map_or(1.0, |t| t.recip().min(f32::MAX)));
     let mut total = s.splat(0.0);
     for at in vectors::<S>(logits.len()) {
-        let logit = s.mul(s.sub(s.load_at(logits, at, f32::NEG_INFINITY), peak), gain);
+        let logit = s.mul(s.sub(s.load_at(logits, at, f32::NEG_INFINITY), max), gain);
         let weight = math::exp(s, logit);
         s.store_at(logits, at, logit);
         s.store_at(weights, at, weight);
@@ -74,22 +83,23 @@ fn weigh<S: Simd>(s: S, logits: &mut [f32], temperature: Option<f32>, weights: &
     s.sum_lanes(total)
 }
 
-/// The largest value such that the keys at or above it weigh `needed`. No key is positive.
+/// The largest value such that the keys at or above it have a total weight of `needed` or more.
+/// No key may be positive.
 ///
 /// It is nearly always among the few keys close to 0, so those are gathered in `spare` first.
 #[inline(always)]
 fn threshold<S: Simd>(s: S, keys: &[f32], weights: &[f32], needed: f32, spare: &mut [f32]) -> f32 {
     let needed = needed.max(f32::MIN_POSITIVE);
-    let mut reach = f32::INFINITY;
-    for trial in REACHES {
+    let mut distance = f32::INFINITY;
+    for trial in SEARCH_DISTANCES {
         if mass_from(s, keys, weights, -trial) >= needed {
-            reach = trial;
+            distance = trial;
             break;
         }
     }
-    let (keys, weights) = gather(s, keys, weights, -reach, spare);
-    // Magnitudes are ordered as their bits are.
-    let (mut low, mut high) = (0, reach.to_bits());
+    let (keys, weights) = gather(s, keys, weights, -distance, spare);
+    // Non-negative floats are ordered as their bits are, so the bisection is over integers.
+    let (mut low, mut high) = (0, distance.to_bits());
     while low < high {
         let middle = low.midpoint(high);
         if mass_from(s, keys, weights, -f32::from_bits(middle)) >= needed {
@@ -126,7 +136,7 @@ fn gather<'a, S: Simd>(
     for (keys, weights) in (keys.chunks(GATHER_STRIDE)).zip(weights.chunks(GATHER_STRIDE)) {
         if math::largest(s, keys) >= least {
             for (&key, &weight) in keys.iter().zip(weights) {
-                // Always written and only sometimes kept, which needs no branch.
+                // The compaction is branchless: every key is written, and only some are counted.
                 (near_keys[count], near_weights[count]) = (key, weight);
                 count += usize::from(key >= least);
             }
@@ -135,9 +145,9 @@ fn gather<'a, S: Simd>(
     (&near_keys[..count], &near_weights[..count])
 }
 
-/// Rules out the tokens whose key, or else logit, is below `least`. Returns the weight left.
+/// Masks the tokens whose key (by default the logit) is below `least`. Returns the weight left.
 #[inline(always)]
-fn keep<S: Simd>(
+fn mask_below<S: Simd>(
     s: S,
     logits: &mut [f32],
     weights: &mut [f32],
@@ -159,7 +169,7 @@ fn keep<S: Simd>(
     s.sum_lanes(total)
 }
 
-/// Minus the distance of each token's surprise from the entropy.
+/// Writes typical-p's keys: minus the distance of each token's surprisal from the entropy.
 #[inline(always)]
 fn typicality<S: Simd>(s: S, logits: &[f32], weights: &[f32], total: f32, keys: &mut [f32]) {
     let mut weighted = s.splat(0.0);
@@ -174,9 +184,9 @@ fn typicality<S: Simd>(s: S, logits: &[f32], weights: &[f32], total: f32, keys: 
     }
 }
 
-/// The first token with the largest logit. None is positive.
+/// The first token with the largest logit. No logit may be positive.
 #[inline(always)]
-fn likeliest<S: Simd>(s: S, logits: &[f32]) -> usize {
+fn argmax<S: Simd>(s: S, logits: &[f32]) -> usize {
     let (mut best, mut start) = (f32::NEG_INFINITY, 0);
     for (index, part) in logits.chunks(SEARCH_STRIDE).enumerate() {
         let largest = math::largest(s, part);
@@ -190,9 +200,9 @@ fn likeliest<S: Simd>(s: S, logits: &[f32]) -> usize {
     start + (logits[start..].iter().position(|&logit| logit == best)).unwrap_or(0)
 }
 
-/// The token at which the running sum of `weights` passes `cut`; never one without weight.
+/// The token at which the running sum of `weights` passes `cut`. Its weight is never zero.
 #[inline(always)]
-fn search<S: Simd>(s: S, weights: &[f32], cut: f64) -> usize {
+fn inverse_cdf<S: Simd>(s: S, weights: &[f32], cut: f64) -> usize {
     let mut totals = Vec::with_capacity(weights.len().div_ceil(SEARCH_STRIDE));
     for part in weights.chunks(SEARCH_STRIDE) {
         let mut lanes = s.splat(0.0);
@@ -201,18 +211,15 @@ fn search<S: Simd>(s: S, weights: &[f32], cut: f64) -> usize {
         }
         totals.push(s.sum_lanes(lanes));
     }
-    let (part, cut) = pass(&totals, cut);
+    let (part, cut) = scan_cdf(&totals, cut);
     let start = part * SEARCH_STRIDE;
-    start
-        + pass(
-            &weights[start..weights.len().min(start + SEARCH_STRIDE)],
-            cut,
-        )
-        .0
+    let end = weights.len().min(start + SEARCH_STRIDE);
+    start + scan_cdf(&weights[start..end], cut).0
 }
 
-/// The index that passes `cut`, or failing that the last with weight, and what is left of `cut`.
-fn pass(weights: &[f32], mut cut: f64) -> (usize, f64) {
+/// Returns the index at which the running sum passes `cut`, or else the last nonzero weight's, and
+/// `cut` minus the weights before it.
+fn scan_cdf(weights: &[f32], mut cut: f64) -> (usize, f64) {
     let mut found = (0, cut);
     for (index, &weight) in weights.iter().enumerate() {
         if weight > 0.0 {

@@ -1,4 +1,4 @@
-//! A comparison of an instruction set with the portable twin, quick enough for every start-up.
+//! Compares an instruction set's kernels with the portable ones, quickly enough for every start-up.
 
 use std::sync::Arc;
 
@@ -8,44 +8,48 @@ use crate::Result;
 use crate::batch::{Batch, Rows, Span};
 use crate::buffer::{Buffer, Shape};
 use crate::element::Dtype;
-use crate::matrix::{BLOCK, DenseMatrix, Group, Matrix, PackedMatrix, PackedSource, ScaleSource};
+use crate::matrix::{
+    DenseMatrix, Group, Matrix, PackedMatrix, PackedSource, QUANT_BLOCK, ScaleSource,
+};
 use crate::ops::Op;
-use crate::ops::attention::{Settings, attend};
-use crate::ops::cache::{Heads, KvCache, rotate_and_cache};
-use crate::ops::linear::{Output, Product, linear};
+use crate::ops::attention::{AttentionParams, attend};
+use crate::ops::elementwise::{ActFn, Activation, Norm, RowFunction};
+use crate::ops::kv_cache::{Heads, KvCache, rotate_and_cache};
+use crate::ops::linear::{Gemm, Output, linear};
 use crate::ops::quantize::quantize;
-use crate::ops::rowwise::{Activation, Nonlinearity, Norm, RowFunction};
 use crate::pool::Pool;
 use crate::program::Program;
-use crate::sampling::{Draw, choose};
+use crate::sampling::{SamplingParams, sample};
 use crate::simd::Isa;
 
-/// The two differ only by fused multiply-adds and the order of sums. Relative to the largest value.
+/// The allowed error, relative to the largest value. Instruction sets differ only by fused
+/// multiply-adds and the order of sums.
 const TOLERANCE: f32 = 1e-5;
 
 const WIDTH: usize = 224;
 const COLUMNS: usize = 40;
 
-/// The first kernel whose results on `isa` differ from the portable twin's, if there is one.
+/// The first kernel whose results on `isa` differ from the portable kernel's, if there is one.
 ///
 /// `tokens` and `seed` choose the inputs.
 pub fn find_mismatch(isa: Isa, tokens: usize, seed: u64) -> Result<Option<&'static str>> {
-    let ours = Trial::new(isa, tokens, seed).results()?;
-    let twins = Trial::new(Isa::PORTABLE, tokens, seed).results()?;
-    let differing = ours.iter().zip(&twins).find(|((_, ours), (_, twins))| {
-        let allowed = TOLERANCE * twins.iter().fold(0.0, |peak, value| value.abs().max(peak));
-        !(ours.iter().zip(twins)).all(|(our, twin)| (our - twin).abs() <= allowed)
+    let ours = KernelRun::new(isa, tokens, seed).results()?;
+    let portable = KernelRun::new(Isa::PORTABLE, tokens, seed).results()?;
+    let differing = (ours.iter().zip(&portable)).find(|((_, ours), (_, expected))| {
+        let allowed = TOLERANCE * expected.iter().fold(0.0, |max, value| value.abs().max(max));
+        !(ours.iter().zip(expected)).all(|(a, b)| (a - b).abs() <= allowed)
     });
     Ok(differing.map(|((name, _), _)| *name))
 }
 
-struct Trial {
+/// Runs every kernel on pseudo-random inputs.
+struct KernelRun {
     isa: Isa,
     tokens: usize,
     state: u64,
 }
 
-impl Trial {
+impl KernelRun {
     fn new(isa: Isa, tokens: usize, state: u64) -> Self {
         Self { isa, tokens, state }
     }
@@ -55,31 +59,28 @@ impl Trial {
         let mut results = Vec::new();
         for coded in [true, false] {
             let matrix = self.packed_matrix(coded)?;
-            let blocks = Buffer::zeroed(self.shape(WIDTH / BLOCK))?;
-            let rounding = quantize(input.clone(), blocks.clone())?;
-            let integer = Product::Blocks(matrix.clone(), blocks);
-            results.push((
-                "the integer product",
-                self.product(vec![rounding], integer)?,
-            ));
-            let exact = Product::Floats(matrix, input.clone());
-            results.push(("the exact product", self.product(Vec::new(), exact)?));
+            let blocks = Buffer::zeroed(self.shape(WIDTH / QUANT_BLOCK))?;
+            let quantization = quantize(input.clone(), blocks.clone())?;
+            let integer = Gemm::Q8(matrix.clone(), blocks);
+            results.push(("the integer GEMM", self.gemm(vec![quantization], integer)?));
+            let exact = Gemm::Floats(matrix, input.clone());
+            results.push(("the dequantizing GEMM", self.gemm(Vec::new(), exact)?));
         }
-        let weight = self.many(COLUMNS * WIDTH, |trial| bf16::from_f32(trial.float()));
+        let weight = self.many(COLUMNS * WIDTH, |run| bf16::from_f32(run.float()));
         let dense = DenseMatrix::new(bytemuck::cast_slice(&weight), Dtype::Bfloat16, WIDTH)?;
-        let dense = Product::Floats(Arc::new(Matrix::Dense(dense)), input.clone());
-        results.push(("the dense product", self.product(Vec::new(), dense)?));
+        let dense = Gemm::Floats(Arc::new(Matrix::Dense(dense)), input.clone());
+        results.push(("the dense GEMM", self.gemm(Vec::new(), dense)?));
 
         let norm = Norm {
             weight: self.many(WIDTH, Self::float),
             bias: None,
             epsilon: 1e-5,
-            centred: true,
+            layer_norm: true,
         };
         results.push(("the norm", self.mapped(norm, &input)?));
-        for nonlinearity in [Nonlinearity::Silu, Nonlinearity::Gelu] {
+        for act_fn in [ActFn::Silu, ActFn::Gelu] {
             let activation = Activation {
-                nonlinearity,
+                act_fn,
                 gated: false,
                 factors: None,
             };
@@ -90,16 +91,16 @@ impl Trial {
         Ok(results)
     }
 
-    /// Every width, with scale codes and no zero points, or with plain scales and zero points.
+    /// A matrix with every bit width, and either coded scales, or plain scales and zero points.
     fn packed_matrix(&mut self, coded: bool) -> Result<Arc<Matrix>> {
         let groups = [(32, 8), (32, 6), (32, 5), (64, 4), (32, 3), (32, 2)];
         let groups = groups.map(|(rows, bits)| Group { rows, bits });
-        let packed_rows: usize = groups.iter().map(|g| g.rows / BLOCK * g.bits).sum();
+        let packed_rows: usize = groups.iter().map(|g| g.rows / QUANT_BLOCK * g.bits).sum();
         let words = self.many(packed_rows * COLUMNS, Self::word);
         let entries = groups.len() * COLUMNS;
-        let codes = self.many(entries, |trial| trial.word() as u8 % 16);
-        let scales = self.many(entries, |trial| f16::from_f32(trial.float()));
-        let zeros = groups.map(|g| self.many(COLUMNS, |trial| trial.word() as u8 >> (8 - g.bits)));
+        let codes = self.many(entries, |run| run.word() as u8 % 16);
+        let scales = self.many(entries, |run| f16::from_f32(run.float()));
+        let zeros = groups.map(|g| self.many(COLUMNS, |run| run.word() as u8 >> (8 - g.bits)));
         let zeros = zeros.concat();
         let units = vec![scales[0]; entries];
         let matrix = PackedMatrix::new(&PackedSource {
@@ -117,9 +118,9 @@ impl Trial {
         Ok(Arc::new(Matrix::Packed(matrix)))
     }
 
-    fn product(&self, mut ops: Vec<Op>, product: Product) -> Result<Vec<f32>> {
+    fn gemm(&self, mut ops: Vec<Op>, gemm: Gemm) -> Result<Vec<f32>> {
         let output = Buffer::zeroed(self.shape(COLUMNS))?;
-        ops.push(linear(vec![product], None, Output::Floats(output.clone()))?);
+        ops.push(linear(vec![gemm], None, Output::Floats(output.clone()))?);
         self.run(ops, &output)
     }
 
@@ -135,7 +136,7 @@ impl Trial {
             key_value: 1,
             size: WIDTH / 4,
         };
-        let settings = Settings {
+        let params = AttentionParams {
             scale: 0.25,
             window: None,
             soft_cap: Some(5.0),
@@ -143,25 +144,25 @@ impl Trial {
         let cache = Arc::new(KvCache::new(heads, Dtype::Float16, self.tokens)?);
         let queries = Buffer::zeroed(self.shape(WIDTH / 2))?;
         let output = Buffer::zeroed(queries.shape())?;
-        let angles = self.random_buffer(heads.size)?;
+        let cos_sin = self.random_buffer(heads.size)?;
         let mut ops = vec![rotate_and_cache(
             qkv,
-            Some(angles),
+            Some(cos_sin),
             cache.clone(),
             queries.clone(),
         )?];
-        ops.extend(attend(queries, cache, settings, output.clone())?);
+        ops.extend(attend(queries, cache, params, output.clone())?);
         self.run(ops, &output)
     }
 
     fn sampling(&mut self) -> Vec<f32> {
-        let draw = Draw {
+        let params = SamplingParams {
             temperature: Some(0.7),
             top_k: Some(40),
-            ..Draw::default()
+            ..SamplingParams::default()
         };
         let mut logits = self.many(WIDTH + 3, Self::float);
-        let (token, logprob) = choose(self.isa, &mut logits, draw);
+        let (token, logprob) = sample(self.isa, &mut logits, params);
         let relative = logits.iter().map(|logit| logit.exp());
         relative.chain([logits[token], logprob]).collect()
     }
@@ -169,7 +170,7 @@ impl Trial {
     fn run(&self, ops: Vec<Op>, output: &Buffer) -> Result<Vec<f32>> {
         let span = Span {
             positions: 0..self.tokens,
-            blocks: (0..self.tokens as u32).collect(),
+            block_table: (0..self.tokens as u32).collect(),
             adapter: 0,
         };
         let batch = Batch::new(&vec![0; self.tokens], vec![span], Vec::new())?;
@@ -203,7 +204,7 @@ impl Trial {
         (self.state >> 32) as u32
     }
 
-    /// From -2 to 2.
+    /// A uniform number from -2 to 2.
     fn float(&mut self) -> f32 {
         self.word() as i32 as f32 / (1 << 30) as f32
     }
@@ -214,7 +215,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_instruction_set_matches_the_portable_twin() {
+    fn every_instruction_set_matches_the_portable_kernels() {
         for isa in Isa::available() {
             println!("checking {}", isa.name());
             for tokens in (1..=13).chain([33, 131, 300]) {

@@ -22,8 +22,8 @@ def random_ids(count, seed=0):
     return torch.randint(500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def batch_of(token_ids, blocks=(0,), output_rows=()):
-    return Batch(token_ids, [Span(0, len(token_ids), list(blocks))], list(output_rows))
+def batch_of(token_ids, block_table=(0,), logits_indices=()):
+    return Batch(token_ids, [Span(0, len(token_ids), list(block_table))], list(logits_indices))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -88,7 +88,7 @@ def test_threads_that_share_a_recording_take_turns():
     assert sorted(seen[::2]) == TABLE.weight[sorted(ids), None].tolist()
 
 
-def test_stray_torch_is_an_error_while_recording():
+def test_a_torch_call_is_an_error_while_recording():
     backend, outside = CpuBackend(), torch.ones(8, 4)
     embed = backend.embedding(TABLE, 1.0)
     with pytest.raises(RuntimeError, match="mul was called while recording"):
@@ -101,11 +101,11 @@ def test_stray_torch_is_an_error_while_recording():
     ("batch", "fault"),
     [
         (batch_of([1] * 9), "larger than the one recorded"),
-        (batch_of([1, 1], output_rows=[0, 1]), "larger than the one recorded"),
-        (batch_of([1], output_rows=[1]), "rows of the batch"),
+        (batch_of([1, 1], logits_indices=[0, 1]), "larger than the one recorded"),
+        (batch_of([1], logits_indices=[1]), "rows of the batch"),
         (batch_of([503]), "outside the embedding table"),
-        (batch_of([1], blocks=[2]), "outside the KV cache"),
-        (batch_of([1], blocks=[]), "too short"),
+        (batch_of([1], block_table=[2]), "outside the KV cache"),
+        (batch_of([1], block_table=[]), "too short"),
         (Batch([1, 1], [Span(0, 1, [0])] * 2, []), "one writer"),
         (Batch([1, 1], [Span(0, 1, [0])], []), "cover the tokens"),
     ],

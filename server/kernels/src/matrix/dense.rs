@@ -11,7 +11,7 @@ use crate::memory::{Weights, prefetch};
 use crate::simd::Simd;
 use crate::{Result, ensure};
 
-/// Inputs whose weights stay in the first-level cache while every row uses them.
+/// Inputs in a panel, whose weights stay in the L1 cache while every row uses them.
 const PANEL_INPUTS: usize = 64;
 
 pub struct DenseMatrix {
@@ -75,7 +75,7 @@ impl DenseMatrix {
 
     /// Adds one tile of the product to `sums`, [`TILE`] to a row.
     #[inline(always)]
-    pub fn multiply<S: Simd>(&self, s: S, tile: usize, inputs: Strided<&[f32]>, sums: &mut [f32]) {
+    pub fn gemm<S: Simd>(&self, s: S, tile: usize, inputs: Strided<&[f32]>, sums: &mut [f32]) {
         let rows = sums.len() / TILE;
         with_element!(self.dtype, |E| {
             for (index, panel) in self.tile::<E>(tile).chunks(PANEL_INPUTS).enumerate() {

@@ -1,15 +1,15 @@
-//! Products with float32 activations: dense weights, attention, and packed weights taken exactly.
+//! GEMMs with float32 activations, for dense weights, attention and dequantized packed weights.
 //!
 //! Each output adds its products one by one, in the order of the inputs.
 
-use super::layout::{Line, unpack, with_width};
+use super::bit_layout::{Line, unpack, with_width};
 use super::packed::{GroupValues, MAX_VECTORS};
-use super::{BLOCK, PackedMatrix, TILE};
+use super::{PackedMatrix, QUANT_BLOCK, TILE};
 use crate::element::Element;
 use crate::memory::prefetch;
 use crate::simd::{STEPS, Simd, vectorized};
 
-/// Rows that share each load of weights.
+/// The most rows that share one load of weights.
 const MAX_ROWS: usize = 6;
 
 /// Row r starts at `values[r * stride]`.
@@ -123,14 +123,14 @@ fn kernel<S: Simd, E: Element, const ROWS: usize>(
 
 /// Adds one tile of the product to `sums`, [`TILE`] to a row, dequantizing a block at a time.
 #[inline(always)]
-pub fn multiply_packed<S: Simd>(
+pub fn gemm_packed<S: Simd>(
     s: S,
     matrix: &PackedMatrix,
     tile: usize,
     inputs: Strided<&[f32]>,
     sums: &mut [f32],
 ) {
-    let mut weights = [[0.0; TILE]; BLOCK];
+    let mut weights = [[0.0; TILE]; QUANT_BLOCK];
     for run in &matrix.runs {
         let mut block = 0;
         for group in run.groups.clone() {
@@ -140,7 +140,7 @@ pub fn multiply_packed<S: Simd>(
                     let lines = &matrix.blocks_of::<BITS>(tile, run)[block];
                     vectorized!(s, dequantize(s, lines, &values, &mut weights));
                 });
-                let inputs = inputs.skip((run.blocks.start + block) * BLOCK);
+                let inputs = inputs.skip((run.blocks.start + block) * QUANT_BLOCK);
                 let rows = sums.len() / TILE;
                 let sums = Strided::new(&mut *sums, TILE);
                 accumulate(s, rows, inputs, &weights, sums, weights.as_ptr());
@@ -155,7 +155,7 @@ fn dequantize<S: Simd, const BITS: usize>(
     s: S,
     lines: &[Line; BITS],
     group: &GroupValues<S>,
-    weights: &mut [[f32; TILE]; BLOCK],
+    weights: &mut [[f32; TILE]; QUANT_BLOCK],
 ) {
     for vector in 0..TILE / S::LANES {
         let column = vector * S::LANES;

@@ -1,4 +1,4 @@
-//! Packed weights times 8-bit activations.
+//! The integer GEMM: packed weights times 8-bit activations.
 //!
 //! For each block in turn, `sum += dot * (weight scale * input scale)`, where
 //! `dot = Σ (weight - zero) * input` is an exact integer. One kernel serves any number of tokens:
@@ -6,23 +6,23 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::layout::{Line, unpack, with_width};
+use super::bit_layout::{Line, unpack, with_width};
 use super::packed::{GroupValues, Run};
-use super::{BLOCK, PREFETCH_BYTES, PackedMatrix, Sums, TILE};
+use super::{PREFETCH_BYTES, PackedMatrix, QUANT_BLOCK, Sums, TILE};
 use crate::memory::prefetch;
 use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, math, vectorized};
 
-/// The multipliers are the bottleneck, and `zero * minus_sum` takes one in eleven of their slots.
-/// So for many tokens the weights are raised, as they are unpacked, until every column has this
-/// zero point. The dot product is the same integer either way.
+/// Integer multiplies are the bottleneck, and `zero * minus_sum` is one in eleven of them. So with
+/// many tokens, unpacking adds an offset that gives every column this zero point, whose correction
+/// is precomputed. The dot product is the same integer either way.
 const COMMON_ZERO: i32 = 128;
-const TOKENS_THAT_REPAY_RAISING: usize = 6;
+const MIN_TOKENS_TO_SHIFT_ZERO: usize = 6;
 
-/// A block of one token's activations: `value = values[i] * scale`.
+/// A block of one token's activations, quantized to 8 bits: `value = values[i] * scale`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Block {
-    values: [i8; BLOCK],
+pub struct Q8Block {
+    values: [i8; QUANT_BLOCK],
     scale: f32,
     /// Minus the sum of `values`, which takes the zero points out of the inner loop.
     minus_sum: i32,
@@ -30,13 +30,13 @@ pub struct Block {
     correction: i32,
 }
 
-impl Block {
+impl Q8Block {
     /// Rounds to the nearest of 255 levels. A NaN or an infinity ends up in the scale.
     #[inline(always)]
-    pub fn quantize<S: Simd>(s: S, from: &[f32; BLOCK], to: &mut Self) {
-        // Magnitudes compare as integers, where NaN is the largest.
+    pub fn quantize<S: Simd>(s: S, from: &[f32; QUANT_BLOCK], to: &mut Self) {
+        // Absolute values are compared by their bits, where NaN is the largest.
         let mut largest = s.splat_int(0);
-        for vector in 0..BLOCK / S::LANES {
+        for vector in 0..QUANT_BLOCK / S::LANES {
             let magnitude = math::abs(s, s.load(&from[vector * S::LANES..]));
             largest = s.max_int(largest, s.as_bits(magnitude));
         }
@@ -47,7 +47,7 @@ impl Block {
             0.0
         };
         let mut sum = s.splat_int(0);
-        for vector in 0..BLOCK / S::LANES {
+        for vector in 0..QUANT_BLOCK / S::LANES {
             let at = vector * S::LANES;
             let levels = s.round(s.mul(s.load(&from[at..]), s.splat(inverse)));
             s.store_bytes(&mut to.values[at..], levels);
@@ -60,51 +60,51 @@ impl Block {
 
 /// Block b of token t is `blocks[b * stride + t]`, so that a sweep over tokens is sequential.
 #[derive(Clone, Copy)]
-pub struct Inputs<'a> {
-    pub blocks: &'a [Block],
+pub struct Q8Inputs<'a> {
+    pub blocks: &'a [Q8Block],
     pub stride: usize,
 }
 
 /// Adds one tile of the product to `sums`, which has an entry for each token.
 #[inline(always)]
-pub fn multiply<S: Simd>(
+pub fn gemm<S: Simd>(
     s: S,
     matrix: &PackedMatrix,
     tile: usize,
-    inputs: Inputs,
+    inputs: Q8Inputs,
     sums: &mut [Sums],
 ) {
     for run in &matrix.runs {
-        let raise = !S::SIGNED_BYTES
-            && sums.len() >= TOKENS_THAT_REPAY_RAISING
+        let shift_zero = !S::SIGNED_BYTES
+            && sums.len() >= MIN_TOKENS_TO_SHIFT_ZERO
             && (run.bits < 8 || matrix.is_symmetric());
-        let part = Part { matrix, tile, run };
+        let tile_run = TileRun { matrix, tile, run };
         with_width!(run.bits, |BITS| match sums {
-            // The same code, but a local array of known length stays in registers.
+            // GEMV runs the same code, but a local array of known length stays in registers.
             [only] => vectorized!(s, {
                 let mut local = [*only];
-                part.multiply::<_, BITS, false>(s, inputs, &mut local);
+                tile_run.gemm::<_, BITS, false>(s, inputs, &mut local);
                 [*only] = local;
             }),
-            _ if raise => vectorized!(s, part.multiply::<_, BITS, true>(s, inputs, sums)),
-            _ => vectorized!(s, part.multiply::<_, BITS, false>(s, inputs, sums)),
+            _ if shift_zero => vectorized!(s, tile_run.gemm::<_, BITS, true>(s, inputs, sums)),
+            _ => vectorized!(s, tile_run.gemm::<_, BITS, false>(s, inputs, sums)),
         });
     }
 }
 
-/// The groups of one width in one tile.
-struct Part<'a> {
+/// The groups of one bit width in one tile.
+struct TileRun<'a> {
     matrix: &'a PackedMatrix,
     tile: usize,
     run: &'a Run,
 }
 
-impl Part<'_> {
+impl TileRun<'_> {
     #[inline(always)]
-    fn multiply<S: Simd, const BITS: usize, const RAISE: bool>(
+    fn gemm<S: Simd, const BITS: usize, const SHIFT_ZERO: bool>(
         &self,
         s: S,
-        inputs: Inputs,
+        inputs: Q8Inputs,
         sums: &mut [Sums],
     ) {
         let Self { matrix, tile, run } = *self;
@@ -117,7 +117,8 @@ impl Part<'_> {
                 let tokens = &inputs.blocks[first_input..][..sums.len()];
                 first_input += inputs.stride;
                 for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
-                    Columns::<S, BITS, RAISE>::unpack(s, lines, &values, pass * S::DOT_VECTORS)
+                    let first = pass * S::DOT_VECTORS;
+                    UnpackedBlock::<S, BITS, SHIFT_ZERO>::unpack(s, lines, &values, first)
                         .sweep(s, tokens, sums);
                 }
             }
@@ -125,15 +126,15 @@ impl Part<'_> {
     }
 }
 
-/// One block of the columns that fit in the registers.
-struct Columns<S: Simd, const BITS: usize, const RAISE: bool> {
+/// One unpacked block of weights, for as many columns as fit in the registers.
+struct UnpackedBlock<S: Simd, const BITS: usize, const SHIFT_ZERO: bool> {
     first_vector: usize,
     weights: [[S::Ints; STEPS]; MAX_DOT_VECTORS],
     scales: [S::Floats; MAX_DOT_VECTORS],
     zeros: [S::Ints; MAX_DOT_VECTORS],
 }
 
-impl<S: Simd, const BITS: usize, const RAISE: bool> Columns<S, BITS, RAISE> {
+impl<S: Simd, const BITS: usize, const SHIFT_ZERO: bool> UnpackedBlock<S, BITS, SHIFT_ZERO> {
     #[inline(always)]
     fn unpack(s: S, lines: &[Line; BITS], group: &GroupValues<S>, first_vector: usize) -> Self {
         let mut columns = Self {
@@ -147,7 +148,7 @@ impl<S: Simd, const BITS: usize, const RAISE: bool> Columns<S, BITS, RAISE> {
             columns.weights[index] = unpack(s, lines, vector * S::LANES);
             columns.scales[index] = group.scales[vector];
             columns.zeros[index] = group.zeros[vector];
-            if RAISE {
+            if SHIFT_ZERO {
                 // Each weight becomes `weight - zero + 128`, which fits, so no byte carries.
                 let minus_zero_less_1 = s.xor(columns.zeros[index], s.splat_int(-1));
                 let one = s.add_int(minus_zero_less_1, s.splat_int(COMMON_ZERO + 1));
@@ -167,7 +168,7 @@ impl<S: Simd, const BITS: usize, const RAISE: bool> Columns<S, BITS, RAISE> {
     }
 
     #[inline(always)]
-    fn sweep(&self, s: S, mut tokens: &[Block], mut sums: &mut [Sums]) {
+    fn sweep(&self, s: S, mut tokens: &[Q8Block], mut sums: &mut [Sums]) {
         if S::DOT_TOKENS == 2 {
             let (token_pairs, sum_pairs);
             (token_pairs, tokens) = tokens.as_chunks::<2>();
@@ -185,7 +186,7 @@ impl<S: Simd, const BITS: usize, const RAISE: bool> Columns<S, BITS, RAISE> {
     fn accumulate<const TOKENS: usize>(
         &self,
         s: S,
-        tokens: &[Block; TOKENS],
+        tokens: &[Q8Block; TOKENS],
         sums: &mut [Sums; TOKENS],
     ) {
         let mut dots = [self.zeros; TOKENS];
@@ -194,7 +195,7 @@ impl<S: Simd, const BITS: usize, const RAISE: bool> Columns<S, BITS, RAISE> {
             inputs[token] = &tokens[token].values;
             let minus_sum = s.splat_int(tokens[token].minus_sum);
             for index in 0..S::DOT_VECTORS {
-                dots[token][index] = if RAISE {
+                dots[token][index] = if SHIFT_ZERO {
                     s.splat_int(tokens[token].correction)
                 } else {
                     s.mul_short(self.zeros[index], minus_sum)

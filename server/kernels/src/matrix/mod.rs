@@ -1,12 +1,12 @@
-//! Weight matrices in the order that the kernels read them, and the kernels that multiply by them.
+//! Weight matrices in the order that the kernels read them, and the GEMM kernels.
 //!
-//! A matrix is cut into tiles of [`TILE`] columns, and a tile into blocks of [`BLOCK`] inputs. A
-//! vector's lanes are columns, so no product needs a horizontal sum.
+//! A matrix is cut into tiles of [`TILE`] columns, and a tile into blocks of [`QUANT_BLOCK`]
+//! inputs. A vector's lanes are columns, so no GEMM needs a horizontal sum.
 
+mod bit_layout;
 mod dense;
 pub mod float;
 pub mod integer;
-mod layout;
 mod packed;
 
 use std::ops::Range;
@@ -21,13 +21,13 @@ use crate::simd::Simd;
 pub const TILE: usize = 32;
 
 /// Inputs in a block: the unit of packing, and of activation scales.
-pub const BLOCK: usize = 32;
+pub const QUANT_BLOCK: usize = 32;
 
-/// How far ahead of their use weights are requested: a core's bandwidth times memory's latency,
+/// How far ahead weights are prefetched: a core's bandwidth times memory's latency,
 /// with room to spare.
 const PREFETCH_BYTES: usize = 8192;
 
-/// What a waiting thread requests between two looks at what it waits for.
+/// How much a waiting thread prefetches between two polls of the barrier.
 const PREFETCH_PART_BYTES: usize = 4096;
 
 /// One token's results for the columns of a tile.
@@ -41,30 +41,24 @@ pub enum Matrix {
 }
 
 impl Matrix {
-    /// Stored rows.
+    /// The number of stored rows, which is the width of the permuted input.
     pub fn inputs(&self) -> usize {
         match self {
-            Self::Packed(matrix) => matrix.blocks() * BLOCK,
+            Self::Packed(matrix) => matrix.blocks() * QUANT_BLOCK,
             Self::Dense(matrix) => matrix.inputs(),
         }
     }
 
-    /// Adds one tile of the product with unrounded inputs to `sums`, [`TILE`] to a row.
+    /// Adds one tile of the product with float32 inputs to `sums`, [`TILE`] to a row.
     #[inline(always)]
-    pub fn multiply_floats<S: Simd>(
-        &self,
-        s: S,
-        tile: usize,
-        inputs: Strided<&[f32]>,
-        sums: &mut [f32],
-    ) {
+    pub fn gemm_f32<S: Simd>(&self, s: S, tile: usize, inputs: Strided<&[f32]>, sums: &mut [f32]) {
         match self {
-            Self::Packed(matrix) => float::multiply_packed(s, matrix, tile, inputs, sums),
-            Self::Dense(matrix) => matrix.multiply(s, tile, inputs, sums),
+            Self::Packed(matrix) => float::gemm_packed(s, matrix, tile, inputs, sums),
+            Self::Dense(matrix) => matrix.gemm(s, tile, inputs, sums),
         }
     }
 
-    /// Asks for the `part`-th few kilobytes of `tiles`, and says whether there is one.
+    /// Prefetches the `part`-th few kilobytes of `tiles`, or returns false past their end.
     pub fn prefetch(&self, tiles: Range<usize>, part: usize) -> bool {
         let tile_bytes = match self {
             Self::Packed(matrix) => matrix.tile_bytes(),

@@ -6,16 +6,16 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::layout::{Line, WIDTHS, arrange, with_width};
-use super::{BLOCK, TILE};
+use super::bit_layout::{Line, WIDTHS, arrange, with_width};
+use super::{QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::simd::Simd;
 use crate::{Result, ensure};
 
-/// How many groups ahead scales and zero points are requested from memory.
+/// How many groups ahead scales and zero points are prefetched.
 const ENTRIES_AHEAD: usize = 16;
 
-/// Consecutive stored rows with one width, and one scale and zero in each column.
+/// Consecutive stored rows with one bit width, and one scale and zero point in each column.
 #[derive(Clone, Copy)]
 pub struct Group {
     pub rows: usize,
@@ -34,7 +34,7 @@ pub struct PackedSource<'a> {
 }
 
 pub enum ScaleSource<'a> {
-    /// scale = f16((code + 1)^2 * unit)
+    /// EXL2's 4-bit scales: scale = f16((code + 1)^2 * unit)
     Coded {
         codes: &'a [u8],
         units: &'a [f16],
@@ -67,12 +67,12 @@ enum Zeros {
     Bytes(Weights<[u8; TILE]>),
 }
 
-/// Neighbouring groups of one width, which one kernel covers.
+/// Consecutive groups of one bit width, which one call of a kernel covers.
 pub(super) struct Run {
     pub bits: usize,
     pub groups: Range<usize>,
     pub blocks: Range<usize>,
-    /// Within a tile.
+    /// The run's lines, counted from the start of a tile.
     lines: Range<usize>,
 }
 
@@ -82,7 +82,7 @@ pub struct PackedMatrix {
     /// How many blocks each group has.
     pub(super) group_blocks: Vec<usize>,
     lines_per_tile: usize,
-    /// Tile after tile, block after block.
+    /// The packed weights, as [tiles, blocks, lines of a block].
     lines: Weights<Line>,
     scales: Scales,
     zeros: Zeros,
@@ -114,7 +114,7 @@ impl PackedMatrix {
         Ok(Self {
             columns,
             runs,
-            group_blocks: source.groups.iter().map(|g| g.rows / BLOCK).collect(),
+            group_blocks: source.groups.iter().map(|g| g.rows / QUANT_BLOCK).collect(),
             lines_per_tile,
             lines,
             scales: Scales::new(source)?,
@@ -145,7 +145,7 @@ impl PackedMatrix {
         self.lines_per_tile * size_of::<Line>()
     }
 
-    /// Asks for those bytes of the weights, and for about the scales and zeros that go with them.
+    /// Prefetches those bytes of the weights, and roughly the scales and zero points for them.
     pub(super) fn prefetch(&self, bytes: Range<usize>) {
         prefetch(
             self.lines.as_ptr().cast::<u8>().wrapping_add(bytes.start),
@@ -255,7 +255,8 @@ fn pack_nibbles(values: [u8; TILE]) -> Nibbles {
 
 fn runs(groups: &[Group]) -> Result<Vec<Run>> {
     ensure(
-        (groups.iter()).all(|g| WIDTHS.contains(&g.bits) && g.rows > 0 && g.rows % BLOCK == 0),
+        (groups.iter())
+            .all(|g| WIDTHS.contains(&g.bits) && g.rows > 0 && g.rows % QUANT_BLOCK == 0),
         "groups must be whole blocks of a supported width",
     )?;
     let (mut group, mut block, mut line) = (0, 0, 0);
@@ -265,7 +266,7 @@ fn runs(groups: &[Group]) -> Result<Vec<Run>> {
     };
     let runs = groups.chunk_by(|a, b| a.bits == b.bits).map(|members| {
         let bits = members[0].bits;
-        let blocks = members.iter().map(|member| member.rows / BLOCK).sum();
+        let blocks = members.iter().map(|member| member.rows / QUANT_BLOCK).sum();
         Run {
             bits,
             groups: advance(&mut group, members.len()),

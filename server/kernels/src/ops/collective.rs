@@ -64,7 +64,7 @@ impl Collective {
         output: Buffer,
     ) -> Result<Op> {
         ensure(
-            fits && output.can_follow(&input),
+            fits && output.can_be_output_for(&input),
             "the buffers do not fit the collective",
         )?;
         let (id, shape) = (communicator.next_collective_id(), output.shape());

@@ -18,7 +18,7 @@ pub enum EmbeddingIndex {
     Position,
 }
 
-/// Each token's column of `table`, times `scale`.
+/// Looks up a column of `table` for each token, and multiplies it by `scale`.
 pub fn embed(table: Arc<Matrix>, scale: f32, index: EmbeddingIndex, output: Buffer) -> Result<Op> {
     ensure(
         matches!(*table, Matrix::Dense(_))
@@ -85,45 +85,45 @@ impl RowOp for Embed {
     }
 }
 
-/// The cosines, then the sines, of each token's position times `frequencies`, times `magnitude`.
-pub fn angles(frequencies: Vec<f32>, magnitude: f32, output: Buffer) -> Result<Op> {
+/// Writes RoPE's `[cos(x), sin(x)] * mscale` for each token, where `x = position * inv_freq`.
+pub fn cos_sin(inv_freq: Vec<f32>, mscale: f32, output: Buffer) -> Result<Op> {
     ensure(
-        output.shape().rows == Rows::Tokens && output.width() == 2 * frequencies.len(),
-        "angles need a cosine and a sine for each token and frequency",
+        output.shape().rows == Rows::Tokens && output.width() == 2 * inv_freq.len(),
+        "cos_sin needs a cosine and a sine for each token and frequency",
     )?;
-    Ok(Op::Row(Arc::new(Angles {
-        frequencies,
-        magnitude,
+    Ok(Op::Row(Arc::new(CosSin {
+        inv_freq,
+        mscale,
         output,
     })))
 }
 
-struct Angles {
-    frequencies: Vec<f32>,
-    magnitude: f32,
+struct CosSin {
+    inv_freq: Vec<f32>,
+    mscale: f32,
     output: Buffer,
 }
 
-impl Checked for Angles {
+impl Checked for CosSin {
     fn shape(&self) -> Shape {
         self.output.shape()
     }
 }
 
-impl RowOp for Angles {
+impl RowOp for CosSin {
     unsafe fn run(&self, step: &Step, row: usize) {
         // SAFETY: the row is this thread's alone.
         let output = unsafe { self.output.row_mut(row) };
-        let (cosines, sines) = output.split_at_mut(self.frequencies.len());
+        let (cosines, sines) = output.split_at_mut(self.inv_freq.len());
         let position = step.batch.tokens()[row].position as f32;
-        for (index, frequency) in self.frequencies.iter().enumerate() {
+        for (index, frequency) in self.inv_freq.iter().enumerate() {
             let (sine, cosine) = (position * frequency).sin_cos();
-            (sines[index], cosines[index]) = (sine * self.magnitude, cosine * self.magnitude);
+            (sines[index], cosines[index]) = (sine * self.mscale, cosine * self.mscale);
         }
     }
 }
 
-/// The number of each token's adapter, as a float, so that it can pass through [`select_outputs`].
+/// Writes each token's LoRA id, as a float so that it can pass through [`select_outputs`].
 pub fn adapters(output: Buffer) -> Result<Op> {
     ensure(
         output.shape().rows == Rows::Tokens && output.width() == 1,
@@ -150,7 +150,7 @@ impl RowOp for Adapters {
     }
 }
 
-/// The rows of `input` whose logits are wanted.
+/// Gathers the rows of `input` at the batch's `logits_indices`.
 pub fn select_outputs(input: Buffer, output: Buffer) -> Result<Op> {
     ensure(
         (input.shape().rows, output.shape().rows) == (Rows::Tokens, Rows::Outputs)
@@ -173,7 +173,7 @@ impl Checked for SelectOutputs {
 
 impl RowOp for SelectOutputs {
     unsafe fn run(&self, step: &Step, row: usize) {
-        let source = step.batch.output_rows()[row];
+        let source = step.batch.logits_indices()[row];
         // SAFETY: only output rows are being written, and this one is this thread's alone.
         unsafe { (self.output.row_mut(row)).copy_from_slice(self.input.row(source)) };
     }

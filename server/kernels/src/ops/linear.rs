@@ -1,43 +1,43 @@
-//! Matrix products.
+//! Linear layers: one or more GEMMs whose outputs are concatenated.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice_mut};
 
-use super::rowwise::{Activation, RowFunction};
+use super::elementwise::{Activation, RowFunction};
 use super::{Checked, Op, Step, TaskOp, even_part, with_scratch};
 use crate::buffer::{Buffer, Shape};
 use crate::matrix::float::Strided;
-use crate::matrix::integer::{self, Block, Inputs};
-use crate::matrix::{BLOCK, Matrix, TILE};
+use crate::matrix::integer::{self, Q8Block, Q8Inputs};
+use crate::matrix::{Matrix, QUANT_BLOCK, TILE};
 use crate::simd::{Simd, vectors, with_simd};
 use crate::{Result, ensure};
 
-/// Tokens in a task at most: their sums for a tile must stay in the first-level cache.
+/// The most tokens in one task. Their sums for a tile must stay in the L1 cache.
 pub(super) const MAX_TOKENS_PER_TASK: usize = 128;
 
-/// A matrix with its input, in stored-row order. The input's type chooses the kernel.
-pub enum Product {
+/// A matrix and its input, already permuted to match it. The input's type chooses the kernel.
+pub enum Gemm {
     Floats(Arc<Matrix>, Buffer),
-    Blocks(Arc<Matrix>, Buffer<Block>),
+    Q8(Arc<Matrix>, Buffer<Q8Block>),
 }
 
-impl Product {
+impl Gemm {
     fn matrix(&self) -> &Matrix {
-        let (Self::Floats(matrix, _) | Self::Blocks(matrix, _)) = self;
+        let (Self::Floats(matrix, _) | Self::Q8(matrix, _)) = self;
         matrix
     }
 
     fn fits<T: Pod>(&self, output: &Buffer<T>) -> bool {
         match self {
             Self::Floats(matrix, input) => {
-                output.can_follow(input) && input.width() == matrix.inputs()
+                output.can_be_output_for(input) && input.width() == matrix.inputs()
             }
-            Self::Blocks(matrix, input) => {
+            Self::Q8(matrix, input) => {
                 matches!(**matrix, Matrix::Packed(_))
-                    && output.can_follow(input)
-                    && input.width() * BLOCK == matrix.inputs()
+                    && output.can_be_output_for(input)
+                    && input.width() * QUANT_BLOCK == matrix.inputs()
             }
         }
     }
@@ -47,7 +47,7 @@ impl Product {
     /// # Safety
     /// Nothing may write to the input meanwhile.
     #[inline(always)]
-    unsafe fn multiply<S: Simd>(
+    unsafe fn run<S: Simd>(
         &self,
         s: S,
         tile: usize,
@@ -56,42 +56,42 @@ impl Product {
         sums: &mut [f32],
     ) {
         match (self, self.matrix()) {
-            (Self::Blocks(_, input), Matrix::Packed(matrix)) => {
-                let inputs = Inputs {
+            (Self::Q8(_, input), Matrix::Packed(matrix)) => {
+                let inputs = Q8Inputs {
                     // SAFETY: passed on to the caller.
                     blocks: unsafe { input.values(tokens.start..input.width() * count) },
                     stride: count,
                 };
-                integer::multiply(s, matrix, tile, inputs, cast_slice_mut(sums));
+                integer::gemm(s, matrix, tile, inputs, cast_slice_mut(sums));
             }
-            (Self::Blocks(..), Matrix::Dense(_)) => unreachable!("refused by `fits`"),
+            (Self::Q8(..), Matrix::Dense(_)) => unreachable!("refused by `fits`"),
             (Self::Floats(_, input), matrix) => {
                 let stride = input.width();
                 // SAFETY: passed on to the caller.
                 let values = unsafe { input.values(tokens.start * stride..tokens.end * stride) };
-                matrix.multiply_floats(s, tile, Strided { values, stride }, sums);
+                matrix.gemm_f32(s, tile, Strided { values, stride }, sums);
             }
         }
     }
 }
 
-/// Where the products go.
+/// Where the results of the GEMMs go.
 pub enum Output {
     Floats(Buffer),
-    /// Through an activation and into the next product's input, while they are still in the cache.
-    /// Every matrix must be whole tiles.
-    Activated(Activation, Buffer<Block>),
+    /// A fused epilogue: results are activated and quantized for the next GEMM while they are still
+    /// in the cache. Every matrix must be whole tiles.
+    Activated(Activation, Buffer<Q8Block>),
 }
 
-/// The products side by side, plus `bias`.
-pub fn linear(products: Vec<Product>, bias: Option<Vec<f32>>, output: Output) -> Result<Op> {
+/// Concatenates the outputs of `gemms`, and adds `bias`.
+pub fn linear(gemms: Vec<Gemm>, bias: Option<Vec<f32>>, output: Output) -> Result<Op> {
     let mut tiles = Vec::new();
     let mut width = 0;
-    for (product, part) in products.iter().enumerate() {
+    for (gemm, part) in gemms.iter().enumerate() {
         let end = width + part.matrix().columns();
         let firsts = (width..end).step_by(TILE).enumerate();
-        tiles.extend(firsts.map(|(index, first)| Tile {
-            product,
+        tiles.extend(firsts.map(|(index, first)| OutputTile {
+            gemm,
             index,
             columns: first..end.min(first + TILE),
         }));
@@ -99,13 +99,13 @@ pub fn linear(products: Vec<Product>, bias: Option<Vec<f32>>, output: Output) ->
     }
     let (fits, tasks_per_chunk) = match &output {
         Output::Floats(buffer) => (
-            products.iter().all(|product| product.fits(buffer)) && buffer.width() == width,
+            gemms.iter().all(|gemm| gemm.fits(buffer)) && buffer.width() == width,
             tiles.len(),
         ),
         Output::Activated(activation, buffer) => (
-            products.iter().all(|product| product.fits(buffer))
+            gemms.iter().all(|gemm| gemm.fits(buffer))
                 && tiles.len() * TILE == width
-                && activation.fits([width], buffer.width() * BLOCK),
+                && activation.fits([width], buffer.width() * QUANT_BLOCK),
             buffer.width(),
         ),
     };
@@ -114,7 +114,7 @@ pub fn linear(products: Vec<Product>, bias: Option<Vec<f32>>, output: Output) ->
         "the buffers do not fit the matrices",
     )?;
     Ok(Op::Tasks(Arc::new(Linear {
-        products,
+        gemms,
         tiles,
         tasks_per_chunk,
         bias,
@@ -122,18 +122,19 @@ pub fn linear(products: Vec<Product>, bias: Option<Vec<f32>>, output: Output) ->
     })))
 }
 
-struct Tile {
-    product: usize,
-    /// Within its matrix.
+struct OutputTile {
+    gemm: usize,
+    /// The tile's index within its matrix.
     index: usize,
-    /// Among all the products' columns.
+    /// The tile's columns in the concatenated output.
     columns: Range<usize>,
 }
 
-/// A task is one tile for one chunk of the tokens, or a tile of gates with the one that it gates.
+/// A task computes one tile for one chunk of the tokens. With a gated activation it computes two:
+/// a gate tile and the matching up tile.
 struct Linear {
-    products: Vec<Product>,
-    tiles: Vec<Tile>,
+    gemms: Vec<Gemm>,
+    tiles: Vec<OutputTile>,
     tasks_per_chunk: usize,
     bias: Option<Vec<f32>>,
     output: Output,
@@ -144,12 +145,12 @@ impl Linear {
         self.tiles.len() / self.tasks_per_chunk
     }
 
-    fn tile(&self, task: usize, which: usize) -> &Tile {
+    fn tile(&self, task: usize, which: usize) -> &OutputTile {
         &self.tiles[task % self.tasks_per_chunk + which * self.tasks_per_chunk]
     }
 
     #[inline(always)]
-    fn add_bias<S: Simd>(&self, s: S, tile: &Tile, sums: &mut [f32]) {
+    fn add_bias<S: Simd>(&self, s: S, tile: &OutputTile, sums: &mut [f32]) {
         let Some(bias) = &self.bias else { return };
         let bias = &bias[tile.columns.clone()];
         for sums in sums.as_chunks_mut::<TILE>().0 {
@@ -168,7 +169,7 @@ impl Linear {
     unsafe fn write<S: Simd>(
         &self,
         s: S,
-        tile: &Tile,
+        tile: &OutputTile,
         tokens: Range<usize>,
         count: usize,
         sums: &[f32],
@@ -186,14 +187,14 @@ impl Linear {
                 }
             }
             Output::Activated(activation, buffer) => {
-                let start = tile.columns.start / BLOCK * count;
+                let start = tile.columns.start / QUANT_BLOCK * count;
                 // SAFETY: passed on to the caller.
                 let blocks = unsafe { buffer.values_mut(start + tokens.start..start + tokens.end) };
                 for (token, block) in blocks.iter_mut().enumerate() {
                     let up = second.get(token).map_or(&[][..], |up| up);
-                    let mut values = [0.0; BLOCK];
+                    let mut values = [0.0; QUANT_BLOCK];
                     activation.apply_from(s, tile.columns.start, &first[token], up, &mut values);
-                    Block::quantize(s, &values, block);
+                    Q8Block::quantize(s, &values, block);
                 }
             }
         }
@@ -217,8 +218,8 @@ impl TaskOp for Linear {
 
     fn prefetch(&self, _: &Step, tasks: Range<usize>, part: usize) -> bool {
         let streams = self.tiles_per_task();
-        let Tile { product, index, .. } = *self.tile(tasks.start, part % streams);
-        (self.products[product].matrix()).prefetch(index..index + tasks.len(), part / streams)
+        let OutputTile { gemm, index, .. } = *self.tile(tasks.start, part % streams);
+        (self.gemms[gemm].matrix()).prefetch(index..index + tasks.len(), part / streams)
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
@@ -231,9 +232,9 @@ impl TaskOp for Linear {
                 for (which, sums) in sums.chunks_mut(tile_sums).enumerate() {
                     let tile = self.tile(task, which);
                     sums.fill(0.0);
-                    let product = &self.products[tile.product];
+                    let gemm = &self.gemms[tile.gemm];
                     // SAFETY: this operation writes only its output, which is none of its inputs.
-                    unsafe { product.multiply(s, tile.index, &tokens, count, sums) };
+                    unsafe { gemm.run(s, tile.index, &tokens, count, sums) };
                     self.add_bias(s, tile, sums);
                 }
                 // SAFETY: no other task has both these tokens and these columns.

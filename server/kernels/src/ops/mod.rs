@@ -1,14 +1,14 @@
 //! The operations of a forward pass. Each checks its buffers when it is built.
 
 pub mod attention;
-pub mod cache;
 pub mod collective;
-pub mod experts;
+pub mod elementwise;
 pub mod inputs;
+pub mod kv_cache;
 pub mod linear;
-pub mod low_rank;
+pub mod lora;
+pub mod moe;
 pub mod quantize;
-pub mod rowwise;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -25,8 +25,8 @@ pub struct Step<'a> {
     pub isa: Isa,
     pub threads: usize,
     pub batch: &'a Batch,
-    /// Shared by the layers, whose heads are grouped alike.
-    attention_plan: OnceLock<attention::Plan>,
+    /// The plan depends only on the batch, so the first layer computes it for all.
+    attention_plan: OnceLock<attention::AttentionPlan>,
     /// Computed by the first collective that needs it.
     batch_hash: OnceLock<u64>,
 }
@@ -43,16 +43,17 @@ impl<'a> Step<'a> {
     }
 }
 
+/// What every operation provides, however it is divided among threads.
 pub trait Checked: Send + Sync {
-    /// The shape of what it writes.
+    /// The shape of the operation's output.
     fn shape(&self) -> Shape;
 
-    /// Refuses a batch that it cannot run, before anything is written.
+    /// Refuses a batch that the operation cannot run, before anything is written.
     fn check(&self, _batch: &Batch) -> Result<()> {
         Ok(())
     }
 
-    /// Says, after a run, whether what it wrote can be used.
+    /// Reports a failure during the run, after which the output is invalid.
     fn outcome(&self) -> Result<()> {
         Ok(())
     }
@@ -72,7 +73,7 @@ pub trait TaskOp: Checked {
 
     /// As [`Work::prefetch`](crate::pool::Work::prefetch). `tasks` is not empty.
     ///
-    /// It runs beside earlier phases, so what they have yet to choose cannot be asked for.
+    /// Earlier phases are still running, so this must not read their results, such as the routing.
     fn prefetch(&self, _step: &Step, _tasks: Range<usize>, _part: usize) -> bool {
         false
     }

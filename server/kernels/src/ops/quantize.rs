@@ -1,18 +1,18 @@
-//! The rounding of activations to 8 bits, for the integer kernel.
+//! Quantizes activations to 8 bits, for the integer GEMM.
 
 use std::sync::Arc;
 
 use super::{Checked, Op, RowOp, Step};
 use crate::buffer::{Buffer, Shape};
-use crate::matrix::BLOCK;
-use crate::matrix::integer::Block;
+use crate::matrix::QUANT_BLOCK;
+use crate::matrix::integer::Q8Block;
 use crate::simd::with_simd;
 use crate::{Result, ensure};
 
-/// Rounds `input` to 8 bits. `output` is laid out as the kernel reads it, with the row count as its stride.
-pub fn quantize(input: Buffer, output: Buffer<Block>) -> Result<Op> {
+/// `output` is laid out as [blocks, rows of the batch], the order in which the GEMM reads it.
+pub fn quantize(input: Buffer, output: Buffer<Q8Block>) -> Result<Op> {
     ensure(
-        output.can_follow(&input) && input.width() == output.width() * BLOCK,
+        output.can_be_output_for(&input) && input.width() == output.width() * QUANT_BLOCK,
         "only whole blocks can be quantized",
     )?;
     Ok(Op::Row(Arc::new(Quantize { input, output })))
@@ -20,7 +20,7 @@ pub fn quantize(input: Buffer, output: Buffer<Block>) -> Result<Op> {
 
 struct Quantize {
     input: Buffer,
-    output: Buffer<Block>,
+    output: Buffer<Q8Block>,
 }
 
 impl Checked for Quantize {
@@ -39,7 +39,7 @@ impl RowOp for Quantize {
                 let at = block * stride + row;
                 // SAFETY: every `stride`-th block from `row` on belongs to this row alone.
                 let output = unsafe { self.output.values_mut(at..at + 1) };
-                Block::quantize(s, values, &mut output[0]);
+                Q8Block::quantize(s, values, &mut output[0]);
             }
         });
     }

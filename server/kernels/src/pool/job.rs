@@ -1,7 +1,7 @@
-//! How threads share the tasks of one job.
+//! Work stealing among the threads of one job.
 //!
 //! Each thread owns an equal, contiguous share of every phase, so it streams through memory, and
-//! takes from the others' shares when its own is done. A phase ends when its tasks are done, not
+//! steals from the other shares when its own is done. A phase ends when its tasks are done, not
 //! when every thread has arrived, so a thread that wakes late holds nobody up. A thread that has
 //! to wait prefetches for its next shares, which keeps memory busy across the barrier.
 
@@ -13,18 +13,18 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::{Work, lock, wait_until};
 use crate::sync::{AtomicBool, AtomicUsize, Mutex};
 
-/// Parts that a waiting thread prefetches at most. They must fit in its second-level cache.
+/// The most parts that a waiting thread prefetches. They must fit in its L2 cache.
 const MAX_PREFETCH_PARTS: usize = 64;
 
-/// Phases that a waiting thread looks at, its own included.
+/// How many phases a waiting thread prefetches for, counting the current one.
 const LOOKAHEAD_PHASES: usize = 5;
 
-/// On a cache line of its own, and of its neighbour's, which some processors fetch along.
+/// A counter padded against false sharing. Some processors fetch cache lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
 struct Counter(AtomicUsize);
 
-/// Tasks are numbered through all phases, so no counter is ever reset.
+/// Tasks are numbered consecutively across phases, so no counter is ever reset.
 pub struct Job<'a> {
     task_counts: &'a [usize],
     work: &'a dyn Work,
@@ -47,15 +47,16 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// If a task panicked, so does this.
+    /// Resumes a task's panic, if there was one.
     pub fn resume_panic(&self) {
         if let Some(panic) = lock(&self.panic).take() {
             resume_unwind(panic);
         }
     }
 
-    /// Works as thread number `thread` until the job is done or has failed. Thread 0 must.
-    pub fn take_part(&self, thread: usize) {
+    /// Works as thread number `thread` until the job is done or has failed. Thread 0 must call
+    /// this, and the others may.
+    pub fn participate(&self, thread: usize) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.walk_phases(thread))) {
             *lock(&self.panic) = Some(panic);
             self.failed.store(true, Relaxed);
@@ -66,7 +67,7 @@ impl<'a> Job<'a> {
         let threads = self.cursors.len();
         let mut lookahead = Lookahead::default();
         let mut first = 0;
-        // A phase of one task falls to whoever ended the phase before, who knows it first.
+        // The thread that ended a phase runs a following single task, which saves a hand-over.
         let mut ended_last = thread == 0;
         for (phase, &count) in self.task_counts.iter().enumerate() {
             let end = first + count;
@@ -104,7 +105,7 @@ impl<'a> Job<'a> {
         bound(owner)..bound(owner + 1)
     }
 
-    /// The next tasks of a share: half of those left, since taking stalls the processor.
+    /// Claims half of the tasks left in a share. An atomic update for each would be too slow.
     fn take(&self, owner: usize, first: usize, share: Range<usize>) -> Option<Range<usize>> {
         let next = |cursor: usize| {
             let start = cursor.saturating_sub(first).max(share.start);
@@ -126,7 +127,7 @@ struct Lookahead {
 }
 
 impl Lookahead {
-    /// Prefetches one more part, and says whether it is worth calling again.
+    /// Prefetches one more part, and returns whether there is more to prefetch.
     fn advance(&mut self, job: &Job, thread: usize, current: usize) -> bool {
         if self.phase <= current {
             (self.phase, self.part) = (current + 1, 0);

@@ -1,4 +1,4 @@
-//! The threads that run a job: phases in order, and each phase's tasks in parallel.
+//! The thread pool. It runs a job's phases in order, and each phase's tasks in parallel.
 
 mod job;
 
@@ -10,13 +10,13 @@ use std::sync::{Arc, PoisonError};
 use self::job::Job;
 use crate::sync::{AtomicUsize, Condvar, Mutex, MutexGuard, hint, thread};
 
-/// Waits longer than this many spins give up the core between looks.
+/// After this many spins, a waiting thread yields its core between polls.
 const SPINS_BEFORE_YIELDING: usize = 1 << 10;
 
 pub trait Work: Sync {
     fn run(&self, phase: usize, task: usize);
 
-    /// Asks for the `part`-th few kilobytes that `tasks` will read, and says whether there is one.
+    /// Prefetches the `part`-th few kilobytes that `tasks` will read. Returns false past the end.
     /// Threads call this while they wait for an earlier phase.
     fn prefetch(&self, _phase: usize, _tasks: Range<usize>, _part: usize) -> bool {
         false
@@ -29,28 +29,29 @@ impl<F: Fn(usize, usize) + Sync> Work for F {
     }
 }
 
-/// The default has no thread but the caller's.
+/// The default pool has no workers, and runs everything on the calling thread.
 #[derive(Default)]
 pub struct Pool {
-    board: Arc<Board>,
+    mailbox: Arc<Mailbox>,
     workers: Vec<thread::JoinHandle<()>>,
 }
 
 /// Where the calling thread posts a job for the workers, who sleep while there is none.
 #[derive(Default)]
-struct Board {
-    notice: Mutex<Notice>,
+struct Mailbox {
+    state: Mutex<MailboxState>,
     posted: Condvar,
     /// Workers that hold a reference to the posted job.
-    visitors: AtomicUsize,
+    active_workers: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Notice {
-    /// Not really `'static`: valid while it is posted, and after that to its visitors.
+struct MailboxState {
+    /// The lifetime is erased. The job lives while it is posted or `active_workers` is not zero.
     job: Option<&'static Job<'static>>,
-    serial: u64,
-    closed: bool,
+    /// Counts the posted jobs, so that a worker joins each at most once.
+    generation: u64,
+    shutdown: bool,
 }
 
 impl Pool {
@@ -58,10 +59,10 @@ impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
         let mut pool = Self::default();
         for index in 1..threads {
-            let board = pool.board.clone();
+            let mailbox = pool.mailbox.clone();
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
             pool.workers
-                .push(builder.spawn(move || board.serve(index))?);
+                .push(builder.spawn(move || mailbox.worker_loop(index))?);
         }
         Ok(pool)
     }
@@ -70,30 +71,30 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Runs each task of each phase once; a phase's tasks are numbered below `task_counts[phase]`. Everything in a
-    /// phase happens before anything in the next. A task's panic is resumed here.
+    /// Runs each of the `task_counts[phase]` tasks of each phase once. Everything in a phase
+    /// happens before anything in the next. A task's panic is resumed here.
     pub fn run(&mut self, task_counts: &[usize], work: &dyn Work) {
         let job = Job::new(task_counts, work, self.threads());
         if task_counts.iter().any(|&count| count > 1) {
-            let mut notice = lock(&self.board.notice);
-            // SAFETY: only the lifetime changes. `job` is taken down below, and outlives its last
-            // visitor; nothing in between unwinds, since `take_part` catches panics.
-            notice.job = Some(unsafe { std::mem::transmute::<&Job, &'static Job>(&job) });
-            notice.serial += 1;
-            drop(notice);
-            self.board.posted.notify_all();
+            let mut state = lock(&self.mailbox.state);
+            // SAFETY: only the lifetime changes. Below, `job` is withdrawn and its last worker is
+            // awaited. Nothing in between unwinds, since `participate` catches panics.
+            state.job = Some(unsafe { std::mem::transmute::<&Job, &'static Job>(&job) });
+            state.generation += 1;
+            drop(state);
+            self.mailbox.posted.notify_all();
         }
-        job.take_part(0);
-        lock(&self.board.notice).job = None;
-        wait_until(|| self.board.visitors.load(Acquire) == 0);
+        job.participate(0);
+        lock(&self.mailbox.state).job = None;
+        wait_until(|| self.mailbox.active_workers.load(Acquire) == 0);
         job.resume_panic();
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        lock(&self.board.notice).closed = true;
-        self.board.posted.notify_all();
+        lock(&self.mailbox.state).shutdown = true;
+        self.mailbox.posted.notify_all();
         for worker in self.workers.drain(..) {
             // Workers catch their tasks' panics, so there is nothing to report.
             let _ = worker.join();
@@ -101,23 +102,23 @@ impl Drop for Pool {
     }
 }
 
-impl Board {
-    fn serve(&self, thread: usize) {
+impl Mailbox {
+    fn worker_loop(&self, thread: usize) {
         let mut seen = 0;
         loop {
-            let mut notice = lock(&self.notice);
-            while notice.serial == seen && !notice.closed {
-                notice = (self.posted.wait(notice)).unwrap_or_else(PoisonError::into_inner);
+            let mut state = lock(&self.state);
+            while state.generation == seen && !state.shutdown {
+                state = (self.posted.wait(state)).unwrap_or_else(PoisonError::into_inner);
             }
-            if notice.closed {
+            if state.shutdown {
                 return;
             }
-            seen = notice.serial;
-            if let Some(job) = notice.job {
-                self.visitors.fetch_add(1, Relaxed);
-                drop(notice);
-                job.take_part(thread);
-                self.visitors.fetch_sub(1, Release);
+            seen = state.generation;
+            if let Some(job) = state.job {
+                self.active_workers.fetch_add(1, Relaxed);
+                drop(state);
+                job.participate(thread);
+                self.active_workers.fetch_sub(1, Release);
             }
         }
     }
@@ -135,7 +136,7 @@ fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-/// No invariant here can be broken halfway, so a poisoned lock is as good as any.
+/// Locks `mutex` and ignores poisoning, since no panic leaves its contents half updated.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,9 +12,11 @@ use crate::batch::Rows;
 use crate::buffer::{self, Shape};
 use crate::communicator::{self, CommunicatorOptions};
 use crate::element::Dtype;
-use crate::matrix::integer::Block;
-use crate::matrix::{self, BLOCK, DenseMatrix, Group, PackedMatrix, PackedSource, ScaleSource};
-use crate::ops::cache::{self, Heads};
+use crate::matrix::integer::Q8Block;
+use crate::matrix::{
+    self, DenseMatrix, Group, PackedMatrix, PackedSource, QUANT_BLOCK, ScaleSource,
+};
+use crate::ops::kv_cache::{self, Heads};
 use crate::{Error, Result};
 
 #[pyclass(frozen)]
@@ -41,13 +43,13 @@ impl Buffer {
 }
 
 #[pyclass(frozen)]
-pub struct Blocks(pub buffer::Buffer<Block>);
+pub struct Q8Buffer(pub buffer::Buffer<Q8Block>);
 
 #[pymethods]
-impl Blocks {
+impl Q8Buffer {
     #[new]
     fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
-        buffer::Buffer::zeroed(shape(capacity, width / BLOCK, for_outputs)).map(Self)
+        buffer::Buffer::zeroed(shape(capacity, width / QUANT_BLOCK, for_outputs)).map(Self)
     }
 }
 
@@ -104,7 +106,7 @@ impl Matrix {
 }
 
 #[pyclass(frozen)]
-pub struct KvCache(pub Arc<cache::KvCache>);
+pub struct KvCache(pub Arc<kv_cache::KvCache>);
 
 pub(super) fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
     Heads {
@@ -118,7 +120,7 @@ pub(super) fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
 impl KvCache {
     #[new]
     fn new(shape: (usize, usize, usize), cache_dtype: &str, blocks: usize) -> Result<Self> {
-        let cache = cache::KvCache::new(heads(shape), dtype(cache_dtype)?, blocks)?;
+        let cache = kv_cache::KvCache::new(heads(shape), dtype(cache_dtype)?, blocks)?;
         Ok(Self(Arc::new(cache)))
     }
 

@@ -11,7 +11,7 @@ use super::ops::Op;
 use crate::batch::{Batch, Span};
 use crate::buffer::BUFFER_LOCK;
 use crate::pool::{Pool, lock};
-use crate::sampling::{Draw, choose};
+use crate::sampling::{SamplingParams, sample};
 use crate::simd::Isa;
 use crate::{Error, Result, ensure, program, self_check};
 
@@ -25,7 +25,7 @@ pub fn instruction_sets() -> Vec<&'static str> {
     Isa::available().into_iter().map(Isa::name).collect()
 }
 
-/// Respects the affinity mask and the cgroup's quota.
+/// The number of cores that this process may use, within the affinity mask and the cgroup's quota.
 #[pyfunction]
 pub fn usable_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
@@ -38,7 +38,7 @@ fn isa(name: &str) -> Result<Isa> {
 
 #[pyfunction]
 pub fn find_mismatch(instruction_set: &str) -> Result<Option<&'static str>> {
-    // One token has a kernel of its own; eleven leave a remainder after pairs and after sixes.
+    // One token takes the GEMV kernel. Eleven leave a remainder in kernels that take two or six.
     let isa = isa(instruction_set)?;
     let single = self_check::find_mismatch(isa, 1, 1)?;
     Ok(single.or(self_check::find_mismatch(isa, 11, 2)?))
@@ -57,7 +57,7 @@ impl Program {
 }
 
 /// Temperature, top-k, top-p, typical-p and noise.
-type DrawFields = (
+type SamplingFields = (
     Option<f32>,
     Option<u32>,
     Option<f32>,
@@ -87,16 +87,16 @@ impl Engine {
         program: &Program,
         token_ids: Vec<u32>,
         spans: Vec<(usize, usize, Vec<u32>, u16)>,
-        output_rows: Vec<usize>,
+        logits_indices: Vec<usize>,
     ) -> Result<()> {
         let spans = spans
             .into_iter()
-            .map(|(start, stop, blocks, adapter)| Span {
+            .map(|(start, stop, block_table, adapter)| Span {
                 positions: start..stop,
-                blocks,
+                block_table,
                 adapter,
             });
-        let batch = Batch::new(&token_ids, spans.collect(), output_rows)?;
+        let batch = Batch::new(&token_ids, spans.collect(), logits_indices)?;
         py.detach(|| program.0.run(self.isa, &mut lock(&self.pool), &batch))
     }
 
@@ -123,15 +123,15 @@ impl Engine {
         &self,
         py: Python,
         logits: &Array,
-        draws: Vec<DrawFields>,
+        params: Vec<SamplingFields>,
     ) -> PyResult<Vec<(usize, f32)>> {
         let mut pool = wait_for(py, &self.pool);
+        let mut logits = logits.try_readwrite()?;
         let (count, width) = (logits.shape()[0], logits.shape()[1]);
-        let fits = count == draws.len() && width > 0;
-        ensure(fits, "each draw needs a row of logits")?;
+        let fits = count == params.len() && width > 0;
+        ensure(fits, "each SamplingParams needs a row of logits")?;
         let apart = count < 2 || logits.strides()[0].unsigned_abs() >= width * size_of::<f32>();
         ensure(apart, "rows of logits must not overlap")?;
-        let mut logits = logits.try_readwrite()?;
         let mut logits = logits.as_array_mut();
         let rows = logits.rows_mut().into_iter().map(|row| {
             let row = row.into_slice().map(|row| Mutex::new((row, (0, 0.0))));
@@ -139,8 +139,8 @@ impl Engine {
         });
         let rows = rows.collect::<Result<Vec<_>>>()?;
         let sample_row = |_, index: usize| {
-            let (temperature, top_k, top_p, typical_p, noise) = draws[index];
-            let draw = Draw {
+            let (temperature, top_k, top_p, typical_p, noise) = params[index];
+            let row_params = SamplingParams {
                 temperature,
                 top_k,
                 top_p,
@@ -148,7 +148,7 @@ impl Engine {
                 noise,
             };
             let (logits, choice) = &mut *lock(&rows[index]);
-            *choice = choose(self.isa, logits, draw);
+            *choice = sample(self.isa, logits, row_params);
         };
         pool.run(&[rows.len()], &sample_row);
         Ok(rows.iter().map(|row| lock(row).1).collect())

@@ -28,13 +28,13 @@ impl From<Error> for PyErr {
 #[pymodule(gil_used = true)]
 mod _kernels {
     #[pymodule_export]
-    use super::data::{Blocks, Buffer, KvCache, Matrix, ShmCommunicator};
+    use super::data::{Buffer, KvCache, Matrix, Q8Buffer, ShmCommunicator};
     #[pymodule_export]
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
     #[pymodule_export]
     use super::ops::Op;
     #[pymodule_export]
-    use super::weights::{Expert, Experts, LowRank, Widths, Workspace};
+    use super::weights::{Expert, Lora, MoeWeights, MoeWidths, MoeWorkspace};
 
     #[pymodule_export]
     const BLOCK_TOKENS: usize = crate::batch::BLOCK_TOKENS;

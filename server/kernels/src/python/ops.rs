@@ -3,17 +3,17 @@
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::data::{Blocks, Buffer, KvCache, Matrix, ShmCommunicator, heads};
-use super::weights::{Experts, LowRank, Workspace};
-use crate::ops::inputs::EmbeddingIndex;
-use crate::ops::linear::{self, Output, Product};
-use crate::ops::rowwise::{
-    Activation, Add, HeadNorm, Nonlinearity, Norm, Permute, RowFunction, SoftCap,
+use super::data::{Buffer, KvCache, Matrix, Q8Buffer, ShmCommunicator, heads};
+use super::weights::{Lora, MoeWeights, MoeWorkspace};
+use crate::ops::elementwise::{
+    ActFn, Activation, Add, Norm, Permute, QkNorm, RowFunction, SoftCap,
 };
-use crate::ops::{self, attention, cache, collective, experts, inputs, low_rank, quantize};
+use crate::ops::inputs::EmbeddingIndex;
+use crate::ops::linear::{self, Gemm, Output};
+use crate::ops::{self, attention, collective, inputs, kv_cache, lora, moe, quantize};
 use crate::{Error, Result};
 
-/// One or more operations that belong together.
+/// One operation as Python sees it, which may take several native ones.
 #[pyclass(frozen)]
 pub struct Op(pub Vec<ops::Op>);
 
@@ -27,32 +27,32 @@ impl Op {
         Self::single(inputs::embed(table, scale, index, output))
     }
 
-    fn mapping(function: impl RowFunction<1>, input: &Buffer, output: &Buffer) -> Result<Self> {
+    fn elementwise(function: impl RowFunction<1>, input: &Buffer, output: &Buffer) -> Result<Self> {
         Self::single(function.into_op([input.0.clone()], output.0.clone()))
     }
 
-    fn multiplying(products: Products, bias: Option<Floats>, output: Output) -> Result<Self> {
-        let products = products.into_iter().map(|(matrix, input)| match input {
-            Input::Floats(input) => Product::Floats(matrix.0.clone(), input.0.clone()),
-            Input::Blocks(input) => Product::Blocks(matrix.0.clone(), input.0.clone()),
+    fn from_gemms(gemms: Gemms, bias: Option<Floats>, output: Output) -> Result<Self> {
+        let gemms = gemms.into_iter().map(|(matrix, input)| match input {
+            Input::Floats(input) => Gemm::Floats(matrix.0.clone(), input.0.clone()),
+            Input::Q8(input) => Gemm::Q8(matrix.0.clone(), input.0.clone()),
         });
-        Self::single(linear::linear(products.collect(), bias.map(owned), output))
+        Self::single(linear::linear(gemms.collect(), bias.map(owned), output))
     }
 }
 
-type Products<'py> = Vec<(PyRef<'py, Matrix>, Input<'py>)>;
+type Gemms<'py> = Vec<(PyRef<'py, Matrix>, Input<'py>)>;
 
-/// The nonlinearity, whether it is gated, and the factors.
+/// The name of the activation function, whether it is gated, and the factors of its outputs.
 pub(super) type ActivationFields<'py> = (String, bool, Option<Floats<'py>>);
 
-pub(super) fn activation((nonlinearity, gated, factors): ActivationFields) -> Result<Activation> {
+pub(super) fn activation((act_fn, gated, factors): ActivationFields) -> Result<Activation> {
     Ok(Activation {
-        nonlinearity: match nonlinearity.as_str() {
-            "silu" => Nonlinearity::Silu,
-            "gelu" => Nonlinearity::Gelu,
-            "gelu_tanh" => Nonlinearity::GeluTanh,
-            "relu" => Nonlinearity::Relu,
-            _ => return Err(Error::Invalid("unknown nonlinearity")),
+        act_fn: match act_fn.as_str() {
+            "silu" => ActFn::Silu,
+            "gelu" => ActFn::Gelu,
+            "gelu_tanh" => ActFn::GeluTanh,
+            "relu" => ActFn::Relu,
+            _ => return Err(Error::Invalid("unknown activation function")),
         },
         gated,
         factors: factors.map(owned),
@@ -68,7 +68,7 @@ pub(super) fn owned<T: Element + Clone>(array: PyReadonlyArray1<T>) -> Vec<T> {
 #[derive(FromPyObject)]
 enum Input<'py> {
     Floats(PyRef<'py, Buffer>),
-    Blocks(PyRef<'py, Blocks>),
+    Q8(PyRef<'py, Q8Buffer>),
 }
 
 #[pymethods]
@@ -115,12 +115,8 @@ impl Op {
     }
 
     #[staticmethod]
-    fn angles(frequencies: Floats, magnitude: f32, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::angles(
-            owned(frequencies),
-            magnitude,
-            output.0.clone(),
-        ))
+    fn cos_sin(inv_freq: Floats, mscale: f32, output: &Buffer) -> Result<Self> {
+        Self::single(inputs::cos_sin(owned(inv_freq), mscale, output.0.clone()))
     }
 
     #[staticmethod]
@@ -143,7 +139,7 @@ impl Op {
         weight: Floats,
         bias: Option<Floats>,
         epsilon: f32,
-        centred: bool,
+        layer_norm: bool,
         input: &Buffer,
         output: &Buffer,
     ) -> Result<Self> {
@@ -151,13 +147,13 @@ impl Op {
             weight: owned(weight),
             bias: bias.map(owned),
             epsilon,
-            centred,
+            layer_norm,
         };
-        Self::mapping(norm, input, output)
+        Self::elementwise(norm, input, output)
     }
 
     #[staticmethod]
-    fn head_norm(
+    fn qk_norm(
         shape: (usize, usize, usize),
         query_weight: Floats,
         key_weight: Floats,
@@ -169,65 +165,65 @@ impl Op {
             weight: owned(weight),
             bias: None,
             epsilon,
-            centred: false,
+            layer_norm: false,
         });
         let heads = heads(shape);
-        Self::mapping(HeadNorm { heads, query, key }, input, output)
+        Self::elementwise(QkNorm { heads, query, key }, input, output)
     }
 
     #[staticmethod]
     fn activation(fields: ActivationFields, input: &Buffer, output: &Buffer) -> Result<Self> {
-        Self::mapping(activation(fields)?, input, output)
+        Self::elementwise(activation(fields)?, input, output)
     }
 
     #[staticmethod]
     fn soft_cap(cap: f32, input: &Buffer, output: &Buffer) -> Result<Self> {
-        Self::mapping(SoftCap(cap), input, output)
+        Self::elementwise(SoftCap(cap), input, output)
     }
 
     #[staticmethod]
     fn permute(order: PyReadonlyArray1<u32>, input: &Buffer, output: &Buffer) -> Result<Self> {
-        Self::mapping(Permute(owned(order)), input, output)
+        Self::elementwise(Permute(owned(order)), input, output)
     }
 
     #[staticmethod]
-    fn quantize(input: &Buffer, output: &Blocks) -> Result<Self> {
+    fn quantize(input: &Buffer, output: &Q8Buffer) -> Result<Self> {
         Self::single(quantize::quantize(input.0.clone(), output.0.clone()))
     }
 
     #[staticmethod]
-    fn linear(products: Products, bias: Option<Floats>, output: &Buffer) -> Result<Self> {
-        Self::multiplying(products, bias, Output::Floats(output.0.clone()))
+    fn linear(gemms: Gemms, bias: Option<Floats>, output: &Buffer) -> Result<Self> {
+        Self::from_gemms(gemms, bias, Output::Floats(output.0.clone()))
     }
 
     #[staticmethod]
     fn activated_linear(
-        products: Products,
+        gemms: Gemms,
         bias: Option<Floats>,
         fields: ActivationFields,
-        output: &Blocks,
+        output: &Q8Buffer,
     ) -> Result<Self> {
         let output = Output::Activated(activation(fields)?, output.0.clone());
-        Self::multiplying(products, bias, output)
+        Self::from_gemms(gemms, bias, output)
     }
 
     #[staticmethod]
-    fn experts(
-        weights: &Experts,
-        workspace: &Workspace,
+    fn moe(
+        weights: &MoeWeights,
+        workspace: &MoeWorkspace,
         input: &Buffer,
         logits: &Buffer,
         output: &Buffer,
     ) -> Result<Self> {
         let [input, logits, output] = [input, logits, output].map(|buffer| buffer.0.clone());
         let (weights, workspace) = (weights.0.clone(), workspace.0.clone());
-        let ops = experts::mix(weights, workspace, input, logits, output)?;
+        let ops = moe::fused_moe(weights, workspace, input, logits, output)?;
         Ok(Self(ops.into()))
     }
 
     #[staticmethod]
-    fn low_rank(
-        weights: &LowRank,
+    fn lora(
+        weights: &Lora,
         input: &Buffer,
         adapters: &Buffer,
         partials: &Buffer,
@@ -235,7 +231,7 @@ impl Op {
     ) -> Result<Self> {
         let [input, adapters, partials, output] =
             [input, adapters, partials, output].map(|buffer| buffer.0.clone());
-        let ops = low_rank::update(weights.0.clone(), input, adapters, partials, output)?;
+        let ops = lora::add_lora(weights.0.clone(), input, adapters, partials, output)?;
         Ok(Self(ops.into()))
     }
 
@@ -243,14 +239,14 @@ impl Op {
     fn rotate_and_cache(
         cache: &KvCache,
         qkv: &Buffer,
-        angles: Option<&Buffer>,
+        cos_sin: Option<&Buffer>,
         output: &Buffer,
     ) -> Result<Self> {
         let [qkv, output] = [qkv, output].map(|buffer| buffer.0.clone());
-        let angles = angles.map(|buffer| buffer.0.clone());
-        Self::single(cache::rotate_and_cache(
+        let cos_sin = cos_sin.map(|buffer| buffer.0.clone());
+        Self::single(kv_cache::rotate_and_cache(
             qkv,
-            angles,
+            cos_sin,
             cache.0.clone(),
             output,
         ))
@@ -265,13 +261,13 @@ impl Op {
         queries: &Buffer,
         output: &Buffer,
     ) -> Result<Self> {
-        let settings = attention::Settings {
+        let params = attention::AttentionParams {
             scale,
             window,
             soft_cap,
         };
         let (queries, cache) = (queries.0.clone(), cache.0.clone());
-        let ops = attention::attend(queries, cache, settings, output.0.clone())?;
+        let ops = attention::attend(queries, cache, params, output.0.clone())?;
         Ok(Self(ops.into()))
     }
 }

@@ -1,4 +1,4 @@
-//! Weights that are more than one matrix: experts and adapters.
+//! Weights that are more than one matrix: MoE experts and LoRA adapters.
 
 use std::sync::Arc;
 
@@ -7,9 +7,9 @@ use pyo3::prelude::*;
 
 use super::data::{Buffer, Matrix};
 use super::ops::{ActivationFields, Floats, activation, owned};
-use crate::ops::experts::{self, Part};
-use crate::ops::low_rank::{self, Update};
-use crate::ops::rowwise::Permute;
+use crate::ops::elementwise::Permute;
+use crate::ops::lora::{self, LoraWeights};
+use crate::ops::moe::{self, PermutedMatrix};
 use crate::{Error, Result};
 
 /// Each matrix with its permutation, and the bias.
@@ -18,60 +18,60 @@ type ProjectionFields<'py> = (
     Option<Floats<'py>>,
 );
 
-fn projection((matrices, bias): ProjectionFields) -> (Vec<Part>, Option<Vec<f32>>) {
+fn projection((matrices, bias): ProjectionFields) -> (Vec<PermutedMatrix>, Option<Vec<f32>>) {
     let parts = (matrices.into_iter())
         .map(|(matrix, order)| (matrix.0.clone(), order.map(owned).map(Permute)));
     (parts.collect(), bias.map(owned))
 }
 
 #[pyclass(frozen)]
-pub struct Expert(Arc<experts::Expert>);
+pub struct Expert(Arc<moe::Expert>);
 
 #[pymethods]
 impl Expert {
     #[new]
     fn new(
-        features: usize,
+        hidden_size: usize,
         up: ProjectionFields,
         fields: ActivationFields,
         down: ProjectionFields,
-        rounds: bool,
+        quantize_inputs: bool,
     ) -> Result<Self> {
         let (up, down) = (projection(up), projection(down));
-        let expert = experts::Expert::new(features, up, activation(fields)?, down, rounds)?;
+        let expert = moe::Expert::new(hidden_size, up, activation(fields)?, down, quantize_inputs)?;
         Ok(Self(Arc::new(expert)))
     }
 }
 
 #[pyclass(frozen)]
-pub struct Experts(pub Arc<experts::Experts>);
+pub struct MoeWeights(pub Arc<moe::MoeWeights>);
 
 #[pymethods]
-impl Experts {
+impl MoeWeights {
     #[new]
-    fn new(all: Vec<PyRef<Expert>>, chosen: usize, renormalize: bool) -> Result<Self> {
-        let all = all.iter().map(|expert| expert.0.clone()).collect();
-        let experts = experts::Experts::new(all, chosen, renormalize)?;
-        Ok(Self(Arc::new(experts)))
+    fn new(experts: Vec<PyRef<Expert>>, top_k: usize, renormalize: bool) -> Result<Self> {
+        let experts = experts.iter().map(|expert| expert.0.clone()).collect();
+        let weights = moe::MoeWeights::new(experts, top_k, renormalize)?;
+        Ok(Self(Arc::new(weights)))
     }
 
-    fn widths(&self) -> Widths {
-        Widths(self.0.widths())
+    fn widths(&self) -> MoeWidths {
+        MoeWidths(self.0.widths())
     }
 }
 
 #[pyclass(frozen, eq, hash)]
 #[derive(PartialEq, Hash)]
-pub struct Widths(experts::Widths);
+pub struct MoeWidths(moe::MoeWidths);
 
 #[pyclass(frozen)]
-pub struct Workspace(pub Arc<experts::Workspace>);
+pub struct MoeWorkspace(pub Arc<moe::MoeWorkspace>);
 
 #[pymethods]
-impl Workspace {
+impl MoeWorkspace {
     #[new]
-    fn new(input: &Buffer, widths: &Widths) -> Result<Self> {
-        let workspace = experts::Workspace::new(input.0.shape(), widths.0)?;
+    fn new(input: &Buffer, widths: &MoeWidths) -> Result<Self> {
+        let workspace = moe::MoeWorkspace::new(input.0.shape(), widths.0)?;
         Ok(Self(Arc::new(workspace)))
     }
 }
@@ -79,18 +79,18 @@ impl Workspace {
 type Table<'py> = PyReadonlyArray2<'py, f32>;
 
 #[pyclass(frozen)]
-pub struct LowRank(pub Arc<low_rank::LowRank>);
+pub struct Lora(pub Arc<lora::Lora>);
 
 #[pymethods]
-impl LowRank {
-    /// Each update is its adapter, its first column, and the transposes of its two factors.
+impl Lora {
+    /// Each update is its adapter, its first column, and the transposes of its `a` and `b`.
     #[new]
     fn new(updates: Vec<(usize, usize, Table, Table)>) -> Result<Self> {
         let updates = updates.iter().map(|(adapter, first_column, a, b)| {
             let rank = a.shape()[0];
             let fits = a.is_c_contiguous() && b.is_c_contiguous() && b.shape()[1] == rank;
             match (a.as_slice(), b.as_slice()) {
-                (Ok(a), Ok(b)) if fits => Ok(Update {
+                (Ok(a), Ok(b)) if fits => Ok(LoraWeights {
                     adapter: *adapter,
                     first_column: *first_column,
                     rank,
@@ -98,11 +98,11 @@ impl LowRank {
                     b,
                 }),
                 _ => Err(Error::Invalid(
-                    "factors must be contiguous and share a rank",
+                    "a and b must be contiguous and share a rank",
                 )),
             }
         });
-        let weights = low_rank::LowRank::new(&updates.collect::<Result<Vec<_>>>()?)?;
+        let weights = lora::Lora::new(&updates.collect::<Result<Vec<_>>>()?)?;
         Ok(Self(Arc::new(weights)))
     }
 

@@ -1,10 +1,10 @@
-//! Elementary functions and reductions on vectors. The functions pass NaN on.
+//! Elementary functions and reductions on vectors. The functions propagate NaN.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use super::{Simd, vectors};
 
-/// Within a few units in the last place; exactly 0 below -88, and capped at e^88.
+/// `e^x`, within a few ULP. It is exactly 0 below -88, and capped at e^88.
 #[inline(always)]
 pub fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     // ln 2 in two parts, so that the product with the first is exact.
@@ -76,7 +76,7 @@ pub fn abs<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.as_floats(s.and(s.as_bits(x), s.splat_int(i32::MAX)))
 }
 
-/// Highest power first.
+/// Evaluates a polynomial by Horner's rule. The coefficients start with the highest power.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(s: S, x: S::Floats, coefficients: [f32; N]) -> S::Floats {
     let mut value = s.splat(coefficients[0]);

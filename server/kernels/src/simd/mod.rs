@@ -17,7 +17,7 @@ use half::{bf16, f16};
 /// Four inputs make a step, the unit of a byte dot product, and this many steps make a block.
 pub const STEPS: usize = 8;
 
-/// Vectors of weights that [`Simd::dot`] is given at most.
+/// The most vectors of weights that [`Simd::dot`] is given.
 pub const MAX_DOT_VECTORS: usize = 2;
 
 /// One instruction set. Holding a value proves that this processor has it.
@@ -32,7 +32,7 @@ pub trait Simd: Copy {
     const DOT_VECTORS: usize;
     /// Tokens that must be multiplied at once to hide the latency of [`Self::dot`].
     const DOT_TOKENS: usize;
-    /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, that is less 128. If not, it
+    /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, `weight - 128`. If not, it
     /// takes any unsigned byte whatever its `BITS`.
     const SIGNED_BYTES: bool;
 
@@ -53,16 +53,16 @@ pub trait Simd: Copy {
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`, rounded once where the processor can.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// A NaN in `b` is passed on.
+    /// Returns NaN if `b` is NaN.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// A NaN in `b` is passed on.
+    /// Returns NaN if `b` is NaN.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `value` in the lanes where `a >= b`, and 0 in the others.
     fn where_at_least(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
     fn sum_lanes(self, value: Self::Floats) -> f32;
     fn max_lane(self, value: Self::Floats) -> f32;
     fn round_to_f16(self, value: Self::Floats) -> Self::Floats;
-    /// To the nearest integer, ties to even.
+    /// Rounds to the nearest integer, ties to even.
     fn round(self, value: Self::Floats) -> Self::Ints;
     fn float(self, value: Self::Ints) -> Self::Floats;
     fn as_bits(self, value: Self::Floats) -> Self::Ints;
@@ -70,9 +70,9 @@ pub trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_words(self, from: &[u32]) -> Self::Ints;
-    /// One byte to a lane.
+    /// Zero-extends one byte into each lane.
     fn load_bytes(self, from: &[u8]) -> Self::Ints;
-    /// One lane to a byte. The lanes must fit.
+    /// Narrows each lane to a byte. The values must fit.
     fn store_bytes(self, to: &mut [i8], value: Self::Ints);
     fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// The product of lanes that each fit in an `i16`.
@@ -150,7 +150,7 @@ pub enum Isa {
 impl Isa {
     pub const PORTABLE: Self = Self::Portable(portable::Portable);
 
-    /// Fastest first. The last is always [`Self::PORTABLE`].
+    /// Lists the instruction sets, fastest first. The last is always [`Self::PORTABLE`].
     pub fn available() -> Vec<Self> {
         let candidates = [
             #[cfg(target_arch = "x86_64")]

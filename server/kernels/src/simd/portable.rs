@@ -1,4 +1,4 @@
-//! Plain Rust for any processor: the twin that every other instruction set is checked against.
+//! Plain Rust for any processor: the reference that every other instruction set is checked against.
 
 use std::array::from_fn;
 

@@ -30,7 +30,9 @@ def open_communicator(group: Group, spins: bool) -> _kernels.ShmCommunicator | N
             problem = "this system has no memfd_create"
         else:
             try:
-                communicator = _kernels.ShmCommunicator(path, group.rank, group.size, spins, group.timeout)
+                communicator = _kernels.ShmCommunicator(
+                    path, group.rank, group.size, spins, group.timeout
+                )
             except OSError as error:
                 problem = f"shard {group.rank} cannot map {path}: {error}"
         problems = [found for found in group.all_gather_object(problem) if found]

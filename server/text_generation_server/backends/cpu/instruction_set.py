@@ -11,7 +11,7 @@ OVERRIDE_VARIABLE = "CPU_KERNELS"
 
 
 def choose_instruction_set() -> str:
-    """The fastest one that passes the self-check, starting from the override if there is one."""
+    """Returns the fastest instruction set that passes the self-check, from any override down."""
     names = _kernels.instruction_sets()
     forced = os.environ.get(OVERRIDE_VARIABLE)
     if forced and forced not in names:
@@ -23,7 +23,7 @@ def choose_instruction_set() -> str:
         kernel = _kernels.find_mismatch(name)
         if kernel is None:
             return name
-        logger.warning(f"Not using the {name} kernels: {kernel} disagrees with its portable twin")
+        logger.warning(f"Not using the {name} kernels: {kernel} differs from the portable one")
     if len(names) == 1:
         logger.warning("Using the slow portable kernels: this processor lacks AVX2 or NEON dotprod")
     return portable

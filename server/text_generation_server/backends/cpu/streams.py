@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from text_generation_server._kernels import Blocks, Buffer, Engine, Op, Program
+from text_generation_server._kernels import Buffer, Engine, Op, Program, Q8Buffer
 from text_generation_server.backends.base import Batch, BatchOperation, Span
 
 Space = TypeVar("Space")
@@ -66,9 +66,9 @@ class Stream(ABC):
     def allocate(self, shape: Shape) -> Tensor:
         return self._tensor(_Storage.zeroed(shape))
 
-    def allocate_blocks(self, shape: Shape, use: Hashable) -> Blocks:
+    def allocate_q8(self, shape: Shape, use: Hashable) -> Q8Buffer:
         """Space for a quantized input, valid until the next one with the same shape and `use`."""
-        return self.scratch((shape, use), lambda: Blocks(*shape))
+        return self.scratch((shape, use), lambda: Q8Buffer(*shape))
 
     def scratch(self, key: Hashable, make: Callable[[], Space]) -> Space:
         """Working memory. Operations that ask with the same `key` may share it."""

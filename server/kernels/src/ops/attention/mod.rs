@@ -1,8 +1,9 @@
 //! Causal attention over the paged cache.
 //!
-//! A context is cut into segments at absolute positions. Each gives a partial softmax, and those
-//! are merged in order. So the result is the same whether one task walks all the segments or, for
-//! a lone token with a long context, several share them.
+//! As in flash-decoding, a context is split into segments, each gives a partial softmax, and those
+//! are merged. Segments start at absolute positions and are merged in order. So the result is the
+//! same whether one task walks them all or each is a task of its own (split-KV), as when decoding
+//! a long context.
 
 mod partial;
 mod plan;
@@ -12,10 +13,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::partial::{clear, finish, merge, partial_width};
-pub(super) use self::plan::Plan;
-use self::plan::{MAX_SHARED_SEGMENTS, SEGMENT};
-use self::task::Task;
-use super::cache::KvCache;
+pub(super) use self::plan::AttentionPlan;
+use self::plan::{MAX_SPLIT_SEGMENTS, SEGMENT};
+use self::task::AttentionTask;
+use super::kv_cache::KvCache;
 use super::{Checked, Op, RowOp, Step, TaskOp, with_scratch};
 use crate::batch::{Batch, Rows};
 use crate::buffer::{Buffer, Shape};
@@ -24,37 +25,37 @@ use crate::simd::with_simd;
 use crate::{Result, ensure};
 
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct AttentionParams {
     pub scale: f32,
     /// How many positions a token sees, itself included.
     pub window: Option<usize>,
     pub soft_cap: Option<f32>,
 }
 
-/// Two operations, to run in turn: attention, and the merging of shared segments.
+/// Returns two operations, to run in order: attention, and the merge of the split-KV partials.
 pub fn attend(
     queries: Buffer,
     cache: Arc<KvCache>,
-    settings: Settings,
+    params: AttentionParams,
     output: Buffer,
 ) -> Result<[Op; 2]> {
     let heads = cache.heads;
     ensure(
         output.shape().rows == Rows::Tokens
-            && output.can_follow(&queries)
+            && output.can_be_output_for(&queries)
             && [queries.width(), output.width()] == [heads.query * heads.size; 2]
-            && settings.window != Some(0),
+            && params.window != Some(0),
         "the buffers or the window do not fit the attention heads",
     )?;
     let partials = Buffer::zeroed(Shape {
         rows: Rows::Tokens,
-        capacity: MAX_SHARED_SEGMENTS * heads.query,
+        capacity: MAX_SPLIT_SEGMENTS * heads.query,
         width: partial_width(heads),
     })?;
     let attention = Arc::new(Attention {
         queries,
         cache,
-        settings,
+        params,
         partials,
         output,
     });
@@ -64,8 +65,8 @@ pub fn attend(
 struct Attention {
     queries: Buffer,
     cache: Arc<KvCache>,
-    settings: Settings,
-    /// A partial for each slot and query head.
+    params: AttentionParams,
+    /// A partial softmax for each split-KV segment and query head.
     partials: Buffer,
     output: Buffer,
 }
@@ -82,11 +83,11 @@ impl Checked for Attention {
 
 impl TaskOp for Attention {
     fn task_count(&self, step: &Step) -> usize {
-        self.cache.heads.key_value * Plan::of(step).pieces.len()
+        self.cache.heads.key_value * AttentionPlan::of(step).query_tiles.len()
     }
 
     fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool {
-        let task = Task::new(self, step, tasks.start);
+        let task = AttentionTask::new(self, step, tasks.start);
         let Some(&block) = task.first_blocks().get(part / 2) else {
             return false;
         };
@@ -96,7 +97,7 @@ impl TaskOp for Attention {
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
-        let task = Task::new(self, step, task);
+        let task = AttentionTask::new(self, step, task);
         with_scratch(task.scratch_len(), |scratch| {
             with_element!(self.cache.dtype, |E| {
                 // SAFETY: only other tasks of this operation run meanwhile.
@@ -108,7 +109,7 @@ impl TaskOp for Attention {
 
 impl RowOp for Attention {
     unsafe fn run(&self, step: &Step, row: usize) {
-        let Some(first_slot) = Plan::of(step).first_slots[row] else {
+        let Some(first_partial) = AttentionPlan::of(step).first_partials[row] else {
             return;
         };
         let heads = self.cache.heads;
@@ -120,7 +121,7 @@ impl RowOp for Attention {
                 for (head, output) in output.chunks_mut(heads.size).enumerate() {
                     clear(total);
                     for segment in seen.start / SEGMENT..seen.end.div_ceil(SEGMENT) {
-                        let index = (first_slot + segment) * heads.query + head;
+                        let index = (first_partial + segment) * heads.query + head;
                         // SAFETY: no row operation writes partials.
                         merge(s, total, unsafe { self.partials.row(index) });
                     }
@@ -132,9 +133,10 @@ impl RowOp for Attention {
 }
 
 impl Attention {
+    /// The positions that the causal mask and the sliding window leave visible.
     #[inline(always)]
     fn seen_from(&self, position: usize) -> Range<usize> {
         let end = position + 1;
-        end.saturating_sub(self.settings.window.unwrap_or(end))..end
+        end.saturating_sub(self.params.window.unwrap_or(end))..end
     }
 }

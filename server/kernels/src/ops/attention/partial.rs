@@ -1,12 +1,12 @@
-//! A softmax over part of a context, and the merging of such parts.
+//! Online softmax: attention over a part of the context, and the merging of such partials.
 
 use std::ops::Range;
 
 use crate::matrix::TILE;
-use crate::ops::cache::Heads;
+use crate::ops::kv_cache::Heads;
 use crate::simd::{Simd, math, vectors};
 
-/// Turns the scores in `seen` into weights and the others into 0. Returns the peak and the total.
+/// Turns the scores in `seen` into weights and the others into 0. Returns their max and the sum.
 #[inline(always)]
 pub fn softmax<S: Simd>(
     s: S,
@@ -22,12 +22,12 @@ pub fn softmax<S: Simd>(
     }
     scores[..seen.start].fill(f32::NEG_INFINITY);
     scores[seen.end..].fill(f32::NEG_INFINITY);
-    let peak = math::largest(s, scores);
-    [peak, math::exponentiate(s, scores, peak)]
+    let max = math::largest(s, scores);
+    [max, math::exponentiate(s, scores, max)]
 }
 
-/// A partial is a weighted sum of values, then a tile that starts with the peak score and the
-/// total weight. Weights are relative to the peak.
+/// A partial is a weighted sum of values, then a tile that starts with the max score and the
+/// sum of the weights. A weight is `exp(score - max)`.
 pub fn partial_width(heads: Heads) -> usize {
     (heads.value_tiles() + 1) * TILE
 }
@@ -53,12 +53,12 @@ pub fn clear(partial: &mut [f32]) {
 
 #[inline(always)]
 pub fn merge<S: Simd>(s: S, total: &mut [f32], partial: &[f32]) {
-    let (sums, [peak, weight]) = split_mut(total);
-    let (values, [other_peak, other_weight]) = split(partial);
-    let (keep, take) = if *peak >= other_peak {
-        (1.0, (other_peak - *peak).exp())
+    let (sums, [max, weight]) = split_mut(total);
+    let (values, [other_max, other_weight]) = split(partial);
+    let (keep, take) = if *max >= other_max {
+        (1.0, (other_max - *max).exp())
     } else {
-        ((*peak - other_peak).exp(), 1.0)
+        ((*max - other_max).exp(), 1.0)
     };
     for at in vectors::<S>(sums.len()) {
         let kept = s.mul(s.load(&sums[at..]), s.splat(keep));
@@ -66,7 +66,7 @@ pub fn merge<S: Simd>(s: S, total: &mut [f32], partial: &[f32]) {
         s.store(&mut sums[at..], merged);
     }
     *weight = *weight * keep + other_weight * take;
-    *peak = peak.max(other_peak);
+    *max = max.max(other_max);
 }
 
 #[inline(always)]

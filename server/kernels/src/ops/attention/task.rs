@@ -1,48 +1,48 @@
-//! Attention for a few tokens and one KV head, whose keys and values are read once for all.
+//! Attention for a few tokens and one KV head, whose keys and values are read once for them all.
 
 use std::ops::Range;
 
 use super::Attention;
 use super::partial::{clear, finish, merge, partial_width, scale, softmax, split_mut};
-use super::plan::{Piece, Plan, SEGMENT};
+use super::plan::{AttentionPlan, QueryTile, SEGMENT};
 use crate::batch::BLOCK_TOKENS;
 use crate::element::Element;
 use crate::matrix::TILE;
 use crate::matrix::float::{Strided, accumulate};
 use crate::ops::Step;
-use crate::ops::cache::Page;
+use crate::ops::kv_cache::Page;
 use crate::simd::Simd;
 
-/// Its queries are the piece's tokens in turn, each with the `group` heads that share `head`.
-pub struct Task<'a> {
+/// A task's queries are [tokens of the query tile, `group`]: the query heads that share a KV head.
+pub struct AttentionTask<'a> {
     attention: &'a Attention,
-    piece: &'a Piece,
-    blocks: &'a [u32],
+    q_tile: &'a QueryTile,
+    block_table: &'a [u32],
     pub head: usize,
     group: usize,
-    first_slot: Option<usize>,
+    first_partial: Option<usize>,
 }
 
-impl<'a> Task<'a> {
+impl<'a> AttentionTask<'a> {
     pub fn new(attention: &'a Attention, step: &'a Step, number: usize) -> Self {
-        let (plan, heads) = (Plan::of(step), attention.cache.heads);
-        let piece = &plan.pieces[number % plan.pieces.len()];
+        let (plan, heads) = (AttentionPlan::of(step), attention.cache.heads);
+        let q_tile = &plan.query_tiles[number % plan.query_tiles.len()];
         Self {
             attention,
-            piece,
-            blocks: &step.batch.spans()[piece.span].blocks,
-            head: number / plan.pieces.len(),
+            q_tile,
+            block_table: &step.batch.spans()[q_tile.span].block_table,
+            head: number / plan.query_tiles.len(),
             group: heads.query / heads.key_value,
-            first_slot: plan.first_slots[piece.first_row],
+            first_partial: plan.first_partials[q_tile.first_row],
         }
     }
 
-    /// The blocks of the first segment that it reads.
+    /// The KV cache blocks of the first segment that the task reads.
     pub fn first_blocks(&self) -> &[u32] {
-        let segments = self.piece.segments.clone();
-        let mut seen = segments.map(|segment| self.seen(self.piece.positions.clone(), segment));
+        let segments = self.q_tile.segments.clone();
+        let mut seen = segments.map(|segment| self.seen(self.q_tile.positions.clone(), segment));
         let first = seen.find(|seen| !seen.is_empty()).unwrap_or_default();
-        &self.blocks[first.start / BLOCK_TOKENS..first.end.div_ceil(BLOCK_TOKENS)]
+        &self.block_table[first.start / BLOCK_TOKENS..first.end.div_ceil(BLOCK_TOKENS)]
     }
 
     pub fn scratch_len(&self) -> usize {
@@ -51,14 +51,14 @@ impl<'a> Task<'a> {
     }
 
     fn query_count(&self) -> usize {
-        self.piece.positions.len() * self.group
+        self.q_tile.positions.len() * self.group
     }
 
     /// Where a query lies in the buffers of queries and of outputs.
     #[inline(always)]
-    fn place(&self, query: usize) -> Range<usize> {
+    fn query_range(&self, query: usize) -> Range<usize> {
         let heads = self.attention.cache.heads;
-        let row = self.piece.first_row + query / self.group;
+        let row = self.q_tile.first_row + query / self.group;
         let start = (row * heads.query + self.head * self.group + query % self.group) * heads.size;
         start..start + heads.size
     }
@@ -72,7 +72,7 @@ impl<'a> Task<'a> {
 
     #[inline(always)]
     fn seen_by(&self, query: usize, segment: usize) -> Range<usize> {
-        let position = self.piece.positions.start + query / self.group;
+        let position = self.q_tile.positions.start + query / self.group;
         self.seen(position..position + 1, segment)
     }
 
@@ -87,24 +87,26 @@ impl<'a> Task<'a> {
         let (partials, scratch) = scratch.split_at_mut(count * width);
         let (totals, queries) = scratch.split_at_mut(count * width);
 
-        // A prompt's pieces find the keys in the cache, and a later segment's were prefetched.
-        if self.piece.positions.len() == 1 && self.piece.segments.start == 0 {
+        // Only a decode's first segment is cold. In a prefill the keys were just read, and each
+        // segment prefetches the next.
+        if self.q_tile.positions.len() == 1 && self.q_tile.segments.start == 0 {
             for &block in self.first_blocks() {
                 attention.cache.prefetch(self.head, block as usize, false);
             }
         }
         for (query, scaled) in queries.chunks_mut(heads.size).enumerate() {
             // SAFETY: this operation does not write to its queries.
-            let values = unsafe { attention.queries.values(self.place(query)) };
-            scale(s, values, attention.settings.scale, scaled);
+            let values = unsafe { attention.queries.values(self.query_range(query)) };
+            scale(s, values, attention.params.scale, scaled);
         }
         totals.chunks_mut(width).for_each(clear);
-        for segment in self.piece.segments.clone() {
+        for segment in self.q_tile.segments.clone() {
             // SAFETY: this operation does not write to the cache.
             unsafe { self.attend_segment::<S, E>(s, segment, queries, scores, partials) };
-            if let Some(first_slot) = self.first_slot {
-                let start = ((first_slot + segment) * heads.query + self.head * self.group) * width;
-                // SAFETY: no other task has both this slot and these heads.
+            if let Some(first_partial) = self.first_partial {
+                let start =
+                    ((first_partial + segment) * heads.query + self.head * self.group) * width;
+                // SAFETY: no other task has both this segment and these heads.
                 let shared = unsafe { attention.partials.values_mut(start..start + count * width) };
                 return shared.copy_from_slice(partials);
             }
@@ -117,7 +119,7 @@ impl<'a> Task<'a> {
         }
         for (query, total) in totals.chunks(width).enumerate() {
             // SAFETY: no other task has both this token and this head.
-            let output = unsafe { attention.output.values_mut(self.place(query)) };
+            let output = unsafe { attention.output.values_mut(self.query_range(query)) };
             finish(s, total, output);
         }
     }
@@ -135,7 +137,7 @@ impl<'a> Task<'a> {
         scores: &mut [f32],
         partials: &mut [f32],
     ) {
-        let seen = self.seen(self.piece.positions.clone(), segment);
+        let seen = self.seen(self.q_tile.positions.clone(), segment);
         if seen.is_empty() {
             return;
         }
@@ -145,7 +147,7 @@ impl<'a> Task<'a> {
         // Scores are kept for whole blocks, from position `origin` on.
         let (origin, columns) = (entries.start * BLOCK_TOKENS, entries.len() * BLOCK_TOKENS);
         let page = |entry: usize| -> Page<E> {
-            let block = self.blocks[entry.min(self.blocks.len() - 1)];
+            let block = self.block_table[entry.min(self.block_table.len() - 1)];
             // SAFETY: passed on to the caller.
             unsafe { cache.page(self.head, block as usize) }
         };
@@ -168,20 +170,20 @@ impl<'a> Task<'a> {
                 scores.fill(0.0);
             } else {
                 let own = own.start - origin..own.end - origin;
-                *split_mut(partial).1 = softmax(s, scores, own, self.attention.settings.soft_cap);
+                *split_mut(partial).1 = softmax(s, scores, own, self.attention.params.soft_cap);
             }
         }
 
         // Other positions of a block can hold another request's infinities, so they are not read.
         for entry in entries.clone() {
             let first = entry * BLOCK_TOKENS;
-            let slots = seen.start.saturating_sub(first)..BLOCK_TOKENS.min(seen.end - first);
-            let weights = Strided::new(&scores[first + slots.start - origin..], columns);
+            let offsets = seen.start.saturating_sub(first)..BLOCK_TOKENS.min(seen.end - first);
+            let weights = Strided::new(&scores[first + offsets.start - origin..], columns);
             let upcoming = page(entry + SEGMENT / BLOCK_TOKENS).keys;
             for (tile, values) in page(entry).values.chunks(BLOCK_TOKENS).enumerate() {
                 let sums = Strided::new(&mut partials[tile * TILE..], width);
                 let upcoming = upcoming.as_ptr().wrapping_add(tile * BLOCK_TOKENS);
-                accumulate(s, count, weights, &values[slots.clone()], sums, upcoming);
+                accumulate(s, count, weights, &values[offsets.clone()], sums, upcoming);
             }
         }
     }

@@ -1,9 +1,9 @@
-//! The paged KV cache of one layer, and the operation that rotates and fills it.
+//! The paged KV cache of one layer, and the operation that applies RoPE and writes to it.
 
 use std::sync::Arc;
 
 use super::{Checked, Op, RowOp, Step};
-use crate::batch::{BLOCK_TOKENS, Batch, Rows, Token};
+use crate::batch::{BLOCK_TOKENS, Batch, Rows};
 use crate::buffer::{Buffer, Shape};
 use crate::element::{Dtype, Element, with_element};
 use crate::matrix::TILE;
@@ -13,6 +13,7 @@ use crate::{Result, ensure};
 
 pub const MAX_HEAD_SIZE: usize = 512;
 
+/// The numbers of query heads and of KV heads, and the size of a head.
 #[derive(Clone, Copy)]
 pub struct Heads {
     pub query: usize,
@@ -21,7 +22,7 @@ pub struct Heads {
 }
 
 impl Heads {
-    /// Tiles across one head of values.
+    /// How many tiles cover the width of one value head.
     pub(super) fn value_tiles(self) -> usize {
         self.size.div_ceil(TILE)
     }
@@ -36,8 +37,8 @@ impl Heads {
     }
 }
 
-/// A page for each head and block: keys as [head size, positions], then values as
-/// [value tiles, positions, `TILE`]. Both are thus tiles of a matrix for the float kernel.
+/// The cache has a page for each KV head and block: keys as [head size, positions], then values as
+/// [value tiles, positions, `TILE`]. So both are matrix tiles that the float GEMM reads in place.
 pub struct KvCache {
     pub(super) heads: Heads,
     pub(super) dtype: Dtype,
@@ -73,7 +74,7 @@ impl KvCache {
         (head * self.blocks + block) * self.heads.page_rows()
     }
 
-    /// Asks for one head's keys in one block, or for its values.
+    /// Prefetches one head's keys in one block, or its values.
     pub(super) fn prefetch(&self, head: usize, block: usize, values: bool) {
         let (first, keys) = (self.first_row(head, block), self.heads.size);
         let rows = if values {
@@ -100,11 +101,11 @@ impl KvCache {
     }
 
     /// # Safety
-    /// Nothing else may read or write the token's place in the cache meanwhile.
+    /// Nothing else may read or write that slot of the cache meanwhile.
     #[inline(always)]
-    unsafe fn write<E: Element>(&self, head: usize, token: Token, key: &[f32], value: &[f32]) {
-        let first = self.first_row(head, token.block);
-        let slot = token.position % BLOCK_TOKENS;
+    unsafe fn write<E: Element>(&self, head: usize, slot: usize, key: &[f32], value: &[f32]) {
+        let first = self.first_row(head, slot / BLOCK_TOKENS);
+        let offset = slot % BLOCK_TOKENS;
         let page = first * TILE..(first + self.heads.size) * TILE;
         let keys = self.memory.pointer::<E>(&page);
         for (part, key) in key[..self.heads.size].chunks(TILE).enumerate() {
@@ -112,13 +113,16 @@ impl KvCache {
             E::narrow(key, narrowed);
             for (index, &element) in narrowed.iter().enumerate() {
                 // SAFETY: `page` is in bounds and has a row for each element of the key, and
-                // column `slot` is the token's own.
-                unsafe { keys.add((part * TILE + index) * TILE + slot).write(element) };
+                // column `offset` is the slot's own.
+                unsafe {
+                    keys.add((part * TILE + index) * TILE + offset)
+                        .write(element)
+                };
             }
         }
         for (tile, value) in value.chunks(TILE).enumerate() {
-            let start = (first + self.heads.size + tile * BLOCK_TOKENS + slot) * TILE;
-            // SAFETY: row `slot` of each tile is the token's own.
+            let start = (first + self.heads.size + tile * BLOCK_TOKENS + offset) * TILE;
+            // SAFETY: row `offset` of each tile is the slot's own.
             E::narrow(value, unsafe {
                 self.memory.slice_mut(start..start + value.len())
             });
@@ -131,32 +135,33 @@ pub(super) struct Page<'a, E> {
     pub values: &'a [[E; TILE]],
 }
 
-/// Rotates the queries of `qkv` into `queries`, and its keys, with the values, into `cache`.
+/// Applies RoPE to the queries and keys of `qkv`. The queries go to `queries`, and the keys and
+/// values to `cache`.
 ///
-/// `angles` has cosines, then sines. A head's elements beyond its width are not rotated, and
-/// without it none are.
+/// `cos_sin` has cosines, then sines. If it is narrower than a head, the rest of the head is not
+/// rotated. A layer without RoPE passes `None`.
 pub fn rotate_and_cache(
     qkv: Buffer,
-    angles: Option<Buffer>,
+    cos_sin: Option<Buffer>,
     cache: Arc<KvCache>,
     queries: Buffer,
 ) -> Result<Op> {
     let heads = cache.heads;
     ensure(
         queries.shape().rows == Rows::Tokens
-            && queries.can_follow(&qkv)
+            && queries.can_be_output_for(&qkv)
             && queries.width() == heads.query * heads.size
             && qkv.width() == (heads.query + 2 * heads.key_value) * heads.size
-            && angles.as_ref().is_none_or(|angles| {
-                queries.can_follow(angles)
-                    && angles.width() <= heads.size
-                    && angles.width().is_multiple_of(2)
+            && cos_sin.as_ref().is_none_or(|cos_sin| {
+                queries.can_be_output_for(cos_sin)
+                    && cos_sin.width() <= heads.size
+                    && cos_sin.width().is_multiple_of(2)
             }),
         "the buffers do not fit the attention heads",
     )?;
     Ok(Op::Row(Arc::new(RotateAndCache {
         qkv,
-        angles,
+        cos_sin,
         cache,
         queries,
     })))
@@ -164,7 +169,7 @@ pub fn rotate_and_cache(
 
 struct RotateAndCache {
     qkv: Buffer,
-    angles: Option<Buffer>,
+    cos_sin: Option<Buffer>,
     cache: Arc<KvCache>,
     queries: Buffer,
 }
@@ -182,35 +187,35 @@ impl Checked for RotateAndCache {
 impl RowOp for RotateAndCache {
     unsafe fn run(&self, step: &Step, row: usize) {
         // SAFETY: the row is this thread's alone in every buffer, and the output is no input.
-        let (qkv, angles, rotated) = unsafe {
-            let angles = self.angles.as_ref().map_or(&[][..], |all| all.row(row));
-            (self.qkv.row(row), angles, self.queries.row_mut(row))
+        let (qkv, cos_sin, rotated) = unsafe {
+            let cos_sin = self.cos_sin.as_ref().map_or(&[][..], |all| all.row(row));
+            (self.qkv.row(row), cos_sin, self.queries.row_mut(row))
         };
-        let (cache, token) = (&self.cache, step.batch.tokens()[row]);
+        let (cache, slot) = (&self.cache, step.batch.tokens()[row].slot);
         let size = cache.heads.size;
         let (queries, rest) = qkv.split_at(rotated.len());
         let (keys, values) = rest.split_at(rest.len() / 2);
         with_simd!(step.isa, |s| {
             for (query, rotated) in queries.chunks(size).zip(rotated.chunks_mut(size)) {
-                rotate(s, query, angles, rotated);
+                rotate(s, query, cos_sin, rotated);
             }
             let rotated = &mut [0.0; MAX_HEAD_SIZE][..size];
             for (head, (key, value)) in keys.chunks(size).zip(values.chunks(size)).enumerate() {
-                rotate(s, key, angles, rotated);
-                // SAFETY: a batch gives each token its own place, and only `attend` reads it.
+                rotate(s, key, cos_sin, rotated);
+                // SAFETY: a batch gives each token its own slot, and only `attend` reads it.
                 with_element!(cache.dtype, |E| unsafe {
-                    cache.write::<E>(head, token, rotated, value);
+                    cache.write::<E>(head, slot, rotated, value);
                 });
             }
         });
     }
 }
 
-/// Element i is paired with element i + half the width of `angles`.
+/// NeoX-style RoPE: element i is paired with element i + half the width of `cos_sin`.
 #[inline(always)]
-fn rotate<S: Simd>(s: S, head: &[f32], angles: &[f32], output: &mut [f32]) {
-    let half = angles.len() / 2;
-    let (cosines, sines) = angles.split_at(half);
+fn rotate<S: Simd>(s: S, head: &[f32], cos_sin: &[f32], output: &mut [f32]) {
+    let half = cos_sin.len() / 2;
+    let (cosines, sines) = cos_sin.split_at(half);
     let (xs, ys) = head[..2 * half].split_at(half);
     for at in vectors::<S>(half) {
         let (cos, sin) = (s.load_at(cosines, at, 0.0), s.load_at(sines, at, 0.0));

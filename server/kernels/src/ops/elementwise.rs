@@ -1,8 +1,8 @@
-//! Operations that map a row of activations to a row.
+//! Elementwise operations and norms. Each maps a row of activations to a row.
 
 use std::sync::Arc;
 
-use super::cache::Heads;
+use super::kv_cache::Heads;
 use super::{Checked, Op, RowOp, Step};
 use crate::buffer::{Buffer, Shape};
 use crate::simd::{Simd, math, vectors, with_simd};
@@ -16,7 +16,7 @@ pub trait RowFunction<const N: usize>: Send + Sync + Sized + 'static {
 
     fn into_op(self, inputs: [Buffer; N], output: Buffer) -> Result<Op> {
         ensure(
-            inputs.iter().all(|input| output.can_follow(input))
+            inputs.iter().all(|input| output.can_be_output_for(input))
                 && self.fits(inputs.each_ref().map(Buffer::width), output.width()),
             "the buffers do not fit the row operation",
         )?;
@@ -67,12 +67,12 @@ impl RowFunction<2> for Add {
     }
 }
 
-/// RMSNorm, or with `centred` LayerNorm.
+/// RMSNorm, or LayerNorm, which also subtracts the mean.
 pub struct Norm {
     pub weight: Vec<f32>,
     pub bias: Option<Vec<f32>>,
     pub epsilon: f32,
-    pub centred: bool,
+    pub layer_norm: bool,
 }
 
 impl RowFunction<1> for Norm {
@@ -85,7 +85,7 @@ impl RowFunction<1> for Norm {
     fn apply<S: Simd>(&self, s: S, [input]: [&[f32]; 1], output: &mut [f32]) {
         let width = input.len();
         let mut mean = 0.0;
-        if self.centred {
+        if self.layer_norm {
             let mut total = s.splat(0.0);
             for at in vectors::<S>(width) {
                 total = s.add(total, s.load_at(input, at, 0.0));
@@ -110,14 +110,14 @@ impl RowFunction<1> for Norm {
     }
 }
 
-/// A norm of each query head and each key head. The value heads, which come last, are copied.
-pub struct HeadNorm {
+/// QK-norm: an RMSNorm of each query head and each key head. The value heads are copied.
+pub struct QkNorm {
     pub heads: Heads,
     pub query: Norm,
     pub key: Norm,
 }
 
-impl RowFunction<1> for HeadNorm {
+impl RowFunction<1> for QkNorm {
     fn fits(&self, [input]: [usize; 1], output: usize) -> bool {
         let Heads {
             query,
@@ -147,16 +147,16 @@ impl RowFunction<1> for HeadNorm {
 }
 
 #[derive(Clone, Copy)]
-pub enum Nonlinearity {
+pub enum ActFn {
     Silu,
     Gelu,
     GeluTanh,
     Relu,
 }
 
-/// `nonlinearity(x) * factors`; when `gated`, x is the first half and is multiplied by the second.
+/// `act_fn(x) * factors`. When `gated`, the input is `[x, up]`, and `up` is a further factor.
 pub struct Activation {
-    pub nonlinearity: Nonlinearity,
+    pub act_fn: ActFn,
     pub gated: bool,
     pub factors: Option<Vec<f32>>,
 }
@@ -175,7 +175,7 @@ impl RowFunction<1> for Activation {
 }
 
 impl Activation {
-    /// For the outputs from index `first` on.
+    /// Computes a part of a row, whose first output is column `first`.
     #[inline(always)]
     pub(super) fn apply_from<S: Simd>(
         &self,
@@ -187,11 +187,11 @@ impl Activation {
     ) {
         for at in vectors::<S>(output.len()) {
             let x = s.load_at(input, at, 0.0);
-            let mut value = match self.nonlinearity {
-                Nonlinearity::Silu => math::times_sigmoid(s, x, x),
-                Nonlinearity::Gelu => math::gelu(s, x),
-                Nonlinearity::GeluTanh => math::gelu_tanh(s, x),
-                Nonlinearity::Relu => s.max(s.splat(0.0), x),
+            let mut value = match self.act_fn {
+                ActFn::Silu => math::times_sigmoid(s, x, x),
+                ActFn::Gelu => math::gelu(s, x),
+                ActFn::GeluTanh => math::gelu_tanh(s, x),
+                ActFn::Relu => s.max(s.splat(0.0), x),
             };
             if self.gated {
                 value = s.mul(value, s.load_at(up, at, 0.0));

@@ -1,7 +1,8 @@
 //! LoRA: each row's adapter adds `x @ a @ b` to a projection's outputs.
 //!
-//! `a` is only a few columns wide, so threads share it by segments of its inputs, at fixed places.
-//! Their partial products are added in order. Rows of the base model are never touched.
+//! There are two GEMMs: shrink multiplies by `a`, and expand by `b`. Since `a` is only a few
+//! columns wide, shrink is a split-K GEMM over fixed segments of the inputs, whose partial products
+//! are added in order. Rows of the base model are never touched.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,8 +22,8 @@ const TILES_PER_TASK: usize = 8;
 const MAX_ROWS_PER_TASK: usize = 48;
 
 /// What one adapter adds to the outputs from `first_column` on.
-pub struct Update<'a> {
-    /// Counted from 1.
+pub struct LoraWeights<'a> {
+    /// The adapter's id, counted from 1.
     pub adapter: usize,
     pub first_column: usize,
     pub rank: usize,
@@ -35,10 +36,10 @@ pub struct Update<'a> {
 /// One adapter's updates to a projection.
 #[derive(Default)]
 struct Adapter {
-    /// Every `a` side by side, cut into segments.
+    /// Every `a` concatenated along the rank, and cut into segments of the inputs.
     segments: Vec<DenseMatrix>,
     expansions: Vec<Expansion>,
-    /// Each tile of each expansion, as their two indices.
+    /// Every tile of every `b`, as indices into `expansions` and into that matrix.
     tiles: Vec<(usize, usize)>,
 }
 
@@ -49,7 +50,7 @@ struct Expansion {
 }
 
 impl Adapter {
-    fn new(updates: &[&Update], inputs: usize) -> Result<Self> {
+    fn new(updates: &[&LoraWeights], inputs: usize) -> Result<Self> {
         let mut adapter = Self::default();
         if updates.is_empty() {
             return Ok(adapter);
@@ -81,7 +82,7 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// The sum of its ranks, in whole tiles.
+    /// The sum of the adapter's ranks, in whole tiles.
     fn rank_tiles(&self) -> usize {
         (self.segments.first()).map_or(0, |a| a.columns().div_ceil(TILE))
     }
@@ -92,16 +93,17 @@ fn dense(transposed: &[f32], inputs: usize) -> Result<DenseMatrix> {
 }
 
 /// Every adapter's updates to one projection.
-pub struct LowRank {
+pub struct Lora {
     inputs: usize,
-    /// By their number. The base model's is empty.
+    /// Indexed by the adapter's id. The base model's entry is empty.
     adapters: Vec<Adapter>,
 }
 
-impl LowRank {
-    pub fn new(updates: &[Update]) -> Result<Self> {
+impl Lora {
+    pub fn new(updates: &[LoraWeights]) -> Result<Self> {
         let inputs = updates.first().map_or(0, |it| it.a.len() / it.rank.max(1));
-        let fits = |it: &Update| it.adapter > 0 && it.rank > 0 && it.a.len() == it.rank * inputs;
+        let fits =
+            |it: &LoraWeights| it.adapter > 0 && it.rank > 0 && it.a.len() == it.rank * inputs;
         ensure(
             inputs > 0 && updates.iter().all(fits),
             "updates need an adapter from 1 on, a rank, and the same inputs",
@@ -117,39 +119,39 @@ impl LowRank {
         })
     }
 
-    /// The values that a row needs for its partial products.
+    /// How many values a row needs for its split-K partial products.
     pub fn partials_width(&self) -> usize {
-        self.most(|adapter| adapter.segments.len() * adapter.rank_tiles() * TILE)
+        self.max_of(|adapter| adapter.segments.len() * adapter.rank_tiles() * TILE)
     }
 
-    fn most(&self, count: impl Fn(&Adapter) -> usize) -> usize {
+    fn max_of(&self, count: impl Fn(&Adapter) -> usize) -> usize {
         self.adapters.iter().map(count).fold(0, usize::max)
     }
 }
 
-/// Two operations, to run in turn, that add to `output`. `adapters` has each row's number.
-pub fn update(
-    weights: Arc<LowRank>,
+/// Returns shrink and expand, to run in order, which add to `output`. `adapters` has each row's id.
+pub fn add_lora(
+    weights: Arc<Lora>,
     input: Buffer,
     adapters: Buffer,
     partials: Buffer,
     output: Buffer,
 ) -> Result<[Op; 2]> {
-    let columns = weights.most(|adapter| {
+    let columns = weights.max_of(|adapter| {
         let ends = adapter.expansions.iter().map(|it| it.columns.end);
         ends.fold(0, usize::max)
     });
     let read = [&input, &adapters];
     ensure(
-        (read.iter()).all(|it| partials.can_follow(it) && output.can_follow(it))
-            && output.can_follow(&partials)
+        (read.iter()).all(|it| partials.can_be_output_for(it) && output.can_be_output_for(it))
+            && output.can_be_output_for(&partials)
             && read.map(Buffer::width) == [weights.inputs, 1]
             && partials.width() == weights.partials_width()
             && output.width() >= columns,
         "the buffers do not fit the adapters",
     )?;
     let segments = weights.inputs.div_ceil(SEGMENT_INPUTS);
-    let tile_groups = (weights.most(|adapter| adapter.tiles.len())).div_ceil(TILES_PER_TASK);
+    let tile_groups = (weights.max_of(|adapter| adapter.tiles.len())).div_ceil(TILES_PER_TASK);
     let operands = Arc::new(Operands {
         weights,
         input,
@@ -157,18 +159,21 @@ pub fn update(
         partials,
         output,
     });
-    let halves = [(Factor::A, segments), (Factor::B, tile_groups)];
-    Ok(halves.map(|(factor, pieces)| {
-        Op::Tasks(Arc::new(Half {
+    let stages = [
+        (LoraStage::Shrink, segments),
+        (LoraStage::Expand, tile_groups),
+    ];
+    Ok(stages.map(|(stage, parts)| {
+        Op::Tasks(Arc::new(LoraGemm {
             operands: operands.clone(),
-            factor,
-            pieces,
+            stage,
+            parts,
         }))
     }))
 }
 
 struct Operands {
-    weights: Arc<LowRank>,
+    weights: Arc<Lora>,
     input: Buffer,
     adapters: Buffer,
     /// For each row, [segments, rank tiles, `TILE`].
@@ -196,7 +201,7 @@ impl Operands {
         let inputs = Strided::new(values, stride).skip(segment * SEGMENT_INPUTS);
         for tile in 0..adapter.rank_tiles() {
             sums.fill(0.0);
-            adapter.segments[segment].multiply(s, tile, inputs, sums);
+            adapter.segments[segment].gemm(s, tile, inputs, sums);
             for (row, sums) in rows.clone().zip(sums.as_chunks::<TILE>().0) {
                 let at =
                     row * self.partials.width() + (segment * adapter.rank_tiles() + tile) * TILE;
@@ -235,7 +240,7 @@ impl Operands {
                 columns,
             } = &adapter.expansions[expansion];
             sums.fill(0.0);
-            b.multiply(
+            b.gemm(
                 s,
                 tile,
                 Strided::new(&*ranks, width).skip(*first_rank),
@@ -253,34 +258,35 @@ impl Operands {
     }
 }
 
-enum Factor {
-    A,
-    B,
+enum LoraStage {
+    Shrink,
+    Expand,
 }
 
-/// The product with one factor. A task is one of its `pieces` for one chunk of the rows.
-struct Half {
+/// Shrink or expand. For one chunk of the rows, a task is one of `parts`: a segment of `a`, or
+/// some tiles of `b`.
+struct LoraGemm {
     operands: Arc<Operands>,
-    factor: Factor,
-    pieces: usize,
+    stage: LoraStage,
+    parts: usize,
 }
 
-impl Checked for Half {
+impl Checked for LoraGemm {
     fn shape(&self) -> Shape {
         self.operands.output.shape()
     }
 }
 
-impl TaskOp for Half {
+impl TaskOp for LoraGemm {
     fn task_count(&self, step: &Step) -> usize {
         let chunks = (step.batch.count(self.shape().rows)).div_ceil(MAX_ROWS_PER_TASK);
-        usize::from(step.batch.has_adapters()) * chunks * self.pieces
+        usize::from(step.batch.has_adapters()) * chunks * self.parts
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
-        let (operands, piece) = (&*self.operands, task % self.pieces);
+        let (operands, part) = (&*self.operands, task % self.parts);
         let count = step.batch.count(self.shape().rows);
-        let chunk = even_part(count, task / self.pieces, count.div_ceil(MAX_ROWS_PER_TASK));
+        let chunk = even_part(count, task / self.parts, count.div_ceil(MAX_ROWS_PER_TASK));
         let mut next = chunk.start;
         // SAFETY: this operation writes only the partials or the output, which are other buffers.
         for run in unsafe { operands.adapters.values(chunk) }.chunk_by(f32::eq) {
@@ -292,11 +298,11 @@ impl TaskOp for Half {
             };
             with_scratch((1 + adapter.rank_tiles()) * run.len() * TILE, |scratch| {
                 let (sums, ranks) = scratch.split_at_mut(run.len() * TILE);
-                with_simd!(step.isa, |s| match self.factor {
+                with_simd!(step.isa, |s| match self.stage {
                     // SAFETY: no other task has both these rows and this segment.
-                    Factor::A => unsafe { operands.shrink(s, adapter, rows, piece, sums) },
-                    Factor::B => {
-                        let tiles = even_part(adapter.tiles.len(), piece, self.pieces);
+                    LoraStage::Shrink => unsafe { operands.shrink(s, adapter, rows, part, sums) },
+                    LoraStage::Expand => {
+                        let tiles = even_part(adapter.tiles.len(), part, self.parts);
                         // SAFETY: no other task has both these rows and these tiles, and an
                         // adapter's tiles share no column.
                         unsafe { operands.expand(s, adapter, rows, tiles, (sums, ranks)) };

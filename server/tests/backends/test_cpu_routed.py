@@ -93,7 +93,9 @@ def test_recorded_layers_share_a_workspace_and_run_on_the_output_rows(monkeypatc
         return first(x, router(x))
 
     with monkeypatch.context() as patch:
-        patch.setattr(cpu_module, "Workspace", lambda *a: made.append(a) or _kernels.Workspace(*a))
+        patch.setattr(
+            cpu_module, "MoeWorkspace", lambda *a: made.append(a) or _kernels.MoeWorkspace(*a)
+        )
         replay = backend.compile(forward, 40, 3)
     assert len(made) == 2  # One for the tokens, and one for the outputs.
     assert replay(batch_with([0], [9])).shape == (0, FEATURES)

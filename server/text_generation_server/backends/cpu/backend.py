@@ -9,7 +9,7 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server import _kernels
-from text_generation_server._kernels import Blocks, Buffer, Op, Workspace
+from text_generation_server._kernels import Buffer, MoeWorkspace, Op, Q8Buffer
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
     Activation,
@@ -27,7 +27,7 @@ from text_generation_server.backends.base import (
     PagedAttention,
     Weights,
 )
-from text_generation_server.backends.cpu.exchange import open_exchange
+from text_generation_server.backends.cpu.communicator import open_communicator
 from text_generation_server.backends.cpu.instruction_set import (
     OVERRIDE_VARIABLE,
     choose_instruction_set,
@@ -48,7 +48,7 @@ from text_generation_server.distributed.group import ALONE, Group
 from text_generation_server.distributed.numa import claim_cores
 from text_generation_server.weights import BLOCK_ROWS, DenseMatrix, Matrix, PackedMatrix
 
-_Products = list[tuple[_kernels.Matrix, Tensor | Blocks]]
+_Products = list[tuple[_kernels.Matrix, Tensor | Q8Buffer]]
 
 
 class CpuBackend(Backend):
@@ -77,7 +77,7 @@ class CpuBackend(Backend):
         remedy = f"set {OVERRIDE_VARIABLE} to kernels that every machine runs"
         group.require_same("their CPU kernels", instruction_set, remedy)
         self.dtype, self.group = dtype, group
-        self._exchange = open_exchange(group, spins=has_own_cores)
+        self._communicator = open_communicator(group, spins=has_own_cores)
         self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
         self._engine = _kernels.Engine(instruction_set, threads)
         self._stream: Stream = Eager(self._engine)
@@ -94,7 +94,7 @@ class CpuBackend(Backend):
         return partial(self._from_batch, make_op, table.in_features)
 
     def rotary(self, frequencies: Tensor, magnitude: float = 1.0) -> BatchOperation:
-        make_op = partial(Op.angles, floats(frequencies), magnitude)
+        make_op = partial(Op.cos_sin, floats(frequencies), magnitude)
         return partial(self._from_batch, make_op, 2 * len(frequencies))
 
     def linear(self, weights: Weights) -> Operation:
@@ -114,7 +114,7 @@ class CpuBackend(Backend):
 
         def feed_forward(x: Tensor) -> Tensor:
             shape = self._stream.shape(x)._replace(width=inner)
-            blocks = self._stream.allocate_blocks(shape, "activated")
+            blocks = self._stream.allocate_q8(shape, "activated")
             op = Op.activated_linear(self._native(products(x)), up_bias, fields, blocks)
             self._stream.submit(op, shape, None)
             return self._multiply([(repacked, blocks)], down_bias, x, width)
@@ -123,14 +123,14 @@ class CpuBackend(Backend):
 
     def experts(self, mlps: Iterable[Mlp], chosen: int, renormalize: bool) -> Experts:
         repacked = [repack_expert(mlp, rounds=self.dtype != "float32") for mlp in mlps]
-        experts = _kernels.Experts(repacked, chosen, renormalize)
+        experts = _kernels.MoeWeights(repacked, chosen, renormalize)
         widths = experts.widths()
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
             stream = self._stream
             key = (stream.shape(x), widths)
-            workspace = stream.scratch(key, lambda: Workspace(stream.buffer(x), widths))
-            return self._map(partial(Op.experts, experts, workspace), x, logits)
+            workspace = stream.scratch(key, lambda: MoeWorkspace(stream.buffer(x), widths))
+            return self._map(partial(Op.moe, experts, workspace), x, logits)
 
         return mix
 
@@ -147,7 +147,7 @@ class CpuBackend(Backend):
             y, shape = stream.own(y), stream.shape(x)
             partials = stream.allocate(shape._replace(width=weights.partials_width()))
             buffers = map(stream.buffer, (x, adapters, partials, y))
-            stream.submit(Op.low_rank(weights, *buffers), shape, None)
+            stream.submit(Op.lora(weights, *buffers), shape, None)
             return y
 
         return update
@@ -171,7 +171,7 @@ class CpuBackend(Backend):
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
         weights = floats(query_weight), floats(key_weight)
-        return partial(self._map, partial(Op.head_norm, _heads(spec), *weights, epsilon))
+        return partial(self._map, partial(Op.qk_norm, _heads(spec), *weights, epsilon))
 
     def activation(self, activation: Activation) -> Operation:
         make_op, parts = (
@@ -195,15 +195,17 @@ class CpuBackend(Backend):
         return x
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self._exchange is None:
+        if self._communicator is None:
             return super().all_reduce(x)
-        return self._map(partial(Op.all_reduce, self._exchange), x)
+        return self._map(partial(Op.all_reduce, self._communicator), x)
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         if self.group.size == 1:
             return x
-        if self._exchange is not None:
-            return self._map(partial(Op.all_gather, self._exchange, widths), x, width=sum(widths))
+        if self._communicator is not None:
+            return self._map(
+                partial(Op.all_gather, self._communicator, widths), x, width=sum(widths)
+            )
         gather = partial(self.group.all_gather, widths=widths)
         output = self._stream.allocate(self._stream.shape(x)._replace(width=sum(widths)))
         self._stream.submit_to_host(lambda part, whole: whole.copy_(gather(part)), x, output)
@@ -260,26 +262,26 @@ class CpuBackend(Backend):
 
         return pair_with_inputs
 
-    def _native(self, products: _Products) -> list[tuple[_kernels.Matrix, Buffer | Blocks]]:
+    def _native(self, products: _Products) -> list[tuple[_kernels.Matrix, Buffer | Q8Buffer]]:
         return [(m, self._stream.buffer(x) if isinstance(x, Tensor) else x) for m, x in products]
 
     def _multiply(self, products: _Products, bias: Floats | None, x: Tensor, width: int) -> Tensor:
         native = self._native(products)
         return self._map(lambda _, output: Op.linear(native, bias, output), x, width=width)
 
-    def _preparation(self, matrix: Matrix, index: int) -> Callable[[Tensor], Tensor | Blocks]:
+    def _preparation(self, matrix: Matrix, index: int) -> Callable[[Tensor], Tensor | Q8Buffer]:
         """What turns an input into the form that `matrix` multiplies."""
         if not isinstance(matrix, PackedMatrix):
             return lambda x: x
         order = input_order(matrix)
 
-        def prepare(x: Tensor) -> Tensor | Blocks:
+        def prepare(x: Tensor) -> Tensor | Q8Buffer:
             if order is not None:
                 x = self._map(partial(Op.permute, order), x, width=len(order))
             if self.dtype == "float32":
                 return x
             shape = self._stream.shape(x)
-            blocks = self._stream.allocate_blocks(shape, index)
+            blocks = self._stream.allocate_q8(shape, index)
             self._stream.submit(Op.quantize(self._stream.buffer(x), blocks), shape, None)
             return blocks
 

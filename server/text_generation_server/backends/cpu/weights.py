@@ -44,8 +44,8 @@ def repack_expert(mlp: Mlp, rounds: bool) -> _kernels.Expert:
     return _kernels.Expert(features, _projection(mlp.up), fields, _projection(mlp.down), rounds)
 
 
-def repack_low_rank(updates: Sequence[LowRank]) -> _kernels.LowRank:
-    return _kernels.LowRank(
+def repack_low_rank(updates: Sequence[LowRank]) -> _kernels.Lora:
+    return _kernels.Lora(
         [
             (adapter, first_column, floats(a.T.contiguous()), floats(b.T.contiguous()))
             for adapter, first_column, a, b in updates

@@ -11,8 +11,8 @@
 
 pub mod batch;
 pub mod buffer;
+pub mod communicator;
 pub mod element;
-pub mod exchange;
 pub mod matrix;
 mod memory;
 pub mod ops;
@@ -23,13 +23,14 @@ mod python;
 pub mod sampling;
 pub mod self_check;
 pub mod simd;
+mod sync;
 
 /// Why an operation could not be built or run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Invalid(&'static str),
-    /// The shards can no longer compute together.
+    /// A collective failed, and the shards can no longer compute together.
     #[error("{0}")]
     Group(&'static str),
     #[error("cannot allocate {bytes} bytes: {source}")]

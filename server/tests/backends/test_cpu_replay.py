@@ -1,5 +1,7 @@
 """The recorded step, and the promise that a token's logits depend on its own sequence alone."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -20,8 +22,8 @@ def random_ids(count, seed=0):
     return torch.randint(500, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def batch_of(token_ids, blocks=(0,), logits_indices=()):
-    return Batch(token_ids, [Span(0, len(token_ids), list(blocks))], list(logits_indices))
+def batch_of(token_ids, block_table=(0,), logits_indices=()):
+    return Batch(token_ids, [Span(0, len(token_ids), list(block_table))], list(logits_indices))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -71,7 +73,22 @@ def test_a_host_operation_runs_between_native_segments_on_the_live_rows():
     assert seen == [2, 1]
 
 
-def test_stray_torch_is_an_error_while_recording():
+def test_threads_that_share_a_recording_take_turns():
+    backend, seen = CpuBackend(), []
+    embed = backend.embedding(TABLE, 1.0)
+
+    def forward(batch):
+        x = backend.on_host(embed(batch), lambda x: seen.append(x.tolist()))
+        return backend.on_host(backend.add(x, x), lambda x: seen.append((x / 2).tolist()))
+
+    replay, ids = backend.compile(forward, 8, 1), [0, 1, 2] * 100
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(replay, [batch_of([token]) for token in ids]))
+    assert seen[::2] == seen[1::2]
+    assert sorted(seen[::2]) == TABLE.weight[sorted(ids), None].tolist()
+
+
+def test_a_torch_call_is_an_error_while_recording():
     backend, outside = CpuBackend(), torch.ones(8, 4)
     embed = backend.embedding(TABLE, 1.0)
     with pytest.raises(RuntimeError, match="mul was called while recording"):
@@ -87,8 +104,8 @@ def test_stray_torch_is_an_error_while_recording():
         (batch_of([1, 1], logits_indices=[0, 1]), "larger than the one recorded"),
         (batch_of([1], logits_indices=[1]), "rows of the batch"),
         (batch_of([503]), "outside the embedding table"),
-        (batch_of([1], blocks=[2]), "outside the KV cache"),
-        (batch_of([1], blocks=[]), "too short"),
+        (batch_of([1], block_table=[2]), "outside the KV cache"),
+        (batch_of([1], block_table=[]), "too short"),
         (Batch([1, 1], [Span(0, 1, [0])] * 2, []), "one writer"),
         (Batch([1, 1], [Span(0, 1, [0])], []), "cover the tokens"),
     ],

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, try_cast_slice};
-use numpy::ndarray::ArrayViewMut2;
-use numpy::{PyArray2, PyReadonlyArray2, PyUntypedArrayMethods};
+use numpy::{PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use crate::batch::Rows;
 use crate::buffer::{self, Shape};
+use crate::communicator::{self, CommunicatorOptions};
 use crate::element::Dtype;
-use crate::exchange::{self, Member};
-use crate::matrix::integer::Block;
-use crate::matrix::{self, BLOCK, DenseMatrix, Group, PackedMatrix, PackedSource, ScaleSource};
-use crate::ops::cache::{self, Heads};
+use crate::matrix::integer::Q8Block;
+use crate::matrix::{
+    self, DenseMatrix, Group, PackedMatrix, PackedSource, QUANT_BLOCK, ScaleSource,
+};
+use crate::ops::kv_cache::{self, Heads};
 use crate::{Error, Result};
 
 #[pyclass(frozen)]
@@ -39,27 +40,16 @@ impl Buffer {
     fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
         buffer::Buffer::zeroed(shape(capacity, width, for_outputs)).map(Self)
     }
-
-    fn array(this: Bound<'_, Self>) -> Bound<'_, PyArray2<f32>> {
-        let buffer = &this.get().0;
-        let dimensions = (buffer.shape().capacity, buffer.width());
-        // SAFETY: the buffer has that many values and never moves them, and the array keeps it
-        // alive. As with any NumPy view, Python must leave it alone while a program runs.
-        unsafe {
-            let view = ArrayViewMut2::from_shape_ptr(dimensions, buffer.as_mut_ptr());
-            PyArray2::borrow_from_array(&view, this.clone().into_any())
-        }
-    }
 }
 
 #[pyclass(frozen)]
-pub struct Blocks(pub buffer::Buffer<Block>);
+pub struct Q8Buffer(pub buffer::Buffer<Q8Block>);
 
 #[pymethods]
-impl Blocks {
+impl Q8Buffer {
     #[new]
     fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
-        buffer::Buffer::zeroed(shape(capacity, width / BLOCK, for_outputs)).map(Self)
+        buffer::Buffer::zeroed(shape(capacity, width / QUANT_BLOCK, for_outputs)).map(Self)
     }
 }
 
@@ -116,7 +106,7 @@ impl Matrix {
 }
 
 #[pyclass(frozen)]
-pub struct KvCache(pub Arc<cache::KvCache>);
+pub struct KvCache(pub Arc<kv_cache::KvCache>);
 
 pub(super) fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
     Heads {
@@ -130,7 +120,7 @@ pub(super) fn heads((query, key_value, size): (usize, usize, usize)) -> Heads {
 impl KvCache {
     #[new]
     fn new(shape: (usize, usize, usize), cache_dtype: &str, blocks: usize) -> Result<Self> {
-        let cache = cache::KvCache::new(heads(shape), dtype(cache_dtype)?, blocks)?;
+        let cache = kv_cache::KvCache::new(heads(shape), dtype(cache_dtype)?, blocks)?;
         Ok(Self(Arc::new(cache)))
     }
 
@@ -141,26 +131,28 @@ impl KvCache {
 }
 
 #[pyclass(frozen)]
-pub struct Exchange(pub Arc<exchange::Exchange>);
+pub struct ShmCommunicator(pub Arc<communicator::ShmCommunicator>);
 
 #[pymethods]
-impl Exchange {
+impl ShmCommunicator {
     #[new]
     fn new(
         path: &str,
         rank: usize,
-        shards: usize,
+        world_size: usize,
         spins: bool,
-        patience: Duration,
+        timeout: Duration,
     ) -> PyResult<Self> {
         let file = File::options().read(true).write(true).open(path)?;
-        let member = Member {
+        let options = CommunicatorOptions {
             rank,
-            shards,
+            world_size,
             spins,
-            patience,
+            timeout,
         };
-        Ok(Self(Arc::new(exchange::Exchange::open(&file, member)?)))
+        Ok(Self(Arc::new(communicator::ShmCommunicator::open(
+            &file, options,
+        )?)))
     }
 }
 

@@ -1,4 +1,9 @@
 //! The `text_generation_server._kernels` module. `_kernels.pyi` describes it for Python.
+//!
+//! Two rules keep Python threads from racing with the thread pool:
+//! - Python never gets a view of a buffer or a KV cache. It copies values in and out under the
+//!   lock that a running program holds, so a program can run without the GIL.
+//! - A NumPy array is only touched while the caller holds the GIL.
 
 mod data;
 mod engine;
@@ -20,16 +25,16 @@ impl From<Error> for PyErr {
     }
 }
 
-#[pymodule]
+#[pymodule(gil_used = true)]
 mod _kernels {
     #[pymodule_export]
-    use super::data::{Blocks, Buffer, Exchange, KvCache, Matrix};
+    use super::data::{Buffer, KvCache, Matrix, Q8Buffer, ShmCommunicator};
     #[pymodule_export]
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
     #[pymodule_export]
     use super::ops::Op;
     #[pymodule_export]
-    use super::weights::{Expert, Experts, LowRank, Widths, Workspace};
+    use super::weights::{Expert, Lora, MoeWeights, MoeWidths, MoeWorkspace};
 
     #[pymodule_export]
     const BLOCK_TOKENS: usize = crate::batch::BLOCK_TOKENS;

@@ -65,8 +65,8 @@ def repack_expert(mlp: MlpWeights, rounds: bool) -> _kernels.Expert:
     return _kernels.Expert(features, _projection(mlp.up), fields, _projection(mlp.down), rounds)
 
 
-def repack_lora(updates: Sequence[LoraWeights]) -> _kernels.LowRank:
-    return _kernels.LowRank(
+def repack_lora(updates: Sequence[LoraWeights]) -> _kernels.Lora:
+    return _kernels.Lora(
         [
             (lora_id, first_column, floats(a.T.contiguous()), floats(b.T.contiguous()))
             for lora_id, first_column, a, b in updates

@@ -39,7 +39,7 @@ def limits(**changes):
 
 
 def step(*rows, admit=(), release=(), draft_tokens=None, blocks=None, awaits_masks=False):
-    """Rows are (slot, start, length); `guesses` and `blocks` are by slot.
+    """Rows are (slot, start, length); `draft_tokens` and `blocks` are by slot.
 
     Unless `blocks` says otherwise, a slot gets all of its own at position 0.
     """

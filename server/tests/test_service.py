@@ -8,10 +8,10 @@ import grpc
 import pytest
 from loguru import logger
 
-from runners import QueuedOnCpu, Shard, both_runners, model_of
+from runners import Shard, SimulatedGpuBackend, both_runners, model_of
 from steps import GREEDY, TIMEOUT, limits, masks, served, step
 from text_generation_server.pb import shard_pb2 as pb
-from text_generation_server.runner.base import BaseRunner
+from text_generation_server.runner.base import ModelRunner
 from text_generation_server.service import watchdog
 from text_generation_server.service.watchdog import Watchdog
 
@@ -60,16 +60,16 @@ def pass_seconds(dog, seconds):
 
 
 def signal_when_masks_are_awaited(monkeypatch):
-    awaited, launch = threading.Event(), BaseRunner.launch
+    awaited, launch = threading.Event(), ModelRunner.launch
 
     def signalling(self, slots, request, read_masks):
         return launch(self, slots, request, lambda: awaited.set() or read_masks())
 
-    monkeypatch.setattr(BaseRunner, "launch", signalling)
+    monkeypatch.setattr(ModelRunner, "launch", signalling)
     return awaited
 
 
-@pytest.mark.parametrize("kind", ["plain"])
+@pytest.mark.parametrize("kind", ["cpu"])
 def test_a_cpu_asks_for_timed_steps_and_a_bounded_idle_cache(client):
     assert client.call("Info", pb.InfoRequest()).preferred_step_milliseconds == 150
     assert client.call("Warmup", limits()).max_idle_blocks > 0
@@ -141,7 +141,7 @@ def test_waiting_for_the_router_is_no_hang(client, watchdogs, exit_lines, monkey
     assert exit_lines.empty()
 
 
-@pytest.mark.parametrize(("kind", "place"), [("plain", "launch"), ("queued", "collect")])
+@pytest.mark.parametrize(("kind", "place"), [("cpu", "launch"), ("gpu", "collect")])
 def test_a_step_that_hangs_ends_the_shard(client, watchdogs, exit_lines, monkeypatch, place):
     hanging, freed = threading.Event(), threading.Event()
 
@@ -150,7 +150,7 @@ def test_a_step_that_hangs_ends_the_shard(client, watchdogs, exit_lines, monkeyp
         freed.wait(TIMEOUT)
         return pb.StepResponse
 
-    monkeypatch.setattr(BaseRunner, "launch", hang if place == "launch" else lambda *_: hang)
+    monkeypatch.setattr(ModelRunner, "launch", hang if place == "launch" else lambda *_: hang)
     send, responses = client.open()
     send(FIRST)
     assert hanging.wait(TIMEOUT)
@@ -179,19 +179,19 @@ class PanicException(BaseException):
     ("kind", "fault", "words"),
     [
         (
-            "queued",
+            "gpu",
             RuntimeError("bad address\nHints"),
             "unusable (RuntimeError: bad address)",
         ),
-        ("plain", PanicException("out of bounds"), "kernels failed in a step: out of bounds"),
+        ("cpu", PanicException("out of bounds"), "kernels failed in a step: out of bounds"),
     ],
 )
 def test_a_fault_beyond_repair_ends_the_shard(client, exit_lines, monkeypatch, fault, words):
     def fail(*_):
         raise fault
 
-    monkeypatch.setattr(BaseRunner, "launch", fail)
-    monkeypatch.setattr(QueuedOnCpu.device, "synchronize", fail)
+    monkeypatch.setattr(ModelRunner, "launch", fail)
+    monkeypatch.setattr(SimulatedGpuBackend.device, "synchronize", fail)
     send, _responses = client.open()
     send(FIRST)
     assert words in exit_lines.get(timeout=TIMEOUT)

@@ -13,7 +13,7 @@ from transformers import (
     TypicalLogitsWarper,
 )
 
-from runners import QueuedOnCpu
+from runners import SimulatedGpuBackend
 from text_generation_server import _kernels
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
@@ -27,7 +27,7 @@ filters = st.builds(SamplingParams, temperatures, counts, masses, masses, st.non
 
 @pytest.fixture(scope="module", params=["reference", "queued", *_kernels.instruction_sets()])
 def backend(request):
-    others = {"reference": ReferenceBackend, "queued": QueuedOnCpu}
+    others = {"reference": ReferenceBackend, "queued": SimulatedGpuBackend}
     name = request.param
     return others[name]() if name in others else CpuBackend(instruction_set=name)
 

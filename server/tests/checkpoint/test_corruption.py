@@ -20,7 +20,7 @@ from checkpoint_files import fixture_path, pickled, read_json, read_tensors
 from passes import load
 from steps import TIMEOUT, limits, step
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.runner import Runner
+from text_generation_server.runner.cpu import CpuModelRunner
 from text_generation_server.runner.slots import Slots
 from text_generation_server.utils.errors import UserError
 
@@ -118,7 +118,7 @@ def settings(random, tensors, config):
 
 def generate(directory, dtype):
     model = load(directory, create_backend(BackendOptions("cpu", dtype, threads=2)))
-    runner, slots = Runner(model, limits(num_slots=1, max_cache_tokens=64)), Slots()
+    runner, slots = CpuModelRunner(model, limits(num_slots=1, max_cache_tokens=64)), Slots()
     requests = [
         step((0, 0, len(PROMPT)), admit=[{"slot": 0, "token_ids": PROMPT}], blocks={0: [0]})
     ]

@@ -192,7 +192,7 @@ def test_every_residual_sum_is_left_to_the_next_norm(monkeypatch):
 def test_the_residual_stream_may_exceed_float16():
     backend = create_backend(BackendOptions("cuda", "float16"))
     project = backend.linear(LinearWeights([DenseWeight(torch.full((32, 32), 100.0))]))
-    x = torch.full((2, 32), 100.0, device=backend.device.place)
+    x = torch.full((2, 32), 100.0, device=backend.device.torch_device)
     normed = backend.norm(torch.ones(32), None, 1e-6, False)(backend.add(x, project(x)))
     assert project(x).eq(320_000).all() and normed.eq(1).all()
 

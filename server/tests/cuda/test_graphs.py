@@ -9,7 +9,7 @@ from steps import GREEDY, PROMPT, limits, step
 from text_generation_server.backends.cuda import graphs
 from text_generation_server.backends.cuda.staging import Layout
 from text_generation_server.backends.specs import Batch, Span
-from text_generation_server.runner.queued import QueuedRunner
+from text_generation_server.runner.gpu import GpuModelRunner
 from text_generation_server.runner.slots import Slots
 
 pytestmark = pytest.mark.usefixtures("plain_rows")
@@ -37,7 +37,7 @@ def runner_with(monkeypatch, capture, **options):
     model = cuda_model(**{"attention_kernel": "triton"} | options)
     if capture is not stand_in or model.backend.device.graph_capture() is None:
         monkeypatch.setattr(model.backend.device, "graph_capture", lambda: capture)
-    runner = QueuedRunner(model, model.backend, limits(num_slots=3), 16)
+    runner = GpuModelRunner(model, model.backend, limits(num_slots=3), 16)
     replays, replay = [], graphs._Graph.replay
 
     def counted(graph, batch):

@@ -26,23 +26,23 @@ EVERY_STAGE = [
 ]
 
 
-def chosen(logits, draws):
-    tokens, logprobs = sample(logits, draws)
+def chosen(logits, params):
+    tokens, logprobs = sample(logits, params)
     assert (tokens.dtype, logprobs.dtype) == (torch.int64, torch.float32)
     return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.integers(0, 2**31), st.integers(2, 700), batches)
-def test_each_row_of_a_mixed_batch_matches_the_reference(device, seed, size, draws):
-    original = 3 * torch.randn(len(draws), size + 3, generator=torch.Generator().manual_seed(seed))
+def test_each_row_of_a_mixed_batch_matches_the_reference(device, seed, size, params):
+    original = 3 * torch.randn(len(params), size + 3, generator=torch.Generator().manual_seed(seed))
     wider = original.to(device, copy=True)
-    results = chosen(wider[:, :size], draws)
+    results = chosen(wider[:, :size], params)
     assert wider[:, size:].cpu().equal(original[:, size:])
 
-    for row, (draw, (token, logprob)) in enumerate(zip(draws, results, strict=True)):
+    for row, (own, (token, logprob)) in enumerate(zip(params, results, strict=True)):
         reference = original[None, row, :size].clone()
-        assert token == ReferenceBackend().sample(reference.numpy(), [draw])[0][0]
+        assert token == ReferenceBackend().sample(reference.numpy(), [own])[0][0]
         expected, filtered = reference[0].log_softmax(dim=0), wider[row, :size].cpu()
         torch.testing.assert_close(filtered.log_softmax(dim=0), expected, atol=2e-5, rtol=0)
         assert logprob == pytest.approx(float(expected[token]), abs=2e-5)
@@ -51,19 +51,19 @@ def test_each_row_of_a_mixed_batch_matches_the_reference(device, seed, size, dra
 def test_evenly_spread_noise_gives_each_token_its_share(device):
     count, logits = 2000, torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
     logits[::3] = -math.inf
-    draws = [SamplingParams(noise=index / count) for index in range(count)]
-    tokens, _ = sample(logits.repeat(count, 1).to(device), draws)
+    params = [SamplingParams(noise=index / count) for index in range(count)]
+    tokens, _ = sample(logits.repeat(count, 1).to(device), params)
     drawn = torch.bincount(tokens.cpu(), minlength=len(logits))
     assert (drawn - count * logits.softmax(dim=0)).abs().max() < 1.01
     assert not drawn[::3].any()
 
 
 @pytest.mark.parametrize(
-    "draw", [SamplingParams(top_k=2), SamplingParams(top_p=0.1), SamplingParams(top_k=2, top_p=0.9)]
+    "own", [SamplingParams(top_k=2), SamplingParams(top_p=0.1), SamplingParams(top_k=2, top_p=0.9)]
 )
-def test_ties_are_kept_and_the_first_is_the_likeliest(device, draw):
+def test_ties_are_kept_and_the_first_is_the_likeliest(device, own):
     logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]], device=device)
-    assert chosen(logits, [draw]) == [(1, pytest.approx(-math.log(3)))]
+    assert chosen(logits, [own]) == [(1, pytest.approx(-math.log(3)))]
 
 
 def test_top_p_counts_the_ties_that_top_k_kept(device):
@@ -74,43 +74,43 @@ def test_top_p_counts_the_ties_that_top_k_kept(device):
 
 
 @pytest.mark.parametrize(
-    "draw",
+    "own",
     [SamplingParams(temperature=1e-45), SamplingParams(top_p=1e-45), SamplingParams(top_k=1)],
 )
 @pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])
-def test_extreme_settings_leave_the_likeliest_token(device, draw, noise):
+def test_extreme_settings_leave_the_likeliest_token(device, own, noise):
     logits = torch.tensor([[-50.0, 90.0, 89.0]], device=device)
-    assert chosen(logits, [draw._replace(noise=noise)]) == [(1, 0.0)]
+    assert chosen(logits, [own._replace(noise=noise)]) == [(1, 0.0)]
 
 
-@pytest.mark.parametrize("draw", EVERY_STAGE)
+@pytest.mark.parametrize("own", EVERY_STAGE)
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_faulty_row_is_reported_and_spoils_no_other(device, draw, bad):
+def test_a_faulty_row_is_reported_and_spoils_no_other(device, own, bad):
     logits = torch.zeros(3, 100, device=device)
     logits[0, 17], logits[1], logits[2, 5] = bad, -math.inf, 200
-    *faulty, sound = chosen(logits, [draw] * 3)
+    *faulty, sound = chosen(logits, [own] * 3)
     assert all(0 <= token < 100 and math.isnan(logprob) for token, logprob in faulty)
     assert sound == (5, 0.0)
 
 
 @pytest.mark.parametrize(
-    "draws", [[SamplingParams()], [SamplingParams(top_k=5, noise=0.5)], EVERY_STAGE]
+    "params", [[SamplingParams()], [SamplingParams(top_k=5, noise=0.5)], EVERY_STAGE]
 )
-def test_the_host_never_reads_a_value(device, draws):
+def test_the_host_never_reads_a_value(device, params):
     with NoWaiting():
-        tokens, logprobs = sample(torch.zeros(len(draws), 100, device=device), draws)
-    assert tokens.shape == logprobs.shape == (len(draws),)
+        tokens, logprobs = sample(torch.zeros(len(params), 100, device=device), params)
+    assert tokens.shape == logprobs.shape == (len(params),)
 
 
 @pytest.mark.parametrize(
-    ("draw", "sorts"),
+    ("own", "sorts"),
     [
         (SamplingParams(0.7, noise=0.5), False),
         (SamplingParams(top_k=5, top_p=0.9), False),
         (SamplingParams(top_p=0.9), True),
     ],
 )
-def test_the_vocabulary_is_sorted_only_when_it_must_be(device, monkeypatch, draw, sorts):
+def test_the_vocabulary_is_sorted_only_when_it_must_be(device, monkeypatch, own, sorts):
     sorted_shapes, sort = [], torch.Tensor.sort
 
     def recording_sort(tensor, **options):
@@ -118,5 +118,5 @@ def test_the_vocabulary_is_sorted_only_when_it_must_be(device, monkeypatch, draw
         return sort(tensor, **options)
 
     monkeypatch.setattr(torch.Tensor, "sort", recording_sort)
-    sample(torch.randn(2, 100, device=device), [SamplingParams(), draw])
+    sample(torch.randn(2, 100, device=device), [SamplingParams(), own])
     assert sorted_shapes == ([(1, 100)] if sorts else [])

@@ -13,8 +13,8 @@ from passes import load
 from steps import DIRECTORY, EVERY_PROCESSOR, GREEDY, PROMPT, TIMEOUT, limits, masks, served, step
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.pb import shard_pb2 as pb
-from text_generation_server.runner import Runner
-from text_generation_server.runner.queued import QueuedRunner
+from text_generation_server.runner.cpu import CpuModelRunner
+from text_generation_server.runner.gpu import GpuModelRunner
 from text_generation_server.runner.slots import Slots
 
 pytestmark = pytest.mark.usefixtures("plain_rows")
@@ -76,7 +76,7 @@ SCRIPTS = {
 
 def new_runner(**changes):
     model = cuda_model()
-    return QueuedRunner(model, model.backend, limits(**changes), 16)
+    return GpuModelRunner(model, model.backend, limits(**changes), 16)
 
 
 def launch_all_then_collect(runner, steps):
@@ -96,9 +96,9 @@ def split_off_logprobs(response):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
-    monkeypatch.setattr(QueuedRunner, "scoring_tokens", 6)
+    monkeypatch.setattr(GpuModelRunner, "scoring_tokens", 6)
     changes = {"unused_token_ids": [GREEDY[2]], "max_step_draft_tokens": 5}
-    oracle, slots = Runner(load(DIRECTORY, ReferenceBackend()), limits(**changes)), Slots()
+    oracle, slots = CpuModelRunner(load(DIRECTORY, ReferenceBackend()), limits(**changes)), Slots()
     responses = launch_all_then_collect(new_runner(**changes), SCRIPTS[script])
     for request, response in zip(SCRIPTS[script], responses, strict=True):
         expected = oracle.step(slots, request, lambda: MASKS)
@@ -108,7 +108,7 @@ def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
 
 def test_launching_never_waits_whatever_the_requests_ask_for():
     model = cuda_model(attention_kernel="triton", cuda_graphs=())
-    runner, slots = QueuedRunner(model, model.backend, limits(unused_token_ids=[9]), 16), Slots()
+    runner, slots = GpuModelRunner(model, model.backend, limits(unused_token_ids=[9]), 16), Slots()
     admit = [
         {"slot": 0, "token_ids": PROMPT[:3], "sampling": DRAWN, **SCORED},
         {"slot": 1, "token_ids": [5]},
@@ -126,15 +126,15 @@ def test_launching_never_waits_whatever_the_requests_ask_for():
 
 def test_nan_fails_its_request_once_although_its_next_step_is_queued(monkeypatch):
     runner = new_runner()
-    sample, calls = runner._backend.queue_sample, []
+    sample, calls = runner._backend.sample_on_device, []
 
-    def spoil_first_row_twice(logits, draws):
+    def spoil_first_row_twice(logits, params):
         if len(calls) < 2:
             logits[0, 7] = math.nan
         calls.append(None)
-        return sample(logits, draws)
+        return sample(logits, params)
 
-    monkeypatch.setattr(runner._backend, "queue_sample", spoil_first_row_twice)
+    monkeypatch.setattr(runner._backend, "sample_on_device", spoil_first_row_twice)
     admit = [{"slot": 0, "sampling": PENALIZED, "top_n_tokens": 2}, {"slot": 1}]
     steps = [
         step((0, 0, 24), (1, 0, 24), admit=admit),

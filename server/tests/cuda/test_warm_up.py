@@ -13,7 +13,7 @@ from steps import DIRECTORY, limits
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda import devices, kernel_set
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.runner.warm_up import warm_up
+from text_generation_server.runner import create_runner
 from text_generation_server.service import server
 from text_generation_server.utils.errors import UserError
 
@@ -56,7 +56,7 @@ class Memory:
         monkeypatch.setattr(model, "forward", counted_forward)
 
     def warm_up(self, **changes):
-        return warm_up(self.model, self.model.backend, limits(**changes))
+        return create_runner(self.model, limits(**changes))
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
@@ -67,7 +67,7 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     assert memory.warm_up(max_cache_tokens=100).num_blocks == 7
 
 
-def test_guesses_are_rehearsed_on_top_of_the_largest_step(monkeypatch):
+def test_the_dummy_run_adds_draft_tokens_to_the_largest_step(monkeypatch):
     memory = Memory(monkeypatch, (64 + 10) * TOKEN_BYTES + 20 * BLOCK_BYTES)
     assert memory.warm_up(max_step_draft_tokens=10).num_blocks == 20
     assert max(len(batch.positions) for batch in memory.batches) == 64 + 10
@@ -98,7 +98,7 @@ def test_a_model_that_cannot_generate_fails_its_warm_up(monkeypatch):
     logits = model.logits
     monkeypatch.setattr(model, "logits", lambda x, step: logits(x, step) * math.nan)
     with pytest.raises(UserError, match="NaN"):
-        warm_up(model, model.backend, limits())
+        create_runner(model, limits())
 
 
 def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
@@ -115,7 +115,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
 def test_free_memory_is_the_lesser_of_the_cards_and_the_fractions(monkeypatch):
     gib = 2**30
     gpu = devices.Gpu.__new__(devices.Gpu)
-    gpu.place, gpu._allowed_bytes = None, 50 * gib
+    gpu.torch_device, gpu._allowed_bytes = None, 50 * gib
     spare = gib + gib // 4
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * gib)
     for on_card, free in ((90 * gib, 40 * gib - spare), (5 * gib, 5 * gib - spare), (gib, 0)):

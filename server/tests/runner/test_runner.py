@@ -5,11 +5,12 @@ from itertools import chain
 
 import psutil
 import pytest
+from torch.overrides import TorchFunctionMode
 
 from runners import Shard, both_runners
 from steps import EVERY_PROCESSOR, EXPECTED, GREEDY, PROMPT
 from text_generation_server.pb.shard_pb2 import Sampling
-from text_generation_server.runner import Runner
+from text_generation_server.runner.cpu import CpuModelRunner
 from text_generation_server.utils.errors import UserError
 
 LOGPROBS = EXPECTED["logits"][:, :500].log_softmax(dim=1)
@@ -129,21 +130,43 @@ def test_faulty_logits_fail_their_request_alone(kind, bad, asking, allowed):
     assert following.token_ids == GREEDY[1:2] and not following.failures
 
 
+class NoTorchCalls(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        raise AssertionError(f"the step called {function}")
+
+
+@pytest.mark.parametrize("allowed", [None, {0: range(100)}], ids=["free", "masked"])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(seed=1, temperature=0.8, top_p=0.9),
+        Sampling(repetition_penalty=1.2, frequency_penalty=0.5, logit_bias={3: 1}),
+    ],
+    ids=["greedy", "sampled", "penalized"],
+)
+def test_a_cpu_decode_step_makes_no_torch_call(sampling, allowed):
+    shard = Shard(unused_token_ids=[9])
+    shard.step((0, 0, 24), admit=[{"slot": 0, "sampling": sampling}])
+    with NoTorchCalls():
+        assert shard.step((0, 24, 1), allowed=allowed).slots == [0]
+
+
 def test_a_model_that_cannot_generate_fails_its_warm_up():
     shard = Shard()
     shard.watch_passes(lambda logits: logits.fill_(math.nan))
     with pytest.raises(UserError, match="NaN"):
-        shard.runner.try_one_token()
+        shard.runner.dummy_run_one_token()
 
 
 def test_the_cache_is_no_larger_than_memory_allows(monkeypatch):
     shard = Shard()
     assert shard.runner.num_blocks == 16
     monkeypatch.setattr(shard.model.backend, "free_bytes", lambda: 10 * BLOCK_BYTES)
-    assert Runner(shard.model, shard.limits).num_blocks == 8
+    assert CpuModelRunner(shard.model, shard.limits).num_blocks == 8
     monkeypatch.setattr(shard.model.backend, "free_bytes", lambda: 100)
     with pytest.raises(UserError, match=f"{BLOCK_BYTES} bytes, but 100 are free"):
-        Runner(shard.model, shard.limits)
+        CpuModelRunner(shard.model, shard.limits)
 
 
 def test_blocks_cost_memory_only_once_written_and_a_tenth_may_idle(monkeypatch):

@@ -181,6 +181,9 @@ class Backend(ABC):
     def free_bytes(self) -> int:
         """Memory that the KV cache could still take."""
 
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for any work that is queued on a device, and raises what went wrong in it."""
+
     @abstractmethod
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         """`forward`, made fast. Its float32 result is valid until the next call."""

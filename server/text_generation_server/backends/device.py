@@ -1,11 +1,10 @@
-"""What a backend adds when it computes on a device that runs behind the host.
+"""The interface of a backend whose device runs asynchronously, and which needs the GPU runner.
 
-Work is queued, and runs in order. Nothing here waits for it unless it says so.
+Work is queued, and runs in order. A method waits for it only if its docstring says so.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +14,9 @@ from text_generation_server.backends.specs import SamplingParams
 
 
 class Device(ABC):
-    place: torch.device
+    torch_device: torch.device
     is_simulated = False
-    """A simulation is slow, and has no memory of its own to measure."""
+    """True under Triton's interpreter, which is slow and has no device memory to measure."""
 
     @abstractmethod
     def upload(self, tensor: Tensor) -> Tensor:
@@ -25,9 +24,9 @@ class Device(ABC):
 
     @abstractmethod
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """Queues copies to the host.
+        """Queues copies to the host, and returns a function that waits for them.
 
-        The result, which any thread may call, waits for them and for nothing queued later.
+        Any thread may call that function. It does not wait for work that was queued later.
         """
 
     @abstractmethod
@@ -42,21 +41,10 @@ class Device(ABC):
     def release_unused(self) -> None:
         """Waits, then gives back the memory that torch keeps for reuse."""
 
-    def upload_indices(self, indices: Sequence[int]) -> Tensor:
-        return self.upload(torch.tensor(indices, dtype=torch.int64))
 
-
-def latest_token(slot: int) -> int:
-    """Stands in a batch for the token that `slot` sampled last, which only the device knows."""
+def token_placeholder(slot: int) -> int:
+    """A negative id that stands for the slot's latest token, which only the device knows."""
     return -1 - slot
-
-
-class Feed(NamedTuple):
-    """What steps read beside their batch."""
-
-    latest_tokens: Tensor
-    """int32 [slots], on the device: what each `latest_token` stands for when a pass runs."""
-    max_context: int
 
 
 class DeviceBackend(Backend):
@@ -64,20 +52,28 @@ class DeviceBackend(Backend):
     max_steps_in_flight = 2
 
     @abstractmethod
-    def compile_fed(self, forward: BatchOperation, feed: Feed) -> BatchOperation:
-        """Like `compile`, for batches that may hold `latest_token`s. It overwrites the KV cache."""
+    def compile_steps(
+        self, forward: BatchOperation, latest_tokens: Tensor, max_context: int
+    ) -> BatchOperation:
+        """Like `compile`, but batches may hold placeholders. Compiling may overwrite the KV cache.
+
+        `latest_tokens` is int32 [slots] on the device. Each pass resolves its placeholders there.
+        """
 
     @abstractmethod
-    def queue_sample(
-        self, logits: Tensor, draws: Sequence[SamplingParams]
+    def sample_on_device(
+        self, logits: Tensor, params: Sequence[SamplingParams]
     ) -> tuple[Tensor, Tensor]:
         """Like `sample`, but the token ids and log-probabilities stay on the device."""
 
     def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         on_host = torch.from_numpy(logits)
-        token_ids, logprobs = self.queue_sample(rows := self.device.upload(on_host), params)
+        token_ids, logprobs = self.sample_on_device(rows := self.device.upload(on_host), params)
         on_host.copy_(rows)
         return list(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
 
     def free_bytes(self) -> int:
         return self.device.free_bytes()
+
+    def synchronize(self) -> None:
+        self.device.synchronize()

@@ -1,7 +1,7 @@
-"""The course of a step, which is the same wherever its logits are."""
+"""Step logic shared by the CPU and GPU runners."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -11,29 +11,41 @@ from torch import Tensor
 from text_generation_server.backends.base import BatchOperation
 from text_generation_server.backends.specs import Batch
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
+from text_generation_server.runner.arrays import DeviceArrays, HostArrays
+from text_generation_server.runner.logit_processors import LogitProcessors
 from text_generation_server.runner.model import Model
-from text_generation_server.runner.report import Outcome, report_picks, report_prompt
-from text_generation_server.runner.slots import Pick, Row, Slot, Slots
+from text_generation_server.runner.report import TokenResult, report_prompt, report_samples
+from text_generation_server.runner.slots import SamplingPosition, ScheduledRow, Slot, Slots
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
 from text_generation_server.utils.errors import UserError
 
 PendingStep = Callable[[], StepResponse]
-"""Waits for a step. Any thread may call these, once each and in the order of their steps."""
+"""Waits for a launched step's response. Any thread may call it, once and in launch order."""
 
-Result = TypeVar("Result")
-"""The outcomes of one forward pass, in whatever form they have until they are fetched."""
+PassResult = TypeVar("PassResult")
+"""One forward pass's `TokenResult`s, in the runner's own form until they are fetched."""
 
 
-class BaseRunner(ABC, Generic[Result]):
+class ModelRunner(ABC, Generic[PassResult]):
     num_blocks: int
     max_idle_blocks: int | None = None
     scoring_tokens: int
-    """A prompt is scored in passes of this many tokens, since each needs a row of logits."""
+    """Prompt log-probabilities are computed this many tokens at a time, to bound the logits."""
     _forward: BatchOperation
 
-    def __init__(self, model: Model, limits: WarmupRequest) -> None:
+    def __init__(
+        self, model: Model, limits: WarmupRequest, arrays: HostArrays | DeviceArrays
+    ) -> None:
         self.vocabulary = Vocabulary(model.vocab_size, limits)
-        self._num_adapters = len(model.adapters)
+        self._num_loras = len(model.adapters)
+        self._processors = LogitProcessors(arrays, self.vocabulary, limits.num_slots)
+        self._num_slots = limits.num_slots
+
+    def stream(
+        self, requests: Iterable[StepRequest], launch: Callable[[StepRequest], PendingStep]
+    ) -> Iterator[StepResponse]:
+        """Answers each request in order. `launch` must call this runner's `launch`."""
+        return (launch(request)() for request in requests)
 
     def step(
         self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
@@ -43,17 +55,14 @@ class BaseRunner(ABC, Generic[Result]):
     def launch(
         self, slots: Slots, request: StepRequest, read_masks: Callable[[], Masks] = Masks
     ) -> PendingStep:
-        """Starts all of a step's work. `read_masks` is called as late as can be, if it has any."""
-        if request.draft_tokens and max(request.draft_tokens) >= self.vocabulary.size:
-            raise ValueError(f"the guess {max(request.draft_tokens)} is not in the vocabulary")
-        for admission in request.admissions:
-            if admission.adapter > self._num_adapters:
-                raise ValueError(f"adapter {admission.adapter} is not loaded")
+        """Starts all of a step's work. Grammar masks are read only after the forward pass."""
+        self._validate(request)
         response = StepResponse()
-        self._begin(request, slots.update(request, self.vocabulary.size, response))
+        for slot in slots.update(request, self.vocabulary.size, response):
+            self._processors.penalties.admit(slot)
 
-        results: list[Result] = []
-        scored, batch, picks = [], Batch([], [], []), []
+        results: list[PassResult] = []
+        scored, batch, positions = [], Batch([], [], []), []
         for row in slots.rows(request):
             if row.start < (stop := min(row.stop, row.slot.scored_positions)):
                 first = len(results)
@@ -61,73 +70,84 @@ class BaseRunner(ABC, Generic[Result]):
                 scored.append((row.slot, slice(first, len(results))))
                 row = row._replace(start=stop)
             if row.start < row.stop:
-                picks += _add_row(batch, row)
+                positions += _add_row(batch, row)
         logits = self._forward(batch) if batch.spans else None
         masks: dict[int, Mask] = {}
         if request.awaits_masks:
             received = read_masks()
             masks = self.vocabulary.masks_by_slot(received)
             if logits is not None and received.late_slots:
-                logits, picks = _without_slots(set(received.late_slots), logits, picks)
-        if masks and any(pick.assumed and pick.slot.number in masks for pick in picks):
+                logits, positions = _without_slots(set(received.late_slots), logits, positions)
+        if masks and any(each.draft_tokens and each.slot.number in masks for each in positions):
             raise ValueError("a slot has both a mask and draft tokens")
-        if logits is not None and picks:
-            results.append(self._sample(logits, picks, masks))
+        if logits is not None and positions:
+            results.append(self._sample(logits, positions, masks))
         fetch = self._fetch(results)
 
         def collect() -> StepResponse:
             passes = fetch()
             for slot, own in scored:
                 report_prompt(slot, list(chain(*passes[own])), response)
-            if picks:
-                report_picks(picks, passes[-1], masks, self.vocabulary, response)
+            if positions:
+                report_samples(positions, passes[-1], masks, self.vocabulary, response)
             return response
 
         return collect
 
-    def try_one_token(self) -> None:
-        """The smallest real step. A model that cannot generate must fail before the port opens."""
+    def dummy_run_one_token(self) -> None:
+        """Runs the smallest step, so that a model that cannot generate fails at start-up."""
         step = StepRequest(slots=[0], starts=[0], lengths=[1], new_block_counts=[1], new_blocks=[0])
         step.admissions.add(slot=0, token_ids=[0], prompt_length=1)
-        self.rehearse(step)
+        self.dummy_run(step)
 
-    def rehearse(self, step: StepRequest, read_masks: Callable[[], Masks] = Masks) -> None:
+    def dummy_run(self, step: StepRequest, read_masks: Callable[[], Masks] = Masks) -> None:
         for failure in self.step(Slots(), step, read_masks).failures:
             raise UserError(failure.message)
 
-    def _score_prompt(self, slot: Slot, first: int, end: int) -> Iterator[Result]:
+    def _score_prompt(self, slot: Slot, first: int, end: int) -> Iterator[PassResult]:
         for start in range(first, end, self.scoring_tokens):
             stop = min(start + self.scoring_tokens, end)
-            spans, outputs = [slot.span(start, stop)], list(range(stop - start))
-            logits = self._forward(Batch(slot.token_ids[start:stop], spans, outputs))
+            spans, logits_indices = [slot.span(start, stop)], list(range(stop - start))
+            logits = self._forward(Batch(slot.token_ids[start:stop], spans, logits_indices))
             targets = slot.token_ids[start + 1 : stop + 1]
             yield self._score(logits, targets, slot.prompt_top_n_tokens)
 
-    def _begin(self, request: StepRequest, admitted: Sequence[Slot]) -> None:
-        """Comes before anything of the step is computed."""
+    def _validate(self, request: StepRequest) -> None:
+        """Raises if the step names something that this runner does not have."""
+        if request.draft_tokens and (largest := max(request.draft_tokens)) >= self.vocabulary.size:
+            raise ValueError(f"draft token {largest} is not in the vocabulary")
+        for admission in request.admissions:
+            if admission.adapter > self._num_loras:
+                raise ValueError(f"adapter {admission.adapter} is not loaded")
+            if admission.slot >= self._num_slots:
+                raise ValueError(f"there are only {self._num_slots} slots")
 
     @abstractmethod
-    def _score(self, logits: Tensor, targets: list[int], top_n: int) -> Result:
-        """Each row's unprocessed outcome for its target. The next pass overwrites `logits`."""
+    def _score(self, logits: Tensor, targets: list[int], top_n: int) -> PassResult:
+        """Each target's unprocessed log-probability. The next pass overwrites `logits`."""
 
     @abstractmethod
-    def _sample(self, logits: Tensor, picks: Sequence[Pick], masks: Mapping[int, Mask]) -> Result:
-        """Applies the logit processors in the order of `Sampling`, and draws."""
+    def _sample(
+        self, logits: Tensor, positions: Sequence[SamplingPosition], masks: Mapping[int, Mask]
+    ) -> PassResult:
+        """Applies the logit processors, and samples one token from each row."""
 
     @abstractmethod
-    def _fetch(self, results: list[Result]) -> Callable[[], list[list[Outcome]]]:
-        """What waits for the step's work, and then has the outcomes on the host."""
+    def _fetch(self, results: list[PassResult]) -> Callable[[], list[list[TokenResult]]]:
+        """Returns a function that waits for the passes and gives their results on the host."""
 
 
-def _without_slots(slots: set[int], logits: Tensor, picks: list[Pick]) -> tuple[Tensor, list[Pick]]:
-    """Drops the slots' picks and their rows of logits. Slicing needs no upload to a device."""
-    kept = [row for row, pick in enumerate(picks) if pick.slot.number not in slots]
+def _without_slots(
+    slots: set[int], logits: Tensor, positions: list[SamplingPosition]
+) -> tuple[Tensor, list[SamplingPosition]]:
+    """Drops the slots' rows of logits. Slicing, unlike indexing, needs no upload to a GPU."""
+    kept = [row for row, position in enumerate(positions) if position.slot.number not in slots]
     rows = [logits[row : row + 1] for row in kept]
-    return torch.cat(rows or [logits[:0]]), [picks[row] for row in kept]
+    return torch.cat(rows or [logits[:0]]), [positions[row] for row in kept]
 
 
-def _add_row(batch: Batch, row: Row) -> list[Pick]:
-    """Every pick of a row is sampled at once, each as if the guesses before it were right."""
+def _add_row(batch: Batch, row: ScheduledRow) -> list[SamplingPosition]:
+    """Returns where the row samples: after its last token, and after each draft token."""
     slot, start, stop, draft_tokens = row
     samples = stop == len(slot.token_ids)
     if start < stop - samples and min(slot.token_ids[start : stop - samples]) < 0:
@@ -138,4 +158,4 @@ def _add_row(batch: Batch, row: Row) -> list[Pick]:
         return []
     count, end = 1 + len(draft_tokens), len(batch.token_ids)
     batch.logits_indices.extend(range(end - count, end))
-    return [Pick(slot, stop + index, draft_tokens[:index]) for index in range(count)]
+    return [SamplingPosition(slot, stop + index, draft_tokens[:index]) for index in range(count)]

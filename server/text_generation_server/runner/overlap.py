@@ -15,7 +15,7 @@ def overlapped(
 
     One thread could not do both: waiting for a request would hold back a response that the router
     may need first, and waiting for a response would leave the device with nothing to do next.
-    An error is raised in its turn, after the responses before it.
+    An error is raised only after the responses of the earlier steps have been yielded.
     """
     launched: SimpleQueue[PendingStep | Exception | None] = SimpleQueue()
     abandoned = threading.Event()

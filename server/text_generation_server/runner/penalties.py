@@ -1,81 +1,74 @@
-"""Repetition, frequency and presence penalties, from token counts that stay on the device."""
+"""Repetition, frequency and presence penalties, from token counts on the logits' device."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from text_generation_server.backends.device import Device
-from text_generation_server.runner.sampling import LARGEST_LOGIT
-from text_generation_server.runner.slots import Pick, Slot
+from text_generation_server.runner.arrays import Array, DeviceArrays, HostArrays
+from text_generation_server.runner.slots import SamplingPosition, Slot
 
+# A penalized logit saturates here, so that an extreme penalty does not look like a model's fault.
+LARGEST_LOGIT = float(np.finfo(np.float32).max)
 _UNSEEN = -1
 
 
 class Penalties:
-    """`Sampler.penalize` for all rows at once, without the host knowing the sampled tokens."""
-
-    def __init__(self, device: Device, num_slots: int, num_token_ids: int) -> None:
-        self._device = device
-        # How often each token is in each slot's output: 0 if only in its prompt, or _UNSEEN.
-        self._counts = torch.empty(num_slots, num_token_ids, dtype=torch.int32, device=device.place)
-        # How many of each slot's tokens those counts cover.
-        self._counted = [0] * num_slots
+    def __init__(self, arrays: HostArrays | DeviceArrays, num_slots: int, vocab_size: int) -> None:
+        self._arrays, xp = arrays, arrays.xp
+        # How often each token is in each slot's output: 0 if it is only in the prompt, and
+        # _UNSEEN if in neither. With integer counts, NumPy would compute penalties in float64.
+        shape, device = (num_slots, vocab_size), str(arrays.torch_device)
+        self._counts = xp.empty(shape, dtype=xp.float32, device=device)
+        self._num_counted: dict[int, int] = {}  # By slot: how many of its tokens the counts cover.
 
     def admit(self, slot: Slot) -> None:
-        sampler = slot.sampler
-        if sampler.penalizes:
-            seen = list(sampler.seen)
-            pairs = torch.tensor([seen, [sampler.counts[token_id] for token_id in seen]])
-            ids, counts = self._device.upload(pairs)
-            self._counts[slot.number].fill_(_UNSEEN).index_copy_(0, ids, counts.int())
-            self._counted[slot.number] = len(slot.token_ids)
+        if slot.sampler.penalizes:
+            prompt_ids = np.unique(np.array(slot.token_ids[: slot.prompt_length], np.int64))
+            self._counts[slot.number] = _UNSEEN
+            _increment(self._counts[slot.number], self._arrays.upload(prompt_ids), 0)
+            self._num_counted[slot.number] = slot.prompt_length
 
-    def apply(self, logits: Tensor, picks: Sequence[Pick]) -> None:
-        rows = [row for row, pick in enumerate(picks) if pick.slot.sampler.penalizes]
+    def apply(self, logits: Array, positions: Sequence[SamplingPosition]) -> None:
+        rows = [row for row, each in enumerate(positions) if each.slot.sampler.penalizes]
         if not rows:
             return
-        picks = [picks[row] for row in rows]
-        self._catch_up([pick.slot for pick in picks if not pick.assumed])
-        places = torch.tensor([rows, [pick.slot.number for pick in picks]])
-        penalized, numbers = self._device.upload(places)
-        samplers = [pick.slot.sampler for pick in picks]
-        settings = torch.tensor([[s.repetition or 1.0, s.frequency, s.presence] for s in samplers])
-        repetition, frequency, presence = self._device.upload(settings).chunk(3, dim=1)
+        xp, upload = self._arrays.xp, self._arrays.upload
+        slots = [positions[row].slot for row in rows]
+        self._count_new_tokens(slots)
+        logit_rows, slot_numbers = upload(np.array([rows, [slot.number for slot in slots]]))
+        counts = self._arrays.take_rows(self._counts, slot_numbers)
+        self._count(counts, {index: positions[row].draft_tokens for index, row in enumerate(rows)})
 
-        x = logits.index_select(0, penalized)
-        counts = self._counts.index_select(0, numbers)
-        self._count_known(counts, dict(enumerate(pick.assumed for pick in picks)))
-        repeated = torch.where(x > 0, x / repetition, x * repetition)
-        repeated.clamp_(-LARGEST_LOGIT, LARGEST_LOGIT)
-        x = torch.where((counts != _UNSEEN) & x.isfinite(), repeated, x)
-        x = torch.where(counts > 0, x - (counts * frequency + presence), x)
-        logits.index_copy_(0, penalized, x)
+        index, ids = self._arrays.covering_indices(counts != _UNSEEN)
+        settings = upload(np.array([slot.sampler.penalties for slot in slots], np.float32))
+        repetition, frequency, presence = settings.T[:, index]
+        x, counts = logits[logit_rows[index], ids], counts[index, ids]
+        scaled = xp.where(x > 0, x / repetition, x * repetition).clip(-LARGEST_LOGIT, LARGEST_LOGIT)
+        x = xp.where((counts != _UNSEEN) & xp.isfinite(x), scaled, x)
+        x = xp.where(counts > 0, x - (counts * frequency + presence), x)
+        logits[logit_rows[index], ids] = x
 
-    def observe(self, slots: Sequence[Slot], latest_tokens: Tensor) -> None:
-        """Counts the token that each of `slots` has just sampled."""
-        numbers = [slot.number for slot in slots if slot.sampler.penalizes]
-        if numbers:
-            rows = self._device.upload_indices(numbers)
-            _count(self._counts, rows, latest_tokens.index_select(0, rows))
+    def count_latest_tokens(self, slots: Sequence[Slot], latest_tokens: Array) -> None:
+        """Counts the token that each slot has just sampled, before the host knows it."""
+        if numbers := [slot.number for slot in slots if slot.sampler.penalizes]:
+            rows = self._arrays.upload(np.array(numbers))
+            _increment(self._counts, (rows, latest_tokens[rows]), 1)
         for number in numbers:
-            self._counted[number] += 1
+            self._num_counted[number] += 1
 
-    def _catch_up(self, slots: Sequence[Slot]) -> None:
-        """Counts the tokens that right guesses have added, which the host knows by now."""
-        missing = {slot.number: slot.token_ids[self._counted[slot.number] :] for slot in slots}
-        self._count_known(self._counts, missing)
-        for slot in slots:
-            self._counted[slot.number] = len(slot.token_ids)
+    def _count_new_tokens(self, slots: Sequence[Slot]) -> None:
+        new = {slot.number: slot.token_ids[self._num_counted[slot.number] :] for slot in slots}
+        self._count(self._counts, new)
+        self._num_counted |= {slot.number: len(slot.token_ids) for slot in slots}
 
-    def _count_known(self, counts: Tensor, tokens_by_row: Mapping[int, Sequence[int]]) -> None:
-        pairs = [(row, token) for row, tokens in tokens_by_row.items() for token in tokens]
-        if pairs:
-            _count(counts, *self._device.upload(torch.tensor(pairs)).unbind(dim=1))
+    def _count(self, counts: Array, tokens_by_row: Mapping[int, Sequence[int]]) -> None:
+        if pairs := Counter((row, token) for row, ids in tokens_by_row.items() for token in ids):
+            entries = np.array([(*pair, times) for pair, times in pairs.items()])
+            rows, ids, times = self._arrays.upload(entries).T
+            _increment(counts, (rows, ids), times)
 
 
-def _count(counts: Tensor, rows: Tensor, token_ids: Tensor) -> None:
-    """Adds one for each pair of a row and a token. Pairs may repeat."""
-    places, flat = rows * counts.shape[1] + token_ids, counts.view(-1)
-    seen = flat.index_select(0, places).clamp_(min=0)
-    flat.index_copy_(0, places, seen).index_add_(0, places, torch.ones_like(seen))
+def _increment(counts: Array, index: Array, times: Array) -> None:
+    """Marks the entries as seen, and adds `times` to them. `index` may not repeat an entry."""
+    counts[index] = counts[index].clip(min=0) + times

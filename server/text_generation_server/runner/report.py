@@ -1,11 +1,11 @@
-"""What a step computed, as its response. Nothing is reported for a slot after it has failed."""
+"""Writes a step's results into its response. A slot that has failed reports nothing more."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from text_generation_server.pb.shard_pb2 import StepResponse, TopTokens
-from text_generation_server.runner.slots import Pick, Slot
+from text_generation_server.runner.slots import SamplingPosition, Slot
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
 
 NOT_FINITE = (
@@ -18,52 +18,52 @@ NOTHING_ALLOWED = (
 )
 
 
-class Outcome(NamedTuple):
-    """What one row of logits says of a token."""
+class TokenResult(NamedTuple):
+    """A token and its log-probability, from one row of logits."""
 
     token_id: int
     logprob: float
-    """NaN if the row is no distribution, and then the rest means nothing."""
+    """NaN if the logits were not finite or all masked. The other fields then mean nothing."""
     top_ids: Sequence[int] = ()
-    """Best first. There may be more than were asked for, and some that were ruled out."""
+    """Likeliest first. There may be more than were asked for, including filtered tokens."""
     top_logprobs: Sequence[float] = ()
 
 
-def report_prompt(slot: Slot, outcomes: Sequence[Outcome], response: StepResponse) -> None:
+def report_prompt(slot: Slot, results: Sequence[TokenResult], response: StepResponse) -> None:
     if slot.failed:
         return
-    logprobs = [outcome.logprob for outcome in outcomes]
+    logprobs = [result.logprob for result in results]
     if any(map(math.isnan, logprobs)):
         slot.fail(NOT_FINITE, response)
         return
     scores = response.prompt_logprobs.add(slot=slot.number, logprobs=logprobs)
     if count := slot.prompt_top_n_tokens:
-        scores.top_tokens.extend(_top_tokens(slot, outcome, count) for outcome in outcomes)
+        scores.top_tokens.extend(_top_tokens(slot, result, count) for result in results)
 
 
-def report_picks(
-    picks: Sequence[Pick],
-    outcomes: Sequence[Outcome],
+def report_samples(
+    positions: Sequence[SamplingPosition],
+    results: Sequence[TokenResult],
     masks: Mapping[int, Mask],
     vocabulary: Vocabulary,
     response: StepResponse,
 ) -> None:
-    """Gives each slot its first pick, and each further one whose guesses were right."""
-    for (slot, position, assumed), outcome in zip(picks, outcomes, strict=True):
-        if slot.failed or (assumed and slot.token_ids[position - len(assumed) :] != assumed):
+    """Reports each slot's first sample, and each later one whose draft tokens were accepted."""
+    for (slot, position, drafts), result in zip(positions, results, strict=True):
+        if slot.failed or (drafts and slot.token_ids[position - len(drafts) :] != drafts):
             continue
-        if math.isnan(outcome.logprob):
+        if math.isnan(result.logprob):
             stuck = slot.number in masks and not vocabulary.allows_any(masks[slot.number])
             slot.fail(NOTHING_ALLOWED if stuck else NOT_FINITE, response)
             continue
-        slot.record(position, outcome.token_id)
+        slot.record(position, result.token_id)
         response.slots.append(slot.number)
-        response.token_ids.append(outcome.token_id)
-        response.logprobs.append(outcome.logprob)
+        response.token_ids.append(result.token_id)
+        response.logprobs.append(result.logprob)
         if slot.top_n_tokens:
-            response.top_tokens.append(_top_tokens(slot, outcome, slot.top_n_tokens))
+            response.top_tokens.append(_top_tokens(slot, result, slot.top_n_tokens))
 
 
-def _top_tokens(slot: Slot, outcome: Outcome, count: int) -> TopTokens:
-    kept = [logprob for logprob in outcome.top_logprobs[:count] if logprob > -math.inf]
-    return TopTokens(slot=slot.number, token_ids=outcome.top_ids[: len(kept)], logprobs=kept)
+def _top_tokens(slot: Slot, result: TokenResult, count: int) -> TopTokens:
+    kept = [logprob for logprob in result.top_logprobs[:count] if logprob > -math.inf]
+    return TopTokens(slot=slot.number, token_ids=result.top_ids[: len(kept)], logprobs=kept)

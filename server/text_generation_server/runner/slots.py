@@ -12,37 +12,33 @@ from text_generation_server.runner.sampling import Sampler
 class Slot:
     def __init__(self, admission: Admission) -> None:
         self.number = admission.slot
-        self.adapter = admission.adapter
+        self.lora_id = admission.adapter
         self.token_ids = list(admission.token_ids)
-        self.blocks: list[int] = []
+        self.prompt_length = admission.prompt_length
+        self.block_table: list[int] = []
         self.top_n_tokens = admission.top_n_tokens
         self.prompt_top_n_tokens = admission.prompt_top_n_tokens
         self.scored_positions = admission.prompt_length - 1 if admission.prompt_logprobs else 0
         """Each position before this one reports the log-probability of the token after it."""
         self.refused = False
-        """It failed at its admission, and nothing of it can be computed."""
+        """Whether the request failed at its admission, so that none of its rows may run."""
         self.failed = False
-        prompt, output = (
-            self.token_ids[: admission.prompt_length],
-            self.token_ids[admission.prompt_length :],
-        )
-        self.sampler = Sampler(admission.sampling, prompt, output)
+        self.sampler = Sampler(admission.sampling)
 
     def span(self, start: int, stop: int) -> Span:
-        return Span(start, stop, self.blocks, self.adapter)
+        return Span(start, stop, self.block_table, self.lora_id)
 
     def record(self, position: int, token_id: int) -> None:
-        """Appends a sampled token, or puts it in place of what stood in for it."""
+        """Appends a sampled token, or replaces its placeholder."""
         self.token_ids[position : position + 1] = [token_id]
-        self.sampler.observe(token_id)
 
     def fail(self, message: str, response: StepResponse) -> None:
         self.failed = True
         response.failures.add(slot=self.number, message=message)
 
 
-class Row(NamedTuple):
-    """Positions `start` to `stop` of one slot, and the tokens that may follow them."""
+class ScheduledRow(NamedTuple):
+    """Positions `start` to `stop` of one slot, and the draft tokens that follow them."""
 
     slot: Slot
     start: int
@@ -50,21 +46,21 @@ class Row(NamedTuple):
     draft_tokens: list[int]
 
 
-class Pick(NamedTuple):
-    """A token to sample, from one row of logits."""
+class SamplingPosition(NamedTuple):
+    """A position whose token is sampled, from one row of logits."""
 
     slot: Slot
     position: int
-    assumed: Sequence[int]
-    """The guesses between the slot's tokens and this one. It counts only if all were right."""
+    draft_tokens: Sequence[int]
+    """The drafts just before this position. Its sample counts only if all are accepted."""
 
-    @property
     def previous_token(self) -> int:
-        return self.assumed[-1] if self.assumed else self.slot.token_ids[self.position - 1]
+        drafts = self.draft_tokens
+        return drafts[-1] if drafts else self.slot.token_ids[self.position - 1]
 
 
 class Slots:
-    """A request that breaks the protocol raises: the router's state can no longer be trusted."""
+    """A step that breaks the protocol raises, since the router's state cannot be trusted."""
 
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
@@ -86,23 +82,23 @@ class Slots:
                 admitted.append(slot)
         return admitted
 
-    def rows(self, step: StepRequest) -> Iterator[Row]:
+    def rows(self, step: StepRequest) -> Iterator[ScheduledRow]:
         """Extends the block tables, and yields the rows that can be computed.
 
-        A failed slot's row is among them if its tokens are there. On a device a failure is found
-        at no fixed time, and the shards of one model must all compute the same batch.
+        A failed slot's row still runs if its tokens exist: GPU shards learn of a failure at
+        different times, and all of them must compute the same batch.
         """
-        new_blocks, all_guesses = iter(step.new_blocks), iter(step.draft_tokens)
+        new_blocks, all_drafts = iter(step.new_blocks), iter(step.draft_tokens)
         draft_counts = step.draft_counts or [0] * len(step.slots)
         fields = (step.slots, step.starts, step.lengths, step.new_block_counts, draft_counts)
-        for number, start, length, block_count, guess_count in zip(*fields, strict=True):
+        for number, start, length, block_count, draft_count in zip(*fields, strict=True):
             slot, stop = self._slots[number], start + length
-            slot.blocks += islice(new_blocks, block_count)
-            draft_tokens = list(islice(all_guesses, guess_count))
+            slot.block_table += islice(new_blocks, block_count)
+            draft_tokens = list(islice(all_drafts, draft_count))
             if slot.refused or (slot.failed and stop > len(slot.token_ids)):
                 continue
             if stop > len(slot.token_ids):
                 raise ValueError(f"slot {number} was scheduled past its last token")
             if draft_tokens and stop < len(slot.token_ids):
                 raise ValueError(f"slot {number} has draft tokens in a row that does not sample")
-            yield Row(slot, start, stop, draft_tokens)
+            yield ScheduledRow(slot, start, stop, draft_tokens)

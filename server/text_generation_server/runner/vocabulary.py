@@ -8,17 +8,12 @@ from text_generation_server.pb.shard_pb2 import Masks, WarmupRequest
 Mask = NDArray[np.uint8]
 """Token i is allowed if bit i % 8 of byte i // 8 is set."""
 
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-
-MASK_BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
-"""[256, 8]: what each byte of a mask adds to its tokens' logits. Adding lets no NaN hide."""
-
 
 class Vocabulary:
-    def __init__(self, head_size: int, limits: WarmupRequest) -> None:
-        self.head_size = head_size
-        # Ids that only the head has, or only the tokenizer, can be neither read nor sampled.
-        self.size = min(limits.num_token_ids, head_size)
+    def __init__(self, model_size: int, limits: WarmupRequest) -> None:
+        self.model_size = model_size
+        # An id that only the model or only the tokenizer has is neither accepted nor sampled.
+        self.size = min(limits.num_token_ids, model_size)
         self.unused_ids = np.array([i for i in limits.unused_token_ids if i < self.size], np.int64)
         self.mask_bytes = -(-self.size // 8)
 

@@ -1,4 +1,4 @@
-"""Warm-up on a device: rehearse the largest step, and give the KV cache the memory that is left."""
+"""GPU warm-up: measures a dummy run of the largest step, and gives the KV cache what is left."""
 
 import math
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from text_generation_server.pb.shard_pb2 import (
     WarmupRequest,
     Watermark,
 )
+from text_generation_server.runner.gpu import GpuModelRunner
 from text_generation_server.runner.model import Model
-from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.utils.errors import UserError
 
-# Every logit processor at once, which takes the most memory.
+# A step with every logit processor at once takes the most memory.
 _COSTLIEST = Sampling(
     logit_bias={0: 1.0},
     watermark=Watermark(gamma=0.5, delta=2.0),
@@ -34,44 +34,40 @@ _COSTLIEST = Sampling(
 _MORE_MEMORY = "raise --cuda-memory-fraction, free the GPU of other programs"
 
 
-def warm_up(model: Model, backend: DeviceBackend, limits: WarmupRequest) -> QueuedRunner:
-    return _WarmUp(model, backend, limits).run()
-
-
-class _WarmUp:
+class GpuWarmUp:
     def __init__(self, model: Model, backend: DeviceBackend, limits: WarmupRequest) -> None:
         self._model, self._backend, self._limits = model, backend, limits
         self._device = backend.device
         self._block_bytes = model.caches.block_bytes
-        self._blocks = model.caches.blocks_for
+        self._blocks_for = model.caches.blocks_for
 
-    def run(self) -> QueuedRunner:
+    def run(self) -> GpuModelRunner:
         tokens = self._limits.max_step_tokens
         self._device.release_unused()
         free = self._device.free_bytes()
-        with self._backend.group.dummy_run():  # One shard may run out of memory, and not all.
+        with self._backend.group.dummy_run():  # A shard may run out of memory by itself.
             needed = self._measure(tokens, free)
             if needed is None or needed >= free:
                 raise self._shortage(free)
-        fitting = self._blocks(tokens) + (free - needed) // self._block_bytes
-        count = min(fitting, self._blocks(self._limits.max_cache_tokens))
+        fitting = self._blocks_for(tokens) + (free - needed) // self._block_bytes
+        count = min(fitting, self._blocks_for(self._limits.max_cache_tokens))
         try:
-            # Again, since graphs hold the cache's addresses. It also proves that everything fits.
-            runner = self._rehearse(tokens, count)
+            # Graphs hold the cache's addresses, so they are captured again. This also proves the
+            # fit.
+            return self._dummy_runs(tokens, count)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"A KV cache of {count * self._block_bytes} bytes no longer fits, though "
                 f"{free - needed} were free a moment ago; another program may be using the GPU, "
                 f"so set --max-batch-total-tokens {count * self._backend.block_size // 2}"
             ) from error
-        return runner
 
     def _measure(self, tokens: int, free: int) -> int | None:
-        """The bytes that steps of `tokens` and a cache for as many take. None if they ran out."""
+        """The bytes that a step of `tokens` and its KV cache take, or None if they do not fit."""
         if self._device.is_simulated:
-            return self._blocks(tokens) * self._block_bytes
+            return self._blocks_for(tokens) * self._block_bytes
         try:
-            runner = self._rehearse(tokens, self._blocks(tokens))
+            runner = self._dummy_runs(tokens, self._blocks_for(tokens))
             needed = max(free - self._device.free_bytes(), 0)
             del runner
         except torch.OutOfMemoryError:
@@ -80,7 +76,7 @@ class _WarmUp:
         return needed
 
     def _shortage(self, free: int) -> UserError:
-        """Finds a step size that fits by trying it."""
+        """The error for a step that does not fit. It halves the step to find a size that does."""
         wanted = tokens = self._limits.max_step_tokens
         while tokens := tokens // 2:
             if (needed := self._measure(tokens, free)) is not None and needed < free:
@@ -95,18 +91,18 @@ class _WarmUp:
             "--max-batch-size, set --cuda-graphs 0, or use a smaller model"
         )
 
-    def _rehearse(self, tokens: int, num_blocks: int) -> QueuedRunner:
-        runner = QueuedRunner(self._model, self._backend, self._limits, num_blocks)
-        runner.try_one_token()
+    def _dummy_runs(self, tokens: int, num_blocks: int) -> GpuModelRunner:
+        runner = GpuModelRunner(self._model, self._backend, self._limits, num_blocks)
+        runner.dummy_run_one_token()
         if not self._device.is_simulated:
             for step in self._largest_steps(tokens, runner):
-                runner.rehearse(step, partial(_masks_for, step, runner))
+                runner.dummy_run(step, partial(_masks_for, step, runner))
         return runner
 
-    def _largest_steps(self, tokens: int, runner: QueuedRunner) -> Iterator[StepRequest]:
-        """One of each kind. No answer is kept, so blocks are shared."""
+    def _largest_steps(self, tokens: int, runner: GpuModelRunner) -> Iterator[StepRequest]:
+        """The largest prefill, speculative and scoring steps. Their slots may share blocks."""
         context, rows = runner.max_context, min(self._limits.num_slots, tokens)
-        adapters = cycle(range(1, len(self._model.adapters) + 1) or [0])
+        lora_ids = cycle(range(1, len(self._model.adapters) + 1) or [0])
 
         def step(
             spans: list[tuple[int, int]], draft_tokens: int = 0, **admission: object
@@ -114,18 +110,18 @@ class _WarmUp:
             request = StepRequest()
             for slot, (start, stop) in enumerate(spans):
                 fields = {"token_ids": [0] * stop, "prompt_length": stop, **admission}
-                request.admissions.add(slot=slot, adapter=next(adapters), **fields)
+                request.admissions.add(slot=slot, adapter=next(lora_ids), **fields)
                 request.slots.append(slot)
                 request.starts.append(start)
                 request.lengths.append(stop - start)
                 share = math.ceil((draft_tokens - len(request.draft_tokens)) / (len(spans) - slot))
-                request.draft_counts.append(guessed := min(share, context - stop))
-                request.draft_tokens.extend([0] * guessed)
-                request.new_block_counts.append(count := self._blocks(stop + guessed))
+                request.draft_counts.append(drafted := min(share, context - stop))
+                request.draft_tokens.extend([0] * drafted)
+                request.new_block_counts.append(count := self._blocks_for(stop + drafted))
                 request.new_blocks.extend(islice(cycle(range(runner.num_blocks)), count))
             return request
 
-        # The most tokens and the most rows, with a prompt that ends at the longest context.
+        # This step has the most tokens and rows, and one prompt that ends at the longest context.
         lengths = [1] * rows
         spare = tokens - rows
         for row in range(rows):
@@ -135,13 +131,13 @@ class _WarmUp:
         costliest = step(spans, sampling=_COSTLIEST, top_n_tokens=5)
         costliest.awaits_masks = True
         yield costliest
-        if draft_tokens := self._limits.max_step_draft_tokens:  # The most rows of logits.
+        if draft_tokens := self._limits.max_step_draft_tokens:  # This has the most rows of logits.
             spans = [(0, min(length, max(context // 2, 1))) for length in lengths]
             yield step(spans, draft_tokens, sampling=_COSTLIEST, top_n_tokens=5)
         scored = min(tokens, context, runner.scoring_tokens + 1)
         yield step([(0, scored)], prompt_logprobs=True, prompt_top_n_tokens=5)
 
 
-def _masks_for(step: StepRequest, runner: QueuedRunner) -> Masks:
+def _masks_for(step: StepRequest, runner: GpuModelRunner) -> Masks:
     everything = b"\xff" * runner.vocabulary.mask_bytes
     return Masks(slots=step.slots, allowed=[everything] * len(step.slots))

@@ -7,21 +7,18 @@ import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 from loguru import logger
 
 from text_generation_server.backends import process_limits
-from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.pb import shard_pb2_grpc as pb_grpc
-from text_generation_server.runner import Runner
+from text_generation_server.runner import ModelRunner, create_runner
 from text_generation_server.runner.base import PendingStep
 from text_generation_server.runner.model import Model
-from text_generation_server.runner.overlap import overlapped
-from text_generation_server.runner.queued import QueuedRunner
 from text_generation_server.runner.slots import Slots
-from text_generation_server.runner.warm_up import warm_up
 from text_generation_server.service.guards import exit_now
 from text_generation_server.service.summary import summarize
 from text_generation_server.service.watchdog import Watchdog
@@ -39,11 +36,11 @@ class ShardServicer(pb_grpc.ShardServicer):
         self, model: Model, tokenizer_path: Path | None, fingerprints: Mapping[str, str] | None
     ) -> None:
         self._model, self._tokenizer_path, self._fingerprints = model, tokenizer_path, fingerprints
-        self._runner: Runner | QueuedRunner | None = None
+        self._runner: ModelRunner[Any] | None = None
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
         self._computing = threading.Lock()
-        self._watchdog = Watchdog(self._check_device)
+        self._watchdog = Watchdog(model.backend.synchronize)
         self._watchdog.start()
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
@@ -81,19 +78,16 @@ class ShardServicer(pb_grpc.ShardServicer):
                 self._watchdog.require_working_device(error)
                 raise
             started = time.monotonic()
-            self._runner.try_one_token()
+            self._runner.dummy_run_one_token()
             self._watchdog.seconds_per_token = time.monotonic() - started
             return pb.WarmupResponse(
                 num_blocks=self._runner.num_blocks, max_idle_blocks=self._runner.max_idle_blocks
             )
 
     @process_limits.explained()
-    def _create_runner(self, limits: pb.WarmupRequest) -> Runner | QueuedRunner:
-        self._model.set_context_length(limits.max_total_tokens or self._model.default_positions)
-        if isinstance(backend := self._model.backend, DeviceBackend):
-            return warm_up(self._model, backend, limits)
+    def _create_runner(self, limits: pb.WarmupRequest) -> ModelRunner[Any]:
         process_limits.require_room(MIN_BYTES_TO_SERVE, "the KV cache")
-        runner = Runner(self._model, limits)
+        runner = create_runner(self._model, limits)
         process_limits.require_room(THREAD_STACK_BYTES // 2, "requests")
         return runner
 
@@ -110,10 +104,7 @@ class ShardServicer(pb_grpc.ShardServicer):
         requests = (_require(message, "step").step for message in inputs)
         launch = partial(self._launch, runner, slots, inputs)
         try:
-            if isinstance(runner, QueuedRunner):
-                yield from overlapped(requests, launch)
-            else:
-                yield from (launch(request)() for request in requests)
+            yield from runner.stream(requests, launch)
         except grpc.RpcError:
             raise  # The router has hung up.
         except Exception as error:
@@ -125,7 +116,7 @@ class ShardServicer(pb_grpc.ShardServicer):
 
     def _launch(
         self,
-        runner: Runner | QueuedRunner,
+        runner: ModelRunner[Any],
         slots: Slots,
         inputs: Iterator[pb.StepInput],
         request: pb.StepRequest,
@@ -148,10 +139,6 @@ class ShardServicer(pb_grpc.ShardServicer):
             self._require_newest(slots)
             pending = self._watchdog.run(tokens, partial(runner.launch, slots, request, read_masks))
         return partial(self._watchdog.run, tokens, pending)
-
-    def _check_device(self) -> None:
-        if isinstance(backend := self._model.backend, DeviceBackend):
-            backend.device.synchronize()
 
     def _require_newest(self, slots: Slots) -> None:
         """Refuses a replaced stream's step, which would overwrite the new stream's KV blocks."""

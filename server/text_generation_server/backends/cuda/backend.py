@@ -31,7 +31,7 @@ from text_generation_server.backends.cuda.kernel_set import SMALLEST_BLOCK, Kern
 from text_generation_server.backends.cuda.low_rank import Adapters, LowRankUpdates
 from text_generation_server.backends.cuda.self_check import Norm, Placement, empty_cache
 from text_generation_server.backends.cuda.staging import StagedBatch, stage
-from text_generation_server.backends.device import DeviceBackend, Feed
+from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.reference import look_up, route
 from text_generation_server.backends.specs import (
@@ -67,12 +67,12 @@ class CudaBackend(DeviceBackend):
         device = self.device = find_device(options.cuda_memory_fraction)
         self.group = group
         if not device.is_simulated:
-            group.connect_gpus(device.place)
+            group.connect_gpus(device.torch_device)
         self.dtype = choose_dtype(options, device)
         dtype = getattr(torch, self.dtype)
         cache_dtype = choose_cache_dtype(options) or dtype
         self.target = Target(
-            device.place, dtype, cache_dtype, device.capability, device.multiprocessors
+            device.torch_device, dtype, cache_dtype, device.capability, device.multiprocessors
         )
         self.description = device.name
         self.block_size = SMALLEST_BLOCK
@@ -226,18 +226,20 @@ class CudaBackend(DeviceBackend):
         return empty_cache(self.target, spec.attention, num_blocks, self.block_size)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
-        return Passes(forward, self.device, self.block_size, feed=None)
+        return Passes(forward, self.device, self.block_size, latest_tokens=None)
 
-    def compile_fed(self, forward: BatchOperation, feed: Feed) -> BatchOperation:
-        passes = Passes(forward, self.device, self.block_size, feed)
-        sizes = useful_sizes(self._graph_sizes, len(feed.latest_tokens))
+    def compile_steps(
+        self, forward: BatchOperation, latest_tokens: Tensor, max_context: int
+    ) -> BatchOperation:
+        passes = Passes(forward, self.device, self.block_size, latest_tokens)
+        sizes = useful_sizes(self._graph_sizes, len(latest_tokens))
         # A graph pads its batch, so shards with different graphs would reduce different shapes.
         self.group.require_same("their CUDA graphs", sizes, "set --cuda-graphs 0")
         if not sizes:
             return passes
         if (capture := self.device.graph_capture()) is None:
             self._drop_graphs("they need a GPU")
-        elif not passes.capture(capture, sizes, feed.max_context, self.target.dtype):
+        elif not passes.capture(capture, sizes, max_context, self.target.dtype):
             if self.group.size > 1:
                 raise UserError("A shard could not capture its CUDA graphs; set --cuda-graphs 0")
             self._graph_sizes = []
@@ -246,10 +248,10 @@ class CudaBackend(DeviceBackend):
             logger.info(f"Captured CUDA graphs for batches of {', '.join(map(str, sizes))}")
         return passes
 
-    def queue_sample(
-        self, logits: Tensor, draws: Sequence[SamplingParams]
+    def sample_on_device(
+        self, logits: Tensor, params: Sequence[SamplingParams]
     ) -> tuple[Tensor, Tensor]:
-        token_ids, logprobs = sampling.sample(logits, draws)
+        token_ids, logprobs = sampling.sample(logits, params)
         self.group.broadcast(token_ids)  # Two GPUs need not round a draw alike.
         return token_ids, logprobs
 

@@ -29,25 +29,25 @@ _SPARE_SHARE = 0.02
 
 class Gpu(Device):
     def __init__(self, memory_fraction: float) -> None:
-        self.place = torch.device("cuda", torch.cuda.current_device())
-        properties = torch.cuda.get_device_properties(self.place)
+        self.torch_device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.torch_device)
         self.name: str = properties.name
         self.capability: tuple[int, int] = (properties.major, properties.minor)
         self.multiprocessors: int = properties.multi_processor_count
         self._allowed_bytes = int(properties.total_memory * memory_fraction)
-        torch.cuda.set_per_process_memory_fraction(float(memory_fraction), self.place)
+        torch.cuda.set_per_process_memory_fraction(float(memory_fraction), self.torch_device)
 
     def upload(self, tensor: Tensor) -> Tensor:
         # torch reuses a pinned block only once the copies queued from it have run. A staging
         # buffer of our own would be overwritten by the next step while this one still waits.
-        return tensor.pin_memory().to(self.place, non_blocking=True)
+        return tensor.pin_memory().to(self.torch_device, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         copies = [
             torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True)
             for t in tensors
         ]
-        copied = torch.cuda.current_stream(self.place).record_event()
+        copied = torch.cuda.current_stream(self.torch_device).record_event()
 
         def wait() -> list[Tensor]:
             copied.synchronize()
@@ -56,11 +56,11 @@ class Gpu(Device):
         return wait
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.place)
+        torch.cuda.synchronize(self.torch_device)
 
     def free_bytes(self) -> int:
-        on_card, _ = torch.cuda.mem_get_info(self.place)
-        free = min(on_card, self._allowed_bytes - torch.cuda.memory_reserved(self.place))
+        on_card, _ = torch.cuda.mem_get_info(self.torch_device)
+        free = min(on_card, self._allowed_bytes - torch.cuda.memory_reserved(self.torch_device))
         return max(free - _SPARE_BYTES - int(self._allowed_bytes * _SPARE_SHARE), 0)
 
     def release_unused(self) -> None:
@@ -71,7 +71,7 @@ class Gpu(Device):
     def graph_capture(self) -> Capture | None:
         """Its graphs share their working memory, so a result lasts until any of them replays."""
         pool = torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        stream = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
 
         def capture(run: Pass) -> Pass:
             graph = torch.cuda.CUDAGraph()
@@ -99,7 +99,7 @@ class Gpu(Device):
 
 class Interpreter(Device):
     name = "the CPU, in Triton's interpreter"
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     is_simulated = True
     capability = (8, 0)
     multiprocessors = 4

@@ -18,15 +18,15 @@ from text_generation_server.backends.cuda.staging import (
     table_entries,
     wants_all_rows,
 )
-from text_generation_server.backends.device import Device, Feed
+from text_generation_server.backends.device import Device
 from text_generation_server.backends.specs import Batch, Span
 
 
 class Passes:
     def __init__(
-        self, forward: BatchOperation, device: Device, block_size: int, feed: Feed | None
+        self, forward: BatchOperation, device: Device, block_size: int, latest_tokens: Tensor | None
     ) -> None:
-        self._forward = forward if feed is None else _fed(forward, feed.latest_tokens)
+        self._forward = forward if latest_tokens is None else _fed(forward, latest_tokens)
         self._device, self._block_size = device, block_size
         self._graphs: list[_Graph] = []  # Smallest first.
 

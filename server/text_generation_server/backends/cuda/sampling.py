@@ -9,36 +9,36 @@ from torch import Tensor
 from text_generation_server.backends.specs import SamplingParams
 
 
-def sample(logits: Tensor, draws: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
     """`Backend.sample`, as tensors of token ids and log-probabilities that stay on the device.
 
     A faulty row turns into NaN by arithmetic alone, and still yields an id in the vocabulary.
     """
-    if all(draw == SamplingParams() for draw in draws):
+    if all(own == SamplingParams() for own in params):
         tokens = logits.argmax(dim=1)
     else:
-        tokens = _filter_and_draw(logits, draws)
+        tokens = _filter_and_sample(logits, params)
     return tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
 
 
-def _filter_and_draw(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
+def _filter_and_sample(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """Each stage runs only on the rows that ask for it."""
     size = logits.shape[1]
-    counts = [min(draw.top_k or size, size) for draw in draws]
-    top = [row for row, draw in enumerate(draws) if counts[row] < size or draw.top_p is not None]
-    typical = {row: draw.typical_p for row, draw in enumerate(draws) if draw.typical_p is not None}
-    noisy = {row: draw.noise for row, draw in enumerate(draws) if draw.noise is not None}
+    counts = [min(own.top_k or size, size) for own in params]
+    top = [row for row, own in enumerate(params) if counts[row] < size or own.top_p is not None]
+    typical = {row: own.typical_p for row, own in enumerate(params) if own.typical_p is not None}
+    noisy = {row: own.noise for row, own in enumerate(params) if own.noise is not None}
     [temperatures], top_settings, typical_settings, noise_settings = _upload(
         logits.device,
-        [(draw.temperature or 1.0,) for draw in draws],
-        [(row, counts[row], draws[row].top_p or math.inf) for row in top],
+        [(own.temperature or 1.0,) for own in params],
+        [(row, counts[row], params[row].top_p or math.inf) for row in top],
         list(typical.items()),
         list(noisy.items()),
     )
 
     # With the largest logit at zero, no temperature can overflow it.
     logits -= logits.amax(dim=1, keepdim=True)
-    if any(draw.temperature is not None for draw in draws):
+    if any(own.temperature is not None for own in params):
         logits /= temperatures[:, None]
     if top:
         rows, top_k = top_settings[:2].long()
@@ -47,12 +47,12 @@ def _filter_and_draw(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
     if typical:
         rows = typical_settings[0].long()
         logits[rows] = _keep_typical(logits[rows], typical_settings[1, :, None])
-    if len(noisy) == len(draws):
-        return _draw(logits, noise_settings[1, :, None])
+    if len(noisy) == len(params):
+        return _inverse_cdf(logits, noise_settings[1, :, None])
     tokens = logits.argmax(dim=1)
     if noisy:
         rows = noise_settings[0].long()
-        tokens[rows] = _draw(logits[rows], noise_settings[1, :, None])
+        tokens[rows] = _inverse_cdf(logits[rows], noise_settings[1, :, None])
     return tokens
 
 
@@ -72,7 +72,7 @@ def _keep_top(logits: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor
     last = top_k - 1
     # Summed over the row and not the ranking, because ties with the k-th survive too.
     total = logits.exp().masked_fill_(logits < ranked.gather(1, last), 0).sum(dim=1, keepdim=True)
-    last = last.minimum(_count_short(ranked.exp() / total, top_p))
+    last = last.minimum(_count_below(ranked.exp() / total, top_p))
     return logits.masked_fill_(logits < ranked.gather(1, last), -math.inf)
 
 
@@ -82,16 +82,16 @@ def _keep_typical(logits: Tensor, mass: Tensor) -> Tensor:
     entropy = torch.special.entr(probabilities).sum(dim=1, keepdim=True)
     distances = (logits.log_softmax(dim=1) + entropy).abs_()
     ranked, order = distances.sort(dim=1)
-    last = _count_short(probabilities.gather(1, order), mass).clamp_(max=logits.shape[1] - 1)
+    last = _count_below(probabilities.gather(1, order), mass).clamp_(max=logits.shape[1] - 1)
     return logits.masked_fill_(distances > ranked.gather(1, last), -math.inf)
 
 
-def _count_short(probabilities: Tensor, mass: Tensor) -> Tensor:
+def _count_below(probabilities: Tensor, mass: Tensor) -> Tensor:
     """How many of each row's running sums fall short of `mass`."""
     return (probabilities.cumsum(dim=1, dtype=torch.float64) < mass).sum(dim=1, keepdim=True)
 
 
-def _draw(logits: Tensor, noise: Tensor) -> Tensor:
+def _inverse_cdf(logits: Tensor, noise: Tensor) -> Tensor:
     probabilities = logits.softmax(dim=1)
     # A parallel scan may round upwards across a token that was ruled out, which must not win.
     cumulative = probabilities.cumsum(dim=1, dtype=torch.float64).mul_(probabilities > 0)

@@ -1,4 +1,4 @@
-"""Guesses change how many tokens a step gives, and nothing else."""
+"""Draft tokens change how many tokens a step gives, and nothing else."""
 
 import math
 from itertools import cycle
@@ -12,7 +12,7 @@ from text_generation_server.pb.shard_pb2 import Sampling
 SETTINGS = {
     "greedy": Sampling(),
     "sampled": Sampling(seed=3, temperature=2),
-    # It repeats itself, so the same token is guessed and counted several times in one row.
+    # It repeats itself, so the same token is drafted and counted several times in one row.
     "repetitive": Sampling(repetition_penalty=0.3, frequency_penalty=0.5),
     "everything": EVERY_PROCESSOR,
 }
@@ -20,24 +20,24 @@ SETTINGS = {
 
 @both_runners
 @pytest.mark.parametrize("name", SETTINGS)
-def test_the_output_is_that_of_not_guessing(kind, name):
+def test_the_output_is_that_of_not_speculating(kind, name):
     shard = Shard(kind, "float16", max_step_draft_tokens=4)
     asking = {"sampling": SETTINGS[name], "top_n_tokens": 3}
     plain, _ = shard.generate(30, **asking)
     ids, right_counts = [token for token, *_ in plain], cycle([4, 0, 2, 1, 3])
 
-    def guess(done):
+    def propose(done):
         """Those after a wrong one are right again, and must not count."""
         right = next(right_counts)
         return [(ids[done + index] + (index == right)) % 500 for index in range(4)]
 
-    guessed, counts = shard.generate(25, guess=guess, **asking)
+    speculated, counts = shard.generate(25, propose=propose, **asking)
     assert counts == [5, 1, 3, 2, 4, 5, 1, 3, 2]
-    assert guessed == plain[:25]
+    assert speculated == plain[:25]
 
 
 @both_runners
-def test_the_largest_step_has_room_for_all_its_guesses(kind):
+def test_the_largest_step_has_room_for_all_its_draft_tokens(kind):
     shard = Shard(kind, max_step_tokens=72, num_slots=3, max_step_draft_tokens=80)
     draft_tokens = {0: GREEDY[:2] + [0] * 38, 2: GREEDY[:1] + [0] * 39}
     admit, rows = [{"slot": slot} for slot in range(3)], [(slot, 0, 24) for slot in range(3)]
@@ -51,9 +51,9 @@ def test_the_largest_step_has_room_for_all_its_guesses(kind):
 @pytest.mark.parametrize(
     ("draft_tokens", "count", "fails"),
     [(GREEDY[:3], 2, True), ([GREEDY[0], 0, 0], 2, False)],
-    ids=["reached", "after a wrong guess"],
+    ids=["reached", "after a rejected draft"],
 )
-def test_a_nan_counts_only_where_the_guesses_before_it_were_right(kind, draft_tokens, count, fails):
+def test_a_nan_counts_only_after_accepted_drafts(kind, draft_tokens, count, fails):
     shard = Shard(kind, max_step_draft_tokens=3)
     shard.watch_passes(lambda logits: logits[2].fill_(math.nan))
     admit = [{"slot": 0}, {"slot": 1}]
@@ -71,6 +71,6 @@ def test_a_nan_counts_only_where_the_guesses_before_it_were_right(kind, draft_to
         (24, {"draft_tokens": {0: [1]}, "allowed": {0: [1]}}, "both a mask and draft tokens"),
     ],
 )
-def test_guesses_that_break_the_protocol_are_refused(kind, length, fields, fault):
+def test_draft_tokens_that_break_the_protocol_are_refused(kind, length, fields, fault):
     with pytest.raises(ValueError, match=fault):
         Shard(kind, max_step_draft_tokens=1).step((0, 0, length), admit=[{"slot": 0}], **fields)

@@ -1,0 +1,108 @@
+"""The CPU runner. A step has finished when `launch` returns, and its logits are NumPy arrays."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from text_generation_server.backends.base import Logits
+from text_generation_server.backends.specs import SamplingParams
+from text_generation_server.pb.shard_pb2 import WarmupRequest
+from text_generation_server.runner.arrays import HostArrays
+from text_generation_server.runner.base import ModelRunner
+from text_generation_server.runner.model import Model
+from text_generation_server.runner.penalties import LARGEST_LOGIT
+from text_generation_server.runner.report import TokenResult
+from text_generation_server.runner.slots import SamplingPosition
+from text_generation_server.runner.vocabulary import Mask
+from text_generation_server.utils.errors import UserError
+
+# The rest is left to activations, the router and whatever else the machine runs.
+_CACHE_SHARE_OF_FREE_MEMORY = 0.8
+# A block takes memory once it is written, so this bounds an idle server's prefix cache.
+_IDLE_SHARE_OF_FREE_MEMORY = 0.1
+
+_TOP_N_CHUNK = 128
+
+
+class CpuModelRunner(ModelRunner[list[TokenResult]]):
+    scoring_tokens = 64
+
+    def __init__(self, model: Model, limits: WarmupRequest) -> None:
+        super().__init__(model, limits, HostArrays())
+        backend = self._backend = model.backend
+        self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)
+        caches = model.caches.allocate(self.num_blocks)
+        max_tokens = limits.max_step_tokens + limits.max_step_draft_tokens
+        max_outputs = max(limits.num_slots + limits.max_step_draft_tokens, self.scoring_tokens)
+        self._forward = backend.compile(partial(model.forward, caches), max_tokens, max_outputs)
+        self._view: tuple[Tensor | None, Logits] = None, np.empty(0, np.float32)
+        self.dummy_run_one_token()
+
+    def _score(self, logits: Tensor, targets: list[int], top_n: int) -> list[TokenResult]:
+        rows = self._vocabulary_logits(logits)
+        choices = self._backend.sample(rows, [SamplingParams()] * len(targets))
+        return [
+            _token_result(row, target, choice, top_n)
+            for row, target, choice in zip(rows, targets, choices, strict=True)
+        ]
+
+    def _sample(
+        self, logits: Tensor, positions: Sequence[SamplingPosition], masks: Mapping[int, Mask]
+    ) -> list[TokenResult]:
+        rows = self._vocabulary_logits(logits)
+        self._processors.apply(rows, positions, masks)
+        params = [slot.sampler.params_at(position) for slot, position, _ in positions]
+        results = [TokenResult(*choice) for choice in self._backend.sample(rows, params)]
+        for index, position in enumerate(positions):
+            if top_n := position.slot.top_n_tokens:
+                chosen = results[index]
+                results[index] = _token_result(rows[index], chosen.token_id, chosen[:2], top_n)
+        return results
+
+    def _fetch(self, results: list[list[TokenResult]]) -> Callable[[], list[list[TokenResult]]]:
+        return lambda: results
+
+    def _vocabulary_logits(self, logits: Tensor) -> Logits:
+        viewed, rows = self._view
+        # A replay returns one tensor for each number of rows, so most steps skip this torch call.
+        if logits is not viewed:
+            rows = logits.numpy()[:, : self.vocabulary.size]
+            self._view = logits, rows
+        self._processors.ban_unused_ids(rows)
+        return rows
+
+
+def _token_result(row: Logits, token_id: int, known: tuple[int, float], top_n: int) -> TokenResult:
+    """Derives log-probabilities from one `known` (id, logprob), so that all share its softmax."""
+    known_id, known_logprob = known
+    if math.isnan(known_logprob):
+        return TokenResult(token_id, math.nan)
+    top_ids = _top_n_ids(row, top_n) if top_n else []
+    logprob, *top_logprobs = (row[[token_id, *top_ids]] - row[known_id] + known_logprob).tolist()
+    return TokenResult(token_id, logprob, top_ids, top_logprobs)
+
+
+def _top_n_ids(row: Logits, count: int) -> list[int]:
+    """Up to `count` ids with finite logits, highest first, and lowest id first among ties."""
+    # At least `count` logits reach the `count`-th highest chunk maximum, so only those are sorted.
+    peaks = np.sort(np.maximum.reduceat(row, np.arange(0, len(row), _TOP_N_CHUNK)))
+    least = peaks[-count] if count <= len(peaks) else -math.inf
+    ids = np.flatnonzero(row >= max(least, -LARGEST_LOGIT))
+    best: list[int] = ids[np.argsort(-row[ids], kind="stable")[:count]].tolist()
+    return best
+
+
+def _count_blocks(model: Model, max_tokens: int) -> tuple[int, int]:
+    """How many blocks the cache has, and how many the prefix cache may keep while idle."""
+    block_bytes, free = model.caches.block_bytes, model.backend.free_bytes()
+    fitting = int(free * _CACHE_SHARE_OF_FREE_MEMORY) // block_bytes
+    count = min(fitting, model.caches.blocks_for(max_tokens))
+    if count == 0:
+        raise UserError(
+            f"The KV cache needs at least {block_bytes} bytes, but {free} are free; "
+            "free some memory or use a smaller model"
+        )
+    return count, int(free * _IDLE_SHARE_OF_FREE_MEMORY) // block_bytes

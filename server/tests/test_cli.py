@@ -53,6 +53,7 @@ def test_help_needs_no_torch():
 
 
 def test_download_weights_needs_no_torch_and_logs_json():
+    run("download-weights", MODEL)  # The very first run also logs that it asks transformers.
     hub = "import text_generation_server.checkpoint.hub"
     arguments = ("download-weights", MODEL, "--json-output", "--trust-remote-code")
     from_tgi = ("--extension", ".safetensors", "--no-auto-convert", "--merge-lora")

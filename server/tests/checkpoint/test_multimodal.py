@@ -6,7 +6,7 @@ from loguru import logger
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, Gemma3TextConfig
 
 from text_generation_server.checkpoint import Checkpoint, Config, multimodal
-from text_generation_server.models.defaults import with_defaults
+from text_generation_server.models import describe
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 
@@ -37,9 +37,13 @@ def test_only_the_language_model_is_seen(original_names, tmp_path):
 
 def test_the_text_config_gets_its_default_sizes_and_the_outer_quantization():
     outer = {"model_type": "gemma3", "text_config": {}, "quantization_config": {"bits": 4}}
-    values = dict(with_defaults(multimodal.text_config(Config(outer))).values)
-    assert values.pop("quantization_config") == {"bits": 4}
-    assert values.pop("architectures") == ["Gemma3ForCausalLM"]
-    expected = Gemma3TextConfig().to_dict()
-    for key in ("model_type", "vocab_size", "hidden_size", "num_key_value_heads", "head_dim"):
-        assert values[key] == expected[key]
+    config = multimodal.text_config(Config(outer))
+    assert config.values == {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "quantization_config": {"bits": 4},
+    }
+    decoder, theirs = describe(config), Gemma3TextConfig()
+    table, spec = decoder.embedding, decoder.blocks[0].attention.body.spec
+    assert (table.count, table.width) == (theirs.vocab_size, theirs.hidden_size)
+    assert (spec.kv_heads, spec.head_size) == (theirs.num_key_value_heads, theirs.head_dim)

@@ -1,9 +1,10 @@
 """Every family and option against transformers, on tiny random models run past their windows."""
 
-import json
+from dataclasses import fields, is_dataclass
 
 import pytest
 import torch
+from huggingface_hub import constants
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -15,9 +16,8 @@ from checkpoint_files import edit_json, edit_tensors, read_tensors
 from passes import all_logits, load
 from random_models import CASES, SIZES, SLIDING_FIRST, save_random_model
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.models import describe
-from text_generation_server.models.defaults import DEFAULTS
+from text_generation_server.checkpoint import Checkpoint, Config, defaults, transformers_call
+from text_generation_server.models import FAMILIES, describe
 from text_generation_server.utils.errors import UserError
 
 
@@ -55,7 +55,7 @@ def test_length_dependent_rope_is_served_unstretched_by_default(tmp_path, case, 
     assert (ours.default_positions, ours.max_positions) == (32, most)
 
 
-def test_gemma3_in_the_spelling_of_its_release(tmp_path):
+def test_gemma3_with_the_keys_of_its_release(tmp_path):
     model = save_random_model(tmp_path, "gemma3")
     edit_json(
         tmp_path / "config.json",
@@ -102,7 +102,7 @@ def test_mistral_with_windows_only_in_listed_layers(tmp_path):
 
 
 @pytest.mark.parametrize("case", ["qwen3", "gemma3"])
-def test_head_norms_repeated_for_each_head_as_by_exllamav2(tmp_path, case):
+def test_qk_norms_repeated_for_each_head_as_by_exllamav2(tmp_path, case):
     model = save_random_model(tmp_path, case)
     repeated = {
         name: tensor.repeat(4 if "q_norm" in name else 2, 1)
@@ -128,19 +128,33 @@ def test_a_head_that_is_stored_though_the_config_says_tied(tmp_path, form):
     assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path, "cpu")
 
 
-@pytest.mark.parametrize("model_type", DEFAULTS)
-def test_defaults_are_those_of_transformers(model_type):
-    config = AutoConfig.for_model(model_type, use_sliding_window=True)
-    theirs = json.loads(config.to_json_string(use_diff=False))
-    rope = theirs.get("rope_parameters", {})
-    theirs |= rope.get("full_attention", rope) | {
-        "num_experts": getattr(config, "num_experts", None),
-        "rotary_pct": rope.get("partial_rotary_factor"),
-        "rope_local_base_freq": rope.get("sliding_attention", {}).get("rope_theta"),
-        "sliding_window_pattern": theirs.get("_sliding_window_pattern"),
-        "use_sliding_window": getattr(AutoConfig.for_model(model_type), "use_sliding_window", None),
-    }
-    assert DEFAULTS[model_type] == {key: theirs[key] for key in DEFAULTS[model_type]}
+def plain(node):
+    """A tree as lists, which compare by value."""
+    if isinstance(node, Config):
+        return node.values
+    if is_dataclass(node):
+        return [plain(getattr(node, field.name)) for field in fields(node)]
+    return list(map(plain, node)) if isinstance(node, tuple) else node
+
+
+@pytest.mark.parametrize("changes", [{}, {"hidden_size": 1536, "use_sliding_window": True}])
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_defaults_are_those_of_transformers(model_type, changes):
+    if model_type == "gpt2" and changes:
+        changes = {"n_embd": 1536}
+    complete = AutoConfig.for_model(model_type, **changes).to_dict()
+    sparse = changes | {"model_type": model_type}
+    assert plain(describe(Config(sparse))) == plain(describe(Config(complete)))
+
+
+def test_one_subprocess_gives_the_defaults_of_all_families(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
+    defaults._load.cache_clear()
+    describe(Config({"model_type": "llama"}))
+    defaults._load.cache_clear()  # As in a later start.
+    monkeypatch.delattr(transformers_call, "_run")
+    expected = AutoConfig.for_model("gemma").vocab_size
+    assert describe(Config({"model_type": "gemma"})).embedding.count == expected
 
 
 @pytest.mark.parametrize(
@@ -156,6 +170,7 @@ def test_defaults_are_those_of_transformers(model_type):
         ({"intermediate_size": 64}, "model.layers.0.mlp.gate_proj.weight"),
         ({"num_hidden_layers": 4}, "model.layers.3.input_layernorm.weight"),
         ({"num_hidden_layers": 2}, "does not use model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "`num_hidden_layers`.*at most 1024"),
         ({"vocab_size": 7}, "embed_tokens"),
     ],
 )

@@ -6,11 +6,11 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from text_generation_server.checkpoint import files, rope
+from text_generation_server.checkpoint import files
 from text_generation_server.utils.errors import UserError
 
 T = TypeVar("T")
@@ -23,6 +23,8 @@ class Config:
     values: Mapping[str, Any]
     origin: str = "config.json"
     """Where the values come from, for error messages."""
+    read_keys: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
+    """The keys that the getters were asked for, from which callers can tell the ignored ones."""
 
     @classmethod
     def read(cls, path: Path) -> Config:
@@ -41,16 +43,8 @@ class Config:
     def model_type(self) -> str:
         return self.text("model_type")
 
-    @property
-    def rope(self) -> Config:
-        """The rotary settings as in 5.x's `rope_parameters`, whichever spelling the file uses."""
-        return self.rope_for(rope.FULL)
-
-    def rope_for(self, layer_type: str) -> Config:
-        """`rope`, in a family whose `sliding_attention` and `full_attention` layers differ."""
-        return Config(rope.settings_of(self, layer_type), f"the RoPE settings of {self.origin}")
-
     def __contains__(self, key: str) -> bool:
+        self.read_keys.add(key)
         return self.values.get(key) is not None
 
     def integer(self, key: str, default: int | None = None) -> int:
@@ -61,12 +55,12 @@ class Config:
             raise self.invalid(key, "below 2^31")
         return int(value)
 
-    def size(self, key: str, default: int | None = None, most: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, maximum: int | None = None) -> int:
         value = self.integer(key, default)
         if value <= 0:
             raise self.invalid(key, "positive")
-        if most is not None and value > most:
-            raise self.invalid(key, f"at most {most}")
+        if maximum is not None and value > maximum:
+            raise self.invalid(key, f"at most {maximum}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -75,7 +69,7 @@ class Config:
             raise self.invalid(key, "a finite number")
         return float(value)
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool | None = None) -> bool:
         return self._get(key, default, (bool,), "true or false")
 
     def text(self, key: str, default: str | None = None) -> str:
@@ -108,6 +102,9 @@ class Config:
             return None
         return Config(self._get(key, None, (dict,), "an object"), f"`{key}` of {self.origin}")
 
+    def updated(self, changes: Mapping[str, Any]) -> Config:
+        return replace(self, values={**self.values, **changes})
+
     def with_fallback(self, other: Config) -> Config:
         """These settings, and those of `other` where these have none."""
         given = {key: value for key, value in self.values.items() if value is not None}
@@ -119,8 +116,8 @@ class Config:
         return UserError(f"`{key}` in {self.origin} is {found}, but must be {expected}")
 
     def _is_unlimited(self, key: str) -> bool:
-        # transformers 5 writes the second spelling, since the first is not JSON.
-        return self.values.get(key) in (None, math.inf, {"__float__": "Infinity"})
+        # transformers 5 writes infinity as this object, because `Infinity` is not valid JSON.
+        return key not in self or self.values[key] in (math.inf, {"__float__": "Infinity"})
 
     def _get(self, key: str, default: T | None, types: tuple[type[T], ...], expected: str) -> T:
         if key not in self:
@@ -128,7 +125,7 @@ class Config:
                 raise UserError(f"`{key}` is missing from {self.origin}; set it to {expected}")
             return default
         value: T = self.values[key]
-        if type(value) not in types:  # Not `isinstance`, to which true is an integer.
+        if type(value) not in types:  # `isinstance` would accept a bool as an int.
             raise self.invalid(key, expected)
         return value
 

@@ -8,6 +8,7 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats import (
     FORMATS,
     SETTINGS_FILES,
+    SETTINGS_SECTIONS,
     Format,
     auto_round,
     unsupported,
@@ -15,7 +16,7 @@ from text_generation_server.checkpoint.formats import (
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.utils.errors import UserError
 
-_BY_NAME = {row.name: row for row in FORMATS}
+_BY_NAME = {each.name: each for each in FORMATS}
 _SUPPORTED = ", ".join(_BY_NAME)
 
 
@@ -23,7 +24,7 @@ class Quantization(NamedTuple):
     format: Format
     settings: Config
     warnings: tuple[str, ...] = ()
-    """About the settings that are ignored."""
+    """One for each setting that is ignored."""
 
 
 class _Source(NamedTuple):
@@ -41,10 +42,12 @@ def check_request(requested: str | None) -> None:
 def declared_quantization(
     directory: Path, config: Config, requested: str | None
 ) -> Quantization | None:
-    """What the JSON files say, the first that names a format winning. This needs no weights."""
+    """The format in the first JSON source that names one. This needs no weights."""
     sources = list(_sources(directory, config))
     if first := next((source for source in sources if source.method), None):
-        return _accept(first, requested, [source for source in sources if source is not first])
+        return _merge_sources(
+            first, requested, [source for source in sources if source is not first]
+        )
     if other := unsupported.in_settings(directory, config):
         raise _unsupported(*other)
     if sources:
@@ -54,8 +57,7 @@ def declared_quantization(
 
 def _sources(directory: Path, config: Config) -> Iterator[_Source]:
     places = [
-        (config.section("quantization_config"), None),
-        (config.section("compression_config"), "compressed-tensors"),
+        *((config.section(key), implied) for key, implied in SETTINGS_SECTIONS.items()),
         *(
             (Config.read(directory / name), implied)
             for name, implied in SETTINGS_FILES.items()
@@ -73,18 +75,18 @@ def detect(
 ) -> Quantization | None:
     """The format that the weights are in. None means that they are dense."""
     suffixes = {name.rpartition(".")[2] for name in tensors}
-    candidates = [row for row in FORMATS if row.parts[0] in suffixes]
+    candidates = [each for each in FORMATS if each.suffixes[0] in suffixes]
     if not candidates and (other := unsupported.in_tensors(tensors)):
         raise _unsupported(*other)
     if declared is not None:
         if declared.format not in candidates:
             raise UserError(
                 f"{declared.settings.origin} says {declared.format.name}, but no tensor's name "
-                f"ends in .{declared.format.parts[0]}; correct or remove those settings"
+                f"ends in .{declared.format.suffixes[0]}; correct or remove those settings"
             )
         return declared
     if candidates:
-        return _undeclared(candidates, tensors, requested)
+        return _from_tensors(candidates, tensors, requested)
     if requested is not None:
         raise UserError(
             f"--quantize {requested} contradicts the checkpoint, which is not quantized; "
@@ -93,67 +95,70 @@ def detect(
     return None
 
 
-def _undeclared(
+def _from_tensors(
     candidates: Collection[Format], tensors: TensorFiles, requested: str | None
 ) -> Quantization:
-    for row in candidates:
-        stored = {key: name for key, name in row.settings_tensors.items() if name in tensors}
-        if stored or not row.needs_settings:
+    for format_ in candidates:
+        stored = {key: name for key, name in format_.settings_tensors.items() if name in tensors}
+        if stored or not format_.needs_settings:
             values = {key: tensors.read_integer(name) for key, name in stored.items()}
-            return _accept(_Source(row.name, Config(values, "the checkpoint's tensors")), requested)
-    places = ["`quantization_config` in config.json", *(row.settings_file for row in candidates)]
+            return _merge_sources(
+                _Source(format_.name, Config(values, "the checkpoint's tensors")), requested
+            )
+    places = ["`quantization_config` in config.json", *(each.settings_file for each in candidates)]
     raise UserError(
-        f"The weights look like {' or '.join(row.name for row in candidates)}, but their settings "
+        f"The weights look like {' or '.join(each.name for each in candidates)}, but their settings "
         f"are missing; restore {' or '.join(filter(None, places))}"
     )
 
 
-def _accept(
+def _merge_sources(
     first: _Source, requested: str | None, others: Collection[_Source] = ()
 ) -> Quantization:
-    """The others fill in what `first` leaves out, since each tool's loader reads its own file."""
-    name, settings = first
-    if name == auto_round.METHOD:
-        name, settings = auto_round.as_plain_format(settings)
-    row = _BY_NAME.get(name or "")
-    if row is None:
+    """`others` fill in what `first` leaves out, since each tool's loader reads its own file."""
+    name, settings = auto_round.as_plain_format(*first)
+    format_ = _BY_NAME.get(name or "")
+    if format_ is None:
         raise _unsupported(str(name), settings.origin)
-    if requested not in (None, row.name):
+    if requested not in (None, format_.name):
         raise UserError(
-            f"--quantize {requested} contradicts the checkpoint, which is {row.name} according to "
+            f"--quantize {requested} contradicts the checkpoint, which is {format_.name} according to "
             f"{settings.origin}; drop the flag, since the format is detected"
         )
-    warnings = _check_keys(row, settings)
+    warnings = _check_keys(format_, settings)
     for method, other in others:
-        if method not in (None, first.method, row.name):
-            warnings.append(f"Ignoring {other.origin}, which is for {method} and not {row.name}")
-            continue
-        warnings += [*_check_keys(row, other), *_disagreements(row, settings, other)]
-        settings = settings.with_fallback(other)
-    if row.check_settings is not None:
-        row.check_settings(settings)
-    return Quantization(row, settings, tuple(warnings))
-
-
-def _check_keys(row: Format, settings: Config) -> list[str]:
-    for key, known in row.layouts.items():
-        if key in settings and _spelling(settings, key) not in known:
-            raise settings.invalid(
-                key, f"{' or '.join(known)}; use a copy of the model in a plain {row.name} layout"
+        if method not in (None, first.method, format_.name):
+            warnings.append(
+                f"Ignoring {other.origin}, which is for {method} and not {format_.name}"
             )
-    return row.keys.check(settings)
+            continue
+        warnings += [*_check_keys(format_, other), *_disagreements(format_, settings, other)]
+        settings = settings.with_fallback(other)
+    if format_.check_settings is not None:
+        format_.check_settings(settings)
+    return Quantization(format_, settings, tuple(warnings))
 
 
-def _disagreements(row: Format, used: Config, other: Config) -> Iterator[str]:
-    for key in ("bits", "group_size", *row.layouts):
-        if key in used and key in other and _spelling(used, key) != _spelling(other, key):
+def _check_keys(format_: Format, settings: Config) -> list[str]:
+    for key, known in format_.layout_keys.items():
+        if key in settings and _lowercase(settings, key) not in known:
+            raise settings.invalid(
+                key,
+                f"{' or '.join(known)}; use a copy of the model in a plain {format_.name} layout",
+            )
+    return format_.keys.check(settings)
+
+
+def _disagreements(format_: Format, used: Config, other: Config) -> Iterator[str]:
+    for key in ("bits", "group_size", *format_.layout_keys):
+        if key in used and key in other and _lowercase(used, key) != _lowercase(other, key):
             yield (
                 f"`{key}` is {used.values[key]} in {used.origin}, which is used, "
                 f"but {other.values[key]} in {other.origin}"
             )
 
 
-def _spelling(settings: Config, key: str) -> str:
+def _lowercase(settings: Config, key: str) -> str:
     return str(settings.values[key]).lower()
 
 

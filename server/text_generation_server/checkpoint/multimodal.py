@@ -1,11 +1,12 @@
-"""Repositories that hold a language model beside a vision tower, seen as that model alone."""
+"""Reads a repository that has a vision tower as if it held only the language model."""
 
 import re
 
 from text_generation_server.checkpoint.config import Config
 
-# By the outer `model_type`.
+# For each supported outer `model_type`, what its `text_config` may leave out.
 _TEXT_DEFAULTS = {"gemma3": {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}}
+# These keys describe the whole repository, so the outer config's values take precedence.
 _OUTER_KEYS = (
     "quantization_config",
     "compression_config",
@@ -33,13 +34,14 @@ def text_config(config: Config) -> Config:
     if inner is None:
         raise config.invalid("text_config", "the settings of the language model")
     defaults = _TEXT_DEFAULTS[config.model_type]
-    values = {**inner.values, **{key: value for key, value in defaults.items() if key not in inner}}
-    values |= {key: config.values[key] for key in _OUTER_KEYS if key in config}
-    return Config(values, inner.origin)
+    missing = {key: value for key, value in defaults.items() if key not in inner}
+    return inner.updated(
+        missing | {key: config.values[key] for key in _OUTER_KEYS if key in config}
+    )
 
 
 def text_name(stored: str) -> str | None:
-    """A tensor's or module's name in the language model alone. None if it serves vision."""
+    """A tensor's or module's name in the language model alone, or None for a vision weight."""
     if _VISION.match(stored):
         return None
     if prefix := _LANGUAGE.match(stored):

@@ -1,4 +1,4 @@
-"""A model's files on this machine, fetched if need be and checked. Safetensors need no torch."""
+"""Finds, downloads and checks a model's files. Only pickled weights make it import torch."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Repository:
 
     @classmethod
     def peek(cls, model_id: str, revision: str | None = None) -> Repository:
-        """As `open`, but weights that are not here stay on the Hub, and are read from there."""
+        """Like `open`, but reads the weights that are not cached from the Hub, by range."""
         return cls._open(model_id, revision, None, None, download=False)
 
     @classmethod
@@ -74,7 +74,7 @@ class Repository:
         if precheck is not None:
             precheck(config, declared)
         if download and snapshot and snapshot.pending:
-            from text_generation_server.checkpoint import tokenizer  # Slow to import.
+            from text_generation_server.checkpoint import tokenizer  # It is slow to import.
 
             tokenizer.require_usable(directory)
         if override:
@@ -93,7 +93,7 @@ class Repository:
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """A repository as PEFT writes it."""
+    """A LoRA adapter's repository, as PEFT writes it."""
 
     directory: Path
     config: Config
@@ -111,7 +111,7 @@ class AdapterFiles:
 def _locate(
     name: str, revision: str | None, contents: files.Contents, with_weights: bool
 ) -> tuple[Path, Snapshot | None]:
-    """The directory with the small files, and the snapshot if that is in the Hub's cache."""
+    """The directory with the config and tokenizer, and for a Hub model its snapshot."""
     directory, snapshot = _expanded(name), None
     if name and os.path.isdir(directory):  # noqa: PTH112 (never raises)
         if revision is not None:
@@ -120,7 +120,7 @@ def _locate(
     elif os.path.lexists(directory) or name.startswith(("/", ".", "~")):
         raise UserError(f"{name!r} is not a directory; name the one that has {contents.config}")
     else:
-        from text_generation_server.checkpoint import hub  # Slow to import.
+        from text_generation_server.checkpoint import hub  # It is slow to import.
 
         snapshot = hub.open_snapshot(name, revision or "main", contents, with_weights)
         directory = snapshot.directory

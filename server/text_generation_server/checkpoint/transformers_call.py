@@ -24,22 +24,22 @@ from text_generation_server.checkpoint import asset_cache
 from text_generation_server.utils.errors import UserError
 
 Sources = dict[str, bytes]
-"""The contents of a checkpoint's files, by name."""
+"""A call's inputs by name, which are usually the contents of a checkpoint's files."""
 
-Function = Callable[[Sources, Path], Any]
+Function = Callable[..., Any]
 
 
 def cached_call(
     subject: str,
     function: Function,
     sources: Sources,
-    directory: Path,
+    *context: object,
     helpers: Sequence[ModuleType] = (),
 ) -> Any:
-    """`function(sources, directory)`, after a round trip through JSON.
+    """`function(sources, *context)`, after a round trip through JSON.
 
     `function` must be at the top level of a module that does not import torch. It may raise
-    `UserError`, which is not cached. It uses `directory` only in messages, because the cache key
+    `UserError`, which is not cached. It uses `context` only in messages, because the cache key
     covers just `sources`, the libraries' versions, and the code of its module and of `helpers`.
     `subject` is a noun for the result, such as "tokenizer".
     """
@@ -51,7 +51,7 @@ def cached_call(
         digest.update(f"\n{name} {len(content)}\n".encode())
         digest.update(content)
     entry = asset_cache.get_or_create(
-        subject, digest.hexdigest(), lambda: _run(subject, function, sources, directory)
+        subject, digest.hexdigest(), lambda: _run(subject, function, sources, *context)
     )
     return json.loads(entry.content)
 
@@ -64,12 +64,12 @@ def from_pretrained(loader: Any, sources: Sources) -> Any:
         return loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
-def _run(subject: str, function: Function, sources: Sources, directory: Path) -> bytes:
+def _run(subject: str, function: Function, sources: Sources, *context: object) -> bytes:
     logger.info(f"Preparing the {subject}, which later starts will reuse")
     # Without -P, Python would import from the working directory, which may be the model's.
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=pickle.dumps((function, sources, directory)),
+        input=pickle.dumps((function, sources, context)),
         capture_output=True,
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
         check=False,
@@ -77,7 +77,7 @@ def _run(subject: str, function: Function, sources: Sources, directory: Path) ->
     if child.returncode != 0:
         cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise UserError(
-            f"Converting the {subject} of {directory} ended with status {child.returncode} "
+            f"Preparing the {subject} ended with status {child.returncode} "
             f"({cause}); check that there is free memory, and that transformers can be imported"
         )
     answer = json.loads(child.stdout)
@@ -92,8 +92,8 @@ def _main() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         with redirect_stdout(sys.stderr):
-            function, sources, directory = pickle.load(sys.stdin.buffer)
-            answer = {"result": function(sources, directory)}
+            function, sources, context = pickle.load(sys.stdin.buffer)
+            answer = {"result": function(sources, *context)}
     except UserError as error:
         answer = {"error": str(error)}
     json.dump(answer, sys.stdout)

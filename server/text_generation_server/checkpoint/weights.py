@@ -66,11 +66,11 @@ class Checkpoint:
         self.format_name = found.format.name if found else "dense"
         is_usual = found is not None and found.format.rescales_activations
         self.has_rescaled_activations = self.config.flag(RESCALED_KEY, is_usual)
-        self._packed_parts = found.format.parts if found else ()
+        self._packed_parts = found.format.suffixes if found else ()
         self._has_extras = found is not None and found.format.has_extras
         self._reader = found.format.open(self.tensors, found.settings) if found else None
-        self.warnings = [*(found.warnings if found else ()), *model_keys.warnings(self.config)]
-        """About the settings that are ignored."""
+        self.warnings = found.warnings if found else ()
+        """About the quantization settings that are ignored."""
         if repository.is_multimodal:
             logger.info("Only the language model is loaded: the vision weights are left out")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from loguru import logger
 
 from text_generation_server.cli.options import (
     Device,
@@ -127,9 +128,12 @@ def evaluate_model(
 ) -> None:
     """Print a model's perplexity, and its KL divergence from and agreement with its original."""
     start_logging(logger_level, json_output=False)
+    from text_generation_server import models
     from text_generation_server.checkpoint import Checkpoint
     from text_generation_server.quantize.evaluate import evaluate
 
     model = Checkpoint.open(model_id, revision)
     original = None if against is None else Checkpoint.open(against)
+    for checkpoint in filter(None, (model, original)):
+        models.describe(checkpoint.config, logger.warning)
     typer.echo(evaluate(model, original, text, samples, length, device))

@@ -71,8 +71,11 @@ def _check_settings(directory: Path, report: Report) -> None:
 def _check_weights(repository: Repository, report: Report) -> None:
     checkpoint = Checkpoint(repository)
     report.format = checkpoint.format_name
-    decoder = models.describe(checkpoint.config).fit(checkpoint, compare_head=False)
-    report.warnings = checkpoint.warnings  # They hold only for a supported family.
+    warnings = list(checkpoint.warnings)
+    decoder = models.describe(checkpoint.config, warnings.append).fit(
+        checkpoint, compare_head=False
+    )
+    report.warnings = warnings  # They hold only for a supported family.
     with _noting(report.problems):
         for rope in decoder.ropes:
             rope_scaling.check(rope)

@@ -17,7 +17,7 @@ class Frequencies(NamedTuple):
 
 
 def frequencies(rope: Rope, length: int) -> Frequencies:
-    """For contexts of up to `length` tokens."""
+    """The frequencies for contexts of up to `length` tokens."""
     return _SCALINGS[rope.rope_type](rope, length)
 
 
@@ -25,29 +25,28 @@ def check(rope: Rope) -> None:
     """Raises for a setting that would fail at some context length."""
     if rope.rope_type not in _SCALINGS:
         expected = f"one of {', '.join(_SCALINGS)}; no other is supported"
-        raise rope.settings.invalid("rope_type", expected)
-    if not 0 < rope.width <= rope.head_size or rope.width % 2:
+        raise rope.parameters.invalid("rope_type", expected)
+    if not 0 < rope.rotary_dim <= rope.head_size or rope.rotary_dim % 2:
         expected = f"an even share of a head of {rope.head_size}"
-        raise rope.settings.invalid("partial_rotary_factor", expected)
+        raise rope.parameters.invalid("partial_rotary_factor", expected)
     for length in (rope.default_positions, rope.max_positions):
         frequencies(rope, length)
 
 
-def _unscaled(rope: Rope, base: float | None = None) -> Tensor:
-    return 1.0 / (base or rope.base) ** (torch.arange(0, rope.width, 2) / rope.width)
+def _unscaled(rope: Rope, theta: float | None = None) -> Tensor:
+    return 1.0 / (theta or rope.theta) ** (torch.arange(0, rope.rotary_dim, 2) / rope.rotary_dim)
 
 
-def _interpolated(rope: Rope, shares: Tensor) -> Tensor:
-    """Each frequency: unscaled where its share is 0, and divided by the factor where it is 1."""
-    return torch.lerp(_unscaled(rope), _unscaled(rope) / rope.factor, shares.clamp(0, 1))
+def _interpolated(rope: Rope, ramp: Tensor) -> Tensor:
+    """Blends each frequency from unscaled, where `ramp` is 0, to divided by the factor at 1."""
+    return torch.lerp(_unscaled(rope), _unscaled(rope) / rope.factor, ramp.clamp(0, 1))
 
 
 def _dynamic(rope: Rope, length: int) -> Frequencies:
-    """NTK scaling: raises the base until the longest wavelength fits the context."""
+    """NTK scaling: raises theta until the longest wavelength fits the context."""
     stretch = 1 + rope.factor * max(length / rope.positions - 1, 0)
-    return Frequencies(
-        _unscaled(rope, rope.base * stretch ** (rope.width / max(rope.width - 2, 1)))
-    )
+    exponent = rope.rotary_dim / max(rope.rotary_dim - 2, 1)
+    return Frequencies(_unscaled(rope, rope.theta * stretch**exponent))
 
 
 def _llama3(rope: Rope, _: int) -> Frequencies:
@@ -58,33 +57,35 @@ def _llama3(rope: Rope, _: int) -> Frequencies:
 
 
 def _yarn(rope: Rope, _: int) -> Frequencies:
-    """Like `_llama3`, but ramps by the index of the pair, and scales attention to make up."""
-    if rope.base <= 1:
-        raise rope.settings.invalid("rope_theta", "above 1")
+    """Like `_llama3`, but ramps by the index of the pair, and scales the attention scores."""
+    if rope.theta <= 1:
+        raise rope.parameters.invalid("rope_theta", "above 1")
 
-    def pair_with_rotations(times: float) -> float:
-        return rope.width / 2 * math.log(rope.original_positions / math.tau / times, rope.base)
+    def correction_dim(rotations: float) -> float:
+        """The index of the pair that makes this many rotations within the original context."""
+        positions_per_radian = rope.original_positions / math.tau / rotations
+        return rope.rotary_dim / 2 * math.log(positions_per_radian, rope.theta)
 
-    def temperature(weight: float) -> float:
+    def get_mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
 
-    first = pair_with_rotations(rope.positive("beta_fast", 32))
-    last = pair_with_rotations(rope.positive("beta_slow", 1))
-    if rope.settings.flag("truncate", True):
+    first = correction_dim(rope.positive("beta_fast", 32))
+    last = correction_dim(rope.positive("beta_slow", 1))
+    if rope.parameters.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, rope.width - 1)
-    shares = (torch.arange(rope.width // 2) - first) / (last - first or 1e-3)
-    above, below = (rope.settings.number(key, 0) for key in ("mscale", "mscale_all_dim"))
-    mscale = temperature(above) / temperature(below) if above and below else temperature(1)
-    return Frequencies(_interpolated(rope, shares), rope.positive("attention_factor", mscale))
+    first, last = max(first, 0), min(last, rope.rotary_dim - 1)
+    ramp = (torch.arange(rope.rotary_dim // 2) - first) / (last - first or 1e-3)
+    above, below = (rope.parameters.number(key, 0) for key in ("mscale", "mscale_all_dim"))
+    mscale = get_mscale(above) / get_mscale(below) if above and below else get_mscale(1)
+    return Frequencies(_interpolated(rope, ramp), rope.positive("attention_factor", mscale))
 
 
 def _longrope(rope: Rope, length: int) -> Frequencies:
-    """Divides each frequency by a learnt factor, from one list or the other."""
+    """Divides each frequency by a learnt factor, from the short or the long list."""
     key = "long_factor" if length > rope.original_positions else "short_factor"
-    divisors = torch.tensor(rope.settings.numbers(key))
-    if len(divisors) != rope.width // 2 or not (divisors > 0).all():
-        raise rope.settings.invalid(key, f"a list of {rope.width // 2} positive numbers")
+    divisors = torch.tensor(rope.parameters.numbers(key))
+    if len(divisors) != rope.rotary_dim // 2 or not (divisors > 0).all():
+        raise rope.parameters.invalid(key, f"a list of {rope.rotary_dim // 2} positive numbers")
     mscale = math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_positions, 2)))
     return Frequencies(_unscaled(rope) / divisors, rope.positive("attention_factor", mscale))
 

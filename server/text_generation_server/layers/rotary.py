@@ -4,29 +4,29 @@ import math
 from dataclasses import dataclass
 
 from text_generation_server.checkpoint import Config
-from text_generation_server.checkpoint.rope import DEFAULT_BASE
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     """The layers that share an instance share one `cos_sin` in each step."""
 
-    settings: Config
+    parameters: Config
+    """As in transformers' `rope_parameters`."""
     head_size: int
     positions: int
     """The config's `max_position_embeddings`."""
 
     @property
     def rope_type(self) -> str:
-        return self.settings.text("rope_type")
+        return self.parameters.text("rope_type")
 
     @property
-    def width(self) -> int:
+    def rotary_dim(self) -> int:
         return int(self.head_size * self.positive("partial_rotary_factor", 1.0))
 
     @property
-    def base(self) -> float:
-        return self.positive("rope_theta", DEFAULT_BASE)
+    def theta(self) -> float:
+        return self.positive("rope_theta")
 
     @property
     def original_positions(self) -> float:
@@ -49,13 +49,13 @@ class Rope:
 
     @property
     def default_positions(self) -> int:
-        """The longest context whose frequencies are those of a short one."""
+        """The longest context for which the frequencies do not depend on its length."""
         if self.rope_type == "longrope":
             return min(self.positions, math.ceil(self.original_positions))
         return self.positions if self.rope_type == "dynamic" else self.max_positions
 
     def positive(self, key: str, default: float | None = None) -> float:
-        value = self.settings.number(key, default)
-        if not 0 < value < math.inf:
-            raise self.settings.invalid(key, "a positive number")
+        value = self.parameters.number(key, default)
+        if value <= 0:
+            raise self.parameters.invalid(key, "a positive number")
         return value

@@ -4,12 +4,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from text_generation_server.checkpoint import Config, model_keys
+from text_generation_server.checkpoint.defaults import with_defaults
 from text_generation_server.layers import Decoder
-from text_generation_server.models import gemma, gpt2, gpt_neox, llama, mistral, phi3, qwen, smollm3
-from text_generation_server.models.defaults import with_defaults
+from text_generation_server.models import (
+    gemma,
+    gpt2,
+    gpt_neox,
+    ignored_keys,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    smollm3,
+)
 from text_generation_server.utils.errors import UserError
 
-# By the `model_type` of their configs.
+# The keys are `model_type`s. A family gets its config with transformers' defaults filled in.
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
@@ -28,13 +38,18 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
 }
 
 
-def describe(config: Config) -> Decoder:
-    """The model's tree. Raises for a config that cannot be served."""
+def describe(config: Config, warn: Callable[[str], None] | None = None) -> Decoder:
+    """The model's tree. Raises if it cannot be served, and tells `warn` of the ignored keys."""
     if config.model_type not in FAMILIES:
         raise UserError(
             f"The architecture {config.model_type!r} is not supported; "
             f"use a model of type {', '.join(FAMILIES)}"
         )
     model_keys.refuse_unsupported(config)
-    decoder = FAMILIES[config.model_type](with_defaults(config))
-    return replace(decoder, context_limit=model_keys.context_limit(config))
+    complete = with_defaults(config, tuple(FAMILIES))
+    decoder = FAMILIES[config.model_type](complete)
+    decoder = replace(decoder, context_limit=model_keys.context_limit(config))
+    if warn:
+        for warning in ignored_keys.warnings(config, complete, decoder):
+            warn(warning)
+    return decoder

@@ -12,9 +12,9 @@ _NORM_OFFSET = 1.0
 
 
 def gemma(config: Config) -> Decoder:
-    """Llama with scaled embeddings, and norms that multiply by one more than their weight."""
-    rope, act_fn = llama.rotary(config), settings.act_fn(config)
-    if act_fn == "gelu":  # The first releases meant the tanh form by this.
+    """Llama with scaled embeddings, and norms that multiply by `1 + weight`."""
+    rope, act_fn = settings.rotary(config), settings.act_fn(config)
+    if act_fn == "gelu":  # The first releases say "gelu" but mean its tanh approximation.
         act_fn = "gelu_tanh"
 
     def layer(index: int) -> Block:
@@ -29,7 +29,7 @@ def gemma(config: Config) -> Decoder:
 
 def gemma2(config: Config) -> Decoder:
     """Adds a norm after each branch, soft caps, and a sliding window in every other layer."""
-    rope, cap = llama.rotary(config), config.optional_number("attn_logit_softcapping") or None
+    rope, cap = settings.rotary(config), config.optional_number("attn_logit_softcapping") or None
 
     def attention(index: int) -> Attention:
         layer = llama.attention(config, index, rope, settings.window(config, index, index % 2 == 0))
@@ -39,14 +39,12 @@ def gemma2(config: Config) -> Decoder:
 
 
 def gemma3(config: Config) -> Decoder:
-    """Has QK-norm in place of capped scores, and more sliding windows, with their own RoPE."""
-    full, sliding = (
-        llama.rotary(config, config.rope_for(layer_type))
-        for layer_type in ("full_attention", "sliding_attention")
-    )
+    """Replaces attention's soft cap with QK-norm. Most layers slide, and have their own RoPE."""
+    full = settings.rotary(config)
+    sliding = settings.rotary(config, "sliding_attention", theta_key="rope_local_base_freq")
 
     def attention(index: int) -> Attention:
-        by_pattern = (index + 1) % config.size("sliding_window_pattern") > 0
+        by_pattern = (index + 1) % config.size("sliding_window_pattern", 6) > 0
         rope = sliding if settings.is_sliding(config, index, by_pattern) else full
         layer = llama.attention(config, index, rope, settings.window(config, index, by_pattern))
         return layer.with_qk_norm(config.number("rms_norm_eps"), _NORM_OFFSET)

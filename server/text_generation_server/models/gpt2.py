@@ -32,8 +32,8 @@ def gpt2(config: Config) -> Decoder:
 
     def layer(index: int) -> Block:
         name = f"transformer.h.{index}"
-        scale = size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
-        if config.flag("scale_attn_by_inverse_layer_idx", False):
+        scale = size**-0.5 if config.flag("scale_attn_weights") else 1.0
+        if config.flag("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         qkv = Linear(f"{name}.attn.c_attn", hidden, 3 * hidden, transposed=True)
         attention = Attention(
@@ -55,7 +55,7 @@ def gpt2(config: Config) -> Decoder:
         blocks=tuple(map(layer, settings.layers(config, "n_layer"))),
         norm=norm("transformer.ln_f"),
         head=Linear("lm_head", hidden, vocab),
-        is_tied=config.flag("tie_word_embeddings", True),
+        is_tied=config.flag("tie_word_embeddings"),
         rename=_full_name,
     )
 

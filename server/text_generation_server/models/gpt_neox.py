@@ -13,13 +13,14 @@ from text_generation_server.layers import (
     Residual,
     Vector,
 )
-from text_generation_server.models import llama, settings
+from text_generation_server.models import settings
 
 
 def gpt_neox(config: Config) -> Decoder:
     vocab, hidden = config.size("vocab_size"), config.size("hidden_size")
     heads, size = config.size("num_attention_heads"), settings.head_size(config)
-    intermediate, rope = config.size("intermediate_size"), llama.rotary(config)
+    intermediate = config.size("intermediate_size")
+    rope = settings.rotary(config, theta_key="rotary_emb_base", fraction_key="rotary_pct")
 
     def norm(name: str) -> Norm:
         return Norm(name, hidden, config.number("layer_norm_eps"), is_layer_norm=True)
@@ -42,7 +43,7 @@ def gpt_neox(config: Config) -> Decoder:
         return Block(
             Residual(norm(f"{name}.input_layernorm"), attention),
             Residual(norm(f"{name}.post_attention_layernorm"), mlp),
-            is_parallel=config.flag("use_parallel_residual", True),
+            is_parallel=config.flag("use_parallel_residual"),
         )
 
     return Decoder(
@@ -51,5 +52,5 @@ def gpt_neox(config: Config) -> Decoder:
         blocks=tuple(map(layer, settings.layers(config))),
         norm=norm("gpt_neox.final_layer_norm"),
         head=Linear("embed_out", hidden, vocab),
-        is_tied=config.flag("tie_word_embeddings", False),
+        is_tied=config.flag("tie_word_embeddings"),
     )

@@ -1,4 +1,4 @@
-"""Llama. Most other families are built from these parts, and state only their differences."""
+"""Llama. Most other families are built from these functions, and state only their differences."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ from text_generation_server.models import settings
 
 
 def llama(config: Config) -> Decoder:
-    rope = rotary(config)
+    rope = settings.rotary(config)
 
     def layer(index: int) -> Block:
         return block(config, index, attention(config, index, rope), mlp(config, index))
@@ -36,7 +36,7 @@ def decoder(config: Config, rope: Rope, layer: Callable[[int], Block]) -> Decode
         blocks=tuple(map(layer, settings.layers(config))),
         norm=rms_norm(config, "model.norm"),
         head=Linear("lm_head", hidden, vocab),
-        is_tied=config.flag("tie_word_embeddings", False),
+        is_tied=config.flag("tie_word_embeddings"),
     )
 
 
@@ -92,8 +92,3 @@ def gated_mlp(
 
 def rms_norm(config: Config, name: str) -> Norm:
     return Norm(name, config.size("hidden_size"), config.number("rms_norm_eps"))
-
-
-def rotary(config: Config, parameters: Config | None = None) -> Rope:
-    positions = config.size("max_position_embeddings")
-    return Rope(parameters or config.rope, settings.head_size(config), positions)

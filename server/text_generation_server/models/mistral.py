@@ -13,7 +13,7 @@ _EXPERT = re.compile(r"(\.experts\.\d+\.)(gate_proj|up_proj|down_proj)\.")
 
 
 def mistral(config: Config) -> Decoder:
-    rope = llama.rotary(config)
+    rope = settings.rotary(config)
 
     def layer(index: int) -> Block:
         attention = llama.attention(config, index, rope, settings.window(config, index, True))
@@ -23,7 +23,7 @@ def mistral(config: Config) -> Decoder:
 
 
 def mixtral(config: Config) -> Decoder:
-    rope = llama.rotary(config)
+    rope = settings.rotary(config)
 
     def layer(index: int) -> Block:
         attention = llama.attention(config, index, rope, settings.sliding_window(config))
@@ -34,7 +34,7 @@ def mixtral(config: Config) -> Decoder:
 
 def _moe(config: Config, index: int) -> MoE:
     name, size = f"model.layers.{index}.block_sparse_moe", config.size("intermediate_size")
-    count = config.size("num_local_experts", most=settings.MOST_EXPERTS)
+    count = config.size("num_local_experts", maximum=settings.MAX_EXPERTS)
     return MoE(
         Linear(f"{name}.gate", config.size("hidden_size"), count),
         settings.routing(config, count, renormalize=True),

@@ -8,7 +8,9 @@ from text_generation_server.models import llama, settings
 
 
 def phi3(config: Config) -> Decoder:
-    rope = llama.rotary(config)
+    rope = settings.rotary(config, fraction_key="partial_rotary_factor")
+    if rope.rope_type == "yarn":  # Early Phi-3 configs use this name for LongRoPE.
+        rope = replace(rope, parameters=rope.parameters.updated({"rope_type": "longrope"}))
 
     def layer(index: int) -> Block:
         attention = llama.attention(config, index, rope, settings.sliding_window(config))

@@ -1,51 +1,42 @@
 """Qwen2, which may have sliding windows in its later layers, and Qwen3, which adds QK-norm."""
 
 from text_generation_server.checkpoint import Config
-from text_generation_server.layers import Attention, Block, Decoder, Linear, Mlp, MoE
+from text_generation_server.layers import Block, Decoder, Linear, Mlp, MoE
 from text_generation_server.models import llama, settings
 
 
-def qwen2(config: Config) -> Decoder:
-    rope = llama.rotary(config)
+def qwen2(config: Config, qk_norm: bool = False) -> Decoder:
+    rope = settings.rotary(config)
 
     def layer(index: int) -> Block:
         attention = llama.attention(config, index, rope, _window(config, index))
+        if qk_norm:
+            attention = attention.with_qk_norm(config.number("rms_norm_eps"))
         return llama.block(config, index, attention, llama.mlp(config, index))
 
     return llama.decoder(config, rope, layer)
 
 
 def qwen3(config: Config) -> Decoder:
-    rope = llama.rotary(config)
-
-    def layer(index: int) -> Block:
-        attention = llama.attention(config, index, rope, _window(config, index))
-        return llama.block(
-            config, index, _with_qk_norm(config, attention), llama.mlp(config, index)
-        )
-
-    return llama.decoder(config, rope, layer)
+    return qwen2(config, qk_norm=True)
 
 
 def qwen3_moe(config: Config) -> Decoder:
-    rope = llama.rotary(config)
-    window = settings.sliding_window(config) if config.flag("use_sliding_window", False) else None
+    rope = settings.rotary(config)
+    window = settings.sliding_window(config) if config.flag("use_sliding_window") else None
 
     def layer(index: int) -> Block:
-        attention = _with_qk_norm(config, llama.attention(config, index, rope, window))
+        attention = llama.attention(config, index, rope, window)
+        attention = attention.with_qk_norm(config.number("rms_norm_eps"))
         return llama.block(config, index, attention, _moe_or_mlp(config, index))
 
     return llama.decoder(config, rope, layer)
 
 
 def _window(config: Config, index: int) -> int | None:
-    if not config.flag("use_sliding_window", False):
+    if not config.flag("use_sliding_window"):
         return None
     return settings.window(config, index, index >= config.integer("max_window_layers"))
-
-
-def _with_qk_norm(config: Config, attention: Attention) -> Attention:
-    return attention.with_qk_norm(config.number("rms_norm_eps"))
 
 
 def _moe_or_mlp(config: Config, index: int) -> MoE | Mlp:
@@ -53,11 +44,11 @@ def _moe_or_mlp(config: Config, index: int) -> MoE | Mlp:
     if index in dense or (index + 1) % config.size("decoder_sparse_step"):
         return llama.mlp(config, index)
     name, size = f"model.layers.{index}.mlp", config.size("moe_intermediate_size")
-    # transformers 5 writes the count under Mixtral's name.
+    # transformers 5 saves `num_experts` as `num_local_experts`.
     key = "num_local_experts" if "num_local_experts" in config else "num_experts"
-    count = config.size(key, most=settings.MOST_EXPERTS)
+    count = config.size(key, maximum=settings.MAX_EXPERTS)
     return MoE(
         Linear(f"{name}.gate", config.size("hidden_size"), count),
-        settings.routing(config, count, config.flag("norm_topk_prob", False)),
+        settings.routing(config, count, config.flag("norm_topk_prob")),
         tuple(llama.gated_mlp(config, f"{name}.experts.{expert}", size) for expert in range(count)),
     )

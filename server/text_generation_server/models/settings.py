@@ -1,13 +1,15 @@
 """Readers for the config keys that many families share."""
 
 from text_generation_server.backends.specs import ActFn, RoutingSpec
-from text_generation_server.checkpoint import Config
+from text_generation_server.checkpoint import Config, rope
+from text_generation_server.checkpoint.defaults import DEFAULT_ROPE
+from text_generation_server.layers import Rope
 
-# Beyond these a config is nonsense, and building its tree could take all the memory.
-_MOST_LAYERS = 1024
-MOST_EXPERTS = 4096
+# Without these limits, building the tree of a corrupt config could take all the memory.
+_MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
 
-# By their names in transformers. The three tanh forms differ only in rounding.
+# The keys are transformers' names. Its three tanh approximations differ only in rounding.
 _ACT_FNS: dict[str, ActFn] = {
     "silu": "silu",
     "swish": "silu",
@@ -17,15 +19,34 @@ _ACT_FNS: dict[str, ActFn] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-_LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
+_LAYER_TYPES = (rope.FULL, rope.SLIDING)
 
 
 def layers(config: Config, key: str = "num_hidden_layers") -> range:
-    return range(config.size(key, most=_MOST_LAYERS))
+    return range(config.size(key, maximum=_MAX_LAYERS))
 
 
 def head_size(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+def rotary(
+    config: Config,
+    layer_type: str = rope.FULL,
+    theta_key: str = rope.THETA,
+    fraction_key: str | None = None,
+) -> Rope:
+    """The keys name the top-level settings that the family had before `rope_parameters`.
+
+    A family without a `fraction_key` always rotates whole heads.
+    """
+    defaults = config.values[DEFAULT_ROPE]
+    keys = {rope.THETA: theta_key, rope.FRACTION: fraction_key}
+    legacy = {new: config.values[old] for new, old in keys.items() if old and old in config}
+    values = rope.parameters(config, layer_type, defaults.get(layer_type, defaults) | legacy)
+    if fraction_key is None:
+        values.pop(rope.FRACTION, None)
+    return Rope(rope.as_config(config, values), head_size(config), config.size(rope.LENGTH))
 
 
 def act_fn(config: Config, key: str = "hidden_act") -> ActFn:
@@ -36,7 +57,7 @@ def act_fn(config: Config, key: str = "hidden_act") -> ActFn:
 
 
 def routing(config: Config, num_experts: int, renormalize: bool) -> RoutingSpec:
-    return RoutingSpec(config.size("num_experts_per_tok", most=num_experts), renormalize)
+    return RoutingSpec(config.size("num_experts_per_tok", maximum=num_experts), renormalize)
 
 
 def sliding_window(config: Config) -> int | None:
@@ -45,13 +66,13 @@ def sliding_window(config: Config) -> int | None:
 
 
 def is_sliding(config: Config, layer: int, default: bool) -> bool:
-    """What `layer_types` says of a layer, in the configs that have that list."""
+    """Whether `layer_types` gives the layer a sliding window, or `default` without that list."""
     types = config.texts("layer_types")
     if types is None:
         return default
     if layer >= len(types) or types[layer] not in _LAYER_TYPES:
         raise config.invalid("layer_types", f"{' or '.join(_LAYER_TYPES)} for each layer")
-    return _LAYER_TYPES[types[layer]]
+    return types[layer] == rope.SLIDING
 
 
 def window(config: Config, layer: int, default: bool) -> int | None:

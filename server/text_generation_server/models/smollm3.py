@@ -6,11 +6,11 @@ from text_generation_server.models import llama, settings
 
 
 def smollm3(config: Config) -> Decoder:
-    rope = llama.rotary(config)
+    rope = settings.rotary(config)
 
     def layer(index: int) -> Block:
         has_rope = _has_rope(config, index)
-        is_sliding = config.flag("use_sliding_window", False) and not has_rope
+        is_sliding = config.flag("use_sliding_window") and not has_rope
         window = settings.window(config, index, is_sliding)
         attention = llama.attention(config, index, rope if has_rope else None, window)
         return llama.block(config, index, attention, llama.mlp(config, index))

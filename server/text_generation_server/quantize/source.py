@@ -8,6 +8,7 @@ from enum import Enum, auto
 from hashlib import blake2b
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from text_generation_server import models
@@ -71,7 +72,7 @@ class SourceModel:
         self.config = repository.config
         self.checkpoint = Checkpoint(repository)
         self.checkpoint.log_warnings()
-        self.decoder = decoder = models.describe(self.config).fit(self.checkpoint)
+        self.decoder = decoder = models.describe(self.config, logger.warning).fit(self.checkpoint)
         for rope in decoder.ropes:
             rope_scaling.check(rope)
         self._tensors = repository.tensors

@@ -24,7 +24,7 @@ class Model:
         self, checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter] = ()
     ) -> None:
         self.checkpoint, self.backend, self.adapters = checkpoint, backend, adapters
-        self.decoder = decoder = models.describe(checkpoint.config).fit(checkpoint)
+        self.decoder = decoder = models.describe(checkpoint.config, logger.warning).fit(checkpoint)
         ShardCounts(decoder, checkpoint.is_quantized).require(backend.group.size)
         for rope in decoder.ropes:
             rope_scaling.check(rope)

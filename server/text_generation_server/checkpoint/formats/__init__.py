@@ -14,7 +14,7 @@ from text_generation_server.checkpoint.formats.keys import (
     COMPRESSED_TENSORS,
     EXL2,
     GPTQ_AND_AWQ,
-    Keys,
+    KeyRules,
 )
 from text_generation_server.checkpoint.formats.schemes import (
     awq_schemes,
@@ -41,7 +41,7 @@ class Reader(Protocol):
         """The whole matrix's `permutation`, without reading its values."""
 
     def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
-        """Checks the type and shape of each tensor, and reads only those that describe rows."""
+        """Checks the type and shape of each tensor, and reads only the groups and permutation."""
 
     def matrix(
         self, module: str, in_features: int, out_features: int, region: WeightSlice
@@ -54,21 +54,23 @@ class Format:
     """As in `quant_method` and `--quantize`."""
     reader: str
     """The `Reader`, as `module:Class` in this package."""
-    parts: tuple[str, ...]
-    """The suffixes of the tensors that every quantized module has."""
-    keys: Keys
-    """What its settings may hold."""
+    suffixes: tuple[str, ...]
+    """The tensors that every quantized module has. The first identifies the format."""
+    keys: KeyRules
+    """The keys that its settings may have."""
     needs_settings: bool = True
     """False if the tensors describe themselves, and their names identify the format."""
     has_extras: bool = False
     """Whether the format lets writers add tensors of their own, which readers are to ignore."""
     rescales_activations: bool = False
-    """Whether its quantizers change what lies between layers, which adapters read."""
+    """Whether its quantizers fold scales into the norms, which changes the inputs of adapters."""
     settings_file: str | None = None
-    """Where older tools put what is now `quantization_config`."""
+    """The file in which older tools put what is now `quantization_config`."""
+    settings_section: str | None = None
+    """An earlier name of `quantization_config` in `config.json`."""
     settings_tensors: Mapping[str, str] = field(default_factory=dict)
     """Settings that may be stored as scalar tensors instead."""
-    layouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    layout_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Settings that select a layout, with the values that the reader knows, in lower case."""
     check_settings: Callable[[Config], object] | None = None
     """Raises for other settings that the reader cannot follow."""
@@ -82,7 +84,7 @@ FORMATS = (
     Format(
         name="exl2",
         reader="exl2:Exl2Reader",
-        parts=("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
+        suffixes=("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
         keys=EXL2,
         needs_settings=False,
         has_extras=True,
@@ -90,11 +92,11 @@ FORMATS = (
     Format(
         name="gptq",
         reader="gptq:GptqReader",
-        parts=("qweight", "qzeros", "scales"),
+        suffixes=("qweight", "qzeros", "scales"),
         keys=GPTQ_AND_AWQ,
         settings_file="quantize_config.json",
         settings_tensors={"bits": "gptq_bits", "group_size": "gptq_groupsize"},
-        layouts={
+        layout_keys={
             "checkpoint_format": ("gptq", "gptq_v2"),
             "format": ("gptq", "gptq_v2"),
             "method": ("gptq",),
@@ -106,11 +108,11 @@ FORMATS = (
     Format(
         name="awq",
         reader="awq:AwqReader",
-        parts=("qweight", "qzeros", "scales"),
+        suffixes=("qweight", "qzeros", "scales"),
         keys=GPTQ_AND_AWQ,
         rescales_activations=True,
         settings_file="quant_config.json",
-        layouts={
+        layout_keys={
             "version": ("gemm", "gemv"),
             "format": ("gemm", "gemv"),
             "checkpoint_format": ("gemm", "gemv"),
@@ -122,15 +124,20 @@ FORMATS = (
     Format(
         name="compressed-tensors",
         reader="compressed_tensors:CompressedTensorsReader",
-        parts=("weight_packed", "weight_scale"),
+        suffixes=("weight_packed", "weight_scale"),
         keys=COMPRESSED_TENSORS,
-        layouts={"format": ("pack-quantized", "mixed-precision")},
+        settings_section="compression_config",
+        layout_keys={"format": ("pack-quantized", "mixed-precision")},
         check_settings=compressed_tensors_schemes,
     ),
 )
 
+# Where settings may be, in order of precedence, and the format that is implied if they name none.
+SETTINGS_SECTIONS: dict[str, str | None] = {
+    "quantization_config": None,
+    **{row.settings_section: row.name for row in FORMATS if row.settings_section},
+}
 SETTINGS_FILES: dict[str, str | None] = {
     **{row.settings_file: row.name for row in FORMATS if row.settings_file},
     "quantization_config.json": None,
 }
-"""The files that may hold settings, and the format that each implies if it names none."""

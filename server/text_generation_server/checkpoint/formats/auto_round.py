@@ -1,10 +1,6 @@
 """AutoRound's own `quant_method`, whose tensors are GPTQ's or AWQ's as `packing_format` says."""
 
-from dataclasses import replace
-
 from text_generation_server.checkpoint.config import Config
-
-METHOD = "auto-round"
 
 _GPTQ = ("gptq", "gptq")
 _GPTQ_WITH_TRUE_ZEROS = ("gptq", "gptq_v2")
@@ -20,11 +16,13 @@ _PACKINGS = {
 }
 
 
-def as_plain_format(settings: Config) -> tuple[str, Config]:
-    """The name of the format that the tensors are in, and the settings in its spelling."""
+def as_plain_format(method: str | None, settings: Config) -> tuple[str | None, Config]:
+    """Translates AutoRound's method and settings into GPTQ's or AWQ's. Others are unchanged."""
+    if method != "auto-round":
+        return method, settings
     packing = settings.text("packing_format", "auto")
     if packing not in _PACKINGS:
         expected = f"one of {', '.join(_PACKINGS)}; export the model as auto_gptq or auto_awq"
         raise settings.invalid("packing_format", expected)
     name, layout = _PACKINGS[packing]
-    return name, replace(settings, values={**settings.values, "checkpoint_format": layout})
+    return name, settings.updated({"checkpoint_format": layout})

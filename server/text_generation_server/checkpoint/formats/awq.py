@@ -13,8 +13,8 @@ from torch import Tensor
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
-    Parts,
     StoredModule,
+    TensorSpecs,
 )
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import AWQ_BITS as AWQ_BITS
@@ -35,7 +35,7 @@ class AwqReader(GroupedReader):
         layout = settings.text("format", settings.text("checkpoint_format", "gemm"))
         self._is_gemv = settings.text("version", layout).lower() == "gemv"
 
-    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
+    def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
         count = Grouping(scheme.group_size).count(inputs)
         if self._is_gemv:  # Versions pad the groups differently, so `_read_gemv` checks those.
             return {
@@ -50,7 +50,7 @@ class AwqReader(GroupedReader):
             "scales": ((count, outputs), FLOATS),
         }
 
-    def read_part(
+    def read_region(
         self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         return (self._read_gemv if self._is_gemv else self._read_gemm)(

@@ -13,8 +13,8 @@ from torch import Tensor
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
-    Parts,
     StoredModule,
+    TensorSpecs,
 )
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import Scheme, compressed_tensors_schemes
@@ -24,26 +24,26 @@ from text_generation_server.weights.bits import unpack, word_count
 
 
 class CompressedTensorsReader(GroupedReader):
-    index_part = "weight_g_idx"
+    g_idx_suffix = "weight_g_idx"
 
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
         super().__init__(tensors, compressed_tensors_schemes(settings))
 
-    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
+    def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
         count = Grouping(scheme.group_size).count(inputs)
-        parts: Parts = {
+        specs: TensorSpecs = {
             "weight_packed": ((outputs, word_count(inputs, scheme.bits)), INT32),
             "weight_scale": ((outputs, count), FLOATS),
             "weight_shape": ((2,), INTEGERS),
         }
         if not scheme.is_symmetric:
             shape = (outputs and word_count(outputs, scheme.bits), count)
-            parts["weight_zero_point"] = (shape, INT32)
-        if scheme.is_scattered:
-            parts["weight_g_idx"] = ((inputs,), INTEGERS)
-        return parts
+            specs["weight_zero_point"] = (shape, INT32)
+        if scheme.needs_g_idx:
+            specs["weight_g_idx"] = ((inputs,), INTEGERS)
+        return specs
 
-    def read_part(
+    def read_region(
         self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         tensors, name, bits = self._tensors, module.name, module.scheme.bits

@@ -26,7 +26,7 @@ from text_generation_server.weights.bits import unpack_columns
 
 CODE_BITS = 4
 
-_PARTS = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm")
+_SUFFIXES = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm")
 
 
 def padded_columns(out_features: int) -> int:
@@ -34,13 +34,13 @@ def padded_columns(out_features: int) -> int:
 
 
 def scale_units(scale_max: Tensor) -> Tensor:
-    """The scale of code 0. Often subnormal, and values were chosen for it as rounded here."""
+    """The scale of code 0, rounded to fp16 as the quantizer did, though it is often subnormal."""
     return (scale_max.float() / 256).half()
 
 
 class Exl2Reader:
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
-        self._tensors = tensors  # The settings give only averages.
+        self._tensors = tensors  # EXL2's settings hold only average widths, so they go unused.
 
     def matrix(
         self, module: str, in_features: int, out_features: int, region: WeightSlice
@@ -49,7 +49,7 @@ class Exl2Reader:
         layout = self.layout(module, in_features, out_features)
         groups, touched, word_rows = RowSlice.of(layout.groups, rows.start, rows.stop)
         columns = region.columns
-        if isinstance(columns, slice):  # An open end would take in the padding.
+        if isinstance(columns, slice):  # An open-ended slice would include the padding.
             columns = slice(*columns.indices(out_features))
 
         words = tensors.load(f"{module}.q_weight", (word_rows, columns))
@@ -71,7 +71,7 @@ class Exl2Reader:
         tensors.check(f"{module}.q_scale", (len(groups), padded // 8), INT32)
         tensors.check(f"{module}.q_scale_max", (len(groups),), ("F16",))
         return PackedLayout(
-            tensors.measure([f"{module}.{part}" for part in _PARTS]), groups, permutation
+            tensors.measure([f"{module}.{suffix}" for suffix in _SUFFIXES]), groups, permutation
         )
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:

@@ -11,8 +11,8 @@ from torch import Tensor
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
-    Parts,
     StoredModule,
+    TensorSpecs,
 )
 from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import GPTQ_WIDTHS as GPTQ_WIDTHS
@@ -26,7 +26,7 @@ _ONE_IN_EVERY_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 class GptqReader(GroupedReader):
-    index_part = "g_idx"
+    g_idx_suffix = "g_idx"
 
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
         super().__init__(tensors, gptq_schemes(settings))
@@ -35,7 +35,7 @@ class GptqReader(GroupedReader):
         meta = settings.section("meta")
         self._by_gptqmodel = bool(meta and "gptqmodel" in str(meta.values.get("quantizer")).lower())
 
-    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
+    def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
         count = Grouping(scheme.group_size).count(inputs)
         return {
             "qweight": ((word_count(inputs, scheme.bits), outputs), INT32),
@@ -43,7 +43,7 @@ class GptqReader(GroupedReader):
             "scales": ((count, outputs), FLOATS),
         }
 
-    def read_part(
+    def read_region(
         self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         bits = module.scheme.bits
@@ -59,10 +59,10 @@ class GptqReader(GroupedReader):
         if self._stores_true_zeros:
             return unpack_columns(words, bits)[:, kept]
         if self._by_gptqmodel and bits in _ONE_IN_EVERY_FIELD:
-            # It subtracts from whole words, so a zero point of 0 borrows from the next field.
+            # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
             return unpack_columns(words + _ONE_IN_EVERY_FIELD[bits], bits)[:, kept]
         zeros = (unpack_columns(words, bits)[:, kept] + 1) & ((1 << bits) - 1)
-        # Some of its versions used other offsets at 3 bits. Only symmetric zeros can show which.
+        # Some GPTQModel versions used a wrong offset at 3 bits. Only symmetric zeros rule that out.
         if self._by_gptqmodel and (zeros != 1 << (bits - 1)).any():
             raise UserError(
                 f"Tensor {name} in {self._tensors.header(name).path} holds 3-bit v1 zero points by "

@@ -1,4 +1,4 @@
-"""The reader that the formats of one bit width share."""
+"""The base class for formats that have one bit width in each matrix, such as GPTQ and AWQ."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from text_generation_server.checkpoint.tensors import INTEGERS, Shape, TensorFil
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import PackedWeight
 
-Parts = dict[str, tuple[Shape, Sequence[str]]]
+TensorSpecs = dict[str, tuple[Shape, Sequence[str]]]
 """The shape and the possible types of each tensor, by its suffix."""
 
 
@@ -38,34 +38,34 @@ class StoredModule:
 
 
 class GroupedReader(ABC):
-    """A `Reader` for a format that states its tensors' shapes, and how to read a part of them.
+    """A `Reader` whose subclass gives its tensors' shapes, and reads a region of them.
 
-    Of several schemes, a module has the one that its tensors fit. The settings' own patterns would
-    not do: they match the classes and names that modules had in the quantizer's process.
+    If there are several schemes, a module gets the one that its tensors fit. The patterns in the
+    settings cannot decide: they match the classes and names that modules had in the quantizer.
     """
 
-    index_part: ClassVar[str | None] = None
+    g_idx_suffix: ClassVar[str | None] = None
     """The suffix of the optional tensor with each input's group."""
 
     def __init__(self, tensors: TensorFiles, schemes: Sequence[Scheme]) -> None:
         self._tensors, self._schemes = tensors, schemes
 
     @abstractmethod
-    def parts(self, scheme: Scheme, inputs: int, outputs: int | None) -> Parts:
-        """What a module must have. With `outputs` None, any number of them will do."""
+    def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
+        """The tensors that a module must have. If `outputs` is None, that axis is unchecked."""
 
     @abstractmethod
-    def read_part(
+    def read_region(
         self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A `ReadPart` for the cut's columns, with words, scales and zeros as in `PackedWeight`."""
+        """A `ReadRegion` for `region`'s columns. Its results are laid out as in `PackedWeight`."""
 
     def matrix(
         self, module: str, in_features: int, out_features: int, region: WeightSlice
     ) -> PackedWeight:
         scheme = self._scheme(module, in_features, out_features)
         read = partial(
-            self.read_part, StoredModule(module, in_features, out_features, scheme), region
+            self.read_region, StoredModule(module, in_features, out_features, scheme), region
         )
         group_of_input = self._group_of_input(module, in_features, scheme)
         return read_grouped(read, scheme.bits, group_of_input, region.rows)
@@ -77,9 +77,12 @@ class GroupedReader(ABC):
     def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
         scheme = self._scheme(module, in_features, out_features)
         group_of_input = self._group_of_input(module, in_features, scheme)
-        parts = {*self.parts(scheme, in_features, out_features), *filter(None, [self.index_part])}
+        suffixes = {
+            *self.tensor_specs(scheme, in_features, out_features),
+            *filter(None, [self.g_idx_suffix]),
+        }
         return PackedLayout(
-            self._tensors.measure([f"{module}.{part}" for part in parts]),
+            self._tensors.measure([f"{module}.{suffix}" for suffix in suffixes]),
             padded_groups(group_of_input, scheme.bits),
             input_order(group_of_input),
             has_zeros=not scheme.is_symmetric,
@@ -87,29 +90,29 @@ class GroupedReader(ABC):
 
     def _scheme(self, module: str, inputs: int, outputs: int | None) -> Scheme:
         fitting: list[tuple[int, Scheme]] = []
-        faults = []
+        errors = []
         for scheme in self._schemes:
-            parts = self.parts(scheme, inputs, outputs)
+            specs = self.tensor_specs(scheme, inputs, outputs)
             try:
-                for part, (shape, dtypes) in parts.items():
-                    self._tensors.check(f"{module}.{part}", shape, dtypes)
-                fitting.append((len(parts), scheme))
-            except UserError as fault:
-                faults.append(fault)
+                for suffix, (shape, dtypes) in specs.items():
+                    self._tensors.check(f"{module}.{suffix}", shape, dtypes)
+                fitting.append((len(specs), scheme))
+            except UserError as error:
+                errors.append(error)
         if not fitting:
-            raise faults[0]
+            raise errors[0]
         sizes = {min(Grouping(scheme.group_size).rows(inputs), inputs) for _, scheme in fitting}
-        if len(sizes) > 1 and f"{module}.{self.index_part}" not in self._tensors:
+        if len(sizes) > 1 and f"{module}.{self.g_idx_suffix}" not in self._tensors:
             raise UserError(
                 f"The tensors of {module} fit groups of {' or '.join(map(str, sorted(sizes)))} "
                 "inputs, and the quantization settings have both; remove the one that is not used"
             )
-        # The one that explains the most tensors.
+        # Prefer the scheme that accounts for the most tensors.
         return max(fitting, key=lambda fit: fit[0])[1]
 
     def _group_of_input(self, module: str, inputs: int, scheme: Scheme) -> Tensor:
-        name, grouping = f"{module}.{self.index_part}", Grouping(scheme.group_size)
-        if self.index_part is None or name not in self._tensors:
+        name, grouping = f"{module}.{self.g_idx_suffix}", Grouping(scheme.group_size)
+        if self.g_idx_suffix is None or name not in self._tensors:
             return grouping.in_order(inputs)
         groups, count = self._tensors.read(name, (inputs,), INTEGERS).long(), grouping.count(inputs)
         if groups.min() < 0 or groups.max() >= count:

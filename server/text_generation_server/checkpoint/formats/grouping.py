@@ -1,4 +1,4 @@
-"""What the formats of one bit width share: each input belongs to a group with a scale and zero."""
+"""Group-wise quantization, in which each input belongs to a group with a scale and a zero point."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS as ALL_
 from text_generation_server.weights import BLOCK_ROWS, Group, PackedWeight
 from text_generation_server.weights.bits import gather, pack
 
-ReadPart = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
-"""The words of some inputs, which start on a block, and the scales and zeros of some groups."""
+ReadRegion = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
+"""Reads the words of a block-aligned range of inputs, and the scales and zeros of some groups."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class Grouping:
 
 
 def input_order(group_of_input: Tensor) -> Tensor | None:
-    """The inputs by group. The last of a group repeats until the group is whole blocks."""
+    """The permutation that sorts the inputs by group, or None if it would be the identity.
+
+    Each group is padded to a multiple of `BLOCK_ROWS` by repeating its last input.
+    """
     order = group_of_input.argsort(stable=True)
     sizes = torch.bincount(group_of_input)
     if (sizes % BLOCK_ROWS).any():
@@ -45,11 +48,11 @@ def input_order(group_of_input: Tensor) -> Tensor | None:
 
 
 def read_grouped(
-    read: ReadPart, bits: int, group_of_input: Tensor, rows: range | None
+    read: ReadRegion, bits: int, group_of_input: Tensor, rows: range | None
 ) -> PackedWeight:
-    """The matrix, or as in `WeightSlice` some of its stored rows."""
+    """Reads the whole matrix, or only the stored `rows`, which mean what `WeightSlice`'s do."""
     if rows is not None and input_order(group_of_input) is not None:
-        # Those rows are scattered over all the words, so it takes them all to find them.
+        # Act-order scatters these rows over the whole tensor, so read all of it and then slice.
         matrix = read_grouped(read, bits, group_of_input, None)
         if len(rows) < matrix.stored_rows:
             matrix = matrix.slice_rows(rows.start, rows.stop)
@@ -91,12 +94,12 @@ def padded_groups(group_of_input: Tensor, bits: int) -> tuple[Group, ...]:
 def _gather_padded(
     words: Tensor, bits: int, zeros: Tensor, inputs_by_group: tuple[Tensor, ...]
 ) -> Tensor:
-    """The words of groups filled up with rows that hold their zero points."""
-    # With the zero points packed ahead of the values, value g is the filling for group g.
-    fillings = torch.nn.functional.pad(zeros, (0, 0, 0, -len(zeros) % BLOCK_ROWS))
+    """Sorts the rows by group, and pads each group with its zero point, which dequantizes to 0."""
+    # With the zero points packed ahead of the values, value g is the padding for group g.
+    padding = torch.nn.functional.pad(zeros, (0, 0, 0, -len(zeros) % BLOCK_ROWS))
     sources = []
     for group, inputs in enumerate(inputs_by_group):
         missing = -len(inputs) % BLOCK_ROWS
-        sources += [inputs + len(fillings), torch.full((missing,), group)]
-    extended = torch.cat([pack(fillings, bits), words])
+        sources += [inputs + len(padding), torch.full((missing,), group)]
+    extended = torch.cat([pack(padding, bits), words])
     return gather(extended, bits, torch.cat(sources))

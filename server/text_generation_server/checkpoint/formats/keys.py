@@ -22,15 +22,15 @@ class Restriction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Keys:
-    """The keys of one JSON object."""
+class KeyRules:
+    """The rules for the keys of one JSON object."""
 
     known: frozenset[str]
-    """Read elsewhere, or without effect on inference whatever they hold."""
+    """Keys that are read elsewhere, or that cannot affect inference."""
     restricted: Mapping[str, Restriction] = field(default_factory=dict)
-    sections: Mapping[str, Keys] = field(default_factory=dict)
+    sections: Mapping[str, KeyRules] = field(default_factory=dict)
     """Nested objects."""
-    tables: Mapping[str, Keys] = field(default_factory=dict)
+    tables: Mapping[str, KeyRules] = field(default_factory=dict)
     """Objects that map free names, such as those of modules, to nested objects."""
     is_open: bool = False
     """Whether the format reserves the object for notes, so that any other key is harmless."""
@@ -52,13 +52,13 @@ class Keys:
             each for keys, inner in self._nested(settings) for each in keys.check(inner)
         ]
 
-    def _nested(self, settings: Config) -> Iterator[tuple[Keys, Config]]:
+    def _nested(self, settings: Config) -> Iterator[tuple[KeyRules, Config]]:
         for key, keys in self.sections.items():
             if (section := settings.section(key)) is not None:
                 yield keys, section
         for key, keys in self.tables.items():
             if (table := settings.section(key)) is not None:
-                # An entry that is no object has no keys. The schemes refuse it where it matters.
+                # `schemes.py` refuses an entry that is not an object, if it matters.
                 names = [name for name, entry in table.values.items() if isinstance(entry, dict)]
                 yield from ((keys, entry) for entry in map(table.section, names) if entry)
 
@@ -82,14 +82,14 @@ _FLOAT_SCALES = Restriction(
 )
 
 # GPTQ, AWQ and AutoRound share one list, since their tools write each other's formats and keys.
-_MODULE = Keys(
+_MODULE = KeyRules(
     _names(
         "bits group_size sym w_bit q_group_size zero_point",
         # The tensors show the order of the inputs, and which modules are quantized.
         "desc_act static_groups act_group_aware lm_head modules_to_not_convert",
         "modules_in_block_to_quantize inside_layer_modules block_name_to_quantize",
         "to_quant_block_names quant_block_list module_name_preceding_first_block",
-        # How the values were chosen.
+        # These record how the quantizer was calibrated.
         "damp_percent damp_auto_increment true_sequential mse gptaq foem hessian fallback failsafe",
         "smooth smoother v2 v2_alpha dataset tokenizer model_seqlen batch_size pad_token_id",
         "cache_block_outputs amp iters lr minmax_lr nsamples seqlen train_bs low_gpu_mem_usage",
@@ -124,20 +124,20 @@ _OVERRIDE = replace(
         **dict.fromkeys(("format", "checkpoint_format", "version", "pack_dtype"), _ONE_LAYOUT),
     },
 )
-GPTQ_AND_AWQ = Keys(
+GPTQ_AND_AWQ = KeyRules(
     _MODULE.known
     | _names(
         "quant_method method format checkpoint_format version packing_format pack_dtype",
         "is_marlin_format data_type",
-        # Who wrote the files, and under which names.
+        # These record which tool wrote the files, and under which names.
         "autoround_version provider model_name_or_path model_file_base_name",
-        # Which kernels another loader would use.
+        # These choose the kernels of other loaders.
         "backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length",
         "do_fuse fuse_max_seq_len modules_to_fuse",
     ),
     _MODULE.restricted,
     sections={
-        "meta": Keys(
+        "meta": KeyRules(
             frozenset(),
             {"pack_dtype": Restriction("use a copy of the model in a plain layout", ("int32",))},
             is_open=True,
@@ -146,12 +146,12 @@ GPTQ_AND_AWQ = Keys(
     tables={"dynamic": _OVERRIDE, "extra_config": _OVERRIDE},
 )
 
-EXL2 = Keys(
+EXL2 = KeyRules(
     _names("quant_method version bits head_bits"),
-    sections={"calibration": Keys(frozenset(), is_open=True)},
+    sections={"calibration": KeyRules(frozenset(), is_open=True)},
 )
 
-_COMPRESSED_WEIGHTS = Keys(
+_COMPRESSED_WEIGHTS = KeyRules(
     _names(
         "num_bits type symmetric group_size strategy actorder zp_dtype observer observer_kwargs"
     ),
@@ -163,16 +163,16 @@ _COMPRESSED_WEIGHTS = Keys(
         ),
     },
 )
-_COMPRESSED_GROUP = Keys(
+_COMPRESSED_GROUP = KeyRules(
     _names("targets format"),
     dict.fromkeys(("input_activations", "output_activations"), Restriction(_WEIGHTS_ONLY)),
     sections={"weights": _COMPRESSED_WEIGHTS},
 )
-_SPARSITY = Keys(
+_SPARSITY = KeyRules(
     _names("targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
     {"format": Restriction("sparse storage is not supported, so use a dense copy", ("dense",))},
 )
-COMPRESSED_TENSORS = Keys(
+COMPRESSED_TENSORS = KeyRules(
     _names(
         "quant_method format version provider ignore quantization_status global_compression_ratio",
         "run_compressed dequantize",

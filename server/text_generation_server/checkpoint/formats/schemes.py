@@ -19,12 +19,13 @@ class Scheme(NamedTuple):
     group_size: int
     """Inputs per group, or `ALL_INPUTS`."""
     is_symmetric: bool = False
-    is_scattered: bool = False
-    """Whether the groups are known to need an index."""
+    needs_g_idx: bool = False
+    """Whether the settings ask for act-order, so that a tensor must give each input's group."""
 
 
 def awq_schemes(settings: Config) -> list[Scheme]:
-    if str(settings.values.get("backend")).lower() == "llm-awq":  # The others only name kernels.
+    # Of all values of `backend`, only this one changes the layout of the tensors.
+    if str(settings.values.get("backend")).lower() == "llm-awq":
         raise settings.invalid("backend", "autoawq; use a copy of the model in a plain awq layout")
 
     def scheme(each: Config) -> Scheme:
@@ -65,7 +66,7 @@ def _with_overrides(settings: Config) -> list[Config]:
 
 
 def compressed_tensors_schemes(settings: Config) -> list[Scheme]:
-    """One for each of `config_groups`."""
+    """One scheme for each entry of `config_groups`."""
     groups = settings.section("config_groups")
     if groups is None or not groups.values:
         raise settings.invalid("config_groups", "an object with a group of modules or more")
@@ -88,7 +89,7 @@ def _config_group(groups: Config, name: str) -> Scheme:
         _bits(weights, "num_bits", (4, 8)),
         _group_size(weights, "group_size") if strategy == "group" else ALL_INPUTS,
         is_symmetric=weights.flag("symmetric", True),
-        is_scattered=weights.values.get("actorder") in ("group", "dynamic", True),
+        needs_g_idx=weights.values.get("actorder") in ("group", "dynamic", True),
     )
 
 

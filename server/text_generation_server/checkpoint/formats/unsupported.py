@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 MARKER_FILES = {"hf_quant_config.json": "ModelOpt", "quanto_qmap.json": "Quanto"}
 
-# An object in config.json, and a key in it that only this format has there.
+# Each entry is a section of config.json, and a key in it that only one format writes.
 _MARKER_KEYS = {
     ("quantization", "quant_algo"): "ModelOpt",
     ("quantization", "bits"): "MLX",
@@ -36,7 +36,7 @@ _MARKER_SUFFIXES = {
 class Unsupported(NamedTuple):
     name: str
     evidence: str
-    """Where the format shows."""
+    """The file, key or tensor that reveals the format."""
 
 
 def in_settings(directory: Path, config: Config) -> Unsupported | None:
@@ -51,7 +51,7 @@ def in_settings(directory: Path, config: Config) -> Unsupported | None:
 
 
 def in_tensors(tensors: TensorFiles) -> Unsupported | None:
-    """For weights whose settings were lost, or were never written."""
+    """Recognizes weights whose settings were lost, or were never written."""
     headers = [tensors.header(name) for name in tensors]
     for header in headers:
         if name := _MARKER_SUFFIXES.get(header.stored_name.rpartition(".")[2]):

@@ -59,7 +59,8 @@ def special_tokens(directory: Path) -> dict[str, str]:
 
 def _convert(directory: Path) -> Converted:
     sources = read_sources(directory)
-    return Converted(*cached_call("tokenizer", conversion.convert, sources, directory, [tekken]))
+    fields = cached_call("tokenizer", conversion.convert, sources, directory, helpers=[tekken])
+    return Converted(*fields)
 
 
 def _convert_and_log(directory: Path) -> Converted:

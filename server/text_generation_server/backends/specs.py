@@ -54,6 +54,8 @@ class AttentionSpec:
     window: int | None = None
     """How many positions a token sees, itself included."""
     soft_cap: float | None = None
+    rotary_dim: int = 0
+    """How many elements of a head RoPE rotates, which is 0 without RoPE. Binding fills this in."""
 
 
 class Qkv(NamedTuple):
@@ -84,7 +86,7 @@ class Activation(NamedTuple):
 
 
 class LinearWeights(NamedTuple):
-    """The products of one input with each matrix, side by side, plus `bias`."""
+    """A linear layer whose output is `x @ matrix` for each matrix, side by side, plus `bias`."""
 
     matrices: Sequence[Weight]
     bias: Tensor | None = None

@@ -92,4 +92,5 @@ class Attention(Layer):
 
     def _own_spec(self, shard: DistributedInfo) -> AttentionSpec:
         own = self._heads(shard)[shard.rank]
-        return replace(self.spec, query_heads=len(own.query), kv_heads=len(own.kv))
+        spec = replace(self.spec, query_heads=len(own.query), kv_heads=len(own.kv))
+        return replace(spec, rotary_dim=self.rope.rotary_dim) if self.rope else spec

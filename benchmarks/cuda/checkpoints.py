@@ -1,6 +1,6 @@
 """Qwen2 checkpoints with random weights, in EXL2 and in float16, made without a network.
 
-Drawing billions of numbers would take minutes, so matrices are cut at random offsets from small
+Generating billions of random numbers would take minutes, so matrices are cut at random offsets from small
 pools. Each has a mean of 0 and a variance near 1 / inputs, which keeps activations near 1.
 """
 
@@ -108,7 +108,7 @@ def _tensors(shape: Shape, encode: Encoder) -> Tensors:
 
 def _stages(shape: Shape) -> Iterator[list[Projection]]:
     """The projections, grouped by their input. The head is the last."""
-    hidden, inner = shape.hidden_size, shape.intermediate_size
+    hidden, mlp = shape.hidden_size, shape.intermediate_size
     kv_width = hidden // shape.num_attention_heads * shape.num_key_value_heads
     layout = [
         [
@@ -117,8 +117,8 @@ def _stages(shape: Shape) -> Iterator[list[Projection]]:
             ("self_attn.v_proj", Role.VALUE, hidden, kv_width),
         ],
         [("self_attn.o_proj", Role.ATTENTION_OUT, hidden, hidden)],
-        [("mlp.gate_proj", Role.GATE, hidden, inner), ("mlp.up_proj", Role.UP, hidden, inner)],
-        [("mlp.down_proj", Role.DOWN, inner, hidden)],
+        [("mlp.gate_proj", Role.GATE, hidden, mlp), ("mlp.up_proj", Role.UP, hidden, mlp)],
+        [("mlp.down_proj", Role.DOWN, mlp, hidden)],
     ]
 
     def projection(layer: int, module: str, role: Role, inputs: int, outputs: int) -> Projection:

@@ -4,7 +4,8 @@ from itertools import accumulate
 
 import torch
 
-from text_generation_server.backends.cuda.kernel import DeviceBatch
+from text_generation_server.backends.cuda.attention.base import AttentionMetadata
+from text_generation_server.backends.cuda.kv_cache import KvCache
 from text_generation_server.backends.reference import attend
 from text_generation_server.backends.specs import AttentionSpec
 
@@ -35,7 +36,7 @@ def assert_matches_reference(
     cache = torch.full((2, tables.numel() * block_size, spec.kv_heads, spec.head_size), torch.nan)
     cache[:, ::2] = torch.inf
 
-    queries, expected, positions, slots = [], [], [], []
+    queries, expected = [], []
     for (cached, new), table in zip(spans, tables, strict=True):
         history = torch.arange(cached + new)
         places = table[history // block_size] * block_size + history % block_size
@@ -46,18 +47,16 @@ def assert_matches_reference(
         cache[:, places[first_seen:]] = kv[:, first_seen:]
         queries.append(q)
         expected.append(attend(spec, q, *kv))
-        positions += history[cached:].tolist()
-        slots += places[cached:].tolist()
 
-    fields = (positions, slots, [0, *accumulate(lengths)], contexts, tables.tolist())
-    batch = DeviceBatch(
+    fields = ([0, *accumulate(lengths)], contexts, tables.tolist())
+    batch = AttentionMetadata(
         *(torch.tensor(field, dtype=torch.int32, device=target.device) for field in fields),
         max(lengths),
         max_context_length or max(contexts),
     )
     keys, values = cache.unflatten(1, (-1, block_size)).to(target.cache_dtype).to(target.device)
     queries = torch.cat(queries).to(target.device, target.dtype)
-    actual = kernel.attend(spec, queries, keys, values, batch)
+    actual = kernel.attend(spec, queries, KvCache(keys, values), batch)
     assert actual.dtype == target.dtype
     tolerance = TOLERANCES[target.dtype]
     torch.testing.assert_close(actual.cpu().float(), torch.cat(expected), atol=tolerance, rtol=0)

@@ -9,7 +9,7 @@ from passes import load
 from steps import DIRECTORY
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda import kernel_set
-from text_generation_server.backends.cuda.rowwise import TorchRowKernels
+from text_generation_server.backends.cuda.elementwise import TorchElementwise
 
 
 def cuda_model(directory=DIRECTORY, **options):
@@ -40,6 +40,6 @@ class NoWaiting(TorchFunctionMode):
 
 
 @pytest.fixture
-def plain_rows(monkeypatch):
+def torch_elementwise(monkeypatch):
     """No flag forces these kernels."""
-    monkeypatch.setattr(kernel_set, "ROW_KERNELS", (TorchRowKernels,))
+    monkeypatch.setattr(kernel_set, "ELEMENTWISE_KERNELS", (TorchElementwise,))

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.runner.model import Model
@@ -23,7 +24,10 @@ def all_logits(model, token_ids, chunk=None, compiled=True):
     chunk = chunk or len(token_ids)
     blocks = list(reversed(range(len(token_ids) // model.backend.block_size + 1)))
     forward = eager_forward(model, len(blocks))
-    if compiled:
+    if isinstance(model.backend, DeviceBackend):
+        latest_tokens = model.backend.device.upload(torch.zeros(1, dtype=torch.int32))
+        forward = model.backend.compile_steps(forward, latest_tokens, len(token_ids))
+    elif compiled:
         forward = model.backend.compile(forward, chunk, chunk)
     parts = []
     for start in range(0, len(token_ids), chunk):

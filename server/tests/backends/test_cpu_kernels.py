@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eager_cpu import EagerCpuBackend
 from packed_matrices import packed_matrices
 from text_generation_server import _kernels
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.cache import CacheSpec
-from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.backends.specs import (
     Activation,
@@ -35,7 +35,7 @@ widths = st.integers(1, 100)
 
 @cache
 def cpu(isa, dtype="float32"):
-    return CpuBackend(dtype, threads=2, instruction_set=isa)
+    return EagerCpuBackend(dtype, threads=2, instruction_set=isa)
 
 
 def assert_close(actual, expected):
@@ -62,7 +62,7 @@ def rounded_to_8_bits(x, order):
 
 @examples
 @given(projections())
-def test_packed_product_in_float32(isa, case):
+def test_packed_gemm_in_float32(isa, case):
     x, matrices, bias = case
     assert_close(
         cpu(isa).linear(LinearWeights(matrices, bias))(x),
@@ -72,7 +72,7 @@ def test_packed_product_in_float32(isa, case):
 
 @examples
 @given(projections())
-def test_packed_product_in_integers(isa, case):
+def test_packed_gemm_in_integers(isa, case):
     x, matrices, bias = case
     parts = [
         REFERENCE.linear(LinearWeights([m]))(rounded_to_8_bits(x, m.permutation)) for m in matrices
@@ -113,7 +113,7 @@ def test_rounding_hides_no_fault_and_spreads_none(isa, bad, _, matrix):
 
 @examples
 @given(seeds, token_counts, widths, widths, st.sampled_from(["float16", "bfloat16", "float32"]))
-def test_dense_product_and_embedding(isa, _, tokens, inputs, outputs, dtype):
+def test_dense_gemm_and_embedding(isa, _, tokens, inputs, outputs, dtype):
     matrix = DenseWeight(torch.randn(outputs, inputs).to(getattr(torch, dtype)))
     x = torch.randn(tokens, inputs)
     assert_close(
@@ -134,7 +134,7 @@ def test_norm(isa, _, tokens, width, is_layer_norm, biased):
 
 @examples
 @given(seeds, token_counts, st.integers(1, 3), st.integers(1, 3), widths)
-def test_head_norm(isa, _, tokens, kv_heads, group, size):
+def test_qk_norm(isa, _, tokens, kv_heads, group, size):
     arguments = (AttentionSpec(group * kv_heads, kv_heads, size, 1.0), *torch.randn(2, size), 0.1)
     qkv = torch.randn(tokens, (group + 2) * kv_heads * size)
     assert_close(cpu(isa).qk_norm(*arguments)(qkv), REFERENCE.qk_norm(*arguments)(qkv))
@@ -148,22 +148,26 @@ def test_rotary_tables_keep_their_own_magnitudes(isa):
 
 @examples
 @given(seeds, widths, st.sampled_from(["silu", "gelu", "gelu_tanh", "relu"]), st.booleans())
-def test_activation(isa, _, width, kind, gated):
+def test_activation(isa, _, width, act_fn, gated):
     for factors in (None, torch.rand(width)):
         for spread in (1, 200):
             x = spread * torch.randn(9, width * (1 + gated))
-            expected = REFERENCE.activation(Activation(kind, gated, factors))(x)
-            assert_close(cpu(isa).activation(Activation(kind, gated, factors))(x), expected)
+            expected = REFERENCE.activation(Activation(act_fn, gated, factors))(x)
+            assert_close(cpu(isa).activation(Activation(act_fn, gated, factors))(x), expected)
 
 
 @examples
 @given(st.data(), seeds, token_counts, st.sampled_from([32, 64, 96]), st.booleans())
-def test_a_fused_mlp_equals_its_parts(isa, data, _, tokens, inner, gated):
-    columns = data.draw(st.sampled_from([[inner, inner], [2 * inner]])) if gated else [inner]
+def test_a_fused_mlp_equals_its_parts(isa, data, _, tokens, intermediate, gated):
+    columns = (
+        data.draw(st.sampled_from([[intermediate, intermediate], [2 * intermediate]]))
+        if gated
+        else [intermediate]
+    )
     matrices = [data.draw(packed_matrices(64, count)) for count in columns]
-    last = data.draw(packed_matrices(inner)).without_permutation()
+    last = data.draw(packed_matrices(intermediate)).without_permutation()
     up, down = LinearWeights(matrices, torch.randn(sum(columns))), LinearWeights([last])
-    arguments = (up, Activation("silu", gated, torch.rand(inner)), down)
+    arguments = (up, Activation("silu", gated, torch.rand(intermediate)), down)
     backend, x = cpu(isa, "float16"), torch.randn(tokens, 64)
     assert backend.mlp(*arguments)(x).equal(Backend.mlp(backend, *arguments)(x))
 
@@ -190,7 +194,7 @@ def attention_cases(draw):
         draw(st.sampled_from([None, 1, 8, 33, 300])),
         draw(st.sampled_from([None, 2.0])),
     )
-    # Each sequence's lengths in three steps, so that prompts and lone tokens share a batch.
+    # Each sequence's lengths in three steps, so that prefill and decode spans share a batch.
     lengths = st.sampled_from([1, 1, 2, 31, 33, 270])
     sequences = draw(st.lists(st.tuples(lengths, lengths, lengths), min_size=1, max_size=4))
     return spec, size // draw(st.sampled_from([2, 8])), sequences

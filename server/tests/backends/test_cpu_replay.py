@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from checkpoint_files import FIXTURES
+from eager_cpu import EagerCpuBackend
 from passes import all_logits, eager_forward, load
 from text_generation_server import _kernels
 from text_generation_server.backends.cpu import CpuBackend
@@ -26,10 +27,16 @@ def batch_of(token_ids, block_table=(0,), logits_indices=()):
     return Batch(token_ids, [Span(0, len(token_ids), list(block_table))], list(logits_indices))
 
 
+def on_host(backend, x, update):
+    """This is how an all-reduce through Gloo is recorded."""
+    backend._recorder.submit_to_host(update, x)
+    return x
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_replay_equals_eager_execution(name, dtype):
-    model, ids = load(FIXTURES / name, CpuBackend(dtype)), random_ids(45)
+    model, ids = load(FIXTURES / name, EagerCpuBackend(dtype)), random_ids(45)
     assert all_logits(model, ids, chunk=20).equal(all_logits(model, ids, chunk=20, compiled=False))
 
 
@@ -64,7 +71,7 @@ def test_a_host_operation_runs_between_native_segments_on_the_live_rows():
         x.neg_()
 
     def forward(batch):
-        x = backend.on_host(embed(batch), negate)
+        x = on_host(backend, embed(batch), negate)
         return backend.add(x, x)
 
     replay = backend.compile(forward, 8, 1)
@@ -78,8 +85,8 @@ def test_threads_that_share_a_recording_take_turns():
     embed = backend.embedding(TABLE, 1.0)
 
     def forward(batch):
-        x = backend.on_host(embed(batch), lambda x: seen.append(x.tolist()))
-        return backend.on_host(backend.add(x, x), lambda x: seen.append((x / 2).tolist()))
+        x = on_host(backend, embed(batch), lambda x: seen.append(x.tolist()))
+        return on_host(backend, backend.add(x, x), lambda x: seen.append((x / 2).tolist()))
 
     replay, ids = backend.compile(forward, 8, 1), [0, 1, 2] * 100
     with ThreadPoolExecutor(3) as threads:

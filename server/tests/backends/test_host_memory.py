@@ -1,5 +1,6 @@
 import pytest
 
+from text_generation_server.backends import host_memory
 from text_generation_server.backends.host_memory import free_bytes
 
 # A limit of 9000 with 5000 in use, of which 500 are on tmpfs and 2300 are other page cache.
@@ -17,6 +18,12 @@ VERSION_1 = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _cgroups_in_tmp_path(monkeypatch, tmp_path):
+    monkeypatch.setattr(host_memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "cgroup")
+
+
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
 @pytest.mark.parametrize(
     ("inactive", "active", "mapped", "free"),
@@ -27,19 +34,19 @@ def test_page_cache_is_free_unless_mapped(tmp_path, files, inactive, active, map
     for name, content in files.items():
         text = f"{content}\n".format(inactive=inactive, active=active, mapped=mapped)
         (tmp_path / name).write_text(text)
-    assert free_bytes(tmp_path) == free
-    assert free_bytes(tmp_path, processes=2) == free // 2
+    assert free_bytes() == free
+    assert free_bytes(processes=2) == free // 2
 
 
 @pytest.mark.parametrize("limited", ["system.slice", "system.slice/shardline.service"])
 def test_a_limit_on_any_enclosing_group_counts(tmp_path, limited):
     (tmp_path / "system.slice/shardline.service").mkdir(parents=True)
-    (membership := tmp_path / "cgroup").write_text("1:cpu:/\n0::/system.slice/shardline.service\n")
+    (tmp_path / "cgroup").write_text("1:cpu:/\n0::/system.slice/shardline.service\n")
     for name, content in {"max": 9000, "current": 5000, "stat": "anon 1"}.items():
         (tmp_path / limited / f"memory.{name}").write_text(f"{content}\n")
-    assert free_bytes(tmp_path, membership) == 4000
+    assert free_bytes() == 4000
 
 
 def test_without_a_limit_the_system_decides(tmp_path):
     (tmp_path / "memory.max").write_text("max\n")
-    assert free_bytes(tmp_path) > 2**20
+    assert free_bytes() > 2**20

@@ -6,8 +6,13 @@ import pytest
 import torch
 
 from attention_steps import DECODE, MIXED, assert_matches_reference, spec_of
-from text_generation_server.backends.cuda.attention import TorchAttention, TritonAttention, plain
-from text_generation_server.backends.cuda.kernel import DeviceBatch
+from text_generation_server.backends.cuda.attention import (
+    TorchAttention,
+    TritonAttention,
+    torch_kernel,
+)
+from text_generation_server.backends.cuda.attention.base import AttentionMetadata
+from text_generation_server.backends.cuda.kv_cache import KvCache
 
 both = pytest.mark.parametrize("kernel", [TritonAttention, TorchAttention])
 
@@ -82,18 +87,19 @@ def test_prompts_that_end_on_and_around_a_tiles_edge(make_target, block_size):
     assert_matches_reference(TritonAttention(make_target()), spec_of(2, 1, 16), spans, block_size)
 
 
-def test_torch_takes_a_long_prompt_in_pieces(make_target, monkeypatch):
-    monkeypatch.setattr(plain, "_MAX_SCORES", 1000)
+def test_torch_takes_a_long_prompt_in_chunks(make_target, monkeypatch):
+    monkeypatch.setattr(torch_kernel, "_MAX_SCORES", 1000)
     assert_matches_reference(TorchAttention(make_target()), spec_of(2, 1, 16, window=40), MIXED)
 
 
 def attend_to_one_position(kernel, keys, values, block):
     """The only position has all the weight, so the answer is its value."""
     target, size = kernel.target, keys.shape[-1]
-    fields = ([0], [block * keys.shape[1]], [0, 1], [1], [[block]])
+    fields = ([0, 1], [1], [[block]])
     tensors = (torch.tensor(field, dtype=torch.int32, device=target.device) for field in fields)
     queries = torch.zeros(1, 1, size, dtype=target.dtype, device=target.device)
-    output = kernel.attend(spec_of(1, 1, size), queries, keys, values, DeviceBatch(*tensors, 1, 1))
+    batch = AttentionMetadata(*tensors, 1, 1)
+    output = kernel.attend(spec_of(1, 1, size), queries, KvCache(keys, values), batch)
     return output.flatten().cpu()
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from checkpoint_files import fixture_path
 from cuda_steps import cuda_model, logged
-from cuda_steps import plain_rows as plain_rows
+from cuda_steps import torch_elementwise as torch_elementwise
 from passes import all_logits
 from steps import EXPECTED, PROMPT
 from text_generation_server.backends import BackendOptions, create_backend
@@ -18,48 +19,53 @@ from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.attention import TorchAttention
 from text_generation_server.backends.cuda.devices import Interpreter
 from text_generation_server.backends.cuda.dtypes import choose_dtype
-from text_generation_server.backends.cuda.matrix.torch_kernel import TorchMatrixKernel
-from text_generation_server.backends.cuda.rowwise import TorchRowKernels
+from text_generation_server.backends.cuda.elementwise import TorchElementwise
+from text_generation_server.backends.cuda.gemm import GEMM_KERNELS
+from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
+from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.kv_cache import KvCache
 from text_generation_server.backends.specs import AttentionSpec, LinearWeights
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseWeight
+from text_generation_server.weights import DenseWeight, PackedWeight
+from unknown_encoding import assert_takes_the_slow_path
 
-pytestmark = pytest.mark.usefixtures("plain_rows")
+pytestmark = pytest.mark.usefixtures("torch_elementwise")
 UNFORCED = {"matrix_kernel": None, "attention_kernel": None}
 
 
-def faulty_matrix_kernel(spoil=None, refusal=None):
-    class Faulty(TorchMatrixKernel):
+def faulty_gemm(spoil=None, refusal=None):
+    class Faulty(TorchGemm):
         name = "faulty"
 
         def refusal(self, matrix):
             return refusal
 
         def bind(self, matrix, bias):
-            product = super().bind(matrix, bias)
-            return lambda x, output: spoil(product, x, output)
+            gemm = super().bind(matrix, bias)
+            return lambda x, output: spoil(gemm, x, output)
 
     return Faulty
 
 
-def fail_to_compile(product, x, output):
+def fail_to_compile(gemm, x, output):
     raise RuntimeError("out of shared memory")
 
 
-def drop_an_input(product, x, output):
-    product(x.index_fill(1, torch.arange(32, device=x.device), 0), output)
+def drop_an_input(gemm, x, output):
+    gemm(x.index_fill(1, torch.arange(32, device=x.device), 0), output)
 
 
-def skip_a_column(product, x, output):
+def skip_a_column(gemm, x, output):
     before = output[:, 77].clone()
-    product(x, output)
+    gemm(x, output)
     output[:, 77] = before
 
 
-def offer(monkeypatch, matrix=(), attention=(), rows=()):
-    monkeypatch.setattr(kernel_set, "MATRIX_KERNELS", (*matrix, TorchMatrixKernel))
+def offer(monkeypatch, matrix=(), attention=(), elementwise=()):
+    packed = GEMM_KERNELS[PackedWeight.encoding]._replace(kernels=(*matrix, TorchGemm))
+    monkeypatch.setitem(GEMM_KERNELS, PackedWeight.encoding, packed)
     monkeypatch.setattr(kernel_set, "ATTENTION_KERNELS", (*attention, TorchAttention))
-    monkeypatch.setattr(kernel_set, "ROW_KERNELS", (*rows, TorchRowKernels))
+    monkeypatch.setattr(kernel_set, "ELEMENTWISE_KERNELS", (*elementwise, TorchElementwise))
 
 
 def assert_right(model):
@@ -69,14 +75,14 @@ def assert_right(model):
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
-        (faulty_matrix_kernel(refusal="it is shy"), "it is shy"),
-        (faulty_matrix_kernel(fail_to_compile), "RuntimeError: out of shared memory"),
-        (faulty_matrix_kernel(drop_an_input), "disagrees with the reference"),
-        (faulty_matrix_kernel(skip_a_column), "exactly its own columns"),
+        (faulty_gemm(refusal="it is shy"), "it is shy"),
+        (faulty_gemm(fail_to_compile), "RuntimeError: out of shared memory"),
+        (faulty_gemm(drop_an_input), "disagrees with the reference"),
+        (faulty_gemm(skip_a_column), "exactly its own columns"),
     ],
     ids=["refuses", "raises", "disagrees", "skips"],
 )
-def test_a_bad_matrix_kernel_is_replaced_unless_it_was_forced(monkeypatch, kernel, reason):
+def test_a_bad_gemm_kernel_is_replaced_unless_it_was_forced(monkeypatch, kernel, reason):
     offer(monkeypatch, matrix=[kernel])
     with logged() as lines:
         model = cuda_model(**UNFORCED)
@@ -88,7 +94,7 @@ def test_a_bad_matrix_kernel_is_replaced_unless_it_was_forced(monkeypatch, kerne
 
 
 def test_the_choice_is_made_for_each_matrix(monkeypatch):
-    class Picky(TorchMatrixKernel):
+    class Picky(TorchGemm):
         name = "picky"
 
         def refusal(self, matrix):
@@ -102,8 +108,8 @@ def test_attention_that_ignores_its_blocks_is_replaced_with_its_block_size(monke
     class Unpaged(TorchAttention):
         name, block_size = "unpaged", 32
 
-        def attend(self, spec, queries, keys, values, batch):
-            return super().attend(spec, queries, keys.flip(0), values.flip(0), batch)
+        def attend(self, spec, queries, cache, batch):
+            return super().attend(spec, queries, KvCache(*(it.flip(0) for it in cache)), batch)
 
     class Wide(TorchAttention):
         name, block_size = "wide", 256
@@ -125,15 +131,18 @@ def test_attention_that_ignores_its_blocks_is_replaced_with_its_block_size(monke
     ("method", "spoil", "case"),
     [
         ("norm", lambda right, x, addend, *rest: right(x, None, *rest), "norms"),
-        ("activation", lambda right, x, _, *rest: right(x, "relu", *rest), "activations"),
+        ("activation", lambda right, x, it: right(x, it._replace(act_fn="relu")), "activations"),
         ("rotate_and_cache", lambda right, *args: right(*args[:-1], args[-1].abs()), "rotary"),
     ],
 )
-def test_a_bad_row_kernel_is_replaced_alone(monkeypatch, method, spoil, case):
-    def spoiled(self, *args):
-        return spoil(getattr(TorchRowKernels(self.target), method), *args)
+def test_a_bad_elementwise_kernel_is_replaced_alone(monkeypatch, method, spoil, case):
+    def spoiled(self, *args, **options):
+        return spoil(getattr(TorchElementwise(self.target), method), *args, *options.values())
 
-    offer(monkeypatch, rows=[type("Bad", (TorchRowKernels,), {"name": "bad", method: spoiled})])
+    offer(
+        monkeypatch,
+        elementwise=[type("Bad", (TorchElementwise,), {"name": "bad", method: spoiled})],
+    )
     with logged() as lines:
         model = cuda_model()
     [line] = [line for line in lines if "Not using bad" in line]
@@ -142,8 +151,8 @@ def test_a_bad_row_kernel_is_replaced_alone(monkeypatch, method, spoil, case):
 
 
 def test_the_full_check_finds_faults_that_only_large_cases_have(monkeypatch):
-    def spoil_when_large(product, x, output):
-        product(x * (1.1 if len(x) > 32 else 1), output)
+    def spoil_when_large(gemm, x, output):
+        gemm(x * (1.1 if len(x) > 32 else 1), output)
 
     class Windowless(TorchAttention):
         name = "windowless"
@@ -151,8 +160,8 @@ def test_the_full_check_finds_faults_that_only_large_cases_have(monkeypatch):
         def attend(self, spec, *tensors):
             return super().attend(replace(spec, window=None), *tensors)
 
-    matrix_kernel = faulty_matrix_kernel(spoil_when_large)
-    matrix_kernel.warm_up_token_counts = lambda _: (1, 33)
+    matrix_kernel = faulty_gemm(spoil_when_large)
+    matrix_kernel.warm_up_token_counts = (1, 33)
     offer(monkeypatch, matrix=[matrix_kernel], attention=[Windowless])
     monkeypatch.setattr(Interpreter, "is_simulated", False)
     backend = cuda_model(dtype="bfloat16", **UNFORCED).backend
@@ -171,7 +180,7 @@ def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
     def synchronize():
         raise RuntimeError("an illegal memory access was encountered")
 
-    offer(monkeypatch, matrix=[faulty_matrix_kernel(lambda product, *args: product(*args))])
+    offer(monkeypatch, matrix=[faulty_gemm(lambda gemm, *args: gemm(*args))])
     backend = create_backend(BackendOptions("cuda"))
     matrix = cuda_model().checkpoint.matrix("model.layers.0.self_attn.o_proj", 192, 192)
     monkeypatch.setattr(backend.device, "synchronize", synchronize)
@@ -180,11 +189,15 @@ def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
 
 
 def test_every_residual_sum_is_left_to_the_next_norm(monkeypatch):
-    addends, norm = [], TorchRowKernels.norm
+    addends, norm = [], TorchElementwise.norm
+
+    def watched(self, x, addend, *args, **options):
+        addends.append(addend is not None)
+        return norm(self, x, addend, *args, **options)
+
+    monkeypatch.setattr(TorchElementwise, "norm", watched)
     model = cuda_model()
-    monkeypatch.setattr(
-        TorchRowKernels, "norm", lambda *args: addends.append(args[2] is not None) or norm(*args)
-    )
+    addends.clear()  # Those were the self-check's.
     assert_right(model)
     assert addends == [False, True, True, True, True]
 
@@ -197,11 +210,24 @@ def test_the_residual_stream_may_exceed_float16():
     assert project(x).eq(320_000).all() and normed.eq(1).all()
 
 
+def test_the_encodings_follow_from_the_table_of_kernels(monkeypatch):
+    backend = create_backend(BackendOptions("cuda"))
+    assert set(backend.encodings) == {"dense", "packed"}
+    monkeypatch.delitem(GEMM_KERNELS, "packed")
+    model = cuda_model()
+    assert "quantized" not in model.backend.description
+    assert_right(model)
+
+
+@pytest.mark.parametrize("case", ["qwen3", "mixtral"])
+def test_an_encoding_without_a_kernel_is_dequantized_with_one_warning(monkeypatch, tmp_path, case):
+    load = partial(cuda_model, matrix_kernel=None)
+    assert_takes_the_slow_path(monkeypatch, tmp_path, case, load)
+
+
 def test_a_tied_table_is_held_once(monkeypatch):
-    tables, table = [], kernel_set.KernelSet.table
-    monkeypatch.setattr(
-        kernel_set.KernelSet, "table", lambda *args: tables.append(table(*args)) or tables[-1]
-    )
+    tables, table = [], Target.dense
+    monkeypatch.setattr(Target, "dense", lambda *args: tables.append(table(*args)) or tables[-1])
     cuda_model(fixture_path("gemma2-gptq"), dtype="bfloat16")
     embedding, head = tables
     assert embedding is head
@@ -260,6 +286,6 @@ assert "torch" not in sys.modules
 import text_generation_server.service.server
 create_backend(BackendOptions("cpu"))
 assert "triton" not in sys.modules
-import text_generation_server.backends.cuda.matrix
+import text_generation_server.backends.cuda.gemm
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0

@@ -5,10 +5,13 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES, fixture_path
-from cuda_steps import cuda_model
-from cuda_steps import plain_rows as plain_rows
+from cuda_steps import NoWaiting, cuda_model
+from cuda_steps import torch_elementwise as torch_elementwise
 from passes import all_logits
 from random_models import save_random_model
+from text_generation_server.backends.cuda import kernel_set
+from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
+from text_generation_server.backends.cuda.self_check import SelfCheck
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 # The interpreter takes seconds over each, so it gets one of every format and kind of block.
@@ -35,7 +38,7 @@ def test_float32_logits_in_triton(directory):
 
 
 @pytest.mark.parametrize("directory", CHECKPOINTS, ids=lambda path: path.name)
-@pytest.mark.usefixtures("plain_rows")
+@pytest.mark.usefixtures("torch_elementwise")
 def test_float32_logits_in_the_last_resort(directory):
     logits, expected = logits_and_expected(cuda_model(directory), directory, chunk=7)
     assert (logits - expected).abs().max() < TOLERANCES[directory.parent.name]
@@ -43,14 +46,36 @@ def test_float32_logits_in_the_last_resort(directory):
 
 @pytest.mark.parametrize(
     ("case", "options"),
-    [(case, {}) for case in ("gemma", "phi3-longrope", "mixtral", "qwen3")]
-    + [(case, TRITON) for case in ("gemma3", "qwen3-moe")],
+    [(case, {}) for case in ("gemma", "phi3-longrope", "mixtral", "qwen3", "gpt2")]
+    + [(case, TRITON) for case in ("gemma3", "qwen3-moe", "gpt2", "smollm3-window")],
 )
 @torch.no_grad()
 def test_other_families_past_their_windows(tmp_path, case, options):
     token_ids = torch.arange(3, 15)
     expected = save_random_model(tmp_path, case)(token_ids[None]).logits[0]
     logits = all_logits(cuda_model(tmp_path, **options), token_ids.tolist())
+    torch.testing.assert_close(logits.cpu(), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("case", "rotary_dims"), [("gpt2", {0}), ("smollm3", {0, 12})])
+@pytest.mark.parametrize("kernel", ELEMENTWISE_KERNELS, ids=lambda kernel: kernel.name)
+@torch.no_grad()
+def test_layers_without_rope_are_checked_at_load(monkeypatch, tmp_path, kernel, case, rotary_dims):
+    """A self-check waits for the device, so a pass that ran one could not be captured."""
+    token_ids = list(range(3, 9))
+    expected = save_random_model(tmp_path, case)(torch.tensor([token_ids])).logits[0]
+    checked, check = set(), SelfCheck.rotate_and_cache
+
+    def watched(self, spec, *args):
+        checked.add(spec.rotary_dim)
+        check(self, spec, *args)
+
+    monkeypatch.setattr(SelfCheck, "rotate_and_cache", watched)
+    monkeypatch.setattr(kernel_set, "ELEMENTWISE_KERNELS", (kernel,))
+    model = cuda_model(tmp_path, attention_kernel="triton", cuda_graphs=())
+    assert checked == rotary_dims
+    with NoWaiting():
+        logits = all_logits(model, token_ids, chunk=5)
     torch.testing.assert_close(logits.cpu(), expected, atol=2e-4, rtol=0)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,17 +18,21 @@ from packed_matrices import (
     random_matrix,
     uniform_matrix,
 )
+from text_generation_server.backends.cuda.gemm import exllamav2_kernel, exllamav2_tensors
+from text_generation_server.backends.cuda.gemm.exllamav2_kernel import Exllamav2Gemm
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.backends.cuda.matrix import exllamav2_kernel, exllamav2_tensors
-from text_generation_server.backends.cuda.matrix.exllamav2_kernel import Exllamav2MatrixKernel
 from text_generation_server.weights.bits import pack_columns, unpack_columns
 
 CASES = fixture_cases("exl2", "gptq", "awq")
 ON_CPU = Target(torch.device("cpu"), torch.float16, torch.float16, (8, 0), 8)
 ON_GPU = replace(ON_CPU, device=torch.device("cuda", 0))  # Only ever asked for refusals.
 
-small_kernel = partial(Exllamav2MatrixKernel, dense_bytes=8 << 20)
 coded = partial(random_matrix, columns=32, scales=10_000)
+
+
+def small_kernel(target):
+    with patch.object(exllamav2_kernel, "DENSE_BYTES", 8 << 20):
+        return Exllamav2Gemm(target)
 
 
 @pytest.fixture
@@ -93,18 +98,18 @@ def test_the_fixtures_that_it_accepts_keep_every_weight(kernel, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(("columns", "margin"), [(64, 0), (64, 3), (41, 0)])
-def test_products_with_any_strides(kernel, dtype, columns, margin):
+def test_gemms_with_any_strides(kernel, dtype, columns, margin):
     device = kernel.target.device
     mixed = coded([(32, 8), (128, 5), (96, 3)], columns=columns, permuted=True)
     plain = random_matrix([(128, 4), (128, 4)], columns, zeros=True, permuted=True)
     for matrix, bias in ((mixed, None), (mixed, torch.randn(columns)), (plain, None)):
         weights = matrix.dequantize()
-        product = kernel.bind(matrix, bias)
+        gemm = kernel.bind(matrix, bias)
         assert matrix.dequantize().equal(weights)
         for tokens in (0, 1, 5, 40):
             x = torch.randn(tokens, margin + 256).half().to(device)[:, margin:]
             frame = torch.full((tokens, margin + columns), 7, dtype=dtype, device=device)
-            product(x, frame[:, margin:])
+            gemm(x, frame[:, margin:])
             expected = x.cpu().float() @ weights + (0 if bias is None else bias)
             assert (frame[:, margin:].cpu() - expected).norm() <= 4e-3 * expected.norm()
             assert (frame[:, :margin] == 7).all()

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from cuda_steps import NoWaiting, cuda_model, logged
-from cuda_steps import plain_rows as plain_rows
+from cuda_steps import torch_elementwise as torch_elementwise
 from steps import GREEDY, PROMPT, limits, step
 from text_generation_server.backends.cuda import graphs
-from text_generation_server.backends.cuda.staging import Layout
+from text_generation_server.backends.cuda.staging import BatchLayout
 from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.runner.gpu import GpuModelRunner
 from text_generation_server.runner.slots import Slots
 
-pytestmark = pytest.mark.usefixtures("plain_rows")
+pytestmark = pytest.mark.usefixtures("torch_elementwise")
 
 
 def stand_in(run):
@@ -86,15 +86,16 @@ def test_without_a_sound_graph_decoding_goes_on(monkeypatch, capture, options, r
 
 def test_a_padded_batch_as_kernels_see_it():
     batch = Batch([7, 8, 9, -2], [Span(15, 18, [5, 2, 9], 2), Span(3, 4, [4], 1)], [2, 3])
-    layout = Layout.of(batch, 16)._replace(tokens=6, spans=4)
+    layout = BatchLayout(tokens=6, spans=4, outputs=2, entries=16, block_size=16)
     staged = layout.view(layout.pack(batch), 3, 18, all_outputs=False)
-    seen = staged.on_device
-    assert staged.ids.tolist() == [7, 8, 9, -2, 0, 0] and staged.outputs.tolist() == [2, 3]
-    assert staged.adapters.tolist() == [2, 2, 2, 1, 0, 0]
-    assert seen.positions.tolist() == [15, 16, 17, 3, 0, 0]
-    assert seen.cache_slots.tolist() == [95, 32, 33, 67, -1, -1]
+    seen = staged.attention
+    assert staged.token_ids.tolist() == [7, 8, 9, -2, 0, 0]
+    assert staged.logits_indices.tolist() == [2, 3]
+    assert staged.lora_ids.tolist() == [2, 2, 2, 1, 0, 0]
+    assert staged.positions.tolist() == [15, 16, 17, 3, 0, 0]
+    assert staged.slot_mapping.tolist() == [95, 32, 33, 67, -1, -1]
     assert seen.query_starts.tolist() == [0, 3, 4, 5, 6]
     assert seen.context_lengths.tolist() == [18, 4, 1, 1]
     assert seen.block_tables[:, :3].tolist() == [[5, 2, 0], [4, 0, 0], [0, 0, 0], [0, 0, 0]]
-    tensors = [value for value in vars(seen).values() if isinstance(value, torch.Tensor)]
+    tensors = [value for value in (*staged, *seen) if isinstance(value, torch.Tensor)]
     assert all(tensor.storage_offset() % 16 == 0 for tensor in tensors)

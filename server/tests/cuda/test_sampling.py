@@ -53,9 +53,9 @@ def test_evenly_spread_noise_gives_each_token_its_share(device):
     logits[::3] = -math.inf
     params = [SamplingParams(noise=index / count) for index in range(count)]
     tokens, _ = sample(logits.repeat(count, 1).to(device), params)
-    drawn = torch.bincount(tokens.cpu(), minlength=len(logits))
-    assert (drawn - count * logits.softmax(dim=0)).abs().max() < 1.01
-    assert not drawn[::3].any()
+    sampled = torch.bincount(tokens.cpu(), minlength=len(logits))
+    assert (sampled - count * logits.softmax(dim=0)).abs().max() < 1.01
+    assert not sampled[::3].any()
 
 
 @pytest.mark.parametrize(

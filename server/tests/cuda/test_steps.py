@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from cuda_steps import NoWaiting, cuda_model
-from cuda_steps import plain_rows as plain_rows
+from cuda_steps import torch_elementwise as torch_elementwise
 from passes import load
 from steps import DIRECTORY, EVERY_PROCESSOR, GREEDY, PROMPT, TIMEOUT, limits, masks, served, step
 from text_generation_server.backends.reference import ReferenceBackend
@@ -17,11 +17,11 @@ from text_generation_server.runner.cpu import CpuModelRunner
 from text_generation_server.runner.gpu import GpuModelRunner
 from text_generation_server.runner.slots import Slots
 
-pytestmark = pytest.mark.usefixtures("plain_rows")
+pytestmark = pytest.mark.usefixtures("torch_elementwise")
 
 PENALIZED = pb.Sampling(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=-0.4)
 REPETITIVE = pb.Sampling(repetition_penalty=0.2, frequency_penalty=2)
-DRAWN = pb.Sampling(seed=7, temperature=1.5, top_k=3, top_p=0.95, presence_penalty=1)
+SAMPLED = pb.Sampling(seed=7, temperature=1.5, top_k=3, top_p=0.95, presence_penalty=1)
 EVERYTHING = {"sampling": EVERY_PROCESSOR, "top_n_tokens": 2}
 SCORED = {"prompt_logprobs": True, "prompt_top_n_tokens": 2}
 MASKS = masks({0: range(0, 500, 3)})
@@ -33,7 +33,7 @@ SCRIPTS = {
             admit=[
                 {"slot": 0, "sampling": PENALIZED, "top_n_tokens": 2},
                 {"slot": 1},
-                {"slot": 2, "sampling": DRAWN, "top_n_tokens": 5},
+                {"slot": 2, "sampling": SAMPLED, "top_n_tokens": 5},
                 {"slot": 3, "sampling": REPETITIVE, "prompt_length": 20},
             ],
         ),
@@ -110,7 +110,7 @@ def test_launching_never_waits_whatever_the_requests_ask_for():
     model = cuda_model(attention_kernel="triton", cuda_graphs=())
     runner, slots = GpuModelRunner(model, model.backend, limits(unused_token_ids=[9]), 16), Slots()
     admit = [
-        {"slot": 0, "token_ids": PROMPT[:3], "sampling": DRAWN, **SCORED},
+        {"slot": 0, "token_ids": PROMPT[:3], "sampling": SAMPLED, **SCORED},
         {"slot": 1, "token_ids": [5]},
         # A watermark waits, though only for the step before, unless the host knows its last token.
         {"slot": 2, "token_ids": [5], **EVERYTHING},

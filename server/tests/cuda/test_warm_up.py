@@ -8,16 +8,17 @@ import torch
 
 from checkpoint_files import read_tensors
 from cuda_steps import cuda_model
-from cuda_steps import plain_rows as plain_rows
+from cuda_steps import torch_elementwise as torch_elementwise
 from steps import DIRECTORY, limits
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.cuda import devices, kernel_set
+from text_generation_server.backends.cuda import devices
+from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.runner import create_runner
 from text_generation_server.service import server
 from text_generation_server.utils.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("plain_rows")
+pytestmark = pytest.mark.usefixtures("torch_elementwise")
 
 BLOCK_BYTES = 2 * 2 * 16 * 2 * 32 * 4  # Layers, K and V, tokens, heads, head size, float32.
 TOKEN_BYTES = 1000
@@ -43,8 +44,8 @@ class Memory:
             return allocate(spec, num_blocks)
 
         def counted_forward(caches, batch):
-            self.batches.append(batch.on_device)
-            self.activations = max(self.activations, len(batch.ids) * TOKEN_BYTES)
+            self.batches.append(batch)
+            self.activations = max(self.activations, len(batch.token_ids) * TOKEN_BYTES)
             if free_bytes() < 0:
                 raise torch.OutOfMemoryError
             return forward(caches, batch)
@@ -63,7 +64,12 @@ def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
     memory = Memory(monkeypatch, 64 * TOKEN_BYTES + 20 * BLOCK_BYTES + 100)
     assert memory.warm_up().num_blocks == 20
     largest = memory.batches[1]
-    assert len(largest.positions) == 64 and largest.context_lengths.tolist() == [512, 1, 1, 1]
+    assert len(largest.positions) == 64 and largest.attention.context_lengths.tolist() == [
+        512,
+        1,
+        1,
+        1,
+    ]
     assert memory.warm_up(max_cache_tokens=100).num_blocks == 7
 
 
@@ -105,7 +111,7 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
     def bind(self, matrix, bias):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(kernel_set.MATRIX_KERNELS[-1], "bind", bind)
+    monkeypatch.setattr(TorchGemm, "bind", bind)
     size = sum(tensor.nbytes for tensor in read_tensors(DIRECTORY).values())
     options = BackendOptions("cuda", matrix_kernel="torch")
     with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):

@@ -66,7 +66,7 @@ def _refuse_cuda_options(name: str, options: BackendOptions) -> None:
                 f"{flag} {value} needs the cuda backend, but this is the {name} one; "
                 "leave the flag out, or serve on a GPU"
             )
-    # Deployments carry these two from machine to machine, and they change no answer.
+    # These two are only logged: deployments set them on every machine, and they change no answer.
     for flag, changed in (
         ("--cuda-graphs", options.cuda_graphs != BackendOptions.cuda_graphs),
         ("--cuda-memory-fraction", options.cuda_memory_fraction != 1),

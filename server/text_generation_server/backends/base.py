@@ -14,6 +14,7 @@ from loguru import logger
 from numpy.typing import NDArray
 from torch import Tensor
 
+from text_generation_server.backends import host_memory
 from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.specs import (
     Activation,
@@ -51,7 +52,7 @@ class Backend(ABC):
     device_type: str
     dtype: str
     description: str
-    """For the log: what computes, and how."""
+    """This names the device and the kernels in the log."""
     encodings: Collection[str]
     """The weight encodings in this backend's table of kernels."""
     block_size: int
@@ -88,7 +89,7 @@ class Backend(ABC):
     def linear(self, weights: LinearWeights) -> Operation: ...
 
     def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
-        """The three in turn. A backend may fuse them."""
+        """Runs `up`, the activation and `down` in turn. A backend may fuse them."""
         expand, activate, reduce = self.linear(up), self.activation(activation), self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 
@@ -156,20 +157,21 @@ class Backend(ABC):
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         """The rows of `x` whose logits are wanted."""
 
-    @abstractmethod
-    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
-        """Lets torch code, such as a collective, update `x` in place in every pass."""
-
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every shard's `x`, which it may overwrite."""
-        return x if self.group.size == 1 else self.on_host(x, self.group.all_reduce)
+        if self.group.size > 1:
+            self.group.all_reduce(x)
+        return x
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Every shard's `x` side by side. `widths` has the width of each."""
         return x if self.group.size == 1 else self.group.all_gather(x, widths)
 
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:  # noqa: B027
-        """Runs after the last weights, and may still change `block_size` and `description`."""
+        """Runs after the last weights, and may still change `block_size` and `description`.
+
+        `specs` has every spec that `write_cache` and `attention` will be given.
+        """
 
     @abstractmethod
     def cache_block_bytes(self, spec: CacheSpec) -> int: ...
@@ -184,9 +186,19 @@ class Backend(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Waits for any work that is queued on a device, and raises what went wrong in it."""
 
+
+class HostBackend(Backend):
+    """A backend that computes on the CPU, for the CPU runner. `device.py` has its counterpart."""
+
+    device_type = "cpu"
+    preferred_step_milliseconds = 150
+
+    def free_bytes(self) -> int:
+        return host_memory.free_bytes(processes=self.group.info.local_world_size)
+
     @abstractmethod
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
-        """`forward`, made fast. Its float32 result is valid until the next call."""
+        """Returns a faster `forward`, whose float32 result is valid until the next call."""
 
     @abstractmethod
     def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Backend, BatchOperation, Logits
+from text_generation_server.backends.base import Backend, BatchOperation
 from text_generation_server.backends.specs import SamplingParams
 
 
@@ -55,7 +55,7 @@ class DeviceBackend(Backend):
     def compile_steps(
         self, forward: BatchOperation, latest_tokens: Tensor, max_context: int
     ) -> BatchOperation:
-        """Like `compile`, but batches may hold placeholders. Compiling may overwrite the KV cache.
+        """Returns `forward` for batches that may hold placeholders. This may overwrite the cache.
 
         `latest_tokens` is int32 [slots] on the device. Each pass resolves its placeholders there.
         """
@@ -64,13 +64,7 @@ class DeviceBackend(Backend):
     def sample_on_device(
         self, logits: Tensor, params: Sequence[SamplingParams]
     ) -> tuple[Tensor, Tensor]:
-        """Like `sample`, but the token ids and log-probabilities stay on the device."""
-
-    def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
-        on_host = torch.from_numpy(logits)
-        token_ids, logprobs = self.sample_on_device(rows := self.device.upload(on_host), params)
-        on_host.copy_(rows)
-        return list(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
+        """Like `HostBackend.sample`, but the token ids and log-probabilities stay on the device."""
 
     def free_bytes(self) -> int:
         return self.device.free_bytes()

@@ -7,6 +7,8 @@ import psutil
 
 from text_generation_server.backends import process_limits
 
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # By controller, which is "" in version 2 of cgroups: the files with a group's limit and its use.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current"),
@@ -20,26 +22,22 @@ _PAGE_CACHE_KEYS = {
 }
 
 
-def free_bytes(
-    cgroup_root: Path = Path("/sys/fs/cgroup"),
-    membership: Path = Path("/proc/self/cgroup"),
-    processes: int = 1,
-) -> int:
+def free_bytes(processes: int = 1) -> int:
     """The least that the system, a cgroup and this process's own limits leave.
 
     The first two are divided among `processes`, which each have limits of their own.
     """
     system = int(psutil.virtual_memory().available)
-    free = min([system, *_free_in_cgroups(cgroup_root, membership)]) // processes
+    free = min([system, *_free_in_cgroups()]) // processes
     if limit := process_limits.tightest():
         free = min(free, limit.left - process_limits.RESERVE_BYTES)
     return max(free, 0)
 
 
-def _free_in_cgroups(root: Path, membership: Path) -> Iterator[int]:
+def _free_in_cgroups() -> Iterator[int]:
     for controller, files in _CGROUP_FILES.items():
-        for name in _enclosing_groups(controller, membership):
-            group = root / controller / name
+        for name in _enclosing_groups(controller):
+            group = _CGROUP_ROOT / controller / name
             try:
                 limit, usage = (int((group / file).read_text()) for file in files)
                 stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
@@ -51,10 +49,10 @@ def _free_in_cgroups(root: Path, membership: Path) -> Iterator[int]:
             yield limit - usage + max(inactive + active - mapped, 0)
 
 
-def _enclosing_groups(controller: str, membership: Path) -> Iterator[Path]:
+def _enclosing_groups(controller: str) -> Iterator[Path]:
     """A container's limit is on the root that it sees; a systemd unit's is further down."""
     yield Path()
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, name = line.split(":", 2)
         if controller in controllers.split(","):
             own = Path(name.lstrip("/"))

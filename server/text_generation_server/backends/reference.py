@@ -1,18 +1,17 @@
 """Plain torch in float32: slow, and the oracle that the other backends are tested against."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
-    Backend,
     BatchOperation,
     Experts,
+    HostBackend,
     Logits,
     LoraUpdate,
     Operation,
@@ -43,15 +42,13 @@ ACT_FNS: dict[ActFn, Operation] = {
 }
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(HostBackend):
     """`dtype` is the type of the KV cache. Every operation is differentiable."""
 
-    device_type = "cpu"
     description = "plain torch"
     encodings = (DenseWeight.encoding, PackedWeight.encoding)
     block_size = 32
     preferred_step_tokens = 512
-    preferred_step_milliseconds = 150
 
     def __init__(
         self, dtype: str = "float32", threads: int | None = None, group: Group = ALONE
@@ -75,8 +72,8 @@ class ReferenceBackend(Backend):
         matrices, bias = weights
 
         def linear(x: Tensor) -> Tensor:
-            products = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=-1)
-            return products if bias is None else products + bias
+            outputs = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=-1)
+            return outputs if bias is None else outputs + bias
 
         return linear
 
@@ -160,10 +157,6 @@ class ReferenceBackend(Backend):
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         return x[batch.logits_indices]
 
-    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
-        update(x)
-        return x
-
     def cache_block_bytes(self, spec: CacheSpec) -> int:
         return self.block_size * spec.values_per_token * self._cache_dtype.itemsize
 
@@ -171,9 +164,6 @@ class ReferenceBackend(Backend):
         """[keys and values, slots, KV heads, head size]."""
         heads = (spec.attention.kv_heads, spec.attention.head_size)
         return torch.empty((2, num_blocks * self.block_size, *heads), dtype=self._cache_dtype)
-
-    def free_bytes(self) -> int:
-        return host_memory.free_bytes(processes=self.group.info.local_world_size)
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         return forward
@@ -205,18 +195,18 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights, both [rows, chosen]."""
-    choices = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    weights = logits.softmax(dim=1).gather(1, choices)
-    return choices, weights / weights.sum(dim=1, keepdim=True) if renormalize else weights
+    """Each row's experts and their weights, both [rows, top_k]."""
+    expert_ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    weights = logits.softmax(dim=1).gather(1, expert_ids)
+    return expert_ids, weights / weights.sum(dim=1, keepdim=True) if renormalize else weights
 
 
 def mix_experts(
-    experts: Sequence[Operation], x: Tensor, choices: Tensor, weights: Tensor
+    experts: Sequence[Operation], x: Tensor, expert_ids: Tensor, weights: Tensor
 ) -> Tensor:
     total = torch.zeros_like(x)
-    for index in sorted(set(choices.flatten().tolist())):
-        rows, places = torch.where(choices == index)
+    for index in sorted(set(expert_ids.flatten().tolist())):
+        rows, places = torch.where(expert_ids == index)
         total.index_add_(0, rows, experts[index](x[rows]) * weights[rows, places, None])
     return total
 

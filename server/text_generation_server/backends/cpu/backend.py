@@ -10,11 +10,10 @@ from torch import Tensor
 
 from text_generation_server import _kernels
 from text_generation_server._kernels import Buffer, MoeWorkspace, Op, Q8Buffer
-from text_generation_server.backends import host_memory
 from text_generation_server.backends.base import (
-    Backend,
     BatchOperation,
     Experts,
+    HostBackend,
     Logits,
     LoraUpdate,
     Operation,
@@ -26,7 +25,7 @@ from text_generation_server.backends.cpu.instruction_set import (
     OVERRIDE_VARIABLE,
     choose_instruction_set,
 )
-from text_generation_server.backends.cpu.streams import Eager, Recorder, Stream
+from text_generation_server.backends.cpu.recorder import Recorder, Shape
 from text_generation_server.backends.cpu.weights import (
     KERNELS,
     Floats,
@@ -58,18 +57,18 @@ from text_generation_server.weights.base import shares_permutation
 _Operands = list[tuple[_kernels.Matrix, Tensor | Q8Buffer]]
 
 
-class CpuBackend(Backend):
+class CpuBackend(HostBackend):
     """Activations are float32, and `dtype` is the type of the KV cache.
 
     Unless that is float32 too, the inputs of packed matrices are rounded to 8 bits.
     """
 
-    device_type = "cpu"
     encodings = KERNELS.keys()
     block_size = _kernels.BLOCK_TOKENS
     preferred_step_tokens = 256
-    preferred_step_milliseconds = 150
-    max_steps_in_flight = 2  # The next step is there when one ends, and no core waits for it.
+    max_steps_in_flight = 2  # The next step has arrived when one ends, so no core waits for it.
+    _recorder: Recorder
+    """This exists only during `compile`, which is the only time that operations may be called."""
 
     def __init__(
         self,
@@ -85,10 +84,10 @@ class CpuBackend(Backend):
         remedy = f"set {OVERRIDE_VARIABLE} to kernels that every machine runs"
         group.require_same("their CPU kernels", instruction_set, remedy)
         self.dtype, self.group = dtype, group
+        self._quantizes_inputs = dtype != "float32"
         self._communicator = open_communicator(group, spins=has_own_cores)
         self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
         self._engine = _kernels.Engine(instruction_set, threads)
-        self._stream: Stream = Eager(self._engine)
         # A tied embedding table is repacked once, for both its uses.
         self._repacked: WeakKeyDictionary[Weight, _kernels.Matrix] = WeakKeyDictionary()
         torch.set_num_threads(threads)
@@ -99,15 +98,15 @@ class CpuBackend(Backend):
         make_op = partial(Op.embed, self._repack(table), scale)
         if first_id is not None:
             make_op = partial(Op.embed_part, self._repack(table), scale, first_id)
-        return partial(self._from_batch, make_op, table.in_features)
+        return self._from_batch(make_op, table.in_features)
 
     def position_embedding(self, table: DenseWeight) -> BatchOperation:
         make_op = partial(Op.embed_positions, self._repack(table))
-        return partial(self._from_batch, make_op, table.in_features)
+        return self._from_batch(make_op, table.in_features)
 
     def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
         make_op = partial(Op.cos_sin, floats(inv_freq), mscale)
-        return partial(self._from_batch, make_op, 2 * len(inv_freq))
+        return self._from_batch(make_op, 2 * len(inv_freq))
 
     def linear(self, weights: LinearWeights) -> Operation:
         operands, bias = self._operands(weights.matrices), optional_floats(weights.bias)
@@ -118,17 +117,17 @@ class CpuBackend(Backend):
         last, *others = down.matrices
         whole_blocks = all(matrix.out_features % BLOCK_ROWS == 0 for matrix in up.matrices)
         takes_blocks = KERNELS[last.encoding].takes_int8 and last.permutation is None
-        if self.dtype == "float32" or others or not (whole_blocks and takes_blocks):
+        if others or not (self._quantizes_inputs and whole_blocks and takes_blocks):
             return super().mlp(up, activation, down)
         operands, fields = self._operands(up.matrices), activation_fields(activation)
         up_bias, down_bias = optional_floats(up.bias), optional_floats(down.bias)
         repacked, intermediate_size, width = self._repack(last), last.in_features, last.out_features
 
         def feed_forward(x: Tensor) -> Tensor:
-            shape = self._stream.shape(x)._replace(width=intermediate_size)
-            blocks = self._stream.allocate_q8(shape, "activated")
+            shape = self._recorder.shape(x)._replace(width=intermediate_size)
+            blocks = self._recorder.allocate_q8(shape, "activated")
             op = Op.activated_linear(self._native(operands(x)), up_bias, fields, blocks)
-            self._stream.submit(op, shape, None)
+            self._recorder.submit(op)
             return self._gemm([(repacked, blocks)], down_bias, x, width)
 
         return feed_forward
@@ -137,20 +136,20 @@ class CpuBackend(Backend):
         return logits  # The experts' kernel fuses the routing.
 
     def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
-        repacked = [repack_expert(mlp, rounds=self.dtype != "float32") for mlp in mlps]
+        repacked = [repack_expert(mlp, self._quantizes_inputs) for mlp in mlps]
         experts = _kernels.MoeWeights(repacked, *spec)
         widths = experts.widths()
 
-        def mix(x: Tensor, logits: Tensor) -> Tensor:
-            stream = self._stream
-            key = (stream.shape(x), widths)
-            workspace = stream.scratch(key, lambda: MoeWorkspace(stream.buffer(x), widths))
+        def moe(x: Tensor, logits: Tensor) -> Tensor:
+            recorder = self._recorder
+            key = (recorder.shape(x), widths)
+            workspace = recorder.scratch(key, lambda: MoeWorkspace(recorder.buffer(x), widths))
             return self._map(partial(Op.moe, experts, workspace), x, logits)
 
-        return mix
+        return moe
 
     def lora_ids(self, batch: Batch) -> Tensor:
-        return self._from_batch(Op.adapters, 1, batch)
+        return self._submit(Op.adapters, self._recorder.batch_shape(1))
 
     def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
         if not updates:
@@ -158,22 +157,18 @@ class CpuBackend(Backend):
         weights = repack_lora(updates)
 
         def update(x: Tensor, y: Tensor, lora_ids: Tensor) -> Tensor:
-            stream = self._stream
-            y, shape = stream.own(y), stream.shape(x)
-            partials = stream.allocate(shape._replace(width=weights.partials_width()))
-            buffers = map(stream.buffer, (x, lora_ids, partials, y))
-            stream.submit(Op.lora(weights, *buffers), shape, None)
+            recorder = self._recorder
+            partials = recorder.allocate(recorder.shape(x)._replace(width=weights.partials_width()))
+            buffers = map(recorder.buffer, (x, lora_ids, partials, y))
+            recorder.submit(Op.lora(weights, *buffers))
             return y
 
         return update
 
     def compact_head(self, head: Weight) -> Weight:
         # Left in 16 bits, a head can be half of all that a step reads.
-        if (
-            self.dtype == "float32"
-            or not isinstance(head, DenseWeight)
-            or head.in_features % BLOCK_ROWS
-        ):
+        has_whole_blocks = head.in_features % BLOCK_ROWS == 0
+        if not (self._quantizes_inputs and isinstance(head, DenseWeight) and has_whole_blocks):
             return head
         logger.info("Rounding the unquantized head to 8 bits; --dtype float32 keeps it as stored")
         return round_to_bytes(head)
@@ -191,11 +186,9 @@ class CpuBackend(Backend):
         return partial(self._map, partial(Op.qk_norm, _heads(spec), *weights, epsilon))
 
     def activation(self, activation: Activation) -> Operation:
-        make_op, parts = (
-            partial(Op.activation, activation_fields(activation)),
-            1 + activation.gated,
-        )
-        return lambda x: self._map(make_op, x, width=self._stream.shape(x).width // parts)
+        make_op = partial(Op.activation, activation_fields(activation))
+        parts = 1 + activation.gated
+        return lambda x: self._map(make_op, x, width=self._recorder.shape(x).width // parts)
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return self._map(Op.add, left, right)
@@ -204,17 +197,15 @@ class CpuBackend(Backend):
         return self._map(partial(Op.soft_cap, cap), x)
 
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
-        make_op = partial(Op.select_outputs, self._stream.buffer(x))
-        return self._from_batch(make_op, self._stream.shape(x).width, batch, for_outputs=True)
-
-    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
-        self._stream.submit_to_host(update, x)
-        return x
+        shape = self._recorder.batch_shape(self._recorder.shape(x).width, for_outputs=True)
+        return self._submit(Op.select_outputs, shape, x)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self._communicator is None:
-            return super().all_reduce(x)
-        return self._map(partial(Op.all_reduce, self._communicator), x)
+        if self._communicator is not None:
+            return self._map(partial(Op.all_reduce, self._communicator), x)
+        if self.group.size > 1:
+            self._recorder.submit_to_host(self.group.all_reduce, x)
+        return x
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         if self.group.size == 1:
@@ -224,21 +215,22 @@ class CpuBackend(Backend):
                 partial(Op.all_gather, self._communicator, widths), x, width=sum(widths)
             )
         gather = partial(self.group.all_gather, widths=widths)
-        output = self._stream.allocate(self._stream.shape(x)._replace(width=sum(widths)))
-        self._stream.submit_to_host(lambda part, whole: whole.copy_(gather(part)), x, output)
+        output = self._recorder.allocate(self._recorder.shape(x)._replace(width=sum(widths)))
+        self._recorder.submit_to_host(lambda part, whole: whole.copy_(gather(part)), x, output)
         return output
 
     def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
-        cos_sin = None if qkv.pending_cos_sin is None else self._stream.buffer(qkv.pending_cos_sin)
+        pending = qkv.pending_cos_sin
+        cos_sin = None if pending is None else self._recorder.buffer(pending)
 
         def make_op(heads: Buffer, queries: Buffer) -> Op:
             return Op.rotate_and_cache(cache, heads, cos_sin, queries)
 
-        return self._map(make_op, qkv.heads, width=spec.query_heads * spec.head_size, batch=batch)
+        return self._map(make_op, qkv.heads, width=spec.query_heads * spec.head_size)
 
     def attention(self, spec: AttentionSpec, queries: Tensor, cache: Cache, batch: Batch) -> Tensor:
         make_op = partial(Op.attend, cache, spec.scale, spec.window, spec.soft_cap)
-        return self._map(make_op, queries, batch=batch)
+        return self._map(make_op, queries)
 
     def cache_block_bytes(self, spec: CacheSpec) -> int:
         return _kernels.KvCache.block_bytes(_heads(spec.attention), self.dtype)
@@ -246,18 +238,14 @@ class CpuBackend(Backend):
     def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
         return _kernels.KvCache(_heads(spec.attention), self.dtype, num_blocks)
 
-    def free_bytes(self) -> int:
-        return host_memory.free_bytes(processes=self.group.info.local_world_size)
-
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         # Loading is over, and from now on torch's threads would only compete with the pool.
         torch.set_num_threads(1)
-        eager, recorder = self._stream, Recorder(self._engine, max_tokens, max_outputs)
-        self._stream = recorder
+        self._recorder = Recorder(self._engine, max_tokens, max_outputs)
         try:
-            return recorder.record(forward)
+            return self._recorder.record(forward)
         finally:
-            self._stream = eager
+            del self._recorder
 
     def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         return self._engine.sample(logits, params)
@@ -283,7 +271,7 @@ class CpuBackend(Backend):
         return pair_with_inputs
 
     def _native(self, operands: _Operands) -> list[tuple[_kernels.Matrix, Buffer | Q8Buffer]]:
-        return [(m, self._stream.buffer(x) if isinstance(x, Tensor) else x) for m, x in operands]
+        return [(m, self._recorder.buffer(x) if isinstance(x, Tensor) else x) for m, x in operands]
 
     def _gemm(self, operands: _Operands, bias: Floats | None, x: Tensor, width: int) -> Tensor:
         native = self._native(operands)
@@ -292,41 +280,33 @@ class CpuBackend(Backend):
     def _preparation(self, matrix: Weight, index: int) -> Callable[[Tensor], Tensor | Q8Buffer]:
         """What turns an input into the form that `matrix` multiplies."""
         order = input_order(matrix)
-        quantizes = KERNELS[matrix.encoding].takes_int8 and self.dtype != "float32"
+        quantizes = KERNELS[matrix.encoding].takes_int8 and self._quantizes_inputs
 
         def prepare(x: Tensor) -> Tensor | Q8Buffer:
             if order is not None:
                 x = self._map(partial(Op.permute, order), x, width=len(order))
             if not quantizes:
                 return x
-            shape = self._stream.shape(x)
-            blocks = self._stream.allocate_q8(shape, index)
-            self._stream.submit(Op.quantize(self._stream.buffer(x), blocks), shape, None)
+            shape = self._recorder.shape(x)
+            blocks = self._recorder.allocate_q8(shape, index)
+            self._recorder.submit(Op.quantize(self._recorder.buffer(x), blocks))
             return blocks
 
         return prepare
 
-    def _map(
-        self,
-        make_op: Callable[..., Op],
-        *inputs: Tensor,
-        width: int | None = None,
-        batch: Batch | None = None,
-    ) -> Tensor:
-        """Submits `make_op(*inputs, output)`, whose output has the rows of its inputs."""
-        stream = self._stream
-        shape = stream.shape(inputs[0])
-        output = stream.allocate(shape._replace(width=width or shape.width))
-        stream.submit(make_op(*map(stream.buffer, (*inputs, output))), shape, batch)
-        return output
+    def _map(self, make_op: Callable[..., Op], *inputs: Tensor, width: int | None = None) -> Tensor:
+        """Submits an operation whose output has the rows of its inputs."""
+        shape = self._recorder.shape(inputs[0])
+        return self._submit(make_op, shape._replace(width=width or shape.width), *inputs)
 
-    def _from_batch(
-        self, make_op: Callable[[Buffer], Op], width: int, batch: Batch, for_outputs: bool = False
-    ) -> Tensor:
-        """Submits `make_op(output)`, whose output has the rows of the batch."""
-        shape = self._stream.batch_shape(batch, width, for_outputs)
-        output = self._stream.allocate(shape)
-        self._stream.submit(make_op(self._stream.buffer(output)), shape, batch)
+    def _from_batch(self, make_op: Callable[[Buffer], Op], width: int) -> BatchOperation:
+        """An operation that reads only the batch, and has a row of output for each token."""
+        return lambda _: self._submit(make_op, self._recorder.batch_shape(width))
+
+    def _submit(self, make_op: Callable[..., Op], shape: Shape, *inputs: Tensor) -> Tensor:
+        """Submits `make_op(*inputs, output)` for a new output, and returns that output."""
+        output = self._recorder.allocate(shape)
+        self._recorder.submit(make_op(*map(self._recorder.buffer, (*inputs, output))))
         return output
 
 

@@ -59,10 +59,12 @@ def repack(matrix: Weight) -> _kernels.Matrix:
     return KERNELS[matrix.encoding].repack(matrix)
 
 
-def repack_expert(mlp: MlpWeights, rounds: bool) -> _kernels.Expert:
-    """With `rounds`, the inputs of its packed matrices are rounded to 8 bits."""
+def repack_expert(mlp: MlpWeights, quantizes_inputs: bool) -> _kernels.Expert:
+    """With `quantizes_inputs`, the inputs of its packed matrices are rounded to 8 bits."""
     features, fields = mlp.up.matrices[0].in_features, activation_fields(mlp.activation)
-    return _kernels.Expert(features, _projection(mlp.up), fields, _projection(mlp.down), rounds)
+    return _kernels.Expert(
+        features, _projection(mlp.up), fields, _projection(mlp.down), quantizes_inputs
+    )
 
 
 def repack_lora(updates: Sequence[LoraWeights]) -> _kernels.Lora:

@@ -1,10 +1,10 @@
-"""The backend's operations, each expressed in the kernels that were chosen for it.
+"""The backend's operations, each built from the kernels that were chosen for it.
 
 The residual stream and all that is added to it are float32, as are Q, K and V before they are
-rotated, and the logits. The inputs of products and of attention have the backend's dtype.
+rotated, and the logits. The inputs of GEMMs and of attention have the backend's dtype.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import cast
@@ -22,15 +22,19 @@ from text_generation_server.backends.base import (
 )
 from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.cuda import sampling
+from text_generation_server.backends.cuda.attention.base import AttentionKernel
 from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_device
 from text_generation_server.backends.cuda.dtypes import choose_cache_dtype, choose_dtype
-from text_generation_server.backends.cuda.experts import Mixture
-from text_generation_server.backends.cuda.graphs import Passes, useful_sizes
-from text_generation_server.backends.cuda.kernel import AttentionKernel, Target
+from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
+from text_generation_server.backends.cuda.gemm import GEMM_KERNELS
+from text_generation_server.backends.cuda.graphs import CudaGraphRunner
+from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import SMALLEST_BLOCK, KernelSet
-from text_generation_server.backends.cuda.low_rank import Adapters, LowRankUpdates
-from text_generation_server.backends.cuda.self_check import Norm, Placement, empty_cache
-from text_generation_server.backends.cuda.staging import StagedBatch, stage
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.lora import Lora, LoraIds
+from text_generation_server.backends.cuda.moe import MoE
+from text_generation_server.backends.cuda.self_check import Placement
+from text_generation_server.backends.cuda.staging import DeviceBatch
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.reference import look_up, route
@@ -47,12 +51,12 @@ from text_generation_server.backends.specs import (
 )
 from text_generation_server.distributed.group import ALONE, Group
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseWeight, PackedWeight
+from text_generation_server.weights import DenseWeight
 
 
 @dataclass
 class _Sum:
-    """What `add` returns: a sum that is left for the next norm to compute on its way."""
+    """`add` returns this in place of a tensor, so that the next norm can fuse the addition."""
 
     x: Tensor
     addend: Tensor | None
@@ -60,7 +64,7 @@ class _Sum:
 
 class CudaBackend(DeviceBackend):
     device_type = "cuda"
-    encodings = (DenseWeight.encoding, PackedWeight.encoding)
+    encodings = GEMM_KERNELS.keys()
     device: Gpu | Interpreter
 
     def __init__(self, options: BackendOptions, group: Group = ALONE) -> None:
@@ -79,8 +83,7 @@ class CudaBackend(DeviceBackend):
         self.preferred_step_tokens = 64 if device.is_simulated else 2048
         self._kernels = KernelSet(self.target, device, options)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
-        self._for_rotation = cache(self._kernels.for_rotation)
-        self._rotary_widths: set[int] = set()
+        self._cache_kernels: dict[AttentionSpec, ElementwiseKernel] = {}
         self._graph_sizes = list(options.cuda_graphs)
         self._captured_sizes: list[int] = []
         if options.threads is not None:
@@ -89,10 +92,10 @@ class CudaBackend(DeviceBackend):
     def embedding(
         self, table: DenseWeight, scale: float, first_id: int | None = None
     ) -> BatchOperation:
-        weight = self._kernels.table(table)
+        weight = self.target.dense(table)
 
         def embed(batch: Batch) -> Tensor:
-            ids = self._staged(batch).ids
+            ids = _staged(batch).token_ids
             if first_id is None:
                 rows = weight.index_select(0, ids).float()
             else:
@@ -102,15 +105,14 @@ class CudaBackend(DeviceBackend):
         return embed
 
     def position_embedding(self, table: DenseWeight) -> BatchOperation:
-        weight = self._kernels.table(table)
-        return lambda batch: weight.index_select(0, self._staged(batch).on_device.positions).float()
+        weight = self.target.dense(table)
+        return lambda batch: weight.index_select(0, _staged(batch).positions).float()
 
     def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
-        self._rotary_widths.add(2 * len(inv_freq))
-        on_device = self._vector(inv_freq)
+        on_device = self.target.floats(inv_freq)
 
         def cos_sin(batch: Batch) -> Tensor:
-            radians = self._staged(batch).on_device.positions[:, None] * on_device
+            radians = _staged(batch).positions[:, None] * on_device
             table = torch.cat([radians.cos(), radians.sin()], dim=1)
             return table if mscale == 1 else table.mul_(mscale)
 
@@ -122,7 +124,7 @@ class CudaBackend(DeviceBackend):
     def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
         # This is the widest tensor of a pass, so it alone is kept in 16 bits.
         expand = self._linear(up, self.target.dtype)
-        activate = self._activation(activation, sum(m.out_features for m in up.matrices))
+        activate = self._kernels.activation(activation, sum(m.out_features for m in up.matrices))
         reduce = self.linear(down)
         return lambda x: reduce(activate(expand(x)))
 
@@ -130,35 +132,32 @@ class CudaBackend(DeviceBackend):
         return route(_value(logits), *spec)
 
     def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
-        # A kernel that fails its check is replaced, so the host keeps the layer until then.
-        mix = Mixture(self._kernels, self.target, list(mlps))
-        return lambda x, routing: mix(self._operand(x).contiguous(), *routing)
+        # The host keeps all experts until the self-check passes, since a fallback needs them.
+        moe = MoE(self._kernels, list(mlps))
+        return lambda x, routing: moe(self._operand(x).contiguous(), *routing)
 
     def lora_ids(self, batch: Batch) -> Tensor:
-        return cast(Tensor, Adapters(self._staged(batch).adapters))
+        return cast(Tensor, LoraIds(_staged(batch).lora_ids))
 
     def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
         if not updates:
-            return lambda x, y, adapters: y
-        add_updates = LowRankUpdates(self._kernels, self.target, updates)
+            return lambda x, y, lora_ids: y
+        lora = Lora(self._kernels, updates)
 
-        def update(x: Tensor, y: Tensor, adapters: Tensor) -> Tensor:
+        def update(x: Tensor, y: Tensor, lora_ids: Tensor) -> Tensor:
             x, y = self._operand(x).contiguous(), _value(y).float().contiguous()
-            return add_updates(x, y, cast(Adapters, adapters))
+            return lora(x, y, cast(LoraIds, lora_ids))
 
         return update
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
     ) -> Operation:
-        kernels = self._kernels.for_norm(Norm(weight, bias, epsilon, is_layer_norm))
-        weight, bias = self._vector(weight), None if bias is None else self._vector(bias)
+        add_and_norm = self._kernels.norm(Norm(weight, bias, epsilon, is_layer_norm))
 
         def normalize(x: Tensor | _Sum) -> Tensor:
             terms = x if isinstance(x, _Sum) else _Sum(x, None)
-            terms.x, normed = kernels.norm(
-                terms.x, terms.addend, weight, bias, epsilon, is_layer_norm, self.target.dtype
-            )
+            terms.x, normed = add_and_norm(terms.x, terms.addend)
             terms.addend = None
             return normed
 
@@ -167,14 +166,12 @@ class CudaBackend(DeviceBackend):
     def qk_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
     ) -> Operation:
-        weights = torch.stack([query_weight, key_weight]).float()
-        kernels = self._kernels.for_qk_norm(spec, weights, epsilon)
-        on_device = self._vector(weights)
-        return lambda qkv: kernels.qk_norm(spec, _value(qkv), on_device, epsilon)
+        return self._kernels.qk_norm(spec, torch.stack([query_weight, key_weight]).float(), epsilon)
 
     def activation(self, activation: Activation) -> Operation:
-        # Only a pass shows the width. Choosing waits for the device, so later ones must not.
-        for_width = cache(partial(self._activation, activation))
+        # The width is first known in a pass. Choosing a kernel waits for the device, so only that
+        # pass may do it.
+        for_width = cache(partial(self._kernels.activation, activation))
         return lambda x: for_width(x.shape[1])(x.to(self.target.dtype))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
@@ -185,116 +182,97 @@ class CudaBackend(DeviceBackend):
         return (_value(x) / cap).tanh_().mul_(cap)
 
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
-        rows = self._staged(batch).outputs
+        rows = _staged(batch).logits_indices
         if rows is None:
             return x
-        if isinstance(x, Adapters):
-            return cast(Tensor, Adapters(x.numbers.index_select(0, rows)))
+        if isinstance(x, LoraIds):
+            return cast(Tensor, LoraIds(x.ids.index_select(0, rows)))
         return _value(x).index_select(0, rows)
 
-    def on_host(self, x: Tensor, update: Callable[[Tensor], object]) -> Tensor:
-        """A graph replays what `update` queued on the device, and nothing else that it did."""
-        update(x := _value(x))
-        return x
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x if self.group.size == 1 else super().all_reduce(_value(x))
 
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:
-        self._attention_kernels, self.block_size = self._kernels.for_attention(specs)
+        kernels = self._kernels
+        self._attention_kernels, self.block_size = kernels.for_attention(specs)
         for spec in self._attention_kernels:
-            for width in self._rotary_widths:
-                self._kernels.for_rotation(spec, width, self.block_size)
-        self.description = f"{self.device.name} ({self._kernels.report()})"
-        if not all(kernel.capturable for kernel in self._attention_kernels.values()):
-            self._drop_graphs("attention in plain torch cannot be captured")
-        if jobs := self._kernels.uncapturable_jobs():
+            self._cache_kernels[spec] = kernels.for_cache_write(spec, self.block_size)
+        self.description = f"{self.device.name} ({kernels.report()})"
+        if jobs := kernels.uncapturable_jobs():
             self._drop_graphs(f"{' and '.join(jobs)} in plain torch cannot be captured")
 
     def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
-        heads, cos_sin = qkv
-        cos_sin = heads[:, :0] if cos_sin is None else cos_sin
-        kernels = self._for_rotation(spec, cos_sin.shape[1], self.block_size)
-        slots = self._staged(batch).on_device.cache_slots
-        return kernels.rotate_and_cache(spec, heads, cos_sin, cache[0], cache[1], slots)
+        slot_mapping = _staged(batch).slot_mapping
+        return self._cache_kernels[spec].rotate_and_cache(spec, qkv, cache, slot_mapping)
 
     def attention(self, spec: AttentionSpec, queries: Tensor, cache: Cache, batch: Batch) -> Tensor:
-        kernel, on_device = self._attention_kernels[spec], self._staged(batch).on_device
-        return kernel.attend(spec, queries, cache[0], cache[1], on_device).flatten(1)
+        kernel = self._attention_kernels[spec]
+        return kernel.attend(spec, queries, cache, _staged(batch).attention).flatten(1)
 
     def cache_block_bytes(self, spec: CacheSpec) -> int:
         return self.block_size * spec.values_per_token * self.target.cache_dtype.itemsize
 
     def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
-        return empty_cache(self.target, spec.attention, num_blocks, self.block_size)
-
-    def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
-        return Passes(forward, self.device, self.block_size, latest_tokens=None)
+        return KvCache.zeros(self.target, spec.attention, num_blocks, self.block_size)
 
     def compile_steps(
         self, forward: BatchOperation, latest_tokens: Tensor, max_context: int
     ) -> BatchOperation:
-        passes = Passes(forward, self.device, self.block_size, latest_tokens)
-        sizes = useful_sizes(self._graph_sizes, len(latest_tokens))
+        runner = CudaGraphRunner(forward, self.device, self.block_size, latest_tokens)
+        # No batch has more rows than there are slots, so larger graphs shrink to that.
+        sizes = sorted({min(size, len(latest_tokens)) for size in self._graph_sizes})
         # A graph pads its batch, so shards with different graphs would reduce different shapes.
         self.group.require_same("their CUDA graphs", sizes, "set --cuda-graphs 0")
         if not sizes:
-            return passes
+            return runner
         if (capture := self.device.graph_capture()) is None:
             self._drop_graphs("they need a GPU")
-        elif not passes.capture(capture, sizes, max_context, self.target.dtype):
+        elif not runner.capture(capture, sizes, max_context, self.target.dtype):
             if self.group.size > 1:
                 raise UserError("A shard could not capture its CUDA graphs; set --cuda-graphs 0")
             self._graph_sizes = []
         elif sizes != self._captured_sizes:  # Warm-up captures them more than once.
             self._captured_sizes = sizes
             logger.info(f"Captured CUDA graphs for batches of {', '.join(map(str, sizes))}")
-        return passes
+        return runner
 
     def sample_on_device(
         self, logits: Tensor, params: Sequence[SamplingParams]
     ) -> tuple[Tensor, Tensor]:
         token_ids, logprobs = sampling.sample(logits, params)
-        self.group.broadcast(token_ids)  # Two GPUs need not round a draw alike.
+        self.group.broadcast(token_ids)  # Rounding may make two GPUs sample different tokens.
         return token_ids, logprobs
 
     def _linear(self, weights: LinearWeights, dtype: torch.dtype) -> Operation:
         width = sum(matrix.out_features for matrix in weights.matrices)
-        products, start = [], 0
+        gemms, start = [], 0
         for matrix in weights.matrices:
             columns = slice(start, start := start + matrix.out_features)
             bias = None if weights.bias is None else weights.bias[columns]
             placement = Placement(columns.start, width, dtype)
-            products.append((self._kernels.product(matrix, bias, placement), columns))
+            gemms.append((self._kernels.gemm(matrix, bias, placement), columns))
 
-        def multiply(x: Tensor) -> Tensor:
+        def linear(x: Tensor) -> Tensor:
             x = self._operand(x)
             output = x.new_empty((len(x), width), dtype=dtype)
-            for product, columns in products:
-                product(x, output[:, columns])
+            for gemm, columns in gemms:
+                gemm(x, output[:, columns])
             return output
 
-        return multiply
-
-    def _activation(self, activation: Activation, width: int) -> Operation:
-        kernels = self._kernels.for_activation(activation, width)
-        kind, gated, factors = activation
-        factors = None if factors is None else self._vector(factors)
-        return lambda x: kernels.activation(x, kind, gated, factors)
+        return linear
 
     def _operand(self, x: Tensor) -> Tensor:
         return _value(x).to(self.target.dtype)
-
-    def _vector(self, vector: Tensor) -> Tensor:
-        return vector.to(self.target.device, torch.float32).contiguous()
-
-    def _staged(self, batch: Batch) -> StagedBatch:
-        """A compiled pass stages its batch once, beforehand."""
-        if isinstance(batch, StagedBatch):
-            return batch
-        return stage(batch, self.block_size, self.device)
 
     def _drop_graphs(self, reason: str) -> None:
         if self._graph_sizes:
             logger.info(f"Decoding without CUDA graphs: {reason}")
         self._graph_sizes = []
+
+
+def _staged(batch: Batch) -> DeviceBatch:
+    """`CudaGraphRunner` stages each batch before the pass, and the model only hands it on."""
+    return cast(DeviceBatch, batch)
 
 
 def _value(x: Tensor | _Sum) -> Tensor:

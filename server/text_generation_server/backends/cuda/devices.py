@@ -22,7 +22,7 @@ Pass = Callable[[], Tensor]
 Capture = Callable[[Pass], Pass]
 """Records a pass as a graph. The result replays it, into the same tensor every time."""
 
-# For what torch's allocator does not see, such as kernels loaded late, and for its fragments.
+# This is kept free for fragmentation, and for what torch's allocator misses, such as kernel code.
 _SPARE_BYTES = 256 * 2**20
 _SPARE_SHARE = 0.02
 
@@ -69,18 +69,18 @@ class Gpu(Device):
         torch.cuda.empty_cache()
 
     def graph_capture(self) -> Capture | None:
-        """Its graphs share their working memory, so a result lasts until any of them replays."""
+        """The graphs share a memory pool, so a result lasts only until any of them replays."""
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
 
         def capture(run: Pass) -> Pass:
             graph = torch.cuda.CUDAGraph()
             self.synchronize()
-            # Not `torch.cuda.graph`, which stays on its side stream when a capture fails.
+            # `torch.cuda.graph` is avoided, since it stays on its side stream if a capture fails.
             with torch.cuda.stream(stream):
                 run()  # Compiles, and gives cuBLAS its workspace for this stream.
                 with _waiting_forbidden():
-                    run()  # Raises cleanly for what would break a capture halfway.
+                    run()  # A sync raises cleanly here, where it would corrupt a capture.
                 self.synchronize()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:

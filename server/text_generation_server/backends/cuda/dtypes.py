@@ -11,7 +11,7 @@ _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m
 
 
 def choose_dtype(options: BackendOptions, device: Gpu | Interpreter) -> str:
-    """Never float16 unasked: in Gemma2 and Qwen2, even the inputs of products can exceed it."""
+    """float16 is never the default, because the activations of Gemma2 and Qwen2 overflow it."""
     major, minor = device.capability
     has_bfloat16 = major >= 8
     if options.dtype == "bfloat16" and not has_bfloat16:
@@ -37,7 +37,7 @@ def choose_dtype(options: BackendOptions, device: Gpu | Interpreter) -> str:
 
 
 def choose_cache_dtype(options: BackendOptions) -> torch.dtype | None:
-    """None if the cache has the activations' type."""
+    """Returns None if the cache has the activations' type."""
     if options.kv_cache_dtype is None:
         return None
     if options.kv_cache_dtype not in _CACHE_DTYPES:

@@ -1,7 +1,8 @@
-"""Forward passes: decode steps replay a CUDA graph, and all others launch their kernels."""
+"""Runs forward passes. Decode steps replay a CUDA graph, and all others launch their kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from loguru import logger
@@ -12,8 +13,9 @@ from text_generation_server.backends.cuda.choice import describe, require_workin
 from text_generation_server.backends.cuda.devices import Capture
 from text_generation_server.backends.cuda.self_check import require_close
 from text_generation_server.backends.cuda.staging import (
-    Layout,
-    StagedBatch,
+    BatchLayout,
+    DeviceBatch,
+    longest_context,
     stage,
     table_entries,
     wants_all_rows,
@@ -22,23 +24,23 @@ from text_generation_server.backends.device import Device
 from text_generation_server.backends.specs import Batch, Span
 
 
-class Passes:
+class CudaGraphRunner:
     def __init__(
-        self, forward: BatchOperation, device: Device, block_size: int, latest_tokens: Tensor | None
+        self, forward: BatchOperation, device: Device, block_size: int, latest_tokens: Tensor
     ) -> None:
-        self._forward = forward if latest_tokens is None else _fed(forward, latest_tokens)
+        self._forward = partial(_forward_with_latest_tokens, forward, latest_tokens)
         self._device, self._block_size = device, block_size
         self._graphs: list[_Graph] = []  # Smallest first.
 
     def capture(
         self, capture: Capture, sizes: Sequence[int], max_context: int, dtype: torch.dtype
     ) -> bool:
-        """Says whether it worked. If not, there are no graphs: one failure puts all in doubt."""
+        """Returns whether every graph was captured. After any failure, none of them is used."""
         graphs = []
-        # Largest first, so that the others fit in the memory that it has worked in.
+        # The largest goes first, so that the others can reuse its memory pool.
         for size in sorted(sizes, reverse=True):
             entries = table_entries(max_context, self._block_size)
-            layout = Layout(size, size, size, entries, self._block_size)
+            layout = BatchLayout(size, size, size, entries, self._block_size)
             try:
                 graphs.append(_Graph(self._forward, self._device, layout, max_context, capture))
                 graphs[-1].check(dtype)
@@ -68,25 +70,26 @@ class _Graph:
 
     def __init__(
         self,
-        forward: BatchOperation,
+        forward: Callable[[DeviceBatch], Tensor],
         device: Device,
-        layout: Layout,
+        layout: BatchLayout,
         max_context: int,
         capture: Capture,
     ) -> None:
         self._device, self._layout, self._max_context = device, layout, max_context
         self._packed = device.upload(layout.pack(Batch([], [], [])))
         staged = layout.view(self._packed, 1, max_context, all_outputs=True)
-        self._tables = staged.on_device.block_tables
+        self._tables = staged.attention.block_tables
         self._launch = partial(forward, staged)
         self._replay = capture(self._launch)
 
     def holds(self, batch: Batch) -> bool:
-        return len(batch.spans) <= self._layout.spans and _context(batch) <= self._max_context
+        has_room = len(batch.spans) <= self._layout.spans
+        return has_room and longest_context(batch) <= self._max_context
 
     def replay(self, batch: Batch) -> Tensor:
         # The graph's tables fit the longest context, and only the part in use is sent.
-        entries = table_entries(_context(batch), self._layout.block_size)
+        entries = table_entries(longest_context(batch), self._layout.block_size)
         layout = self._layout._replace(entries=entries)
         packed, split = self._device.upload(layout.pack(batch)), layout.tables_offset
         self._packed[:split].copy_(packed[:split])
@@ -94,9 +97,9 @@ class _Graph:
         return self._replay()[: len(batch.spans)]
 
     def check(self, dtype: torch.dtype) -> None:
-        """It was captured on padding alone, so whatever it froze shows on a real batch."""
+        """The capture saw only padding, so any value that it baked in is wrong for a real batch."""
         size = self._layout.spans
-        # One sequence in block 0, a position to a row. Rows that share a position are alike.
+        # The rows are positions of one sequence in block 0. Rows at one position are identical.
         positions = [row % min(self._layout.block_size, self._max_context) for row in range(size)]
         spans = [Span(at, at + 1, [0], lora_id=1 - at % 2) for at in positions]
         ids = [(size + position) % 16 for position in positions]
@@ -104,21 +107,10 @@ class _Graph:
         require_close(replayed, self._launch(), dtype, "a pass without the graph")
 
 
-def useful_sizes(sizes: Sequence[int], num_slots: int) -> list[int]:
-    """No batch has more rows than there are slots, so larger graphs shrink to that."""
-    return sorted({min(size, num_slots) for size in sizes})
-
-
-def _fed(forward: BatchOperation, latest_tokens: Tensor) -> BatchOperation:
-    def fed_forward(batch: Batch) -> Tensor:
-        assert isinstance(batch, StagedBatch)
-        fed, slots = StagedBatch([], [], []), (-1 - batch.ids).clamp_(min=0)
-        fed.adapters, fed.outputs, fed.on_device = batch.adapters, batch.outputs, batch.on_device
-        fed.ids = torch.where(batch.ids < 0, latest_tokens.index_select(0, slots), batch.ids)
-        return forward(fed)
-
-    return fed_forward
-
-
-def _context(batch: Batch) -> int:
-    return max(span.stop for span in batch.spans)
+def _forward_with_latest_tokens(
+    forward: BatchOperation, latest_tokens: Tensor, batch: DeviceBatch
+) -> Tensor:
+    """Runs the pass, with each `token_placeholder` replaced by its slot's latest token."""
+    ids = batch.token_ids
+    latest = latest_tokens.index_select(0, (-1 - ids).clamp_(min=0))
+    return forward(cast(Batch, batch._replace(token_ids=torch.where(ids < 0, latest, ids))))

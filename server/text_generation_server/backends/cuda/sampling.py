@@ -1,4 +1,4 @@
-"""Filters and draws for a whole batch on the device, without ever waiting for it."""
+"""Samples a whole batch on the device, without ever making the host wait."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from text_generation_server.backends.specs import SamplingParams
 
 
 def sample(logits: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
-    """`Backend.sample`, as tensors of token ids and log-probabilities that stay on the device.
+    """Like `HostBackend.sample`, but the token ids and log-probabilities stay on the device.
 
     A faulty row turns into NaN by arithmetic alone, and still yields an id in the vocabulary.
     """
@@ -70,14 +70,14 @@ def _keep_top(logits: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor
     whole = most == logits.shape[1]
     ranked = (logits.sort(dim=1, descending=True) if whole else logits.topk(most, dim=1)).values
     last = top_k - 1
-    # Summed over the row and not the ranking, because ties with the k-th survive too.
+    # The sum is over the row and not the ranking, because ties with the k-th survive too.
     total = logits.exp().masked_fill_(logits < ranked.gather(1, last), 0).sum(dim=1, keepdim=True)
     last = last.minimum(_count_below(ranked.exp() / total, top_p))
     return logits.masked_fill_(logits < ranked.gather(1, last), -math.inf)
 
 
 def _keep_typical(logits: Tensor, mass: Tensor) -> Tensor:
-    """Keeps the tokens whose surprise is nearest to the entropy."""
+    """Keeps the tokens whose surprisal is nearest to the entropy."""
     probabilities = logits.softmax(dim=1)
     entropy = torch.special.entr(probabilities).sum(dim=1, keepdim=True)
     distances = (logits.log_softmax(dim=1) + entropy).abs_()

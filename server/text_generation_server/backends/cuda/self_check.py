@@ -6,26 +6,28 @@ So they also compile what those passes will launch.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from text_generation_server.backends import reference
-from text_generation_server.backends.cuda.kernel import AttentionKernel, Product, Target
-from text_generation_server.backends.cuda.routed.base import RoutedProduct, RoutedWeights, Routes
-from text_generation_server.backends.cuda.rowwise import RowKernels
-from text_generation_server.backends.cuda.staging import Layout, table_entries
-from text_generation_server.backends.specs import (
-    Activation,
-    AttentionSpec,
-    Batch,
-    LinearWeights,
-    Span,
+from text_generation_server.backends.cuda.attention.base import AttentionKernel
+from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
+from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel
+from text_generation_server.backends.cuda.grouped_gemm.base import (
+    GroupedGemm,
+    GroupedGemmKernel,
+    GroupedWeights,
+    SortedPairs,
 )
+from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.staging import BatchLayout, table_entries
+from text_generation_server.backends.specs import Activation, AttentionSpec, Batch, Qkv, Span
 from text_generation_server.weights import Weight
 
-# Shares of a row's largest value. Rounding stays well below them, and a wrong index far above.
+# These are relative to a row's largest value. Rounding stays far below, and a wrong index above.
 _TOLERANCES = {
     torch.float32: 2**-9,
     torch.float16: 2**-6,
@@ -43,22 +45,15 @@ class MismatchError(Exception):
 
 
 class Placement(NamedTuple):
-    """Where a product goes: from column `start` of an output that is `width` wide."""
+    """A GEMM writes from column `start` of an output that is `width` wide."""
 
     start: int
     width: int
     dtype: torch.dtype
 
 
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    epsilon: float
-    is_layer_norm: bool
-
-
 class SelfCheck:
-    """Each method raises if the kernel does, or if it disagrees.
+    """Each method raises if the kernel raises, or if it disagrees with the reference.
 
     `brief` keeps to the smallest cases, for the interpreter, which is slow and compiles nothing.
     """
@@ -68,129 +63,118 @@ class SelfCheck:
         self._reference = reference.ReferenceBackend()
         self._generator = torch.Generator().manual_seed(0)
 
-    def product(
+    def gemm(
         self,
-        product: Product,
-        token_counts: list[int],
+        kernel: GemmKernel[Any],
+        gemm: Gemm,
         matrix: Weight,
         bias: Tensor | None,
         placement: Placement,
     ) -> None:
-        width, columns = matrix.out_features, self._some_columns(matrix)
-        sample = LinearWeights(
-            [matrix.select_columns(columns)], None if bias is None else bias[columns]
-        )
-        token_counts = token_counts[:1] if self._brief else token_counts
+        token_counts = kernel.warm_up_token_counts[: 1 if self._brief else None]
         x = self._random(max(token_counts), matrix.in_features, dtype=self._target.dtype)
-        expected = self._reference.linear(sample)(x.float())
+        columns, expected = self._some_columns(x, matrix)
+        if bias is not None:
+            expected += bias[columns]
         for tokens in token_counts:
             inputs = self._put(x[:tokens])
             wide = inputs.new_full((tokens, placement.width), math.nan, dtype=placement.dtype)
-            output = wide[:, placement.start : placement.start + width]
-            product(inputs, output)
+            output = wide[:, placement.start : placement.start + matrix.out_features]
+            gemm(inputs, output)
             if not output.isfinite().all() or wide.isfinite().sum() != output.numel():
                 raise MismatchError("it did not write exactly its own columns", tokens)
             require_close(output[:, self._put(columns)], expected[:tokens], self._target.dtype)
 
-    def routed(
+    def grouped_gemm(
         self,
-        product: RoutedProduct,
-        slot_counts: Sequence[int],
-        weights: RoutedWeights,
-        members: Sequence[int],
+        kernel: GroupedGemmKernel,
+        gemm: GroupedGemm,
+        weights: GroupedWeights,
+        experts: Sequence[int],
     ) -> None:
-        """The slots choose `members` in turn."""
-        x = self._random(len(members), weights.inputs, dtype=self._target.dtype)
-        covered = torch.zeros(len(members), weights.width, dtype=torch.bool)
+        """The rows are routed to `experts` in turn."""
+        x = self._random(len(experts), weights.inputs, dtype=self._target.dtype)
+        covered = torch.zeros(len(experts), weights.width, dtype=torch.bool)
         samples = []
-        for row, member in enumerate(members):
-            for piece in weights.members[member]:
-                covered[row, piece.columns] = True
-                columns = self._some_columns(piece.matrix)
-                sample = self._reference.linear(
-                    LinearWeights([piece.matrix.select_columns(columns)])
-                )
-                expected = sample(x[row, None, piece.inputs].float()) + weights.adds
-                samples.append((row, piece.first_column + columns, expected))
+        for row, expert in enumerate(experts):
+            for matrix in weights.experts[expert]:
+                covered[row, matrix.columns] = True
+                columns, expected = self._some_columns(x[row, None, matrix.inputs], matrix.weight)
+                # An output that is accumulated into starts as ones.
+                samples.append((row, matrix.first_column + columns, expected + weights.accumulates))
 
-        for slots in slot_counts[:1] if self._brief else slot_counts:
-            rows = torch.arange(max(slots, len(members))) % len(members)
-            routes = Routes.of(self._put(torch.tensor(members)[rows]), len(weights.members))
-            inputs, blank = self._put(x[rows]), 1.0 if weights.adds else math.nan
-            output = inputs.new_full((len(rows), weights.width), blank, dtype=weights.dtype)
-            product(inputs, routes, output)
+        for count in kernel.warm_up_pair_counts(len(weights.experts))[: 1 if self._brief else None]:
+            rows = torch.arange(max(count, len(experts))) % len(experts)
+            pairs = SortedPairs.of(self._put(torch.tensor(experts)[rows]), len(weights.experts))
+            inputs, blank = self._put(x[rows]), 1.0 if weights.accumulates else math.nan
+            output = inputs.new_full((len(rows), weights.width), blank, dtype=weights.output_dtype)
+            gemm(inputs, pairs, output)
             output, own = output.cpu(), covered[rows]
             if not output[own].isfinite().all() or output[~own].nan_to_num(1.0).ne(1).any():
-                raise MismatchError("it did not write exactly its own columns", slots)
+                raise MismatchError("it did not write exactly its own columns", count)
             for row, columns, expected in samples:
                 actual = output[rows == row][:, columns]
                 require_close(actual, expected.expand_as(actual), self._target.dtype)
 
-    def norm(self, kernels: RowKernels, norm: Norm) -> None:
+    def norm(self, norm: Norm, on_device: Norm, kernel: ElementwiseKernel) -> None:
         dtype, width = self._target.dtype, len(norm.weight)
-        on_device = self._put(norm.weight), None if norm.bias is None else self._put(norm.bias)
         x = self._random(_ROWS, width) + 1
         for addend in (None, self._random(_ROWS, width), self._random(_ROWS, width, dtype=dtype)):
             added = None if addend is None else self._put(addend)
-            total, normed = kernels.norm(
-                self._put(x), added, *on_device, norm.epsilon, norm.is_layer_norm, dtype
-            )
+            total, normed = kernel.norm(self._put(x), added, on_device)
             expected = x if addend is None else x + addend
             require_close(total, expected, torch.float32)
-            require_close(normed, self._reference.norm(*norm)(expected), dtype)
+            require_close(normed, reference.normalize(expected, *norm), dtype)
 
     def qk_norm(
-        self, kernels: RowKernels, spec: AttentionSpec, weights: Tensor, epsilon: float
+        self, spec: AttentionSpec, weights: Tensor, epsilon: float, kernel: ElementwiseKernel
     ) -> None:
-        qkv = self._random(_ROWS, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
-        actual = kernels.qk_norm(spec, self._put(3 * qkv), self._put(weights), epsilon)
-        expected = self._reference.qk_norm(spec, weights[0], weights[1], epsilon)(3 * qkv)
+        qkv = 3 * self._random_qkv(spec)
+        actual = kernel.qk_norm(spec, self._put(qkv), self._put(weights), epsilon)
+        expected = self._reference.qk_norm(spec, weights[0], weights[1], epsilon)(qkv)
         require_close(actual, expected, torch.float32)
 
-    def activation(self, kernels: RowKernels, activation: Activation, width: int) -> None:
-        kind, gated, factors = activation
+    def activation(
+        self, activation: Activation, on_device: Activation, width: int, kernel: ElementwiseKernel
+    ) -> None:
         x = self._random(_ROWS, width, dtype=self._target.dtype)
-        actual = kernels.activation(
-            self._put(x), kind, gated, None if factors is None else self._put(factors)
-        )
+        actual = kernel.activation(self._put(x), on_device)
         require_close(actual, self._reference.activation(activation)(x.float()), x.dtype)
 
-    def rotation(
-        self, kernels: RowKernels, spec: AttentionSpec, rotary_width: int, block_size: int
+    def rotate_and_cache(
+        self, spec: AttentionSpec, block_size: int, kernel: ElementwiseKernel
     ) -> None:
-        counts = [spec.query_heads, spec.kv_heads, spec.kv_heads]
-        heads = self._random(_ROWS, sum(counts), spec.head_size)
-        radians = self._random(_ROWS, rotary_width // 2)
-        angles = torch.cat([radians.cos(), radians.sin()], dim=1)
+        heads, radians = self._random_qkv(spec), self._random(_ROWS, spec.rotary_dim // 2)
+        cos_sin = torch.cat([radians.cos(), radians.sin()], dim=1)
+        qkv = Qkv(self._put(heads), self._put(cos_sin) if spec.rotary_dim else None)
         slots = torch.tensor([block_size + 1, -1, 0], dtype=torch.int32)
-        cache = empty_cache(self._target, spec, 2, block_size)
-        actual = kernels.rotate_and_cache(
-            spec, self._put(heads.flatten(1)), self._put(angles), *cache, self._put(slots)
-        )
+        cache = KvCache.zeros(self._target, spec, 2, block_size)
+        actual = kernel.rotate_and_cache(spec, qkv, cache, self._put(slots))
 
-        queries, keys, values = heads.split_with_sizes(counts, dim=1)
-        require_close(actual, reference.rotate(queries, angles), self._target.dtype)
-        for stored, new in zip(cache, (reference.rotate(keys, angles), values), strict=True):
+        queries, keys, values = reference.split_heads(spec, heads)
+        require_close(actual, reference.rotate(queries, cos_sin), self._target.dtype)
+        for stored, new in zip(cache, (reference.rotate(keys, cos_sin), values), strict=True):
             expected = torch.zeros(2 * block_size, spec.kv_heads, spec.head_size)
             expected[slots[slots >= 0]] = new[slots >= 0]
             require_close(stored.flatten(0, 1), expected, self._target.cache_dtype)
 
-    def attention(self, kernel: AttentionKernel, spec: AttentionSpec, block_size: int) -> None:
-        # Past a block and, unless brief, past the window and long enough to be split.
+    def attention(self, spec: AttentionSpec, least_block: int, kernel: AttentionKernel) -> None:
+        block_size = math.lcm(least_block, kernel.block_size)
+        # The context exceeds a block. Unless brief, it also exceeds the window, and gets split.
         beyond = 24 if self._brief else min(spec.window or 1024, _LONGEST_WINDOW) + 200
         context = block_size + beyond
         count = 2 * math.ceil(context / block_size)
         shape = (count, block_size, spec.kv_heads, spec.head_size)
         keys, values = (self._random(*shape, dtype=self._target.cache_dtype) for _ in range(2))
-        blocks = list(range(count - 1, 0, -2))  # Out of order, with strangers in between.
-        in_order = [cache.float()[blocks].flatten(0, 1) for cache in (keys, values)]
-        keys, values = self._put(keys), self._put(values)
+        blocks = list(range(count - 1, 0, -2))  # They are out of order, with unused ones between.
+        in_order = [half.float()[blocks].flatten(0, 1) for half in (keys, values)]
+        cache = KvCache(self._put(keys), self._put(values))
 
-        for length in sorted({*kernel.warm_up_query_lengths(), 1 if self._brief else 150}):
+        for length in sorted({*kernel.warm_up_query_lengths, 1 if self._brief else 150}):
             length = min(length, context)
             spans = [Span(context - length, context, blocks), Span(6, 7, blocks)]
             batch = Batch([0] * (length + 1), spans, [])
-            # Scores spread by 3, so that a few keys decide each output.
+            # The scores have a standard deviation of 3, so that a few keys decide each output.
             queries = self._random(length + 2, spec.query_heads, spec.head_size)
             queries = (queries * 3 / (spec.scale * spec.head_size**0.5)).to(self._target.dtype)
             parts = queries[:-1].float().tensor_split([length])
@@ -201,34 +185,28 @@ class SelfCheck:
             # A graph knows only a loose bound on the context.
             for bound in (context,) if self._brief or length > 1 else (context, 2**17):
                 entries = table_entries(bound, block_size)
-                layout = Layout(length + 2, 3, 1, entries, block_size)  # With a row of padding.
-                on_device = layout.view(
-                    self._put(layout.pack(batch)), length, bound, True
-                ).on_device
-                actual = kernel.attend(spec, self._put(queries), keys, values, on_device)
+                layout = BatchLayout(
+                    length + 2, 3, 1, entries, block_size
+                )  # With a row of padding.
+                staged = layout.view(self._put(layout.pack(batch)), length, bound, True)
+                actual = kernel.attend(spec, self._put(queries), cache, staged.attention)
                 require_close(actual[:-1], torch.cat(expected), self._target.dtype)
 
-    def _some_columns(self, matrix: Weight) -> Tensor:
-        """The reference would take minutes over whole matrices, so it gets a sample."""
+    def _some_columns(self, x: Tensor, matrix: Weight) -> tuple[Tensor, Tensor]:
+        """A sample of the columns, and `x @ matrix` in them. Whole matrices would take minutes."""
         width = matrix.out_features
         columns = torch.randint(width, (_COMPARED_COLUMNS,), generator=self._generator)
         columns[0], columns[-1] = 0, width - 1
-        return columns
+        return columns, x.float() @ matrix.select_columns(columns).dequantize()
+
+    def _random_qkv(self, spec: AttentionSpec) -> Tensor:
+        return self._random(_ROWS, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
 
     def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(dtype)
 
     def _put(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._target.device)
-
-
-def empty_cache(
-    target: Target, spec: AttentionSpec, num_blocks: int, block_size: int
-) -> tuple[Tensor, Tensor]:
-    """Keys and values. They start as zeros, because padding rows read block 0."""
-    shape = (num_blocks, block_size, spec.kv_heads, spec.head_size)
-    keys = torch.zeros(shape, dtype=target.cache_dtype, device=target.device)
-    return keys, torch.zeros_like(keys)
 
 
 def require_close(

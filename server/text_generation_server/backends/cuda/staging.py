@@ -1,4 +1,4 @@
-"""A batch on its way to the device: one array, and so one copy."""
+"""Packs a batch into one int32 array, so that it reaches the device in one copy."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.cuda.kernel import DeviceBatch
+from text_generation_server.backends.cuda.attention.base import AttentionMetadata
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.specs import Batch
 
@@ -15,47 +15,38 @@ from text_generation_server.backends.specs import Batch
 _ALIGNMENT = 16
 
 
-class StagedBatch(Batch):
-    """A batch as the backend's operations read it. Its lists are empty."""
+class DeviceBatch(NamedTuple):
+    """What the backend's operations are given in place of a `Batch`. All tensors are int32."""
 
-    ids: Tensor
-    adapters: Tensor
-    """Each row's."""
-    outputs: Tensor | None
-    """The rows whose logits are wanted, or None for all."""
-    on_device: DeviceBatch
+    token_ids: Tensor
+    lora_ids: Tensor
+    positions: Tensor
+    slot_mapping: Tensor
+    """Each token's block * block size + offset, or -1 for a padding row, which is not stored."""
+    logits_indices: Tensor | None
+    """None means every row."""
+    attention: AttentionMetadata
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """The sizes of the int32 array that holds a batch. The block tables come last."""
 
     tokens: int
     spans: int
     outputs: int
     entries: int
-    """In each block table."""
+    """The length of each block table."""
     block_size: int
-
-    @classmethod
-    def of(cls, batch: Batch, block_size: int) -> "Layout":
-        # Kernels are spared an empty input: with no output wanted, row 0 is computed and dropped.
-        outputs = max(len(batch.logits_indices), 1)
-        entries = table_entries(max(span.stop for span in batch.spans), block_size)
-        return cls(len(batch.token_ids), len(batch.spans), outputs, entries, block_size)
 
     @property
     def tables_offset(self) -> int:
         return self._offsets()[-1]
 
-    @property
-    def size(self) -> int:
-        return self.tables_offset + self.spans * self.entries
-
     def pack(self, batch: Batch) -> Tensor:
         """Rows and spans beyond the batch's own are padding: position 0, no adapter, not stored."""
-        packed = np.zeros(self.size, dtype=np.int32)
+        packed = np.zeros(self.tables_offset + self.spans * self.entries, dtype=np.int32)
         *parts, tables = np.split(packed, self._offsets())
-        ids, adapters, positions, slots, starts, lengths, outputs = parts
+        ids, lora_ids, positions, slots, starts, lengths, outputs = parts
         tables = tables.reshape(self.spans, self.entries)
         tokens, spans = len(batch.token_ids), len(batch.spans)
 
@@ -73,7 +64,7 @@ class Layout(NamedTuple):
         starts[1 : self.spans + 1] = counts.cumsum()
 
         owners = np.repeat(np.arange(spans), counts[:spans])
-        adapters[:tokens] = np.array([span.lora_id for span in batch.spans])[owners]
+        lora_ids[:tokens] = np.array([span.lora_id for span in batch.spans])[owners]
         positions[:tokens] = np.arange(tokens) + (lengths[:spans] - starts[1 : spans + 1])[owners]
         entries, offsets = np.divmod(positions[:tokens], self.block_size)
         slots[:] = -1
@@ -82,20 +73,16 @@ class Layout(NamedTuple):
 
     def view(
         self, packed: Tensor, max_query_length: int, max_context: int, all_outputs: bool
-    ) -> StagedBatch:
+    ) -> DeviceBatch:
         """The batch in `packed`, without a copy."""
         *parts, tables = packed.tensor_split(self._offsets())
-        ids, adapters, positions, slots, starts, lengths, outputs = (
+        ids, lora_ids, positions, slots, starts, lengths, outputs = (
             part[:length] for part, length in zip(parts, self._lengths(), strict=True)
         )
         tables = tables.view(self.spans, self.entries)
-        staged = StagedBatch([], [], [])
-        staged.ids, staged.adapters = ids, adapters
-        staged.outputs = None if all_outputs else outputs
-        staged.on_device = DeviceBatch(
-            positions, slots, starts, lengths, tables, max_query_length, max_context
-        )
-        return staged
+        attention = AttentionMetadata(starts, lengths, tables, max_query_length, max_context)
+        logits_indices = None if all_outputs else outputs
+        return DeviceBatch(ids, lora_ids, positions, slots, logits_indices, attention)
 
     def _lengths(self) -> tuple[int, ...]:
         return *[self.tokens] * 4, self.spans + 1, self.spans, self.outputs
@@ -104,14 +91,17 @@ class Layout(NamedTuple):
         return list(accumulate(map(_aligned, self._lengths())))
 
 
-def stage(batch: Batch, block_size: int, device: Device) -> StagedBatch:
-    layout = Layout.of(batch, block_size)
-    return layout.view(
-        device.upload(layout.pack(batch)),
-        max_query_length=max(span.stop - span.start for span in batch.spans),
-        max_context=max(span.stop for span in batch.spans),
-        all_outputs=wants_all_rows(batch),
-    )
+def stage(batch: Batch, block_size: int, device: Device) -> DeviceBatch:
+    context = longest_context(batch)
+    # If no logits are wanted, row 0 is computed and dropped, so that no kernel gets an empty input.
+    outputs, entries = max(len(batch.logits_indices), 1), table_entries(context, block_size)
+    layout = BatchLayout(len(batch.token_ids), len(batch.spans), outputs, entries, block_size)
+    longest = max(span.stop - span.start for span in batch.spans)
+    return layout.view(device.upload(layout.pack(batch)), longest, context, wants_all_rows(batch))
+
+
+def longest_context(batch: Batch) -> int:
+    return max(span.stop for span in batch.spans)
 
 
 def wants_all_rows(batch: Batch) -> bool:

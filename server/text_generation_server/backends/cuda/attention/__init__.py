@@ -1,15 +1,8 @@
-"""Attention from a paged KV cache."""
+"""Attention over a paged KV cache."""
 
-from text_generation_server.backends.cuda.attention.flash import FlashAttention
-from text_generation_server.backends.cuda.attention.paged import TritonAttention
-from text_generation_server.backends.cuda.attention.plain import TorchAttention
-from text_generation_server.backends.cuda.kernel import AttentionKernel
+from text_generation_server.backends.cuda.attention.flash_kernel import FlashAttention
+from text_generation_server.backends.cuda.attention.torch_kernel import TorchAttention
+from text_generation_server.backends.cuda.attention.triton_kernel import TritonAttention
 
-__all__ = ["ATTENTION_KERNELS", "FlashAttention", "TorchAttention", "TritonAttention"]
-
-ATTENTION_KERNELS: tuple[type[AttentionKernel], ...] = (
-    FlashAttention,
-    TritonAttention,
-    TorchAttention,
-)
-"""Best first. The last refuses nothing."""
+ATTENTION_KERNELS = (FlashAttention, TritonAttention, TorchAttention)
+"""The best comes first, and the last refuses nothing."""

@@ -1,0 +1,141 @@
+"""The elementwise kernels against the reference backend."""
+
+import pytest
+import torch
+
+from attention_steps import spec_of
+from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
+from text_generation_server.backends.cuda.elementwise.base import Norm
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.reference import ReferenceBackend, rotate
+from text_generation_server.backends.specs import Activation, Qkv
+
+REFERENCE = ReferenceBackend()
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+ACT_FNS = ["silu", "gelu", "gelu_tanh", "relu"]
+
+# Powers overflow on purpose, which only the interpreter remarks on.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered:RuntimeWarning")
+
+
+@pytest.fixture(params=ELEMENTWISE_KERNELS, ids=lambda kernels: kernels.name)
+def make_kernels(request, make_target):
+    torch.manual_seed(0)
+    return lambda *dtypes: request.param(make_target(*dtypes))
+
+
+def on(device, *tensors):
+    return [None if it is None else it.to(device) for it in tensors]
+
+
+def assert_rounded(actual, expected, dtype):
+    """To one unit in the last place, since the interpreter truncates to bfloat16."""
+    assert actual.dtype == dtype
+    tolerances = {"atol": 1e-6 * float(expected.abs().max()), "rtol": torch.finfo(dtype).eps}
+    torch.testing.assert_close(actual.cpu().float(), expected, **tolerances)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("width", "is_layer_norm"), [(64, False), (3584, False), (100, True)])
+@pytest.mark.parametrize(("added", "biased"), [(False, False), (True, False), (True, True)])
+def test_norm(make_kernels, device, dtype, width, is_layer_norm, added, biased):
+    x = 1e5 * (torch.randn(3, width) + 1)  # Beyond float16, as some residual streams are.
+    addend = (1e4 * torch.randn(3, width)).to(dtype) if added else None
+    weight, bias = torch.randn(width), torch.randn(width) if biased else None
+    arguments = on(device, x, addend, weight, bias)
+    total, normed = make_kernels(dtype).norm(
+        *arguments[:2], Norm(*arguments[2:], 1e-5, is_layer_norm)
+    )
+    expected = x + addend if added else x
+    assert total.cpu().equal(expected) and arguments[0].cpu().equal(x)
+    assert_rounded(normed, REFERENCE.norm(weight, bias, 1e-5, is_layer_norm)(expected), dtype)
+
+
+def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device):
+    x, weight = torch.tensor([[6e4] * 8, [1e-3] * 8]).half(), torch.ones(8)
+    norm = Norm(weight.to(device), None, 1e-5, False)
+    total, normed = make_kernels(torch.float32).norm(*on(device, x, x), norm)
+    assert total.cpu().equal(2 * x.float())
+    assert_rounded(normed, REFERENCE.norm(weight, None, 1e-5, False)(2 * x.float()), torch.float32)
+
+
+@pytest.mark.parametrize("spec", [spec_of(14, 2, 64), spec_of(1, 1, 80)])
+def test_qk_norm(make_kernels, device, spec):
+    qkv = 3 * torch.randn(3, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+    weights = torch.randn(2, spec.head_size)
+    actual = make_kernels().qk_norm(spec, *on(device, qkv, weights), 0.5)
+    assert_rounded(actual, REFERENCE.qk_norm(spec, *weights, 0.5)(qkv), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("act_fn", ACT_FNS)
+@pytest.mark.parametrize(("gated", "scaled"), [(False, False), (True, False), (True, True)])
+def test_activation(make_kernels, device, dtype, act_fn, gated, scaled):
+    factors = torch.rand(1100) if scaled else None
+    for spread in (1, 40):
+        x = (spread * torch.randn(2, 1100 * (1 + gated))).to(dtype)
+        activation = Activation(act_fn, gated, *on(device, factors))
+        actual = make_kernels(dtype).activation(x.to(device), activation)
+        expected = REFERENCE.activation(Activation(act_fn, gated, factors))(x.float())
+        assert_rounded(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("act_fn", ACT_FNS)
+def test_no_activation_hides_a_nan(make_kernels, device, act_fn):
+    x = torch.full((1, 8), torch.nan, device=device)
+    assert make_kernels().activation(x, Activation(act_fn, False)).isnan().all()
+
+
+def rotate_and_cache(kernels, spec, qkv, cos_sin, slots):
+    """The queries, then keys and values by slot. The cache starts out as ones."""
+    target = kernels.target
+    cache = torch.ones(2, 3, 16, spec.kv_heads, spec.head_size).to(target.cache_dtype)
+    qkv, cos_sin, cache, slots = on(target.device, qkv, cos_sin, cache, torch.tensor(slots).int())
+    queries = kernels.rotate_and_cache(spec, Qkv(qkv, cos_sin), KvCache(*cache), slots)
+    return queries, *cache.cpu().flatten(1, 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("spec", "pairs"),
+    [
+        (spec_of(14, 2, 64), 32),
+        (spec_of(3, 3, 80), 10),
+        (spec_of(2, 1, 96), 48),
+        (spec_of(6, 2, 40), 0),
+    ],
+)
+def test_rotate_and_cache(make_kernels, dtype, spec, pairs):
+    heads = torch.randn(5, spec.query_heads + 2 * spec.kv_heads, spec.head_size).to(dtype)
+    radians = 100 * torch.rand(5, pairs)
+    cos_sin = torch.cat([radians.cos(), radians.sin()], dim=1)
+    queries, keys, values = rotate_and_cache(
+        make_kernels(dtype), spec, heads.flatten(1), cos_sin if pairs else None, [-1, 46, 0, -1, 17]
+    )
+    q, k, v = heads.float().split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
+    assert_rounded(queries, rotate(q, cos_sin), dtype)
+    for cache, rows in ((keys, rotate(k, cos_sin)), (values, v)):
+        expected = torch.ones(cache.shape)
+        expected[[46, 0, 17]] = rows[[1, 2, 4]]
+        assert_rounded(cache, expected, dtype)
+
+
+def test_a_batch_of_padding_stores_nothing(make_kernels):
+    qkv, cos_sin = torch.randn(2, 48), torch.randn(2, 16)
+    _, keys, values = rotate_and_cache(make_kernels(), spec_of(1, 1, 16), qkv, cos_sin, [-1, -1])
+    assert keys.eq(1).all() and values.eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.parametrize("cache_dtype", FLOAT8, ids=str)
+def test_every_float16_rounds_to_the_nearest_float8_or_saturates(make_kernels, cache_dtype):
+    numbers = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(8, -1)
+    spec, largest = spec_of(1, 1, numbers.shape[1]), torch.finfo(cache_dtype).max
+    cos_sin = torch.tensor([[1.0, 0.0]]).repeat(8, 1)
+    kernels = make_kernels(torch.float16, cache_dtype)
+    _, *caches = rotate_and_cache(kernels, spec, numbers.repeat(1, 3), cos_sin, list(range(8)))
+    expected = numbers.float().clamp(-largest, largest).to(cache_dtype).float()
+    expected[~numbers.isfinite()] = torch.nan
+    for cache in caches:
+        torch.testing.assert_close(cache[:8, 0].float(), expected, atol=0, rtol=0, equal_nan=True)

@@ -1,0 +1,223 @@
+"""The Triton and the plain torch GEMM, against `PackedWeight.dequantize`."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from packed_matrices import (
+    fixture_cases,
+    fixture_matrix,
+    matrices_with,
+    random_matrix,
+    uniform_matrix,
+)
+from text_generation_server.backends.cuda.gemm import layout, torch_kernel, triton_kernel
+from text_generation_server.backends.cuda.gemm.tiles import split_count, split_programs, tiles_for
+from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
+from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
+from text_generation_server.weights import WIDTHS, Group, PackedWeight
+from text_generation_server.weights.bits import pack
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+FIXTURE_CASES = fixture_cases("exl2", "gptq", "awq")
+# The interpreter is slow, so it gets every width, kind of scales and zeros, and ragged edge once.
+SAMPLE = [
+    *("all_widths", "short_last_g128", "head_padded", "one_group", "small_weights_8_6"),
+    *("v1_b2_g128_sym", "v2_b3_g32_asym_act", "v1_b4_g128_asym_act_short_last_group"),
+    *("v2_b8_gall_asym", "gemm_g32_zero0"),
+]
+IN_TRITON = FIXTURE_CASES if torch.cuda.is_available() else SAMPLE
+MIXED = [(32, 8), (128, 5), (96, 5), *[(64, 3)] * 4]
+LONG_PREFILL = 257
+
+
+def small_triton(target, dense_bytes=1 << 20):
+    with patch.object(triton_kernel, "DENSE_BYTES", dense_bytes):
+        return TritonGemm(target)
+
+
+both_kernels = pytest.mark.parametrize(
+    "kernel_type", [small_triton, TorchGemm], ids=["triton", "torch"]
+)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def run_gemm(kernel, matrix, x, bias=None, dtype=torch.float32):
+    """Into the middle of a wider and longer tensor, whose other entries must stay as they are."""
+    assert kernel.refusal(matrix) is None
+    device = kernel.target.device
+    frame = torch.full((len(x) + 2, matrix.out_features + 5), 7, dtype=dtype, device=device)
+    output = frame[1:-1, 3:-2]
+    kernel.bind(matrix, bias)(x.to(device), output)
+    result = output.clone().cpu()
+    output.fill_(7)
+    assert (frame == 7).all()
+    return result
+
+
+def assert_is_product(actual, x, matrix, bias=None):
+    """Each weight is rounded to the type of `x`, and the sum to its own before and after a bias."""
+    weights = matrix.dequantize().double()
+    product = x.double() @ weights
+    expected = product if bias is None else product + bias
+    spread = (x.double().square() @ weights.square()).sqrt()
+    allowed = (3 * torch.finfo(x.dtype).eps + 1e-5) * spread
+    allowed += torch.finfo(actual.dtype).eps * (product.abs() + expected.abs()) + 1e-7
+    assert ((actual - expected).abs() / allowed).max() <= 1
+
+
+@st.composite
+def matrices(draw):
+    """Triton takes only a few changes of width."""
+    groups = []
+    for bits in draw(st.lists(st.sampled_from(WIDTHS), min_size=1, max_size=3)):
+        sizes = st.sampled_from([32, 64, 96, 128, 256])
+        groups += [(draw(sizes), bits)] * draw(st.integers(0, 1)) + [(draw(sizes), bits)]
+    return draw(matrices_with(groups, draw(st.sampled_from([1, 24, 32, 67]))))
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(matrices(), st.sampled_from([1, 5, 17, 33, 70, LONG_PREFILL]), st.booleans(), st.booleans())
+def test_generated_gemms(make_target, kernel_type, dtype, matrix, tokens, biased, wide):
+    x = torch.randn(tokens, matrix.in_features).to(dtype)
+    bias = torch.randn(matrix.out_features) if biased else None
+    kernel = kernel_type(make_target(dtype))
+    actual = run_gemm(kernel, matrix, x, bias, torch.float32 if wide else dtype)
+    assert_is_product(actual, x, matrix, bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_tile_of_the_table(make_target, dtype):
+    kernel = small_triton(make_target(dtype))
+    matrix, bias = random_matrix(MIXED, 30, scales=1000, permuted=True), torch.randn(30)
+    for tokens in kernel.warm_up_token_counts:
+        x = torch.randn(tokens, matrix.in_features).to(dtype)
+        assert_is_product(run_gemm(kernel, matrix, x, bias), x, matrix, bias)
+
+
+@pytest.mark.parametrize(
+    ("kernel_type", "name"),
+    [
+        *itertools.product([small_triton], IN_TRITON),
+        *itertools.product([TorchGemm], FIXTURE_CASES),
+    ],
+)
+def test_fixture_matrices_keep_every_weight_to_the_bit(make_target, kernel_type, name, tmp_path):
+    matrix, _, expected = fixture_matrix(FIXTURE_CASES[name], tmp_path)
+    kernel = kernel_type(make_target(torch.float16))
+    identity = torch.eye(matrix.in_features, dtype=torch.float16)
+    rows = torch.arange(max(matrix.in_features, LONG_PREFILL)) % matrix.in_features
+    assert run_gemm(kernel, matrix, identity[rows], dtype=torch.float16).equal(expected[rows])
+
+
+@both_kernels
+@pytest.mark.parametrize("tokens", [2, LONG_PREFILL])
+def test_a_float32_output_exceeds_float16(make_target, kernel_type, tokens):
+    matrix = uniform_matrix(512, 3)
+    x = torch.full((tokens, 512), 1000.0).half()
+    assert (run_gemm(kernel_type(make_target()), matrix, x) == 512 * 7 * 1000).all()
+
+
+@both_kernels
+@pytest.mark.parametrize("tokens", [1, LONG_PREFILL])
+def test_scales_are_not_rounded_to_bfloat16(make_target, kernel_type, tokens):
+    # Times 190 it is 192.04, but 191.48 if it is rounded first.
+    scale = torch.tensor([[1 + 11 / 1024]]).half()
+    words, zero = pack(torch.full((32, 1), 190), 8), torch.zeros(1, 1, dtype=torch.uint8)
+    matrix = PackedWeight(words, (Group(32, 8),), scale, zero, None, 32)
+    x = torch.eye(1, 32).bfloat16().expand(tokens, 32)
+    assert (run_gemm(kernel_type(make_target(torch.bfloat16)), matrix, x) == 192).all()
+
+
+@both_kernels
+@pytest.mark.parametrize("permuted", [False, True])
+def test_inputs_may_be_views_and_their_neighbours_are_not_read(make_target, kernel_type, permuted):
+    kernel = kernel_type(make_target())
+    matrix = random_matrix([(32, 4), (64, 3)], 8, permuted=permuted)
+    for width, start in ((96, 0), (101, 3)):
+        frame = torch.full((4, width), torch.nan, dtype=torch.float16, device=kernel.target.device)
+        x = frame[1:3, start : start + 96].normal_()
+        assert_is_product(run_gemm(kernel, matrix, x), x.cpu(), matrix)
+
+
+@both_kernels
+def test_a_slice_of_rows_takes_only_its_inputs(make_target, kernel_type):
+    matrix = random_matrix(MIXED, 16, zeros=True, permuted=True).slice_rows(96, 480)
+    x = torch.randn(3, matrix.in_features).half()
+    assert_is_product(run_gemm(kernel_type(make_target()), matrix, x), x, matrix)
+
+
+@both_kernels
+def test_a_matrix_larger_than_the_buffers_goes_in_chunks(make_target, kernel_type, monkeypatch):
+    for module in (layout, torch_kernel):
+        monkeypatch.setattr(module, "CHUNK_VALUES", 1)
+    if kernel_type is small_triton:
+        kernel_type = partial(small_triton, dense_bytes=2 * 288 * 256)
+    matrix, bias = random_matrix([(32, 6), (256, 3)], 300, scales=32, zeros=True), torch.randn(300)
+    x = torch.randn(LONG_PREFILL, 288).half()
+    assert_is_product(run_gemm(kernel_type(make_target()), matrix, x, bias), x, matrix, bias)
+
+
+def test_split_gemms_repeat_exactly_and_can_be_captured(make_target, device):
+    kernel = small_triton(make_target())
+    long, other = (random_matrix([(128, 4)] * steps, 70, permuted=True) for steps in (7, 4))
+    x = torch.randn(3, 896).half().to(device)
+    gemm, output = kernel.bind(long, None), torch.empty(3, 70, device=device)
+    gemm(x, output)
+    first = output.clone()
+    assert_is_product(first.cpu(), x.cpu(), long)
+
+    again = partial(gemm, x, output)
+    if device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            again()
+        again = graph.replay
+    for _ in range(1 if device.type == "cpu" else 200):
+        run_gemm(kernel, other, torch.full((5, 512), torch.nan).half())  # Soils the scratch space.
+        output.zero_()
+        again()
+        assert output.equal(first)
+
+
+@given(st.sampled_from(DTYPES), st.integers(1, 3000), st.integers(1, 300), st.integers(1, 200))
+def test_splits_fit_the_scratch_space(dtype, tiles, steps, multiprocessors):
+    for tile in tiles_for(dtype):
+        splits = split_count(tile, tiles, steps, multiprocessors)
+        assert 1 <= splits <= min(steps, tile.max_splits)
+        assert splits == 1 or splits * tiles <= split_programs(tile, multiprocessors)
+
+
+@pytest.mark.parametrize(
+    ("groups", "scales", "zeros", "bits_on_disk"),
+    [
+        ([(32, 5)] * 7 + [(32, 3)] * 121, 10_000, False, 3.11 + 4 / 32),
+        ([(128, 4)] * 32, torch.float16, True, 4 + 20 / 128),
+    ],
+)
+def test_weights_stay_near_their_size_on_disk(device, groups, scales, zeros, bits_on_disk):
+    weights = layout.to_device(random_matrix(groups, 128, scales, zeros), None, device)
+    tensors = [it for it in vars(weights).values() if isinstance(it, torch.Tensor)]
+    held = 8 * sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    assert held / (4096 * 128) < 1.06 * bits_on_disk
+
+
+def test_what_triton_refuses_is_left_to_torch(make_target):
+    target = make_target()
+    alternating, long = random_matrix([(32, 4), (32, 2)] * 4, 8), random_matrix([(8192, 2)], 1)
+    assert "8.0" in small_triton(replace(target, capability=(7, 5))).refusal(long)
+    for matrix, reason in ((alternating, "changes 7 times"), (long, "8192 rows")):
+        assert reason in small_triton(target).refusal(matrix)
+        x = torch.randn(2, matrix.in_features).half()
+        assert_is_product(run_gemm(TorchGemm(target), matrix, x), x, matrix)

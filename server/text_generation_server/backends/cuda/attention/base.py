@@ -1,0 +1,41 @@
+"""What an attention kernel provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from text_generation_server.backends.cuda.kernel import Kernel
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.specs import AttentionSpec
+
+
+class AttentionMetadata(NamedTuple):
+    """A batch's spans as int32 tensors. A span that only pads a graph's batch has length 1."""
+
+    query_starts: Tensor
+    """[spans + 1]: each span's first row, then the number of tokens."""
+    context_lengths: Tensor
+    """[spans]: the positions that each span's last token sees, itself included."""
+    block_tables: Tensor
+    """[spans, entries]. Entries past a span's context are valid blocks with stale contents."""
+    max_query_length: int
+    max_context_length: int
+    """This is only an upper bound. In a graph it is the model's limit."""
+
+
+class AttentionKernel(Kernel[AttentionSpec], ABC):
+    block_size: ClassVar[int]
+    """The cache's block size must be a multiple of this."""
+    warm_up_query_lengths: ClassVar[Sequence[int]] = (1, 2)
+    """Batches with these `max_query_length`s compile all that the kernel will ever need."""
+
+    @abstractmethod
+    def attend(
+        self, spec: AttentionSpec, queries: Tensor, cache: KvCache, batch: AttentionMetadata
+    ) -> Tensor:
+        """Causal attention over the cache, which already has the batch's own keys and values.
+
+        `queries` and the result are [tokens, query heads, head size] in the target's dtype.
+        """

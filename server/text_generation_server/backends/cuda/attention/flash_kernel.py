@@ -1,0 +1,60 @@
+"""Attention by the optional flash-attn package, which is imported only when it first runs."""
+
+from importlib import import_module, metadata
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends.cuda.attention.base import AttentionKernel, AttentionMetadata
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.specs import AttentionSpec
+
+_OLDEST = (2, 7)
+
+
+class FlashAttention(AttentionKernel):
+    name = "flash-attn"
+    block_size = 256
+
+    def refusal(self, spec: AttentionSpec) -> str | None:
+        target = self.target
+        try:
+            version = metadata.version("flash-attn")
+        except metadata.PackageNotFoundError:
+            return "it is not installed"
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+            return f"version {version} is older than {_OLDEST[0]}.{_OLDEST[1]}"
+        if target.device.type != "cuda" or target.capability < (8, 0):
+            return "it needs a GPU of compute capability 8.0 or later"
+        if target.dtype not in (torch.float16, torch.bfloat16):
+            return f"it computes in float16 or bfloat16, not {target.dtype}"
+        if target.cache_dtype != target.dtype:
+            return f"it needs a cache in the queries' {target.dtype}, not {target.cache_dtype}"
+        # flash-attn pads any other size, by copying the whole cache in every call.
+        if spec.head_size % 8 or spec.head_size > 256:
+            return f"it needs a head size that is a multiple of 8 up to 256, not {spec.head_size}"
+        return None
+
+    def attend(
+        self, spec: AttentionSpec, queries: Tensor, cache: KvCache, batch: AttentionMetadata
+    ) -> Tensor:
+        # With a block table, flash-attn reads only the differences between these offsets.
+        key_starts = torch.zeros_like(batch.query_starts)
+        torch.cumsum(batch.context_lengths, dim=0, dtype=torch.int32, out=key_starts[1:])
+        # flash-attn's window excludes the token itself. A window that hides nothing is left out,
+        # because any window turns off its GQA packing and split-KV in decode steps.
+        window = spec.window or batch.max_context_length
+        output: Tensor = import_module("flash_attn").flash_attn_varlen_func(
+            queries,
+            *cache,
+            cu_seqlens_q=batch.query_starts,
+            cu_seqlens_k=key_starts,
+            max_seqlen_q=batch.max_query_length,
+            max_seqlen_k=batch.max_context_length,
+            softmax_scale=spec.scale,
+            causal=True,
+            window_size=(window - 1, 0) if window < batch.max_context_length else (-1, -1),
+            softcap=spec.soft_cap or 0.0,
+            block_table=batch.block_tables,
+        )
+        return output

@@ -1,0 +1,57 @@
+"""Attention in plain torch: the last resort."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends.cuda.attention.base import AttentionKernel, AttentionMetadata
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.specs import AttentionSpec
+
+_MAX_SCORES = 2**24
+"""Queries are taken a few at a time, so that a long prompt never has more scores than this."""
+
+
+class TorchAttention(AttentionKernel):
+    name = "torch"
+    block_size = 1
+    capturable = False  # It reads the spans' lengths on the host.
+    warm_up_query_lengths = (1,)
+
+    def attend(
+        self, spec: AttentionSpec, queries: Tensor, cache: KvCache, batch: AttentionMetadata
+    ) -> Tensor:
+        output = torch.empty_like(queries)
+        row_ranges = pairwise(batch.query_starts.tolist())
+        spans = zip(row_ranges, batch.context_lengths.tolist(), batch.block_tables, strict=True)
+        for (start, stop), context, table in spans:
+            window = spec.window or context
+            first = max(0, context - (stop - start) - window + 1)
+            positions = torch.arange(first, context, device=queries.device)
+            keys, values = (_gather(half, table, positions) for half in cache)
+            step = max(1, _MAX_SCORES // (spec.query_heads * len(positions)))
+            for row in range(start, stop, step):
+                rows = slice(row, min(row + step, stop))
+                distances = positions[row - stop :][:step, None] - positions
+                hidden = (distances < 0) | (distances >= window)
+                output[rows] = _attend(spec, queries[rows], keys, values, hidden)
+        return output
+
+
+def _gather(cache: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+    blocks, offsets = table[positions // cache.shape[1]].long(), positions % cache.shape[1]
+    # As bytes, because torch's indexing does not cover the 8-bit floats.
+    return cache.view(torch.uint8)[blocks, offsets].view(cache.dtype).float()
+
+
+def _attend(
+    spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor
+) -> Tensor:
+    grouped = queries.float().reshape(len(queries), spec.kv_heads, -1, spec.head_size)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).mul_(spec.scale)
+    if spec.soft_cap is not None:
+        scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+    weights = scores.masked_fill_(hidden, -math.inf).softmax(dim=-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)

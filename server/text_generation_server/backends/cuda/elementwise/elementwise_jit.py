@@ -1,0 +1,178 @@
+"""Triton kernels for the elementwise operations. All tensors are contiguous."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_and_norm(
+    x,
+    addend,
+    weight,
+    bias,
+    total,
+    normed,
+    epsilon,
+    width: tl.constexpr,
+    is_layer_norm: tl.constexpr,
+):
+    """Grid: tokens. A row stays in registers from the sum to the store."""
+    padded_width: tl.constexpr = triton.next_power_of_2(width)
+    columns = tl.arange(0, padded_width)
+    inside = columns < width
+    places = tl.program_id(0).to(tl.int64) * width + columns
+
+    row = tl.load(x + places, inside, other=0.0).to(tl.float32)
+    # This load comes before the reductions, so that they hide its latency.
+    gains = tl.load(weight + columns, inside)
+    if addend is not None:
+        row += tl.load(addend + places, inside, other=0.0).to(tl.float32)
+        tl.store(total + places, row, inside)
+    if is_layer_norm:
+        row = tl.where(inside, row - tl.sum(row) / width, 0.0)
+    row = row * tl.rsqrt(tl.sum(row * row) / width + epsilon) * gains
+    if bias is not None:
+        row += tl.load(bias + columns, inside)
+    tl.store(normed + places, row, inside)
+
+
+@triton.jit
+def qk_norm(
+    qkv,
+    weights,
+    output,
+    epsilon,
+    query_heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    head_size: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """Grid: tokens, tiles of the heads. Value heads are copied."""
+    padded_size: tl.constexpr = triton.next_power_of_2(head_size)
+    all_heads: tl.constexpr = query_heads + 2 * kv_heads
+    heads = tl.program_id(1) * tile + tl.arange(0, tile)[:, None]
+    dims = tl.arange(0, padded_size)[None, :]
+    inside = (heads < all_heads) & (dims < head_size)
+    places = (tl.program_id(0).to(tl.int64) * all_heads + heads) * head_size + dims
+
+    x = _load(qkv + places, inside)
+    gains = _load(weights + tl.where(heads < query_heads, 0, head_size) + dims, inside)
+    normed = x * tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / head_size + epsilon) * gains
+    tl.store(output + places, tl.where(heads < query_heads + kv_heads, normed, x), inside)
+
+
+@triton.jit
+def activate(
+    x,
+    factors,
+    output,
+    width: tl.constexpr,
+    act_fn: tl.constexpr,
+    gated: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """Grid: tokens, tiles of the output's columns."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    inside = columns < width
+    inputs = x + token * (2 * width if gated else width) + columns
+
+    result = _act_fn(tl.load(inputs, inside).to(tl.float32), act_fn)
+    if gated:
+        result *= tl.load(inputs + width, inside).to(tl.float32)
+    if factors is not None:
+        result *= tl.load(factors + columns, inside).to(tl.float32)
+    tl.store(output + token * width + columns, result, inside)
+
+
+@triton.jit
+def _act_fn(x, act_fn: tl.constexpr):
+    if act_fn == "silu":
+        result = x * tl.sigmoid(x)
+    elif act_fn == "gelu":
+        result = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif act_fn == "gelu_tanh":
+        # (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is 2 sqrt(2 / pi).
+        result = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(act_fn == "relu")
+        # `tl.maximum` would hide a NaN.
+        result = tl.where(x < 0, 0.0, x)
+    return result
+
+
+@triton.jit(do_not_specialize=["slot_mapping"])
+def rotate_and_cache(
+    qkv,
+    cos_sin,
+    slot_mapping,
+    queries,
+    keys,
+    values,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    head_size: tl.constexpr,
+    pairs: tl.constexpr,
+    mantissa_bits: tl.constexpr,
+):
+    """Grid: tokens, KV heads. A program takes one key, one value and their group of queries.
+
+    `cos_sin` is None for a layer without RoPE. With `mantissa_bits`, the cache holds the bytes of
+    an 8-bit float.
+    """
+    padded_size: tl.constexpr = triton.next_power_of_2(head_size)
+    padded_group: tl.constexpr = triton.next_power_of_2(group)
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot = tl.load(slot_mapping + token).to(tl.int64)
+    dims = tl.arange(0, padded_size)[None, :]
+    inside = dims < head_size
+
+    group_heads = tl.arange(0, padded_group)[:, None]
+    real = group_heads < group
+    query_heads = kv_head * group + group_heads
+    row = qkv + token * (group + 2) * kv_heads * head_size
+    query_at = row + query_heads * head_size
+    key_at = row + (kv_heads * group + kv_head) * head_size
+    query, key = _load(query_at + dims, real & inside), _load(key_at + dims, inside)
+    if cos_sin is not None:
+        # An element becomes `itself * cos + partner * sin`. Past the rotary width that is itself.
+        leads, turns = dims < pairs, dims < 2 * pairs
+        partners = tl.where(leads, dims + pairs, dims - pairs)
+        cosines = cos_sin + token * 2 * pairs + tl.where(leads, dims, partners)
+        cos = tl.load(cosines, turns, other=1.0)
+        sin = tl.load(cosines + pairs, turns, other=0.0) * tl.where(leads, -1.0, 1.0)
+        query = query * cos + _load(query_at + partners, real & turns) * sin
+        key = key * cos + _load(key_at + partners, turns) * sin
+    value = _load(key_at + kv_heads * head_size + dims, inside)
+    if mantissa_bits is not None:
+        key, value = _float8_bytes(key, mantissa_bits), _float8_bytes(value, mantissa_bits)
+
+    query_places = (token * kv_heads * group + query_heads) * head_size + dims
+    tl.store(queries + query_places, query, real & inside)
+    if slot >= 0:
+        cache_places = (slot * kv_heads + kv_head) * head_size + dims
+        tl.store(keys + cache_places, key, inside)
+        tl.store(values + cache_places, value, inside)
+
+
+@triton.jit
+def _load(pointers, mask):
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _float8_bytes(x, mantissa_bits: tl.constexpr):
+    """Rounds float32 to the nearest e4m3 or e5m2, ties to even. sm_80 has no instruction for it."""
+    bias: tl.constexpr = 7 if mantissa_bits == 3 else 15
+    largest: tl.constexpr = 448.0 if mantissa_bits == 3 else 57344.0
+    dropped: tl.constexpr = 23 - mantissa_bits
+    magnitude = tl.minimum(tl.abs(x), largest)
+
+    bits = magnitude.to(tl.int32, bitcast=True)
+    bits += (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)
+    normal = (bits >> dropped) - ((127 - bias) << mantissa_bits)
+    # Beside this power of two, float32's last bit is one subnormal step, so the sum rounds to it.
+    subnormal = (magnitude + 2.0 ** (dropped + 1 - bias)).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(magnitude < 2.0 ** (1 - bias), subnormal, normal)
+    code = tl.where(tl.abs(x) < float("inf"), code, 0x7F)
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)

@@ -1,0 +1,52 @@
+"""The elementwise operations in plain torch: the last resort, at several launches each."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.reference import ReferenceBackend, normalize, rotate
+from text_generation_server.backends.specs import Activation, AttentionSpec, Qkv
+
+
+class TorchElementwise(ElementwiseKernel):
+    name = "torch"
+
+    def norm(self, x: Tensor, addend: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if addend is None else x.float() + addend
+        normed = normalize(total.float(), *norm._replace(bias=None))
+        return total, (normed if norm.bias is None else normed + norm.bias).to(self.target.dtype)
+
+    def qk_norm(self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        return ReferenceBackend().qk_norm(spec, weights[0], weights[1], epsilon)(qkv.float())
+
+    def activation(self, x: Tensor, activation: Activation) -> Tensor:
+        return ReferenceBackend().activation(activation)(x.float()).to(self.target.dtype)
+
+    def rotate_and_cache(
+        self, spec: AttentionSpec, qkv: Qkv, cache: KvCache, slot_mapping: Tensor
+    ) -> Tensor:
+        heads = qkv.heads.float().reshape(len(qkv.heads), -1, spec.head_size)
+        rotated = heads[:, : -spec.kv_heads]
+        if qkv.pending_cos_sin is not None:
+            rotated = rotate(rotated, qkv.pending_cos_sin)
+        _store(cache.keys, slot_mapping, rotated[:, spec.query_heads :])
+        _store(cache.values, slot_mapping, heads[:, -spec.kv_heads :])
+        return rotated[:, : spec.query_heads].to(self.target.dtype).contiguous()
+
+
+def _store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
+    if cache.dtype.itemsize == 1:
+        largest = torch.finfo(cache.dtype).max
+        heads = heads.clamp(-largest, largest).where(heads.isfinite(), math.nan)
+        # Torch's indexing does not cover the 8-bit floats.
+        cache, heads = cache.view(torch.uint8), heads.to(cache.dtype).view(torch.uint8)
+    cache = cache.view(-1, *heads.shape[1:])
+    # Dropping the padding rows would take a sync. Instead they repeat a real row's write or, if
+    # there is none, write back what the first slot holds.
+    rows = torch.arange(len(slots), device=slots.device).where(slots >= 0, slots.argmax())
+    slots = slots[rows]
+    places = slots.clamp(min=0).long()
+    cache[places] = heads[rows].to(cache.dtype).where(slots[:, None, None] >= 0, cache[places])

@@ -12,6 +12,7 @@ from benchmarks.cache import cached
 from benchmarks.commands import BenchmarkError
 from benchmarks.models import Format, Model
 from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends.base import HostBackend
 from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.runner.model import Model as LoadedModel
@@ -58,6 +59,7 @@ def _log_probabilities(
     checkpoint: Path, dtype: str | None, windows: Sequence[list[int]], threads: int
 ) -> Iterator[torch.Tensor]:
     backend = create_backend(BackendOptions("cpu", dtype, threads))
+    assert isinstance(backend, HostBackend)
     model = LoadedModel(Checkpoint.open(str(checkpoint)), backend)
     blocks = list(range(_WINDOW_TOKENS // backend.block_size + 1))
     caches = model.caches.allocate(len(blocks))

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from text_generation_server.backends.base import Logits
+from text_generation_server.backends.base import HostBackend, Logits
 from text_generation_server.backends.specs import SamplingParams
 from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.arrays import HostArrays
@@ -32,6 +32,7 @@ class CpuModelRunner(ModelRunner[list[TokenResult]]):
 
     def __init__(self, model: Model, limits: WarmupRequest) -> None:
         super().__init__(model, limits, HostArrays())
+        assert isinstance(model.backend, HostBackend)
         backend = self._backend = model.backend
         self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)
         caches = model.caches.allocate(self.num_blocks)

@@ -20,7 +20,8 @@ _CAUSAL_MASK = re.compile(r".*\.attn\.(masked_)?bias")
 
 
 def gpt2(config: Config) -> Decoder:
-    vocab, hidden, heads = (config.size(key) for key in ("vocab_size", "n_embd", "n_head"))
+    vocab, hidden = config.size("vocab_size"), config.size("n_embd")
+    heads = config.size("n_head", maximum=settings.MAX_HEADS)
     intermediate, size = config.size("n_inner", 4 * hidden), hidden // heads
     if hidden % heads:
         raise config.invalid("n_head", f"a divisor of `n_embd`, which is {hidden}")

@@ -7,7 +7,7 @@ from text_generation_server.layers import Rope
 
 # Without these limits, building the tree of a corrupt config could take all the memory.
 _MAX_LAYERS = 1024
-MAX_EXPERTS = 4096
+MAX_EXPERTS = MAX_HEADS = 4096
 
 # The keys are transformers' names. Its three tanh approximations differ only in rounding.
 _ACT_FNS: dict[str, ActFn] = {
@@ -27,7 +27,8 @@ def layers(config: Config, key: str = "num_hidden_layers") -> range:
 
 
 def head_size(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    heads = config.size("num_attention_heads", maximum=MAX_HEADS)
+    return config.size("head_dim", config.size("hidden_size") // heads)
 
 
 def rotary(

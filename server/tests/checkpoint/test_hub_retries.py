@@ -63,7 +63,7 @@ def test_resuming_is_retried(hub, waits, tmp_path):
 
 def test_reading_parts_of_files_is_retried(hub, waits):
     hub.faults[f"GET .*/{LAST}"], hub.drop_after[LAST] = list(FAULTS), 3
-    norm = Repository.peek(MODEL).tensors.load("model.norm.weight")
+    norm = Repository.open(MODEL, download=False).tensors.load("model.norm.weight")
     assert torch.equal(norm, read_tensors(SOURCE)["model.norm.weight"])
     assert waits == [1, 2, 4, 8, 1]
 
@@ -88,7 +88,7 @@ def test_listing_the_branches_is_retried(hub):
 def test_the_wait_is_what_the_hub_asks_for(hub, waits, monkeypatch, headers, expected):
     monkeypatch.setattr(time, "time", lambda: 2e9)
     hub.faults[LISTING] = [(429, headers)]
-    Repository.peek(MODEL)
+    Repository.open(MODEL, download=False)
     assert waits == [expected]
 
 

@@ -21,7 +21,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_headers_and_layouts_come_without_the_weights(hub, tmp_path):
-    repository, stored = Repository.peek(MODEL), read_tensors(SOURCE)
+    repository, stored = Repository.open(MODEL, download=False), read_tensors(SOURCE)
     headers = {name: repository.tensors.header(name) for name in repository.tensors}
     assert {name: (header.shape, header.nbytes) for name, header in headers.items()} == {
         name: (tensor.shape, tensor.nbytes) for name, tensor in stored.items()
@@ -35,7 +35,7 @@ def test_headers_and_layouts_come_without_the_weights(hub, tmp_path):
 
 
 def test_every_tensor_is_read_from_its_own_range_and_only_once(hub):
-    tensors, stored = Repository.peek(MODEL).tensors, read_tensors(SOURCE)
+    tensors, stored = Repository.open(MODEL, download=False).tensors, read_tensors(SOURCE)
     for name in [*reversed(stored), *stored]:
         assert torch.equal(tensors.load(name), stored[name])
     for name in (FIRST, SECOND):
@@ -45,7 +45,7 @@ def test_every_tensor_is_read_from_its_own_range_and_only_once(hub):
 def test_files_in_the_cache_are_read_there(hub):
     (Repository.open(MODEL).directory / SECOND).unlink()
     hub.sent.clear()
-    assert set(Repository.peek(MODEL).tensors) == read_tensors(SOURCE).keys()
+    assert set(Repository.open(MODEL, download=False).tensors) == read_tensors(SOURCE).keys()
     assert set(hub.sent) == {SECOND}
 
 
@@ -62,14 +62,14 @@ def test_files_in_the_cache_are_read_there(hub):
 def test_a_damaged_header_is_named(hub, damage):
     hub.branches["main"][SECOND] = damage(hub.branches["main"][SECOND])
     with pytest.raises(UserError, match=f"{SECOND} is truncated or damaged on the Hub"):
-        Repository.peek(MODEL)
+        Repository.open(MODEL, download=False)
 
 
 def test_what_cannot_be_read_in_parts_must_be_downloaded_first(hub):
     hub.serves_ranges = False
     with pytest.raises(UserError, match=r"does not serve parts .*download-weights"):
-        Repository.peek(MODEL)
+        Repository.open(MODEL, download=False)
     config = hub.branches["main"]["config.json"]
     hub.branches["old"] = {"config.json": config, "pytorch_model.bin": b"never fetched"}
     with pytest.raises(UserError, match=r"only pickled weights.*download-weights"):
-        Repository.peek(MODEL, "old")
+        Repository.open(MODEL, "old", download=False)

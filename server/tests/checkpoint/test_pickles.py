@@ -82,13 +82,13 @@ def test_the_file_is_mapped_until_all_is_read_and_parts_are_copies(file):
     file.with_name("config.json").write_text('{"model_type": "llama"}')
     file.write_bytes(pickled({"layer.weight": weight}))
     checkpoint = Checkpoint.open(str(file.parent))
-    cuts = [
+    regions = [
         WeightSlice(),
         WeightSlice(range(8, 16)),
         WeightSlice(None, slice(8)),
         WeightSlice(None, torch.tensor([5, 2])),
     ]
-    parts = [checkpoint.dense("layer", 32, 64, cut).weight for cut in cuts]
+    parts = [checkpoint.dense("layer", 32, 64, region).weight for region in regions]
     assert str(file) in Path("/proc/self/maps").read_text()
     checkpoint.check_all_read()
     assert str(file) not in Path("/proc/self/maps").read_text()

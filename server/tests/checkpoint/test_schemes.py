@@ -126,14 +126,14 @@ def test_each_module_finds_its_own_config_group(tmp_path):
 
 
 @pytest.mark.parametrize("name", COMPRESSED)
-def test_the_cuts_of_compressed_tensors_are_parts_of_the_decoded_matrix(name, tmp_path):
+def test_the_slices_of_compressed_tensors_are_parts_of_the_decoded_matrix(name, tmp_path):
     _, _, expected = fixture_matrix(COMPRESSED[name], tmp_path)
     checkpoint, inputs = Checkpoint.open(str(tmp_path)), len(expected)
     order = checkpoint.input_order("layer", inputs)
     order = torch.arange(inputs) if order is None else order
 
-    def read(cut):
-        return checkpoint.matrix("layer", *expected.shape, cut).dequantize().half()
+    def read(region):
+        return checkpoint.matrix("layer", *expected.shape, region).dequantize().half()
 
     for start, stop in [(0, 32), (32, 96), (96, inputs)]:
         assert torch.equal(read(WeightSlice(range(start, stop))), expected[order[start:stop]])

@@ -137,6 +137,8 @@ def test_every_problem_is_reported_once(tmp_path):
         ({"model_type": "novel"}, "'novel' is not supported"),
         ({"hidden_act": "novel"}, "`hidden_act`"),
         ({"num_hidden_layers": 10**9}, "`num_hidden_layers`"),
+        ({"num_hidden_layers": 500}, "describes 500 layers"),
+        ({"num_attention_heads": 10**9, "intermediate_size": 10**9}, "`num_attention_heads`"),
         ({"quantization_config": {"quant_method": "novel"}}, "novel"),
     ],
 )

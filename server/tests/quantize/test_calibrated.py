@@ -18,6 +18,7 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.quantize import job
 from text_generation_server.quantize.calibrated import Quantizer
 from text_generation_server.quantize.convert import convert
+from text_generation_server.quantize.formats import exl2_sensitivity
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.utils import logs
 from text_generation_server.utils.errors import UserError
@@ -105,7 +106,7 @@ def test_gemma2_stores_its_embedding_once_and_serves_in_16_bits(source, calibrat
 
 def test_a_measurement_is_reused_and_each_size_is_met(source, calibration, monkeypatch):
     first = write(source, Options(EXL2, 4.25, calibration=calibration))
-    monkeypatch.delattr(job, "measure")
+    monkeypatch.delattr(exl2_sensitivity, "measure")
     reusing = replace(calibration, measurement=first / "measurement.json")
     assert contents(write(source, Options(EXL2, 4.25, calibration=reusing), "b")) == contents(first)
     for bits in (2.4, 6.9):
@@ -149,7 +150,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(format_name, source, monke
         write(source, options)
     assert not (source.parent / "out").exists()
     monkeypatch.delattr(job, "generate")
-    monkeypatch.delattr(job, "measure")
+    monkeypatch.delattr(exl2_sensitivity, "measure")
     assert contents(write(source, options)) == expected
     assert len(calls) == 3
     assert not list(source.parent.glob(".*"))

@@ -5,13 +5,13 @@ import torch
 
 from random_models import CASES, SIZES, save_random_model
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.quantize import awq
+from text_generation_server.checkpoint.formats.schemes import Grouping
+from text_generation_server.quantize import awq, generation
 from text_generation_server.quantize.generation import draw, generate
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.sublayers import MoeSublayer, Stream
 
-LAYOUT = awq.ScalingOptions(Grouping(16), reorders_inputs=False, stores_act_scales=True)
+SCALING = awq.ScalingOptions(Grouping(16), reorders_inputs=False, stores_act_scales=True)
 
 
 def scale_for_uneven_inputs(sublayer):
@@ -19,9 +19,9 @@ def scale_for_uneven_inputs(sublayer):
     first, last = (
         torch.randn(len(x.weight)).mul(3).exp() for x in (sublayer.inputs[0], sublayer.output)
     )
-    inputs = awq.search_inputs(sublayer, first.diag(), 0.01, LAYOUT)
-    output = awq.search_output(sublayer, last, 0.01, LAYOUT)
-    awq.fold_output(sublayer, output.scales, LAYOUT)
+    inputs = awq.search_inputs(sublayer, first.diag(), 0.01, SCALING)
+    output = awq.search_output(sublayer, last, 0.01, SCALING)
+    awq.fold_output(sublayer, output.scales, SCALING)
     return awq.fold_inputs(sublayer, inputs.scales, torch.bfloat16), output.scales
 
 
@@ -30,7 +30,7 @@ def scaled_sublayers(attention, mlp):
     if not isinstance(mlp, MoeSublayer):
         return [attention, mlp]
     for expert in mlp.experts:
-        awq.fold_output(expert, torch.randn(len(expert.output.weight)).exp(), LAYOUT)
+        awq.fold_output(expert, torch.randn(len(expert.output.weight)).exp(), SCALING)
     return [attention]
 
 
@@ -70,6 +70,28 @@ def test_generated_text_follows_the_models_distribution(tmp_path, case, decoder_
     logits, generator = theirs(token_ids).logits.detach(), torch.Generator().manual_seed(3)
     for position in range(2, 16):
         assert draw(logits[:, position - 1], generator).equal(token_ids[:, position])
+
+
+@pytest.mark.parametrize("case", ["neox-parallel", "mixtral"])
+def test_text_is_generated_with_the_arithmetic_of_calibration(tmp_path, case, monkeypatch):
+    """These add their terms in another order when served, which would change some draws."""
+    save_random_model(tmp_path, case)
+    checkpoint, seen = Checkpoint.open(str(tmp_path)), []
+    monkeypatch.setattr(generation, "draw", lambda x, rng: seen.append(x) or draw(x, rng))
+    token_ids = generate(LayerwiseModel(checkpoint, 3, "cpu"), [1], torch.tensor([5, 6]), 0, 0)
+    model = LayerwiseModel(checkpoint, 2, "cpu")
+    x = model.embed(token_ids[:, :2])
+    for attention, mlp in map(model.sublayers, range(model.layer_count)):
+        x = mlp(attention(Stream(x, x))).total
+    assert seen[0].equal(model.head()(x[:, -1]))
+
+
+def test_a_gate_is_activated_as_a_tensor_of_its_own(tmp_path):
+    save_random_model(tmp_path, "llama", hidden_act="gelu")
+    _, mlp = LayerwiseModel(Checkpoint.open(str(tmp_path)), 40, "cpu").sublayers(0)
+    x = torch.randn(1, 40, SIZES["hidden_size"])
+    gate, up = (linear(x) for linear in mlp.inputs)
+    assert mlp.mixed(x).equal(torch.nn.functional.gelu(gate) * up)
 
 
 def test_tokens_are_drawn_in_proportion():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from loguru import logger
 
-from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Mlp
 from text_generation_server.quantize import awq
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured
@@ -25,13 +25,13 @@ def _seed():
 
 
 @pytest.mark.parametrize("reorders", [True, False])
-def test_feedback_rounds_each_row_from_its_least_squares_optimum(reorders):
+def test_gptq_rounds_each_row_from_its_least_squares_optimum(reorders):
     x = torch.randn(1000, 192) @ (torch.eye(192) + 0.1 * torch.randn(192, 192))
     weight, hessian, order = torch.randn(192, 8), x.T @ x, torch.randperm(192)
     stored, groups = order if reorders else torch.arange(192), [Group(160, 4), Group(32, 3)]
     factor = Factor.of(hessian, order, 0.01, "m")
     rounded = round_gptq(weight, factor, stored, groups, fit_affine)
-    result = rounded.dequantize(groups)[stored.argsort()]
+    result = rounded.dequantize()[stored.argsort()]
 
     damped = (hessian + 0.01 * hessian.diag().mean() * torch.eye(192)).double()
     for turn, row in enumerate(order):
@@ -67,11 +67,11 @@ def test_scaling_lowers_the_error_where_some_inputs_are_large():
         torch.ones(128).index_fill(0, torch.arange(0, 128, 16), 400),
     )
     linear = FloatLinear("m", weight, None)
-    sublayer = Sublayer(Mlp((None, None), "relu", None), None, [linear, linear], None, linear)
+    sublayer = Sublayer(Mlp((None, None), "relu", None), None, [linear, linear], None, linear, None)
     scaling, groups = awq.ScalingOptions(Grouping(64), False, False), [Group(64, 4)] * 2
 
     def loss(scales):
-        rounded = round_to_nearest(weight * scales[:, None], groups, fit_affine).dequantize(groups)
+        rounded = round_to_nearest(weight * scales[:, None], groups, fit_affine).dequantize()
         return energies @ (rounded / scales[:, None] - weight).square().sum(1)
 
     # The candidates of AWQ's own search.
@@ -114,5 +114,5 @@ def test_bits_go_where_they_save_most():
     }
     groups, bits = allocate_measured(projections, losses, 4.063)
     assert bits == pytest.approx(4.063, abs=0.001)
-    for each, place in product(projections, range(2)):
-        assert groups[each][place] == Group(128, 3 + each.layer)
+    for each, index in product(projections, range(2)):
+        assert groups[each][index] == Group(128, 3 + each.layer)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from text_generation_server.checkpoint.storage import Header
 
@@ -21,36 +21,30 @@ _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<name>gate_up_proj|down_proj)
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-class ExpertMatrix(NamedTuple):
-    """Where one expert's matrix lies in a fused tensor."""
-
-    expert: int
-    rows: range
-
-    def locate(self, part: Sequence[Index]) -> list[Index]:
-        """A part of the matrix as a part of the fused tensor, whose first axis is kept."""
-        rows, *columns = part or [slice(None)]
-        if isinstance(rows, slice):
-            own = self.rows[rows]
-            rows = slice(own.start, own.stop, own.step)
-        else:
-            rows = rows + self.rows.start
-        return [slice(self.expert, self.expert + 1), rows, *columns]
+def locate(expert: tuple[int, range], part: Sequence[Index]) -> list[Index]:
+    """Translates a part of one matrix into a part of the fused tensor, whose first axis is kept."""
+    (number, own_rows), (rows, *columns) = expert, part or [slice(None)]
+    if isinstance(rows, slice):
+        own = own_rows[rows]
+        rows = slice(own.start, own.stop, own.step)
+    else:
+        rows = rows + own_rows.start
+    return [slice(number, number + 1), rows, *columns]
 
 
-def split(header: Header) -> list[tuple[str, Header, ExpertMatrix | None]]:
+def split(header: Header) -> list[tuple[str, Header]]:
     """The matrices in a fused tensor, under the names they have apart. Others stay whole."""
     match = _FUSED.fullmatch(header.stored_name)
     names = _PROJECTIONS[match["name"]] if match else ()
     # An empty tensor could claim any number of experts.
     if not match or len(header.shape) != 3 or not header.nbytes or header.shape[1] % len(names):
-        return [(header.stored_name, header, None)]
+        return [(header.stored_name, header)]
     count, rows, columns = header.shape[0], header.shape[1] // len(names), header.shape[2]
+    matrix = header._replace(shape=(rows, columns))
     return [
         (
             f"{match['experts']}.{expert}.{name}.weight",
-            header._replace(shape=(rows, columns)),
-            ExpertMatrix(expert, range(index * rows, (index + 1) * rows)),
+            matrix._replace(expert=(expert, range(index * rows, (index + 1) * rows))),
         )
         for expert in range(count)
         for index, name in enumerate(names)

@@ -13,7 +13,6 @@ from loguru import logger
 from text_generation_server.checkpoint import detection, files, index, multimodal
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.lora.settings import not_a_model
-from text_generation_server.checkpoint.model_card import pipeline_tag
 from text_generation_server.checkpoint.storage import WeightsFile
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.utils.errors import UserError
@@ -42,27 +41,13 @@ class Repository:
         revision: str | None = None,
         quantize: str | None = None,
         precheck: Precheck | None = None,
+        download: bool = True,
     ) -> Repository:
         """`model_id` is a directory or a Hub id, and `quantize` a format that it must have.
 
         `precheck` may refuse the model by its settings, before any weights are downloaded.
+        Without `download`, weights that are not cached are read from the Hub by range.
         """
-        return cls._open(model_id, revision, quantize, precheck, download=True)
-
-    @classmethod
-    def peek(cls, model_id: str, revision: str | None = None) -> Repository:
-        """Like `open`, but reads the weights that are not cached from the Hub, by range."""
-        return cls._open(model_id, revision, None, None, download=False)
-
-    @classmethod
-    def _open(
-        cls,
-        model_id: str,
-        revision: str | None,
-        quantize: str | None,
-        precheck: Precheck | None,
-        download: bool,
-    ) -> Repository:
         detection.check_request(quantize)
         override = os.environ.get("WEIGHTS_CACHE_OVERRIDE")
         directory, snapshot = _locate(model_id, revision, files.MODEL, with_weights=not override)
@@ -86,16 +71,13 @@ class Repository:
         sha = snapshot.sha if snapshot else None
         return cls(directory, sha, config, tensors, quantization, is_multimodal)
 
-    @property
-    def pipeline_tag(self) -> str | None:
-        return pipeline_tag(self.directory)
-
 
 @dataclass(frozen=True)
 class AdapterFiles:
     """A LoRA adapter's repository, as PEFT writes it."""
 
     directory: Path
+    sha: str | None
     config: Config
     tensors: TensorFiles
 
@@ -105,7 +87,7 @@ class AdapterFiles:
         directory, snapshot = _locate(adapter_id, revision, files.ADAPTER, with_weights=True)
         config = Config.read(directory / files.ADAPTER_CONFIG)
         weights = _weights(directory, snapshot, files.ADAPTER, download=True)
-        return cls(directory, config, TensorFiles(weights))
+        return cls(directory, snapshot.sha if snapshot else None, config, TensorFiles(weights))
 
 
 def _locate(

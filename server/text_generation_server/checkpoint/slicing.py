@@ -11,7 +11,7 @@ ALL = slice(None)
 
 
 class WeightSlice(NamedTuple):
-    """As `slice_rows(...).without_permutation()`, then `select_columns`, on the whole matrix."""
+    """Reading one equals `slice_rows(...).without_permutation()`, then `select_columns`."""
 
     rows: range | None = None
     """Stored rows, in whole blocks if they are packed. None keeps all, with their permutation."""
@@ -23,7 +23,7 @@ class WeightSlice(NamedTuple):
             first, stop, _ = self.columns.indices(out_features)
         else:
             first, stop = int(self.columns.min()), int(self.columns.max()) + 1
-        start = first - first % WORD_BITS  # Where a value begins a word, at any width.
+        start = first - first % WORD_BITS  # Every 32nd value begins a word, at any width.
         words = slice(word_count(start, bits), word_count(stop, bits))
         if isinstance(self.columns, slice):
             return words, slice(first - start, stop - start)

@@ -33,37 +33,17 @@ class TensorFiles:
         opened = [open_file(file) if isinstance(file, Path) else file for file in files]
         self._files = {file.path: file for file in opened}
         self.recorded_files = [file for file in opened if isinstance(file, RecordedFile)]
-        """All but those that stay on the Hub."""
+        """All the files but those that stay on the Hub."""
         first = opened[0].path
         self._location = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
         stored = (header for file in opened for header in file.headers())
-        self._index(chain.from_iterable(map(fused_experts.split, stored)), rename)
+        self._headers = _by_name(chain.from_iterable(map(fused_experts.split, stored)), rename)
         self._unread = set(self._headers)
 
     def rename(self, rename: Callable[[str], str | None]) -> None:
         """`rename` gives the name that a tensor goes by from now on, or None to leave it out."""
-        entries = [(name, self._headers[name], self._expert_matrices.get(name)) for name in self]
-        self._index(entries, rename)
+        self._headers = _by_name(self._headers.items(), rename)
         self._unread = set(filter(None, map(rename, self._unread)))
-
-    def _index(
-        self,
-        entries: Iterable[tuple[str, Header, fused_experts.ExpertMatrix | None]],
-        rename: Callable[[str], str | None],
-    ) -> None:
-        self._headers: dict[str, Header] = {}
-        self._expert_matrices: dict[str, fused_experts.ExpertMatrix] = {}
-        for own_name, header, matrix in entries:
-            if (name := rename(own_name)) is None:
-                continue
-            if name in self._headers:
-                raise UserError(
-                    f"Tensor {name} is in both {self._headers[name].path} and {header.path}; "
-                    "keep one set of weights in the directory"
-                )
-            self._headers[name] = header
-            if matrix is not None:
-                self._expert_matrices[name] = matrix
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
@@ -100,7 +80,7 @@ class TensorFiles:
         return self.load(name, part)
 
     def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
-        """A tensor that has been checked. `part` indexes the first axes."""
+        """Reads a tensor that has been checked. `part` indexes the first axes."""
         header = self.header(name)
         is_whole = all(
             isinstance(index, slice) and index.indices(length) == (0, length, 1)
@@ -108,8 +88,8 @@ class TensorFiles:
         )
         self._unread.discard(name)
         file = self._files[header.path]
-        if matrix := self._expert_matrices.get(name):
-            return file.load(header.stored_name, matrix.locate(part))[0]
+        if header.expert:
+            return file.load(header.stored_name, fused_experts.locate(header.expert, part))[0]
         return file.load(header.stored_name, () if is_whole else part)
 
     def load_finite(self, name: str, part: Sequence[Index] = ()) -> Tensor:
@@ -126,7 +106,7 @@ class TensorFiles:
         return self._files[header.path].integer(header.stored_name)
 
     def measure(self, names: Sequence[str]) -> int:
-        """The bytes of those of the tensors that exist, which then count as used."""
+        """Sums the bytes of the named tensors that exist, and marks them as used."""
         self.skip(names)
         return sum(self._headers[name].nbytes for name in names if name in self)
 
@@ -141,9 +121,23 @@ class TensorFiles:
     def invalid(self, name: str, problem: str) -> UserError:
         """The error to raise for a tensor that cannot be used."""
         header = self._headers[name]
-        if name in self._expert_matrices:
+        if header.expert:
             name = f"{name}, a part of {header.stored_name},"
         return UserError(
             f"Tensor {name} in {header.path} {problem}; "
             "the file is damaged or does not match the model's settings, so fetch both again"
         )
+
+
+def _by_name(
+    headers: Iterable[tuple[str, Header]], rename: Callable[[str], str | None]
+) -> dict[str, Header]:
+    found: dict[str, Header] = {}
+    for old_name, header in headers:
+        name = rename(old_name)
+        if name is not None and found.setdefault(name, header) is not header:
+            raise UserError(
+                f"Tensor {name} is in both {found[name].path} and {header.path}; "
+                "keep one set of weights in the directory"
+            )
+    return found

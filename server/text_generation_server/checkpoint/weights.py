@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.checkpoint import files, model_keys, rope
+from text_generation_server.checkpoint import files, model_card, model_keys, rope
+from text_generation_server.checkpoint.formats import FORMATS
+from text_generation_server.checkpoint.matrix_header import MatrixHeader
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.slicing import ALL, WHOLE, WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
-_SURPLUS_SUFFIXES = (
-    # Buffers that older versions of transformers saved: rotary tables and causal masks.
-    ".rotary_emb.inv_freq",
-    ".attention.bias",
-    ".attention.masked_bias",
-    # The inverse of EXL2's `q_invperm`.
-    ".q_perm",
-    # Settings left by TGI's quantizer, which those in the JSON files override.
-    "gptq_bits",
-    "gptq_groupsize",
-    "gptq_sym",
-)
+# Older versions of transformers saved these buffers: rotary tables and causal masks.
+_BUFFERS = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
+_SURPLUS_SUFFIXES = (*_BUFFERS, *(suffix for each in FORMATS for suffix in each.surplus_suffixes))
 
 RESCALED_KEY = "activations_rescaled"
 """In `config.json`: a quantizer has folded scales into the norms, as AWQ does."""
@@ -41,22 +33,13 @@ def is_surplus(name: str) -> bool:
     return name.endswith(_SURPLUS_SUFFIXES)
 
 
-class MatrixHeader(NamedTuple):
-    weight: Weight
-    """Of meta tensors, which show only what it could be concatenated with."""
-    stored_bytes: int
-    """With scales, zero points and tables."""
-    widths: list[int]
-    """The bits of its values."""
-
-
 class Checkpoint:
     """Every call reads from disk and keeps nothing, so memory is freed with its result."""
 
     def __init__(self, repository: Repository) -> None:
         self.directory = repository.directory
         self.sha = repository.sha
-        self.pipeline_tag = repository.pipeline_tag
+        self.pipeline_tag = model_card.pipeline_tag(self.directory)
         self.config = repository.config
         self.tensors = repository.tensors
         self.recorded_files = repository.tensors.recorded_files
@@ -70,7 +53,7 @@ class Checkpoint:
         self._has_extras = found is not None and found.format.has_extras
         self._reader = found.format.open(self.tensors, found.settings) if found else None
         self.warnings = found.warnings if found else ()
-        """About the quantization settings that are ignored."""
+        """One for each quantization setting that is ignored."""
         if repository.is_multimodal:
             logger.info("Only the language model is loaded: the vision weights are left out")
 
@@ -109,7 +92,7 @@ class Checkpoint:
         return self.tensors.load_finite(name)
 
     def common_row(self, name: str, length: int) -> Tensor:
-        """A vector for all heads, of which exllamav2's converter stores a copy for each."""
+        """A vector that all heads share. exllamav2's converter stores a copy for each head."""
         shape = self.tensors.header(name).shape if self.has(name) else ()
         if len(shape) != 2 or not shape[0]:
             return self.tensor(name, (length,))
@@ -173,12 +156,9 @@ class Checkpoint:
         self, module: str, in_features: int, out_features: int, transposed: bool = False
     ) -> MatrixHeader:
         """Checks a matrix's tensors, reads only the small ones, and counts all as used."""
-        if not (self._reader and self.is_packed(module)):
-            return self.dense_header(module, in_features, out_features, transposed)
-        layout = self._reader.layout(module, in_features, out_features)
-        widths = sorted({group.bits for group in layout.groups})
-        weight = layout.meta_weight(in_features, out_features)
-        return MatrixHeader(weight, layout.stored_bytes, widths)
+        if self._reader and self.is_packed(module):
+            return self._reader.header(module, in_features, out_features)
+        return self.dense_header(module, in_features, out_features, transposed)
 
     def dense_header(
         self, module: str, in_features: int, out_features: int, transposed: bool = False

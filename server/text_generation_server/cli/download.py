@@ -47,6 +47,7 @@ def download_weights(
     """Fetch the files that serving needs, unless they are here already, and check them."""
     start_logging(logger_level, json_output, trust_remote_code)
     from text_generation_server.checkpoint.lora import sources
+    from text_generation_server.checkpoint.lora.adapter import Adapter
     from text_generation_server.checkpoint.repository import Repository
 
     def check(config: Config, quantization: object | None) -> None:
@@ -54,11 +55,9 @@ def download_weights(
 
     commits = Commits()
     # Adapters are small, so fetch them first: a bad one then fails before the long download.
-    adapters = sources.parse(lora_adapters, model_id)
-    for _, location, adapter_revision in adapters:
-        commit = sources.fetch(location, commits.pinned(location, adapter_revision))
-        commits.record(location, adapter_revision, commit)
-    sources.open_all(adapters, commits.pinned)
+    for name, location, wanted in sources.parse(lora_adapters, model_id):
+        adapter = Adapter.open(name, location, commits.pinned(location, wanted))
+        commits.record(location, wanted, adapter.sha)
     repository = Repository.open(model_id, commits.pinned(model_id, revision), quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.
     logger.info(f"The files of {model_id} are in {repository.directory}")

@@ -106,7 +106,7 @@ def quantize_model(
         )
     from text_generation_server.quantize.convert import convert
 
-    # Unwind, so that unfinished work is removed or reported.
+    # Unwind the stack on SIGTERM, so that unfinished work is removed or reported.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     options = Options(
         format_name, bits, group_size, act_order, head_bits, None if rtn else calibration

@@ -94,12 +94,16 @@ def serve(
     gc.disable()
     from text_generation_server.checkpoint import Checkpoint
     from text_generation_server.checkpoint.lora import sources
+    from text_generation_server.checkpoint.lora.adapter import Adapter
     from text_generation_server.service import server
 
     gc.freeze()
     gc.enable()
     commits = Commits()
-    adapters = sources.open_all(sources.parse(lora_adapters, model_id), commits.pinned)
+    adapters = [
+        Adapter.open(name, location, commits.pinned(location, wanted))
+        for name, location, wanted in sources.parse(lora_adapters, model_id)
+    ]
     revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     models.describe(checkpoint.config)

@@ -19,7 +19,7 @@ from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import track
 
 _LAYERS_AT_ONCE = 16
-"""On the Hub, each matrix's tables are a request to wait for."""
+"""Layers are checked in parallel, since on the Hub each small tensor takes a request."""
 
 _CACHE_VALUE_BYTES = 2
 
@@ -27,7 +27,7 @@ _CACHE_VALUE_BYTES = 2
 def inspect_checkpoint(model_id: str, revision: str | None = None) -> Report:
     report, repository = Report(model_id), None
     with _noting(report.problems):
-        repository = Repository.peek(model_id, revision)
+        repository = Repository.open(model_id, revision, download=False)
     if repository is not None:
         report.commit = repository.sha
         _check_settings(repository.directory, report)
@@ -49,7 +49,7 @@ def _noting(problems: list[str]) -> Iterator[None]:
 
 def _local(model_id: str) -> Path | None:
     """The model's directory, if it is one with a config."""
-    with suppress(RuntimeError, OSError):  # The first is for the home of an unknown user.
+    with suppress(RuntimeError, OSError):  # `~unknown_user` raises RuntimeError.
         directory = Path(model_id).expanduser().absolute()
         return directory if (directory / files.CONFIG).is_file() else None
     return None
@@ -72,14 +72,19 @@ def _check_weights(repository: Repository, report: Report) -> None:
     checkpoint = Checkpoint(repository)
     report.format = checkpoint.format_name
     warnings = list(checkpoint.warnings)
-    decoder = models.describe(checkpoint.config, warnings.append).fit(
-        checkpoint, compare_head=False
-    )
-    report.warnings = warnings  # They hold only for a supported family.
+    decoder = models.describe(checkpoint.config, warnings.append)
+    decoder = decoder.fit(checkpoint, compare_head=False)
+    report.warnings = warnings  # Set only once the family is known to be supported.
     with _noting(report.problems):
         for rope in decoder.ropes:
             rope_scaling.check(rope)
         report.max_positions = decoder.max_positions
+    tensors = list(checkpoint.tensors)
+    if len(decoder.blocks) > len(tensors):  # One problem says more than thousands would.
+        raise UserError(
+            f"{checkpoint.config.origin} describes {len(decoder.blocks)} layers, but the weights "
+            f"have only {len(tensors)} tensors; check that it belongs to them"
+        )
     cache_specs = decoder.cache_specs(DistributedInfo()).values()
     report.cache_bytes_per_token = _CACHE_VALUE_BYTES * sum(s.values_per_token for s in cache_specs)
     counts = ShardCounts(decoder, checkpoint.is_quantized)
@@ -96,16 +101,18 @@ def _check_weights(repository: Repository, report: Report) -> None:
         for _ in track("Reading the layers' tables", decoder.blocks):
             layer, found = next(results)
             report.layers.append(layer)
-            problems += found
+            problems |= found
     report.bits_per_weight = average_bits(m for layer in report.layers for m in layer.matrices)
-    report.problems += problems
+    report.problems += problems.values()
+    # A faulty module's other tensors must not be reported again, as unused.
+    checkpoint.tensors.skip(t for t in tensors if t in problems or t.rpartition(".")[0] in problems)
     if not problems:
         report.weight_bytes = weight_sizes(checkpoint).stored_bytes
     report.complete = True
     checkpoint.check_all_read()
 
 
-def _check_block(checkpoint: Checkpoint, block: Block) -> tuple[LayerReport, list[str]]:
+def _check_block(checkpoint: Checkpoint, block: Block) -> tuple[LayerReport, dict[str, str]]:
     checks, attention = TensorChecks(checkpoint), block.attention.body
     checks.check(block)
     matrices = list(checks.matrices.values())

@@ -50,7 +50,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _layers(layers: Sequence[LayerReport]) -> list[str]:
-    """Neighbours that read the same share a row."""
+    """Consecutive layers with equal cells share a row."""
     rows, first = [("Layer", "Bits per weight", "Widths", "Q, K and V")], 0
     for cells, same in groupby(map(_cells, layers)):
         count = len(list(same))

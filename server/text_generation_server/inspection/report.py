@@ -9,9 +9,9 @@ class StoredMatrix:
     module: str
     weights: int
     stored_bytes: int
-    """With scales, zero points and tables."""
+    """This counts scales, zero points and tables."""
     widths: list[int]
-    """The bits of its values."""
+    """The bit widths of its values."""
 
 
 def average_bits(matrices: Iterable[StoredMatrix]) -> float | None:
@@ -48,10 +48,10 @@ class Report:
     tokens: int | None = None
     shard_counts: list[int] = field(default_factory=list)
     even_shard_counts: list[int] = field(default_factory=list)
-    """Those that give every shard as many heads."""
+    """The counts that give every shard the same number of heads."""
     layers: list[LayerReport] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    """About settings that a start would ignore."""
+    """One for each setting that a start would ignore."""
     problems: list[str] = field(default_factory=list)
     complete: bool = False
     """Whether every check could be made. If not, there may be further problems."""

@@ -12,9 +12,9 @@ from text_generation_server.layers import Embedding, Linear, Vector
 
 class WeightSizes(NamedTuple):
     bits_per_weight: float
-    """Over the blocks' matrices, with their scales and tables."""
+    """The average over the blocks' matrices, with their scales and tables."""
     stored_bytes: int
-    """Of the tensors that the whole model uses."""
+    """The total of all tensors that the model uses."""
 
 
 def weight_sizes(checkpoint: Checkpoint) -> WeightSizes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.weights import MatrixHeader
+from text_generation_server.checkpoint.matrix_header import MatrixHeader
 from text_generation_server.inspection.report import StoredMatrix
 from text_generation_server.layers import Decoder, Embedding, Layer, Linear, Vector
 from text_generation_server.utils.errors import UserError
@@ -17,7 +17,8 @@ class TensorChecks:
         self._checkpoint = checkpoint
         self._meta_weights: dict[str, Weight] = {}
         self.matrices: dict[str, StoredMatrix] = {}
-        self.problems: list[str] = []
+        self.problems: dict[str, str] = {}
+        """By the name of the tensor or module."""
 
     def check(self, tree: Layer) -> None:
         checkpoint = self._checkpoint
@@ -64,13 +65,10 @@ class TensorChecks:
 
     @contextmanager
     def _noting(self, name: str) -> Iterator[None]:
-        """`name` is a tensor or a module, whose tensors must not be reported again as unused."""
         try:
             yield
         except UserError as error:
-            self.problems.append(str(error))
-            tensors = self._checkpoint.tensors
-            tensors.skip([each for each in tensors if name in (each, each.rpartition(".")[0])])
+            self.problems[name] = str(error)
 
 
 def stored_modules(linears: Iterable[Linear], checkpoint: Checkpoint) -> list[Linear]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Mlp
 from text_generation_server.quantize.hessian import Factor
 from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
@@ -24,23 +24,23 @@ _TINY = 1e-30
 
 
 class ScalingOptions(NamedTuple):
-    """What the search must know about the format."""
+    """The properties of a format that the search for scales depends on."""
 
     grouping: Grouping
     reorders_inputs: bool
     stores_act_scales: bool
-    """Whether scales can follow an activation that cannot absorb them."""
+    """Whether the format can store divisors for an ungated activation's output."""
     takes_scales: bool = True
 
 
 class ScaledOrder(NamedTuple):
     order: Tensor
-    """The inputs by falling importance."""
+    """The inputs, from the most important to the least."""
     scales: Tensor
 
 
 def shared_order(linears: Sequence[FloatLinear], energies: Tensor) -> Tensor:
-    """For more matrices than should be put side by side."""
+    """One importance order for all of an MoE's experts, which are too many to concatenate."""
     shares = (each.weight.square().sum(1) for each in linears)
     total = sum((share / (share.sum() + _TINY) for share in shares), torch.zeros_like(energies))
     return (energies * total).argsort(descending=True, stable=True)
@@ -49,7 +49,7 @@ def shared_order(linears: Sequence[FloatLinear], energies: Tensor) -> Tensor:
 def search_inputs(
     sublayer: Sublayer, hessian: Tensor, damping: float, scaling: ScalingOptions
 ) -> ScaledOrder:
-    """For the matrices that read the sublayer's norm."""
+    """Chooses the order and scales for the matrices that read the sublayer's norm."""
     weight = _side_by_side(sublayer.inputs)
     order = importance_order(weight, hessian.diagonal())
     costs = Factor.of(hessian, order, damping, sublayer.inputs[0].module).costs[order.argsort()]
@@ -60,7 +60,7 @@ def search_inputs(
 def search_output(
     sublayer: Sublayer, energies: Tensor, damping: float, scaling: ScalingOptions
 ) -> ScaledOrder:
-    """For the sublayer's last matrix, whose inputs have the mean squares `energies`."""
+    """Does the same for the output projection, whose inputs have the mean squares `energies`."""
     weight = _side_by_side([sublayer.output])
     order = importance_order(weight, energies)
     sources = _sources(sublayer, scaling)
@@ -72,7 +72,7 @@ def search_output(
 
 
 def importance_order(weight: Tensor, energies: Tensor) -> Tensor:
-    """By the size of what each input adds to the outputs, which scaling does not change."""
+    """Ranks the inputs by how much each adds to the outputs, which scaling does not change."""
     return (energies * weight.square().sum(1)).argsort(descending=True, stable=True)
 
 
@@ -84,7 +84,7 @@ def fold_inputs(sublayer: Sublayer, scales: Tensor, stored_type: torch.dtype) ->
     norm = sublayer.norm
     gain = (norm.gain / scales - norm.layer.offset).to(stored_type).float() + norm.layer.offset
     applied = norm.gain / gain
-    usable = (applied / scales - 1).abs() < 0.5  # Not so for a gain at or near zero.
+    usable = (applied / scales - 1).abs() < 0.5  # False for a gain at or near zero.
     applied = torch.where(usable, applied, 1)
     norm.gain = torch.where(usable, gain, norm.gain)
     if norm.bias is not None:
@@ -95,7 +95,7 @@ def fold_inputs(sublayer: Sublayer, scales: Tensor, stored_type: torch.dtype) ->
 
 
 def fold_output(sublayer: Sublayer, scales: Tensor, scaling: ScalingOptions) -> None:
-    """Multiplies the last matrix's rows by `scales`, and divides what produces its inputs."""
+    """Multiplies the output projection's rows by `scales`, and divides its inputs' producer."""
     sources = _sources(sublayer, scaling)
     if sources is None:
         return
@@ -111,7 +111,7 @@ def fold_output(sublayer: Sublayer, scales: Tensor, scaling: ScalingOptions) -> 
 
 
 def _sources(sublayer: Sublayer, scaling: ScalingOptions) -> Tensor | None:
-    """For each input of the last matrix, the value that it is proportional to, if there is one."""
+    """For each input of the output projection, the column of V or up that can take its scale."""
     weight, layer = sublayer.output.weight, sublayer.layer
     own = torch.arange(len(weight), device=weight.device)
     if isinstance(layer, Mlp):
@@ -123,7 +123,7 @@ def _sources(sublayer: Sublayer, scaling: ScalingOptions) -> Tensor | None:
 
 
 def _side_by_side(linears: Sequence[FloatLinear]) -> Tensor:
-    """Each matrix at one size overall, since a small V matters no less than a large Q."""
+    """Concatenates the matrices at unit norm, since a small V matters as much as a large Q."""
     return torch.cat([each.weight / (each.weight.norm() + _TINY) for each in linears], dim=1)
 
 
@@ -132,13 +132,13 @@ def _search(
 ) -> Tensor:
     """Minimizes the expected loss: over groups, the squared ranges times the rows' costs.
 
-    Each iteration balances, for every scale, what it adds to the former against what it takes from
-    the latter. Inputs with the same source share a scale.
+    Each iteration balances, for every scale, how much it widens the ranges against how much it
+    lowers the costs. Inputs with the same source share a scale.
     """
     if not scaling.takes_scales:
         return torch.ones_like(costs)
     count = len(weight)
-    rows = min(scaling.grouping.rows(count), count)
+    rows = scaling.grouping.rows(count)
     stored = order if scaling.reorders_inputs else torch.arange(count, device=order.device)
     places, by_source = stored.argsort(), sources.argsort(stable=True)
     distinct = int(sources.max()) + 1

@@ -13,7 +13,12 @@ from torch.nn import functional
 
 from text_generation_server.backends.base import BatchOperation, Operation
 from text_generation_server.backends.cache import Cache, CacheSpec
-from text_generation_server.backends.reference import ReferenceBackend, soft_cap, split_heads
+from text_generation_server.backends.reference import (
+    ACT_FNS,
+    ReferenceBackend,
+    soft_cap,
+    split_heads,
+)
 from text_generation_server.backends.specs import (
     Activation,
     AttentionSpec,
@@ -49,7 +54,7 @@ class WindowBackend(ReferenceBackend):
         return self._on_device(super().cos_sin(inv_freq, mscale))
 
     def linear(self, weights: LinearWeights) -> Operation:
-        """Dequantizes once, where the reference does in every pass."""
+        """Dequantizes once, whereas the reference backend does so in every pass."""
         matrices = [each.dequantize().to(self.device).contiguous().T for each in weights.matrices]
         bias, widths = self.put(weights.bias), [len(matrix) for matrix in matrices]
         biases = [None] * len(widths) if bias is None else list(torch.split(bias, widths))
@@ -68,7 +73,15 @@ class WindowBackend(ReferenceBackend):
         return super().qk_norm(spec, query_weight.to(device), key_weight.to(device), epsilon)
 
     def activation(self, activation: Activation) -> Operation:
-        return super().activation(activation._replace(factors=self.put(activation.factors)))
+        """The gate is made contiguous, because torch's `gelu` rounds a strided one differently."""
+        act_fn, factors = ACT_FNS[activation.act_fn], self.put(activation.factors)
+
+        def activate(x: Tensor) -> Tensor:
+            gate, *up = x.chunk(1 + activation.gated, dim=-1)
+            y = act_fn(gate.contiguous()) * up[0] if up else act_fn(gate)
+            return y if factors is None else y * factors
+
+        return activate
 
     def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
         """[keys and values, windows, KV heads, positions, head size]."""

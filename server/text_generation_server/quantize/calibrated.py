@@ -28,7 +28,7 @@ from text_generation_server.quantize.sublayers import (
 Tensors = dict[str, Tensor]
 
 _LEAST_SHARE = 0.02
-"""What an expert is taken to have of some tokens that went elsewhere, in case none came to it."""
+"""Each expert gets at least this routing weight for some tokens, so that all have data."""
 
 
 class BlockInputs(NamedTuple):
@@ -39,7 +39,7 @@ class BlockInputs(NamedTuple):
 
 
 class Quantizer:
-    """Its methods return the tensors to store, and leave their blocks as those will be read."""
+    """Each method returns the tensors to store, and gives its layers the dequantized weights."""
 
     def __init__(self, source: SourceModel, writer: Writer, damping: float) -> None:
         self._source, self._writer, self._damping = source, writer, damping
@@ -59,7 +59,7 @@ class Quantizer:
         )
 
     def head(self, head: Head, streams: BlockInputs) -> Tensors:
-        """It is not scaled: where the config says tied, some readers use the embedding table."""
+        """The head is not scaled, since some readers use the embedding table for a tied head."""
         pairs = zip(streams.quantized, streams.original, strict=True)
         moments = Moments((head.norm(x), head.norm(exact)) for x, exact in pairs)
         order = awq.importance_order(head.linear.weight, moments.hessian.diagonal())
@@ -68,7 +68,7 @@ class Quantizer:
     def _sublayer(
         self, sublayer: Sublayer, original: list[Stream], quantized: list[Stream]
     ) -> Tensors:
-        """Also moves both streams past the sublayer."""
+        """Quantizes one sublayer, and advances both residual streams past it."""
         scaling, damping = self._writer.scaling, self._damping
         wanted = _Targets(sublayer)
         moments = Moments(wanted.advance(original, quantized))
@@ -128,15 +128,15 @@ class Quantizer:
         stored_order = order if writer.scaling.reorders_inputs else order.sort().values
         tensors: Tensors = {}
         for linear in linears:
-            projection = self._source.projection(linear.module)
-            groups, weight = writer.groups(projection), correct(linear.weight, factor)
+            groups = writer.groups(self._source.projection(linear.module))
+            weight = correct(linear.weight, factor)
             rounded = round_gptq(weight, factor, stored_order, groups, writer.fit)
-            linear.weight = rounded.dequantize(groups)[stored_order.argsort()]
-            tensors |= writer.tensors(projection, rounded, stored_order)
+            linear.weight = rounded.dequantize()[stored_order.argsort()]
+            tensors |= writer.tensors(linear.module, rounded, stored_order)
         return tensors
 
     def _folded(self, sublayer: Sublayer, norm_type: torch.dtype) -> Tensors:
-        """The dense tensors that have taken up scales."""
+        """The dense tensors into which scales have been folded."""
         norm, producer, layer = sublayer.norm, sublayer.inputs[-1], sublayer.layer
         tensors = {f"{norm.layer.name}.weight": (norm.gain - norm.layer.offset).to(norm_type)}
         if norm.bias is not None:
@@ -149,7 +149,7 @@ class Quantizer:
 
 
 class _Targets:
-    """What a sublayer's last matrix should do, as the original model shows."""
+    """The outputs that a sublayer's output projection is fitted to, from the original model."""
 
     def __init__(self, sublayer: Sublayer) -> None:
         self._sublayer = sublayer
@@ -160,7 +160,7 @@ class _Targets:
     def advance(
         self, original: list[Stream], quantized: list[Stream]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Moves the original on, and yields each window's normed inputs in both models."""
+        """Advances the original stream, and yields each window's normed inputs in both models."""
         sublayer, bias = self._sublayer, self._sublayer.output.bias
         for index, x in enumerate(quantized):
             trace = sublayer.trace(original[index])

@@ -1,22 +1,20 @@
 """The conversion of a whole model: check everything, quantize, and assemble the checkpoint."""
 
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from loguru import logger
-from torch import Tensor
 
 from text_generation_server.checkpoint import files
 from text_generation_server.checkpoint.weights import RESCALED_KEY
 from text_generation_server.quantize.formats.awq import AwqWriter
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
 from text_generation_server.quantize.formats.gptq import GptqWriter
-from text_generation_server.quantize.formats.writer import Writer
-from text_generation_server.quantize.fused import rejoin
+from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.job import Job
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.output import check_output, staged, write_json, write_weights
@@ -40,7 +38,7 @@ def convert(
     writer_type, calibration = _WRITERS[options.format], options.calibration
     writer_type.check(options)
     if calibration and calibration.file and not calibration.file.is_fifo():
-        check_records(calibration.file)  # Before a download.
+        check_records(calibration.file)  # Refuse a bad file before the model is downloaded.
     source = SourceModel.open(model_id, revision)
     writer = writer_type(options, source)
     job = Job(source, writer, calibration) if calibration else None
@@ -58,10 +56,7 @@ def convert(
         for name in files.text_files(present) | present.intersection(files.OLDER_TOKENIZER_FILES):
             (directory / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.directory / name, directory / name)
-        tensors: Iterator[tuple[str, Tensor]]
-        tensors = chain(_dense_tensors(source, writer, replaced), quantized)
-        if writer.keeps_fused_modules:
-            tensors = rejoin(source.projections, tensors)
+        tensors = writer.merge_modules(chain(_dense_tensors(source, writer, replaced), quantized))
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")
 
@@ -75,9 +70,7 @@ def _config(source: SourceModel, writer: Writer, calibration: Calibration | None
     }
 
 
-def _dense_tensors(
-    source: SourceModel, writer: Writer, replaced: Collection[str]
-) -> Iterator[tuple[str, Tensor]]:
+def _dense_tensors(source: SourceModel, writer: Writer, replaced: Collection[str]) -> NamedTensors:
     projections = [*source.projections, *(source.head.projections if writer.quantizes_head else ())]
     biases = {f"{projection.module}.bias" for projection in projections}
     for name, tensor in source.tensors_besides(projections):

@@ -15,9 +15,9 @@ from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
 
 _LOGIT_ROWS = 128
-"""Positions whose logits exist at once."""
+"""Logits are computed for this many positions at a time."""
 _LONGEST_TOKEN = 64
-"""In characters, on average. The text beyond need not be tokenized."""
+"""A bound on the mean characters per token, which limits how much text is tokenized."""
 
 
 class Comparison(NamedTuple):
@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
     divergence: float
     """The mean over all positions of KL(original, model), in nats."""
     standard_error: float | None
-    """Of the divergence, across windows."""
+    """The divergence's standard error across windows."""
     agreement: float
 
 
@@ -52,7 +52,7 @@ def evaluate(
     length: int | None = None,
     device: str | None = None,
 ) -> Scores:
-    """On the text's first `samples` windows, which get no special tokens."""
+    """Scores the text's first `samples` windows, which get no special tokens."""
     models = [LayerwiseModel(checkpoint, length, device)]
     token_ids = _first_windows(models[0], path, samples)
     if original is not None:
@@ -99,7 +99,7 @@ def _first_windows(model: LayerwiseModel, path: Path, samples: int) -> Tensor:
 def _log_probabilities(
     model: LayerwiseModel, token_ids: Tensor, progress: Progress
 ) -> Iterator[Tensor]:
-    """For a few positions at a time, of all the windows in turn."""
+    """Yields the log-probabilities of `_LOGIT_ROWS` positions at a time, window after window."""
     x = model.embed(token_ids)
     for layer in range(model.layer_count):
         x = model.run_block(layer, x)

@@ -1,6 +1,6 @@
 """Calibration text that the model writes itself, sampled from its unchanged distribution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -8,7 +8,6 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.backends import host_memory
-from text_generation_server.layers.base import Forward
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
@@ -19,7 +18,7 @@ _BATCH_WINDOWS = 32
 def generate(
     model: LayerwiseModel, prefix: Sequence[int], openings: Tensor, seed: int, decoder_bytes: int
 ) -> Tensor:
-    """[windows, length]. Each window starts with `prefix` and one of `openings`."""
+    """Returns [windows, length] ids. Each window starts with `prefix` and one of `openings`."""
     generator = torch.Generator().manual_seed(seed)
     starts = torch.tensor([[*prefix, opening] for opening in openings.tolist()])
     batches = torch.split(starts[:, : model.length], _BATCH_WINDOWS)
@@ -36,7 +35,7 @@ def generate(
 
 
 def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """A token for each row. The noise comes from the CPU, whatever the device."""
+    """Samples a token for each row. The noise comes from the CPU, whatever the device."""
     cumulative = logits.softmax(dim=-1).cumsum(dim=-1)
     if not cumulative[:, -1].isfinite().all():
         raise UserError("The model's logits are not finite; check its weights")
@@ -53,7 +52,7 @@ def _extend(
 ) -> Tensor:
     embed, head = model.embedding(), model.head()
     caches = model.caches.allocate(len(token_ids))
-    block: Callable[[int], Forward] = cache(model.block) if keeps_blocks else model.block
+    block = cache(model.float_block) if keeps_blocks else model.float_block
     new = token_ids
     while token_ids.shape[1] < model.length:
         step = model.step(new, token_ids.shape[1] - new.shape[1], caches)

@@ -1,4 +1,4 @@
-"""Rounding with error feedback, as in GPTQ: rows that are still free make up for each error."""
+"""GPTQ: rows are rounded in turn, and the remaining rows compensate for each rounding error."""
 
 from collections.abc import Sequence
 
@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 
 from text_generation_server.quantize.hessian import Factor
-from text_generation_server.quantize.rounding import Fit, Grid, Rounded
+from text_generation_server.quantize.rounding import Fit, Grid, Rounded, split_rows
 from text_generation_server.weights import Group
 
 _BATCH_ROWS = 128
-"""The errors of at most this many rows reach the later ones in one product."""
+"""GPTQ's lazy batch: the errors of up to this many rows update the later rows in one GEMM."""
 
 
 def round_gptq(
     weight: Tensor, factor: Factor, stored_order: Tensor, groups: Sequence[Group], fit: Fit
 ) -> Rounded:
-    """Takes the rows in the factor's order. The groups are runs of `stored_order`.
+    """Rounds the rows in the factor's order. The groups are runs of `stored_order`.
 
-    A group's grid is fitted as late as possible, to weights that have had most of their feedback.
+    A group's grid is fitted as late as possible, when its weights have had most of their updates.
     """
     pending, costs = weight[factor.order], factor.costs
-    feedback = factor.upper / factor.upper.diagonal()[:, None]
+    propagation = factor.upper / factor.upper.diagonal()[:, None]
     turn_of_stored = factor.order.argsort()[stored_order]
-    turns_by_group = torch.split(turn_of_stored, [group.rows for group in groups])
+    turns_by_group = split_rows(turn_of_stored, groups)
     group_of_turn = torch.empty_like(turn_of_stored)
     for index, turns in enumerate(turns_by_group):
         group_of_turn[turns] = index
@@ -37,9 +37,11 @@ def round_gptq(
         for index in set(members) - grids.keys():
             turns = turns_by_group[index]
             grids[index] = fit(pending[turns], groups[index].bits, costs[turns])
-        values[batch], errors = _round_batch(pending[batch], feedback[batch, batch], members, grids)
-        pending[start:].addmm_(feedback[batch, start:].T, errors, alpha=-1)
-    return Rounded(values[turn_of_stored], [grids[index] for index in range(len(groups))])
+        values[batch], errors = _round_batch(
+            pending[batch], propagation[batch, batch], members, grids
+        )
+        pending[start:].addmm_(propagation[batch, start:].T, errors, alpha=-1)
+    return Rounded(values[turn_of_stored], groups, [grids[index] for index in range(len(groups))])
 
 
 def _batch_sizes(groups: Sequence[Group]) -> list[int]:
@@ -51,12 +53,12 @@ def _batch_sizes(groups: Sequence[Group]) -> list[int]:
 
 
 def _round_batch(
-    rows: Tensor, feedback: Tensor, members: list[int], grids: dict[int, Grid]
+    rows: Tensor, propagation: Tensor, members: list[int], grids: dict[int, Grid]
 ) -> tuple[Tensor, Tensor]:
-    """The values, and the errors that remain to be passed on. `members` has each row's group."""
+    """Returns the values, and the errors for later batches. `members` has each row's group."""
     ranges = {index: grids[index].step_range for index in set(members)}
     steps, errors = torch.empty_like(rows), rows.clone()
-    incoming = feedback.T.contiguous()
+    incoming = propagation.T.contiguous()
     for row, (index, step, error) in enumerate(zip(members, steps, errors, strict=True)):
         scale = grids[index].scale
         error.addmv_(errors[:row].T, incoming[row, :row], alpha=-1)

@@ -1,4 +1,4 @@
-"""What calibration knows about a matrix's inputs: their second moments, and a factor of them."""
+"""The Hessian of a matrix's inputs, its Cholesky factor, and the least-squares correction."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from text_generation_server.utils.errors import UserError
 
 _BANDS = 4
 _ENERGY_CAP = 100
-"""The most that one token counts for, in median tokens."""
+"""No token weighs more than this many times the median token."""
 _LEAST_RETRY_DAMPING = 1e-3
 _MOST_DAMPING = 100
 
@@ -45,7 +45,7 @@ class Factor(NamedTuple):
 
     @property
     def costs(self) -> Tensor:
-        """The loss for a squared error of 1 in each row, once later rows have made up for it."""
+        """The loss for a squared error of 1 in each row, after later rows compensate for it."""
         return self.upper.diagonal() ** -2
 
 
@@ -66,7 +66,7 @@ class Moments:
         return self._grams.sum(0)
 
     def divide(self, scales: Tensor) -> None:
-        """As if the inputs and the targets had both been divided by `scales`."""
+        """Updates the sums as if the inputs and the targets had both been divided by `scales`."""
         for sums in (self._grams, self._crosses):
             sums /= scales[:, None] * scales
 
@@ -104,7 +104,7 @@ def mirrored(lower: Tensor) -> Tensor:
 
 
 def token_weights(x: Tensor, result: Tensor) -> Tensor:
-    """[windows, positions, 1]: factors for the inputs `x` of a matrix that adds to `result`.
+    """Token weights [windows, positions, 1] for a matrix that reads `x` and adds to `result`.
 
     A norm reads the result, so an error counts relative to its size. This and the cap keep a first
     token, whose activations can be a thousand times the others', from swamping the statistics.

@@ -1,8 +1,6 @@
 """A calibrated conversion as steps that are each saved: text, measurement, blocks and head."""
 
 import json
-import shutil
-from collections.abc import Iterator
 from dataclasses import asdict
 from hashlib import blake2b
 
@@ -13,14 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from text_generation_server.quantize.calibrated import BlockInputs, Quantizer
-from text_generation_server.quantize.formats import exl2_measurement
-from text_generation_server.quantize.formats.exl2 import Exl2Writer
-from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.generation import generate
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Calibration
 from text_generation_server.quantize.output import Workspace
-from text_generation_server.quantize.sensitivity import measure
 from text_generation_server.quantize.source import SourceModel
 from text_generation_server.quantize.text import Tokenizer, calibration_windows
 from text_generation_server.utils.progress import Progress
@@ -47,34 +42,23 @@ class Job:
                 calibration.seed,
             )
         self._fingerprint = source.fingerprint()
-        self._losses = None
-        if calibration.measurement is not None:
-            self._losses = exl2_measurement.read_measurement(
-                calibration.measurement, self._fingerprint, source.projections
-            )
         writer.scaling = writer.scaling._replace(takes_scales=calibration.scaling)
-        writer.record_calibration(model.length)
+        writer.prepare_calibration(model.length, self._fingerprint)
 
     @property
     def identity(self) -> str:
-        """Changes with anything that would change the output."""
+        """A digest of everything that affects the output."""
         numbers = asdict(self._calibration) | dict.fromkeys(("file", "measurement", "device"))
         text = None if self._token_ids is None else self._token_ids.tolist()
-        inputs = [
-            self._fingerprint,
-            self._source.config.values,
-            self._writer.settings,
-            self._losses,
-        ]
-        return blake2b(
-            json.dumps([*inputs, numbers, text, self._model.length]).encode()
-        ).hexdigest()
+        source = [self._fingerprint, self._source.config.values]
+        writer = [self._writer.settings, self._writer.given_measurement]
+        inputs = [*source, *writer, numbers, text, self._model.length]
+        return blake2b(json.dumps(inputs).encode()).hexdigest()
 
-    def run(self, workspace: Workspace) -> tuple[set[str], Iterator[tuple[str, Tensor]]]:
-        """Does what remains. Returns the names of the new tensors, and the tensors in turn."""
+    def run(self, workspace: Workspace) -> tuple[set[str], NamedTensors]:
+        """Runs the unfinished steps. Returns the new tensors' names, and an iterator over them."""
         token_ids = self._text(workspace)
-        if isinstance(self._writer, Exl2Writer) and self._writer.needs_measurement:
-            self._writer.allocate(self._measurement(workspace, token_ids))
+        self._writer.measure(self._model, token_ids, workspace)
         logger.info(f"Quantizing to {self._writer.description}, on the {self._model.device}")
         paths = [workspace.directory / name for name in self._quantize(workspace, token_ids)]
         names: set[str] = set()
@@ -94,26 +78,6 @@ class Job:
             token_ids = generate(self._model, self._tokenizer.prefix, openings, seed, size)
             workspace.save_tensors(_TEXT, {"token_ids": token_ids})
         return load_file(path)["token_ids"].clone()
-
-    def _measurement(
-        self, workspace: Workspace, token_ids: Tensor
-    ) -> dict[str, exl2_measurement.Losses]:
-        path = workspace.directory / exl2_measurement.FILE_NAME
-        if not path.exists():
-            losses = self._losses or measure(
-                self._model,
-                token_ids,
-                self._calibration,
-                self._writer.scaling,
-                workspace.directory,
-            )
-            workspace.save(
-                path.name,
-                lambda new: exl2_measurement.write_measurement(new, self._fingerprint, losses),
-            )
-        shutil.copyfile(path, workspace.checkpoint / path.name)
-        # As the file rounds it, so that reusing the file gives the same bytes.
-        return exl2_measurement.read_measurement(path, self._fingerprint, self._source.projections)
 
     def _quantize(self, workspace: Workspace, token_ids: Tensor) -> list[str]:
         """Returns the names of the files that hold the results."""

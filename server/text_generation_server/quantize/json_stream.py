@@ -19,7 +19,7 @@ class JsonStream:
         self._chunks, self._decoder = chunks, json.JSONDecoder()
         self._buffer, self._position = "", 0
         self.line = 1
-        """Of the next character."""
+        """The line of the next character."""
         self.start = 1
         """The line on which the latest value began."""
 

@@ -1,6 +1,7 @@
 """A model's tree, bound a block at a time, so that a model larger than memory can be run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,9 +10,10 @@ from text_generation_server import models
 from text_generation_server.backends.cache import Cache, CacheConfig
 from text_generation_server.backends.specs import Batch, Span
 from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.slicing import ALL, Index
 from text_generation_server.layers import Attention, Linear, Mlp, MoE, Norm, Step, rope_scaling
 from text_generation_server.layers.base import Forward
-from text_generation_server.layers.bind import Columns, Loader
+from text_generation_server.layers.bind import Loader
 from text_generation_server.quantize.backend import WindowBackend
 from text_generation_server.quantize.options import DEFAULT_LENGTH
 from text_generation_server.quantize.sublayers import (
@@ -19,13 +21,14 @@ from text_generation_server.quantize.sublayers import (
     FloatNorm,
     Head,
     MoeSublayer,
+    Stream,
     Sublayer,
 )
 from text_generation_server.utils.errors import UserError
 
 
 class LayerwiseModel:
-    """For windows of `length` tokens. Each method reads its weights, and this keeps none."""
+    """Runs windows of `length` tokens. Each method reads the weights it needs, and keeps none."""
 
     def __init__(self, checkpoint: Checkpoint, length: int | None, device: str | None) -> None:
         self.checkpoint, self.device = checkpoint, _choose_device(device)
@@ -46,12 +49,12 @@ class LayerwiseModel:
             rope: backend.cos_sin(*rope_scaling.frequencies(rope, self.length))
             for rope in decoder.ropes
         }
-        self._whole_window = self.step(torch.empty(0, self.length))
+        self.whole_window = self.step(torch.empty(0, self.length))
 
     def step(
         self, token_ids: Tensor, start: int = 0, caches: Mapping[str, Cache] | None = None
     ) -> Step:
-        """For `token_ids` [windows, positions], which follow `start` tokens in `caches`."""
+        """The step for `token_ids` [windows, positions], which follow `start` cached tokens."""
         span = Span(start, start + token_ids.shape[1], [])
         batch = Batch(token_ids.flatten().tolist(), [span], [])
         cos_sin = {rope: compute(batch) for rope, compute in self._cos_sin.items()}
@@ -64,13 +67,15 @@ class LayerwiseModel:
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding()(self.step(token_ids))
 
-    def block(self, index: int) -> Forward:
-        return self.decoder.blocks[index].bind(self._loader)
-
     def run_block(self, index: int, x: Tensor) -> Tensor:
-        """Holds the intermediate values of only one window at a time."""
-        block = self.block(index)
-        return torch.cat([block(window, self._whole_window) for window in torch.split(x, 1)])
+        """Runs a block as the server binds it, on one window at a time to bound the memory."""
+        block = self.decoder.blocks[index].bind(self._loader)
+        return torch.cat([block(window, self.whole_window) for window in torch.split(x, 1)])
+
+    def float_block(self, index: int) -> Forward:
+        """A block as calibration computes it. The server adds some terms in another order."""
+        attention, mlp = self.sublayers(index)
+        return lambda x, step: mlp(replace(attention, step=step)(Stream(x, x))).total
 
     def sublayers(self, index: int) -> tuple[Sublayer, Sublayer | MoeSublayer]:
         """A block's two branches, for whole windows."""
@@ -97,15 +102,15 @@ class LayerwiseModel:
     def _sublayer(self, norm: FloatNorm, body: Attention | Mlp, post_norm: Norm | None) -> Sublayer:
         loader = self._loader
         bound = body.bind_mix(loader)
-        columns: Columns = slice(None)
+        columns: Index = ALL
         if isinstance(body, Attention) and len(body.in_proj) == 1:
-            (columns,) = body.in_columns(loader.shard)
+            columns = torch.tensor(body.in_columns(loader.shard)[0])
 
-        def mix(parts: Sequence[Tensor]) -> Tensor:
-            return bound(torch.cat(list(parts), dim=-1)[..., columns], self._whole_window)
+        def mix(parts: list[Tensor], step: Step) -> Tensor:
+            return bound(torch.cat(parts, dim=-1)[..., columns], step)
 
         inputs, output = list(map(self._linear, body.in_proj)), self._linear(body.out_proj)
-        sublayer = Sublayer(body, norm, inputs, mix, output)
+        sublayer = Sublayer(body, norm, inputs, mix, output, self.whole_window)
         sublayer.post_norm = post_norm.bind(loader) if post_norm else None
         if isinstance(body, Mlp) and body.act_scales and body.act_scales.is_used(self.checkpoint):
             sublayer.act_scales = self._backend.put(body.act_scales.read(self.checkpoint))

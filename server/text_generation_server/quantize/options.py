@@ -18,17 +18,17 @@ DEFAULT_LENGTH = 512
 @dataclass(frozen=True)
 class Calibration:
     file: Path | None = None
-    """None has the model write its own text."""
+    """If this is None, the model writes its own text."""
     samples: int = 32
     length: int | None = None
-    """None is `DEFAULT_LENGTH`, or the model's context if that is shorter."""
+    """None means `DEFAULT_LENGTH`, or the model's context if that is shorter."""
     seed: int = 0
     damping: float = 0.01
-    """Added to each Hessian's diagonal, as a share of its mean."""
+    """This share of the mean of each Hessian's diagonal is added to that diagonal."""
     measurement: Path | None = None
     device: str | None = None
     scaling: bool = True
-    """Without it, activations stay those that the original's adapters were trained on."""
+    """Whether to fold in AWQ scales, which breaks LoRA adapters trained on the original."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Options:
     bits: float
     group_size: int | None = None
     act_order: bool | None = None
-    """None orders the inputs if there is calibration and the format can."""
+    """None means act-order if there is calibration and the format can store it."""
     head_bits: int | None = None
     calibration: Calibration | None = None
-    """None rounds to nearest."""
+    """None means round-to-nearest (RTN)."""

@@ -1,4 +1,4 @@
-"""The output directory, which appears whole or not at all, and the work that precedes it."""
+"""Writes the output directory atomically, and keeps unfinished work for a resumed run."""
 
 import fcntl
 import json
@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from text_generation_server.checkpoint import Config, files
-from text_generation_server.checkpoint.files import shard_name
 from text_generation_server.utils.errors import UserError
 
 MAX_FILE_BYTES = 2 * 10**9
@@ -29,11 +28,7 @@ def check_output(output: Path, overwrite: bool) -> None:
         raise UserError(f"{output} already exists; name a new directory, or pass --overwrite")
     config = output / files.CONFIG
     is_quantized = config.is_file() and "quantization_config" in Config.read(config)
-    if (
-        output.is_symlink()
-        or not output.is_dir()
-        or not (is_quantized or not any(output.iterdir()))
-    ):
+    if output.is_symlink() or not output.is_dir() or (not is_quantized and any(output.iterdir())):
         raise UserError(
             f"{output} is not the directory of a quantized checkpoint, so --overwrite leaves it "
             "alone; name another"
@@ -41,12 +36,12 @@ def check_output(output: Path, overwrite: bool) -> None:
 
 
 class Workspace:
-    """A hidden directory beside the output. Each file in it is whole, so a later run can go on."""
+    """A hidden directory beside the output. Files appear in it atomically, so a run can resume."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.checkpoint = directory / "checkpoint"
-        """Becomes the output."""
+        """This directory is renamed to the output at the end."""
 
     def begin(self, job: str) -> None:
         """Keeps what an earlier run left only if it had the same `job`."""
@@ -78,7 +73,7 @@ class Workspace:
 def staged(output: Path, overwrite: bool, job: str | None) -> Iterator[Workspace]:
     """Renames the workspace's checkpoint to `output` on success.
 
-    With a `job`, which identifies the inputs, the work outlives any failure.
+    With a `job`, which identifies the inputs, the workspace is kept after a failure.
     """
     directory = output.with_name(f".{output.name}.partial")
     try:
@@ -126,7 +121,7 @@ def _publish(workspace: Workspace, output: Path, overwrite: bool) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Or a power cut could leave the new name on a file without its contents."""
+    """fsync before a rename, so that a power cut cannot leave an empty file."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
@@ -151,7 +146,7 @@ def write_weights(
     count = len(names_by_file)
     weight_map: dict[str, str] = {}
     for number, (path, names) in enumerate(names_by_file.items(), start=1):
-        file_name = shard_name(stem, number, count) if count > 1 else f"{stem}.safetensors"
+        file_name = files.shard_name(stem, number, count) if count > 1 else f"{stem}.safetensors"
         path.rename(directory / file_name)
         weight_map |= dict.fromkeys(names, file_name)
     if for_transformers and count > 1:

@@ -47,7 +47,7 @@ def read_passages(path: Path, length: int, *, quiet: bool = False) -> Iterator[s
         yield from _split(chain(chunks, ["\n"]), length)
         return
     unread: set[str] = set()
-    for value, place in _placed_records(JsonStream(chunks), path):
+    for value, place in _located_records(JsonStream(chunks), path):
         if isinstance(value, dict):
             unwrapped, keys = _unwrapped(value, place)
             if len(unread) < _MAX_UNREAD_KEYS:
@@ -62,7 +62,7 @@ def read_passages(path: Path, length: int, *, quiet: bool = False) -> Iterator[s
 
 
 def check_records(path: Path) -> None:
-    """Raises what reading the whole file would."""
+    """Reads the whole file, only to raise its first error."""
     for _ in read_passages(path, 1 << 16, quiet=True):
         pass
 
@@ -77,8 +77,8 @@ def _split(chunks: Iterable[str], length: int) -> Iterator[str]:
     yield last
 
 
-def _placed_records(stream: JsonStream, path: Path) -> Iterator[tuple[Any, str]]:
-    """The records of JSON Lines or of one array, each with its place for an error message."""
+def _located_records(stream: JsonStream, path: Path) -> Iterator[tuple[Any, str]]:
+    """The records of JSON Lines or of one array, each with its location for error messages."""
     number = 1
 
     def place(line: int) -> str:

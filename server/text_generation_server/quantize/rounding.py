@@ -1,11 +1,11 @@
 """Each group's grid, and rounding to its nearest point.
 
-Weights are [inputs, outputs] here. A group is a run of rows, with a grid for each column. Where the
-rows come with a cost, which is the loss for a squared error of 1, the grid that costs least is
-searched for, and it usually clips the largest weights.
+Weights are [inputs, outputs] here. A group is a run of rows, with a grid for each column. A row's
+cost is the loss for a squared error of 1 in it. Given costs, the fit searches for the grid with the
+least loss, which usually clips the largest weights.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -53,29 +53,32 @@ Fit = Callable[[Tensor, int, Tensor | None], Grid]
 
 class Rounded(NamedTuple):
     values: Tensor
-    """uint8 [inputs, outputs], with the rows as the groups take them."""
+    """uint8 [inputs, outputs], with the rows in stored order."""
+    groups: Sequence[Group]
     grids: list[Grid]
 
-    def dequantize(self, groups: Sequence[Group]) -> Tensor:
-        parts = zip(
-            torch.split(self.values, [group.rows for group in groups]), self.grids, strict=True
-        )
-        return torch.cat([(values - grid.zero) * grid.scale for values, grid in parts])
+    def by_group(self) -> Iterator[tuple[Group, Tensor, Grid]]:
+        return zip(self.groups, split_rows(self.values, self.groups), self.grids, strict=True)
+
+    def dequantize(self) -> Tensor:
+        return torch.cat([(values - grid.zero) * grid.scale for _, values, grid in self.by_group()])
+
+
+def split_rows(x: Tensor, groups: Sequence[Group]) -> tuple[Tensor, ...]:
+    return torch.split(x, [group.rows for group in groups])
 
 
 def round_to_nearest(weight: Tensor, groups: Sequence[Group], fit: Fit) -> Rounded:
     values, grids = [], []
-    for stored, group in zip(
-        torch.split(weight, [group.rows for group in groups]), groups, strict=True
-    ):
+    for stored, group in zip(split_rows(weight, groups), groups, strict=True):
         rows = stored.float()
         grids.append(grid := fit(rows, group.bits, None))
         values.append(grid.steps(rows).add_(grid.zero).byte())
-    return Rounded(torch.cat(values), grids)
+    return Rounded(torch.cat(values), groups, grids)
 
 
 def fit_affine(rows: Tensor, bits: int, costs: Tensor | None, lowest_zero: int = 0) -> Grid:
-    """A scale and a zero point no lower than `lowest_zero`. Without costs nothing is clipped."""
+    """Fits a scale, and a zero point of at least `lowest_zero`. Without costs, nothing clips."""
     top = (1 << bits) - 1
     shares = [1.0] if costs is None else [1 - step * _CLIPPING_STEP[bits] for step in range(4)]
     low_shares, high_shares = rows.new_tensor(list(product(shares, shares))).T[:, :, None]
@@ -90,7 +93,7 @@ def fit_affine(rows: Tensor, bits: int, costs: Tensor | None, lowest_zero: int =
 
 
 def fit_coded(rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
-    """A symmetric grid, each column taking the scale code that suits it best."""
+    """Fits a symmetric grid, in which each column takes its best 4-bit scale code."""
     middle = 1 << (bits - 1)
     spanning = rows.abs().amax(0) / (middle - 0.5)
     scale_max = _half_at_least(spanning.max() / _CODES**2) * _CODES**2

@@ -1,4 +1,4 @@
-"""Rounding a whole model to nearest, which needs no text and takes its matrices in parallel."""
+"""Round-to-nearest (RTN) for a whole model. It needs no text, and rounds matrices in parallel."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -8,16 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.rounding import round_to_nearest
 from text_generation_server.quantize.source import SharedInput, SourceModel
 from text_generation_server.utils.progress import Progress
 
 _MAX_WORKERS = 8
-"""Each holds a few matrices, so this bounds memory."""
+"""Each worker holds a few matrices, so this bounds memory."""
 
 
-def rtn_tensors(source: SourceModel, writer: Writer) -> Iterator[tuple[str, Tensor]]:
+def rtn_tensors(source: SourceModel, writer: Writer) -> NamedTensors:
     inputs = [source.head] * writer.quantizes_head + source.shared_inputs
     sizes = [sum(projection.size for projection in shared.projections) for shared in inputs]
     progress = Progress("Quantizing", sum(sizes))
@@ -35,13 +35,13 @@ def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[st
     for projection in shared.projections:
         stored = source.weight(projection).T.contiguous()[order]
         rounded = round_to_nearest(stored, writer.groups(projection), writer.fit)
-        tensors |= writer.tensors(projection, rounded, order)
+        tensors |= writer.tensors(projection.module, rounded, order)
     return tensors
 
 
 @contextmanager
 def _workers() -> Iterator[Executor]:
-    """Threads that each take whole matrices, in place of torch's, which share every operation.
+    """A pool whose threads each round whole matrices, with torch's intra-op threads turned off.
 
     Rounding is many small operations, and on a busy machine waiting for all threads after each
     takes several times as long as the work.

@@ -41,9 +41,9 @@ class Projection:
     in_features: int
     out_features: int
     stored_module: str
-    """Whose weight it is made from, which for a tied head is the embedding table."""
+    """The module that holds its weight. For a tied head, that is the embedding table."""
     outputs: range | None = None
-    """Its share of that weight, if several projections are merged in it."""
+    """Its outputs in that weight, if the module merges several projections."""
     transposed: bool = False
 
     @property
@@ -97,7 +97,7 @@ class SourceModel:
         return self._by_module[module]
 
     def fingerprint(self) -> str:
-        """A digest of all the weights, which reading them also checks."""
+        """Hashes all the weights, and checks their values on the way."""
         digest = blake2b(digest_size=16)
         for name in sorted(name for name in self._tensors if not is_surplus(name)):
             digest.update(name.encode())
@@ -105,14 +105,14 @@ class SourceModel:
         return digest.hexdigest()
 
     def read(self, name: str) -> Tensor:
-        """A tensor whose values all fit float16, as scales and biases must."""
+        """Reads a tensor whose values must fit float16, the type of scales and biases."""
         tensor = self._tensors.read(name, self._tensors.header(name).shape, FLOATS)
         if not torch.stack(tensor.aminmax()).half().isfinite().all():
             raise self._tensors.invalid(name, "holds values that are not finite in float16")
         return tensor
 
     def weight(self, projection: Projection) -> Tensor:
-        """[outputs, inputs]."""
+        """The projection's weight as [outputs, inputs]."""
         whole, own = self.read(f"{projection.stored_module}.weight"), projection.outputs
         whole = whole.T.contiguous() if projection.transposed else whole
         return whole if own is None else whole[own.start : own.stop]
@@ -139,7 +139,7 @@ class SourceModel:
                 yield name, self.read(name)
 
     def input_order(self, shared: SharedInput) -> Tensor:
-        """The inputs by falling importance: the size of what each adds to the outputs.
+        """Ranks the inputs by how much each adds to the outputs, the largest first.
 
         Without calibration text, the gain of the preceding norm stands in for the input's size.
         """
@@ -151,7 +151,7 @@ class SourceModel:
         return importance.argsort(descending=True, stable=True)
 
     def _shared_inputs(self, layer: int, block: Block) -> Iterator[SharedInput]:
-        """In the order of quantization: attention's two, all MLPs' inputs, each MLP's output."""
+        """Yields QKV, attention's output, all gate and up projections, then each down."""
 
         def shared(norm: Norm | None, pairs: Iterable[tuple[Linear, Role]]) -> SharedInput:
             return SharedInput(tuple(self._projection(layer, *pair) for pair in pairs), norm)

@@ -4,9 +4,7 @@ Every branch has one shape: a norm, some matrices, a mixing step and one more ma
 step is the layer's own. Activations are [windows, positions, width], and weights [inputs, outputs].
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ from torch.nn import functional
 from text_generation_server.backends.base import Operation
 from text_generation_server.backends.reference import normalize, route, soft_cap
 from text_generation_server.backends.specs import RoutingSpec
-from text_generation_server.layers import Attention, Mlp, Norm
+from text_generation_server.layers import Attention, Mlp, Norm, Step
 
 
 @dataclass
@@ -63,8 +61,9 @@ class Sublayer:
     layer: Attention | Mlp
     norm: FloatNorm
     inputs: list[FloatLinear]
-    mix: Callable[[Sequence[Tensor]], Tensor]
+    mix: Callable[[list[Tensor], Step], Tensor]
     output: FloatLinear
+    step: Step
     post_norm: Operation | None = None
     is_hidden_from_next: bool = False
     act_scales: Tensor | None = None
@@ -86,13 +85,14 @@ class Sublayer:
         projected = self.output(mixed)
         return Trace(normed, parts, mixed, projected, self.add(x, projected))
 
-    def _mix(self, parts: Sequence[Tensor]) -> Tensor:
-        return self.mix(parts) if self.act_scales is None else self.mix(parts) / self.act_scales
+    def _mix(self, parts: list[Tensor]) -> Tensor:
+        mixed = self.mix(parts, self.step)
+        return mixed if self.act_scales is None else mixed / self.act_scales
 
 
 @dataclass
 class MoeSublayer:
-    """Its experts share one norm."""
+    """An MoE branch, whose experts share one norm."""
 
     router: FloatLinear
     routing: RoutingSpec
@@ -107,7 +107,7 @@ class MoeSublayer:
         return Stream(total.view_as(x.total), total.view_as(x.total))
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The normed tokens [tokens, hidden], and the experts' shares in them [experts, tokens]."""
+        """The normed tokens [tokens, hidden], and their routing weights [experts, tokens]."""
         normed = self.experts[0].norm(x).flatten(0, 1)
         logits = self.router(normed)
         return normed, torch.zeros_like(logits).scatter(1, *route(logits, *self.routing)).T

@@ -50,7 +50,7 @@ class Tokenizer:
         return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
     def openings(self, count: int, seed: int) -> Tensor:
-        """Tokens to start texts with: capitalized words, if the vocabulary has enough."""
+        """Draws tokens to start texts with: capitalized words, if the vocabulary has enough."""
         added = self._tokenizer.get_added_tokens_decoder()
         size = min(self._vocab_size, self._tokenizer.get_vocab_size())
         plain = [token for token in range(size) if token not in added]
@@ -120,7 +120,7 @@ def calibration_windows(
 
 
 def leading_text(tokenizer: Tokenizer, path: Path, characters: int) -> str:
-    """The file's records in their order, as far as `characters`. The rest is not read."""
+    """Joins the file's records in order, up to `characters`. The rest is not read."""
     texts: list[str] = []
     left = characters
     for passage in read_passages(path, characters):

@@ -12,7 +12,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 def read_chunks(path: Path) -> Iterator[str]:
-    """Yields at least one. The file is read once, so it may be a pipe."""
+    """Yields at least one chunk. The file is read once, so it may be a pipe."""
     line, is_blank = 1, True
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from text_generation_server.checkpoint.config import Config
-    from text_generation_server.checkpoint.layout import PackedLayout
+    from text_generation_server.checkpoint.matrix_header import MatrixHeader
     from text_generation_server.checkpoint.slicing import WeightSlice
     from text_generation_server.checkpoint.tensors import TensorFiles
     from text_generation_server.weights import PackedWeight
@@ -40,7 +40,7 @@ class Reader(Protocol):
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         """The whole matrix's `permutation`, without reading its values."""
 
-    def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
+    def header(self, module: str, in_features: int, out_features: int) -> MatrixHeader:
         """Checks the type and shape of each tensor, and reads only the groups and permutation."""
 
     def matrix(
@@ -62,6 +62,8 @@ class Format:
     """False if the tensors describe themselves, and their names identify the format."""
     has_extras: bool = False
     """Whether the format lets writers add tensors of their own, which readers are to ignore."""
+    surplus_suffixes: tuple[str, ...] = ()
+    """The endings of tensors that its tools leave behind, and that no reader needs."""
     rescales_activations: bool = False
     """Whether its quantizers fold scales into the norms, which changes the inputs of adapters."""
     settings_file: str | None = None
@@ -88,12 +90,15 @@ FORMATS = (
         keys=EXL2,
         needs_settings=False,
         has_extras=True,
+        surplus_suffixes=(".q_perm",),  # The inverse of `q_invperm`.
     ),
     Format(
         name="gptq",
         reader="gptq:GptqReader",
         suffixes=("qweight", "qzeros", "scales"),
         keys=GPTQ_AND_AWQ,
+        # TGI's quantizer stores its settings as tensors, which those in the JSON files override.
+        surplus_suffixes=("gptq_bits", "gptq_groupsize", "gptq_sym"),
         settings_file="quantize_config.json",
         settings_tensors={"bits": "gptq_bits", "group_size": "gptq_groupsize"},
         layout_keys={

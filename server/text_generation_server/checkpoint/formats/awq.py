@@ -13,13 +13,10 @@ from torch import Tensor
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
-    StoredModule,
+    StoredRegion,
     TensorSpecs,
 )
-from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.checkpoint.formats.schemes import AWQ_BITS as AWQ_BITS
-from text_generation_server.checkpoint.formats.schemes import Scheme, awq_schemes
-from text_generation_server.checkpoint.slicing import WeightSlice
+from text_generation_server.checkpoint.formats.schemes import AWQ_BITS, Scheme, awq_schemes
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.weights.bits import CHUNK_WORDS, unpack, unpack_columns, word_count
 
@@ -36,7 +33,7 @@ class AwqReader(GroupedReader):
         self._is_gemv = settings.text("version", layout).lower() == "gemv"
 
     def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
-        count = Grouping(scheme.group_size).count(inputs)
+        count = scheme.grouping.count(inputs)
         if self._is_gemv:  # Versions pad the groups differently, so `_read_gemv` checks those.
             return {
                 "qweight": ((outputs, word_count(inputs, AWQ_BITS)), INT32),
@@ -50,37 +47,27 @@ class AwqReader(GroupedReader):
             "scales": ((count, outputs), FLOATS),
         }
 
-    def read_region(
-        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return (self._read_gemv if self._is_gemv else self._read_gemm)(
-            module, region, inputs, groups
-        )
+    def read_region(self, region: StoredRegion) -> tuple[Tensor, Tensor, Tensor]:
+        return self._read_gemv(region) if self._is_gemv else self._read_gemm(region)
 
-    def _read_gemm(
-        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, name = self._tensors, module.name
-        columns, kept = region.packed_columns(module.out_features, AWQ_BITS)
-        words = tensors.load(f"{name}.qweight", (inputs, columns))
-        scales = tensors.load_finite(f"{name}.scales", (groups, region.columns))
-        zeros = tensors.load(f"{name}.qzeros", (groups, columns))
+    def _read_gemm(self, region: StoredRegion) -> tuple[Tensor, Tensor, Tensor]:
+        tensors, name, (packed, kept) = self._tensors, region.module, region.output_words
+        words = tensors.load(f"{name}.qweight", (region.inputs, packed))
+        scales = tensors.load_finite(f"{name}.scales", (region.groups, region.part.columns))
+        zeros = tensors.load(f"{name}.qzeros", (region.groups, packed))
         zeros = unpack_columns(zeros, AWQ_BITS).view(len(zeros), -1, 8)[:, :, _NIBBLE_OF_COLUMN]
         return _pack_along_inputs(words)[:, kept], scales, zeros.flatten(1)[:, kept]
 
-    def _read_gemv(
-        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, name, columns = self._tensors, module.name, region.columns
-        count = Grouping(module.scheme.group_size).count(module.in_features)
-        rows = slice(word_count(inputs.start, AWQ_BITS), word_count(inputs.stop, AWQ_BITS))
-        words = tensors.load(f"{name}.qweight", (columns, rows))
+    def _read_gemv(self, region: StoredRegion) -> tuple[Tensor, Tensor, Tensor]:
+        tensors, name, columns = self._tensors, region.module, region.part.columns
+        count = region.scheme.grouping.count(region.in_features)
+        words = tensors.load(f"{name}.qweight", (columns, region.input_words))
         zeros = unpack(tensors.load(f"{name}.qzeros", [columns]).T, AWQ_BITS)
         if len(zeros) < count or len(zeros) >= count + 32:
             raise tensors.invalid(f"{name}.qzeros", f"does not hold {count} groups")
-        tensors.check(f"{name}.scales", (module.out_features, len(zeros)), FLOATS)
-        scales = tensors.load_finite(f"{name}.scales", (columns, groups))
-        return words.T.contiguous(), scales.T.contiguous(), zeros[groups]
+        tensors.check(f"{name}.scales", (region.out_features, len(zeros)), FLOATS)
+        scales = tensors.load_finite(f"{name}.scales", (columns, region.groups))
+        return words.T.contiguous(), scales.T.contiguous(), zeros[region.groups]
 
 
 def _pack_along_inputs(gemm_words: Tensor) -> Tensor:

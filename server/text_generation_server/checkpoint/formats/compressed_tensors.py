@@ -13,12 +13,10 @@ from torch import Tensor
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
-    StoredModule,
+    StoredRegion,
     TensorSpecs,
 )
-from text_generation_server.checkpoint.formats.grouping import Grouping
 from text_generation_server.checkpoint.formats.schemes import Scheme, compressed_tensors_schemes
-from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, INTEGERS, TensorFiles
 from text_generation_server.weights.bits import unpack, word_count
 
@@ -30,7 +28,7 @@ class CompressedTensorsReader(GroupedReader):
         super().__init__(tensors, compressed_tensors_schemes(settings))
 
     def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
-        count = Grouping(scheme.group_size).count(inputs)
+        count = scheme.grouping.count(inputs)
         specs: TensorSpecs = {
             "weight_packed": ((outputs, word_count(inputs, scheme.bits)), INT32),
             "weight_scale": ((outputs, count), FLOATS),
@@ -43,20 +41,16 @@ class CompressedTensorsReader(GroupedReader):
             specs["weight_g_idx"] = ((inputs,), INTEGERS)
         return specs
 
-    def read_region(
-        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, name, bits = self._tensors, module.name, module.scheme.bits
-        expected = [module.out_features, module.in_features]
+    def read_region(self, region: StoredRegion) -> tuple[Tensor, Tensor, Tensor]:
+        tensors, name, columns = self._tensors, region.module, region.part.columns
+        bits, groups = region.scheme.bits, region.groups
+        expected = [region.out_features, region.in_features]
         if (shape := tensors.load(f"{name}.weight_shape").tolist()) != expected:
             raise tensors.invalid(f"{name}.weight_shape", f"says {shape}, not {expected}")
-        rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
-        words = tensors.load(f"{name}.weight_packed", (region.columns, rows)).T.contiguous()
-        scales = tensors.load_finite(
-            f"{name}.weight_scale", (region.columns, groups)
-        ).T.contiguous()
-        if module.scheme.is_symmetric:
+        words = tensors.load(f"{name}.weight_packed", (columns, region.input_words)).T.contiguous()
+        scales = tensors.load_finite(f"{name}.weight_scale", (columns, groups)).T.contiguous()
+        if region.scheme.is_symmetric:
             return words, scales, torch.full(scales.shape, 1 << (bits - 1), dtype=torch.uint8)
-        columns, kept = region.packed_columns(module.out_features, bits)
-        zeros = unpack(tensors.load(f"{name}.weight_zero_point", (columns, groups)), bits)
+        packed, kept = region.output_words
+        zeros = unpack(tensors.load(f"{name}.weight_zero_point", (packed, groups)), bits)
         return words, scales, zeros[kept].T.contiguous()

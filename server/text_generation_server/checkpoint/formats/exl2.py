@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.layout import PackedLayout
+from text_generation_server.checkpoint.matrix_header import MatrixHeader, packed_header
 from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import INT32, TensorFiles
 from text_generation_server.weights import (
@@ -46,8 +46,8 @@ class Exl2Reader:
         self, module: str, in_features: int, out_features: int, region: WeightSlice
     ) -> PackedWeight:
         tensors, rows = self._tensors, region.rows or range(in_features)
-        layout = self.layout(module, in_features, out_features)
-        groups, touched, word_rows = RowSlice.of(layout.groups, rows.start, rows.stop)
+        all_groups, permutation = self._check(module, in_features, out_features)
+        groups, touched, word_rows = RowSlice.of(all_groups, rows.start, rows.stop)
         columns = region.columns
         if isinstance(columns, slice):  # An open-ended slice would include the padding.
             columns = slice(*columns.indices(out_features))
@@ -59,10 +59,18 @@ class Exl2Reader:
         units = scale_units(scale_max)[:, None].expand(-1, words.shape[1])
         scales = CodedScales(unpack_columns(codes, CODE_BITS)[:, kept], units)
         return PackedWeight(
-            words, groups, scales, None, None if region.rows else layout.permutation, len(rows)
+            words, groups, scales, None, None if region.rows else permutation, len(rows)
         )
 
-    def layout(self, module: str, in_features: int, out_features: int) -> PackedLayout:
+    def header(self, module: str, in_features: int, out_features: int) -> MatrixHeader:
+        groups, permutation = self._check(module, in_features, out_features)
+        size = self._tensors.measure([f"{module}.{suffix}" for suffix in _SUFFIXES])
+        return packed_header(size, groups, permutation, in_features, out_features)
+
+    def _check(
+        self, module: str, in_features: int, out_features: int
+    ) -> tuple[tuple[Group, ...], Tensor | None]:
+        """Checks the module's tensors, and returns its groups and permutation."""
         tensors, padded = self._tensors, padded_columns(out_features)
         tensors.check(f"{module}.q_weight", (None, padded), INT32)
         packed_rows = tensors.header(f"{module}.q_weight").shape[0]
@@ -70,9 +78,7 @@ class Exl2Reader:
         groups = self._groups(f"{module}.q_groups", packed_rows, in_features)
         tensors.check(f"{module}.q_scale", (len(groups), padded // 8), INT32)
         tensors.check(f"{module}.q_scale_max", (len(groups),), ("F16",))
-        return PackedLayout(
-            tensors.measure([f"{module}.{suffix}" for suffix in _SUFFIXES]), groups, permutation
-        )
+        return groups, permutation
 
     def input_order(self, module: str, in_features: int) -> Tensor | None:
         name = f"{module}.q_invperm"

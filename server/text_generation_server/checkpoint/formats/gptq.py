@@ -11,13 +11,10 @@ from torch import Tensor
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats.grouped_reader import (
     GroupedReader,
-    StoredModule,
+    StoredRegion,
     TensorSpecs,
 )
-from text_generation_server.checkpoint.formats.grouping import Grouping
-from text_generation_server.checkpoint.formats.schemes import GPTQ_WIDTHS as GPTQ_WIDTHS
 from text_generation_server.checkpoint.formats.schemes import Scheme, gptq_schemes
-from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, TensorFiles
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights.bits import unpack_columns, word_count
@@ -36,26 +33,23 @@ class GptqReader(GroupedReader):
         self._by_gptqmodel = bool(meta and "gptqmodel" in str(meta.values.get("quantizer")).lower())
 
     def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
-        count = Grouping(scheme.group_size).count(inputs)
+        count = scheme.grouping.count(inputs)
         return {
             "qweight": ((word_count(inputs, scheme.bits), outputs), INT32),
             "qzeros": ((count, outputs and word_count(outputs, scheme.bits)), INT32),
             "scales": ((count, outputs), FLOATS),
         }
 
-    def read_region(
-        self, module: StoredModule, region: WeightSlice, inputs: slice, groups: slice
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        bits = module.scheme.bits
-        rows = slice(word_count(inputs.start, bits), word_count(inputs.stop, bits))
-        words = self._tensors.load(f"{module.name}.qweight", (rows, region.columns))
-        scales = self._tensors.load_finite(f"{module.name}.scales", (groups, region.columns))
-        return words, scales, self._zeros(module, region, groups)
+    def read_region(self, region: StoredRegion) -> tuple[Tensor, Tensor, Tensor]:
+        columns = region.part.columns
+        words = self._tensors.load(f"{region.module}.qweight", (region.input_words, columns))
+        scales = self._tensors.load_finite(f"{region.module}.scales", (region.groups, columns))
+        return words, scales, self._zeros(region)
 
-    def _zeros(self, module: StoredModule, region: WeightSlice, groups: slice) -> Tensor:
-        name, bits = f"{module.name}.qzeros", module.scheme.bits
-        columns, kept = region.packed_columns(module.out_features, bits)
-        words = self._tensors.load(name, (groups, columns))
+    def _zeros(self, region: StoredRegion) -> Tensor:
+        name, bits = f"{region.module}.qzeros", region.scheme.bits
+        packed, kept = region.output_words
+        words = self._tensors.load(name, (region.groups, packed))
         if self._stores_true_zeros:
             return unpack_columns(words, bits)[:, kept]
         if self._by_gptqmodel and bits in _ONE_IN_EVERY_FIELD:

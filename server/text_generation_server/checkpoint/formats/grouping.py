@@ -1,35 +1,11 @@
 """Group-wise quantization, in which each input belongs to a group with a scale and a zero point."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS as ALL_INPUTS
 from text_generation_server.weights import BLOCK_ROWS, Group, PackedWeight
 from text_generation_server.weights.bits import gather, pack
-
-ReadRegion = Callable[[slice, slice], tuple[Tensor, Tensor, Tensor]]
-"""Reads the words of a block-aligned range of inputs, and the scales and zeros of some groups."""
-
-
-@dataclass(frozen=True)
-class Grouping:
-    size: int
-    """Inputs per group, or `ALL_INPUTS`. The last group may be short."""
-
-    def rows(self, in_features: int) -> int:
-        return in_features if self.size == ALL_INPUTS else self.size
-
-    def count(self, in_features: int) -> int:
-        return -(-in_features // self.rows(in_features))
-
-    def in_order(self, in_features: int) -> Tensor:
-        """The group of each input, where groups are consecutive."""
-        return torch.arange(in_features) // min(self.rows(in_features), in_features)
 
 
 def input_order(group_of_input: Tensor) -> Tensor | None:
@@ -45,24 +21,6 @@ def input_order(group_of_input: Tensor) -> Tensor | None:
         repeats[sizes.cumsum(0) - 1] += -sizes % BLOCK_ROWS
         return order.repeat_interleave(repeats)
     return None if torch.equal(order, torch.arange(len(order))) else order
-
-
-def read_grouped(
-    read: ReadRegion, bits: int, group_of_input: Tensor, rows: range | None
-) -> PackedWeight:
-    """Reads the whole matrix, or only the stored `rows`, which mean what `WeightSlice`'s do."""
-    if rows is not None and input_order(group_of_input) is not None:
-        # Act-order scatters these rows over the whole tensor, so read all of it and then slice.
-        matrix = read_grouped(read, bits, group_of_input, None)
-        if len(rows) < matrix.stored_rows:
-            matrix = matrix.slice_rows(rows.start, rows.stop)
-        return matrix.without_permutation()
-    rows = rows or range(len(group_of_input))
-    inputs = slice(rows.start, rows.stop)
-    groups = group_of_input[inputs]
-    first, last = int(groups.min()), int(groups.max())
-    words, scales, zeros = read(inputs, slice(first, last + 1))
-    return grouped_matrix(words, bits, scales, zeros, groups - first)
 
 
 def grouped_matrix(

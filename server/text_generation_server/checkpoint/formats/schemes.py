@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -14,10 +15,22 @@ GPTQ_WIDTHS = (2, 3, 4, 8)
 _DENSE_BITS = (16, 32)
 
 
+@dataclass(frozen=True)
+class Grouping:
+    size: int
+    """Inputs per group, or `ALL_INPUTS`. The last group may be short."""
+
+    def rows(self, in_features: int) -> int:
+        """The inputs in a full group."""
+        return in_features if self.size == ALL_INPUTS else min(self.size, in_features)
+
+    def count(self, in_features: int) -> int:
+        return -(-in_features // self.rows(in_features))
+
+
 class Scheme(NamedTuple):
     bits: int
-    group_size: int
-    """Inputs per group, or `ALL_INPUTS`."""
+    grouping: Grouping
     is_symmetric: bool = False
     needs_g_idx: bool = False
     """Whether the settings ask for act-order, so that a tensor must give each input's group."""
@@ -33,7 +46,7 @@ def awq_schemes(settings: Config) -> list[Scheme]:
         bits_key, size_key = ("w_bit", "q_group_size") if early else ("bits", "group_size")
         # Without `zero_point` the zeros are stored all the same, in the middle of the range.
         is_symmetric = not each.flag("zero_point", True)
-        return Scheme(_bits(each, bits_key, (AWQ_BITS,)), _group_size(each, size_key), is_symmetric)
+        return Scheme(_bits(each, bits_key, (AWQ_BITS,)), _grouping(each, size_key), is_symmetric)
 
     return list(dict.fromkeys(map(scheme, _with_overrides(settings))))
 
@@ -42,7 +55,7 @@ def gptq_schemes(settings: Config) -> list[Scheme]:
     schemes = (
         Scheme(
             _bits(each, "bits", GPTQ_WIDTHS),
-            _group_size(each, "group_size"),
+            _grouping(each, "group_size"),
             is_symmetric=each.values.get("sym") is True,
         )
         for each in _with_overrides(settings)
@@ -87,7 +100,7 @@ def _config_group(groups: Config, name: str) -> Scheme:
         raise weights.invalid("strategy", "group or channel")
     return Scheme(
         _bits(weights, "num_bits", (4, 8)),
-        _group_size(weights, "group_size") if strategy == "group" else ALL_INPUTS,
+        _grouping(weights, "group_size") if strategy == "group" else Grouping(ALL_INPUTS),
         is_symmetric=weights.flag("symmetric", True),
         needs_g_idx=weights.values.get("actorder") in ("group", "dynamic", True),
     )
@@ -100,8 +113,8 @@ def _bits(settings: Config, key: str, widths: tuple[int, ...]) -> int:
     return bits
 
 
-def _group_size(settings: Config, key: str) -> int:
+def _grouping(settings: Config, key: str) -> Grouping:
     size = settings.integer(key)
     if size <= 0 and size != ALL_INPUTS:
         raise settings.invalid(key, "positive, or -1 for a single group")
-    return size
+    return Grouping(size)

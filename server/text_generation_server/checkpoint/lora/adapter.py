@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from text_generation_server.checkpoint.lora.settings import MERGE_REMEDY, AdapterSettings
 from text_generation_server.checkpoint.multimodal import text_name
 from text_generation_server.checkpoint.repository import AdapterFiles
-from text_generation_server.checkpoint.tensors import FLOATS, TensorFiles
+from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -35,21 +35,21 @@ class _Factors(NamedTuple):
 class Adapter:
     """Every call reads from disk and keeps nothing."""
 
-    def __init__(self, name: str, settings: AdapterSettings, tensors: TensorFiles) -> None:
-        self.name = name
+    def __init__(self, name: str, files: AdapterFiles) -> None:
+        settings = AdapterSettings(files.config)
+        self.name, self.sha = name, files.sha
         self.base_model = settings.base_model
-        """What it was trained on, if it says."""
-        self._tensors = tensors
+        """The model that it was trained on, if its config names one."""
+        self._tensors = files.tensors
         self._modules = self._pair_tensors(settings)
         self._unread = set(self._modules)
-        self.recorded_files = tensors.recorded_files
+        self.recorded_files = files.tensors.recorded_files
         self.scales = {module: factors.scale for module, factors in self._modules.items()}
 
     @classmethod
     def open(cls, name: str, location: str, revision: str | None = None) -> Adapter:
         """`location` is a directory or a Hub id."""
-        files = AdapterFiles.open(location, revision)
-        return cls(name, AdapterSettings(files.config), files.tensors)
+        return cls(name, AdapterFiles.open(location, revision))
 
     def factors(
         self, module: str, in_features: int, out_features: int
@@ -89,7 +89,7 @@ class Adapter:
                 raise self._tensors.invalid(name, f"has no lora_{other} beside it")
             rank, scale = settings.rank(module), settings.scale(module)
             self._tensors.check(name, (rank, None) if side == "A" else (None, rank), FLOATS)
-            if own_name := text_name(module):  # A vision tower has no part in a text's answer.
+            if own_name := text_name(module):  # The vision tower's modules are left out.
                 modules[own_name] = _Factors(names[module, "A"], names[module, "B"], scale)
         if not modules:
             raise UserError(

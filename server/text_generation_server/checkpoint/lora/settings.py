@@ -1,4 +1,4 @@
-"""PEFT's `adapter_config.json`: each module's rank and scale, and what is more than plain LoRA."""
+"""PEFT's `adapter_config.json`: each module's rank and scale, and the variants that are refused."""
 
 import math
 import re
@@ -27,10 +27,10 @@ _VARIANTS = {
     "monteclora_config": "MonteCLoRA",
     "velora_config": "VeLoRA",
 }
-# Each of these starts training by altering the base's weights, and the adapter fits only those.
-_BASE_ALTERING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+# Each of these initializations alters the base's weights, and the adapter fits only those.
+_BASE_ALTERING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _APPLIED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-# They choose the modules, which the tensors show too, or they matter only in training.
+# These either choose the modules, which the tensors show too, or matter only in training.
 _INERT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version"),
@@ -88,7 +88,7 @@ def _require_plain_lora(config: Config) -> None:
                 f"{MERGE_REMEDY}"
             )
     start = str(config.values.get("init_lora_weights"))
-    if start.lower().startswith(_BASE_ALTERING_STARTS):
+    if start.lower().startswith(_BASE_ALTERING_INITS):
         raise UserError(
             f"`init_lora_weights` in {config.origin} is {start}, so the adapter was trained on an "
             f"altered base; have PEFT convert it to plain LoRA, or {MERGE_REMEDY}"
@@ -99,7 +99,7 @@ def _require_plain_lora(config: Config) -> None:
 
 
 def _overrides(config: Config, key: str) -> Config:
-    """Values by regular expressions, each for the last dotted parts of a module's name."""
+    """The section's keys are regular expressions for the last dotted parts of a module's name."""
     overrides = config.section(key) or Config({})
     for pattern in overrides.values:
         try:
@@ -110,7 +110,7 @@ def _overrides(config: Config, key: str) -> Config:
 
 
 def _override(overrides: Config, module: str) -> tuple[Config, str] | None:
-    """The first that matches wins."""
+    """The first pattern that matches wins."""
     keys = (key for key in overrides.values if _ending(key).fullmatch(module))
     return next(((overrides, key) for key in keys), None)
 

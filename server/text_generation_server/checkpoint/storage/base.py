@@ -24,6 +24,8 @@ class Header(NamedTuple):
     dtype: str
     """The safetensors name of the type, such as BF16."""
     shape: tuple[int, ...]
+    expert: tuple[int, range] | None = None
+    """For a matrix in a stack of experts: its expert, and its rows among that expert's."""
 
     @property
     def nbytes(self) -> int:

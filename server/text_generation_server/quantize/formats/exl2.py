@@ -1,6 +1,7 @@
 """Writes EXL2, laid out as exllamav2's converter does."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+from pathlib import Path
 
 import torch
 from loguru import logger
@@ -8,17 +9,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
-from text_generation_server.checkpoint.formats.grouping import Grouping
+from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.quantize.awq import ScalingOptions
+from text_generation_server.quantize.formats import exl2_measurement, exl2_sensitivity
 from text_generation_server.quantize.formats.exl2_allocation import TOLERANCE, Allocation, allocate
-from text_generation_server.quantize.formats.exl2_measurement import (
-    Losses,
-    allocate_measured,
-    check_target,
-)
 from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEADS, groups_of
-from text_generation_server.quantize.formats.writer import Writer, check_shapes
+from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
+from text_generation_server.quantize.output import Workspace
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_coded
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
@@ -30,16 +29,17 @@ _LAYOUT_VERSION = "0.3.2"
 
 
 class Exl2Writer(Writer):
+    name = "EXL2"
     stem = "output"
     for_transformers = False
     keeps_bfloat16 = False
     quantizes_head = True
-    keeps_fused_modules = False
+    given_measurement: dict[str, exl2_measurement.Losses] | None
     # Matrices with one input can differ in their groups, so scaling assumes the middle size.
     scaling = ScalingOptions(Grouping(64), reorders_inputs=True, stores_act_scales=False)
 
-    @staticmethod
-    def check(options: Options) -> None:
+    @classmethod
+    def check(cls, options: Options) -> None:
         if not 2 <= options.bits <= 8:
             raise UserError(f"--bits must be between 2 and 8 for EXL2, not {options.bits:g}")
         if options.group_size is not None:
@@ -50,9 +50,7 @@ class Exl2Writer(Writer):
             raise UserError(f"--head-bits must be 2, 3, 4, 5, 6 or 8, not {options.head_bits}")
 
     def __init__(self, options: Options, source: SourceModel) -> None:
-        """If it `needs_measurement`, the decoder's groups are settled only by `allocate`."""
-        check_shapes(source, "EXL2", output_multiple=1)
-        self._options, self._projections = options, source.projections
+        super().__init__(options, source)
         self._head_bits = options.head_bits or HEAD_BITS
         (head,) = source.head.projections
         self._groups = {head: groups_of(HEADS[self._head_bits], head.in_features)}
@@ -64,20 +62,20 @@ class Exl2Writer(Writer):
             "calibration": {"rows": 0, "length": 0, "dataset": "(none)"},
         }
         # A few windows reach too few of an MoE's experts to rank them.
-        self.needs_measurement = options.calibration is not None and not source.routers
-        if self.needs_measurement:
-            check_target(source.projections, options.bits)
+        self._is_measured = options.calibration is not None and not source.routers
+        if self._is_measured:
+            exl2_measurement.check_target(source.projections, options.bits)
         elif options.calibration and options.calibration.measurement:
             raise UserError("A mixture of experts is not measured; drop --measurement")
         else:
             self._adopt(allocate(source.projections, options.bits))
 
-    def allocate(self, losses: Mapping[str, Losses]) -> None:
-        self._adopt(allocate_measured(self._projections, losses, self._options.bits))
-
-    def record_calibration(self, length: int) -> None:
+    def prepare_calibration(self, length: int, fingerprint: str) -> None:
         calibration = self._options.calibration
         assert calibration is not None
+        self._calibration, self._fingerprint = calibration, fingerprint
+        if calibration.measurement is not None:
+            self.given_measurement = self._read_measurement(calibration.measurement)
         name = calibration.file.name if calibration.file else "(self-generated)"
         self.settings["calibration"] = {
             "rows": calibration.samples,
@@ -85,19 +83,33 @@ class Exl2Writer(Writer):
             "dataset": name,
         }
 
+    def measure(self, model: LayerwiseModel, token_ids: Tensor, workspace: Workspace) -> None:
+        if not self._is_measured:
+            return
+        path = workspace.directory / exl2_measurement.FILE_NAME
+        if not path.exists():
+            losses = self.given_measurement or exl2_sensitivity.measure(
+                model, token_ids, self._calibration, self.scaling, workspace.directory
+            )
+            text = exl2_measurement.as_json(self._fingerprint, losses)
+            workspace.save(path.name, lambda unfinished: unfinished.write_text(text))
+        shutil.copyfile(path, workspace.checkpoint / path.name)
+        # The file rounds the losses. Use those, so that reusing the file gives the same bytes.
+        losses, projections = self._read_measurement(path), self._source.projections
+        self._adopt(exl2_measurement.allocate_measured(projections, losses, self._options.bits))
+
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         return self._groups[projection]
 
     def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
         return fit_coded(rows, bits, costs)
 
-    def encode(self, rounded: Rounded, groups: Sequence[Group], order: Tensor) -> dict[str, Tensor]:
+    def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:
         outputs = rounded.values.shape[1]
         padding = (0, padded_columns(outputs) - outputs)
         words, codes, scale_maxima, table = [], [], [], []
         offset = 0
-        values_by_group = torch.split(rounded.values, [group.rows for group in groups])
-        for group, values, grid in zip(groups, values_by_group, rounded.grids, strict=True):
+        for group, values, grid in rounded.by_group():
             assert grid.codes is not None and grid.scale_max is not None
             words.append(pack(pad(values, padding, value=1 << (group.bits - 1)), group.bits))
             codes.append(pad(grid.codes, padding))
@@ -111,6 +123,9 @@ class Exl2Writer(Writer):
             "q_groups": torch.tensor(table).short(),
             "q_invperm": order.argsort().int(),
         }
+
+    def _read_measurement(self, path: Path) -> dict[str, exl2_measurement.Losses]:
+        return exl2_measurement.read_measurement(path, self._fingerprint, self._source.projections)
 
     def _adopt(self, allocation: Allocation) -> None:
         groups, bits = allocation

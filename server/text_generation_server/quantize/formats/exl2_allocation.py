@@ -1,7 +1,7 @@
-"""Spends a budget of bits on a model's matrices.
+"""Spreads a budget of bits evenly over a model's matrices, where no sensitivity was measured.
 
-With no measure of their sensitivity, the best guess is evenly: all start on their smallest preset,
-and whichever is furthest behind moves up, until the budget is spent.
+All matrices start on their smallest preset, and the one with the fewest bits per weight moves up to
+its next preset, until the budget is spent.
 """
 
 import math
@@ -19,7 +19,7 @@ TOLERANCE = 0.02
 """How far from the target, in bits per weight, still counts as meeting it."""
 
 _LEAD = {Role.VALUE: 1.0}
-"""Bits per weight above the rest. V is small, and its errors reach the output undamped."""
+"""Extra bits per weight, by role. V is small, and its errors reach the output undamped."""
 
 
 class Allocation(NamedTuple):
@@ -59,14 +59,14 @@ class _Ladder:
         self.rung += steps
         return cost
 
-    def place_in_line(self) -> tuple[float, int]:
-        """Lowest first. On a tie, the first and last layers, which tend to be the most fragile."""
+    def priority(self) -> tuple[float, int]:
+        """The lowest moves first. Ties go to the outer layers, which tend to be sensitive."""
         halfway = (self.sizes[self.rung] + self.cost(1) / 2) / self._weights
         return halfway - self._lead, self._distance_from_end
 
 
 def allocate(projections: Sequence[Projection], target: float) -> Allocation:
-    """Groups for each matrix, so that all of their tensors average `target` bits per weight."""
+    """Chooses every matrix's groups, for an average of `target` stored bits per weight."""
     alike: dict[tuple[int, Role], list[Projection]] = {}
     for projection in projections:
         alike.setdefault((projection.layer, projection.role), []).append(projection)
@@ -77,7 +77,7 @@ def allocate(projections: Sequence[Projection], target: float) -> Allocation:
 
     unspent = target * weights - smallest
     while affordable := [ladder for ladder in ladders if ladder.cost(1) <= unspent]:
-        unspent -= min(affordable, key=_Ladder.place_in_line).move(1)
+        unspent -= min(affordable, key=_Ladder.priority).move(1)
     while abs(unspent) > TOLERANCE * weights and (cost := _trade(ladders, unspent)):
         unspent -= cost
     groups = {each: ladder.groups for ladder in ladders for each in ladder.projections}
@@ -95,7 +95,7 @@ def require_reachable(smallest: float, target: float) -> None:
 def _trade(ladders: Sequence[_Ladder], unspent: float) -> float:
     """Moves one ladder up and perhaps another down, if that lands closer. Returns the cost.
 
-    Between 6 and 8 bits there is no width, so in a small model every single step can be too long.
+    There is no width between 6 and 8 bits, so in a small model every single step may overshoot.
     """
     trades: list[tuple[tuple[_Ladder, int], ...]] = [(), *(((up, 1),) for up in ladders)]
     trades += [((up, 1), (down, -1)) for up, down in permutations(ladders, 2)]

@@ -1,4 +1,4 @@
-"""Measured losses, their file, and the widths and group sizes that make the most of a budget."""
+"""Stores measured losses, and chooses the widths and group sizes that minimize them."""
 
 import json
 import math
@@ -22,14 +22,14 @@ from text_generation_server.weights import WIDTHS, Group
 FILE_NAME = "measurement.json"
 
 Losses = dict[int, list[list[float]]]
-"""One matrix's additions to the KL divergence: by group size, then group, then place in WIDTHS."""
+"""One matrix's additions to the KL divergence: by group size, then group, then index in WIDTHS."""
 
 _VERSION = 1
 _LOG_PRICES = (-150.0, 50.0)
 _BISECTIONS = 30
 
 
-def write_measurement(path: Path, model: str, losses: Mapping[str, Losses]) -> None:
+def as_json(model: str, losses: Mapping[str, Losses]) -> str:
     """`model` is the fingerprint of the model that was measured."""
     short = {
         module: {
@@ -39,7 +39,7 @@ def write_measurement(path: Path, model: str, losses: Mapping[str, Losses]) -> N
         for module, by_size in losses.items()
     }
     values = {"shardline_measurement": _VERSION, "model": model, "widths": WIDTHS, "losses": short}
-    path.write_text(json.dumps(values, separators=(",", ":"), sort_keys=True) + "\n")
+    return json.dumps(values, separators=(",", ":"), sort_keys=True) + "\n"
 
 
 def read_measurement(
@@ -88,7 +88,7 @@ class _Table:
 class _Choice(NamedTuple):
     table: _Table
     widths: list[int]
-    """Each group's place in WIDTHS. The format wants them never to rise."""
+    """Each group's index in WIDTHS. EXL2 requires that the widths never rise."""
 
     @property
     def bits(self) -> int:
@@ -109,7 +109,7 @@ class _Choice(NamedTuple):
 def allocate_measured(
     projections: Sequence[Projection], losses: Mapping[str, Losses], target: float
 ) -> Allocation:
-    """Finds the price of a bit, in loss, at which the matrices together buy just the budget."""
+    """Bisects the Lagrange multiplier, a price in loss for each bit, until the budget is met."""
     tables = [
         [_Table(each, size, losses[each.module][size]) for size in GROUP_SIZES]
         for each in projections
@@ -117,7 +117,7 @@ def allocate_measured(
     weights = sum(projection.size for projection in projections)
 
     def choose(log_price: float) -> list[_Choice]:
-        return [_best_buy(sizes, math.exp(log_price)) for sizes in tables]
+        return [_cheapest_choice(sizes, math.exp(log_price)) for sizes in tables]
 
     cheap, dear = _LOG_PRICES
     for _ in range(_BISECTIONS):
@@ -132,7 +132,7 @@ def allocate_measured(
     return Allocation(groups, target - unspent / weights)
 
 
-def _best_buy(tables: Sequence[_Table], price: float) -> _Choice:
+def _cheapest_choice(tables: Sequence[_Table], price: float) -> _Choice:
     choices = [
         _Choice(table, _falling_widths(table.losses + price * table.bits)) for table in tables
     ]

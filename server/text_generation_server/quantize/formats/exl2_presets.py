@@ -15,7 +15,7 @@ class Band(NamedTuple):
 
 
 Preset = tuple[Band, ...]
-"""From the most important rows, which get the widest values, to the least."""
+"""Bands run from the most important rows, which get the widest values, to the least."""
 
 
 def _mixed(bits: int, group_size: int, percent_wider: int) -> Preset:
@@ -62,7 +62,7 @@ HEADS: dict[int, Preset] = {
     6: (Band(8, 128, 15), Band(6, 128)),
     8: (Band(8, 128),),
 }
-"""By `--head-bits`."""
+"""The head's preset for each value of `--head-bits`."""
 
 
 def groups_of(preset: Preset, in_features: int) -> tuple[Group, ...]:

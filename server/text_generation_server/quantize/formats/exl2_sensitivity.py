@@ -40,15 +40,15 @@ def measure(
     scaling: awq.ScalingOptions,
     scratch: Path,
 ) -> dict[str, Losses]:
-    """By module. The blocks' inputs wait in `scratch` for the way back."""
+    """Returns the losses by module. Block inputs are saved in `scratch` for the backward pass."""
     token_ids = token_ids[: max(_LEAST_WINDOWS, len(token_ids) // _WINDOW_SHARE)]
     progress = Progress("Measuring", model.layer_count * (1 + _BACKWARD_COST))
     paths = [scratch / f"inputs-{layer}" for layer in range(model.layer_count)]
     x = model.embed(token_ids)
     for layer, path in enumerate(paths):
         save_file({"x": x}, path)
-        attention, mlp = model.sublayers(layer)
-        x = torch.cat([mlp(attention(Stream(each, each))).total for each in torch.split(x, 1)])
+        block = model.float_block(layer)
+        x = torch.cat([block(window, model.whole_window) for window in torch.split(x, 1)])
         progress.advance(1)
 
     gradients = _head_gradients(model.head(), x, calibration.seed)
@@ -82,7 +82,7 @@ class _Probe:
 
     def __init__(self, sublayer: Sublayer) -> None:
         self.sublayer = sublayer
-        self._linears = linears = [*sublayer.inputs, sublayer.output]
+        linears = [*sublayer.inputs, sublayer.output]
         self._grams = [each.weight.new_zeros(2 * [len(each.weight)]) for each in linears[-2:]]
         self._fishers = [torch.zeros_like(each.weight[0]) for each in linears]
         self._tokens = 0
@@ -116,7 +116,7 @@ class _Probe:
 
 
 def _step_back(probes: list[_Probe], window: Tensor, gradient: Tensor) -> Tensor:
-    """From the gradient at a block's output to that at its input."""
+    """Backpropagates through one block, and adds its gradients to the probes."""
     x = window.detach().requires_grad_()
     attention = probes[0].sublayer.trace(Stream(x, x))
     mlp = probes[1].sublayer.trace(attention.result)

@@ -1,0 +1,74 @@
+"""The base class for formats with one width and one group size throughout, and a dense head."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
+from text_generation_server.quantize.formats.writer import NamedTensors, Writer
+from text_generation_server.quantize.options import Options
+from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
+from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.utils.errors import UserError
+from text_generation_server.weights import BLOCK_ROWS, Group
+
+_USUAL_GROUP_SIZES = (128, 64, 32)
+
+
+class SingleWidthWriter(Writer):
+    lowest_zero = 0
+    """The lowest zero point that the format can store."""
+    per_input_suffixes: tuple[str, ...] = ()
+    """The tensors that have no axis of outputs. In all others it is the last."""
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        if options.head_bits is not None:
+            raise UserError("Only EXL2 quantizes the head; drop --head-bits, or use --format exl2")
+        if options.calibration and options.calibration.measurement:
+            raise UserError("Only EXL2 is measured; drop --measurement, or use --format exl2")
+        size = options.group_size
+        if size is not None and size != ALL_INPUTS and (size <= 0 or size % BLOCK_ROWS):
+            raise UserError(f"--group-size must be a multiple of {BLOCK_ROWS}, or -1, not {size}")
+
+    def __init__(self, options: Options, source: SourceModel) -> None:
+        super().__init__(options, source)
+        # The default leaves no short group, which many GPU kernels cannot take.
+        widths = {projection.in_features for projection in source.projections}
+        self._default_size = next(s for s in _USUAL_GROUP_SIZES if all(w % s == 0 for w in widths))
+        self._bits = int(options.bits)
+        self._grouping = Grouping(options.group_size or self._default_size)
+
+    def groups(self, projection: Projection) -> tuple[Group, ...]:
+        count, rows = projection.in_features, self._grouping.rows(projection.in_features)
+        return tuple(Group(min(rows, count - start), self._bits) for start in range(0, count, rows))
+
+    def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
+        return fit_affine(rows, bits, costs, self.lowest_zero)
+
+    def merge_modules(self, tensors: NamedTensors) -> NamedTensors:
+        merged = {
+            each.module: each.stored_module for each in self._source.projections if each.outputs
+        }
+        members = defaultdict(list)
+        for module, whole in merged.items():
+            members[whole].append(module)
+        waiting: dict[str, Tensor] = {}
+        for name, tensor in tensors:
+            module, _, suffix = name.rpartition(".")
+            if module not in merged:
+                yield name, tensor
+                continue
+            waiting[name] = tensor
+            names = [f"{member}.{suffix}" for member in members[merged[module]]]
+            if all(each in waiting for each in names):
+                parts = list(map(waiting.pop, names))
+                joined = parts[0] if suffix in self.per_input_suffixes else torch.cat(parts, dim=-1)
+                yield f"{merged[module]}.{suffix}", joined
+
+
+def scales_and_zeros(rounded: Rounded) -> tuple[Tensor, Tensor]:
+    """The scales as float16 and the zero points as uint8, both [groups, outputs]."""
+    scales = torch.stack([grid.scale for grid in rounded.grids])
+    return scales.half(), torch.stack([grid.zero for grid in rounded.grids]).byte()

@@ -75,8 +75,8 @@ def test_dequantize_follows_the_definition(case):
 @given(matrices(), st.data())
 def test_row_slices_add_up_to_the_matrix(case, data):
     matrix, dense = case
-    cuts = data.draw(st.sets(st.sampled_from(range(0, matrix.stored_rows, 32))))
-    bounds = sorted(cuts | {0, matrix.stored_rows})
+    starts = data.draw(st.sets(st.sampled_from(range(0, matrix.stored_rows, 32))))
+    bounds = sorted(starts | {0, matrix.stored_rows})
     slices = [matrix.slice_rows(start, stop) for start, stop in pairwise(bounds)]
     assert torch.equal(sum(part.dequantize() for part in slices), dense)
     for part in slices:
@@ -97,10 +97,10 @@ def test_any_columns_can_be_selected(case, data):
 @given(matrices(), st.data())
 def test_concatenation_keeps_every_column(case, data):
     matrix, dense = case
-    cut = data.draw(st.integers(1, matrix.out_features - 1))
+    middle = data.draw(st.integers(1, matrix.out_features - 1))
     for each in (matrix, DenseWeight(dense.T)):
-        left, right = each.select_columns(slice(cut)), each.select_columns(slice(cut, None))
-        assert torch.equal(right.concat([left]).dequantize(), dense.roll(-cut, dims=1))
+        left, right = each.select_columns(slice(middle)), each.select_columns(slice(middle, None))
+        assert torch.equal(right.concat([left]).dequantize(), dense.roll(-middle, dims=1))
 
 
 @examples

@@ -30,8 +30,8 @@ def assert_reassembles(checkpoint, dense, count, columns):
     order = checkpoint.input_order("layer", len(dense))
     order = torch.arange(len(dense)) if order is None else order
 
-    def read(cut):
-        return checkpoint.matrix("layer", *dense.shape, cut).dequantize()
+    def read(region):
+        return checkpoint.matrix("layer", *dense.shape, region).dequantize()
 
     total = torch.zeros_like(dense)
     for rows in partition_features(len(order), min(count, len(order) // 32)):

@@ -30,7 +30,7 @@ def test_shards_get_whole_numa_nodes_or_whole_cores_of_one(two_sockets):
     assert divide(two_sockets, 16) == [[cpu] for cpu in first + second]
 
 
-def test_without_a_topology_processors_are_dealt_in_order(tmp_path):
+def test_without_a_topology_processors_are_partitioned_in_order(tmp_path):
     assert divide(read_topology({2, 3, 6, 7}, tmp_path), 2) == [[2, 3], [6, 7]]
 
 

@@ -1,4 +1,4 @@
-"""One model over several processes: who takes which part, and how they meet.
+"""Tensor parallelism: the partition of a model over ranks, their rendezvous and collectives.
 
 Importing this package does not import torch; `group` and `rendezvous` do.
 """

@@ -1,6 +1,6 @@
 """The shards of one model, and the collectives among them on `torch.distributed`.
 
-Every shard must make the same calls in the same order. One that waits in vain raises.
+Every shard must make the same calls in the same order. A collective that times out raises.
 """
 
 import json
@@ -20,13 +20,13 @@ STEP_TIMEOUT = timedelta(seconds=60)
 """How long a shard waits for the others within a step, where all do the same work."""
 
 START_TIMEOUT = timedelta(minutes=10)
-"""The same while starting, when one may be compiling kernels that another has cached."""
+"""The wait at start-up, when one shard may be compiling kernels that another has cached."""
 
 _MESSAGE_BYTES = 1024
 
 
 class Group:
-    """Without arguments, a shard that is alone."""
+    """A process group. Without arguments, it has a single rank."""
 
     def __init__(
         self,
@@ -68,14 +68,14 @@ class Group:
         if x.is_cuda:
             distributed.all_reduce(x)
             return
-        # Gloo's own reduction orders the ranks by an element's place, and so by the batch.
+        # Gloo's own order of summation depends on an element's index, and so on the batch.
         first, *others = self._parts(x)
         x.copy_(first)
         for part in others:
             x += part
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """Every shard's columns side by side. They travel padded to the widest."""
+        """Concatenates every shard's columns, which are sent padded to the widest."""
         padding = max(widths) - x.shape[1]
         parts = self._parts(functional.pad(x, (0, padding)) if padding else x)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
@@ -90,7 +90,7 @@ class Group:
             x.copy_(self._parts(x)[0])
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every shard's value, which must be a little JSON. For starting up, not for steps."""
+        """Gathers a small JSON value from every shard. Use it at start-up, not in steps."""
         if self.size == 1 or self._is_dummy_run:
             return [value] * self.size
         message = torch.tensor(list(json.dumps(value).encode().ljust(_MESSAGE_BYTES))).byte()
@@ -107,7 +107,7 @@ class Group:
 
     @contextmanager
     def dummy_run(self) -> Iterator[None]:
-        """Collectives reach nobody meanwhile, so a shard may try what the others do not."""
+        """Makes collectives local no-ops, so that a shard may run a pass that the others do not."""
         self._is_dummy_run = True
         try:
             yield
@@ -115,7 +115,7 @@ class Group:
             self._is_dummy_run = False
 
     def _parts(self, x: Tensor, timeout: timedelta | None = None) -> Tensor:
-        """[shards, *x.shape]."""
+        """All-gathers `x` into a tensor of shape [shards, *x.shape]."""
         x = x.contiguous()
         parts = x.new_empty((self.size, *x.shape))
         if self._is_dummy_run or not x.numel():

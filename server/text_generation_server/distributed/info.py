@@ -1,4 +1,4 @@
-"""Where this shard stands among the others, from the variables that torchrun would set."""
+"""This shard's rank and the world size, from the variables that torchrun would set."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class DistributedInfo:
     local_world_size: int = 1
     """The shards on each machine, whose ranks are consecutive."""
     master: tuple[str, int] | None = None
-    """Where shards on several machines meet. None on one machine."""
+    """The rendezvous address of shards on several machines. It is None on one machine."""
 
     @classmethod
     def from_environment(cls) -> DistributedInfo:

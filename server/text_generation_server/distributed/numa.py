@@ -1,4 +1,4 @@
-"""The cores of each CPU shard. Its memory follows, as Linux places a page where it is touched."""
+"""Pins each CPU shard to its own cores. Linux's first-touch policy then keeps its memory local."""
 
 import os
 from collections import defaultdict
@@ -24,15 +24,15 @@ _SYSFS = Path("/sys/devices/system/cpu")
 class Share(NamedTuple):
     threads: int | None
     is_exclusive: bool
-    """Whether no other shard runs there, so that waiting for one may spin."""
+    """Whether no other shard runs there, so that a barrier may spin."""
 
 
 def claim_cores(info: DistributedInfo, threads: int | None) -> Share:
-    """Confines this process to its part of the machine, if there is enough to go round."""
+    """Pins this process to its share of the cores, if there are enough for every shard."""
     count = info.local_world_size
     if count == 1:
         return Share(threads, is_exclusive=True)
-    usable = _kernels.usable_cores()  # Within a container's quota, unlike the affinity mask.
+    usable = _kernels.usable_cores()  # Unlike the affinity mask, this heeds a CPU quota.
     if hasattr(os, "sched_getaffinity") and (threads or 1) * count <= usable:
         shares = divide(read_topology(os.sched_getaffinity(0)), count)
         if min(map(len, shares)) >= (threads or 1):
@@ -58,7 +58,7 @@ def divide(nodes: Sequence[Node], count: int) -> list[list[int]]:
 
 
 def read_topology(processors: set[int], sysfs: Path = _SYSFS) -> list[Node]:
-    """Where the system tells nothing, each processor is a core of one node."""
+    """Groups the processors by NUMA node and core. Without sysfs, each is a core of one node."""
     nodes: defaultdict[str, defaultdict[str, Core]] = defaultdict(lambda: defaultdict(list))
     for cpu in sorted(processors):
         folder, core = sysfs / f"cpu{cpu}", str(cpu)
@@ -70,7 +70,7 @@ def read_topology(processors: set[int], sysfs: Path = _SYSFS) -> list[Node]:
 
 
 def _confine(processors: list[int]) -> None:
-    # The mask is a thread's own, and libraries have started theirs by now.
+    # Affinity is per thread, and libraries have already started threads of their own.
     for thread in Path("/proc/self/task").iterdir():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), processors)

@@ -4,10 +4,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 BLOCK = 32
-"""A packed matrix can be cut between any two blocks of this many rows."""
+"""A packed matrix can be partitioned between any two blocks of this many rows."""
 
 _GROUP = 128
-"""The usual group. Some GPU kernels take only whole ones."""
+"""The usual quantization group size. Some GPU kernels take only whole groups."""
 
 _GROUPS_FOR_BALANCE = 16
 
@@ -27,14 +27,14 @@ def partition(total: int, count: int, unit: int = 1) -> list[range]:
 
 
 def partition_features(total: int, count: int) -> list[range]:
-    """Rows or columns: in whole groups if that is nearly even, or else in whole blocks."""
+    """Partitions rows or columns in whole groups if that is nearly even, or else in blocks."""
     if total >= count * _GROUP * _GROUPS_FOR_BALANCE:
         return partition(total, count, _GROUP)
     return partition(total, count, BLOCK if total >= count * BLOCK else 1)
 
 
 def partition_heads(query_heads: int, kv_heads: int, count: int) -> list[Heads]:
-    """Whole KV heads if there are enough. Otherwise shards copy one, and divide its queries."""
+    """Shards get whole KV heads. If there are too few, they replicate one and split its queries."""
     ratio = query_heads // kv_heads
     if count <= kv_heads:
         return [

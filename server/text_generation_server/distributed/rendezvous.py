@@ -29,14 +29,14 @@ def join(info: DistributedInfo, file: Path) -> Group:
             f"The {info.world_size} shards could not meet at {where} ({error}); "
             "check that all of them run, and that each can reach every other"
         ) from error
-    file.unlink(missing_ok=True)  # All have it open, and the next start must not find it.
+    file.unlink(missing_ok=True)  # Every shard has it open, and the next start must not find it.
     return group
 
 
 def _file_store(info: DistributedInfo, file: Path) -> distributed.Store:
     # A file takes no port, and what Gloo and NCCL open stays on the loopback interface.
     os.environ.update(dict.fromkeys(_INTERFACE_VARIABLES, _interface("127.0.0.1")))
-    # By a descriptor that stays open, since NCCL may look at the store after the name is gone.
+    # Open it through a descriptor, since NCCL may read the store after the file is unlinked.
     descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     return distributed.FileStore(f"/dev/fd/{descriptor}", -1)
 
@@ -46,10 +46,10 @@ def _tcp_store(info: DistributedInfo, host: str, port: int) -> distributed.Store
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(master)  # Sends nothing, but chooses the route.
         own_address = probe.getsockname()[0]
-    # Left alone, Gloo announces what the host's name resolves to, which is often the loopback.
+    # By default Gloo announces what the host's name resolves to, which is often the loopback.
     for variable in _INTERFACE_VARIABLES:
         os.environ.setdefault(variable, _interface(own_address))
-    # Left alone, the store listens on every interface.
+    # By default the store listens on every interface.
     listener = socket.create_server(master, family=family).detach() if info.rank == 0 else None
     return distributed.TCPStore(
         str(master[0]),

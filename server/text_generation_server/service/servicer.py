@@ -13,6 +13,7 @@ import grpc
 from loguru import logger
 
 from text_generation_server.backends import process_limits
+from text_generation_server.inspection.sizes import weight_sizes
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.pb import shard_pb2_grpc as pb_grpc
 from text_generation_server.runner import ModelRunner, create_runner
@@ -20,7 +21,6 @@ from text_generation_server.runner.base import PendingStep
 from text_generation_server.runner.model import Model
 from text_generation_server.runner.slots import Slots
 from text_generation_server.service.guards import exit_now
-from text_generation_server.service.summary import summarize
 from text_generation_server.service.watchdog import Watchdog
 from text_generation_server.utils.errors import UserError
 
@@ -45,6 +45,7 @@ class ShardServicer(pb_grpc.ShardServicer):
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         checkpoint, backend = self._model.checkpoint, self._model.backend
+        sizes = weight_sizes(checkpoint)
         info = pb.InfoResponse(
             tokenizer_path=str(self._tokenizer_path or ""),
             model_sha=checkpoint.sha,
@@ -59,7 +60,14 @@ class ShardServicer(pb_grpc.ShardServicer):
             preferred_step_tokens=backend.preferred_step_tokens,
             preferred_step_milliseconds=backend.preferred_step_milliseconds,
             max_steps_in_flight=backend.max_steps_in_flight,
-            summary=summarize(self._model),
+            summary=pb.Summary(
+                architecture=checkpoint.config.model_type,
+                format=checkpoint.format_name,
+                bits_per_weight=sizes.bits_per_weight,
+                weight_bytes=sizes.stored_bytes,
+                kernels=backend.description,
+                kv_block_bytes=self._model.caches.block_bytes,
+            ),
             fingerprints=self._fingerprints,
         )
         if backend.group.size > 1:

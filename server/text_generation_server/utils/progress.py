@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from loguru import logger
 
-# The pause between lines grows with the time spent, so that a long task is no flood.
+# The pause between lines grows with the time spent, so that a long task does not flood the log.
 _SHORTEST_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 60.0
 _PAUSE_SHARE_OF_ELAPSED = 0.2
@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 class Progress:
-    """Says nothing of a task that ends within a few seconds. Threads may share one."""
+    """Logs nothing for a task that ends within a few seconds. Threads may share an instance."""
 
     def __init__(self, task: str, total: float) -> None:
         self._task = task
@@ -27,7 +27,7 @@ class Progress:
         self._lock = threading.Lock()
 
     def skip(self, amount: float) -> None:
-        """Counts what an earlier run did, which says nothing of this one's speed."""
+        """Counts work that an earlier run did, and leaves it out of the speed."""
         with self._lock:
             self._skipped += amount
 

@@ -35,11 +35,11 @@ class Group(NamedTuple):
 
 
 class RowSlice(NamedTuple):
-    """What is left of a matrix's groups in some of its stored rows, and where that lies."""
+    """The groups that a range of stored rows covers, and their positions in the whole matrix."""
 
     groups: tuple[Group, ...]
     touched: slice
-    """The groups' indices. One that is cut in two belongs to both sides."""
+    """The groups' indices. A group that straddles a boundary belongs to both slices."""
     words: slice
 
     @classmethod
@@ -48,7 +48,7 @@ class RowSlice(NamedTuple):
         if start % BLOCK_ROWS or stop % BLOCK_ROWS or not 0 <= start < stop <= stored_rows:
             raise ValueError(f"rows {start} to {stop} are not whole blocks of this matrix")
         kept, firsts = [], []
-        for index, (group, row, word) in enumerate(_placed(groups)):
+        for index, (group, row, word) in enumerate(_with_offsets(groups)):
             skipped = Group(max(start - row, 0), group.bits)
             if (rows := min(stop - row, group.rows) - skipped.rows) > 0:
                 kept.append(Group(rows, group.bits))
@@ -123,7 +123,7 @@ class PackedWeight:
         """The result is exact where the scales have 16 bits."""
         scales = self.scales.float()
         parts = []
-        for index, (group, _, word) in enumerate(_placed(self.groups)):
+        for index, (group, _, word) in enumerate(_with_offsets(self.groups)):
             values = unpack(self.words[word : word + group.words], group.bits).float()
             zero = 1 << (group.bits - 1) if self.zeros is None else self.zeros[index]
             parts.append((values - zero) * scales[index])
@@ -200,7 +200,7 @@ class PackedWeight:
         )
 
 
-def _placed(groups: Sequence[Group]) -> Iterator[tuple[Group, int, int]]:
+def _with_offsets(groups: Sequence[Group]) -> Iterator[tuple[Group, int, int]]:
     """Each group with its first stored row and its first row of words."""
     row = word = 0
     for group in groups:

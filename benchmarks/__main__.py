@@ -17,8 +17,6 @@ from benchmarks.shards import ShardCheck, measure_72b_sharding, measure_speed
 from benchmarks.workloads import WorkloadName
 from text_generation_server._kernels import usable_cores
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 
 def _writable(path: Path | None) -> Path | None:
     if path and (path.is_dir() or not path.parent.is_dir()):
@@ -26,7 +24,6 @@ def _writable(path: Path | None) -> Path | None:
     return path
 
 
-@app.command()
 def compare(
     models: Annotated[list[Model] | None, typer.Option("--model", "-m", help="Repeatable.")] = None,
     formats: Annotated[
@@ -60,10 +57,10 @@ def compare(
     """Compare Shardline with llama.cpp. With no selection, measure all that has a target."""
     everything = not (workloads or kl or features or shards)
     wants_speed = everything or bool(workloads)
-    wants_accuracy = kl or (everything and Model.SMALL in (models or Model))
-    wants_features = features or (everything and Model.SMALL in (models or Model))
+    has_small = Model.SMALL in (models or Model)
+    wants_accuracy = kl or (everything and has_small)
     four_bit = [format_ for format_ in FOUR_BIT_FORMATS if format_ in (formats or Format)]
-    if kl and not (four_bit and Model.SMALL in (models or Model)):
+    if kl and not (four_bit and has_small):
         raise typer.BadParameter(f"--kl needs {Model.SMALL} in a 4-bit format; select them too")
     if text and not (wants_accuracy and four_bit):
         raise typer.BadParameter("--text is for measuring accuracy; add --kl")
@@ -74,7 +71,7 @@ def compare(
     results = Results(host.cpu_model(), threads or usable_cores(), peer_name)
     if wants_accuracy:
         _measure_accuracy(results, four_bit, text)
-    if wants_features:
+    if features or (everything and has_small):
         results.contrasts += measure_features(results.threads)
     if everything and Model.LARGE in (models or Model):
         shards = [ShardCheck.LARGE, *([ShardCheck.SPEED] if results.threads > 1 else [])]
@@ -107,4 +104,4 @@ def _measure_accuracy(results: Results, formats: list[Format], text: Path | None
 
 
 if __name__ == "__main__":
-    run_app(app)
+    run_app(compare)

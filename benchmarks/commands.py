@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import typer
 from rich.console import Console
 
 progress = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True)
@@ -19,8 +20,10 @@ class BenchmarkError(Exception):
     """A failure whose message names the cause and, where there is one, the remedy."""
 
 
-def run_app(app: Callable[[], object]) -> None:
-    # Unwind, so that the servers stop and unfinished cache entries are removed.
+def run_app(command: Callable[..., None]) -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(command)
+    # Unwind the stack, so that the servers stop and unfinished cache entries are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()

@@ -112,7 +112,7 @@ def _footprint(model: Model, format_: Format, server: Server, kv_tokens: int) ->
         model,
         format_,
         ready_seconds=server.ready_seconds,
-        peak_memory=servers.shard_peak_memory(server),
+        peak_memory=host.peak_memory(*server.shards),
         weight_files=weights.file_bytes(models.checkpoint(model, format_)),
         kv_tokens=kv_tokens,
         kv_in_use=round(kv_tokens * servers.kv_bytes_per_token(server)),

@@ -39,7 +39,7 @@ def write_random_qwen2(directory: Path) -> None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
 
-    layout = model.state_dict()
+    shapes = model.state_dict()
     generator = torch.Generator().manual_seed(0)
 
     def values(name: str, shape: torch.Size) -> torch.Tensor:
@@ -47,7 +47,7 @@ def write_random_qwen2(directory: Path) -> None:
             return torch.ones(shape)
         return torch.empty(shape).normal_(std=config.initializer_range, generator=generator)
 
-    tensors = {name: values(name, tensor.shape).bfloat16() for name, tensor in layout.items()}
+    tensors = {name: values(name, tensor.shape).bfloat16() for name, tensor in shapes.items()}
     save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
 
 

@@ -69,9 +69,8 @@ class _Generation:
 
 def measure_features(threads: int) -> list[FeatureSpeedup]:
     def serve(format_: Format, *flags: Argument) -> AbstractContextManager[Server]:
-        checkpoint = models.checkpoint(Model.SMALL, format_)
-        common: list[Argument] = ["--backend", "cpu", "--threads", threads]
-        return servers.shardline(checkpoint, _CAPACITY, [*common, *flags])
+        flags = ("--backend", "cpu", "--threads", threads, *flags)
+        return servers.shardline(models.checkpoint(Model.SMALL, format_), _CAPACITY, flags)
 
     with serve(Format.EXL2) as plain:
         greedy = _Generation(plain, _STORY, {})

@@ -3,9 +3,12 @@
 import functools
 import hashlib
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
+
+import psutil
 
 from benchmarks import cache
 from benchmarks.commands import program, run
@@ -29,20 +32,19 @@ def read_bandwidth(threads: int) -> float:
     return float(run(probe, threads))
 
 
-def peak_memory(status: str) -> int:
-    """A process's peak resident bytes, from the text of its /proc/PID/status."""
-    return int(_field(status, "VmHWM").removesuffix("kB")) * 1024
-
-
-def private_memory(status: str) -> int:
-    """A process's anonymous resident bytes, from the same text."""
-    return int(_field(status, "RssAnon").removesuffix("kB")) * 1024
+def peak_memory(process: psutil.Process) -> int:
+    """The process's peak resident bytes."""
+    return _peak_memory(Path(f"/proc/{process.pid}/status").read_text())
 
 
 @functools.cache
 def bare_torch_memory() -> int:
     script = "import torch; print(open('/proc/self/status').read())"
-    return peak_memory(run(sys.executable, "-c", script))
+    return _peak_memory(run(sys.executable, "-c", script))
+
+
+def _peak_memory(status: str) -> int:
+    return int(_field(status, "VmHWM").removesuffix("kB")) * 1024
 
 
 def _build_probe(output: Path) -> None:
@@ -60,8 +62,6 @@ def _cpuinfo(name: str) -> str:
 
 
 def _field(text: str, name: str) -> str:
-    for line in text.splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() == name:
-            return value.strip()
-    return ""
+    """The value of the first `name: value` line, or an empty string."""
+    match = re.search(rf"^{name}\s*:(.*)", text, re.MULTILINE)
+    return match[1].strip() if match else ""

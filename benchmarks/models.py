@@ -37,14 +37,8 @@ _QUANTIZE_OPTIONS = {
 def checkpoint(model: Model, format_: Format) -> Path:
     def quantize(output: Path) -> None:
         options = _QUANTIZE_OPTIONS[format_].split()
-        run(
-            program("text-generation-server"),
-            "quantize",
-            dense_checkpoint(model),
-            output,
-            "--rtn",
-            *options,
-        )
+        server = program("text-generation-server")
+        run(server, "quantize", dense_checkpoint(model), output, "--rtn", *options)
 
     return cached(f"models/{model}-{format_}", quantize)
 

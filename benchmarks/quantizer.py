@@ -4,7 +4,6 @@ import hashlib
 import json
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -24,8 +23,6 @@ _MEASURED_BITS = 4.25
 _OTHER_BITS = (3.0, 6.0)
 _SECONDS = "seconds.json"
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 
 @dataclass(frozen=True)
 class Point:
@@ -34,7 +31,6 @@ class Point:
     divergence: float
 
 
-@app.command()
 def measure(
     calibration: Annotated[Path, typer.Option(exists=True, dir_okay=False)],
     text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="To evaluate on.")],
@@ -64,14 +60,13 @@ def _exl2(bits: float) -> list[Argument]:
 
 
 def _quantized(*options: Argument) -> Path:
+    def quantize(output: Path) -> None:
+        source, started = dense_checkpoint(Model.SMALL), time.monotonic()
+        run(program("text-generation-server"), "quantize", source, output, *options)
+        (output / _SECONDS).write_text(json.dumps(time.monotonic() - started))
+
     key = hashlib.sha256(" ".join(map(str, options)).encode()).hexdigest()[:12]
-    return cached(f"quantizer/{key}", partial(_quantize, options))
-
-
-def _quantize(options: tuple[Argument, ...], output: Path) -> None:
-    source, started = dense_checkpoint(Model.SMALL), time.monotonic()
-    run(program("text-generation-server"), "quantize", source, output, *options)
-    (output / _SECONDS).write_text(json.dumps(time.monotonic() - started))
+    return cached(f"quantizer/{key}", quantize)
 
 
 def _score(series: str, directory: Path, text: Path) -> Point:
@@ -103,4 +98,4 @@ def _chart(points: list[Point]) -> Figure:
 
 
 if __name__ == "__main__":
-    run_app(app)
+    run_app(measure)

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import urlopen
@@ -29,6 +29,15 @@ class Server:
     url: str
     ready_seconds: float
 
+    @property
+    def shards(self) -> list[psutil.Process]:
+        return [child for child in self.process.children() if "serve" in child.cmdline()]
+
+    @property
+    def router(self) -> psutil.Process:
+        (found,) = set(self.process.children()).difference(self.shards)
+        return found
+
     def logged(self, pattern: str) -> re.Match[str]:
         match = re.search(pattern, self.log.read_text(errors="replace"))
         if match is None:
@@ -43,48 +52,28 @@ class Server:
         return sum(times.user + times.system for times in (p.cpu_times() for p in family))
 
 
-@contextmanager
 def shardline(
     checkpoint: Path,
     capacity: Capacity,
     flags: Sequence[Argument],
     variables: Mapping[str, str] | None = None,
-) -> Iterator[Server]:
+) -> AbstractContextManager[Server]:
     command: list[Argument] = [
         *(program("text-generation-launcher"), "--model-id", checkpoint, *flags),
         *("--hostname", "127.0.0.1", "--port", 0, "--max-batch-total-tokens", capacity.tokens),
     ]
     _read_into_disk_cache(checkpoint)
-    with _serve(checkpoint.name, command, variables) as server:
-        yield server
+    return _serve(checkpoint.name, command, variables)
 
 
 def shardline_kernels(server: Server) -> str:
     return server.logged(r"Device +(.+)")[1]
 
 
-def router(server: Server) -> psutil.Process:
-    (found,) = (child for child in server.process.children() if "serve" not in child.cmdline())
-    return found
-
-
-def router_peak_memory(server: Server) -> int:
-    return host.peak_memory(Path(f"/proc/{router(server).pid}/status").read_text())
-
-
 def reset_router_peak_memory(server: Server) -> int:
     """Lowers the peak to what the router holds now, and returns that."""
-    Path(f"/proc/{router(server).pid}/clear_refs").write_text("5")
-    return router_peak_memory(server)
-
-
-def shard_statuses(server: Server) -> list[str]:
-    shards = (child for child in server.process.children() if "serve" in child.cmdline())
-    return [Path(f"/proc/{shard.pid}/status").read_text() for shard in shards]
-
-
-def shard_peak_memory(server: Server) -> int:
-    return host.peak_memory(*shard_statuses(server))
+    Path(f"/proc/{server.router.pid}/clear_refs").write_text("5")
+    return host.peak_memory(server.router)
 
 
 def metrics(server: Server) -> dict[str, float]:
@@ -134,19 +123,17 @@ def llama_cpp_kernels(server: Server) -> str:
 
 
 @contextmanager
-def _serve(
-    name: str, command: Sequence[Argument], variables: Mapping[str, str] | None = None
-) -> Iterator[Server]:
+def running(
+    command: Sequence[Argument], variables: Mapping[str, str] | None = None
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Yields the process and its log file, and stops the process afterwards."""
     with tempfile.NamedTemporaryFile(prefix="benchmark-", suffix=".log") as file:
-        log, started = Path(file.name), time.monotonic()
-        words = [str(word) for word in command]
-        env = {**os.environ, **(variables or {})}
+        words, env = [str(word) for word in command], {**os.environ, **(variables or {})}
         process = subprocess.Popen(
             words, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file
         )
         try:
-            url = _wait_for_url(name, process, log)
-            yield Server(name, psutil.Process(process.pid), log, url, time.monotonic() - started)
+            yield process, Path(file.name)
         finally:
             process.terminate()
             try:
@@ -154,6 +141,16 @@ def _serve(
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+@contextmanager
+def _serve(
+    name: str, command: Sequence[Argument], variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    started = time.monotonic()
+    with running(command, variables) as (process, log):
+        url = _wait_for_url(name, process, log)
+        yield Server(name, psutil.Process(process.pid), log, url, time.monotonic() - started)
 
 
 def _wait_for_url(name: str, process: subprocess.Popen[bytes], log: Path) -> str:

@@ -1,9 +1,7 @@
 """Two shards against one: their speed on the 1.5B model, and layers of a 72B model's shape."""
 
-import os
 import secrets
 import socket
-import subprocess
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -11,7 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import host, models, servers
+from benchmarks import models, servers
 from benchmarks.cache import cached
 from benchmarks.commands import Argument, BenchmarkError, program, progress
 from benchmarks.cuda.setups import Shape
@@ -19,7 +17,7 @@ from benchmarks.models import Format, Model
 from benchmarks.results import ShardingResult, ShardSpeed
 from benchmarks.servers import Server
 from benchmarks.streams import read_reply
-from benchmarks.workloads import WORKLOADS, Capacity, Metric, WorkloadName
+from benchmarks.workloads import WORKLOADS, Capacity, WorkloadName
 
 _CAPACITY = Capacity(sequences=1, tokens=1024)
 
@@ -65,7 +63,8 @@ def measure_speed(threads: int) -> list[ShardSpeed]:
                 first = number % len(timed)
                 for server in timed[first:] + timed[:first]:
                     rates[server].append(workload.measure(server.url)[metric])
-                _report_round(metric, [rates[server][-1] for server in timed])
+                line = "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}"
+                progress.print(line.format(metric, *(rates[server][-1] for server in timed)))
             speeds.append(ShardSpeed(metric, rates[one], rates[two], rates[through_gloo]))
     return speeds
 
@@ -102,10 +101,11 @@ def _ask(checkpoint: Path, count: int) -> _Answer:
         details = read_reply(
             f"{server.url}/generate", {"inputs": _PROMPT, "parameters": parameters}
         )["details"]
-        resident = [host.private_memory(status) for status in servers.shard_statuses(server)]
+        memory = [shard.memory_info() for shard in server.shards]
     tokens = details["prefill"][1:] + details["tokens"]
-    likeliest = [token for place in details["top_tokens"] for token in place]
+    likeliest = [token for top in details["top_tokens"] for token in top]
     logprobs = [token["logprob"] for token in tokens + likeliest]
+    resident = [each.rss - each.shared for each in memory]
     return _Answer([token["id"] for token in tokens], logprobs, resident)
 
 
@@ -127,28 +127,9 @@ def _serve_as_two_nodes(checkpoint: Path, threads: int) -> Iterator[Server]:
     flags: list[Argument] = ["--backend", "cpu", "--threads", threads, "--nnodes", 2]
     flags += ["--master-addr", "127.0.0.1", "--master-port", port]
     secret = {"SHARD_SECRET": secrets.token_hex()}
-    command = [
-        program("text-generation-launcher"),
-        "--model-id",
-        checkpoint,
-        *flags,
-        "--node-rank",
-        1,
-    ]
-    with subprocess.Popen(
-        list(map(str, command)),
-        env=os.environ | secret,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    ) as follower:
-        try:
-            with servers.shardline(checkpoint, _CAPACITY, flags, secret) as server:
-                yield server
-        finally:
-            follower.terminate()
-
-
-def _report_round(metric: Metric, rates: list[float]) -> None:
-    progress.print(
-        "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}".format(metric, *rates)
-    )
+    launcher = program("text-generation-launcher")
+    with (
+        servers.running([launcher, "--model-id", checkpoint, *flags, "--node-rank", 1], secret),
+        servers.shardline(checkpoint, _CAPACITY, flags, secret) as server,
+    ):
+        yield server

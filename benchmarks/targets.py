@@ -112,23 +112,19 @@ def _memory(launch: Footprint) -> Verdict:
     )
 
 
+def _at_most(subject: str, value: float, limit: float, digits: int, unit: str = "") -> Verdict:
+    return Verdict(subject, f"{value:.{digits}f}{unit}", f"<= {limit}{unit}", value <= limit)
+
+
 def _start_up(launch: Footprint) -> Verdict:
-    return Verdict(
-        f"{launch.model} {launch.format} time to ready",
-        f"{launch.ready_seconds:.1f} s",
-        f"<= {_MAX_READY_SECONDS} s",
-        launch.ready_seconds <= _MAX_READY_SECONDS,
-    )
+    subject = f"{launch.model} {launch.format} time to ready"
+    return _at_most(subject, launch.ready_seconds, _MAX_READY_SECONDS, digits=1, unit=" s")
 
 
 def _accuracy(results: Results) -> Iterator[Verdict]:
     for format_, divergence in results.kl_divergences.items():
-        yield Verdict(
-            f"{Model.SMALL} {format_} KL from float32",
-            f"{divergence:.4f}",
-            f"<= {_MAX_KL_DIVERGENCE}",
-            divergence <= _MAX_KL_DIVERGENCE,
-        )
+        subject = f"{Model.SMALL} {format_} KL from float32"
+        yield _at_most(subject, divergence, _MAX_KL_DIVERGENCE, digits=4)
 
 
 def _shard_speed(speed: ShardSpeed) -> Verdict:
@@ -145,14 +141,9 @@ def _shard_speed(speed: ShardSpeed) -> Verdict:
 
 
 def _split(split: ShardingResult) -> Iterator[Verdict]:
-    difference, largest = split.largest_logprob_difference, max(split.shard_bytes)
-    yield Verdict(
-        "72b layers, log-probabilities of two shards against one",
-        f"{difference:.6f}",
-        f"<= {_MAX_SHARDED_DIFFERENCE}",
-        difference <= _MAX_SHARDED_DIFFERENCE,
-    )
-    whole = split.whole_bytes
+    subject = "72b layers, log-probabilities of two shards against one"
+    yield _at_most(subject, split.largest_logprob_difference, _MAX_SHARDED_DIFFERENCE, digits=6)
+    whole, largest = split.whole_bytes, max(split.shard_bytes)
     yield Verdict(
         "72b layers, weight memory of the larger shard",
         f"{largest / whole:.1%}: {largest / 1e6:.0f} of {whole / 1e6:.0f} MB",

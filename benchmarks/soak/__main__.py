@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import models, servers
+from benchmarks import host, models, servers
 from benchmarks.commands import Argument, BenchmarkError, progress, run_app
 from benchmarks.models import Format, Model
 from benchmarks.servers import Server
@@ -33,10 +33,7 @@ _MEMORY_SAMPLES = 100
 _MAX_GROWTH = 5e6
 _MAX_SECONDS_PER_REQUEST = 0.2
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-
-@app.command()
 def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_000) -> None:
     """Send mixed requests at ten times the concurrency limit, on loopback, and check each."""
     checkpoint, rng = models.checkpoint(Model.SMALL, Format.EXL2), random.Random(0)
@@ -61,12 +58,13 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
     flags: list[Argument] = ["--backend", "cpu", "--speculate", 3]
     flags += ["--max-concurrent-requests", _CONCURRENCY_LIMIT]
     with servers.shardline(checkpoint, _CAPACITY, flags) as server:
-        servers.router(server).rlimit(resource.RLIMIT_DATA, (_ROUTER_MEMORY_CAP,) * 2)
+        server.router.rlimit(resource.RLIMIT_DATA, (_ROUTER_MEMORY_CAP,) * 2)
+        processes = {"shard": server.shards[0], "router": server.router}
         memory: list[dict[str, int]] = []
 
         def on_progress(done: int) -> None:
             if done % (requests // _MEMORY_SAMPLES) == 0:
-                memory.append(_resident_memory(server))
+                memory.append({name: each.memory_info().rss for name, each in processes.items()})
             if done % 1000 == 0:
                 progress.print(f"  {done} requests")
 
@@ -79,7 +77,7 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
         seconds = time.monotonic() - started
         print(f"{tally.outcomes.total()} requests of {_NUM_CLIENTS} clients in {seconds:.0f} s")
         faults += [*_report_replies(tally), *_report_server(server), *_report_memory(memory)]
-        peak, cap = servers.router_peak_memory(server) / 1e6, _ROUTER_MEMORY_CAP / 1e6
+        peak, cap = host.peak_memory(server.router) / 1e6, _ROUTER_MEMORY_CAP / 1e6
         print(f"The router's memory peaked at {peak:.0f} MB, under a cap of {cap:.0f} MB")
     if faults:
         raise BenchmarkError("\n".join([f"{len(faults)} faults, the first being:", *faults[:10]]))
@@ -97,13 +95,6 @@ async def _send_parts(
         load = clients.overload(url, part, solo, _NUM_CLIENTS, tally, on_progress)
         await (costly.beside_uploads(url, load) if is_costly else load)
     return tally
-
-
-def _resident_memory(server: Server) -> dict[str, int]:
-    return {
-        "shard" if "serve" in child.cmdline() else "router": child.memory_info().rss
-        for child in server.process.children()
-    }
 
 
 def _report_replies(tally: clients.Tally) -> list[str]:
@@ -138,4 +129,4 @@ def _report_memory(samples: list[dict[str, int]]) -> list[str]:
 
 
 if __name__ == "__main__":
-    run_app(app)
+    run_app(soak)

@@ -37,7 +37,7 @@ class Case:
 
 
 def valid_cases(count: int, rng: random.Random) -> list[Case]:
-    """Prompts begin with some part of a few openings, so their prefixes meet at any position."""
+    """Prompts begin with some part of a few openings, so shared prefixes end at any position."""
     words = _WORDS.split()
     openings = [rng.choices(words, k=_OPENING_WORDS) for _ in range(_NUM_OPENINGS)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
 
-from benchmarks import servers
+from benchmarks import host, servers
 from benchmarks.commands import BenchmarkError, progress
 from benchmarks.soak import clients, costly
 from benchmarks.soak.cases import Case, json_case
@@ -39,9 +39,9 @@ _Scenario = Callable[[str], Coroutine[Any, Any, list[_Finding]]]
 def report(checkpoint: Path) -> list[str]:
     """Prints a line for each scenario, and returns the targets that were missed."""
     scenarios: list[tuple[str, float, _Scenario]] = [
-        ("16 chats with 280,000 objects in a schema", 50, _wide_schemas),
+        ("16 chats with 280,000 objects in a schema", 50, _beside(costly.wide_schema(), 16)),
         ("A hard regular expression for 4 choices", 100, _hard_regex),
-        ("8 prompts of 1.9 MB", 50, _long_prompts),
+        ("8 prompts of 1.9 MB", 50, _beside(costly.long_prompt(), 8)),
         (f"{costly.NUM_UPLOADS} unfinished uploads", 128, _uploads),
     ]
     missed = []
@@ -51,7 +51,7 @@ def report(checkpoint: Path) -> list[str]:
             asyncio.run(_send_all(server.url, [_FIRST_GRAMMAR]))
             idle = servers.reset_router_peak_memory(server)
             findings = asyncio.run(scenario(server.url))
-            growth = (servers.router_peak_memory(server) - idle) / 1e6
+            growth = (host.peak_memory(server.router) - idle) / 1e6
         findings.insert(0, _Finding(f"the router grew by {growth:.0f} MB", growth < max_megabytes))
         print(f"{name}: {'; '.join(finding.text for finding in findings)}")
         missed += [f"{name}: {finding.text}" for finding in findings if not finding.is_met]
@@ -73,17 +73,12 @@ async def _short_prompt(url: str) -> _Finding:
     return _Finding(f"a short prompt took {seconds:.2f} s", seconds < _MAX_SECONDS_TO_WAIT)
 
 
-async def _beside(url: str, cases: list[Case]) -> list[_Finding]:
-    _, finding = await asyncio.gather(_send_all(url, cases), _short_prompt(url))
-    return [finding]
+def _beside(case: Case, count: int) -> _Scenario:
+    async def scenario(url: str) -> list[_Finding]:
+        _, finding = await asyncio.gather(_send_all(url, [case] * count), _short_prompt(url))
+        return [finding]
 
-
-async def _wide_schemas(url: str) -> list[_Finding]:
-    return await _beside(url, [costly.wide_schema()] * 16)
-
-
-async def _long_prompts(url: str) -> list[_Finding]:
-    return await _beside(url, [costly.long_prompt()] * 8)
+    return scenario
 
 
 async def _uploads(url: str) -> list[_Finding]:

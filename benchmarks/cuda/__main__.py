@@ -14,10 +14,7 @@ from benchmarks.cuda import checkpoints, exllama, report, shardline
 from benchmarks.cuda.results import Result
 from benchmarks.cuda.setups import QWEN2_7B, TINY
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-
-@app.command()
 def compare(
     tiny: Annotated[
         bool, typer.Option("--tiny", help="Test the harness on a toy model. It needs no GPU.")
@@ -81,4 +78,4 @@ def _attempt(engine: str, measure: Callable[[str], Result]) -> Result:
 
 
 if __name__ == "__main__":
-    run_app(app)
+    run_app(compare)

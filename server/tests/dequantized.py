@@ -62,7 +62,7 @@ def _conv_bias(checkpoint, module, outputs):
 
 
 def _parameter(checkpoint, key, shape):
-    """transformers stacks a mixture's experts, and renames Mixtral's modules."""
+    """transformers stacks an MoE's experts, and renames Mixtral's modules."""
     names = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
     if checkpoint.config.model_type == "mixtral":
         key = key.replace(".mlp.", ".block_sparse_moe.")

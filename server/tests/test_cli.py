@@ -13,6 +13,7 @@ from checkpoint_files import copy_fixture, edit_json, fixture_path
 from text_generation_server import cli
 from text_generation_server.backends import BackendOptions
 from text_generation_server.checkpoint.formats import FORMATS
+from text_generation_server.models import describe
 from text_generation_server.service import server
 from text_generation_server.utils import logs
 from text_generation_server.utils.flags import FLAGS
@@ -175,7 +176,7 @@ def test_serve_takes_a_rope_factor_below_1_as_the_launcher_does(monkeypatch):
     monkeypatch.setattr(logs, "configure", lambda *_: None)
     monkeypatch.setattr(server, "serve", lambda checkpoint, **_: opened.append(checkpoint))
     CliRunner().invoke(cli.app, ["serve", str(MODEL), "--rope-factor", "0.5"])
-    assert [checkpoint.config.rope.values["factor"] for checkpoint in opened] == [0.5]
+    assert [describe(checkpoint.config).positions.factor for checkpoint in opened] == [0.5]
 
 
 def test_serve_ignores_the_variables_that_only_the_launcher_reads(options_of):

@@ -1,4 +1,4 @@
-"""RoPE settings in their old and new forms, against what transformers makes of them, and the two flags."""
+"""RoPE settings, old and new, against what transformers makes of them, and the two flags."""
 
 from copy import deepcopy
 

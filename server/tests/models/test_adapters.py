@@ -72,7 +72,7 @@ def test_over_a_quantized_base(tmp_path, name, backend, shards):
     assert_matches(base, directory, tmp_path, backend, shards, atol=0.002)
 
 
-def test_on_the_attention_of_a_mixture(tmp_path):
+def test_on_the_attention_of_an_moe(tmp_path):
     base = save_random_model(tmp_path, "mixtral")
     assert_matches(base, tmp_path, tmp_path, "cpu", 1, targets=ATTENTION)
 

@@ -1,4 +1,4 @@
-"""Mixtures as transformers 5 saves them unconverted, with a layer's experts in two tensors."""
+"""MoE models as transformers 5 saves them unconverted, with a layer's experts in two tensors."""
 
 import pytest
 import torch

@@ -107,8 +107,8 @@ def _from_tensors(
             )
     places = ["`quantization_config` in config.json", *(each.settings_file for each in candidates)]
     raise UserError(
-        f"The weights look like {' or '.join(each.name for each in candidates)}, but their settings "
-        f"are missing; restore {' or '.join(filter(None, places))}"
+        f"The weights look like {' or '.join(each.name for each in candidates)}, but their "
+        f"settings are missing; restore {' or '.join(filter(None, places))}"
     )
 
 
@@ -122,8 +122,8 @@ def _merge_sources(
         raise _unsupported(str(name), settings.origin)
     if requested not in (None, format_.name):
         raise UserError(
-            f"--quantize {requested} contradicts the checkpoint, which is {format_.name} according to "
-            f"{settings.origin}; drop the flag, since the format is detected"
+            f"--quantize {requested} contradicts the checkpoint, which is {format_.name} "
+            f"according to {settings.origin}; drop the flag, since the format is detected"
         )
     warnings = _check_keys(format_, settings)
     for method, other in others:

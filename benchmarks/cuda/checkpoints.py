@@ -1,6 +1,6 @@
 """Qwen2 checkpoints with random weights, in EXL2 and in float16, made without a network.
 
-Generating billions of random numbers would take minutes, so matrices are cut at random offsets from small
+Generating billions of numbers would take minutes, so matrices are cut at random offsets from small
 pools. Each has a mean of 0 and a variance near 1 / inputs, which keeps activations near 1.
 """
 

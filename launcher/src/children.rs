@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::io;
-use std::ops::Range;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -20,10 +20,12 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use crate::commands::Commands;
 use crate::commits::Commits;
 use crate::exit::{Exit, LastError, Role};
 use crate::heartbeat::Heartbeat;
 use crate::logging::{self, LogLine};
+use crate::topology::NodeAddresses;
 use crate::{host, spawn};
 
 /// How long to read a dead child's pipes, which a process that left its group may hold open.
@@ -33,7 +35,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const LOADING_REMINDER: Duration = Duration::from_secs(10);
 const REMINDER_POLL: Duration = Duration::from_millis(250);
 
-pub struct Children {
+pub struct Children<'a> {
+    commands: Commands<'a>,
     /// Each child leads a process group, so that Ctrl-C reaches the launcher alone and the
     /// children can be stopped in order.
     groups: Vec<(Role, Pid)>,
@@ -43,9 +46,10 @@ pub struct Children {
     ready: watch::Sender<HashSet<Role>>,
 }
 
-impl Children {
-    pub fn new(shard_timeout: Option<Duration>) -> Self {
+impl<'a> Children<'a> {
+    pub fn new(commands: Commands<'a>, shard_timeout: Option<Duration>) -> Self {
         Self {
+            commands,
             groups: Vec::new(),
             exits: JoinSet::new(),
             shard_timeout,
@@ -53,7 +57,24 @@ impl Children {
         }
     }
 
-    pub fn start(&mut self, role: Role, command: Command) -> Result<()> {
+    pub fn start_download(&mut self, commits: &Commits) -> Result<()> {
+        self.start(Role::Download, self.commands.download(commits))
+    }
+
+    /// Starts all of this node's shards.
+    pub fn start_shards(&mut self, nodes: Option<NodeAddresses>, commits: &Commits) -> Result<()> {
+        self.commands.sockets.prepare()?;
+        for rank in self.commands.sockets.ranks() {
+            self.start(Role::Shard(rank), self.commands.shard(rank, nodes, commits))?;
+        }
+        Ok(())
+    }
+
+    pub fn start_router(&mut self, gpu_name: Option<&str>, remote: &[SocketAddr]) -> Result<()> {
+        self.start(Role::Router, self.commands.router(gpu_name, remote))
+    }
+
+    fn start(&mut self, role: Role, command: Command) -> Result<()> {
         let program = command.get_program().display().to_string();
         debug!(
             "Running {program} {:?}",
@@ -108,14 +129,10 @@ impl Children {
         self.ready.borrow().contains(&Role::Router)
     }
 
-    /// Waits until the shards of these ranks have reported ready. There is no time limit, because a
+    /// Waits until this node's shards have reported ready. There is no time limit, because a
     /// large model on a slow disk can take any time to load.
-    pub fn shards_ready(
-        &self,
-        ranks: Range<u32>,
-        since: Instant,
-    ) -> impl Future<Output = ()> + use<> {
-        let mut ready = self.ready.subscribe();
+    pub fn shards_ready(&self, since: Instant) -> impl Future<Output = ()> + use<> {
+        let (ranks, mut ready) = (self.commands.sockets.ranks(), self.ready.subscribe());
         async move {
             let all = |ready: &HashSet<_>| ranks.clone().all(|r| ready.contains(&Role::Shard(r)));
             while timeout(REMINDER_POLL, ready.wait_for(all)).await.is_err() {

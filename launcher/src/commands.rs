@@ -9,6 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use log::LevelFilter;
+use text_generation_common::SECRET_VARIABLE;
 
 use crate::args::{Args, GivenFlag};
 use crate::checks::{IGNORED_VARIABLES, LaunchConfig};
@@ -16,21 +17,21 @@ use crate::commits::{self, Commits};
 use crate::heartbeat;
 use crate::shard_flags::Flag;
 use crate::sockets::Sockets;
-use crate::topology::{NodeAddresses, SECRET_VARIABLE};
+use crate::topology::NodeAddresses;
 
 const COMPUTE_TYPE: &str = "COMPUTE_TYPE";
 
 pub struct Commands<'a> {
     args: &'a Args,
     config: &'a LaunchConfig,
-    sockets: &'a Sockets,
+    pub sockets: Sockets,
     server: PathBuf,
     router: PathBuf,
 }
 
 impl<'a> Commands<'a> {
     /// Finds both programs at once, so that a broken install is reported before the download.
-    pub fn new(args: &'a Args, config: &'a LaunchConfig, sockets: &'a Sockets) -> Result<Self> {
+    pub fn new(args: &'a Args, config: &'a LaunchConfig, sockets: Sockets) -> Result<Self> {
         Ok(Self {
             args,
             config,

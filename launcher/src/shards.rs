@@ -1,4 +1,4 @@
-//! The shards of all nodes as one group: they load together, and when one crashes they all start again.
+//! The shards of all nodes as one group. They load together, and all restart when one crashes.
 //!
 //! They come back at the same sockets. The router finds them there and resumes its requests, so
 //! the launcher need not tell it.
@@ -13,18 +13,17 @@ use nix::sys::signal::Signal;
 use tokio::time::sleep_until;
 
 use crate::children::Children;
-use crate::commands::Commands;
 use crate::commits::Commits;
 use crate::exit::{Crash, Exit, ROOT_CAUSE_WAIT, Role};
 use crate::nodes::Followers;
-use crate::sockets::Sockets;
 
 /// The router fails a request that has been in three crashes, so one request cannot cause this many.
 const MAX_CRASHES: usize = 6;
 const CRASH_WINDOW: Duration = Duration::from_secs(5 * 60);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum GroupState {
+    #[default]
     Serving,
     /// A shard has crashed, and the others have been sent SIGKILL.
     Killing,
@@ -33,9 +32,8 @@ enum GroupState {
     },
 }
 
-pub struct ShardGroup<'a> {
-    commands: &'a Commands<'a>,
-    sockets: &'a Sockets,
+#[derive(Default)]
+pub struct ShardGroup {
     pub followers: Followers,
     commits: Commits,
     state: GroupState,
@@ -45,22 +43,10 @@ pub struct ShardGroup<'a> {
     crashes: Crashes,
 }
 
-impl<'a> ShardGroup<'a> {
-    pub fn new(commands: &'a Commands, sockets: &'a Sockets) -> Self {
-        Self {
-            commands,
-            sockets,
-            followers: Followers::default(),
-            commits: Commits::default(),
-            state: GroupState::Serving,
-            load_error: None,
-            crashes: Crashes::default(),
-        }
-    }
-
+impl ShardGroup {
     /// Starts the shards for the first time, and waits until they are ready. This start and every
     /// later one load `commits`, on every node.
-    pub async fn load(&mut self, commits: Commits, children: &mut Children) -> Result<()> {
+    pub async fn load(&mut self, commits: Commits, children: &mut Children<'_>) -> Result<()> {
         self.followers.pin(&commits);
         self.commits = commits;
         if !self.followers.are_idle() {
@@ -70,7 +56,7 @@ impl<'a> ShardGroup<'a> {
             self.followers.next_message().await?;
         }
         self.start(children)?;
-        let mut ready = pin!(children.shards_ready(self.sockets.ranks(), Instant::now()));
+        let mut ready = pin!(children.shards_ready(Instant::now()));
         loop {
             tokio::select! {
                 exit = children.next_exit() => return Err(exit.into()),
@@ -84,7 +70,7 @@ impl<'a> ShardGroup<'a> {
 
     /// Restarts the shards as needed until the router ends, and returns its exit. An error means
     /// that they are lost for good. Safe to cancel: the next call carries on with a restart.
-    pub async fn keep_alive(&mut self, children: &mut Children) -> Result<Exit> {
+    pub async fn keep_alive(&mut self, children: &mut Children<'_>) -> Result<Exit> {
         loop {
             let all_exited = !children.running().any(Role::is_shard) && self.followers.are_idle();
             if matches!(self.state, GroupState::Killing) && all_exited {
@@ -95,7 +81,7 @@ impl<'a> ShardGroup<'a> {
             let state = self.state;
             let reloading = match state {
                 GroupState::Reloading { since } if self.followers.have_loaded() => {
-                    Some((children.shards_ready(self.sockets.ranks(), since), since))
+                    Some((children.shards_ready(since), since))
                 }
                 _ => None,
             };
@@ -138,7 +124,8 @@ impl<'a> ShardGroup<'a> {
         match self.state {
             // A shard that lost a peer may exit before the peer does, so every exit is logged.
             GroupState::Killing => warn!("{cause}"),
-            // The router may reach a shard, and crash it, before the launcher reads its report.
+            // Only a failure to load is final. A shard that has loaded can crash in this state too,
+            // because the router may send it a step before the other shards have reported ready.
             GroupState::Reloading { .. } if *cannot_load => {
                 self.load_error
                     .get_or_insert_with(|| (Instant::now() + ROOT_CAUSE_WAIT, cause.clone()));
@@ -164,15 +151,9 @@ impl<'a> ShardGroup<'a> {
     }
 
     fn start(&mut self, children: &mut Children) -> Result<()> {
-        self.sockets.prepare()?;
+        children.start_shards(self.followers.addresses, &self.commits)?;
         self.followers.start_shards();
-        let addresses = self.followers.addresses;
-        (self.sockets.ranks()).try_for_each(|rank| {
-            children.start(
-                Role::Shard(rank),
-                self.commands.shard(rank, addresses, &self.commits),
-            )
-        })
+        Ok(())
     }
 }
 

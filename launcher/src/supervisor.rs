@@ -36,13 +36,11 @@ pub async fn run(args: &Args) -> Result<()> {
         prepared = prepare(args) => prepared?,
     };
     let topology = &config.topology;
-    let commands = Commands::new(args, &config, &sockets)?;
+    let commands = Commands::new(args, &config, sockets)?;
     let mut launch = Launch {
         args,
         topology,
-        commands: &commands,
-        sockets: &sockets,
-        children: Children::new(args.shards.timeout()),
+        children: Children::new(commands, args.shards.timeout()),
         grace: Duration::from_secs(args.graceful_termination_timeout),
         signals,
     };
@@ -72,9 +70,8 @@ async fn prepare(args: &Args) -> Result<(LaunchConfig, Sockets)> {
 async fn serve(
     args: &Args,
     topology: &Topology,
-    commands: &Commands<'_>,
-    shards: &mut ShardGroup<'_>,
-    children: &mut Children,
+    shards: &mut ShardGroup,
+    children: &mut Children<'_>,
 ) -> Result<Infallible> {
     shards
         .followers
@@ -85,7 +82,7 @@ async fn serve(
         None => host::first_gpu_name().await,
     };
 
-    children.start(Role::Download, commands.download(&Commits::default()))?;
+    children.start_download(&Commits::default())?;
     let download = loop {
         tokio::select! {
             exit = children.next_exit() => break exit,
@@ -98,10 +95,7 @@ async fn serve(
     shards.load(download.commits, children).await?;
 
     let remote_shards = shards.followers.shard_addresses(topology);
-    children.start(
-        Role::Router,
-        commands.router(gpu_name.as_deref(), &remote_shards),
-    )?;
+    children.start_router(gpu_name.as_deref(), &remote_shards)?;
     let router = shards.keep_alive(children).await?;
     if !children.was_router_ready()
         && let Ok(shard) = timeout(ROOT_CAUSE_WAIT, children.next_exit()).await
@@ -111,13 +105,11 @@ async fn serve(
     Err(router.into())
 }
 
-/// The children, how they are started, and what decides how long they get to stop.
+/// The children, and the signals and the grace period with which they are stopped.
 struct Launch<'a> {
     args: &'a Args,
     topology: &'a Topology,
-    commands: &'a Commands<'a>,
-    sockets: &'a Sockets,
-    children: Children,
+    children: Children<'a>,
     grace: Duration,
     signals: Signals,
 }
@@ -125,15 +117,9 @@ struct Launch<'a> {
 impl Launch<'_> {
     /// Runs node 0, which may be the only node. Returns once the router has exited.
     async fn lead(&mut self) -> Result<()> {
-        let mut shards = ShardGroup::new(self.commands, self.sockets);
+        let mut shards = ShardGroup::default();
         let (shutdown_request, mut stopping_node) = (shards.followers.shutdown_request(), None);
-        let serving = serve(
-            self.args,
-            self.topology,
-            self.commands,
-            &mut shards,
-            &mut self.children,
-        );
+        let serving = serve(self.args, self.topology, &mut shards, &mut self.children);
         let mut outcome = tokio::select! {
             // systemd signals the children too, and their exits are then no failure.
             biased;
@@ -173,15 +159,11 @@ impl Launch<'_> {
 
     /// Runs a node other than 0. After a signal its shards still serve the requests in flight.
     async fn follow(&mut self) -> Result<()> {
-        let link_timeout = self.args.shards.timeout();
         let mut follower = tokio::select! {
             () = self.signals.next() => return Ok(()),
-            joined = Follower::join(self.topology, link_timeout, self.commands, self.sockets) => {
-                joined?
-            }
+            joined = Follower::join(self.topology, self.args.shards.timeout()) => joined?,
         };
-        self.children
-            .start(Role::Download, self.commands.download(&Commits::default()))?;
+        self.children.start_download(&Commits::default())?;
         let outcome = tokio::select! {
             biased;
             () = self.signals.next() => {
@@ -198,7 +180,7 @@ impl Launch<'_> {
     }
 
     /// Lets the router finish its requests, for which shards that crash are still restarted.
-    async fn drain(&mut self, shards: &mut ShardGroup<'_>) -> Result<()> {
+    async fn drain(&mut self, shards: &mut ShardGroup) -> Result<()> {
         self.send(Role::is_router, Signal::SIGTERM);
         tokio::select! {
             biased;
@@ -239,7 +221,7 @@ fn cause(outcome: &Result<()>) -> Option<String> {
     outcome.as_ref().err().map(|error| format!("{error:#}"))
 }
 
-async fn wait_until_gone(children: &mut Children, chosen: fn(Role) -> bool, sent: Signal) {
+async fn wait_until_gone(children: &mut Children<'_>, chosen: fn(Role) -> bool, sent: Signal) {
     while children.running().any(chosen) {
         log_exit(&children.next_exit().await, sent);
     }

@@ -11,17 +11,13 @@ use tokio::time::{sleep, timeout};
 
 use super::link::{self, JOIN_TIMEOUT, Link, Message, WAITING_REMINDER};
 use crate::children::Children;
-use crate::commands::Commands;
 use crate::commits::Commits;
 use crate::exit::{Crash, Role};
-use crate::sockets::Sockets;
 use crate::topology::{Master, NodeAddresses, Topology};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Follower<'a> {
-    commands: &'a Commands<'a>,
-    sockets: &'a Sockets,
+pub struct Follower {
     link: Link,
     state: FollowerState,
     commits: Commits,
@@ -40,14 +36,9 @@ enum FollowerState {
     Waiting,
 }
 
-impl<'a> Follower<'a> {
+impl Follower {
     /// Waits until node 0 listens, and asks to join.
-    pub async fn join(
-        topology: &Topology,
-        silence: Option<Duration>,
-        commands: &'a Commands<'a>,
-        sockets: &'a Sockets,
-    ) -> Result<Self> {
+    pub async fn join(topology: &Topology, silence: Option<Duration>) -> Result<Self> {
         let master = topology.master.as_ref().expect("there are several nodes");
         let link = Link::new(connect(master).await?, silence)?;
         link.send(Message::Hello {
@@ -56,8 +47,6 @@ impl<'a> Follower<'a> {
             setup: link::describe_setup(topology),
         });
         Ok(Self {
-            commands,
-            sockets,
             link,
             state: FollowerState::Preparing,
             commits: Commits::default(),
@@ -66,7 +55,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Obeys the leader until it ends. The download must have been started. Safe to cancel.
-    pub async fn follow(&mut self, children: &mut Children) -> Result<()> {
+    pub async fn follow(&mut self, children: &mut Children<'_>) -> Result<()> {
         loop {
             let (state, leader) = (self.state, self.link.peer);
             if state == FollowerState::Preparing
@@ -74,16 +63,14 @@ impl<'a> Follower<'a> {
                 && let Some(commits) = &self.leaders_commits
             {
                 if self.commits.adopt(commits) {
-                    children.start(Role::Download, self.commands.download(&self.commits))?;
+                    children.start_download(&self.commits)?;
                 } else {
                     self.report(Message::Idle);
                 }
                 continue;
             }
             let loading = match state {
-                FollowerState::Loading { since } => {
-                    Some(children.shards_ready(self.sockets.ranks(), since))
-                }
+                FollowerState::Loading { since } => Some(children.shards_ready(since)),
                 FollowerState::Preparing | FollowerState::Waiting => None,
             };
             tokio::select! {
@@ -129,7 +116,6 @@ impl<'a> Follower<'a> {
     }
 
     fn start(&mut self, children: &mut Children) -> Result<()> {
-        self.sockets.prepare()?;
         let addresses = Some(NodeAddresses {
             master: self.link.peer.ip(),
             own: self.link.local.ip(),
@@ -137,12 +123,7 @@ impl<'a> Follower<'a> {
         self.state = FollowerState::Loading {
             since: Instant::now(),
         };
-        (self.sockets.ranks()).try_for_each(|rank| {
-            children.start(
-                Role::Shard(rank),
-                self.commands.shard(rank, addresses, &self.commits),
-            )
-        })
+        children.start_shards(addresses, &self.commits)
     }
 
     fn report(&mut self, message: Message) {

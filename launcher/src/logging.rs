@@ -12,8 +12,7 @@ use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use log::{Level, LevelFilter};
 use serde_json::{Map, Value};
-
-use crate::log_writer::LogWriter;
+use text_generation_common::LogWriter;
 
 const LAUNCHER: &str = "launcher";
 

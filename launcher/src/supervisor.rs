@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use log::{info, warn};
-use nix::sys::signal::Signal;
-use tokio::time::timeout;
+use nix::sys::signal::{SigSet, Signal};
+use text_generation_common::signals::StopSignals;
+use tokio::time::{sleep, timeout};
 
 use crate::args::Args;
 use crate::checks::LaunchConfig;
@@ -16,7 +17,6 @@ use crate::commits::Commits;
 use crate::exit::{Exit, ROOT_CAUSE_WAIT, Role};
 use crate::nodes::Follower;
 use crate::shards::ShardGroup;
-use crate::signals::Signals;
 use crate::sockets::Sockets;
 use crate::topology::Topology;
 use crate::{checks, host};
@@ -26,13 +26,17 @@ const SHARDS_ARE_LOST: Signal = Signal::SIGUSR1;
 
 /// Serves until a signal or a failure. Either way, no child is left when this returns.
 pub async fn run(args: &Args) -> Result<()> {
-    let mut signals = Signals::listen().context("Cannot handle signals")?;
+    let mut signals = StopSignals::listen().context("Cannot handle signals")?;
+    if signals.hangup.is_none() {
+        // The children inherit the mask, which protects even one that installs a handler.
+        SigSet::from(Signal::SIGHUP).thread_block()?;
+    }
     host::raise_open_file_limit();
     if args.env {
         host::log_facts().await;
     }
     let (config, sockets) = tokio::select! {
-        () = signals.next() => return Ok(()),
+        () = next_signal(&mut signals) => return Ok(()),
         prepared = prepare(args) => prepared?,
     };
     let topology = &config.topology;
@@ -111,7 +115,7 @@ struct Launch<'a> {
     topology: &'a Topology,
     children: Children<'a>,
     grace: Duration,
-    signals: Signals,
+    signals: StopSignals,
 }
 
 impl Launch<'_> {
@@ -123,7 +127,7 @@ impl Launch<'_> {
         let mut outcome = tokio::select! {
             // systemd signals the children too, and their exits are then no failure.
             biased;
-            () = self.signals.next() => Ok(()),
+            () = next_signal(&mut self.signals) => Ok(()),
             node = shutdown_request => {
                 warn!("Node {node} is stopping, and so must the others");
                 stopping_node = Some(node);
@@ -149,7 +153,9 @@ impl Launch<'_> {
         match stopping_node {
             Some(node)
                 if outcome.is_ok()
-                    && timeout(ROOT_CAUSE_WAIT, self.signals.next()).await.is_err() =>
+                    && timeout(ROOT_CAUSE_WAIT, next_signal(&mut self.signals))
+                        .await
+                        .is_err() =>
             {
                 Err(anyhow!("Node {node} was stopped"))
             }
@@ -160,17 +166,17 @@ impl Launch<'_> {
     /// Runs a node other than 0. After a signal its shards still serve the requests in flight.
     async fn follow(&mut self) -> Result<()> {
         let mut follower = tokio::select! {
-            () = self.signals.next() => return Ok(()),
+            () = next_signal(&mut self.signals) => return Ok(()),
             joined = Follower::join(self.topology, self.args.shards.timeout()) => joined?,
         };
         self.children.start_download(&Commits::default())?;
         let outcome = tokio::select! {
             biased;
-            () = self.signals.next() => {
+            () = next_signal(&mut self.signals) => {
                 follower.request_shutdown();
                 tokio::select! {
                     outcome = follower.follow(&mut self.children) => outcome,
-                    _ = self.signals.grace_period_end(self.grace) => Ok(()),
+                    _ = grace_period_end(&mut self.signals, self.grace) => Ok(()),
                 }
             }
             outcome = follower.follow(&mut self.children) => outcome,
@@ -185,7 +191,7 @@ impl Launch<'_> {
         tokio::select! {
             biased;
             exit = shards.keep_alive(&mut self.children) => log_exit(&exit?, Signal::SIGTERM),
-            reason = self.signals.grace_period_end(self.grace) => {
+            reason = grace_period_end(&mut self.signals, self.grace) => {
                 self.kill(Role::is_router, &reason).await;
             }
         }
@@ -198,7 +204,7 @@ impl Launch<'_> {
         tokio::select! {
             biased;
             () = wait_until_gone(&mut self.children, chosen, signal) => {}
-            reason = self.signals.grace_period_end(self.grace) => self.kill(chosen, &reason).await,
+            reason = grace_period_end(&mut self.signals, self.grace) => self.kill(chosen, &reason).await,
         }
     }
 
@@ -214,6 +220,19 @@ impl Launch<'_> {
         }
         self.children.signal(chosen, Signal::SIGKILL);
         wait_until_gone(&mut self.children, chosen, Signal::SIGKILL).await;
+    }
+}
+
+async fn next_signal(signals: &mut StopSignals) {
+    let name = signals.next().await;
+    info!("Received {name}; stopping");
+}
+
+/// Waits until `grace` has passed or Ctrl-C is pressed, and returns the reason for the log.
+async fn grace_period_end(signals: &mut StopSignals, grace: Duration) -> String {
+    tokio::select! {
+        () = sleep(grace) => format!("it is still running {} s after SIGTERM", grace.as_secs()),
+        _ = signals.interrupt.recv() => "interrupted while stopping".to_owned(),
     }
 }
 

@@ -7,12 +7,10 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use log::{info, warn};
+use text_generation_common::SECRET_VARIABLE;
 
 use crate::args::{Args, NodeArgs};
 use crate::host;
-
-/// The secret has no flag, because every user of the machine can read a command line.
-pub const SECRET_VARIABLE: &str = "SHARD_SECRET";
 
 const DEFAULT_MASTER_PORT: u16 = 29500;
 

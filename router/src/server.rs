@@ -2,10 +2,11 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use text_generation_common::signals::StopSignals;
 use text_generation_common::status::Status;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
@@ -57,7 +58,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
         .enable_all()
         .build()?;
     let result = runtime.block_on(async {
-        let mut stop = stop_signal()?;
+        let mut stop = pin!(stop_signal()?);
         let Started {
             listener,
             model,
@@ -177,28 +178,14 @@ fn give_up_on_signal(generator: Arc<Generator>) -> io::Result<()> {
     Ok(())
 }
 
-/// Installs the handlers at once; the future completes on the first signal.
-fn stop_signal() -> io::Result<Pin<Box<impl Future<Output = ()>>>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let hangup = (!is_ignored(SignalKind::hangup())).then(|| signal(SignalKind::hangup()));
-    let mut hangup = hangup.transpose()?;
-    let mut lost = signal(SignalKind::user_defined1())?;
-    Ok(Box::pin(async move {
+/// Installs the handlers at once. The future completes on the first signal.
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let (mut signals, mut lost) = (StopSignals::listen()?, signal(SignalKind::user_defined1())?);
+    Ok(async move {
         let name = tokio::select! {
-            _ = terminate.recv() => "SIGTERM",
-            _ = interrupt.recv() => "SIGINT",
-            Some(()) = async { hangup.as_mut()?.recv().await } => "SIGHUP",
+            name = signals.next() => name,
             _ = lost.recv() => "SIGUSR1",
         };
         info!("Received {name}; finishing the requests in flight");
-    }))
-}
-
-/// Whether the process was started with a signal ignored, as `nohup` does with SIGHUP.
-fn is_ignored(signal: SignalKind) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    (status.lines().find_map(|line| line.strip_prefix("SigIgn:")))
-        .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
-        .is_some_and(|mask| mask >> (signal.as_raw_value() - 1) & 1 == 1)
+    })
 }

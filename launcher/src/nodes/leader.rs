@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::{join_all, select_all};
 use log::{info, warn};
 use subtle::ConstantTimeEq;
+use text_generation_common::SECRET_VARIABLE;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -17,7 +18,7 @@ use tokio::time::{interval, sleep, timeout};
 use super::link::{self, JOIN_TIMEOUT, Link, Message, WAITING_REMINDER};
 use crate::commits::Commits;
 use crate::exit::Crash;
-use crate::topology::{Master, NodeAddresses, SECRET_VARIABLE, Topology};
+use crate::topology::{Master, NodeAddresses, Topology};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 

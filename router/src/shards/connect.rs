@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use text_generation_common::SECRET_VARIABLE;
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -11,9 +12,6 @@ use tonic::transport::{Channel, Endpoint};
 
 use super::ShardError;
 use crate::pb::shard_client::ShardClient;
-
-/// The secret is not a flag, because every user of the machine can read a command line.
-const SECRET_VARIABLE: &str = "SHARD_SECRET";
 
 // A network failure does not close the connection, so only an unanswered ping reveals it.
 const PING_INTERVAL: Duration = Duration::from_secs(5);

@@ -1,10 +1,11 @@
 //! Sends the log to standard output, filtered by `LOG_LEVEL`, and spans to the OTLP collector.
 
-mod output;
-
 use std::io::{IsTerminal, stdout};
 use std::sync::Arc;
+use std::time::Duration;
 
+use serde_json::json;
+use text_generation_common::LogWriter;
 use tracing::warn;
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
@@ -12,21 +13,22 @@ use tracing_subscriber::{EnvFilter, Layer, fmt};
 
 use crate::Args;
 use crate::telemetry::traces::Traces;
-use output::Output;
 
 /// The target of the lines that users' scripts wait for. No log level hides them.
 pub const READY: &str = "ready";
+/// How long the exit waits for a reader of standard output.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Dropping this sends the last traces and writes the last lines.
 pub struct Logging {
     traces: Option<Traces>,
-    output: Arc<Output>,
+    writer: Arc<LogWriter>,
 }
 
 impl Drop for Logging {
     fn drop(&mut self) {
         drop(self.traces.take());
-        self.output.flush();
+        self.writer.flush(FLUSH_TIMEOUT);
     }
 }
 
@@ -38,9 +40,11 @@ pub fn init(args: &Args) -> Logging {
         Ok(filter) => (filter, None),
         Err(problem) => (EnvFilter::new("info"), Some(problem)),
     };
-    let output = Output::start();
-    let layer = fmt::layer().with_writer(Arc::clone(&output));
-    let log = if args.json_output {
+    let is_json = args.json_output;
+    let writer = LogWriter::start(move |count| describe_gap(count, is_json));
+    let writer = writer.expect("a new process has room for a descriptor and a thread");
+    let layer = fmt::layer().with_writer(Arc::clone(&writer));
+    let log = if is_json {
         let json = layer.json().flatten_event(true);
         json.with_current_span(false).with_span_list(false).boxed()
     } else {
@@ -60,7 +64,17 @@ pub fn init(args: &Args) -> Logging {
     let traces = traces.and_then(|traces| {
         (traces.inspect_err(|problem| warn!("No traces will be sent: {problem}"))).ok()
     });
-    Logging { traces, output }
+    Logging { traces, writer }
+}
+
+/// The writer's own thread makes this line, so it cannot go through `tracing` and the full queue.
+fn describe_gap(count: usize, is_json: bool) -> String {
+    let message = format!("{count} log lines were dropped, because nothing read them");
+    let time = jiff::Timestamp::now().to_string();
+    match is_json {
+        true => json!({"timestamp": time, "level": "WARN", "message": message}).to_string() + "\n",
+        false => format!("{time}  WARN {message}\n"),
+    }
 }
 
 fn filter(setting: &str) -> Result<EnvFilter, impl std::error::Error + use<>> {

@@ -1,7 +1,8 @@
 //! Writes the log to standard output from a thread of its own.
 //!
-//! A write to a full pipe or a paused terminal blocks. Supervision must go on regardless, and the
-//! children's pipes must still be read, so lines wait in a bounded queue and the excess is dropped.
+//! A write to a full pipe or a paused terminal blocks. The event loop must not block with it, so
+//! lines wait in a bounded queue and the excess is dropped. tracing-appender does the same, but
+//! blocks on a full pipe at exit.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -123,6 +124,18 @@ impl LogWriter {
             self.queue().unwritten -= count;
             self.changed.notify_all();
         }
+    }
+}
+
+/// Each call of `write` must be one whole line, as it is from tracing's formatter.
+impl Write for &LogWriter {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.send(String::from_utf8_lossy(line).into_owned(), false);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -3,8 +3,6 @@
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
-use std::time::Duration;
 
 use text_generation_common::signals::StopSignals;
 use text_generation_common::status::Status;
@@ -15,11 +13,10 @@ use tracing::{info, warn};
 
 use crate::engine::{Engine, ModelChanged, Pipeline, Recovery, StartError};
 use crate::generation::Generator;
-use crate::http::{ClientTimeout, ConnectionLimits};
 use crate::limits::{CapacityPlan, LimitError};
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, descriptors, http, logging, pb, summary, telemetry};
+use crate::{Args, http, logging, summary, telemetry};
 
 const LISTEN_BACKLOG: u32 = 1024;
 /// Bounds the memory that a slow reader costs. The kernel would grow a send buffer to megabytes.
@@ -57,58 +54,38 @@ pub fn run(args: &Args) -> Result<(), Error> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let result = runtime.block_on(async {
-        let mut stop = pin!(stop_signal()?);
-        let Started {
-            listener,
-            model,
-            generator,
-            engine_task,
-        } = tokio::select! {
-            started = start(args) => started?,
-            () = &mut stop => return Ok(()),
-        };
-        let timeout = ClientTimeout::new(Duration::from_millis(args.client_timeout_milliseconds));
-        let generator = Arc::new(generator);
-        give_up_on_signal(Arc::clone(&generator))?;
-        let num_shards = model.num_shards.unwrap_or(1) as usize;
-        let limits = ConnectionLimits {
-            max_connections: descriptors::max_connections(
-                args.max_concurrent_requests.get(),
-                num_shards,
-            ),
-            keep_alive: Duration::from_secs(args.keep_alive_timeout.get().into()),
-        };
-        let app = http::app(args, model, Arc::clone(&generator), timeout.clone());
-        let address = listener.local_addr()?;
-        tokio::spawn(telemetry::request_log::limit_rate());
-        Status::Ready.report();
-        info!(target: logging::READY, "Connected");
-        info!(target: logging::READY, "Listening on http://{address}");
-        summary::log_playground(address);
-        let mut outcome = Ok(Ok(()));
-        let end = async {
-            tokio::select! {
-                () = stop => {}
-                ended = engine_task => outcome = ended,
-            }
-        };
-        http::serve(listener, app, limits, timeout, end).await;
-        Ok(outcome??)
-    });
+    let result = runtime.block_on(serve(args));
     // Whatever still runs on other threads is for clients that have left.
     runtime.shutdown_background();
     result
 }
 
-struct Started {
-    listener: TcpListener,
-    model: pb::InfoResponse,
-    generator: Generator,
-    engine_task: JoinHandle<Result<(), ModelChanged>>,
+async fn serve(args: &Args) -> Result<(), Error> {
+    let mut stop = pin!(stop_signal()?);
+    let (listener, server, engine_task) = tokio::select! {
+        started = start(args) => started?,
+        () = &mut stop => return Ok(()),
+    };
+    let address = listener.local_addr()?;
+    tokio::spawn(telemetry::request_log::limit_rate());
+    Status::Ready.report();
+    info!(target: logging::READY, "Connected");
+    info!(target: logging::READY, "Listening on http://{address}");
+    summary::log_playground(address);
+    let mut outcome = Ok(Ok(()));
+    let end = async {
+        tokio::select! {
+            () = stop => {}
+            ended = engine_task => outcome = ended,
+        }
+    };
+    server.serve(listener, end).await;
+    Ok(outcome??)
 }
 
-async fn start(args: &Args) -> Result<Started, Error> {
+type EngineTask = JoinHandle<Result<(), ModelChanged>>;
+
+async fn start(args: &Args) -> Result<(TcpListener, http::Server, EngineTask), Error> {
     if args.total_payload_limit() < args.payload_limit {
         return Err(Error::PayloadLimits);
     }
@@ -138,23 +115,18 @@ async fn start(args: &Args) -> Result<Started, Error> {
     let limits = plan.limits();
     summary::log(&args.model_id, &model, &limits, &pipeline.capacity);
     telemetry::metrics::install(&limits);
-    let (engine, engine_task) = Engine::start(
-        Recovery {
-            shards,
-            plan,
-            loaded,
-        },
-        pipeline,
-    );
+    let recovery = Recovery {
+        shards,
+        plan,
+        loaded,
+    };
+    let (engine, engine_task) = Engine::start(recovery, pipeline);
+    give_up_on_signal(engine.clone())?;
 
     let generator = Generator::new(args, engine, tokenizer, limits, model.adapters.clone());
     let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
-    Ok(Started {
-        listener,
-        model,
-        generator,
-        engine_task,
-    })
+    let server = http::Server::new(args, model, generator);
+    Ok((listener, server, engine_task))
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
@@ -169,11 +141,11 @@ fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
 }
 
 /// The launcher restarts shards even during a drain. SIGUSR1 is how it says that it has given up.
-fn give_up_on_signal(generator: Arc<Generator>) -> io::Result<()> {
+fn give_up_on_signal(engine: Engine) -> io::Result<()> {
     let mut lost = signal(SignalKind::user_defined1())?;
     tokio::spawn(async move {
         lost.recv().await;
-        generator.stop_recovering();
+        engine.stop_recovering();
     });
     Ok(())
 }

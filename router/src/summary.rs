@@ -9,7 +9,6 @@ use crate::scheduler::Capacity;
 use crate::{http, pb};
 
 pub fn log(model_id: &str, model: &pb::InfoResponse, limits: &Limits, capacity: &Capacity) {
-    let row = |label: &str, text: String| info!("{label:<9} {text}");
     let summary = model.summary.clone().unwrap_or_default();
     let shards = model.num_shards.unwrap_or(1);
     let (on_shards, per_shard) = match shards {
@@ -18,46 +17,29 @@ pub fn log(model_id: &str, model: &pb::InfoResponse, limits: &Limits, capacity: 
     };
     let commit = (model.model_sha.as_ref()).map_or(String::new(), |sha| format!(" at {sha:.7}"));
 
-    row(
-        "Model",
-        format!("{model_id}{commit} ({})", summary.architecture),
-    );
-    row(
-        "Weights",
-        format!(
-            "{}, {:.2} bits per weight, {}",
-            summary.format,
-            summary.bits_per_weight,
-            size(summary.weight_bytes)
-        ),
+    info!("Model     {model_id}{commit} ({})", summary.architecture);
+    info!(
+        "Weights   {}, {:.2} bits per weight, {}",
+        summary.format,
+        summary.bits_per_weight,
+        size(summary.weight_bytes)
     );
     if !model.adapters.is_empty() {
-        row("Adapters", model.adapters.join(", "));
+        info!("Adapters  {}", model.adapters.join(", "));
     }
-    row(
-        "Device",
-        format!(
-            "{}: {}, dtype {}{on_shards}",
-            model.device_type, summary.kernels, model.dtype
-        ),
+    info!(
+        "Device    {}: {}, dtype {}{on_shards}",
+        model.device_type, summary.kernels, model.dtype
     );
-    row(
-        "KV cache",
-        format!(
-            "{} tokens, {} when full{per_shard}",
-            capacity.num_blocks * capacity.block_size,
-            size(capacity.num_blocks as u64 * summary.kv_block_bytes)
-        ),
+    info!(
+        "KV cache  {} tokens, {} when full{per_shard}",
+        capacity.num_blocks * capacity.block_size,
+        size(capacity.num_blocks as u64 * summary.kv_block_bytes)
     );
-    row(
-        "Limits",
-        format!(
-            "max_input_tokens={} max_total_tokens={} max_batch_prefill_tokens={} max_batch_size={}",
-            limits.max_input_tokens,
-            limits.max_total_tokens,
-            capacity.step_tokens,
-            capacity.num_slots
-        ),
+    info!(
+        "Limits    max_input_tokens={} max_total_tokens={} max_batch_prefill_tokens={} \
+         max_batch_size={}",
+        limits.max_input_tokens, limits.max_total_tokens, capacity.step_tokens, capacity.num_slots
     );
 }
 

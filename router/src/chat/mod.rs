@@ -40,7 +40,7 @@ pub struct PreparedChat {
 impl ChatPipeline {
     /// Call this on a worker thread.
     pub fn render(&self, conversation: Conversation) -> Result<ChatPrompt, RequestError> {
-        conversation.into_prompt(self.generator.tokenizer(), self.allows_special_tokens)
+        conversation.into_prompt(&self.generator.tokenizer, self.allows_special_tokens)
     }
 
     /// Call this on a worker thread. Tools bring their own grammar, so `parameters` must have none

@@ -6,19 +6,11 @@ use crate::error::ValidationError;
 pub const ANY_MODEL: &str = "tgi";
 
 pub struct Adapters {
-    base_model: String,
-    names: Vec<String>,
+    pub base_model: String,
+    pub names: Vec<String>,
 }
 
 impl Adapters {
-    pub fn new(base_model: String, names: Vec<String>) -> Self {
-        Self { base_model, names }
-    }
-
-    pub fn names(&self) -> &[String] {
-        &self.names
-    }
-
     /// The shards' number for an adapter, from 1. The base model's is 0.
     pub(super) fn number(&self, name: Option<&str>) -> Result<u32, ValidationError> {
         let Some(name) = name.filter(|&name| name != ANY_MODEL && name != self.base_model) else {

@@ -19,7 +19,8 @@ use crate::telemetry::request_log::RequestLog;
 use crate::text::Tokenizer;
 use crate::workers::Workers;
 use crate::{Args, pb};
-pub use adapters::{ANY_MODEL, Adapters};
+pub use adapters::ANY_MODEL;
+use adapters::Adapters;
 pub use metrics::count_refusal;
 pub use output::{FullOutput, Output, PromptToken, Token, Usage};
 pub use parameters::{Decoding, Parameters, SamplingParams};
@@ -33,10 +34,10 @@ impl Constraint for GrammarState {
 }
 
 pub struct Generator {
-    engine: Engine,
-    tokenizer: Arc<Tokenizer>,
-    limits: Limits,
-    adapters: Adapters,
+    pub engine: Engine,
+    pub tokenizer: Arc<Tokenizer>,
+    pub limits: Limits,
+    pub adapters: Adapters,
     watermark: pb::Watermark,
     /// One permit for each of `--max-concurrent-requests`.
     permits: Arc<Semaphore>,
@@ -61,7 +62,10 @@ impl Generator {
                 .then(|| Arc::new(GrammarCompiler::new(Arc::clone(&tokenizer)))),
             tokenizer,
             limits,
-            adapters: Adapters::new(args.model_id.clone(), adapters),
+            adapters: Adapters {
+                base_model: args.model_id.clone(),
+                names: adapters,
+            },
             watermark: pb::Watermark {
                 gamma: args.watermark_gamma,
                 delta: args.watermark_delta,
@@ -69,27 +73,6 @@ impl Generator {
             permits: Arc::new(Semaphore::new(limits.max_concurrent_requests)),
             grammar_workers: Workers::new(limits.validation_workers),
         }
-    }
-
-    pub fn limits(&self) -> &Limits {
-        &self.limits
-    }
-
-    pub fn adapters(&self) -> &Adapters {
-        &self.adapters
-    }
-
-    pub async fn is_healthy(&self) -> bool {
-        self.engine.is_healthy().await
-    }
-
-    /// From now on, requests fail when the shards are lost instead of waiting for a restart.
-    pub fn stop_recovering(&self) {
-        self.engine.stop_recovering();
-    }
-
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
     }
 
     /// Compiles the grammar once, and queues every choice.

@@ -29,95 +29,81 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_LINGER: Duration = Duration::from_secs(3);
 const LINGER_SILENCE: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Copy)]
-pub struct ConnectionLimits {
-    pub max_connections: usize,
+/// The routes, and the limits on the connections that they are served over.
+#[derive(Clone)]
+pub struct Server {
+    pub(super) routes: Router,
+    pub(super) max_connections: usize,
     /// How long a connection may go without the whole head of a request.
-    pub keep_alive: Duration,
+    pub(super) keep_alive: Duration,
+    pub(super) client_timeout: ClientTimeout,
 }
 
-/// Serves until `stop` completes. Then it closes the port, and finishes the requests in flight.
-pub async fn serve(
-    mut listener: TcpListener,
-    app: Router,
-    limits: ConnectionLimits,
-    client_timeout: ClientTimeout,
-    stop: impl Future<Output = ()>,
-) {
-    let mut connections = JoinSet::new();
-    let mut limiter = ConnectionLimiter::new(limits.max_connections);
-    let accept_forever = async {
-        loop {
-            // axum's `accept` waits and tries again when the system is out of file descriptors.
-            let (socket, _) = Listener::accept(&mut listener).await;
-            let (permit, state) = limiter.admit().await;
-            let (app, client_timeout) = (app.clone(), client_timeout.clone());
-            let served = serve_connection(
-                socket,
-                app,
-                limits.keep_alive,
-                client_timeout,
-                Arc::clone(&state),
-            );
-            connections.spawn(async move {
-                state.eviction.guard(served).await;
-                drop(permit);
-            });
-            while connections.try_join_next().is_some() {}
+impl Server {
+    /// Serves until `stop` completes. Then it closes the port, and finishes the requests in flight.
+    pub async fn serve(self, mut listener: TcpListener, stop: impl Future<Output = ()>) {
+        let mut connections = JoinSet::new();
+        let mut limiter = ConnectionLimiter::new(self.max_connections);
+        let accept_forever = async {
+            loop {
+                // axum's `accept` waits and retries when the system is out of file descriptors.
+                let (socket, _) = Listener::accept(&mut listener).await;
+                let (permit, state) = limiter.admit().await;
+                let served = self.clone().serve_connection(socket, Arc::clone(&state));
+                connections.spawn(async move {
+                    state.eviction.guard(served).await;
+                    drop(permit);
+                });
+                while connections.try_join_next().is_some() {}
+            }
+        };
+        tokio::select! {
+            () = accept_forever => {}
+            () = stop => {}
         }
-    };
-    tokio::select! {
-        () = accept_forever => {}
-        () = stop => {}
+        drop(listener);
+        self.client_timeout.stop();
+        while connections.join_next().await.is_some() {}
     }
-    drop(listener);
-    client_timeout.stop();
-    while connections.join_next().await.is_some() {}
-}
 
-async fn serve_connection(
-    socket: TcpStream,
-    app: Router,
-    keep_alive: Duration,
-    client_timeout: ClientTimeout,
-    state: Arc<ConnectionState>,
-) {
-    // Nagle's algorithm would hold a token back until the previous one is acknowledged.
-    if let Err(error) = socket.set_nodelay(true) {
-        warn!("Cannot set TCP_NODELAY on a connection: {error}");
-    }
-    let client = TimedSocket {
-        socket,
-        client_timeout: client_timeout.clone(),
-        stall: None,
-    };
-    let app = TowerToHyperService::new(app);
-    let service = service_fn(move |mut request: hyper::Request<_>| {
-        let busy = state.begin_request();
-        request.extensions_mut().insert(Arc::clone(&state));
-        app.call(request)
-            .map_ok(|response| keep_until_sent(response, busy))
-    });
-    let mut connection = http1::Builder::new()
-        .timer(client_timeout.clone())
-        .header_read_timeout(keep_alive)
-        .max_header_size(MAX_HEAD_BYTES)
-        .max_buf_size(MAX_HEAD_BYTES)
-        .serve_connection(TokioIo::new(client), service);
-    let ended = tokio::select! {
-        biased;
-        ended = &mut connection => ended,
-        () = client_timeout.stopping() => {
-            Pin::new(&mut connection).graceful_shutdown();
-            (&mut connection).await
+    async fn serve_connection(self, socket: TcpStream, state: Arc<ConnectionState>) {
+        // Nagle's algorithm would hold a token back until the previous one is acknowledged.
+        if let Err(error) = socket.set_nodelay(true) {
+            warn!("Cannot set TCP_NODELAY on a connection: {error}");
         }
-    };
-    if let Err(error) = ended {
-        debug!("A connection ended early: {error}");
+        let client = TimedSocket {
+            socket,
+            client_timeout: self.client_timeout.clone(),
+            stall: None,
+        };
+        let app = TowerToHyperService::new(self.routes);
+        let service = service_fn(move |mut request: hyper::Request<_>| {
+            let busy = state.begin_request();
+            request.extensions_mut().insert(Arc::clone(&state));
+            app.call(request)
+                .map_ok(|response| keep_until_sent(response, busy))
+        });
+        let mut connection = http1::Builder::new()
+            .timer(self.client_timeout.clone())
+            .header_read_timeout(self.keep_alive)
+            .max_header_size(MAX_HEAD_BYTES)
+            .max_buf_size(MAX_HEAD_BYTES)
+            .serve_connection(TokioIo::new(client), service);
+        let ended = tokio::select! {
+            biased;
+            ended = &mut connection => ended,
+            () = self.client_timeout.stopping() => {
+                Pin::new(&mut connection).graceful_shutdown();
+                (&mut connection).await
+            }
+        };
+        if let Err(error) = ended {
+            debug!("A connection ended early: {error}");
+        }
+        // `into_parts` drops the response, and so cancels any generation.
+        let socket = connection.into_parts().io.into_inner().socket;
+        timeout(MAX_LINGER, linger(socket)).await.ok();
     }
-    // `into_parts` drops the response, and so cancels any generation.
-    let socket = connection.into_parts().io.into_inner().socket;
-    timeout(MAX_LINGER, linger(socket)).await.ok();
 }
 
 /// Closing a socket with unread input resets it. A client that was refused while it was still

@@ -21,6 +21,7 @@ mod timeout;
 mod uploads;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::http::HeaderValue;
@@ -33,11 +34,11 @@ use crate::chat::ChatPipeline;
 use crate::generation::Generator;
 use crate::telemetry::request_log::RequestLog;
 use crate::workers::Workers;
-use crate::{Args, pb};
-pub use connections::{ConnectionLimits, serve};
+use crate::{Args, descriptors, pb};
+pub use connections::Server;
 use native::TokenListMemory;
 pub use playground::PATH as PLAYGROUND;
-pub use timeout::ClientTimeout;
+use timeout::ClientTimeout;
 use uploads::Uploads;
 
 /// Bodies that may wait for a worker, beyond one for each concurrent request.
@@ -63,12 +64,38 @@ type State = axum::extract::State<Arc<App>>;
 /// Routes with their descriptions, so that none can be served and not documented.
 type Routes = OpenApiRouter<Arc<App>>;
 
-pub fn app(
-    args: &Args,
-    model: pb::InfoResponse,
-    generator: Arc<Generator>,
-    client_timeout: ClientTimeout,
-) -> Router {
+impl Server {
+    pub fn new(args: &Args, model: pb::InfoResponse, generator: Generator) -> Self {
+        let max_requests = args.max_concurrent_requests.get();
+        let num_shards = model.num_shards.unwrap_or(1) as usize;
+        let client_timeout =
+            ClientTimeout::new(Duration::from_millis(args.client_timeout_milliseconds));
+        let generator = Arc::new(generator);
+        let app = App {
+            chat: ChatPipeline {
+                generator: Arc::clone(&generator),
+                allows_special_tokens: args.allow_special_tokens_in_chat,
+            },
+            generator,
+            model_id: args.model_id.clone(),
+            model,
+            compute_type: args.compute_type.clone(),
+            uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
+            workers: Workers::new(args.validation_workers.get()),
+            waiting_bodies: Semaphore::new(max_requests + SPARE_WAITING_BODIES),
+            token_list_memory: TokenListMemory::new(),
+            client_timeout: client_timeout.clone(),
+        };
+        Self {
+            routes: routes(args).with_state(Arc::new(app)),
+            max_connections: descriptors::max_connections(max_requests, num_shards),
+            keep_alive: Duration::from_secs(args.keep_alive_timeout.get().into()),
+            client_timeout,
+        }
+    }
+}
+
+fn routes(args: &Args) -> Router<Arc<App>> {
     let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
         .merge(native::routes())
         .merge(openai::routes())
@@ -80,7 +107,6 @@ pub fn app(
         let require_key = from_fn_with_state(Arc::from(key.as_str()), access::require_key);
         routes = routes.route_layer(require_key);
     }
-    let max_waiting = args.max_concurrent_requests.get() + SPARE_WAITING_BODIES;
     routes
         .merge(openapi::swagger_ui(&document, args.api_key.is_some()))
         .merge(playground::routes())
@@ -89,19 +115,4 @@ pub fn app(
         .layer(access::cors(&args.cors_allow_origin))
         .layer(from_fn(uploads::announce_close))
         .layer(from_fn(request_id::identify))
-        .with_state(Arc::new(App {
-            chat: ChatPipeline {
-                generator: Arc::clone(&generator),
-                allows_special_tokens: args.allow_special_tokens_in_chat,
-            },
-            generator,
-            model_id: args.model_id.clone(),
-            model,
-            compute_type: args.compute_type.clone(),
-            uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
-            workers: Workers::new(args.validation_workers.get()),
-            waiting_bodies: Semaphore::new(max_waiting),
-            token_list_memory: TokenListMemory::new(),
-            client_timeout,
-        }))
 }

@@ -106,7 +106,7 @@ enum Instance {
 fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiError> {
     let VertexRequest { instances } = parse(json)?;
     let (max, given) = (
-        app.generator.limits().max_concurrent_requests,
+        app.generator.limits.max_concurrent_requests,
         instances.len(),
     );
     if !(1..=max).contains(&given) {

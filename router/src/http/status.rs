@@ -25,7 +25,7 @@ pub(super) fn routes() -> Routes {
 /// Check that the model can generate
 #[utoipa::path(get, path = "/health", tag = "Status", responses(Health))]
 async fn health(app: State) -> Result<(), ApiError> {
-    if app.generator.is_healthy().await {
+    if app.generator.engine.is_healthy().await {
         Ok(())
     } else {
         Err(ApiError::new(
@@ -86,7 +86,7 @@ async fn info(app: State) -> Response {
         model_pipeline_tag: app.model.model_pipeline_tag.as_deref(),
         model_dtype: &app.model.dtype,
         model_device_type: &app.model.device_type,
-        limits: app.generator.limits(),
+        limits: &app.generator.limits,
         router: env!("CARGO_PKG_NAME"),
         version: env!("CARGO_PKG_VERSION"),
         sha: option_env!("GIT_SHA"),

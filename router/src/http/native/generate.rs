@@ -166,7 +166,7 @@ fn prepare(
     if streams && wire.decoder_input_details == Some(true) {
         return Err(ValidationError::StreamedInputDetails.into());
     }
-    let count = best_of(&wire, generator.limits().max_best_of)?;
+    let count = best_of(&wire, generator.limits.max_best_of)?;
     generator.prepare(&[prompt], count, translate(wire)?)
 }
 

@@ -132,7 +132,10 @@ impl TokenList {
         if !self.windows.has_started() {
             json.extend(self.before.bytes().chain(*b"["));
         }
-        let spans = (app.generator.tokenizer()).next_spans(&self.input, &mut self.windows)?;
+        let spans = app
+            .generator
+            .tokenizer
+            .next_spans(&self.input, &mut self.windows)?;
         for TokenSpan { id, start, stop } in spans {
             if std::mem::replace(&mut self.has_tokens, true) {
                 json.push(b',');

@@ -42,7 +42,7 @@ struct Model {
     responses((status = 200, description = "The base model comes first", body = ModelList)),
 )]
 async fn models(app: State) -> Json<ModelList> {
-    let ids = std::iter::once(&app.model_id).chain(app.generator.adapters().names());
+    let ids = std::iter::once(&app.model_id).chain(&app.generator.adapters.names);
     let model = |id: &String| Model {
         id: id.clone(),
         object: "model",

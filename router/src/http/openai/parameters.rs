@@ -96,7 +96,7 @@ impl CommonParameters {
 
     /// A server without adapters ignores the name, because clients send arbitrary ones.
     pub fn adapter(&self, generator: &Generator) -> Option<&str> {
-        (self.model()).filter(|_| !generator.adapters().names().is_empty())
+        (self.model()).filter(|_| !generator.adapters.names.is_empty())
     }
 
     /// Validates the fields, and splits them into those of the generations and of the response.
@@ -108,7 +108,7 @@ impl CommonParameters {
     ) -> Result<(Parameters, ResponseOptions), ValidationError> {
         check_length("model", self.model().unwrap_or_default(), MAX_MODEL_BYTES)?;
         let (max, given) = (
-            app.generator.limits().max_client_batch_size,
+            app.generator.limits.max_client_batch_size,
             self.n.unwrap_or(1),
         );
         if given == 0 || given > max {

@@ -104,14 +104,14 @@ pub fn prepare(app: &App, json: &RawValue) -> Result<PendingCompletion, ApiError
         prompt_top_n_tokens: if echo { top_n_tokens } else { 0 },
         ..parameters
     };
-    let prompts = parse_prompts(&fields.prompt, generator.limits().max_client_batch_size)?;
+    let prompts = parse_prompts(&fields.prompt, generator.limits.max_client_batch_size)?;
     let reply = Reply::new(app, prompts.iter().map(Prompt::num_characters).sum());
     let prepared = generator.prepare(&prompts, per_prompt, parameters)?;
 
     let mut encoders = Vec::new();
     for prompt in prompts {
         let text = Arc::new(if echo || has_logprobs {
-            PromptText::of(prompt, generator.tokenizer())?
+            PromptText::of(prompt, &generator.tokenizer)?
         } else {
             PromptText::default()
         });

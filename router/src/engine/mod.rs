@@ -32,16 +32,10 @@ pub enum Event {
 }
 
 enum Command {
-    Submit(Box<Submission>),
+    Submit(Box<Request>, Option<Box<dyn Constraint>>, Sender<Event>),
     /// Some [`RequestHandle`] was dropped.
     CancelDropped,
     StopRecovering,
-}
-
-struct Submission {
-    request: Request,
-    constraint: Option<Box<dyn Constraint>>,
-    events: Sender<Event>,
 }
 
 /// Receives a request's events. Dropping it cancels the request.
@@ -95,13 +89,9 @@ impl Engine {
         constraint: Option<Box<dyn Constraint>>,
     ) -> RequestHandle {
         let (events, receiver) = clients::channel();
-        let submission = Submission {
-            request,
-            constraint,
-            events,
-        };
+        let submit = Command::Submit(request.into(), constraint, events);
         // If the task is gone this drops `events`, so the handle ends without a last token.
-        self.commands.send(Command::Submit(submission.into())).ok();
+        self.commands.send(submit).ok();
         RequestHandle {
             events: receiver,
             commands: self.commands.clone(),

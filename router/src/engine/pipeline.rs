@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::masks::GrammarMasks;
 use super::metrics::{self, Method};
 use crate::limits::{CapacityPlan, LimitError};
+use crate::pb::step_input::Kind as InputKind;
 use crate::scheduler::{Capacity, Request, RequestId, Scheduler, Update};
 use crate::shards::{ShardError, Shards, StepStream};
 
@@ -77,7 +78,7 @@ impl Pipeline {
         let method = metrics::record_sent(&step, &self.scheduler, planning);
         self.in_flight.push_back((method, Instant::now()));
         self.unmasked = take(&mut step.masked);
-        self.steps.send(step.message);
+        self.steps.send(InputKind::Step(step.message));
         Some(step.started)
     }
 
@@ -100,7 +101,7 @@ impl Pipeline {
             .is_some_and(|deadline| masks.has_all(&self.unmasked) || deadline <= Instant::now());
         if is_time {
             let message = masks.collect(&take(&mut self.unmasked), &mut self.scheduler);
-            self.steps.send_masks(message);
+            self.steps.send(InputKind::Masks(message));
         }
         is_time
     }

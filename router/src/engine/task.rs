@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until};
@@ -83,15 +84,18 @@ impl EngineLoop {
             }
             metrics::record_load(&pipeline.scheduler.load());
 
-            let (mask_deadline, step_time) = (pipeline.mask_deadline(), pipeline.step_time());
+            let mask_timeout = pipeline.mask_deadline().map(|at| sleep_until(at.into()));
+            let step_time = pipeline.step_time();
             tokio::select! {
                 biased;
                 received = pipeline.receive() => returned = Some(received?),
                 Some(computed) = self.masks.next_computed() => {
                     let failures = self.masks.store(computed, step_time, &mut pipeline.scheduler);
-                    self.fail(failures, &mut pipeline.scheduler);
+                    for (id, reason) in failures {
+                        self.end(id, Some(reason), &mut pipeline.scheduler);
+                    }
                 }
-                () = wait_for(mask_deadline) => {}
+                Some(()) = OptionFuture::from(mask_timeout) => {}
                 command = self.inbox.recv() => match command {
                     Some(command) => self.apply(command, &mut pipeline.scheduler),
                     None => return Ok(()),
@@ -108,13 +112,12 @@ impl EngineLoop {
 
     fn apply(&mut self, command: Command, scheduler: &mut Scheduler) {
         match command {
-            Command::Submit(submission) => {
+            Command::Submit(request, constraint, events) => {
                 self.last_id += 1;
-                let (id, request) = (self.last_id, submission.request);
-                self.clients
-                    .add(id, submission.events, request.prompt.len());
-                scheduler.add(id, request, submission.constraint.is_some());
-                if let Some(constraint) = submission.constraint {
+                let id = self.last_id;
+                self.clients.add(id, events, request.prompt.len());
+                scheduler.add(id, *request, constraint.is_some());
+                if let Some(constraint) = constraint {
                     self.masks.add(id, constraint);
                 }
             }
@@ -158,16 +161,6 @@ impl EngineLoop {
         self.clients.remove(id, failure);
     }
 
-    fn fail(
-        &mut self,
-        failures: impl IntoIterator<Item = (RequestId, String)>,
-        scheduler: &mut Scheduler,
-    ) {
-        for (id, reason) in failures {
-            self.end(id, Some(reason), scheduler);
-        }
-    }
-
     fn fail_all(&mut self, reason: &str, scheduler: &mut Scheduler) {
         for id in self.clients.ids() {
             self.end(id, Some(reason.to_owned()), scheduler);
@@ -186,10 +179,9 @@ impl EngineLoop {
              protect the others; the last time, {cause}",
             CRASHES_BEFORE_ISOLATION + 1
         );
-        self.fail(
-            poison_requests.into_iter().map(|id| (id, reason.clone())),
-            &mut queue,
-        );
+        for id in poison_requests {
+            self.end(id, Some(reason.clone()), &mut queue);
+        }
 
         let last_error = watch::Sender::new(cause.to_string());
         let mut reconnected =
@@ -217,13 +209,5 @@ impl EngineLoop {
                 () = sleep(time_left), if !time_left.is_zero() => {}
             }
         }
-    }
-}
-
-/// Never completes without a deadline.
-async fn wait_for(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline.into()).await,
-        None => std::future::pending().await,
     }
 }

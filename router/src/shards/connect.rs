@@ -1,5 +1,6 @@
 //! Connections to single shards: over a Unix socket on this machine, or over TCP with a secret.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -79,16 +80,12 @@ fn client(channel: Channel, header: Option<MetadataValue<Ascii>>) -> Client {
         .max_decoding_message_size(usize::MAX)
 }
 
-fn cannot_connect(
-    place: impl ToString,
-    flag: &'static str,
-    error: &tonic::transport::Error,
-) -> ShardError {
-    ShardError::Connect {
-        place: place.to_string(),
-        flag,
-        cause: root_cause(error),
-    }
+fn cannot_connect(place: impl Display, flag: &str, error: &tonic::transport::Error) -> ShardError {
+    ShardError::Failed(format!(
+        "no shard answers at {place} ({}); \
+         start `text-generation-server serve` first, or correct {flag}",
+        root_cause(error)
+    ))
 }
 
 fn root_cause(error: &dyn std::error::Error) -> String {

@@ -15,16 +15,7 @@ pub use steps::StepStream;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ShardError {
-    #[error(
-        "no shard answers at {place} ({cause}); \
-         start `text-generation-server serve` first, or correct {flag}"
-    )]
-    Connect {
-        place: String,
-        flag: &'static str,
-        cause: String,
-    },
-    /// The shard's own error message, which is written for the operator.
+    /// A whole message for the operator, which is usually the shard's own.
     #[error("{0}")]
     Failed(String),
     #[error("the connection to the shard was lost; its log has the cause")]

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::ShardError;
 use super::connect::Client;
 use crate::pb::step_input::Kind as InputKind;
-use crate::pb::{Masks, StepInput, StepRequest, StepResponse};
+use crate::pb::{StepInput, StepRequest, StepResponse};
 
 pub struct StepStream {
     streams: Vec<ShardStream>,
@@ -33,17 +33,8 @@ impl StepStream {
         })
     }
 
-    /// Queues a step for every shard. A broken stream shows in [`Self::receive`].
-    pub fn send(&self, step: StepRequest) {
-        self.send_to_all(InputKind::Step(step));
-    }
-
-    /// Queues the masks that the last step awaits.
-    pub fn send_masks(&self, masks: Masks) {
-        self.send_to_all(InputKind::Masks(masks));
-    }
-
-    fn send_to_all(&self, input: InputKind) {
+    /// Queues a step or its masks for every shard. A broken stream shows in [`Self::receive`].
+    pub fn send(&self, input: InputKind) {
         let copies = std::iter::repeat_n(input, self.streams.len());
         for (shard, input) in self.streams.iter().zip(copies) {
             shard.inputs.send(input).ok();

@@ -22,7 +22,7 @@ use crate::{Args, pb};
 pub use adapters::ANY_MODEL;
 use adapters::Adapters;
 pub use metrics::count_refusal;
-pub use output::{FullOutput, Output, PromptToken, Token, Usage};
+pub use output::{Output, PromptToken, Token, Usage};
 pub use parameters::{Decoding, Parameters, SamplingParams};
 pub use prepare::{PreparedRequest, Prompt};
 pub use running::Generation;

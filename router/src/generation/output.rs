@@ -78,13 +78,3 @@ impl Usage {
         self.inference / self.generated_tokens.max(1) as u32
     }
 }
-
-/// A whole generation: its outputs, joined.
-pub struct FullOutput {
-    pub prompt: Vec<PromptToken>,
-    pub tokens: Vec<Token>,
-    /// One list for each of `tokens`.
-    pub top_tokens: Vec<Vec<Token>>,
-    pub text: String,
-    pub summary: Summary,
-}

@@ -10,7 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Generator;
 use super::metrics::GenerationMetrics;
-use super::output::{FullOutput, Output, PromptToken, Summary, Token, Usage};
+use super::output::{Output, PromptToken, Summary, Token, Usage};
 use super::prepare::PreparedChoice;
 use crate::engine::{Constraint, Event, RequestHandle};
 use crate::error::RequestError;
@@ -77,29 +77,6 @@ impl Generation {
             let goes_on = matches!(output, Ok(Output { summary: None, .. }));
             Some((output, goes_on.then_some(generation)))
         })
-    }
-
-    pub async fn into_full_output(mut self) -> Result<FullOutput, RequestError> {
-        let (mut prompt, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
-        let mut text = String::new();
-        loop {
-            let output = self.next().await?;
-            prompt.extend(output.prompt);
-            if let Some(token) = output.token {
-                tokens.push(token);
-                top_tokens.push(output.top_tokens);
-            }
-            text.push_str(&output.text);
-            if let Some(summary) = output.summary {
-                return Ok(FullOutput {
-                    prompt,
-                    tokens,
-                    top_tokens,
-                    text,
-                    summary,
-                });
-            }
-        }
     }
 
     async fn next(&mut self) -> Result<Output, RequestError> {

@@ -7,16 +7,20 @@ use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::observe::Refusal;
 use crate::error::{RequestError, ValidationError};
 
 /// Messages quote the request, so the middle of a longer one is left out. The remedy is at the end.
 const MAX_MESSAGE_CHARACTERS: usize = 2000;
 const RETRY_AFTER_SECONDS: &str = "1";
 
-/// Marks a response with the `cause` of its request's log line.
+/// A response extension that tells the log and the metrics why the request failed.
 #[derive(Clone, Copy)]
-pub struct Cause(pub &'static str);
+pub struct Cause {
+    /// The `cause` field of the request's log line.
+    pub name: &'static str,
+    /// The label of `tgi_request_failure`, if the request was refused as invalid or for overload.
+    pub refusal: Option<&'static str>,
+}
 
 #[derive(Serialize, ToSchema)]
 pub struct ApiError {
@@ -26,22 +30,32 @@ pub struct ApiError {
     pub message: String,
     error_type: &'static str,
     #[serde(skip)]
-    pub cause: &'static str,
+    pub cause: Cause,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, error_type: &'static str, message: impl Into<String>) -> Self {
+        let refusal = match (status, error_type) {
+            (StatusCode::TOO_MANY_REQUESTS, _) => Some("overloaded"),
+            (_, "template_error") => Some("template"),
+            (StatusCode::UNPROCESSABLE_ENTITY, _) => Some("validation"),
+            _ => None,
+        };
         Self {
             status,
             message: shorten(message.into()),
             error_type,
-            cause: error_type,
+            cause: Cause {
+                name: error_type,
+                refusal,
+            },
         }
     }
 
     /// Gives the log a more exact cause than the `error_type`.
-    pub fn caused_by(self, cause: &'static str) -> Self {
-        Self { cause, ..self }
+    pub fn caused_by(mut self, name: &'static str) -> Self {
+        self.cause.name = name;
+        self
     }
 
     /// The error as a stream reports it.
@@ -54,17 +68,6 @@ impl ApiError {
             ),
             _ => error.into(),
         }
-    }
-
-    /// Returns the metrics' label if the request was refused as invalid or because of overload.
-    pub fn refusal(&self) -> Option<Refusal> {
-        let cause = match (self.status, self.error_type) {
-            (StatusCode::TOO_MANY_REQUESTS, _) => "overloaded",
-            (_, "template_error") => "template",
-            (StatusCode::UNPROCESSABLE_ENTITY, _) => "validation",
-            _ => return None,
-        };
-        Some(Refusal(cause))
     }
 }
 
@@ -81,8 +84,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS)
             .then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        let extensions = (self.refusal().map(Extension), Extension(Cause(self.cause)));
-        (self.status, retry, extensions, Json(self)).into_response()
+        (self.status, retry, Extension(self.cause), Json(self)).into_response()
     }
 }
 

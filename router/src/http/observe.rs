@@ -18,11 +18,8 @@ use tracing::field::Empty;
 use tracing::{Instrument, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+use super::error::Cause;
 use crate::generation::count_refusal;
-
-/// Marks the response to a request that started no generation, with the cause's label in metrics.
-#[derive(Clone, Copy)]
-pub struct Refusal(pub &'static str);
 
 pub async fn observe(request: Request, next: Next) -> Response {
     if request.method() != Method::POST {
@@ -42,10 +39,10 @@ pub async fn observe(request: Request, next: Next) -> Response {
     let response = next.run(request).instrument(span.clone()).await;
     let status = response.status().as_u16();
     span.record("http.response.status_code", i64::from(status));
-    if let Some(&Refusal(cause)) = response.extensions().get()
+    if let Some(label) = (response.extensions().get::<Cause>()).and_then(|cause| cause.refusal)
         && !route.ends_with("tokenize")
     {
-        count_refusal(cause);
+        count_refusal(label);
     }
     // A stream goes on after its handler has returned.
     let open = OpenSpan(span);

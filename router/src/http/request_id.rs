@@ -31,7 +31,7 @@ pub async fn identify(mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(Arc::clone(&log));
 
     let mut response = next.run(request).await;
-    let cause = response.extensions().get().map(|&Cause(cause)| cause);
+    let cause = response.extensions().get().map(|of: &Cause| of.name);
     log.respond(response.status().as_u16(), cause);
     response.headers_mut().insert(X_REQUEST_ID, header);
     keep_until_sent(response, log)

@@ -2,11 +2,12 @@
 
 use std::future::ready;
 use std::mem::take;
+use std::pin::pin;
 
 use axum::Extension;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::wire::{
     Details, GenerateParameters, GenerateRequest, GenerateResponse, OtherSequence, Sequence,
@@ -14,10 +15,10 @@ use super::wire::{
 };
 use crate::error::{RequestError, ValidationError};
 use crate::generation::{
-    Decoding, FullOutput, Generation, Generator, Output, Parameters, PreparedRequest, Prompt,
-    SamplingParams, Usage,
+    Decoding, Generation, Generator, Output, Parameters, PreparedRequest, Prompt, SamplingParams,
+    Usage,
 };
-use crate::http::error::{ApiError, Cause};
+use crate::http::error::ApiError;
 use crate::http::grammar::Format;
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log};
@@ -76,8 +77,17 @@ impl PendingGenerate {
         log: &Log,
     ) -> Result<(GenerateResponse, Usage, Reply), RequestError> {
         let generations = app.generator.start(self.prepared?, log).await?.into_iter();
-        let outputs = try_join_all(generations.map(Generation::into_full_output)).await?;
-        let (response, usage) = self.encoder.response(outputs);
+        let answers = generations.map(|generation| self.encoder.answer(generation));
+        let mut answers = try_join_all(answers).await?;
+        answers.sort_by(|(a, _), (b, _)| mean_logprob(b).total_cmp(&mean_logprob(a)));
+        let (best, usage) = answers.remove(0);
+        let response = GenerateResponse {
+            generated_text: best.generated_text,
+            details: self.encoder.details.then(|| Details {
+                sequence: best.sequence,
+                best_of_sequences: answers.into_iter().map(|(other, _)| other).collect(),
+            }),
+        };
         Ok((response, usage, self.reply))
     }
 
@@ -89,12 +99,9 @@ impl PendingGenerate {
             Ok(mut generations) => generations.remove(0),
             Err(error) => {
                 let error = ApiError::in_stream(error);
-                let extensions = (
-                    error.refusal().map(Extension),
-                    Extension(Cause(error.cause)),
-                );
+                let cause = Extension(error.cause);
                 let events = stream::iter([event(StreamItem::Error(error))]);
-                return (extensions, reply.stream(events)).into_response();
+                return (cause, reply.stream(events)).into_response();
             }
         };
         let outputs = generation.into_stream().enumerate();
@@ -111,27 +118,32 @@ impl PendingGenerate {
 }
 
 impl ResponseEncoder {
-    fn response(&self, mut outputs: Vec<FullOutput>) -> (GenerateResponse, Usage) {
-        outputs.sort_by(|a, b| mean_logprob(b).total_cmp(&mean_logprob(a)));
-        let best = outputs.remove(0);
-        let usage = best.summary.usage;
-
-        let others = outputs.into_iter().map(|other| OtherSequence {
-            generated_text: self.generated_text(&other),
-            sequence: sequence(other),
-        });
-        let response = GenerateResponse {
-            generated_text: self.generated_text(&best),
-            details: self.details.then(|| Details {
-                sequence: sequence(best),
-                best_of_sequences: others.collect(),
-            }),
+    /// Waits for the whole generation.
+    async fn answer(&self, generation: Generation) -> Result<(OtherSequence, Usage), RequestError> {
+        let (mut prefill, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut text, mut outputs) = (self.text.clone(), pin!(generation.into_stream()));
+        let summary = loop {
+            let output = outputs.try_next().await?.ok_or(RequestError::Incomplete)?;
+            prefill.extend(output.prompt);
+            tokens.extend(output.token);
+            top_tokens.push(output.top_tokens);
+            text += &output.text;
+            if let Some(summary) = output.summary {
+                break summary;
+            }
         };
-        (response, usage)
-    }
-
-    fn generated_text(&self, output: &FullOutput) -> String {
-        self.text.clone() + &output.text + &output.summary.stop_text
+        let answer = OtherSequence {
+            generated_text: text + &summary.stop_text,
+            sequence: Sequence {
+                finish_reason: summary.reason,
+                generated_tokens: summary.usage.generated_tokens,
+                seed: summary.seed,
+                prefill,
+                tokens,
+                top_tokens,
+            },
+        };
+        Ok((answer, summary.usage))
     }
 
     fn stream_event(&mut self, index: usize, output: Output) -> Option<StreamEvent> {
@@ -170,20 +182,9 @@ fn prepare(
     generator.prepare(&[prompt], count, translate(wire)?)
 }
 
-fn mean_logprob(output: &FullOutput) -> f32 {
-    let logprobs = output.tokens.iter().map(|token| token.logprob);
-    logprobs.sum::<f32>() / output.tokens.len() as f32
-}
-
-fn sequence(output: FullOutput) -> Sequence {
-    Sequence {
-        finish_reason: output.summary.reason,
-        generated_tokens: output.summary.usage.generated_tokens,
-        seed: output.summary.seed,
-        prefill: output.prompt,
-        tokens: output.tokens,
-        top_tokens: output.top_tokens,
-    }
+fn mean_logprob(answer: &OtherSequence) -> f32 {
+    let tokens = &answer.sequence.tokens;
+    tokens.iter().map(|token| token.logprob).sum::<f32>() / tokens.len() as f32
 }
 
 fn best_of(wire: &GenerateParameters, max: usize) -> Result<usize, ValidationError> {

@@ -64,7 +64,7 @@ impl CapacityPlan {
         let default = (model.default_positions).map_or(context, |positions| positions as usize);
         let total = or(
             args.max_total_tokens,
-            default.min(tokenizer.max_length().unwrap_or(default)),
+            default.min(tokenizer.max_length.unwrap_or(default)),
         );
         if total > context {
             return Err(LimitError::TotalOverContext { total, context });

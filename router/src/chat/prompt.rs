@@ -28,14 +28,15 @@ impl Conversation {
     ) -> Result<ChatPrompt, RequestError> {
         let name = self.variables.shift_remove("chat_template");
         let name = name.as_ref().map(|name| name.as_str().unwrap_or_default());
-        let template = (tokenizer.chat_templates())
+        let template = tokenizer
+            .chat_templates
             .select(name, self.tools.is_some())
             .map_err(RequestError::Template)?;
         let syntax = ToolSyntax::of_template(template.source());
         let tools = (self.tools.as_ref())
             .map(|tools| Ok((syntax.grammar(tools, tokenizer)?, syntax.parser(tools))));
         let tools = tools.transpose().map_err(ValidationError::Grammar)?;
-        let mut escaper = Escaper::new(tokenizer.control_tokens(), template.source());
+        let mut escaper = Escaper::new(&tokenizer.control_tokens, template.source());
         if !allows_special_tokens {
             self.escape(&mut escaper).map_err(RequestError::Template)?;
         }

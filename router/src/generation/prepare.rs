@@ -89,7 +89,7 @@ impl Generator {
         let stop: Arc<[String]> = parameters.stop.into();
         let eos_ids = match parameters.ignore_eos {
             true => Arc::default(),
-            false => self.tokenizer.eos_ids(),
+            false => Arc::clone(&self.tokenizer.eos_ids),
         };
         let mut choices = Vec::with_capacity(count);
         for (prompt, (ids, output_length)) in prompts.iter().zip(tokenized) {

@@ -91,7 +91,7 @@ impl GrammarCompiler {
 }
 
 fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
-    let mut eos_ids = tokenizer.eos_ids().to_vec();
+    let mut eos_ids = tokenizer.eos_ids.to_vec();
     eos_ids.retain(|&id| tokenizer.has_id(id));
     let &first_eos = (eos_ids.first()).ok_or("the model has no end-of-sequence token to end it")?;
     // llguidance never allows a token without bytes, and never matches one that starts with the

@@ -93,31 +93,21 @@ impl From<AddedToken> for tokenizers::AddedToken {
 
 /// Python writes `Infinity` and `NaN`, which JSON lacks.
 fn null_for_non_finite(json: &str) -> String {
-    let mut result = String::with_capacity(json.len());
-    let mut rest = json;
-    while !rest.is_empty() {
-        let (between, quoted) = rest.split_at(rest.find('"').unwrap_or(rest.len()));
-        if between.contains(['I', 'N']) {
-            let words = ["-Infinity", "Infinity", "NaN"];
-            result += &(words.iter()).fold(between.to_owned(), |s, word| s.replace(word, "null"));
+    let (mut result, mut in_string) = (String::with_capacity(json.len()), false);
+    for piece in json.split_inclusive('"') {
+        if in_string {
+            result += piece;
         } else {
-            result += between;
+            let words = ["-Infinity", "Infinity", "NaN"];
+            result += &(words.iter()).fold(piece.to_owned(), |s, word| s.replace(word, "null"));
         }
-        let (string, after) = quoted.split_at(string_length(quoted));
-        result += string;
-        rest = after;
+        // An odd number of backslashes escapes the quote that ends the piece.
+        let backslashes = piece
+            .bytes()
+            .rev()
+            .skip(1)
+            .take_while(|&byte| byte == b'\\');
+        in_string ^= backslashes.count() % 2 == 0;
     }
     result
-}
-
-/// The bytes of the string that `json` starts with, quotes included; all of them if it never ends.
-fn string_length(json: &str) -> usize {
-    let mut is_escaped = false;
-    for (index, byte) in json.bytes().enumerate().skip(1) {
-        if byte == b'"' && !is_escaped {
-            return index + 1;
-        }
-        is_escaped = byte == b'\\' && !is_escaped;
-    }
-    json.len()
 }

@@ -17,12 +17,12 @@ pub struct Tokenizer {
     /// For each row of the model's embedding table, whether the tokenizer has that id.
     is_token: Vec<bool>,
     special_ids: HashSet<u32>,
-    control_tokens: ControlTokens,
+    pub control_tokens: ControlTokens,
     /// The ids that the post-processor puts before and after a text.
     added_ids: (Vec<u32>, Vec<u32>),
-    eos_ids: Arc<[u32]>,
-    max_length: Option<usize>,
-    chat_templates: ChatTemplates,
+    pub eos_ids: Arc<[u32]>,
+    pub max_length: Option<usize>,
+    pub chat_templates: ChatTemplates,
 }
 
 /// A token, and the bytes of the text that it covers.
@@ -157,22 +157,6 @@ impl Tokenizer {
         self.inner
             .token_to_id(text)
             .filter(|&id| self.is_special(id))
-    }
-
-    pub fn control_tokens(&self) -> &ControlTokens {
-        &self.control_tokens
-    }
-
-    pub fn chat_templates(&self) -> &ChatTemplates {
-        &self.chat_templates
-    }
-
-    pub fn eos_ids(&self) -> Arc<[u32]> {
-        Arc::clone(&self.eos_ids)
-    }
-
-    pub fn max_length(&self) -> Option<usize> {
-        self.max_length
     }
 }
 

@@ -16,7 +16,7 @@ fn overridden(origin: &str, config: &str) -> Result<Tokenizer, LoadError> {
 }
 
 fn rendered(tokenizer: &Tokenizer) -> Option<String> {
-    let template = tokenizer.chat_templates().select(None, false).ok()?;
+    let template = tokenizer.chat_templates.select(None, false).ok()?;
     Some(template.render(&json!({})).unwrap())
 }
 
@@ -34,13 +34,13 @@ fn the_file_replaces_the_settings_and_adds_tokens() {
     let tokenizer = overridden("tokenizer_config", &format!("\u{FEFF}{config}\r\n")).unwrap();
     assert_eq!(tokenizer.encode("<end>", None).unwrap(), [BOS, new_id]);
     assert!(tokenizer.is_special(new_id));
-    assert_eq!(*tokenizer.eos_ids(), [7, EOS]);
-    assert_eq!(tokenizer.max_length(), Some(100));
+    assert_eq!(*tokenizer.eos_ids, [7, EOS]);
+    assert_eq!(tokenizer.max_length, Some(100));
     assert_eq!(rendered(&tokenizer).unwrap(), "[]</s>");
 
     let unlimited = r#"{"model_max_length": 1000000000000000019884624838656}"#;
     let tokenizer = overridden("tokenizer_config", unlimited).unwrap();
-    assert_eq!(tokenizer.max_length(), Some(usize::MAX));
+    assert_eq!(tokenizer.max_length, Some(usize::MAX));
 }
 
 #[test]
@@ -71,6 +71,10 @@ fn a_broken_file_is_named() {
 fn the_file_may_hold_the_numbers_that_only_python_writes() {
     let config = r#"{"model_max_length": Infinity, "x": [NaN], "chat_template": "\" NaN"}"#;
     let tokenizer = overridden("tokenizer_config", config).unwrap();
-    assert_eq!(tokenizer.max_length(), None);
+    assert_eq!(tokenizer.max_length, None);
     assert_eq!(rendered(&tokenizer).unwrap(), "\" NaN");
+
+    let config = r#"{"chat_template": "NaN\\", "": "", "x": -Infinity}"#;
+    let tokenizer = overridden("tokenizer_config", config).unwrap();
+    assert_eq!(rendered(&tokenizer).unwrap(), "NaN\\");
 }

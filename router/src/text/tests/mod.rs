@@ -222,9 +222,9 @@ fn the_prepared_settings_take_effect() {
         "model_max_length": 100,
     }))
     .unwrap();
-    assert_eq!(*tokenizer.eos_ids(), [7, EOS]);
+    assert_eq!(*tokenizer.eos_ids, [7, EOS]);
     assert!(tokenizer.is_special(LIBRARY.token_to_id("ab").unwrap()));
-    assert_eq!(tokenizer.max_length(), Some(100));
+    assert_eq!(tokenizer.max_length, Some(100));
     assert_eq!(tokenizer.encode_bare("</s>").unwrap().len(), "</s>".len());
 }
 

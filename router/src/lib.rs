@@ -21,6 +21,7 @@ mod shards;
 mod summary;
 mod telemetry;
 mod text;
+mod usage;
 mod workers;
 
 pub use args::Args;

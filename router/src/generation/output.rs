@@ -1,11 +1,10 @@
 //! What a generation gives to the routes.
 
-use std::time::Duration;
-
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::scheduler::FinishReason;
+use crate::usage::Usage;
 
 #[derive(Serialize, ToSchema)]
 pub struct Token {
@@ -55,26 +54,4 @@ pub struct Summary {
     pub stop_text: String,
     pub seed: Option<u64>,
     pub usage: Usage,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    pub prompt_characters: usize,
-    pub prompt_tokens: usize,
-    /// How many of `prompt_tokens` the prefix cache held.
-    pub cached_tokens: usize,
-    pub generated_tokens: usize,
-    pub validation: Duration,
-    pub queue: Duration,
-    pub inference: Duration,
-}
-
-impl Usage {
-    pub fn total(&self) -> Duration {
-        self.validation + self.queue + self.inference
-    }
-
-    pub fn time_per_token(&self) -> Duration {
-        self.inference / self.generated_tokens.max(1) as u32
-    }
 }

@@ -10,13 +10,14 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Generator;
 use super::metrics::GenerationMetrics;
-use super::output::{Output, PromptToken, Summary, Token, Usage};
+use super::output::{Output, PromptToken, Summary, Token};
 use super::prepare::PreparedChoice;
 use crate::engine::{Constraint, Event, RequestHandle};
 use crate::error::RequestError;
 use crate::scheduler::{FinishReason, Sample};
-use crate::telemetry::request_log::{GenerationStats, RequestLog};
+use crate::telemetry::request_log::RequestLog;
 use crate::text::{IncrementalDetokenizer, Tokenizer};
+use crate::usage::Usage;
 
 /// A request in the engine. Dropping it cancels the request and frees its permit.
 pub struct Generation {
@@ -172,11 +173,7 @@ impl Drop for Generation {
         if let Some(cause) = self.metrics.failure() {
             self.log.fail(cause);
         }
-        self.log.add(GenerationStats {
-            prompt_tokens: self.usage.prompt_tokens,
-            cached_tokens: self.usage.cached_tokens,
-            generated_tokens: self.usage.generated_tokens,
-            queue: self.scheduled.unwrap_or_else(Instant::now) - self.queued,
-        });
+        self.usage.queue = self.scheduled.unwrap_or_else(Instant::now) - self.queued;
+        self.log.add(&self.usage);
     }
 }

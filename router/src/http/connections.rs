@@ -13,7 +13,8 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::net::tcp::WriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -66,13 +67,14 @@ impl Server {
         while connections.join_next().await.is_some() {}
     }
 
-    async fn serve_connection(self, socket: TcpStream, state: Arc<ConnectionState>) {
+    async fn serve_connection(self, mut socket: TcpStream, state: Arc<ConnectionState>) {
         // Nagle's algorithm would hold a token back until the previous one is acknowledged.
         if let Err(error) = socket.set_nodelay(true) {
             warn!("Cannot set TCP_NODELAY on a connection: {error}");
         }
-        let client = TimedSocket {
-            socket,
+        let (reader, writer) = socket.split();
+        let writer = TimedWriter {
+            socket: writer,
             client_timeout: self.client_timeout.clone(),
             stall: None,
         };
@@ -88,7 +90,7 @@ impl Server {
             .header_read_timeout(self.keep_alive)
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_HEAD_BYTES)
-            .serve_connection(TokioIo::new(client), service);
+            .serve_connection(TokioIo::new(tokio::io::join(reader, writer)), service);
         let ended = tokio::select! {
             biased;
             ended = &mut connection => ended,
@@ -100,8 +102,8 @@ impl Server {
         if let Err(error) = ended {
             debug!("A connection ended early: {error}");
         }
-        // `into_parts` drops the response, and so cancels any generation.
-        let socket = connection.into_parts().io.into_inner().socket;
+        // This drops the response, and so cancels any generation.
+        drop(connection);
         timeout(MAX_LINGER, linger(socket)).await.ok();
     }
 }
@@ -113,24 +115,14 @@ async fn linger(mut socket: TcpStream) {
     while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, socket.read(&mut discarded)).await {}
 }
 
-/// A socket whose writes fail once the client has read nothing for too long.
-struct TimedSocket {
-    socket: TcpStream,
+/// Writes to a socket, and fails once the client has read nothing for too long.
+struct TimedWriter<'a> {
+    socket: WriteHalf<'a>,
     client_timeout: ClientTimeout,
     stall: Option<Deadline>,
 }
 
-impl AsyncRead for TimedSocket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for TimedSocket {
+impl AsyncWrite for TimedWriter<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use tracing::Level;
 
+use crate::usage::Usage;
+
 /// Successes and failures each get this many lines, so that neither hides the other.
 const LINES_PER_SECOND: usize = 100;
 /// As in nginx, the status of a request whose client left before there was one.
@@ -41,17 +43,8 @@ pub struct RequestLog {
 struct Outcome {
     status: Option<u16>,
     cause: Option<&'static str>,
-    generations: Option<GenerationStats>,
-}
-
-/// What one generation did, or the sums over all of a request's.
-#[derive(Clone, Copy, Default)]
-pub struct GenerationStats {
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub generated_tokens: usize,
-    /// For several generations, this is the longest wait.
-    pub queue: Duration,
+    /// The token counts of all the request's generations, and the longest of their queue times.
+    usage: Option<Usage>,
 }
 
 impl RequestLog {
@@ -77,13 +70,13 @@ impl RequestLog {
         self.outcome().cause.get_or_insert(cause);
     }
 
-    pub fn add(&self, stats: GenerationStats) {
+    pub fn add(&self, usage: &Usage) {
         let mut outcome = self.outcome();
-        let total = outcome.generations.get_or_insert_default();
-        total.prompt_tokens += stats.prompt_tokens;
-        total.cached_tokens += stats.cached_tokens;
-        total.generated_tokens += stats.generated_tokens;
-        total.queue = total.queue.max(stats.queue);
+        let total = outcome.usage.get_or_insert_default();
+        total.prompt_tokens += usage.prompt_tokens;
+        total.cached_tokens += usage.cached_tokens;
+        total.generated_tokens += usage.generated_tokens;
+        total.queue = total.queue.max(usage.queue);
     }
 
     fn outcome(&self) -> MutexGuard<'_, Outcome> {
@@ -95,7 +88,7 @@ impl Drop for RequestLog {
     fn drop(&mut self) {
         let outcome = self.outcome();
         let cause = (outcome.cause).or(outcome.status.is_none().then_some("dropped"));
-        let stats = outcome.generations;
+        let usage = outcome.usage;
         // `tracing` needs the level as a constant, hence the macro.
         macro_rules! log {
             ($level:expr) => {
@@ -107,10 +100,10 @@ impl Drop for RequestLog {
                     route = self.route,
                     status = outcome.status.unwrap_or(CLIENT_LEFT),
                     cause,
-                    prompt_tokens = stats.map(|of| of.prompt_tokens),
-                    cached_tokens = stats.map(|of| of.cached_tokens),
-                    generated_tokens = stats.map(|of| of.generated_tokens),
-                    queue_ms = stats.map(|of| of.queue.as_millis() as u64),
+                    prompt_tokens = usage.map(|of| of.prompt_tokens),
+                    cached_tokens = usage.map(|of| of.cached_tokens),
+                    generated_tokens = usage.map(|of| of.generated_tokens),
+                    queue_ms = usage.map(|of| of.queue.as_millis() as u64),
                     total_ms = self.arrived.elapsed().as_millis() as u64,
                     "Request"
                 )

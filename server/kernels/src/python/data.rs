@@ -22,6 +22,15 @@ use crate::{Error, Result};
 #[pyclass(frozen)]
 pub struct Buffer(pub buffer::Buffer);
 
+/// Lets a function take a clone of the native handle as its argument.
+impl<'a, 'py> FromPyObject<'a, 'py> for buffer::Buffer {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        Ok(object.cast::<Buffer>()?.get().0.clone())
+    }
+}
+
 fn shape(capacity: usize, width: usize, for_outputs: bool) -> Shape {
     Shape {
         rows: if for_outputs {

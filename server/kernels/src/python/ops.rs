@@ -3,8 +3,9 @@
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::data::{Buffer, KvCache, Matrix, Q8Buffer, ShmCommunicator, heads};
+use super::data::{KvCache, Matrix, Q8Buffer, ShmCommunicator, heads};
 use super::weights::{Lora, MoeWeights, MoeWorkspace};
+use crate::buffer::Buffer;
 use crate::ops::elementwise::{
     ActFn, Activation, Add, Norm, Permute, QkNorm, RowFunction, SoftCap,
 };
@@ -22,18 +23,17 @@ impl Op {
         Ok(Self(vec![op?]))
     }
 
-    fn lookup(table: &Matrix, scale: f32, index: EmbeddingIndex, output: &Buffer) -> Result<Self> {
-        let (table, output) = (table.0.clone(), output.0.clone());
-        Self::single(inputs::embed(table, scale, index, output))
+    fn lookup(table: &Matrix, scale: f32, index: EmbeddingIndex, output: Buffer) -> Result<Self> {
+        Self::single(inputs::embed(table.0.clone(), scale, index, output))
     }
 
-    fn elementwise(function: impl RowFunction<1>, input: &Buffer, output: &Buffer) -> Result<Self> {
-        Self::single(function.into_op([input.0.clone()], output.0.clone()))
+    fn elementwise(function: impl RowFunction<1>, input: Buffer, output: Buffer) -> Result<Self> {
+        Self::single(function.into_op([input], output))
     }
 
     fn from_gemms(gemms: Gemms, bias: Option<Floats>, output: Output) -> Result<Self> {
         let gemms = gemms.into_iter().map(|(matrix, input)| match input {
-            Input::Floats(input) => Gemm::Floats(matrix.0.clone(), input.0.clone()),
+            Input::Floats(input) => Gemm::Floats(matrix.0.clone(), input),
             Input::Q8(input) => Gemm::Q8(matrix.0.clone(), input.0.clone()),
         });
         Self::single(linear::linear(gemms.collect(), bias.map(owned), output))
@@ -67,71 +67,62 @@ pub(super) fn owned<T: Element + Clone>(array: PyReadonlyArray1<T>) -> Vec<T> {
 
 #[derive(FromPyObject)]
 enum Input<'py> {
-    Floats(PyRef<'py, Buffer>),
+    Floats(Buffer),
     Q8(PyRef<'py, Q8Buffer>),
 }
 
 #[pymethods]
 impl Op {
     #[staticmethod]
-    fn embed(table: &Matrix, scale: f32, output: &Buffer) -> Result<Self> {
+    fn embed(table: &Matrix, scale: f32, output: Buffer) -> Result<Self> {
         Self::lookup(table, scale, EmbeddingIndex::TokenId, output)
     }
 
     #[staticmethod]
-    fn embed_part(table: &Matrix, scale: f32, first_id: usize, output: &Buffer) -> Result<Self> {
+    fn embed_part(table: &Matrix, scale: f32, first_id: usize, output: Buffer) -> Result<Self> {
         Self::lookup(table, scale, EmbeddingIndex::TokenIdFrom(first_id), output)
     }
 
     #[staticmethod]
-    fn embed_positions(table: &Matrix, output: &Buffer) -> Result<Self> {
+    fn embed_positions(table: &Matrix, output: Buffer) -> Result<Self> {
         Self::lookup(table, 1.0, EmbeddingIndex::Position, output)
     }
 
     #[staticmethod]
-    fn all_reduce(communicator: &ShmCommunicator, input: &Buffer, output: &Buffer) -> Result<Self> {
-        let (input, output) = (input.0.clone(), output.0.clone());
-        Self::single(collective::all_reduce(
-            communicator.0.clone(),
-            input,
-            output,
-        ))
+    fn all_reduce(communicator: &ShmCommunicator, input: Buffer, output: Buffer) -> Result<Self> {
+        let communicator = communicator.0.clone();
+        Self::single(collective::all_reduce(communicator, input, output))
     }
 
     #[staticmethod]
     fn all_gather(
         communicator: &ShmCommunicator,
         widths: Vec<usize>,
-        input: &Buffer,
-        output: &Buffer,
+        input: Buffer,
+        output: Buffer,
     ) -> Result<Self> {
-        let (input, output) = (input.0.clone(), output.0.clone());
-        Self::single(collective::all_gather(
-            communicator.0.clone(),
-            widths,
-            input,
-            output,
-        ))
+        let communicator = communicator.0.clone();
+        Self::single(collective::all_gather(communicator, widths, input, output))
     }
 
     #[staticmethod]
-    fn cos_sin(inv_freq: Floats, mscale: f32, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::cos_sin(owned(inv_freq), mscale, output.0.clone()))
+    fn cos_sin(inv_freq: Floats, mscale: f32, output: Buffer) -> Result<Self> {
+        Self::single(inputs::cos_sin(owned(inv_freq), mscale, output))
     }
 
     #[staticmethod]
-    fn adapters(output: &Buffer) -> Result<Self> {
-        Self::single(inputs::adapters(output.0.clone()))
+    fn adapters(output: Buffer) -> Result<Self> {
+        Self::single(inputs::adapters(output))
     }
 
     #[staticmethod]
-    fn select_outputs(input: &Buffer, output: &Buffer) -> Result<Self> {
-        Self::single(inputs::select_outputs(input.0.clone(), output.0.clone()))
+    fn select_outputs(input: Buffer, output: Buffer) -> Result<Self> {
+        Self::single(inputs::select_outputs(input, output))
     }
 
     #[staticmethod]
-    fn add(left: &Buffer, right: &Buffer, output: &Buffer) -> Result<Self> {
-        Self::single(Add.into_op([left.0.clone(), right.0.clone()], output.0.clone()))
+    fn add(left: Buffer, right: Buffer, output: Buffer) -> Result<Self> {
+        Self::single(Add.into_op([left, right], output))
     }
 
     #[staticmethod]
@@ -140,8 +131,8 @@ impl Op {
         bias: Option<Floats>,
         epsilon: f32,
         layer_norm: bool,
-        input: &Buffer,
-        output: &Buffer,
+        input: Buffer,
+        output: Buffer,
     ) -> Result<Self> {
         let norm = Norm {
             weight: owned(weight),
@@ -158,8 +149,8 @@ impl Op {
         query_weight: Floats,
         key_weight: Floats,
         epsilon: f32,
-        input: &Buffer,
-        output: &Buffer,
+        input: Buffer,
+        output: Buffer,
     ) -> Result<Self> {
         let [query, key] = [query_weight, key_weight].map(|weight| Norm {
             weight: owned(weight),
@@ -172,28 +163,28 @@ impl Op {
     }
 
     #[staticmethod]
-    fn activation(fields: ActivationFields, input: &Buffer, output: &Buffer) -> Result<Self> {
+    fn activation(fields: ActivationFields, input: Buffer, output: Buffer) -> Result<Self> {
         Self::elementwise(activation(fields)?, input, output)
     }
 
     #[staticmethod]
-    fn soft_cap(cap: f32, input: &Buffer, output: &Buffer) -> Result<Self> {
+    fn soft_cap(cap: f32, input: Buffer, output: Buffer) -> Result<Self> {
         Self::elementwise(SoftCap(cap), input, output)
     }
 
     #[staticmethod]
-    fn permute(order: PyReadonlyArray1<u32>, input: &Buffer, output: &Buffer) -> Result<Self> {
+    fn permute(order: PyReadonlyArray1<u32>, input: Buffer, output: Buffer) -> Result<Self> {
         Self::elementwise(Permute(owned(order)), input, output)
     }
 
     #[staticmethod]
-    fn quantize(input: &Buffer, output: &Q8Buffer) -> Result<Self> {
-        Self::single(quantize::quantize(input.0.clone(), output.0.clone()))
+    fn quantize(input: Buffer, output: &Q8Buffer) -> Result<Self> {
+        Self::single(quantize::quantize(input, output.0.clone()))
     }
 
     #[staticmethod]
-    fn linear(gemms: Gemms, bias: Option<Floats>, output: &Buffer) -> Result<Self> {
-        Self::from_gemms(gemms, bias, Output::Floats(output.0.clone()))
+    fn linear(gemms: Gemms, bias: Option<Floats>, output: Buffer) -> Result<Self> {
+        Self::from_gemms(gemms, bias, Output::Floats(output))
     }
 
     #[staticmethod]
@@ -211,11 +202,10 @@ impl Op {
     fn moe(
         weights: &MoeWeights,
         workspace: &MoeWorkspace,
-        input: &Buffer,
-        logits: &Buffer,
-        output: &Buffer,
+        input: Buffer,
+        logits: Buffer,
+        output: Buffer,
     ) -> Result<Self> {
-        let [input, logits, output] = [input, logits, output].map(|buffer| buffer.0.clone());
         let (weights, workspace) = (weights.0.clone(), workspace.0.clone());
         let ops = moe::fused_moe(weights, workspace, input, logits, output)?;
         Ok(Self(ops.into()))
@@ -224,13 +214,11 @@ impl Op {
     #[staticmethod]
     fn lora(
         weights: &Lora,
-        input: &Buffer,
-        adapters: &Buffer,
-        partials: &Buffer,
-        output: &Buffer,
+        input: Buffer,
+        adapters: Buffer,
+        partials: Buffer,
+        output: Buffer,
     ) -> Result<Self> {
-        let [input, adapters, partials, output] =
-            [input, adapters, partials, output].map(|buffer| buffer.0.clone());
         let ops = lora::add_lora(weights.0.clone(), input, adapters, partials, output)?;
         Ok(Self(ops.into()))
     }
@@ -238,18 +226,12 @@ impl Op {
     #[staticmethod]
     fn rotate_and_cache(
         cache: &KvCache,
-        qkv: &Buffer,
-        cos_sin: Option<&Buffer>,
-        output: &Buffer,
+        qkv: Buffer,
+        cos_sin: Option<Buffer>,
+        output: Buffer,
     ) -> Result<Self> {
-        let [qkv, output] = [qkv, output].map(|buffer| buffer.0.clone());
-        let cos_sin = cos_sin.map(|buffer| buffer.0.clone());
-        Self::single(kv_cache::rotate_and_cache(
-            qkv,
-            cos_sin,
-            cache.0.clone(),
-            output,
-        ))
+        let cache = cache.0.clone();
+        Self::single(kv_cache::rotate_and_cache(qkv, cos_sin, cache, output))
     }
 
     #[staticmethod]
@@ -258,16 +240,15 @@ impl Op {
         scale: f32,
         window: Option<usize>,
         soft_cap: Option<f32>,
-        queries: &Buffer,
-        output: &Buffer,
+        queries: Buffer,
+        output: Buffer,
     ) -> Result<Self> {
         let params = attention::AttentionParams {
             scale,
             window,
             soft_cap,
         };
-        let (queries, cache) = (queries.0.clone(), cache.0.clone());
-        let ops = attention::attend(queries, cache, params, output.0.clone())?;
+        let ops = attention::attend(queries, cache.0.clone(), params, output)?;
         Ok(Self(ops.into()))
     }
 }

@@ -1,12 +1,12 @@
 //! Makes glibc give freed memory back to the system.
 //!
-//! It keeps an arena for each thread, and each arena would keep the most that it ever held. After a
+//! glibc has a malloc arena for each thread, and each arena would stay at its peak size. After a
 //! few large requests on different workers, that is hundreds of megabytes.
 
 use std::time::Duration;
 
-/// Larger allocations are mapped on their own. Unless this is set, glibc raises it up to 32 MiB,
-/// and lets each arena keep twice that free at its end.
+/// Larger allocations get their own `mmap`. By default glibc raises this threshold up to 32 MiB,
+/// and lets each arena keep twice that much free memory.
 const MMAP_THRESHOLD: i32 = 1 << 20;
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 

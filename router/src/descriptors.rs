@@ -3,9 +3,9 @@
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::warn;
 
-/// Kept for the event loop, the log, traces and new connections to restarted shards.
+/// These descriptors are for the event loop, the log, traces and reconnecting to shards.
 const RESERVED: usize = 32;
-/// Each may hold a 64 KiB buffer, so there is a limit even where open files have none.
+/// A connection may hold a 64 KiB buffer, so there is a limit even where open files have none.
 const USUAL_MAX_CONNECTIONS: usize = 4096;
 /// Clients that are refused or idle need connections too.
 const CONNECTIONS_PER_REQUEST: usize = 4;

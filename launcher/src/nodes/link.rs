@@ -27,27 +27,27 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// From a follower, first: who it is.
+    /// A follower's first message says who it is.
     Hello {
         secret: String,
         node: u32,
         setup: String,
     },
-    /// From a follower: its files are there, and none of its shards runs.
+    /// The follower has the model's files, and none of its shards runs.
     Idle,
-    /// From a follower: all its shards are ready.
+    /// All the follower's shards are ready.
     Loaded,
-    /// From a follower: one of its shards has exited unexpectedly.
+    /// One of the follower's shards has exited unexpectedly.
     Crashed(Crash),
-    /// From a follower: it got a signal, and serves only until the requests in flight are done.
+    /// The follower got a signal, and serves only until the requests in flight are done.
     ShutdownRequest,
-    /// From the leader, once: the commits to load. Answer with `Idle` when their files are there.
+    /// The leader names the commits to load, once. A follower answers `Idle` when it has them.
     Pin(Commits),
-    /// From the leader: start the shards.
+    /// The leader tells a follower to start its shards.
     Start,
-    /// From the leader: kill the shards, and answer with `Idle`.
+    /// The leader tells a follower to kill its shards, and then to answer `Idle`.
     Kill,
-    /// From either, last: the sender has ended, with the cause if it failed.
+    /// Either side's last message says that it has ended, with the cause if it failed.
     Bye(Option<String>),
 }
 

@@ -31,7 +31,7 @@ pub struct Pipeline {
     pub scheduler: Scheduler,
     pub capacity: Capacity,
     steps: StepStream,
-    /// The steps in flight, and when the shards could begin on each.
+    /// The steps in flight, each with the earliest time at which the shards could start it.
     in_flight: VecDeque<(Method, Instant)>,
     /// The rows of the newest step that wait for masks. No other step is sent before the masks are.
     unmasked: Vec<(RequestId, u32)>,
@@ -39,7 +39,7 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Has the shards allocate their cache, settles the plan on it, and opens a stream.
+    /// Asks the shards to allocate their KV cache, fits the limits to it, and opens a stream.
     pub async fn warm_up(shards: &Shards, plan: &mut CapacityPlan) -> Result<Self, StartError> {
         let cache = shards.warm_up(plan.warmup()).await?;
         Ok(Self::open(shards, plan.settle(&cache)?).await?)

@@ -13,7 +13,7 @@ use crate::scheduler::Capacity;
 use crate::shards::{ShardError, Shards};
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
-/// Longer, because each warm-up allocates a cache and runs the model.
+/// This is longer, because each warm-up allocates a cache and runs the model.
 const WARM_UP_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Open streams, the router's tokenizer and `/info` all belong to the model that was loaded first.

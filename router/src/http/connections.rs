@@ -35,7 +35,7 @@ const LINGER_SILENCE: Duration = Duration::from_millis(200);
 pub struct Server {
     pub(super) routes: Router,
     pub(super) max_connections: usize,
-    /// How long a connection may go without the whole head of a request.
+    /// How long a connection may wait for a request's headers to arrive in full.
     pub(super) keep_alive: Duration,
     pub(super) client_timeout: ClientTimeout,
 }

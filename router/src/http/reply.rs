@@ -1,4 +1,4 @@
-//! The two forms of a generation's response, each with its headers.
+//! Sends a generation's response as JSON or as server-sent events, each with its headers.
 
 use std::time::Duration;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Below this a step is bound by reading the weights, so a smaller one would be little quicker.
+/// A step with fewer tokens is bound by memory bandwidth, so it would be little quicker.
 const MIN_PROMPT_TOKENS: usize = 64;
 
 pub struct ChunkSizer {

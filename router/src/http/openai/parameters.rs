@@ -16,6 +16,7 @@ use crate::http::App;
 const MAX_MODEL_BYTES: usize = 1024;
 
 #[derive(Deserialize, ToSchema)]
+// Generated clients know this schema by its released name.
 #[schema(as = Controls)]
 pub struct CommonParameters {
     /// A LoRA adapter's name, or the model's id or `tgi` for the base model. A server without

@@ -20,7 +20,7 @@ use crate::memory::Shared;
 use crate::pool::lock;
 use crate::{Error, Result};
 
-/// The most values that a shard sends in one round. So few stay in the processor's caches.
+/// The most values that a shard sends in one round. They are few enough to stay in the CPU cache.
 pub const SLOT_VALUES: usize = 1 << 16;
 
 /// Words from one counter to the next, so that each has its own pair of cache lines.

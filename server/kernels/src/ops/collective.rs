@@ -42,7 +42,7 @@ pub fn all_gather(
 #[derive(Hash)]
 enum CollectiveKind {
     AllReduce,
-    /// It has the width of each shard's input.
+    /// This variant holds the width of each shard's input.
     AllGather(Vec<usize>),
 }
 

@@ -61,3 +61,44 @@ fn an_unreadable_report_is_a_warning() {
     let launch = Setup::new("").script("download", "report('soon')").serve();
     assert_has(launch.find("download sent an unreadable status").1, "WARN");
 }
+
+#[test]
+fn a_child_inherits_no_pipe_but_its_own() {
+    let router = "
+ours = {0, 1, 2, int(os.environ['SHARDLINE_STATUS_FD'])}
+fail(f'Others: {[fd for fd in range(99) if fd not in ours and os.path.exists(f\"/dev/fd/{fd}\")]}')
+";
+    let mut launch = Setup::new("--num-shard 2").script("router", router).start();
+    assert_has(&launch.finish(1), "The router failed: Others: []");
+}
+
+#[test]
+fn a_grandchild_that_keeps_the_pipe_open_does_not_hide_an_exit() {
+    // The grandchild leaves the process group, so the launcher cannot kill it.
+    let shard = "
+if os.fork() == 0:
+    os.setsid(); signal.alarm(90); (DIRECTORY / 'left').touch()
+    while DIRECTORY.exists(): time.sleep(0.05)
+    os._exit(0)
+wait_for('left'); fail('The cause')
+";
+    let mut launch = Setup::new("").script("shard", shard).start();
+    assert_has(&launch.finish(1), "Shard 0 failed: The cause");
+}
+
+#[test]
+fn a_child_that_closes_its_pipe_is_still_supervised() {
+    let router = "connected(); os.close(int(os.environ['SHARDLINE_STATUS_FD'])); hang()";
+    let mut launch = Setup::new("").script("router", router).start();
+    launch.wait_for("router hangs");
+    kill(launch.child("router").pid, Signal::SIGKILL).unwrap();
+    assert_has(&launch.finish(1), "The router was killed by SIGKILL");
+}
+
+#[test]
+fn a_child_that_dies_in_the_middle_of_a_report_is_not_ready() {
+    let shard = r#"os.write(int(os.environ['SHARDLINE_STATUS_FD']), b'"rea'); os._exit(3)"#;
+    let mut launch = Setup::new("").script("shard", shard).start();
+    assert_has(&launch.finish(1), "Shard 0 failed with status 3");
+    assert!(launch.try_child("router").is_none());
+}

@@ -1,5 +1,8 @@
 //! The status pipe decides what the launcher believes of a child, and the log does not.
 
+use std::fs;
+use std::path::PathBuf;
+
 use nix::sys::signal::{Signal, kill};
 
 use crate::harness::{Setup, assert_has, eventually};
@@ -64,12 +67,17 @@ fn an_unreadable_report_is_a_warning() {
 
 #[test]
 fn a_child_inherits_no_pipe_but_its_own() {
-    let router = "
-ours = {0, 1, 2, int(os.environ['SHARDLINE_STATUS_FD'])}
-fail(f'Others: {[fd for fd in range(99) if fd not in ours and os.path.exists(f\"/dev/fd/{fd}\")]}')
-";
-    let mut launch = Setup::new("--num-shard 2").script("router", router).start();
-    assert_has(&launch.finish(1), "The router failed: Others: []");
+    let open_files = |process: &str| -> Vec<PathBuf> {
+        let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+        (descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())).collect()
+    };
+    let launch = Setup::new("--num-shard 2").serve();
+    let mut pipes = open_files(&launch.child("router").pid.to_string());
+    // Whatever runs the tests may have left pipes open, which every process inherits.
+    let inherited = open_files("self");
+    pipes.retain(|file| file.to_string_lossy().starts_with("pipe:") && !inherited.contains(file));
+    // They are standard output, standard error and the status pipe.
+    assert_eq!(pipes.len(), 3, "{pipes:?}");
 }
 
 #[test]

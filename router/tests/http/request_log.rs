@@ -1,5 +1,7 @@
 //! Each request's id, and its line in the log.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::server::{Server, send};
@@ -125,7 +127,7 @@ async fn a_flood_is_counted_and_a_log_that_nobody_reads_stops_nothing() {
         let connection = stalled_clients::send(&server, &(flood.clone() + last)).await;
         let replies = stalled_clients::response(connection).await;
         assert!(replies.contains("HTTP/1.1 200"), "{round}");
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
     let (mut logged, mut counted) = (0, 0);
     while logged + counted < 1200 {
@@ -135,4 +137,28 @@ async fn a_flood_is_counted_and_a_log_that_nobody_reads_stops_nothing() {
         }
     }
     assert!(logged + counted == 1200 && counted > 0);
+}
+
+#[tokio::test]
+async fn a_reader_that_comes_back_learns_how_many_lines_it_missed() {
+    let mut server = Server::in_shell("export LOG_LEVEL=debug", "").await;
+    server.wait_for_log("Try it at").await;
+    // Each of these gets a line of about 350 bytes, and the log's queue holds 4 MiB.
+    let id = "a".repeat(128);
+    let probe = format!("GET /v1/models HTTP/1.1\r\nhost: test\r\nx-request-id: {id}\r\n");
+    let round = format!("{probe}\r\n").repeat(199) + &probe + "connection: close\r\n\r\n";
+    for _ in 0..70 {
+        stalled_clients::response(stalled_clients::send(&server, &round).await).await;
+    }
+    let next_warning = async {
+        loop {
+            let record = server.wait_for_record("").await;
+            if record["level"] == "WARN" {
+                return record;
+            }
+        }
+    };
+    let warning = tokio::time::timeout(Duration::from_secs(60), next_warning).await;
+    let message = &warning.expect("the gap is reported")["message"];
+    assert!(message.to_string().contains("log lines were dropped"));
 }

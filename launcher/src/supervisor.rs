@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use log::{info, warn};
-use nix::sys::signal::Signal;
-use tokio::time::timeout;
+use nix::sys::signal::{SigSet, Signal};
+use text_generation_common::signals::StopSignals;
+use tokio::time::{sleep, timeout};
 
 use crate::args::Args;
 use crate::checks::LaunchConfig;
@@ -16,7 +17,6 @@ use crate::commits::Commits;
 use crate::exit::{Exit, ROOT_CAUSE_WAIT, Role};
 use crate::nodes::Follower;
 use crate::shards::ShardGroup;
-use crate::signals::Signals;
 use crate::sockets::Sockets;
 use crate::topology::Topology;
 use crate::{checks, host};
@@ -26,23 +26,25 @@ const SHARDS_ARE_LOST: Signal = Signal::SIGUSR1;
 
 /// Serves until a signal or a failure. Either way, no child is left when this returns.
 pub async fn run(args: &Args) -> Result<()> {
-    let mut signals = Signals::listen().context("Cannot handle signals")?;
+    let mut signals = StopSignals::listen().context("Cannot handle signals")?;
+    if signals.hangup.is_none() {
+        // The children inherit the mask, which protects even one that installs a handler.
+        SigSet::from(Signal::SIGHUP).thread_block()?;
+    }
     host::raise_open_file_limit();
     if args.env {
         host::log_facts().await;
     }
     let (config, sockets) = tokio::select! {
-        () = signals.next() => return Ok(()),
+        () = next_signal(&mut signals) => return Ok(()),
         prepared = prepare(args) => prepared?,
     };
     let topology = &config.topology;
-    let commands = Commands::new(args, &config, &sockets)?;
+    let commands = Commands::new(args, &config, sockets)?;
     let mut launch = Launch {
         args,
         topology,
-        commands: &commands,
-        sockets: &sockets,
-        children: Children::new(args.shards.timeout()),
+        children: Children::new(commands, args.shards.timeout()),
         grace: Duration::from_secs(args.graceful_termination_timeout),
         signals,
     };
@@ -72,9 +74,8 @@ async fn prepare(args: &Args) -> Result<(LaunchConfig, Sockets)> {
 async fn serve(
     args: &Args,
     topology: &Topology,
-    commands: &Commands<'_>,
-    shards: &mut ShardGroup<'_>,
-    children: &mut Children,
+    shards: &mut ShardGroup,
+    children: &mut Children<'_>,
 ) -> Result<Infallible> {
     shards
         .followers
@@ -85,7 +86,7 @@ async fn serve(
         None => host::first_gpu_name().await,
     };
 
-    children.start(Role::Download, commands.download(&Commits::default()))?;
+    children.start_download(&Commits::default())?;
     let download = loop {
         tokio::select! {
             exit = children.next_exit() => break exit,
@@ -98,10 +99,7 @@ async fn serve(
     shards.load(download.commits, children).await?;
 
     let remote_shards = shards.followers.shard_addresses(topology);
-    children.start(
-        Role::Router,
-        commands.router(gpu_name.as_deref(), &remote_shards),
-    )?;
+    children.start_router(gpu_name.as_deref(), &remote_shards)?;
     let router = shards.keep_alive(children).await?;
     if !children.was_router_ready()
         && let Ok(shard) = timeout(ROOT_CAUSE_WAIT, children.next_exit()).await
@@ -111,33 +109,25 @@ async fn serve(
     Err(router.into())
 }
 
-/// The children, how they are started, and what decides how long they get to stop.
+/// The children, and the signals and the grace period with which they are stopped.
 struct Launch<'a> {
     args: &'a Args,
     topology: &'a Topology,
-    commands: &'a Commands<'a>,
-    sockets: &'a Sockets,
-    children: Children,
+    children: Children<'a>,
     grace: Duration,
-    signals: Signals,
+    signals: StopSignals,
 }
 
 impl Launch<'_> {
     /// Runs node 0, which may be the only node. Returns once the router has exited.
     async fn lead(&mut self) -> Result<()> {
-        let mut shards = ShardGroup::new(self.commands, self.sockets);
+        let mut shards = ShardGroup::default();
         let (shutdown_request, mut stopping_node) = (shards.followers.shutdown_request(), None);
-        let serving = serve(
-            self.args,
-            self.topology,
-            self.commands,
-            &mut shards,
-            &mut self.children,
-        );
+        let serving = serve(self.args, self.topology, &mut shards, &mut self.children);
         let mut outcome = tokio::select! {
             // systemd signals the children too, and their exits are then no failure.
             biased;
-            () = self.signals.next() => Ok(()),
+            () = next_signal(&mut self.signals) => Ok(()),
             node = shutdown_request => {
                 warn!("Node {node} is stopping, and so must the others");
                 stopping_node = Some(node);
@@ -163,7 +153,9 @@ impl Launch<'_> {
         match stopping_node {
             Some(node)
                 if outcome.is_ok()
-                    && timeout(ROOT_CAUSE_WAIT, self.signals.next()).await.is_err() =>
+                    && timeout(ROOT_CAUSE_WAIT, next_signal(&mut self.signals))
+                        .await
+                        .is_err() =>
             {
                 Err(anyhow!("Node {node} was stopped"))
             }
@@ -173,22 +165,18 @@ impl Launch<'_> {
 
     /// Runs a node other than 0. After a signal its shards still serve the requests in flight.
     async fn follow(&mut self) -> Result<()> {
-        let link_timeout = self.args.shards.timeout();
         let mut follower = tokio::select! {
-            () = self.signals.next() => return Ok(()),
-            joined = Follower::join(self.topology, link_timeout, self.commands, self.sockets) => {
-                joined?
-            }
+            () = next_signal(&mut self.signals) => return Ok(()),
+            joined = Follower::join(self.topology, self.args.shards.timeout()) => joined?,
         };
-        self.children
-            .start(Role::Download, self.commands.download(&Commits::default()))?;
+        self.children.start_download(&Commits::default())?;
         let outcome = tokio::select! {
             biased;
-            () = self.signals.next() => {
+            () = next_signal(&mut self.signals) => {
                 follower.request_shutdown();
                 tokio::select! {
                     outcome = follower.follow(&mut self.children) => outcome,
-                    _ = self.signals.grace_period_end(self.grace) => Ok(()),
+                    _ = grace_period_end(&mut self.signals, self.grace) => Ok(()),
                 }
             }
             outcome = follower.follow(&mut self.children) => outcome,
@@ -198,12 +186,12 @@ impl Launch<'_> {
     }
 
     /// Lets the router finish its requests, for which shards that crash are still restarted.
-    async fn drain(&mut self, shards: &mut ShardGroup<'_>) -> Result<()> {
+    async fn drain(&mut self, shards: &mut ShardGroup) -> Result<()> {
         self.send(Role::is_router, Signal::SIGTERM);
         tokio::select! {
             biased;
             exit = shards.keep_alive(&mut self.children) => log_exit(&exit?, Signal::SIGTERM),
-            reason = self.signals.grace_period_end(self.grace) => {
+            reason = grace_period_end(&mut self.signals, self.grace) => {
                 self.kill(Role::is_router, &reason).await;
             }
         }
@@ -216,7 +204,7 @@ impl Launch<'_> {
         tokio::select! {
             biased;
             () = wait_until_gone(&mut self.children, chosen, signal) => {}
-            reason = self.signals.grace_period_end(self.grace) => self.kill(chosen, &reason).await,
+            reason = grace_period_end(&mut self.signals, self.grace) => self.kill(chosen, &reason).await,
         }
     }
 
@@ -235,11 +223,24 @@ impl Launch<'_> {
     }
 }
 
+async fn next_signal(signals: &mut StopSignals) {
+    let name = signals.next().await;
+    info!("Received {name}; stopping");
+}
+
+/// Waits until `grace` has passed or Ctrl-C is pressed, and returns the reason for the log.
+async fn grace_period_end(signals: &mut StopSignals, grace: Duration) -> String {
+    tokio::select! {
+        () = sleep(grace) => format!("it is still running {} s after SIGTERM", grace.as_secs()),
+        _ = signals.interrupt.recv() => "interrupted while stopping".to_owned(),
+    }
+}
+
 fn cause(outcome: &Result<()>) -> Option<String> {
     outcome.as_ref().err().map(|error| format!("{error:#}"))
 }
 
-async fn wait_until_gone(children: &mut Children, chosen: fn(Role) -> bool, sent: Signal) {
+async fn wait_until_gone(children: &mut Children<'_>, chosen: fn(Role) -> bool, sent: Signal) {
     while children.running().any(chosen) {
         log_exit(&children.next_exit().await, sent);
     }

@@ -1,5 +1,8 @@
 //! The status pipe decides what the launcher believes of a child, and the log does not.
 
+use std::fs;
+use std::path::PathBuf;
+
 use nix::sys::signal::{Signal, kill};
 
 use crate::harness::{Setup, assert_has, eventually};
@@ -60,4 +63,50 @@ fn a_reported_error_outranks_everything_in_the_log() {
 fn an_unreadable_report_is_a_warning() {
     let launch = Setup::new("").script("download", "report('soon')").serve();
     assert_has(launch.find("download sent an unreadable status").1, "WARN");
+}
+
+#[test]
+fn a_child_inherits_no_pipe_but_its_own() {
+    let open_files = |process: &str| -> Vec<PathBuf> {
+        let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+        (descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())).collect()
+    };
+    let launch = Setup::new("--num-shard 2").serve();
+    let mut pipes = open_files(&launch.child("router").pid.to_string());
+    // Whatever runs the tests may have left pipes open, which every process inherits.
+    let inherited = open_files("self");
+    pipes.retain(|file| file.to_string_lossy().starts_with("pipe:") && !inherited.contains(file));
+    // They are standard output, standard error and the status pipe.
+    assert_eq!(pipes.len(), 3, "{pipes:?}");
+}
+
+#[test]
+fn a_grandchild_that_keeps_the_pipe_open_does_not_hide_an_exit() {
+    // The grandchild leaves the process group, so the launcher cannot kill it.
+    let shard = "
+if os.fork() == 0:
+    os.setsid(); signal.alarm(90); (DIRECTORY / 'left').touch()
+    while DIRECTORY.exists(): time.sleep(0.05)
+    os._exit(0)
+wait_for('left'); fail('The cause')
+";
+    let mut launch = Setup::new("").script("shard", shard).start();
+    assert_has(&launch.finish(1), "Shard 0 failed: The cause");
+}
+
+#[test]
+fn a_child_that_closes_its_pipe_is_still_supervised() {
+    let router = "connected(); os.close(int(os.environ['SHARDLINE_STATUS_FD'])); hang()";
+    let mut launch = Setup::new("").script("router", router).start();
+    launch.wait_for("router hangs");
+    kill(launch.child("router").pid, Signal::SIGKILL).unwrap();
+    assert_has(&launch.finish(1), "The router was killed by SIGKILL");
+}
+
+#[test]
+fn a_child_that_dies_in_the_middle_of_a_report_is_not_ready() {
+    let shard = r#"os.write(int(os.environ['SHARDLINE_STATUS_FD']), b'"rea'); os._exit(3)"#;
+    let mut launch = Setup::new("").script("shard", shard).start();
+    assert_has(&launch.finish(1), "Shard 0 failed with status 3");
+    assert!(launch.try_child("router").is_none());
 }

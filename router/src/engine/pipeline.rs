@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::masks::GrammarMasks;
 use super::metrics::{self, Method};
 use crate::limits::{CapacityPlan, LimitError};
+use crate::pb::step_input::Kind as InputKind;
 use crate::scheduler::{Capacity, Request, RequestId, Scheduler, Update};
 use crate::shards::{ShardError, Shards, StepStream};
 
@@ -30,7 +31,7 @@ pub struct Pipeline {
     pub scheduler: Scheduler,
     pub capacity: Capacity,
     steps: StepStream,
-    /// The steps in flight, and when the shards could begin on each.
+    /// The steps in flight, each with the earliest time at which the shards could start it.
     in_flight: VecDeque<(Method, Instant)>,
     /// The rows of the newest step that wait for masks. No other step is sent before the masks are.
     unmasked: Vec<(RequestId, u32)>,
@@ -38,7 +39,7 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Has the shards allocate their cache, settles the plan on it, and opens a stream.
+    /// Asks the shards to allocate their KV cache, fits the limits to it, and opens a stream.
     pub async fn warm_up(shards: &Shards, plan: &mut CapacityPlan) -> Result<Self, StartError> {
         let cache = shards.warm_up(plan.warmup()).await?;
         Ok(Self::open(shards, plan.settle(&cache)?).await?)
@@ -77,7 +78,7 @@ impl Pipeline {
         let method = metrics::record_sent(&step, &self.scheduler, planning);
         self.in_flight.push_back((method, Instant::now()));
         self.unmasked = take(&mut step.masked);
-        self.steps.send(step.message);
+        self.steps.send(InputKind::Step(step.message));
         Some(step.started)
     }
 
@@ -100,7 +101,7 @@ impl Pipeline {
             .is_some_and(|deadline| masks.has_all(&self.unmasked) || deadline <= Instant::now());
         if is_time {
             let message = masks.collect(&take(&mut self.unmasked), &mut self.scheduler);
-            self.steps.send_masks(message);
+            self.steps.send(InputKind::Masks(message));
         }
         is_time
     }

@@ -10,13 +10,14 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Generator;
 use super::metrics::GenerationMetrics;
-use super::output::{FullOutput, Output, PromptToken, Summary, Token, Usage};
+use super::output::{Output, PromptToken, Summary, Token};
 use super::prepare::PreparedChoice;
 use crate::engine::{Constraint, Event, RequestHandle};
 use crate::error::RequestError;
 use crate::scheduler::{FinishReason, Sample};
-use crate::telemetry::request_log::{GenerationStats, RequestLog};
+use crate::telemetry::request_log::RequestLog;
 use crate::text::{IncrementalDetokenizer, Tokenizer};
+use crate::usage::Usage;
 
 /// A request in the engine. Dropping it cancels the request and frees its permit.
 pub struct Generation {
@@ -77,29 +78,6 @@ impl Generation {
             let goes_on = matches!(output, Ok(Output { summary: None, .. }));
             Some((output, goes_on.then_some(generation)))
         })
-    }
-
-    pub async fn into_full_output(mut self) -> Result<FullOutput, RequestError> {
-        let (mut prompt, mut tokens, mut top_tokens) = (Vec::new(), Vec::new(), Vec::new());
-        let mut text = String::new();
-        loop {
-            let output = self.next().await?;
-            prompt.extend(output.prompt);
-            if let Some(token) = output.token {
-                tokens.push(token);
-                top_tokens.push(output.top_tokens);
-            }
-            text.push_str(&output.text);
-            if let Some(summary) = output.summary {
-                return Ok(FullOutput {
-                    prompt,
-                    tokens,
-                    top_tokens,
-                    text,
-                    summary,
-                });
-            }
-        }
     }
 
     async fn next(&mut self) -> Result<Output, RequestError> {
@@ -195,11 +173,7 @@ impl Drop for Generation {
         if let Some(cause) = self.metrics.failure() {
             self.log.fail(cause);
         }
-        self.log.add(GenerationStats {
-            prompt_tokens: self.usage.prompt_tokens,
-            cached_tokens: self.usage.cached_tokens,
-            generated_tokens: self.usage.generated_tokens,
-            queue: self.scheduled.unwrap_or_else(Instant::now) - self.queued,
-        });
+        self.usage.queue = self.scheduled.unwrap_or_else(Instant::now) - self.queued;
+        self.log.add(&self.usage);
     }
 }

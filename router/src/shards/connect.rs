@@ -1,9 +1,11 @@
 //! Connections to single shards: over a Unix socket on this machine, or over TCP with a secret.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use text_generation_common::SECRET_VARIABLE;
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -11,9 +13,6 @@ use tonic::transport::{Channel, Endpoint};
 
 use super::ShardError;
 use crate::pb::shard_client::ShardClient;
-
-/// The secret is not a flag, because every user of the machine can read a command line.
-const SECRET_VARIABLE: &str = "SHARD_SECRET";
 
 // A network failure does not close the connection, so only an unanswered ping reveals it.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
@@ -81,16 +80,12 @@ fn client(channel: Channel, header: Option<MetadataValue<Ascii>>) -> Client {
         .max_decoding_message_size(usize::MAX)
 }
 
-fn cannot_connect(
-    place: impl ToString,
-    flag: &'static str,
-    error: &tonic::transport::Error,
-) -> ShardError {
-    ShardError::Connect {
-        place: place.to_string(),
-        flag,
-        cause: root_cause(error),
-    }
+fn cannot_connect(place: impl Display, flag: &str, error: &tonic::transport::Error) -> ShardError {
+    ShardError::Failed(format!(
+        "no shard answers at {place} ({}); \
+         start `text-generation-server serve` first, or correct {flag}",
+        root_cause(error)
+    ))
 }
 
 fn root_cause(error: &dyn std::error::Error) -> String {

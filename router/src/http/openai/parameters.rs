@@ -16,6 +16,7 @@ use crate::http::App;
 const MAX_MODEL_BYTES: usize = 1024;
 
 #[derive(Deserialize, ToSchema)]
+// Generated clients know this schema by its released name.
 #[schema(as = Controls)]
 pub struct CommonParameters {
     /// A LoRA adapter's name, or the model's id or `tgi` for the base model. A server without
@@ -96,7 +97,7 @@ impl CommonParameters {
 
     /// A server without adapters ignores the name, because clients send arbitrary ones.
     pub fn adapter(&self, generator: &Generator) -> Option<&str> {
-        (self.model()).filter(|_| !generator.adapters().names().is_empty())
+        (self.model()).filter(|_| !generator.adapters.names.is_empty())
     }
 
     /// Validates the fields, and splits them into those of the generations and of the response.
@@ -108,7 +109,7 @@ impl CommonParameters {
     ) -> Result<(Parameters, ResponseOptions), ValidationError> {
         check_length("model", self.model().unwrap_or_default(), MAX_MODEL_BYTES)?;
         let (max, given) = (
-            app.generator.limits().max_client_batch_size,
+            app.generator.limits.max_client_batch_size,
             self.n.unwrap_or(1),
         );
         if given == 0 || given > max {

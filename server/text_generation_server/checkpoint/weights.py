@@ -15,7 +15,7 @@ from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.slicing import ALL, WHOLE, WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseWeight, PackedWeight, Weight
+from text_generation_server.weights import DenseWeight, Weight
 
 # Older versions of transformers saved these buffers: rotary tables and causal masks.
 _BUFFERS = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
@@ -123,7 +123,8 @@ class Checkpoint:
         return self.has_packed_parts(module) or (self.is_quantized and is_absent)
 
     def row_alignment(self, module: str) -> int:
-        return (PackedWeight if self.is_packed(module) else DenseWeight).row_alignment
+        source = self._reader if self._reader and self.is_packed(module) else DenseWeight
+        return source.row_alignment
 
     def matrix(
         self,

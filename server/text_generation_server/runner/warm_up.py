@@ -52,8 +52,7 @@ class GpuWarmUp:
         fitting = self._blocks_for(tokens) + (free - needed) // self._block_bytes
         count = min(fitting, self._blocks_for(self._limits.max_cache_tokens))
         try:
-            # Graphs hold the cache's addresses, so they are captured again. This also proves the
-            # fit.
+            # Graphs hold the cache's addresses, so they are captured again, which proves the fit.
             return self._dummy_runs(tokens, count)
         except torch.OutOfMemoryError as error:
             raise UserError(

@@ -19,7 +19,8 @@ class Weight(Protocol):
     encoding: ClassVar[str]
     """The key of this encoding in each backend's table of kernels."""
     row_alignment: ClassVar[int]
-    """The stored rows can be sliced only at multiples of this, which readers do as they load."""
+    """Readers slice the stored rows only at multiples of this. It must divide the 32 rows in
+    which `partition_features` divides a matrix among shards."""
 
     @property
     def in_features(self) -> int: ...

@@ -29,11 +29,14 @@ if TYPE_CHECKING:
     from text_generation_server.checkpoint.matrix_header import MatrixHeader
     from text_generation_server.checkpoint.slicing import WeightSlice
     from text_generation_server.checkpoint.tensors import TensorFiles
-    from text_generation_server.weights import PackedWeight
+    from text_generation_server.weights import Weight
 
 
 class Reader(Protocol):
     """Translates a format's tensors, keeping every integer, scale and zero as stored."""
+
+    row_alignment: int
+    """That of the encoding which `matrix` returns."""
 
     def __init__(self, tensors: TensorFiles, settings: Config) -> None: ...
 
@@ -45,7 +48,7 @@ class Reader(Protocol):
 
     def matrix(
         self, module: str, in_features: int, out_features: int, region: WeightSlice
-    ) -> PackedWeight: ...
+    ) -> Weight: ...
 
 
 @dataclass(frozen=True)

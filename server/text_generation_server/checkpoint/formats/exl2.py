@@ -39,6 +39,8 @@ def scale_units(scale_max: Tensor) -> Tensor:
 
 
 class Exl2Reader:
+    row_alignment = PackedWeight.row_alignment
+
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
         self._tensors = tensors  # EXL2's settings hold only average widths, so they go unused.
 

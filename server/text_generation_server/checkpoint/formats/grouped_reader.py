@@ -56,6 +56,8 @@ class GroupedReader(ABC):
     settings cannot decide: they match the classes and names that modules had in the quantizer.
     """
 
+    row_alignment = PackedWeight.row_alignment
+
     g_idx_suffix: ClassVar[str | None] = None
     """The suffix of the optional tensor with each input's group."""
 

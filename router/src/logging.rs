@@ -71,9 +71,13 @@ pub fn init(args: &Args) -> Logging {
 fn describe_gap(count: usize, is_json: bool) -> String {
     let message = format!("{count} log lines were dropped, because nothing read them");
     let time = jiff::Timestamp::now().to_string();
-    match is_json {
-        true => json!({"timestamp": time, "level": "WARN", "message": message}).to_string() + "\n",
-        false => format!("{time}  WARN {message}\n"),
+    let target = module_path!();
+    if is_json {
+        let fields =
+            json!({"timestamp": time, "level": "WARN", "message": message, "target": target});
+        format!("{fields}\n")
+    } else {
+        format!("{time}  WARN {target}: {message}\n")
     }
 }
 

@@ -31,10 +31,6 @@ class HostArrays:
         for row, addend in zip(rows, addends, strict=True):
             matrix[row] += addend
 
-    def covering_indices(self, mask: Array) -> tuple[Array, Array]:
-        """Row and column indices that include every true entry of `mask`, and maybe others."""
-        return np.divmod(np.flatnonzero(mask), mask.shape[1])
-
 
 class DeviceArrays:
     """The same operations, none of which waits for the device."""
@@ -52,8 +48,3 @@ class DeviceArrays:
 
     def add_to_rows(self, matrix: Array, rows: Sequence[int], addends: Array) -> None:
         matrix.index_add_(0, self.upload(np.array(rows)), addends)
-
-    def covering_indices(self, mask: Array) -> tuple[Array, Array]:
-        """All entries, since the host would have to wait to learn how many are true."""
-        rows, columns = (torch.arange(size, device=mask.device) for size in mask.shape)
-        return rows[:, None], columns

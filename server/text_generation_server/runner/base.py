@@ -11,7 +11,6 @@ from torch import Tensor
 from text_generation_server.backends.base import BatchOperation
 from text_generation_server.backends.specs import Batch
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
-from text_generation_server.runner.arrays import DeviceArrays, HostArrays
 from text_generation_server.runner.logit_processors import LogitProcessors
 from text_generation_server.runner.model import Model
 from text_generation_server.runner.report import TokenResult, report_prompt, report_samples
@@ -32,13 +31,11 @@ class ModelRunner(ABC, Generic[PassResult]):
     scoring_tokens: int
     """Prompt log-probabilities are computed this many tokens at a time, to bound the logits."""
     _forward: BatchOperation
+    _processors: LogitProcessors
 
-    def __init__(
-        self, model: Model, limits: WarmupRequest, arrays: HostArrays | DeviceArrays
-    ) -> None:
+    def __init__(self, model: Model, limits: WarmupRequest) -> None:
         self.vocabulary = Vocabulary(model.vocab_size, limits)
         self._num_loras = len(model.adapters)
-        self._processors = LogitProcessors(arrays, self.vocabulary, limits.num_slots)
         self._num_slots = limits.num_slots
 
     def stream(

@@ -12,8 +12,9 @@ from text_generation_server.backends.specs import SamplingParams
 from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.arrays import HostArrays
 from text_generation_server.runner.base import ModelRunner
+from text_generation_server.runner.logit_processors import LogitProcessors
 from text_generation_server.runner.model import Model
-from text_generation_server.runner.penalties import LARGEST_LOGIT
+from text_generation_server.runner.penalties import LARGEST_LOGIT, HostPenalties
 from text_generation_server.runner.report import TokenResult
 from text_generation_server.runner.slots import SamplingPosition
 from text_generation_server.runner.vocabulary import Mask
@@ -31,7 +32,8 @@ class CpuModelRunner(ModelRunner[list[TokenResult]]):
     scoring_tokens = 64
 
     def __init__(self, model: Model, limits: WarmupRequest) -> None:
-        super().__init__(model, limits, HostArrays())
+        super().__init__(model, limits)
+        self._processors = LogitProcessors(self.vocabulary, HostArrays(), HostPenalties())
         assert isinstance(model.backend, HostBackend)
         backend = self._backend = model.backend
         self.num_blocks, self.max_idle_blocks = _count_blocks(model, limits.max_cache_tokens)

@@ -16,8 +16,10 @@ from text_generation_server.backends.device import DeviceBackend, token_placehol
 from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse, WarmupRequest
 from text_generation_server.runner.arrays import DeviceArrays
 from text_generation_server.runner.base import ModelRunner, PendingStep
+from text_generation_server.runner.logit_processors import LogitProcessors
 from text_generation_server.runner.model import Model
 from text_generation_server.runner.overlap import overlapped
+from text_generation_server.runner.penalties import DevicePenalties
 from text_generation_server.runner.report import TokenResult
 from text_generation_server.runner.slots import SamplingPosition
 from text_generation_server.runner.vocabulary import Mask
@@ -32,8 +34,10 @@ class GpuModelRunner(ModelRunner[_Columns]):
     def __init__(
         self, model: Model, backend: DeviceBackend, limits: WarmupRequest, num_blocks: int
     ) -> None:
+        super().__init__(model, limits)
         arrays = DeviceArrays(backend.device)
-        super().__init__(model, limits, arrays)
+        self._penalties = DevicePenalties(backend.device, limits.num_slots, self.vocabulary.size)
+        self._processors = LogitProcessors(self.vocabulary, arrays, self._penalties)
         self._backend, self._device, self._upload = backend, backend.device, arrays.upload
         self.num_blocks = num_blocks
         self.max_context = min(model.max_positions, limits.max_cache_tokens)
@@ -99,7 +103,7 @@ class GpuModelRunner(ModelRunner[_Columns]):
         slots = [positions[row].slot for row in rows]
         firsts, numbers = self._upload(np.array([rows, [slot.number for slot in slots]]))
         self._latest_tokens.index_copy_(0, numbers, ids.index_select(0, firsts).int())
-        self._processors.penalties.count_latest_tokens(slots, self._latest_tokens)
+        self._penalties.count_latest_tokens(slots, self._latest_tokens)
         for slot in slots:
             slot.token_ids.append(token_placeholder(slot.number))
         if any(slot.sampler.watermark for slot in slots):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from text_generation_server.runner.arrays import Array, DeviceArrays, HostArrays
-from text_generation_server.runner.penalties import Penalties
+from text_generation_server.runner.penalties import DevicePenalties, HostPenalties
 from text_generation_server.runner.slots import SamplingPosition
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
 
@@ -18,10 +18,12 @@ class LogitProcessors:
     """Each method changes float32 [rows, vocabulary size] logits in place."""
 
     def __init__(
-        self, arrays: HostArrays | DeviceArrays, vocabulary: Vocabulary, num_slots: int
+        self,
+        vocabulary: Vocabulary,
+        arrays: HostArrays | DeviceArrays,
+        penalties: HostPenalties | DevicePenalties,
     ) -> None:
-        self._arrays, self._vocabulary = arrays, vocabulary
-        self.penalties = Penalties(arrays, num_slots, vocabulary.size)
+        self._vocabulary, self._arrays, self.penalties = vocabulary, arrays, penalties
         self._unused_ids = arrays.upload(vocabulary.unused_ids)
         self._mask_biases = arrays.upload(_MASK_BIASES)
         # Assigning a Python number through an index would be a blocking copy to a GPU.

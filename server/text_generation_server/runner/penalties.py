@@ -1,11 +1,20 @@
-"""Repetition, frequency and presence penalties, from token counts on the logits' device."""
+"""Repetition, frequency and presence penalties.
+
+`_penalize` is the arithmetic for all devices. Only the token counts are kept differently: sparse
+on the CPU, and dense on a GPU, whose latest tokens the host does not know yet.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from text_generation_server.runner.arrays import Array, DeviceArrays, HostArrays
+from text_generation_server.backends.base import Logits
+from text_generation_server.backends.device import Device
+from text_generation_server.runner.arrays import Array
 from text_generation_server.runner.slots import SamplingPosition, Slot
 
 # A penalized logit saturates here, so that an extreme penalty does not look like a model's fault.
@@ -13,62 +22,82 @@ LARGEST_LOGIT = float(np.finfo(np.float32).max)
 _UNSEEN = -1
 
 
-class Penalties:
-    def __init__(self, arrays: HostArrays | DeviceArrays, num_slots: int, vocab_size: int) -> None:
-        self._arrays, xp = arrays, arrays.xp
-        # How often each token is in each slot's output: 0 if it is only in the prompt, and
-        # _UNSEEN if in neither. With integer counts, NumPy would compute penalties in float64.
-        shape, device = (num_slots, vocab_size), str(arrays.torch_device)
-        self._counts = xp.empty(shape, dtype=xp.float32, device=device)
-        self._num_counted: dict[int, int] = {}  # By slot: how many of its tokens the counts cover.
+def _penalize(xp: Any, logits: Array, counts: Array, penalties: Sequence[Array]) -> Array:
+    """A count is a token's number of times in the output, 0 if only in the prompt, or _UNSEEN."""
+    repetition, frequency, presence = penalties
+    scaled = xp.where(logits > 0, logits / repetition, logits * repetition)
+    is_repeated = (counts != _UNSEEN) & xp.isfinite(logits)
+    logits = xp.where(is_repeated, scaled.clip(-LARGEST_LOGIT, LARGEST_LOGIT), logits)
+    return xp.where(counts > 0, logits - (counts * frequency + presence), logits)
+
+
+class HostPenalties:
+    """It touches only the logits of the tokens that a request has seen."""
+
+    def __init__(self) -> None:
+        # By slot: its counts, and how many of its tokens they cover.
+        self._counted: dict[int, tuple[Counter[int], int]] = {}
+
+    def admit(self, slot: Slot) -> None:
+        prompt = slot.token_ids[: slot.prompt_length] if slot.sampler.penalizes else []
+        self._counted[slot.number] = Counter(dict.fromkeys(prompt, 0)), slot.prompt_length
+
+    def apply(self, logits: Logits, positions: Sequence[SamplingPosition]) -> None:
+        for row, (slot, _, draft_tokens) in zip(logits, positions, strict=True):
+            if slot.sampler.penalizes:
+                counts, covered = self._counted[slot.number]
+                counts.update(slot.token_ids[covered:])
+                self._counted[slot.number] = counts, len(slot.token_ids)
+                if draft_tokens:
+                    (counts := counts.copy()).update(draft_tokens)
+                ids, times = np.fromiter(counts, np.int64), np.fromiter(counts.values(), np.float32)
+                row[ids] = _penalize(np, row[ids], times, slot.sampler.penalties)
+
+
+class DevicePenalties:
+    """It works on whole rows, since the host would have to wait to learn which tokens were seen."""
+
+    def __init__(self, device: Device, num_slots: int, vocab_size: int) -> None:
+        self._upload = device.upload
+        self._counts = torch.empty(num_slots, vocab_size, device=device.torch_device)
+        self._covered: dict[int, int] = {}  # By slot: how many of its tokens the counts cover.
 
     def admit(self, slot: Slot) -> None:
         if slot.sampler.penalizes:
-            prompt_ids = np.unique(np.array(slot.token_ids[: slot.prompt_length], np.int64))
-            self._counts[slot.number] = _UNSEEN
-            _increment(self._counts[slot.number], self._arrays.upload(prompt_ids), 0)
-            self._num_counted[slot.number] = slot.prompt_length
+            prompt = self._upload(torch.tensor(slot.token_ids[: slot.prompt_length]).long())
+            self._counts[slot.number].fill_(_UNSEEN).index_fill_(0, prompt, 0)
+            self._covered[slot.number] = slot.prompt_length
 
-    def apply(self, logits: Array, positions: Sequence[SamplingPosition]) -> None:
+    def apply(self, logits: Tensor, positions: Sequence[SamplingPosition]) -> None:
         rows = [row for row, each in enumerate(positions) if each.slot.sampler.penalizes]
         if not rows:
             return
-        xp, upload = self._arrays.xp, self._arrays.upload
         slots = [positions[row].slot for row in rows]
-        self._count_new_tokens(slots)
-        logit_rows, slot_numbers = upload(np.array([rows, [slot.number for slot in slots]]))
-        counts = self._arrays.take_rows(self._counts, slot_numbers)
+        new = {slot.number: slot.token_ids[self._covered[slot.number] :] for slot in slots}
+        self._count(self._counts, new)
+        self._covered |= {slot.number: len(slot.token_ids) for slot in slots}
+
+        logit_rows, numbers = self._upload(torch.tensor([rows, [slot.number for slot in slots]]))
+        counts = self._counts.index_select(0, numbers)
         self._count(counts, {index: positions[row].draft_tokens for index, row in enumerate(rows)})
+        penalties = self._upload(torch.tensor([slot.sampler.penalties for slot in slots]))
+        selected = logits.index_select(0, logit_rows)
+        logits.index_copy_(0, logit_rows, _penalize(torch, selected, counts, penalties.chunk(3, 1)))
 
-        index, ids = self._arrays.covering_indices(counts != _UNSEEN)
-        settings = upload(np.array([slot.sampler.penalties for slot in slots], np.float32))
-        repetition, frequency, presence = settings.T[:, index]
-        x, counts = logits[logit_rows[index], ids], counts[index, ids]
-        scaled = xp.where(x > 0, x / repetition, x * repetition).clip(-LARGEST_LOGIT, LARGEST_LOGIT)
-        x = xp.where((counts != _UNSEEN) & xp.isfinite(x), scaled, x)
-        x = xp.where(counts > 0, x - (counts * frequency + presence), x)
-        logits[logit_rows[index], ids] = x
-
-    def count_latest_tokens(self, slots: Sequence[Slot], latest_tokens: Array) -> None:
+    def count_latest_tokens(self, slots: Sequence[Slot], latest_tokens: Tensor) -> None:
         """Counts the token that each slot has just sampled, before the host knows it."""
         if numbers := [slot.number for slot in slots if slot.sampler.penalizes]:
-            rows = self._arrays.upload(np.array(numbers))
-            _increment(self._counts, (rows, latest_tokens[rows]), 1)
+            rows = self._upload(torch.tensor(numbers))
+            _increment(self._counts, rows, latest_tokens[rows], 1)
         for number in numbers:
-            self._num_counted[number] += 1
+            self._covered[number] += 1
 
-    def _count_new_tokens(self, slots: Sequence[Slot]) -> None:
-        new = {slot.number: slot.token_ids[self._num_counted[slot.number] :] for slot in slots}
-        self._count(self._counts, new)
-        self._num_counted |= {slot.number: len(slot.token_ids) for slot in slots}
-
-    def _count(self, counts: Array, tokens_by_row: Mapping[int, Sequence[int]]) -> None:
+    def _count(self, counts: Tensor, tokens_by_row: Mapping[int, Sequence[int]]) -> None:
         if pairs := Counter((row, token) for row, ids in tokens_by_row.items() for token in ids):
-            entries = np.array([(*pair, times) for pair, times in pairs.items()])
-            rows, ids, times = self._arrays.upload(entries).T
-            _increment(counts, (rows, ids), times)
+            entries = torch.tensor([(*pair, times) for pair, times in pairs.items()])
+            _increment(counts, *self._upload(entries).T)
 
 
-def _increment(counts: Array, index: Array, times: Array) -> None:
-    """Marks the entries as seen, and adds `times` to them. `index` may not repeat an entry."""
-    counts[index] = counts[index].clip(min=0) + times
+def _increment(counts: Tensor, rows: Tensor, token_ids: Tensor, times: Tensor | int) -> None:
+    """Marks the entries as seen, and adds `times` to them. No entry may be named twice."""
+    counts[rows, token_ids] = counts[rows, token_ids].clamp(min=0) + times

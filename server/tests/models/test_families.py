@@ -147,6 +147,24 @@ def test_defaults_are_those_of_transformers(model_type, changes):
     assert plain(describe(Config(sparse))) == plain(describe(Config(complete)))
 
 
+def test_a_family_that_transformers_lacks_stops_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setitem(FAMILIES, "newer", FAMILIES["llama"])
+    expected = AutoConfig.for_model("llama").vocab_size
+    assert describe(Config({"model_type": "llama"})).embedding.count == expected
+    with pytest.raises(UserError, match="transformers has no newer model; upgrade it"):
+        describe(Config({"model_type": "newer"}))
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "ministral", "gemma3_text"])
+def test_a_window_that_no_layer_uses_may_be_zero(model_type):
+    values = {"model_type": model_type, "num_hidden_layers": 1, "use_sliding_window": True}
+    config = Config(values | {"sliding_window": 0, "layer_types": ["full_attention"]})
+    assert describe(config).blocks[0].attention.body.spec.window is None
+    with pytest.raises(UserError, match=r"`sliding_window`.*must be positive"):
+        describe(config.updated({"layer_types": ["sliding_attention"]}))
+
+
 def test_one_subprocess_gives_the_defaults_of_all_families(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
     defaults._load.cache_clear()

@@ -13,6 +13,7 @@ from typing import Any
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.transformers_call import Sources, cached_call
+from text_generation_server.utils.errors import UserError
 
 DEFAULT_ROPE = "default_rope_parameters"
 """The key of the default `rope_parameters`, which a config overrides entry by entry."""
@@ -28,10 +29,13 @@ _NULLABLE = (
 
 def with_defaults(config: Config, model_types: tuple[str, ...]) -> Config:
     """All `model_types` share one cache entry, so that only the very first start waits for it."""
+    defaults = _load(model_types).get(config.model_type)
+    if defaults is None:
+        raise UserError(f"The installed transformers has no {config.model_type} model; upgrade it")
     given = {
         key: value for key, value in config.values.items() if key in config or key in _NULLABLE
     }
-    return replace(config, values={**_load(model_types)[config.model_type], **given})
+    return replace(config, values={**defaults, **given})
 
 
 @cache
@@ -41,10 +45,10 @@ def _load(model_types: tuple[str, ...]) -> Mapping[str, Mapping[str, Any]]:
 
 
 def _ask_transformers(sources: Sources) -> dict[str, dict[str, Any]]:
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
     defaults = {}
-    for model_type in json.loads(sources["model_types"]):
+    for model_type in filter(CONFIG_MAPPING.__contains__, json.loads(sources["model_types"])):
         config = AutoConfig.for_model(model_type)
         # Use the constructor's defaults. The attributes also hold values that were derived from
         # the default sizes, such as `head_dim`, and those would be wrong for other sizes.

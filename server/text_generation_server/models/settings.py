@@ -78,5 +78,5 @@ def is_sliding(config: Config, layer: int, default: bool) -> bool:
 
 def window(config: Config, layer: int, default: bool) -> int | None:
     """The layer's sliding window. Without `layer_types`, `default` says whether it has one."""
-    size = sliding_window(config)
-    return size if size and is_sliding(config, layer, default) else None
+    is_limited = config.optional_integer("sliding_window") is not None
+    return sliding_window(config) if is_limited and is_sliding(config, layer, default) else None

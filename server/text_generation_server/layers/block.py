@@ -47,6 +47,10 @@ class Block(Layer):
     is_parallel: bool = False
     """Whether both branches read the block's input. They then share an all-reduce."""
 
+    def __post_init__(self) -> None:
+        if self.is_parallel and (self.attention.post_norm or self.mlp.post_norm):
+            raise NotImplementedError("parallel branches share one sum, so they have no post_norm")
+
     def with_logits_rows_only(self) -> Block:
         """The block as a model's last, where the other rows are needed only for the cache."""
         body = replace(self.attention.body, logits_rows_only=True)

@@ -86,6 +86,8 @@ class LayerwiseModel:
         norm, body = self._norm(second.norm), second.body
         if not isinstance(body, MoE):
             return attention, self._sublayer(norm, body, second.post_norm)
+        if second.post_norm:
+            raise NotImplementedError("calibration cannot run a norm after an MoE")
         experts = [self._sublayer(norm, expert, None) for expert in body.experts]
         return attention, MoeSublayer(self._linear(body.router), body.routing, experts)
 

@@ -4,7 +4,7 @@ The CPU avoids torch because a call takes tens of microseconds once the weights 
 code from the caches. Indexing and arithmetic read the same in both; this module has the rest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,12 +24,11 @@ class HostArrays:
     def upload(self, array: NDArray[Any]) -> Array:
         return array
 
-    def take_rows(self, table: Array, indices: Array) -> Array:
-        return table.take(indices, axis=0)
-
-    def add_to_rows(self, matrix: Array, rows: Sequence[int], addends: Array) -> None:
-        for row, addend in zip(rows, addends, strict=True):
-            matrix[row] += addend
+    def add_lookups(self, matrix: Array, table: Array, indices: Mapping[int, NDArray[Any]]) -> None:
+        """Adds `table[indices[row]]`, flattened and cut to the matrix's width, to each row."""
+        # One row at a time, so that the temporary stays in the processor's cache.
+        for row, own in indices.items():
+            matrix[row] += table.take(own, axis=0).ravel()[: matrix.shape[1]]
 
 
 class DeviceArrays:
@@ -43,8 +42,6 @@ class DeviceArrays:
     def upload(self, array: NDArray[Any]) -> Array:
         return self._device.upload(torch.from_numpy(array))
 
-    def take_rows(self, table: Array, indices: Array) -> Array:
-        return table[indices.int()]
-
-    def add_to_rows(self, matrix: Array, rows: Sequence[int], addends: Array) -> None:
-        matrix.index_add_(0, self.upload(np.array(rows)), addends)
+    def add_lookups(self, matrix: Array, table: Array, indices: Mapping[int, NDArray[Any]]) -> None:
+        addends = table[self.upload(np.array(list(indices.values()))).int()].flatten(1)
+        matrix.index_add_(0, self.upload(np.array(list(indices))), addends[:, : matrix.shape[1]])

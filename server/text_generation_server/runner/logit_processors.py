@@ -63,6 +63,4 @@ class LogitProcessors:
 
     def _add_grammar_masks(self, logits: Array, masks: Sequence[Mask | None]) -> None:
         if by_row := {row: mask for row, mask in enumerate(masks) if mask is not None}:
-            packed = self._arrays.upload(np.array(list(by_row.values())))
-            biases = self._arrays.take_rows(self._mask_biases, packed).reshape(len(by_row), -1)
-            self._arrays.add_to_rows(logits, list(by_row), biases[:, : self._vocabulary.size])
+            self._arrays.add_lookups(logits, self._mask_biases, by_row)

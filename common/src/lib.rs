@@ -6,7 +6,7 @@ pub mod signals;
 pub mod status;
 
 pub use log_writer::LogWriter;
-pub use router_args::RouterArgs;
+pub use router_args::{ApiDialect, RouterArgs};
 
 /// The environment variable with the secret that nodes authenticate with. It has no flag, because
 /// every user of the machine can read a command line.

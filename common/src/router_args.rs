@@ -32,6 +32,9 @@ pub struct RouterArgs {
     #[arg(long, env, help_heading = HTTP, value_name = "KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub api_key: Option<String>,
+    /// Whose conventions /v1/chat/completions and /v1/completions follow where the two differ
+    #[arg(long, env, help_heading = HTTP, value_name = "DIALECT", default_value = "tgi")]
+    pub api_dialect: ApiDialect,
     /// An origin that browsers may call from; repeat it, or separate with commas [default: any]
     #[arg(long, env, help_heading = HTTP, value_name = "ORIGIN", value_delimiter = ',')]
     pub cors_allow_origin: Vec<HeaderValue>,
@@ -112,6 +115,14 @@ pub struct RouterArgs {
     #[arg(long, env, help_heading = TRACES, value_name = "NAME")]
     #[arg(default_value = "text-generation-inference.router")]
     pub otlp_service_name: String,
+}
+
+/// TGI's clients and OpenAI's need different errors and defaults from the same routes.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum ApiDialect {
+    Tgi,
+    #[value(name = "openai")]
+    OpenAi,
 }
 
 impl RouterArgs {

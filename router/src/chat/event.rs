@@ -2,7 +2,7 @@
 
 use crate::generation::{Token, Usage};
 
-/// One choice's events come in this order: any text, then any tool calls, then the end.
+/// One choice's events come in this order: any reasoning, any text, any tool calls, the end.
 pub enum Event {
     /// A token was sampled. The events that it completes follow it; there are none while its text
     /// is held back.
@@ -10,6 +10,8 @@ pub enum Event {
         token: Token,
         top_tokens: Vec<Token>,
     },
+    /// The model's thought grows by this text, which is never empty.
+    Reasoning(String),
     /// The message's content grows by this text, which is never empty.
     Text(String),
     ToolCallStart {
@@ -21,6 +23,10 @@ pub enum Event {
     End {
         reason: FinishReason,
         usage: Usage,
+        /// How many of the generated tokens were spent on thoughts.
+        reasoning_tokens: usize,
+        /// The stop string that was found, with [`FinishReason::StopSequence`].
+        stop_sequence: Option<String>,
     },
 }
 

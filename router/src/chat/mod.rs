@@ -18,7 +18,7 @@ use futures_util::{Stream, TryStreamExt};
 use crate::error::RequestError;
 use crate::generation::{Generation, Generator, Parameters, PreparedRequest, Prompt};
 use crate::telemetry::request_log::RequestLog;
-pub use conversation::{Conversation, Message, ToolCall};
+pub use conversation::{Conversation, Effort, Message, ReasoningConfig, ToolCall};
 pub use event::{Event, FinishReason};
 use output::OutputParser;
 use prompt::ChatPrompt;
@@ -43,14 +43,14 @@ impl ChatPipeline {
         conversation.into_prompt(&self.generator.tokenizer, self.allows_special_tokens)
     }
 
-    /// Call this on a worker thread. Tools bring their own grammar, so `parameters` must have none
-    /// if the conversation has tools.
+    /// Call this on a worker thread. The grammar in `parameters` is replaced by the conversation's.
     pub fn prepare(
         &self,
-        conversation: Conversation,
+        mut conversation: Conversation,
         mut parameters: Parameters,
         num_choices: usize,
     ) -> Result<PreparedChat, RequestError> {
+        parameters.grammar = conversation.response_format.take();
         let ChatPrompt { input, tools } = self.render(conversation)?;
         let (tool_grammar, tool_parser) = tools.unzip();
         parameters.grammar = tool_grammar.or(parameters.grammar);

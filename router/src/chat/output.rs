@@ -33,6 +33,8 @@ impl OutputParser {
         events.extend(output.summary.map(|summary| Event::End {
             reason: self.finish_reason(summary.reason),
             usage: summary.usage,
+            reasoning_tokens: 0,
+            stop_sequence: Some(summary.stop_text).filter(|text| !text.is_empty()),
         }));
         events
     }

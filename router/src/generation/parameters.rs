@@ -19,6 +19,8 @@ pub struct Parameters {
     pub max_new_tokens: Option<u32>,
     pub truncate: Option<usize>,
     pub stop: Vec<String>,
+    /// These end the output as EOS does, and add no text to it. `ignore_eos` does not affect them.
+    pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     pub top_n_tokens: u32,
     /// Reports the prompt's tokens. The next two fields add their logprobs and alternatives.

@@ -26,6 +26,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::HeaderValue;
 use axum::middleware::{from_fn, from_fn_with_state};
+use text_generation_common::ApiDialect;
 use tokio::sync::Semaphore;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
@@ -47,6 +48,7 @@ const SPARE_WAITING_BODIES: usize = 128;
 struct App {
     generator: Arc<Generator>,
     chat: ChatPipeline,
+    dialect: ApiDialect,
     model_id: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
@@ -77,6 +79,7 @@ impl Server {
                 allows_special_tokens: args.allow_special_tokens_in_chat,
             },
             generator,
+            dialect: args.api_dialect,
             model_id: args.model_id.clone(),
             model,
             compute_type: args.compute_type.clone(),

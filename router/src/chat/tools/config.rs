@@ -12,6 +12,8 @@ use crate::text::Escaper;
 #[serde(try_from = "Map<String, Value>")]
 pub struct Tool {
     pub(super) name: String,
+    /// Whether a schema that cannot be enforced in full is refused.
+    is_strict: bool,
     /// Templates print this JSON, so it keeps OpenAI's shape and the client's key order.
     definition: Value,
 }
@@ -32,12 +34,31 @@ impl TryFrom<Map<String, Value>> for Tool {
         let name = function.get("name").and_then(Value::as_str);
         Ok(Self {
             name: name.ok_or("a tool's function needs a `name`")?.to_owned(),
+            is_strict: function.get("strict").is_some_and(|strict| strict == true),
             definition: tool.into(),
         })
     }
 }
 
 impl Tool {
+    /// A function tool. `parameters` is the JSON Schema of its arguments.
+    pub fn new(
+        name: String,
+        description: Option<String>,
+        parameters: Option<Value>,
+        is_strict: bool,
+    ) -> Self {
+        let mut function = json!({"name": name, "description": description.unwrap_or_default()});
+        if let Some(parameters) = parameters {
+            function["parameters"] = parameters;
+        }
+        Self {
+            name,
+            is_strict,
+            definition: json!({"type": "function", "function": function}),
+        }
+    }
+
     /// The schema to enforce. It allows only objects, even if `parameters` allows other types too.
     pub(super) fn arguments_schema(&self) -> Result<Value, String> {
         let no_parameters = json!({"properties": {}});
@@ -60,6 +81,11 @@ pub enum ToolChoice {
     Auto,
     Required,
     Named(String),
+    /// The model is shown every tool, which keeps the prompt's prefix, but may call only these.
+    Allowed {
+        names: Vec<String>,
+        is_required: bool,
+    },
 }
 
 /// The tools that the model is shown, and what it may do with them.

@@ -98,7 +98,7 @@ fn parse(syntax: &ToolSyntax, answer: &str, lengths: &[usize]) -> (String, Vec<(
                 Event::Text(text) => content += &text,
                 Event::ToolCallStart { name, .. } => calls.push((name, String::new())),
                 Event::ToolCallArguments(text) => calls.last_mut().unwrap().1 += &text,
-                Event::Token { .. } | Event::End { .. } => panic!("the parser sees only text"),
+                _ => panic!("the parser sees only text"),
             }
         }
         if text.is_empty() {

@@ -214,7 +214,9 @@ impl ChunkEncoder for ChatEncoder {
                         });
                     }
                 }
-                Event::Text(text) => *delta.content.get_or_insert_default() += &text,
+                Event::Text(text) | Event::Reasoning(text) => {
+                    *delta.content.get_or_insert_default() += &text
+                }
                 Event::ToolCallStart { id, name } => {
                     self.num_calls += 1;
                     let call = self.call_delta(Some(id), Some(name), String::new());
@@ -224,7 +226,7 @@ impl ChunkEncoder for ChatEncoder {
                     Some(last) => last.call.function.arguments += &json,
                     None => delta.tool_calls.push(self.call_delta(None, None, json)),
                 },
-                Event::End { reason, usage } => end = Some((reason.into(), usage)),
+                Event::End { reason, usage, .. } => end = Some((reason.into(), usage)),
             }
         }
         if delta.content.is_none() && delta.tool_calls.is_empty() && end.is_none() {

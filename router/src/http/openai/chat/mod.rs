@@ -98,9 +98,8 @@ pub fn prepare_choices(
     let model = common.model().map(str::to_owned);
     let (mut parameters, options) = common.split(app, model)?;
     let top_logprobs = fields.top_logprobs();
-    let (conversation, grammar) = fields.into_conversation()?;
+    let conversation = fields.into_conversation()?;
     parameters.top_n_tokens = top_logprobs.unwrap_or(0);
-    parameters.grammar = grammar;
 
     let count = options.choices_per_prompt.min(max_choices);
     let has_tools = conversation.tools.is_some();
@@ -126,7 +125,7 @@ pub struct ChatTokens {
 )]
 pub async fn chat_tokenize(app: State, body: Body) -> Result<Response, ApiError> {
     let list = |app: &App, json: &RawValue| {
-        let (conversation, _) = parse::<Fields>(json)?.into_conversation()?;
+        let conversation = parse::<Fields>(json)?.into_conversation()?;
         let input = app.chat.render(conversation)?.input;
         let after = format!(
             r#","templated_text":{}}}"#,

@@ -6,7 +6,6 @@ use utoipa::ToSchema;
 
 use crate::chat::{self, Conversation, ToolConfig};
 use crate::error::{RequestError, ValidationError};
-use crate::grammar::Grammar;
 use crate::http::grammar::Format;
 use crate::http::openai::parameters::CommonParameters;
 use crate::json::EmbeddedJson;
@@ -142,8 +141,7 @@ impl Fields {
         (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0))
     }
 
-    /// Returns the conversation, and the grammar of `response_format`.
-    pub fn into_conversation(self) -> Result<(Conversation, Option<Grammar>), RequestError> {
+    pub fn into_conversation(self) -> Result<Conversation, RequestError> {
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
         }
@@ -164,8 +162,10 @@ impl Fields {
             tools: ToolConfig::new(tools, choice, parallel).map_err(RequestError::Tool)?,
             tool_prompt: self.tool_prompt,
             variables: self.chat_template_kwargs.unwrap_or_default(),
+            response_format: grammar,
+            ..Conversation::default()
         };
-        Ok((conversation, grammar))
+        Ok(conversation)
     }
 }
 

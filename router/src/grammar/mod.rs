@@ -3,6 +3,8 @@
 mod complexity;
 mod errors;
 mod keywords;
+mod lark;
+mod parser;
 mod schema;
 mod state;
 #[cfg(test)]
@@ -17,7 +19,9 @@ use serde_json::Value;
 
 use crate::text::Tokenizer;
 use errors::describe;
-pub use schema::prepare_schema;
+pub use lark::{LarkBuilder, Notation, Quote};
+use parser::CompiledParser;
+pub use schema::{Schema, prepare_schema};
 pub use state::{CompiledGrammar, GrammarState};
 
 /// The longest regular expression, or schema as JSON, or all tools' schemas together.
@@ -33,6 +37,9 @@ pub enum Grammar {
     JsonSchema(String),
     /// llguidance's dialect of Lark. Only tool calls use it: clients cannot send one.
     Lark(String),
+    /// The output fits at least one of these. Each has a parser of its own, so their lexemes cannot
+    /// collide.
+    AnyOf(Vec<Grammar>),
 }
 
 impl Grammar {
@@ -41,8 +48,10 @@ impl Grammar {
     }
 
     pub fn size(&self) -> usize {
-        let (Self::Regex(text) | Self::JsonSchema(text) | Self::Lark(text)) = self;
-        text.len()
+        match self {
+            Self::Regex(text) | Self::JsonSchema(text) | Self::Lark(text) => text.len(),
+            Self::AnyOf(options) => options.iter().map(Self::size).sum(),
+        }
     }
 
     pub fn check_size(&self) -> Result<(), String> {
@@ -59,7 +68,7 @@ pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
     /// The factory holds several tries of the vocabulary, so it is built on first use.
     factory: OnceLock<Result<ParserFactory, String>>,
-    total_growth: state::TotalGrowth,
+    total_growth: parser::TotalGrowth,
 }
 
 impl GrammarCompiler {
@@ -76,8 +85,12 @@ impl GrammarCompiler {
         let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
         let factory = factory.as_ref()?;
         let compile = || {
-            let parser = factory.create_parser(translate(grammar)?);
-            CompiledGrammar::new(parser.map_err(describe)?, Arc::clone(&self.total_growth))
+            let compile_option = |option| {
+                let parser = factory.create_parser(option).map_err(describe)?;
+                CompiledParser::new(parser, Arc::clone(&self.total_growth))
+            };
+            let options = translate(grammar)?.into_iter().map(compile_option);
+            CompiledGrammar::new(options.collect::<Result<_, _>>()?)
         };
         std::thread::scope(|scope| {
             std::thread::Builder::new()
@@ -124,16 +137,20 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     Ok(factory)
 }
 
-fn translate(grammar: &Grammar) -> Result<TopLevelGrammar, String> {
+fn translate(grammar: &Grammar) -> Result<Vec<TopLevelGrammar>, String> {
     grammar.check_size()?;
-    Ok(match grammar {
+    Ok(vec![match grammar {
         Grammar::Regex(regex) => TopLevelGrammar::from_lark(regex_as_lark(regex)?),
         Grammar::JsonSchema(json) => {
             let schema = serde_json::from_str(json).map_err(describe)?;
             TopLevelGrammar::from_json_schema(prepare_schema(schema)?)
         }
         Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark.clone()),
-    })
+        Grammar::AnyOf(options) => {
+            let options: Result<Vec<_>, _> = options.iter().map(translate).collect();
+            return Ok(options?.into_iter().flatten().collect());
+        }
+    }])
 }
 
 fn regex_as_lark(regex: &str) -> Result<String, String> {

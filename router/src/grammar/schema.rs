@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::complexity::SchemaAnalysis;
-use super::keywords::{COMBINATIONS, DEFINITIONS, PARTS, PROPERTIES, Schema, listed};
+use super::keywords::{COMBINATIONS, DEFINITIONS, PARTS, PROPERTIES, listed};
 
 /// Refuses a schema that is too complex, and returns the one to compile.
 pub fn prepare_schema(schema: Value) -> Result<Value, String> {
@@ -62,10 +62,57 @@ fn rewrite(schema: &mut Value, close_objects: bool) {
     }
 }
 
-fn lists_its_properties(schema: &Schema) -> bool {
+fn lists_its_properties(schema: &Map<String, Value>) -> bool {
     let Some(Value::Object(properties)) = schema.get("properties") else {
         return false;
     };
     listed(schema, &["required"])
         .all(|name| (name.as_str()).is_some_and(|name| properties.contains_key(name)))
+}
+
+#[derive(Clone)]
+pub struct Schema(pub(super) Value);
+
+impl Schema {
+    pub fn of_arguments(parameters: Value, is_strict: bool) -> Result<Self, String> {
+        let mut schema = match prepare_schema(parameters) {
+            Err(_) if !is_strict => json!({}),
+            schema => schema?,
+        };
+        schema["type"] = "object".into();
+        Ok(Self(schema))
+    }
+
+    fn part(&self, part: &Value) -> Self {
+        Self(
+            json!({"allOf": [part], "$defs": self.0.get("$defs").unwrap_or(&json!({})), "type": part.get("type").unwrap_or(&json!(["string", "number", "boolean", "null", "array", "object"])), "x-guidance": {"whitespace_pattern": " "}}),
+        )
+    }
+
+    pub fn properties(&self) -> Vec<(String, Self, bool)> {
+        let is_required = |name: &str| {
+            self.0["required"]
+                .as_array()
+                .is_some_and(|names| names.contains(&name.into()))
+        };
+        (self.0["properties"].as_object().into_iter().flatten())
+            .map(|(name, part)| (name.clone(), self.part(part), is_required(name)))
+            .collect()
+    }
+
+    pub fn other_properties(&self) -> Option<Self> {
+        let other = self
+            .0
+            .get("additionalProperties")
+            .unwrap_or(&Value::Bool(true));
+        (other != false).then(|| self.part(other))
+    }
+
+    pub fn raw_strings(&self) -> Option<String> {
+        (self.0["type"] == "string" || self.0["type"].is_array()).then(|| "/(?s:.*)/".to_owned())
+    }
+
+    pub fn without_strings(&self) -> Option<Self> {
+        (self.0["type"] != "string").then(|| self.clone())
+    }
 }

@@ -107,23 +107,14 @@ class Client:
                     yield data if data == "[DONE]" else json.loads(data)
 
 
-class Launch:
-    """One run of the launcher, on a free loopback port. Leaving the `with` block ends it.
+class Server:
+    """One run of a program that serves HTTP. Leaving the `with` block ends it."""
 
-    The backend is always named, so that a test means the same on a machine with a GPU.
-    """
-
-    def __init__(self, model, *flags, backend="cpu", port=0, env=None):
+    def __init__(self, command, env=None):
         self.log = []
         self._scratch = tempfile.TemporaryDirectory()
-        address = ["--hostname", "127.0.0.1", "--port", port]
-        flags = ["--model-id", model, "--backend", backend, *address, *flags]
-        if backend == "cuda" and "--num-shard" not in flags:
-            flags += ["--num-shard", 1]
-        if backend == "cuda" and not has_gpu():
-            env = {"TRITON_INTERPRET": "1", **(env or {})}
         self.process = subprocess.Popen(
-            [program("text-generation-launcher"), *map(str, flags)],
+            list(map(str, command)),
             env={**os.environ, "TMPDIR": self._scratch.name, **(env or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -159,7 +150,7 @@ class Launch:
             return re.search(pattern, "\n".join(self.log))
 
         wait_until(lambda: search() or not self._reader.is_alive())
-        assert search(), f"the launcher ended without logging {pattern!r}: {self.log[-1:]}"
+        assert search(), f"the program ended without logging {pattern!r}: {self.log[-1:]}"
         return search()
 
     def client(self, api_key=None):
@@ -184,6 +175,22 @@ class Launch:
                 if int(session) == self.process.pid and state != "Z":
                     found[int(directory.name)] = (directory / "cmdline").read_text().split("\0")
         return found
+
+
+class Launch(Server):
+    """One run of the launcher, on a free loopback port.
+
+    The backend is always named, so that a test means the same on a machine with a GPU.
+    """
+
+    def __init__(self, model, *flags, backend="cpu", port=0, env=None):
+        address = ["--hostname", "127.0.0.1", "--port", port]
+        flags = ["--model-id", model, "--backend", backend, *address, *flags]
+        if backend == "cuda" and "--num-shard" not in flags:
+            flags += ["--num-shard", 1]
+        if backend == "cuda" and not has_gpu():
+            env = {"TRITON_INTERPRET": "1", **(env or {})}
+        super().__init__([program("text-generation-launcher"), *flags], env)
 
     def shards(self):
         return [pid for pid, command in self.processes().items() if "serve" in command]

@@ -63,15 +63,16 @@ pub struct RouterArgs {
     /// The largest best_of of a request
     #[arg(long, env, help_heading = LIMITS, value_name = "N", default_value_t = 2)]
     pub max_best_of: usize,
-    /// The most stop strings in a request
-    #[arg(long, env, help_heading = LIMITS, value_name = "N", default_value_t = 4)]
-    pub max_stop_sequences: usize,
-    /// The largest top_n_tokens of a request
-    #[arg(long, env, help_heading = LIMITS, value_name = "N", default_value_t = 5)]
-    pub max_top_n_tokens: u32,
-    /// The most prompts in a request
-    #[arg(long, env, help_heading = LIMITS, value_name = "N", default_value_t = 4)]
-    pub max_client_batch_size: usize,
+    /// The most stop strings in a request [default: 4, or 256 in the openai dialect]
+    #[arg(long, env, help_heading = LIMITS, value_name = "N")]
+    pub max_stop_sequences: Option<usize>,
+    /// The largest top_n_tokens or top_logprobs of a request [default: 5, or 20 under /v1]
+    #[arg(long, env, help_heading = LIMITS, value_name = "N")]
+    pub max_top_n_tokens: Option<u32>,
+    /// The most prompts in a request, and the largest n [default: 4, or --max-concurrent-requests
+    /// in the openai dialect]
+    #[arg(long, env, help_heading = LIMITS, value_name = "N")]
+    pub max_client_batch_size: Option<usize>,
     /// The largest request body
     #[arg(long, env, help_heading = LIMITS, value_name = "BYTES", default_value_t = 2_000_000)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..))]

@@ -87,6 +87,10 @@ pub enum ValidationError {
     StopSequences { max: usize, given: usize },
     #[error("`stop` cannot contain an empty string")]
     EmptyStopSequence,
+    #[error("`stop_token_ids` supports up to {max} ids. Given: {given}")]
+    StopTokenIds { max: usize, given: usize },
+    #[error("`min_tokens` must be <= `max_tokens`, which is {max}. Given: {given}")]
+    MinTokens { max: u32, given: u32 },
     #[error("`truncate` must be strictly positive and less than {max}. Given: {given}")]
     Truncate { max: usize, given: usize },
     #[error("`top_n_tokens` must be >= 0 and <= {max}. Given: {given}")]

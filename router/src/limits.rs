@@ -3,12 +3,24 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use text_generation_common::ApiDialect;
+
 use crate::scheduler::Capacity;
 use crate::text::Tokenizer;
 use crate::{Args, pb};
 
 /// Each draft token costs a row of logits, and in a step this large speculation saves little.
 const MAX_STEP_DRAFT_TOKENS: usize = 128;
+
+/// The longest stop string. Each choice builds a table of eight bytes for each of its bytes.
+pub const MAX_STOP_BYTES: usize = 16 << 10;
+
+// The limits that apply where no flag sets them.
+const TGI_STOP_SEQUENCES: usize = 4;
+const TGI_TOP_N_TOKENS: u32 = 5;
+const TGI_CLIENT_BATCH_SIZE: usize = 4;
+const OPENAI_STOP_SEQUENCES: usize = 256;
+const OPENAI_TOP_LOGPROBS: u32 = 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LimitError {
@@ -29,7 +41,7 @@ pub enum LimitError {
     InputOverTotal { input: usize, total: usize },
 }
 
-/// What one request may ask for. `/info` reports these.
+/// What one request may ask for. `/info` reports those of the native routes.
 #[derive(Clone, Copy, serde::Serialize, utoipa::ToSchema)]
 pub struct Limits {
     pub max_concurrent_requests: usize,
@@ -40,6 +52,55 @@ pub struct Limits {
     pub max_total_tokens: usize,
     pub max_client_batch_size: usize,
     pub validation_workers: usize,
+    /// All of a request's stop strings together.
+    #[serde(skip)]
+    pub max_stop_bytes: usize,
+    #[serde(skip)]
+    openai: OpenAiLimits,
+}
+
+/// The limits whose defaults are higher for OpenAI's clients.
+#[derive(Clone, Copy)]
+struct OpenAiLimits {
+    max_stop_sequences: usize,
+    max_top_n_tokens: u32,
+    max_client_batch_size: usize,
+}
+
+impl Limits {
+    fn new(args: &Args, total: usize) -> Self {
+        let max_concurrent_requests = args.max_concurrent_requests.get();
+        let max_stop_sequences = args.max_stop_sequences.unwrap_or(TGI_STOP_SEQUENCES);
+        Self {
+            max_concurrent_requests,
+            max_best_of: args.max_best_of,
+            max_stop_sequences,
+            max_top_n_tokens: args.max_top_n_tokens.unwrap_or(TGI_TOP_N_TOKENS),
+            max_input_tokens: total - 1,
+            max_total_tokens: total,
+            max_client_batch_size: args.max_client_batch_size.unwrap_or(TGI_CLIENT_BATCH_SIZE),
+            validation_workers: args.validation_workers.get(),
+            max_stop_bytes: max_stop_sequences.saturating_mul(MAX_STOP_BYTES),
+            openai: OpenAiLimits {
+                max_stop_sequences: args.max_stop_sequences.unwrap_or(OPENAI_STOP_SEQUENCES),
+                max_top_n_tokens: args.max_top_n_tokens.unwrap_or(OPENAI_TOP_LOGPROBS),
+                max_client_batch_size: (args.max_client_batch_size)
+                    .unwrap_or(max_concurrent_requests),
+            },
+        }
+    }
+
+    /// The limits of a route under `/v1` in this dialect, or with `None` of a native route.
+    pub fn under(mut self, dialect: Option<ApiDialect>) -> Self {
+        if dialect.is_some() {
+            self.max_top_n_tokens = self.openai.max_top_n_tokens;
+        }
+        if dialect == Some(ApiDialect::OpenAi) {
+            self.max_stop_sequences = self.openai.max_stop_sequences;
+            self.max_client_batch_size = self.openai.max_client_batch_size;
+        }
+        self
+    }
 }
 
 /// What to ask of the shards, and how to use the cache that they allocate.
@@ -104,16 +165,7 @@ impl CapacityPlan {
                 prefix_caching: args.prefix_caching,
                 max_idle_blocks: usize::MAX,
             },
-            limits: Limits {
-                max_concurrent_requests: args.max_concurrent_requests.get(),
-                max_best_of: args.max_best_of,
-                max_stop_sequences: args.max_stop_sequences,
-                max_top_n_tokens: args.max_top_n_tokens,
-                max_input_tokens: total - 1,
-                max_total_tokens: total,
-                max_client_batch_size: args.max_client_batch_size,
-                validation_workers: args.validation_workers.get(),
-            },
+            limits: Limits::new(args, total),
             fixed_total: args.max_total_tokens.map(NonZeroUsize::get),
             fixed_input: args.max_input_tokens.map(NonZeroUsize::get),
         };

@@ -30,7 +30,7 @@ const SLOW_NICENESS: i32 = 19;
 /// Decides which tokens a request may sample.
 pub trait Constraint: Send {
     /// Takes the tokens generated since the last call, which may be none, and returns the mask for
-    /// the next one. An error fails the request.
+    /// the next one. An empty mask allows any token. An error fails the request.
     fn allowed_after(&mut self, new_tokens: &[u32]) -> Result<Vec<u8>, String>;
 }
 
@@ -176,6 +176,7 @@ impl GrammarMasks {
         let mut masks = pb::Masks::default();
         for &(id, slot) in rows {
             match self.requests.get(&id).map(|request| &request.next) {
+                Some(NextMask::Ready(_, allowed)) if allowed.is_empty() => {}
                 Some(NextMask::Ready(_, allowed)) => {
                     masks.slots.push(slot);
                     masks.allowed.push(allowed.clone());

@@ -1,6 +1,8 @@
 //! A generation as the routes see it: a prompt and parameters in, tokens with their text out.
 
 mod adapters;
+mod defaults;
+mod endings;
 mod metrics;
 mod output;
 mod parameters;
@@ -22,9 +24,11 @@ use crate::workers::Workers;
 use crate::{Args, pb};
 pub use adapters::ANY_MODEL;
 use adapters::Adapters;
+use endings::{MinTokens, StopTokens};
 pub use metrics::count_refusal;
 pub use output::{Output, PromptToken, Token};
 pub use parameters::{Decoding, Parameters, SamplingParams};
+use prepare::PreparedChoice;
 pub use prepare::{PreparedRequest, Prompt};
 pub use running::Generation;
 
@@ -82,16 +86,45 @@ impl Generator {
         prepared: PreparedRequest,
         log: &Arc<RequestLog>,
     ) -> Result<Vec<Generation>, RequestError> {
+        self.start_with(prepared, log, |grammar| grammar).await
+    }
+
+    /// Like [`Self::start`], but `wrap` turns each choice's grammar, if any, into its constraint.
+    pub async fn start_with(
+        &self,
+        prepared: PreparedRequest,
+        log: &Arc<RequestLog>,
+        wrap: impl Fn(Option<Box<dyn Constraint>>) -> Option<Box<dyn Constraint>>,
+    ) -> Result<Vec<Generation>, RequestError> {
         let grammar = match prepared.grammar {
             Some(grammar) => Some(self.compile(grammar).await?),
             None => None,
         };
-        let start = |choice| {
-            let constraint =
-                (grammar.as_ref()).map(|of| Box::new(of.start()) as Box<dyn Constraint>);
+        let start = |choice: PreparedChoice| {
+            let mut constraint = wrap(grammar.as_ref().map(|of| self.follow(of, &choice)));
+            if choice.min_tokens > 0 && !choice.request.eos_ids.is_empty() {
+                constraint = Some(Box::new(MinTokens {
+                    inner: constraint,
+                    num_missing: choice.min_tokens,
+                    end_ids: Arc::clone(&choice.request.eos_ids),
+                    num_ids: self.tokenizer.num_ids(),
+                }));
+            }
             Generation::start(choice, constraint, self, Arc::clone(log))
         };
         Ok(prepared.choices.into_iter().map(start).collect())
+    }
+
+    fn follow(&self, grammar: &CompiledGrammar, choice: &PreparedChoice) -> Box<dyn Constraint> {
+        let grammar = Box::new(grammar.start());
+        if choice.stop_token_ids.is_empty() {
+            return grammar;
+        }
+        Box::new(StopTokens {
+            grammar,
+            eos_ids: Arc::clone(&self.tokenizer.eos_ids),
+            stop_ids: Arc::clone(&choice.stop_token_ids),
+        })
     }
 
     async fn compile(&self, grammar: Grammar) -> Result<CompiledGrammar, RequestError> {

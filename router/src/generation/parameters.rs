@@ -2,21 +2,29 @@
 
 use std::collections::HashMap;
 
+use text_generation_common::ApiDialect;
+
 use crate::error::{ValidationError, check_length};
 use crate::grammar::Grammar;
-use crate::limits::Limits;
+use crate::limits::{Limits, MAX_STOP_BYTES};
 use crate::pb;
 
 /// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
 const GUARANTEED_NEW_TOKENS: usize = 1024;
 
-/// Each choice builds a table of eight bytes for every byte of a stop string.
-const MAX_STOP_BYTES: usize = 16 << 10;
+/// Each generated token is compared with every stop token.
+const MAX_STOP_TOKEN_IDS: usize = 1024;
 
 #[derive(Default)]
 pub struct Parameters {
+    /// This is `None` on the native routes. With any dialect the request samples, unless
+    /// `temperature` or `top_p` is 0, and a `top_k` of 0 or -1 is off. With OpenAI's, the model's
+    /// sampling defaults and OpenAI's limits apply, and `max_new_tokens` is cut to fit the context.
+    pub dialect: Option<ApiDialect>,
     /// May be 0 with `echo`.
     pub max_new_tokens: Option<u32>,
+    /// No EOS, stop token or stop string ends the output before it has this many tokens.
+    pub min_tokens: u32,
     pub truncate: Option<usize>,
     pub stop: Vec<String>,
     /// These end the output as EOS does, and add no text to it. `ignore_eos` does not affect them.
@@ -45,6 +53,7 @@ pub struct SamplingParams {
     pub temperature: Option<f32>,
     pub top_k: Option<i32>,
     pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
     pub typical_p: Option<f32>,
     pub seed: Option<u64>,
 }
@@ -65,14 +74,11 @@ impl Parameters {
         if self.max_new_tokens == Some(0) && !self.echo {
             return Err(ValidationError::NotPositive("max_new_tokens"));
         }
-        let (max, given) = (limits.max_stop_sequences, self.stop.len());
-        if given > max {
-            return Err(ValidationError::StopSequences { max, given });
+        let given = self.min_tokens;
+        if let Some(max) = self.max_new_tokens.filter(|&max| given > max) {
+            return Err(ValidationError::MinTokens { max, given });
         }
-        if self.stop.iter().any(String::is_empty) {
-            return Err(ValidationError::EmptyStopSequence);
-        }
-        (self.stop.iter()).try_for_each(|stop| check_length("stop", stop, MAX_STOP_BYTES))?;
+        self.check_stops(limits)?;
         if let Some(grammar) = &self.grammar {
             grammar.check_size().map_err(ValidationError::Grammar)?;
         }
@@ -90,6 +96,30 @@ impl Parameters {
         }
     }
 
+    fn check_stops(&self, limits: &Limits) -> Result<(), ValidationError> {
+        let (max, given) = (limits.max_stop_sequences, self.stop.len());
+        if given > max {
+            return Err(ValidationError::StopSequences { max, given });
+        }
+        if self.stop.iter().any(String::is_empty) {
+            return Err(ValidationError::EmptyStopSequence);
+        }
+        (self.stop.iter()).try_for_each(|stop| check_length("stop", stop, MAX_STOP_BYTES))?;
+        let (max, given) = (
+            limits.max_stop_bytes,
+            self.stop.iter().map(String::len).sum(),
+        );
+        if given > max {
+            let field = "stop";
+            return Err(ValidationError::FieldLength { field, max, given });
+        }
+        let (max, given) = (MAX_STOP_TOKEN_IDS, self.stop_token_ids.len());
+        if given > max {
+            return Err(ValidationError::StopTokenIds { max, given });
+        }
+        Ok(())
+    }
+
     /// How many tokens may follow a prompt of `input` tokens.
     pub(super) fn output_length(
         &self,
@@ -102,7 +132,11 @@ impl Parameters {
         let max = limits.max_total_tokens;
         let room = max.saturating_sub(input);
         let wanted = self.max_new_tokens.map_or(room, |wanted| wanted as usize);
-        let new = wanted.min(GUARANTEED_NEW_TOKENS);
+        let guaranteed = match self.dialect {
+            Some(ApiDialect::OpenAi) => 1,
+            _ => GUARANTEED_NEW_TOKENS,
+        };
+        let new = wanted.min(guaranteed).max(self.min_tokens as usize);
         if input + new > max {
             return Err(ValidationError::TotalTokens { max, input, new });
         }

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use text_generation_common::ApiDialect;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Generator, Parameters};
@@ -41,6 +42,8 @@ pub(super) struct PreparedChoice {
     pub request: Request,
     pub prompt_characters: usize,
     pub stop: Arc<[String]>,
+    pub stop_token_ids: Arc<[u32]>,
+    pub min_tokens: usize,
     pub echo: bool,
     /// The client wants only the echoed prompt. The one token that the engine samples is dropped.
     pub prompt_only: bool,
@@ -63,16 +66,22 @@ impl Generator {
         &self,
         prompts: &[Prompt],
         choices_per_prompt: usize,
-        parameters: Parameters,
+        mut parameters: Parameters,
     ) -> Result<PreparedRequest, RequestError> {
+        if parameters.dialect == Some(ApiDialect::OpenAi) {
+            (parameters.sampling).apply_defaults(&self.tokenizer.sampling_defaults);
+        }
+        if parameters.dialect.is_some() {
+            parameters.sampling.translate_openai();
+        }
         let sampling = parameters.sampling.resolve(self.watermark)?;
-        parameters.check(&self.limits)?;
+        parameters.check(&self.limits.under(parameters.dialect))?;
         if parameters.grammar.is_some() && self.compiler.is_none() {
             return Err(ValidationError::GrammarsDisabled.into());
         }
         let adapter = self.adapters.number(parameters.adapter.as_deref())?;
         let logit_bias = &parameters.sampling.logit_bias;
-        self.check_ids(logit_bias.keys())?;
+        self.check_ids(logit_bias.keys().chain(&parameters.stop_token_ids))?;
         let count = prompts.len().saturating_mul(choices_per_prompt);
         self.check_could_run(count)?;
         let (max, given) = (MAX_BIASES, logit_bias.len().saturating_mul(count));
@@ -87,10 +96,13 @@ impl Generator {
             .map(|prompt| self.tokenize(prompt, &parameters));
         let tokenized: Vec<_> = tokenized.collect::<Result<_, _>>()?;
         let stop: Arc<[String]> = parameters.stop.into();
-        let eos_ids = match parameters.ignore_eos {
-            true => Arc::default(),
-            false => Arc::clone(&self.tokenizer.eos_ids),
-        };
+        let stop_token_ids: Arc<[u32]> = parameters.stop_token_ids.into();
+        let eos_ids = self
+            .tokenizer
+            .eos_ids
+            .iter()
+            .filter(|_| !parameters.ignore_eos);
+        let eos_ids: Arc<[u32]> = eos_ids.chain(&*stop_token_ids).copied().collect();
         let mut choices = Vec::with_capacity(count);
         for (prompt, (ids, output_length)) in prompts.iter().zip(tokenized) {
             let prompt_characters = prompt.num_characters();
@@ -112,6 +124,8 @@ impl Generator {
                     request,
                     prompt_characters,
                     stop: Arc::clone(&stop),
+                    stop_token_ids: Arc::clone(&stop_token_ids),
+                    min_tokens: parameters.min_tokens as usize,
                     echo: parameters.echo,
                     prompt_only: output_length == 0,
                     permit: permits.split(1).expect("there is a permit for each"),

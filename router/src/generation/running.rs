@@ -24,6 +24,10 @@ pub struct Generation {
     handle: RequestHandle,
     tokenizer: Arc<Tokenizer>,
     detokenizer: IncrementalDetokenizer,
+    stop_token_ids: Arc<[u32]>,
+    /// Stop strings are looked for only after this many tokens, and not while they are paused.
+    min_tokens: usize,
+    are_stops_paused: bool,
     seed: Option<u64>,
     /// The prompt, while it is still to be reported.
     echo: Vec<u32>,
@@ -48,6 +52,9 @@ impl Generation {
         Self {
             detokenizer: IncrementalDetokenizer::after(&request.prompt, &choice.stop, &tokenizer),
             tokenizer,
+            stop_token_ids: choice.stop_token_ids,
+            min_tokens: choice.min_tokens,
+            are_stops_paused: false,
             seed: request.sampling.seed,
             echo: if choice.echo {
                 request.prompt.clone()
@@ -80,7 +87,14 @@ impl Generation {
         })
     }
 
-    async fn next(&mut self) -> Result<Output, RequestError> {
+    /// While paused, stop strings are not looked for, and no text is held back for them. This
+    /// applies from the next output on.
+    pub fn pause_stops(&mut self, is_paused: bool) {
+        self.are_stops_paused = is_paused;
+    }
+
+    /// Do not call this again after the output that has the summary, or after an error.
+    pub async fn next(&mut self) -> Result<Output, RequestError> {
         let error = loop {
             match self.handle.next().await {
                 Some(Event::Scheduled(at)) => self.scheduled = Some(at),
@@ -107,8 +121,13 @@ impl Generation {
         }
         self.usage.generated_tokens += 1;
 
-        let is_last = sample.finish.is_some();
-        let (text, scanned) = self.detokenizer.push(sample.id, is_last, &self.tokenizer);
+        self.detokenizer.ignores_stops =
+            self.are_stops_paused || self.usage.generated_tokens <= self.min_tokens;
+        // A stop token is known by its id, because at the length limit the reason is `Length`.
+        let (text, scanned) = match self.stop_token_ids.contains(&sample.id) {
+            true => self.detokenizer.push_stop_token(sample.id, &self.tokenizer),
+            false => (self.detokenizer).push(sample.id, sample.finish.is_some(), &self.tokenizer),
+        };
         let stopped = scanned.stop.is_some().then_some(FinishReason::StopSequence);
         Output {
             prompt,

@@ -18,6 +18,7 @@ mod reply;
 mod request_id;
 mod status;
 mod timeout;
+mod unknown_fields;
 mod uploads;
 
 use std::sync::Arc;

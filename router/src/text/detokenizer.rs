@@ -9,6 +9,8 @@ use super::tokenizer::Tokenizer;
 pub struct IncrementalDetokenizer {
     decoder: TokenDecoder,
     stops: StopScanner,
+    /// While this is set, stop strings are not looked for and no text is held back for them.
+    pub ignores_stops: bool,
 }
 
 impl IncrementalDetokenizer {
@@ -16,14 +18,24 @@ impl IncrementalDetokenizer {
         Self {
             decoder: TokenDecoder::after(prompt, tokenizer),
             stops: StopScanner::new(stops),
+            ignores_stops: false,
         }
     }
 
     /// Returns the token's own text, and the text that the output may now show.
     pub fn push(&mut self, id: u32, is_last: bool, tokenizer: &Tokenizer) -> (String, Scanned) {
         let text = self.decoder.push(id, is_last, tokenizer);
-        let scanned = self.stops.push(&text, tokenizer.is_special(id), is_last);
+        let scanned = match self.ignores_stops {
+            true => self.stops.skip(&text, tokenizer.is_special(id)),
+            false => self.stops.push(&text, tokenizer.is_special(id), is_last),
+        };
         (text, scanned)
+    }
+
+    /// Like [`Self::push`] for a last token that adds no text, whether it is special or not.
+    pub fn push_stop_token(&mut self, id: u32, tokenizer: &Tokenizer) -> (String, Scanned) {
+        let held = take(&mut self.decoder.held);
+        (tokenizer.decode_alone(id), self.stops.skip(&held, false))
     }
 }
 

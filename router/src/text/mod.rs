@@ -15,7 +15,7 @@ mod windows;
 
 pub use detokenizer::{IncrementalDetokenizer, TokenDecoder};
 pub use escaping::{Escaper, Input};
-pub use prepared::LoadError;
+pub use prepared::{LoadError, SamplingDefaults};
 pub use prompt::Overflow;
 pub use template::{Abilities, Template, dumps};
 pub use tokenizer::{TokenSpan, Tokenizer};

@@ -44,6 +44,19 @@ pub struct PreparedTokenizer {
     /// The ids that end a generation, besides that of `eos_token`.
     pub eos_token_ids: Vec<u32>,
     pub model_max_length: Option<usize>,
+    #[serde(default)]
+    pub sampling_defaults: SamplingDefaults,
+}
+
+/// What `generation_config.json` recommends. The shard has left out the values that are not valid.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct SamplingDefaults {
+    /// 0 is greedy.
+    pub temperature: Option<f32>,
+    pub top_k: Option<i32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
 }
 
 /// Where the checkpoint keeps its templates, which ranks them against `--tokenizer-config-path`.

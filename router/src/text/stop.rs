@@ -49,6 +49,15 @@ impl StopScanner {
         Scanned { text, stop: None }
     }
 
+    /// Passes text through without looking at it, after whatever was held back.
+    pub fn skip(&mut self, text: &str, special: bool) -> Scanned {
+        for pattern in &mut self.patterns {
+            pattern.matched = 0;
+        }
+        let text = self.release_all_but(0) + if special { "" } else { text };
+        Scanned { text, stop: None }
+    }
+
     fn release_all_but(&mut self, keep: usize) -> String {
         let bytes = self
             .held

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::config_override;
 use super::escaping::{self, ControlTokens, Input};
-use super::prepared::{LoadError, PreparedTokenizer};
+use super::prepared::{LoadError, PreparedTokenizer, SamplingDefaults};
 use super::template::ChatTemplates;
 use super::token_bytes::TokenBytes;
 
@@ -22,6 +22,7 @@ pub struct Tokenizer {
     added_ids: (Vec<u32>, Vec<u32>),
     pub eos_ids: Arc<[u32]>,
     pub max_length: Option<usize>,
+    pub sampling_defaults: SamplingDefaults,
     pub chat_templates: ChatTemplates,
 }
 
@@ -83,6 +84,7 @@ impl Tokenizer {
             special_ids,
             eos_ids: prepared.eos_token_ids.into_iter().chain(eos).collect(),
             max_length: prepared.model_max_length,
+            sampling_defaults: prepared.sampling_defaults,
             chat_templates,
             inner,
         })

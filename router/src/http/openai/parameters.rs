@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::error::{ValidationError, check_length};
-use crate::generation::{ANY_MODEL, Decoding, Generator, Parameters, SamplingParams};
+use crate::generation::{ANY_MODEL, Generator, Parameters, SamplingParams};
 use crate::http::App;
 
 /// The model's name is limited because every chunk of a stream repeats it.
@@ -122,8 +122,8 @@ impl CommonParameters {
                 .is_some_and(|of| of.include_usage == Some(true)),
             choices_per_prompt: given,
         };
-        let greedy = self.temperature == Some(0.0);
         let parameters = Parameters {
+            dialect: Some(app.dialect),
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             adapter: self.adapter(&app.generator).map(str::to_owned),
             stop: match self.stop {
@@ -133,13 +133,8 @@ impl CommonParameters {
             },
             ignore_eos: self.ignore_eos == Some(true),
             sampling: SamplingParams {
-                decoding: if greedy {
-                    Decoding::Greedy
-                } else {
-                    Decoding::Sample
-                },
                 logit_bias: self.logit_bias.map(|biases| biases.0).unwrap_or_default(),
-                temperature: self.temperature.filter(|_| !greedy),
+                temperature: self.temperature,
                 top_p: self.top_p,
                 repetition_penalty: self.repetition_penalty,
                 frequency_penalty: self.frequency_penalty,

@@ -1,0 +1,74 @@
+//! Tells the operator about request fields that the server does not know.
+//!
+//! Clients add fields all the time, so refusing them would break those clients. But a field that
+//! is ignored in silence can make an answer differ from what its sender expects.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Mutex, PoisonError};
+
+use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
+use serde_json::value::RawValue;
+use tracing::warn;
+
+/// These two bound the memory and the log lines that clients can cause.
+const MAX_LOGGED_FIELDS: usize = 256;
+const MAX_NAME_CHARACTERS: usize = 64;
+
+static LOGGED: Mutex<BTreeSet<(&str, String)>> = Mutex::new(BTreeSet::new());
+
+/// Logs each field of the object `json` that none of the lists in `known` has, once for a route.
+/// A null counts as absent. The lists are [`fields_of`] the request's types, and the route's fields
+/// that cannot change an answer.
+pub fn log_unknown_fields(route: &'static str, json: &RawValue, known: &[&[&str]]) {
+    let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json.get()).unwrap_or_default();
+    for (name, value) in fields {
+        if value.get() != "null" && !known.iter().any(|list| list.contains(&name.as_str())) {
+            log_once(route, name.chars().take(MAX_NAME_CHARACTERS).collect());
+        }
+    }
+}
+
+fn log_once(route: &'static str, name: String) {
+    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
+    if logged.len() == MAX_LOGGED_FIELDS || !logged.insert((route, name.clone())) {
+        return;
+    }
+    warn!("{route} does not know the field {name:?}, and ignores it in every request");
+    if logged.len() == MAX_LOGGED_FIELDS {
+        warn!("Clients have sent {MAX_LOGGED_FIELDS} unknown fields; further ones are not logged");
+    }
+}
+
+/// The JSON names of a struct's fields, with their aliases. The struct must derive `Deserialize`,
+/// and must have no flattened field.
+pub fn fields_of<T: DeserializeOwned>() -> &'static [&'static str] {
+    let mut fields = None;
+    T::deserialize(FieldNames(&mut fields)).ok();
+    fields.expect("a derived struct names its fields")
+}
+
+/// A deserializer that has no data, and only notes the fields that it is asked for.
+struct FieldNames<'a>(&'a mut Option<&'static [&'static str]>);
+
+impl<'de> Deserializer<'de> for FieldNames<'_> {
+    type Error = de::value::Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
+        Err(de::Error::custom("there is no data"))
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Self::Error> {
+        *self.0 = Some(fields);
+        self.deserialize_any(visitor)
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+    }
+}

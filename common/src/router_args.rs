@@ -35,6 +35,10 @@ pub struct RouterArgs {
     /// Whose conventions /v1/chat/completions and /v1/completions follow where the two differ
     #[arg(long, env, help_heading = HTTP, value_name = "DIALECT", default_value = "tgi")]
     pub api_dialect: ApiDialect,
+    /// The model's name in responses and in /v1/models; its id works too [default: --model-id]
+    #[arg(long, env, help_heading = HTTP, value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub served_model_name: Option<String>,
     /// An origin that browsers may call from; repeat it, or separate with commas [default: any]
     #[arg(long, env, help_heading = HTTP, value_name = "ORIGIN", value_delimiter = ',')]
     pub cors_allow_origin: Vec<HeaderValue>,

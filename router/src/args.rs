@@ -17,7 +17,7 @@ pub struct Args {
     /// A shard on another machine, which asks for SHARD_SECRET; repeat it for several
     #[arg(long, env, value_name = "IP:PORT", value_delimiter = ',')]
     pub remote_shard: Vec<SocketAddr>,
-    /// The model's name in responses
+    /// The model's id, which is also its name in responses unless --served-model-name is set
     #[arg(long, env)]
     pub model_id: String,
     /// The value of the `x-compute-type` response header
@@ -32,6 +32,13 @@ pub struct Args {
 
     #[command(flatten)]
     shared: RouterArgs,
+}
+
+impl Args {
+    /// The name that the routes under `/v1` give the model.
+    pub fn model_name(&self) -> &str {
+        self.served_model_name.as_ref().unwrap_or(&self.model_id)
+    }
 }
 
 /// The rest of the router need not know which flags the launcher accepts too.

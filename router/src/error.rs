@@ -81,6 +81,8 @@ pub enum ValidationError {
     NotPositive(&'static str),
     #[error("`{0}` must be > 0.0 and < 1.0")]
     Probability(&'static str),
+    #[error("`min_p` must be >= 0.0 and <= 1.0")]
+    MinP,
     #[error("`{0}` must be >= -2.0 and <= 2.0")]
     Penalty(&'static str),
     #[error("`stop` supports up to {max} stop sequences. Given: {given}")]

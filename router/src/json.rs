@@ -1,4 +1,5 @@
-//! Measures JSON text before it is parsed. As a tree, `{"":0}` takes 60 times its size.
+//! Measures and repairs JSON text before it is parsed. As a tree, `{"":0}` takes 60 times its
+//! size.
 
 use serde_json::Value;
 
@@ -36,6 +37,32 @@ impl JsonShape {
     }
 }
 
+/// Turns each `\u` escape of a lone surrogate into that of U+FFFD. JavaScript and Python write one
+/// for a string that was cut inside an emoji, and serde_json would refuse the whole text.
+pub fn replace_lone_surrogates(json: &mut [u8]) {
+    const ESCAPE_BYTES: usize = 6;
+    let code_unit = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + ESCAPE_BYTES)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while at < json.len() {
+        if json[at] != b'\\' {
+            at += 1;
+            continue;
+        }
+        at += match (code_unit(json, at), code_unit(json, at + ESCAPE_BYTES)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => 2 * ESCAPE_BYTES,
+            (Some(0xD800..0xE000), _) => {
+                json[at..at + ESCAPE_BYTES].copy_from_slice(b"\\ufffd");
+                ESCAPE_BYTES
+            }
+            // The escaped character may be a backslash, which begins no escape.
+            _ => 2,
+        };
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("{0} has more than {MAX_JSON_ITEMS} JSON values and keys; send less")]
 pub struct TooManyItems(pub &'static str);
@@ -52,6 +79,8 @@ impl EmbeddedJson {
         if self.num_items > MAX_JSON_ITEMS {
             return Err(TooManyItems("the JSON inside the body's strings"));
         }
-        Ok(serde_json::from_str(json))
+        let mut json = json.as_bytes().to_vec();
+        replace_lone_surrogates(&mut json);
+        Ok(serde_json::from_slice(&json))
     }
 }

@@ -39,6 +39,8 @@ pub enum Error {
         "--total-payload-limit is less than --payload-limit; raise the first or lower the second"
     )]
     PayloadLimits,
+    #[error("--served-model-name `{0}` is also an adapter's name; change one of them")]
+    NameOfAdapter(String),
     #[error("Cannot go on: {0}")]
     ModelChanged(#[from] ModelChanged),
     #[error("The engine has failed: {0}; this is a bug, so please report it")]
@@ -103,6 +105,9 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, EngineTask), E
     let shards = Shards::connect(&args.master_shard_uds_path, &args.remote_shard).await?;
     let loaded = shards.infos().await?;
     let model = loaded[0].clone();
+    if let Some(name) = (args.served_model_name.clone()).filter(|of| model.adapters.contains(of)) {
+        return Err(Error::NameOfAdapter(name));
+    }
     let tokenizer = Tokenizer::load(
         model.tokenizer_path.as_ref(),
         args.tokenizer_config_path.as_deref(),
@@ -114,6 +119,7 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, EngineTask), E
     let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
     let limits = plan.limits();
     summary::log(&args.model_id, &model, &limits, &pipeline.capacity);
+    summary::log_api(args, &tokenizer.sampling_defaults);
     telemetry::metrics::install(&limits);
     let recovery = Recovery {
         shards,

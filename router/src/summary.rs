@@ -2,11 +2,13 @@
 
 use std::net::SocketAddr;
 
+use text_generation_common::ApiDialect;
 use tracing::info;
 
 use crate::limits::Limits;
 use crate::scheduler::Capacity;
-use crate::{http, pb};
+use crate::text::SamplingDefaults;
+use crate::{Args, http, pb};
 
 pub fn log(model_id: &str, model: &pb::InfoResponse, limits: &Limits, capacity: &Capacity) {
     let summary = model.summary.clone().unwrap_or_default();
@@ -41,6 +43,32 @@ pub fn log(model_id: &str, model: &pb::InfoResponse, limits: &Limits, capacity: 
          max_batch_size={}",
         limits.max_input_tokens, limits.max_total_tokens, capacity.step_tokens, capacity.num_slots
     );
+}
+
+pub fn log_api(args: &Args, defaults: &SamplingDefaults) {
+    let served_as = (args.served_model_name.as_ref()).map(|name| format!(", served as {name}"));
+    // The other chat APIs use the model's defaults in both dialects.
+    let (dialect, scope) = match args.api_dialect {
+        ApiDialect::Tgi => ("tgi", " on /v1/responses and /v1/messages"),
+        ApiDialect::OpenAi => ("openai", ""),
+    };
+    info!(
+        "API       {dialect} dialect{}",
+        served_as.unwrap_or_default()
+    );
+    let values = [
+        ("temperature", defaults.temperature),
+        ("top_k", defaults.top_k.map(|k| k as f32)),
+        ("top_p", defaults.top_p),
+        ("min_p", defaults.min_p),
+        ("repetition_penalty", defaults.repetition_penalty),
+    ];
+    let values: Vec<_> = (values.into_iter())
+        .filter_map(|(name, value)| Some(format!("{name}={}", value?)))
+        .collect();
+    if !values.is_empty() {
+        info!("Sampling  {} by default{scope}", values.join(" "));
+    }
 }
 
 pub fn log_playground(address: SocketAddr) {

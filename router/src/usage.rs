@@ -9,6 +9,8 @@ pub struct Usage {
     /// How many of `prompt_tokens` the prefix cache held.
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    /// How many of `generated_tokens` were thoughts. Only a chat's encoder knows this.
+    pub reasoning_tokens: usize,
     pub validation: Duration,
     pub queue: Duration,
     pub inference: Duration,

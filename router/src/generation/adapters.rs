@@ -6,14 +6,26 @@ use crate::error::ValidationError;
 pub const ANY_MODEL: &str = "tgi";
 
 pub struct Adapters {
+    /// The base model's name in responses. Requests may also use `model_id`.
     pub base_model: String,
+    pub model_id: String,
     pub names: Vec<String>,
 }
 
 impl Adapters {
+    /// The adapter that `model` asks for on a route under `/v1`, or `None` for the base model. A
+    /// server without adapters ignores the name, because clients send arbitrary ones.
+    pub fn answering<'a>(&self, model: Option<&'a str>) -> Option<&'a str> {
+        model.filter(|name| !self.names.is_empty() && !self.is_base(name))
+    }
+
+    fn is_base(&self, name: &str) -> bool {
+        name == ANY_MODEL || name == self.base_model || name == self.model_id
+    }
+
     /// The shards' number for an adapter, from 1. The base model's is 0.
-    pub(super) fn number(&self, name: Option<&str>) -> Result<u32, ValidationError> {
-        let Some(name) = name.filter(|&name| name != ANY_MODEL && name != self.base_model) else {
+    pub fn number(&self, name: Option<&str>) -> Result<u32, ValidationError> {
+        let Some(name) = name.filter(|name| !self.is_base(name)) else {
             return Ok(0);
         };
         match self.names.iter().position(|loaded| loaded == name) {

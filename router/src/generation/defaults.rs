@@ -1,7 +1,5 @@
 //! How the routes under `/v1` read sampling parameters, and what they use for those left out.
 
-use std::fmt;
-
 use super::{Decoding, SamplingParams};
 use crate::text::SamplingDefaults;
 
@@ -27,21 +25,5 @@ impl SamplingParams {
         if self.top_p.take_if(|p| *p == 0.0).is_some() {
             self.decoding = Decoding::Greedy;
         }
-    }
-}
-
-/// Lists the defaults that are set, as `name=value` with a space before each.
-impl fmt::Display for SamplingDefaults {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let values = [
-            ("temperature", self.temperature),
-            ("top_k", self.top_k.map(|k| k as f32)),
-            ("top_p", self.top_p),
-            ("min_p", self.min_p),
-            ("repetition_penalty", self.repetition_penalty),
-        ];
-        (values.into_iter())
-            .filter_map(|(name, value)| Some((name, value?)))
-            .try_for_each(|(name, value)| write!(out, " {name}={value}"))
     }
 }

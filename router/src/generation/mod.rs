@@ -68,7 +68,8 @@ impl Generator {
             tokenizer,
             limits,
             adapters: Adapters {
-                base_model: args.model_id.clone(),
+                base_model: args.model_name().to_owned(),
+                model_id: args.model_id.clone(),
                 names: adapters,
             },
             watermark: pb::Watermark {

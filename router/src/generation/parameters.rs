@@ -177,10 +177,14 @@ impl SamplingParams {
         if self.top_k.is_some_and(|k| k <= 0) {
             return Err(ValidationError::NotPositive("top_k"));
         }
+        if self.min_p.is_some_and(|p| !(0.0..=1.0).contains(&p)) {
+            return Err(ValidationError::MinP);
+        }
         let warped = pb::Sampling {
             temperature: factor("temperature", self.temperature)?,
             top_k: self.top_k.map(i32::unsigned_abs),
             top_p: probability("top_p", self.top_p)?,
+            min_p: self.min_p.filter(|&p| p > 0.0),
             typical_p: probability("typical_p", self.typical_p)?,
             ..greedy.clone()
         };

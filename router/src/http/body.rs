@@ -17,7 +17,7 @@ use super::connection_limit::ConnectionState;
 use super::error::ApiError;
 use super::uploads::{Reservation, UnreadBody};
 use crate::error::{RequestError, ValidationError};
-use crate::json::{JsonShape, MAX_JSON_ITEMS, TooManyItems};
+use crate::json::{JsonShape, MAX_JSON_ITEMS, TooManyItems, replace_lone_surrogates};
 
 const MAX_DEPTH: usize = 100;
 
@@ -65,9 +65,10 @@ impl Body {
         let (pool, app) = (app.workers.for_size(self.bytes.len()), Arc::clone(app));
         let processed = pool.run(move || {
             let Self {
-                bytes,
+                mut bytes,
                 reservation: _held,
             } = self;
+            replace_lone_surrogates(&mut bytes);
             let Json(json) = Json::<Box<RawValue>>::from_bytes(&bytes).map_err(|rejection| {
                 refusal(rejection.status(), rejection).caused_by("json_syntax")
             })?;

@@ -50,7 +50,8 @@ struct App {
     generator: Arc<Generator>,
     chat: ChatPipeline,
     dialect: ApiDialect,
-    model_id: String,
+    /// The name that the routes under `/v1` give the model.
+    model_name: String,
     model: pb::InfoResponse,
     compute_type: HeaderValue,
     uploads: Uploads,
@@ -81,7 +82,7 @@ impl Server {
             },
             generator,
             dialect: args.api_dialect,
-            model_id: args.model_id.clone(),
+            model_name: args.model_name().to_owned(),
             model,
             compute_type: args.compute_type.clone(),
             uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),

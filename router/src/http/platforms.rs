@@ -135,7 +135,7 @@ fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiErr
 fn parse_native(json: &RawValue) -> Result<Option<GenerateRequest>, ApiError> {
     let keys: RouteKeys = parse(json)?;
     match (keys.inputs, keys.messages) {
-        (Some(_), _) => parse(json).map(Some),
+        (Some(_), _) => native::parse_request(json).map(Some),
         (None, Some(_)) => Ok(None),
         (None, None) => {
             Err(ValidationError::Missing("`inputs` or `messages` in each instance").into())

@@ -81,7 +81,7 @@ struct Info<'a> {
 )]
 async fn info(app: State) -> Response {
     let info = Info {
-        model_id: &app.model_id,
+        model_id: &app.generator.adapters.model_id,
         model_sha: app.model.model_sha.as_deref(),
         model_pipeline_tag: app.model.model_pipeline_tag.as_deref(),
         model_dtype: &app.model.dtype,

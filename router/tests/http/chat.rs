@@ -158,10 +158,6 @@ async fn refusals_name_their_cause_before_any_stream() {
         ),
         (json!({"tools": [tool, tool]}), "Two tools"),
         (json!({"tool_choice": "required"}), "no `tools`"),
-        (
-            json!({"tools": [tool], "response_format": {"type": "json_object"}}),
-            "mutually exclusive",
-        ),
     ];
     let of_template = [
         (json!({"fail": "no thanks"}), "no thanks"),

@@ -164,7 +164,7 @@ async fn refusals_come_before_the_stream_and_start_no_prompt() {
         ("n", json!(5), "validation", "<= 4. Given: 5"),
         ("best_of", json!(2), "validation", "`best_of`"),
         ("max_tokens", json!(0), "validation", "strictly positive"),
-        ("logprobs", json!(6), "validation", "<= 5. Given: 6"),
+        ("logprobs", json!(21), "validation", "<= 20. Given: 21"),
         ("logit_bias", json!({"a": 1}), "validation", "logit_bias"),
         (
             "logit_bias",
@@ -196,7 +196,10 @@ async fn a_failure_ends_the_stream_with_its_status() {
 #[tokio::test]
 async fn the_one_model_is_listed() {
     let server = Server::start("").await;
-    let model = json!({"id": "alphabet", "object": "model", "created": 0, "owned_by": "alphabet"});
+    let model = json!({"id": "alphabet", "object": "model", "created": 0, "owned_by": "alphabet",
+                       "max_model_len": 2048, "max_input_tokens": 2047, "type": "model",
+                       "display_name": "alphabet", "created_at": "1970-01-01T00:00:00Z",
+                       "lifecycle": "active"});
     let listed = server.get("/v1/models").await.json().await;
     assert_eq!(listed, json!({"object": "list", "data": [model]}));
 }

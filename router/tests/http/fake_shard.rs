@@ -33,6 +33,8 @@ pub struct State {
     pub broken: bool,
     pub adapters: Vec<String>,
     pub default_positions: Option<u32>,
+    /// The prepared tokenizer has these.
+    pub sampling_defaults: Option<Value>,
     pub fingerprints: HashMap<String, String>,
     /// Memory leaves room for this many cache blocks, in place of 1000.
     pub max_blocks: Option<u32>,
@@ -230,6 +232,12 @@ impl Shard for FakeShard {
     type StepStream = BoxStream<'static, Result<pb::StepResponse>>;
 
     async fn info(&self, _: Request<pb::InfoRequest>) -> Result<Response<pb::InfoResponse>> {
+        if let Some(defaults) = &self.state.borrow().sampling_defaults {
+            let file = std::fs::read(&self.tokenizer_path)?;
+            let mut prepared: Value = serde_json::from_slice(&file).unwrap();
+            prepared["sampling_defaults"] = defaults.clone();
+            std::fs::write(&self.tokenizer_path, prepared.to_string())?;
+        }
         Ok(Response::new(pb::InfoResponse {
             tokenizer_path: self.tokenizer_path.clone(),
             adapters: self.state.borrow().adapters.clone(),

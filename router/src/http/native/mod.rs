@@ -5,16 +5,18 @@ mod tokenize;
 mod wire;
 
 use axum::response::Response;
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use utoipa_axum::routes;
 
 use super::body::{Body, parse};
 use super::error::ApiError;
+use super::unknown_fields::{fields_of, log_unknown_fields};
 use super::{App, Log, Routes, State};
 pub(super) use generate::PendingGenerate;
 pub(super) use tokenize::{InputToken, TokenList, TokenListMemory};
 pub(super) use wire::GenerateRequest;
-use wire::{GenerateResponse, StreamItem};
+use wire::{GenerateParameters, GenerateResponse, StreamItem};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
@@ -31,7 +33,12 @@ pub(super) fn routes() -> Routes {
 )]
 async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
     let pending = body.process(&app, |app, json| {
-        Ok(PendingGenerate::prepare(app, parse(json)?, false, false))
+        Ok(PendingGenerate::prepare(
+            app,
+            parse_request(json)?,
+            false,
+            false,
+        ))
     });
     let (response, usage, reply) = pending.await?.complete(&app, &log).await?;
     Ok(reply.json(&[usage], response))
@@ -47,7 +54,12 @@ async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError
 )]
 async fn generate_stream(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
     let pending = body.process(&app, |app, json| {
-        Ok(PendingGenerate::prepare(app, parse(json)?, false, true))
+        Ok(PendingGenerate::prepare(
+            app,
+            parse_request(json)?,
+            false,
+            true,
+        ))
     });
     Ok(pending.await?.stream(&app, &log).await)
 }
@@ -66,9 +78,30 @@ async fn generate_either_way(app: State, log: Log, body: Body) -> Result<Respons
     respond(&app, &log, body.process(&app, prepare).await?).await
 }
 
+/// Call this on a worker thread.
+pub(super) fn parse_request(json: &RawValue) -> Result<GenerateRequest, ApiError> {
+    #[derive(Deserialize)]
+    struct Unparsed<'a> {
+        #[serde(borrow)]
+        parameters: &'a RawValue,
+    }
+    let request = parse(json)?;
+    // The Inference API's clients send these two for its proxy.
+    let known = [fields_of::<GenerateRequest>(), &["model", "options"]];
+    log_unknown_fields("/generate", json, &known);
+    if let Ok(Unparsed { parameters }) = serde_json::from_str(json.get()) {
+        log_unknown_fields(
+            "/generate",
+            parameters,
+            &[fields_of::<GenerateParameters>()],
+        );
+    }
+    Ok(request)
+}
+
 /// Reads the body of `POST /`. Call this on a worker thread.
 pub(super) fn prepare(app: &App, json: &RawValue) -> Result<PendingGenerate, ApiError> {
-    let request: GenerateRequest = parse(json)?;
+    let request = parse_request(json)?;
     let streams = request.stream == Some(true);
     let task = app.model.model_pipeline_tag.as_deref();
     let full_text = task.is_none_or(|task| task == "text-generation");

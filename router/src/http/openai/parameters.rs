@@ -3,23 +3,55 @@
 
 use std::collections::HashMap;
 
-use serde::de::Error;
+use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
+use serde_json::Number;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::error::{ValidationError, check_length};
-use crate::generation::{ANY_MODEL, Generator, Parameters, SamplingParams};
+use crate::generation::{ANY_MODEL, Parameters, SamplingParams};
 use crate::http::App;
+use crate::http::body::parse;
+use crate::http::error::ApiError;
+use crate::http::unknown_fields::{fields_of, log_unknown_fields};
 
 /// The model's name is limited because every chunk of a stream repeats it.
 const MAX_MODEL_BYTES: usize = 1024;
+
+/// OpenAI's fields for billing, storage and speed, which cannot change an answer.
+const HARMLESS_FIELDS: &[&str] = &[
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+];
+
+/// Parses a body into the fields `F` of its route, and the shared ones.
+pub fn parse_halves<F: DeserializeOwned>(
+    route: &'static str,
+    json: &RawValue,
+) -> Result<(F, CommonParameters), ApiError> {
+    let halves = (parse(json)?, parse(json)?);
+    let known = [
+        fields_of::<F>(),
+        fields_of::<CommonParameters>(),
+        HARMLESS_FIELDS,
+    ];
+    log_unknown_fields(route, json, &known);
+    Ok(halves)
+}
 
 #[derive(Deserialize, ToSchema)]
 // Generated clients know this schema by its released name.
 #[schema(as = Controls)]
 pub struct CommonParameters {
-    /// A LoRA adapter's name, or the model's id or `tgi` for the base model. A server without
+    /// A LoRA adapter's name, or the model's name or `tgi` for the base model. A server without
     /// adapters accepts any name.
     model: Option<String>,
     stream: Option<bool>,
@@ -32,14 +64,25 @@ pub struct CommonParameters {
     max_tokens: Option<u32>,
     /// Another name for `max_tokens`.
     max_completion_tokens: Option<u32>,
+    /// No EOS, stop token or stop string ends the output before it has this many tokens.
+    min_tokens: Option<u32>,
     stop: Option<Stops>,
+    /// These tokens end the output as EOS does, and add no text to it.
+    stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
 
     /// 0 is greedy, and anything else samples.
     #[schema(minimum = 0)]
     temperature: Option<f32>,
-    #[schema(exclusive_minimum = 0, maximum = 1)]
+    /// 0 and -1 turn it off.
+    #[schema(minimum = -1)]
+    top_k: Option<i32>,
+    /// 0 is greedy.
+    #[schema(minimum = 0, maximum = 1)]
     top_p: Option<f32>,
+    /// Keeps the tokens that have at least this share of the likeliest one's probability.
+    #[schema(minimum = 0, maximum = 1)]
+    min_p: Option<f32>,
     /// Added to the logits of these token ids: -100 to 100.
     #[schema(value_type = Option<HashMap<String, f32>>)]
     logit_bias: Option<LogitBias>,
@@ -49,9 +92,9 @@ pub struct CommonParameters {
     frequency_penalty: Option<f32>,
     #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f32>,
-    /// Choice i of a prompt uses `seed` + i.
-    #[schema(format = "uint64")]
-    seed: Option<u64>,
+    /// Choice i of a prompt uses `seed` + i. -1 draws a random one.
+    #[schema(value_type = Option<i128>)]
+    seed: Option<Seed>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -80,6 +123,24 @@ impl<'de> Deserialize<'de> for LogitBias {
     }
 }
 
+/// OpenAI's seeds are signed and TGI's are not, so either kind is accepted.
+#[derive(Deserialize)]
+#[serde(try_from = "Number")]
+struct Seed(Option<u64>);
+
+impl TryFrom<Number> for Seed {
+    type Error = &'static str;
+
+    fn try_from(number: Number) -> Result<Self, Self::Error> {
+        match (number.as_u64(), number.as_i64()) {
+            (_, Some(-1)) => Ok(Self(None)),
+            (Some(seed), _) => Ok(Self(Some(seed))),
+            (_, Some(negative)) => Ok(Self(Some(negative as u64))),
+            (None, None) => Err("expected an integer of 64 bits"),
+        }
+    }
+}
+
 /// The part of [`CommonParameters`] that shapes the response rather than the generations.
 pub struct ResponseOptions {
     /// The name that the response gives the model.
@@ -95,11 +156,6 @@ impl CommonParameters {
         self.model.as_deref().filter(|&name| name != ANY_MODEL)
     }
 
-    /// A server without adapters ignores the name, because clients send arbitrary ones.
-    pub fn adapter(&self, generator: &Generator) -> Option<&str> {
-        (self.model()).filter(|_| !generator.adapters.names.is_empty())
-    }
-
     /// Validates the fields, and splits them into those of the generations and of the response.
     /// The response names `model`, or else the served model.
     pub fn split(
@@ -108,15 +164,13 @@ impl CommonParameters {
         model: Option<String>,
     ) -> Result<(Parameters, ResponseOptions), ValidationError> {
         check_length("model", self.model().unwrap_or_default(), MAX_MODEL_BYTES)?;
-        let (max, given) = (
-            app.generator.limits.max_client_batch_size,
-            self.n.unwrap_or(1),
-        );
+        let limits = app.generator.limits.under(Some(app.dialect));
+        let (max, given) = (limits.max_client_batch_size, self.n.unwrap_or(1));
         if given == 0 || given > max {
             return Err(ValidationError::Choices { max, given });
         }
         let options = ResponseOptions {
-            model: model.unwrap_or_else(|| app.model_id.clone()),
+            model: model.unwrap_or_else(|| app.model_name.clone()),
             streams: self.stream == Some(true),
             includes_usage: (self.stream_options.as_ref())
                 .is_some_and(|of| of.include_usage == Some(true)),
@@ -125,21 +179,29 @@ impl CommonParameters {
         let parameters = Parameters {
             dialect: Some(app.dialect),
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
-            adapter: self.adapter(&app.generator).map(str::to_owned),
+            adapter: app
+                .generator
+                .adapters
+                .answering(self.model())
+                .map(str::to_owned),
             stop: match self.stop {
                 Some(Stops::One(stop)) => vec![stop],
                 Some(Stops::Many(stops)) => stops,
                 None => Vec::new(),
             },
+            stop_token_ids: self.stop_token_ids.unwrap_or_default(),
+            min_tokens: self.min_tokens.unwrap_or(0),
             ignore_eos: self.ignore_eos == Some(true),
             sampling: SamplingParams {
                 logit_bias: self.logit_bias.map(|biases| biases.0).unwrap_or_default(),
                 temperature: self.temperature,
+                top_k: self.top_k,
                 top_p: self.top_p,
+                min_p: self.min_p,
                 repetition_penalty: self.repetition_penalty,
                 frequency_penalty: self.frequency_penalty,
                 presence_penalty: self.presence_penalty,
-                seed: self.seed,
+                seed: self.seed.and_then(|seed| seed.0),
                 ..SamplingParams::default()
             },
             ..Parameters::default()

@@ -60,6 +60,14 @@ struct TokenCounts {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokenCounts,
+    /// Absent if the model did not think.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_tokens_details: Option<CompletionTokenCounts>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionTokenCounts {
+    reasoning_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -68,13 +76,14 @@ struct PromptTokenCounts {
     cached_tokens: usize,
 }
 
-#[derive(Clone, Copy, Serialize, ToSchema)]
+#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = Ending)]
 pub enum FinishReason {
     Stop,
     Length,
     ToolCalls,
+    FunctionCall,
 }
 
 impl ResponseMetadata {
@@ -101,6 +110,7 @@ impl ResponseMetadata {
 impl TokenCounts {
     fn of(usages: &[Usage]) -> Self {
         let sum = |part: fn(&Usage) -> usize| usages.iter().map(part).sum();
+        let reasoning_tokens = sum(|usage| usage.reasoning_tokens);
         Self {
             prompt_tokens: sum(|usage| usage.prompt_tokens),
             completion_tokens: sum(|usage| usage.generated_tokens),
@@ -108,6 +118,8 @@ impl TokenCounts {
             prompt_tokens_details: PromptTokenCounts {
                 cached_tokens: sum(|usage| usage.cached_tokens),
             },
+            completion_tokens_details: (reasoning_tokens > 0)
+                .then_some(CompletionTokenCounts { reasoning_tokens }),
         }
     }
 }

@@ -8,7 +8,9 @@ const ENDINGS = { stop: "finished", length: "reached the token limit" };
 
 export class Answer {
   element = template.cloneNode(true);
+  thought = "";
   text = "";
+  #thoughtBody = this.element.querySelector(".thought p");
   #body = this.element.querySelector(".text");
   #ending = null;
   #tokens = 0;
@@ -20,6 +22,7 @@ export class Answer {
   /** `prompt` is shown before the text that continues it. */
   constructor(prompt) {
     this.element.querySelector(".prompt").textContent = prompt;
+    makeInspectable(this.#thoughtBody);
     makeInspectable(this.#body);
   }
 
@@ -28,12 +31,17 @@ export class Answer {
   }
 
   /** Takes a part from `generate`. */
-  add({ time, text, tokens, ending, usage }) {
+  add({ time, thought, text, tokens, ending, usage }) {
     if (usage) {
       this.#tokens = usage.completion_tokens;
     } else {
+      this.thought += thought;
       this.text += text;
-      this.#body.append(...tokenNodes(text, tokens));
+      if (thought) {
+        this.#thoughtBody.parentElement.hidden = false;
+        this.#thoughtBody.append(...tokenNodes(thought, text ? [] : tokens));
+      }
+      if (text || !thought) this.#body.append(...tokenNodes(text, tokens));
       this.#ending = ENDINGS[ending] ?? ending;
       // Without probabilities this is an estimate, until the usage corrects it.
       this.#tokens += tokens.length || 1;

@@ -5,7 +5,7 @@ const ROOT = new URL("..", import.meta.url);
 
 export class ServerError extends Error {
   constructor(message, status) {
-    super(`${message} (HTTP ${status})`);
+    super(status ? `${message} (HTTP ${status})` : message);
     this.status = status;
   }
 }
@@ -36,7 +36,7 @@ function request(route, { key, parameters }, fields) {
 }
 
 /**
- * Yields {time, text, tokens, ending} for each chunk, and last {usage}.
+ * Yields {time, thought, text, tokens, ending} for each chunk, and last {usage}.
  * A token is {name, probability, alternatives}. Aborting closes the connection, which cancels.
  */
 export async function* generate({ url, key, body }, signal) {
@@ -52,7 +52,8 @@ export async function* generate({ url, key, body }, signal) {
     if (error) throw new ServerError(error.message, error.http_status_code);
     if (choices.length === 0) yield { usage };
     for (const { delta, text, logprobs, finish_reason: ending } of choices) {
-      yield { time, text: delta?.content ?? text ?? "", tokens: tokensOf(logprobs), ending };
+      const [thought, tokens] = [delta?.reasoning_content ?? "", tokensOf(logprobs)];
+      yield { time, thought, text: delta?.content ?? text ?? "", tokens, ending };
     }
   }
   throw new Error("The connection closed before the answer ended; see the server's log");
@@ -65,7 +66,9 @@ async function call(url, options) {
   if (response.ok) return response;
   // A proxy's error page is not JSON.
   const { error } = await response.json().catch(() => ({}));
-  throw new ServerError(error ?? `${url} answered with an error`, response.status);
+  // The error is an object in the openai dialect, and a string in tgi's.
+  const message = error?.message ?? error ?? `${url} answered with an error`;
+  throw new ServerError(message, response.status);
 }
 
 /** The data of server-sent events, and when each arrived. A broken connection ends them. */

@@ -47,7 +47,8 @@ async function converse(request) {
 
   const answer = await stream(request, "");
   if (answer.hasBegun) {
-    messages.push({ role: "user", content }, { role: "assistant", content: answer.text });
+    const thought = answer.thought ? { reasoning_content: answer.thought } : {};
+    messages.push({ role: "user", content }, { role: "assistant", content: answer.text, ...thought });
   } else {
     // Templates want every question answered, so this one goes back to be sent again.
     question.remove();

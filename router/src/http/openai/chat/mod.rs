@@ -1,7 +1,10 @@
 //! `POST /v1/chat/completions` and `POST /chat_tokenize`.
 
+mod choice;
 mod encoder;
+mod message;
 mod request;
+mod tools;
 
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
@@ -9,7 +12,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::parameters::{CommonParameters, ResponseOptions};
+use super::parameters::{ResponseOptions, parse_halves};
 use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::chat::PreparedChat;
 use crate::generation::Usage;
@@ -18,7 +21,8 @@ use crate::http::error::ApiError;
 use crate::http::native::{InputToken, TokenList};
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log, State};
-use encoder::{ChatChoice, ChatEncoder, ChunkChoice};
+use choice::{ChatChoice, ChunkChoice};
+use encoder::{CallForm, ChatEncoder};
 pub use request::ChatRequest;
 use request::Fields;
 
@@ -77,7 +81,7 @@ pub async fn predict(
     let (mut choices, usages) = choices.merge::<ChatChoice>().await?;
     let message = choices.remove(0).message;
     let text = match message.content {
-        Some(content) if message.tool_calls.is_empty() => content,
+        Some(content) if !message.has_calls() => content,
         _ => serde_json::json!(message).to_string(),
     };
     Ok((text, usages[0]))
@@ -94,16 +98,19 @@ pub fn prepare_choices(
     json: &RawValue,
     max_choices: usize,
 ) -> Result<PendingChat, ApiError> {
-    let (fields, common): (Fields, CommonParameters) = (parse(json)?, parse(json)?);
+    let (fields, common) = parse_halves::<Fields>("/v1/chat/completions", json)?;
     let model = common.model().map(str::to_owned);
     let (mut parameters, options) = common.split(app, model)?;
-    let top_logprobs = fields.top_logprobs();
-    let conversation = fields.into_conversation()?;
+    let (top_logprobs, has_functions) = (fields.top_logprobs(), fields.has_functions());
+    let conversation = fields.into_conversation(app.dialect)?;
     parameters.top_n_tokens = top_logprobs.unwrap_or(0);
 
     let count = options.choices_per_prompt.min(max_choices);
-    let has_tools = conversation.tools.is_some();
-    let encoder = |index| ChatEncoder::new(index, top_logprobs.is_some(), has_tools);
+    let call_form = conversation.tools.is_some().then_some(match has_functions {
+        true => CallForm::FunctionCall,
+        false => CallForm::ToolCalls,
+    });
+    let encoder = |index| ChatEncoder::new(index, top_logprobs.is_some(), call_form);
     Ok(PendingChat {
         prepared: app.chat.prepare(conversation, parameters, count)?,
         encoders: (0..count).map(encoder).collect(),
@@ -125,7 +132,7 @@ pub struct ChatTokens {
 )]
 pub async fn chat_tokenize(app: State, body: Body) -> Result<Response, ApiError> {
     let list = |app: &App, json: &RawValue| {
-        let conversation = parse::<Fields>(json)?.into_conversation()?;
+        let conversation = parse::<Fields>(json)?.into_conversation(app.dialect)?;
         let input = app.chat.render(conversation)?.input;
         let after = format!(
             r#","templated_text":{}}}"#,

@@ -1,14 +1,16 @@
 //! The JSON of a chat request, and the conversation that it stands for.
 
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
+use text_generation_common::ApiDialect;
 use utoipa::ToSchema;
 
-use crate::chat::{self, Conversation, ToolConfig};
+use super::message::{self, Message};
+use super::tools::{BareFunction, Function, Tool, ToolChoice};
+use crate::chat::{self, Conversation, Effort, ReasoningConfig, ToolConfig};
 use crate::error::{RequestError, ValidationError};
 use crate::http::grammar::Format;
 use crate::http::openai::parameters::CommonParameters;
-use crate::json::EmbeddedJson;
 
 #[derive(ToSchema)]
 #[expect(
@@ -43,6 +45,16 @@ pub struct Fields {
     /// With `logprobs`, how many of the likeliest tokens to report.
     top_logprobs: Option<u32>,
     response_format: Option<Format>,
+    /// `auto` drops the oldest turns of a conversation that is too long for the context.
+    #[schema(inline)]
+    truncation: Option<Truncation>,
+
+    reasoning_effort: Option<Effort>,
+    /// The thought is closed after this many tokens. A negative number sets no limit.
+    thinking_token_budget: Option<i64>,
+    /// OpenRouter's form of the two fields above, which take precedence.
+    #[schema(inline)]
+    reasoning: Option<Reasoning>,
 
     #[schema(value_type = Option<Vec<Tool>>)]
     tools: Option<Vec<chat::Tool>>,
@@ -51,88 +63,26 @@ pub struct Fields {
     parallel_tool_calls: Option<bool>,
     /// Appended to the last message, in place of the default instruction.
     tool_prompt: Option<String>,
+    /// The older form of `tools`. The answer then has one `function_call` at most.
+    #[schema(value_type = Option<Vec<Function>>)]
+    functions: Option<Vec<BareFunction>>,
+    /// The older name of `tool_choice`.
+    function_call: Option<ToolChoice>,
 }
 
-#[derive(Deserialize, ToSchema)]
-struct Message {
-    #[schema(example = "user")]
-    role: String,
-    /// Needed unless there are `tool_calls`.
-    content: Option<Content>,
-    name: Option<String>,
-    tool_calls: Option<Vec<PastCall>>,
-    tool_call_id: Option<String>,
-    reasoning_content: Option<String>,
+#[derive(PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Truncation {
+    Auto,
+    Disabled,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(
-    untagged,
-    expecting = "expected a string, or a list of parts of type `text`"
-)]
-enum Content {
-    Text(String),
-    Parts(Vec<ContentPart>),
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum ContentPart {
-    Text {
-        text: String,
-    },
-    /// Refused: the models are text models.
-    ImageUrl {},
-}
-
-#[derive(Deserialize, ToSchema)]
-struct PastCall {
-    id: Option<String>,
-    #[schema(inline)]
-    function: PastFunction,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct PastFunction {
-    name: String,
-    /// An object, or a string of JSON.
-    arguments: Option<Value>,
-}
-
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes `chat::Tool`")]
-struct Tool {
-    #[schema(pattern = "^function$")]
-    r#type: String,
-    #[schema(inline)]
-    function: Function,
-}
-
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes `chat::Tool`")]
-struct Function {
-    name: String,
-    description: Option<String>,
-    /// The JSON Schema of the arguments.
-    parameters: Option<Value>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(
-    untagged,
-    expecting = "expected a string or {\"function\": {\"name\": …}}"
-)]
-enum ToolChoice {
-    /// `auto`, `none`, `required`, or a function's name.
-    Word(String),
-    Function {
-        function: FunctionName,
-    },
-}
-
-#[derive(Deserialize, ToSchema)]
-struct FunctionName {
-    name: String,
+#[derive(Default, Deserialize, ToSchema)]
+struct Reasoning {
+    effort: Option<Effort>,
+    max_tokens: Option<i64>,
+    /// Without an `effort`, true stands for `medium` and false for `none`.
+    enabled: Option<bool>,
 }
 
 impl Fields {
@@ -141,90 +91,53 @@ impl Fields {
         (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0))
     }
 
-    pub fn into_conversation(self) -> Result<Conversation, RequestError> {
+    /// Whether the client uses the older form of tools, and so expects calls in that form.
+    pub fn has_functions(&self) -> bool {
+        self.functions.as_ref().is_some_and(|of| !of.is_empty())
+    }
+
+    pub fn into_conversation(mut self, dialect: ApiDialect) -> Result<Conversation, RequestError> {
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
         }
-        let grammar = self
-            .response_format
-            .map_or(Ok(None), Format::into_grammar)?;
-        let tools = self.tools.unwrap_or_default();
-        if grammar.is_some() && !tools.is_empty() {
-            let cause = "Grammar and tools are mutually exclusive";
-            return Err(RequestError::Tool(cause.to_owned()));
-        }
-        let parallel = self.parallel_tool_calls != Some(false);
-        let choice = self.tool_choice.map_or(chat::ToolChoice::Auto, Into::into);
-        let mut embedded = EmbeddedJson::default();
-        let messages = (self.messages.into_iter()).map(|message| message.convert(&mut embedded));
-        let conversation = Conversation {
-            messages: messages.collect::<Result<_, _>>()?,
-            tools: ToolConfig::new(tools, choice, parallel).map_err(RequestError::Tool)?,
+        let response_format = self.response_format.take();
+        Ok(Conversation {
+            response_format: response_format.map_or(Ok(None), Format::into_grammar)?,
+            tools: self.take_tools().map_err(RequestError::Tool)?,
+            reasoning: self.take_reasoning(dialect),
+            messages: message::convert(self.messages)?,
             tool_prompt: self.tool_prompt,
             variables: self.chat_template_kwargs.unwrap_or_default(),
-            response_format: grammar,
-            ..Conversation::default()
-        };
-        Ok(conversation)
-    }
-}
-
-impl From<ToolChoice> for chat::ToolChoice {
-    fn from(choice: ToolChoice) -> Self {
-        match choice {
-            ToolChoice::Function { function } => Self::Named(function.name),
-            ToolChoice::Word(word) => match word.as_str() {
-                "none" => Self::None,
-                "auto" => Self::Auto,
-                "required" => Self::Required,
-                _ => Self::Named(word),
-            },
-        }
-    }
-}
-
-impl Message {
-    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::Message, ValidationError> {
-        let calls = self.tool_calls.unwrap_or_default();
-        let content = match self.content {
-            Some(Content::Text(text)) => Some(text),
-            Some(Content::Parts(parts)) => {
-                let texts = parts.into_iter().map(ContentPart::into_text);
-                Some(texts.collect::<Result<_, _>>()?)
-            }
-            None if calls.is_empty() => return Err(ValidationError::NoContent),
-            None => None,
-        };
-        let calls = calls.into_iter().map(|call| call.convert(embedded));
-        Ok(chat::Message {
-            role: self.role,
-            content,
-            tool_calls: calls.collect::<Result<_, _>>()?,
-            name: self.name,
-            tool_call_id: self.tool_call_id,
-            reasoning: self.reasoning_content,
+            truncates: self.truncation == Some(Truncation::Auto),
         })
     }
-}
 
-impl ContentPart {
-    fn into_text(self) -> Result<String, ValidationError> {
-        match self {
-            Self::Text { text } => Ok(text),
-            Self::ImageUrl {} => Err(ValidationError::Unsupported("an image for a text model")),
+    fn take_tools(&mut self) -> Result<Option<ToolConfig>, String> {
+        let mut tools = self.tools.take().unwrap_or_default();
+        if self.has_functions() && !tools.is_empty() {
+            return Err(
+                "`functions` is the older form of `tools`; send only one of them".to_owned(),
+            );
         }
+        let parallel = self.parallel_tool_calls != Some(false) && !self.has_functions();
+        tools.extend(self.functions.take().into_iter().flatten().map(|of| of.0));
+        let choice = self.tool_choice.take().or(self.function_call.take());
+        ToolConfig::new(
+            tools,
+            choice.map_or(chat::ToolChoice::Auto, Into::into),
+            parallel,
+        )
     }
-}
 
-impl PastCall {
-    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::ToolCall, ValidationError> {
-        Ok(chat::ToolCall {
-            id: self.id,
-            name: self.function.name,
-            arguments: match self.function.arguments {
-                Some(Value::String(text)) => embedded.parse(&text)?.unwrap_or(text.into()),
-                arguments => arguments.unwrap_or(json!({})),
-            },
-        })
+    fn take_reasoning(&mut self, dialect: ApiDialect) -> ReasoningConfig {
+        let nested = self.reasoning.take().unwrap_or_default();
+        let switch =
+            (nested.enabled).map(|is_on| if is_on { Effort::Medium } else { Effort::None });
+        let budget = self.thinking_token_budget.or(nested.max_tokens);
+        ReasoningConfig {
+            effort: self.reasoning_effort.or(nested.effort).or(switch),
+            budget: budget.and_then(|budget| budget.try_into().ok()),
+            is_inline: dialect == ApiDialect::Tgi,
+        }
     }
 }

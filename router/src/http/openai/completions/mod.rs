@@ -11,11 +11,11 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::parameters::{CommonParameters, ResponseOptions};
+use super::parameters::{CommonParameters, ResponseOptions, parse_halves};
 use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::error::ValidationError;
 use crate::generation::{Generation, Parameters, PreparedRequest, Prompt};
-use crate::http::body::{Body, parse};
+use crate::http::body::Body;
 use crate::http::error::ApiError;
 use crate::http::reply::Reply;
 use crate::http::{App, Log, State};
@@ -89,9 +89,12 @@ pub async fn completions(app: State, log: Log, body: Body) -> Result<Response, A
 
 /// Call this on a worker thread.
 pub fn prepare(app: &App, json: &RawValue) -> Result<PendingCompletion, ApiError> {
-    let (fields, common): (Fields, CommonParameters) = (parse(json)?, parse(json)?);
+    let (fields, common) = parse_halves::<Fields>("/v1/completions", json)?;
     let generator = &app.generator;
-    let model = common.adapter(generator).map(str::to_owned);
+    let model = generator
+        .adapters
+        .answering(common.model())
+        .map(str::to_owned);
     let (parameters, options) = common.split(app, model)?;
     let per_prompt = options.choices_per_prompt;
     fields.refuse_unsupported(per_prompt)?;
@@ -104,7 +107,8 @@ pub fn prepare(app: &App, json: &RawValue) -> Result<PendingCompletion, ApiError
         prompt_top_n_tokens: if echo { top_n_tokens } else { 0 },
         ..parameters
     };
-    let prompts = parse_prompts(&fields.prompt, generator.limits.max_client_batch_size)?;
+    let limits = generator.limits.under(parameters.dialect);
+    let prompts = parse_prompts(&fields.prompt, limits.max_client_batch_size)?;
     let reply = Reply::new(app, prompts.iter().map(Prompt::num_characters).sum());
     let prepared = generator.prepare(&prompts, per_prompt, parameters)?;
 

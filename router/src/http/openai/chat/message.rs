@@ -1,0 +1,132 @@
+//! The JSON of a chat's messages, in every form that clients send them back.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use crate::chat;
+use crate::error::ValidationError;
+use crate::json::EmbeddedJson;
+
+#[derive(Deserialize, ToSchema)]
+pub struct Message {
+    #[schema(example = "user")]
+    role: String,
+    /// The assistant's message and a tool's result may have none.
+    content: Option<Content>,
+    /// Stands for `content` if there is none.
+    refusal: Option<String>,
+    name: Option<String>,
+    tool_calls: Option<Vec<PastCall>>,
+    tool_call_id: Option<String>,
+    /// The older form of one call. Its result has the role `function`.
+    #[schema(inline)]
+    function_call: Option<PastFunction>,
+    reasoning_content: Option<String>,
+    /// Another name for `reasoning_content`. Some clients send both.
+    reasoning: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(
+    untagged,
+    expecting = "expected a string, or a list of parts of type `text`"
+)]
+enum Content {
+    Text(String),
+    Parts(Vec<ContentPart>),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ContentPart {
+    Text {
+        text: String,
+    },
+    Refusal {
+        refusal: String,
+    },
+    /// Refused: the models are text models.
+    ImageUrl {},
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastCall {
+    id: Option<String>,
+    #[schema(inline)]
+    function: PastFunction,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastFunction {
+    name: String,
+    /// An object, or a string of JSON.
+    arguments: Option<Value>,
+}
+
+pub fn convert(messages: Vec<Message>) -> Result<Vec<chat::Message>, ValidationError> {
+    let mut embedded = EmbeddedJson::default();
+    // The older form has no ids. One made from the position is the same in every later turn.
+    let mut function_call_id = None;
+    let convert = |(index, mut message): (usize, Message)| {
+        if let Some(function) = message.function_call.take() {
+            function_call_id = Some(format!("call{index:05}"));
+            let id = function_call_id.clone();
+            (message.tool_calls.get_or_insert_default()).push(PastCall { id, function });
+        }
+        if message.role == "function" {
+            message.role = "tool".to_owned();
+            message.tool_call_id = message.tool_call_id.or(function_call_id.take());
+        }
+        message.convert(&mut embedded)
+    };
+    messages.into_iter().enumerate().map(convert).collect()
+}
+
+impl Message {
+    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::Message, ValidationError> {
+        let calls = self.tool_calls.unwrap_or_default();
+        let content = match self.content.or(self.refusal.map(Content::Text)) {
+            Some(Content::Text(text)) => Some(text),
+            Some(Content::Parts(parts)) => {
+                let texts = parts.into_iter().map(ContentPart::into_text);
+                Some(texts.collect::<Result<_, _>>()?)
+            }
+            None if !calls.is_empty() => None,
+            None if matches!(self.role.as_str(), "assistant" | "tool") => Some(String::new()),
+            None => return Err(ValidationError::NoContent),
+        };
+        let calls = calls.into_iter().map(|call| call.convert(embedded));
+        Ok(chat::Message {
+            role: self.role,
+            content,
+            tool_calls: calls.collect::<Result<_, _>>()?,
+            name: self.name,
+            tool_call_id: self.tool_call_id,
+            reasoning: self.reasoning_content.or(self.reasoning),
+        })
+    }
+}
+
+impl ContentPart {
+    fn into_text(self) -> Result<String, ValidationError> {
+        match self {
+            Self::Text { text } | Self::Refusal { refusal: text } => Ok(text),
+            Self::ImageUrl {} => Err(ValidationError::Unsupported("an image for a text model")),
+        }
+    }
+}
+
+impl PastCall {
+    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::ToolCall, ValidationError> {
+        Ok(chat::ToolCall {
+            id: self.id,
+            name: self.function.name,
+            arguments: match self.function.arguments {
+                Some(Value::String(text)) if text.trim().is_empty() => json!({}),
+                Some(Value::String(text)) => embedded.parse(&text)?.unwrap_or(text.into()),
+                arguments => arguments.unwrap_or(json!({})),
+            },
+        })
+    }
+}

@@ -103,7 +103,7 @@ async fn no_long_field_is_copied_for_each_choice_or_echoed() {
             format!(r#""stop": {long}"#),
             "`stop` must have at most 16384 bytes",
         ),
-        (format!(r#""seed": {long}"#), "expected u64"),
+        (format!(r#""seed": {long}"#), "expected a JSON number"),
         (format!(r#""tool_choice": {long}"#), "not found"),
         (format!(r#""tools": [{tool}]"#), "the limit is 524288"),
         (format!(r#""tools": [{tool}, {tool}]"#), "Two tools"),

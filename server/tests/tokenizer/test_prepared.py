@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from logged import logged_warnings
 from text_generation_server.checkpoint import tokenizer
 from text_generation_server.utils.errors import UserError
 from tokenizer_files import TEXTS, write_files
@@ -16,6 +17,7 @@ from tokenizer_files import TEXTS, write_files
 pytestmark = pytest.mark.usefixtures("conversions")
 
 SETTINGS, GENERATION = "tokenizer_config.json", "generation_config.json"
+RECOMMENDED = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0, "repetition_penalty": 1.1}
 
 
 def prepared(model, contents):
@@ -74,6 +76,34 @@ def test_eos_ids_come_from_the_first_place_that_names_any(model):
 )
 def test_the_length_limit(model, written, length):
     assert prepared(model, {SETTINGS: {"model_max_length": written}})["model_max_length"] == length
+
+
+@pytest.mark.parametrize(
+    ("written", "defaults"),
+    [
+        ({"top_k": None, "max_length": 20}, {}),
+        ({"do_sample": True, **RECOMMENDED}, RECOMMENDED),
+        ({"do_sample": False, "temperature": 0.6, "top_p": 0.9}, {"temperature": 0, "top_p": 0.9}),
+    ],
+)
+def test_sampling_defaults(model, written, defaults):
+    assert prepared(model, {GENERATION: written})["sampling_defaults"] == defaults
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("temperature", value) for value in (-1, math.nan, 1e300, "hot", True)),
+        *(("top_k", value) for value in (-2, 1.5, 2**31)),
+        ("top_p", 95),
+        ("repetition_penalty", 0),
+    ],
+)
+def test_a_bad_sampling_default_is_left_out_with_a_warning(model, name, value):
+    with logged_warnings() as warnings:
+        file = prepared(model, {GENERATION: {name: value, "min_p": 0.1}})
+    assert file["sampling_defaults"] == {"min_p": 0.1}
+    assert any(name in warning and GENERATION in warning for warning in warnings)
 
 
 def test_what_python_and_windows_write_is_read(model):

@@ -1,7 +1,8 @@
 """Turns a checkpoint's tokenizer, whatever files it comes in, into the one file of the router.
 
 Only transformers knows what those files mean, so `conversion` runs in a cached subprocess. The
-chat templates and EOS ids are added afterwards, so models that differ only in those share it.
+chat templates and generation settings are added afterwards, so models that differ only in those
+share it.
 """
 
 import json
@@ -31,6 +32,7 @@ def prepare(directory: Path) -> Path:
         "chat_template_origin": templates.origin,
         "eos_token_ids": settings.eos_token_ids(directory),
         "model_max_length": settings.model_max_length(directory),
+        "sampling_defaults": settings.sampling_defaults(directory),
     }
     # The tokenizer is spliced in as text, because parsing a large vocabulary takes a second.
     content = f'{json.dumps(fields)[:-1]}, "tokenizer": {converted.tokenizer}}}'.encode()

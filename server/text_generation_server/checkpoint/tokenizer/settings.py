@@ -1,7 +1,9 @@
-"""Reads a checkpoint's chat templates, EOS ids and length limit, none of which changes the ids."""
+"""Reads a checkpoint's chat templates and generation settings, none of which changes the ids."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from loguru import logger
 
 from text_generation_server.checkpoint import files
 from text_generation_server.checkpoint.config import Config
@@ -10,7 +12,17 @@ from text_generation_server.utils.errors import UserError
 
 DEFAULT_TEMPLATE = "default"
 
+_GENERATION_CONFIG = "generation_config.json"
 _U32_LIMIT = 2**32
+
+# The lowest and the highest value of each sampling default. The router accepts all between them.
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 class ChatTemplates(NamedTuple):
@@ -33,7 +45,7 @@ def chat_templates(directory: Path) -> ChatTemplates:
 
 def eos_token_ids(directory: Path) -> list[int]:
     """The ids that end a generation, from the first file that names any."""
-    for name in ("generation_config.json", files.CONFIG):
+    for name in (_GENERATION_CONFIG, files.CONFIG):
         config = _read_if_present(directory / name)
         if "eos_token_id" not in config:
             config = config.section("text_config") or config
@@ -43,6 +55,26 @@ def eos_token_ids(directory: Path) -> list[int]:
                 raise config.invalid("eos_token_id", "a token id or a list of them")
             return ids
     return []
+
+
+def sampling_defaults(directory: Path) -> dict[str, float]:
+    """The model's recommended sampling parameters. A bad one is no reason not to serve it."""
+    config = _read_if_present(directory / _GENERATION_CONFIG)
+    defaults: dict[str, float] = {}
+    for name, (lowest, highest) in _SAMPLING_RANGES.items():
+        if name not in config:
+            continue
+        try:
+            value = config.integer(name) if name == "top_k" else config.number(name)
+            if not lowest <= value <= highest:
+                raise config.invalid(name, f"from {lowest} to {highest}")
+            defaults[name] = value
+        except UserError as error:
+            logger.warning(f"A sampling default is ignored: {error}")
+    # A file without `do_sample` recommends nothing, although transformers is then greedy too.
+    if config.values.get("do_sample") is False:
+        defaults["temperature"] = 0
+    return defaults
 
 
 def model_max_length(directory: Path) -> int | None:

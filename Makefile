@@ -45,7 +45,7 @@ run: install
 	@printf '\nOnce the log says Connected, try:\n\n%s\n\n' \
 		"curl -N 127.0.0.1:$(PORT)/generate_stream -H 'Content-Type: application/json' -d '{\"inputs\": \"The three primary colors are\", \"parameters\": {\"max_new_tokens\": 40}}'"
 	@exec $(BIN)/text-generation-launcher --model-id "$(DEMO_MODEL)" --quantize exl2 \
-		--hostname 127.0.0.1 --port $(PORT)
+		--api-dialect openai --hostname 127.0.0.1 --port $(PORT)
 
 test: install
 	cargo test --locked --workspace

@@ -11,6 +11,8 @@ services:
     environment:
       MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}
       REVISION:
+      # `tgi`, the default, suits TGI's clients, and `openai` suits OpenAI's.
+      API_DIALECT:
       API_KEY:
       HF_TOKEN:
     ports:

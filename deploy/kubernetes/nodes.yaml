@@ -47,6 +47,9 @@ spec:
               value: HuggingFaceTB/SmolLM2-135M-Instruct
             - name: PORT
               value: "8080"
+            # `tgi` suits TGI's clients, and `openai` suits OpenAI's.
+            - name: API_DIALECT
+              value: tgi
             - name: NNODES
               value: "2"
             - name: NODE_RANK

@@ -43,6 +43,9 @@ spec:
               value: HuggingFaceTB/SmolLM2-135M-Instruct
             - name: PORT
               value: "8080"
+            # `tgi` suits TGI's clients, and `openai` suits OpenAI's.
+            - name: API_DIALECT
+              value: tgi
             # Requests beyond this wait in the queue, where the autoscaler sees them.
             - name: MAX_BATCH_SIZE
               value: "16"

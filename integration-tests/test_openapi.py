@@ -34,6 +34,7 @@ def test_the_document_has_every_route(client):
     assert routes("post") == {
         *("/", "/generate", "/generate_stream", "/tokenize", "/invocations", "/vertex"),
         *("/v1/chat/completions", "/v1/completions", "/chat_tokenize"),
+        *("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
     }
     assert "swagger-ui" in client.get("/docs").text
     assert "/api-doc/openapi.json" in client.get("/docs/swagger-initializer.js").text

@@ -134,6 +134,13 @@ pub enum ValidationError {
     StreamedInputDetails,
     #[error("{0} is not supported; leave it out of the request")]
     Unsupported(&'static str),
+    #[error(
+        "`{0}` needs stored state, and this server stores none; \
+         leave it out, and send the whole history in `input`"
+    )]
+    StoredState(&'static str),
+    #[error("`input` refers to a stored item, and this server stores none; send the item itself")]
+    ItemReference,
 }
 
 /// Refuses a text that would be copied for each choice, or repeated in each chunk.

@@ -37,6 +37,12 @@ pub struct PreparedChat {
     parser: OutputParser,
 }
 
+impl PreparedChat {
+    pub fn prompt_tokens(&self) -> usize {
+        self.request.prompt_tokens()
+    }
+}
+
 impl ChatPipeline {
     /// Call this on a worker thread.
     pub fn render(&self, conversation: Conversation) -> Result<ChatPrompt, RequestError> {

@@ -37,6 +37,13 @@ pub struct PreparedRequest {
     pub(super) grammar: Option<Grammar>,
 }
 
+impl PreparedRequest {
+    /// The length of the first prompt.
+    pub fn prompt_tokens(&self) -> usize {
+        (self.choices.first()).map_or(0, |choice| choice.request.prompt.len())
+    }
+}
+
 /// A generation that has its permit under the concurrency limit, but is not yet queued.
 pub(super) struct PreparedChoice {
     pub request: Request,

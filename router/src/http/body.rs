@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use super::App;
 use super::connection_limit::ConnectionState;
-use super::error::ApiError;
+use super::error::{ApiError, Detail};
 use super::uploads::{Reservation, UnreadBody};
 use crate::error::{RequestError, ValidationError};
 use crate::json::{JsonShape, MAX_JSON_ITEMS, TooManyItems, replace_lone_surrogates};
@@ -129,7 +129,8 @@ pub fn parse<T: DeserializeOwned>(json: &RawValue) -> Result<T, ApiError> {
     }
     // The syntax is valid, so this is a 422 even where serde calls a huge number a syntax error.
     let Json(value) = Json::from_bytes(json.get().as_bytes()).map_err(|rejection| {
-        refusal(StatusCode::UNPROCESSABLE_ENTITY, rejection).caused_by("field_type")
+        let field = Detail::of_mistyped(&rejection.body_text());
+        (refusal(StatusCode::UNPROCESSABLE_ENTITY, rejection).caused_by("field_type")).about(field)
     })?;
     Ok(value)
 }

@@ -1,6 +1,7 @@
 //! The routes, and the shapes that they have on the wire.
 
 mod access;
+mod agents;
 mod body;
 mod connection_limit;
 mod connections;
@@ -8,6 +9,7 @@ mod error;
 mod eviction;
 mod grammar;
 mod guarded_body;
+mod messages;
 mod native;
 mod observe;
 mod openai;
@@ -16,6 +18,7 @@ mod platforms;
 mod playground;
 mod reply;
 mod request_id;
+mod responses;
 mod status;
 mod timeout;
 mod unknown_fields;
@@ -104,19 +107,25 @@ fn routes(args: &Args) -> Router<Arc<App>> {
     let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
         .merge(native::routes())
         .merge(openai::routes())
+        .merge(responses::routes())
+        .merge(messages::routes())
         .merge(platforms::routes())
         .merge(status::routes())
         .split_for_parts();
-    routes = routes.route_layer(from_fn(observe::observe));
+    // Errors are restated twice over: a handler's before its span records the status, and further
+    // out those that reach no handler.
+    let restate = from_fn_with_state(args.api_dialect, error::restate);
+    routes = (routes.route_layer(restate.clone())).route_layer(from_fn(observe::observe));
     if let Some(key) = &args.api_key {
         let require_key = from_fn_with_state(Arc::from(key.as_str()), access::require_key);
         routes = routes.route_layer(require_key);
     }
     routes
-        .merge(openapi::swagger_ui(&document, args.api_key.is_some()))
+        .merge(openapi::swagger_ui(&document, args))
         .merge(playground::routes())
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::no_such_method)
+        .layer(restate)
         .layer(access::cors(&args.cors_allow_origin))
         .layer(from_fn(uploads::announce_close))
         .layer(from_fn(request_id::identify))

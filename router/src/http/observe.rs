@@ -41,6 +41,7 @@ pub async fn observe(request: Request, next: Next) -> Response {
     span.record("http.response.status_code", i64::from(status));
     if let Some(label) = (response.extensions().get::<Cause>()).and_then(|cause| cause.refusal)
         && !route.ends_with("tokenize")
+        && !route.ends_with("count_tokens")
     {
         count_refusal(label);
     }

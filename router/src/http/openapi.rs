@@ -1,56 +1,69 @@
 //! The OpenAPI document and Swagger UI. A route describes its own body and answer; what several
 //! routes share is added here.
 
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use super::error::ApiError;
+use super::error::{AnthropicError, ApiError, ErrorStyle, OpenAiError};
+use super::{messages, responses};
+use crate::Args;
 
 const JSON: &str = "application/json";
 const EVENTS: &str = "text/event-stream";
 
-const ERRORS: [(&str, &str); 9] = [
-    ("400", "The body is not JSON"),
-    ("401", "The API key is missing or wrong"),
-    ("408", "The body did not arrive in time"),
-    ("413", "The body is over `--payload-limit`"),
-    ("415", "The content type is not JSON"),
-    ("422", "The request is not valid"),
-    ("424", "The model failed on this request"),
+/// The statuses are TGI's.
+const ERRORS: [(u16, &str); 9] = [
+    (400, "The body is not JSON"),
+    (401, "The API key is missing or wrong"),
+    (408, "The body did not arrive in time"),
+    (413, "The body is over `--payload-limit`"),
+    (415, "The content type is not JSON"),
+    (422, "The request is not valid"),
+    (424, "The model failed on this request"),
     (
-        "429",
+        429,
         "The server is overloaded; try again after `retry-after` seconds",
     ),
-    ("500", "The generation ended without a last token"),
+    (500, "The generation ended without a last token"),
 ];
 
 #[derive(OpenApi)]
 #[openapi(
     info(
         title = "Shardline",
-        description = "The API of Text Generation Inference, and OpenAI's. \
+        description = "The API of Text Generation Inference, OpenAI's and Anthropic's. \
                        Unknown fields are ignored, and `null` means absent.",
     ),
-    components(schemas(ApiError))
+    components(schemas(ApiError, OpenAiError, AnthropicError))
 )]
 pub struct Preamble;
 
-pub fn swagger_ui(document: &utoipa::openapi::OpenApi, needs_key: bool) -> SwaggerUi {
+pub fn swagger_ui(document: &utoipa::openapi::OpenApi, args: &Args) -> SwaggerUi {
     let mut document = json!(document);
     for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
+        let style = ErrorStyle::of(path, args.api_dialect);
+        if let Some(not_found) = item.pointer_mut("/get/responses/404") {
+            not_found["content"] = json!({JSON: {"schema": error_schema(style)}});
+        }
         let Some(operation) = item.get_mut("post") else {
             continue;
         };
-        describe_errors(operation);
-        describe_events(operation, path.starts_with("/v1/"));
-        if needs_key {
-            operation["security"] = json!([{"api_key": []}]);
+        describe_errors(operation, style);
+        describe_events(operation, path, style);
+        if args.api_key.is_some() {
+            operation["security"] = match style {
+                ErrorStyle::Anthropic => json!([{"api_key": []}, {"x_api_key": []}]),
+                _ => json!([{"api_key": []}]),
+            };
         }
     }
-    if needs_key {
-        document["components"]["securitySchemes"] =
-            json!({"api_key": {"type": "http", "scheme": "bearer"}});
+    if args.api_key.is_some() {
+        document["components"]["securitySchemes"] = json!({
+            "api_key": {"type": "http", "scheme": "bearer"},
+            "x_api_key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        });
     }
     describe_invocations(&mut document["paths"]);
     SwaggerUi::new("/docs")
@@ -59,32 +72,53 @@ pub fn swagger_ui(document: &utoipa::openapi::OpenApi, needs_key: bool) -> Swagg
         .config(Config::default().validator_url("none"))
 }
 
-fn describe_errors(operation: &mut Value) {
-    let content = json!({JSON: {"schema": {"$ref": "#/components/schemas/ApiError"}}});
-    for (status, cause) in ERRORS {
-        operation["responses"][status] = json!({"description": cause, "content": content});
+fn error_schema(style: ErrorStyle) -> Value {
+    let name = match style {
+        ErrorStyle::Tgi => "ApiError",
+        ErrorStyle::OpenAi(_) => "OpenAiError",
+        ErrorStyle::Anthropic => "AnthropicError",
+    };
+    json!({"$ref": format!("#/components/schemas/{name}")})
+}
+
+fn describe_errors(operation: &mut Value, style: ErrorStyle) {
+    let content = json!({JSON: {"schema": error_schema(style)}});
+    let unknown_model = (style != ErrorStyle::Tgi).then_some((404, "No adapter has this name"));
+    for (native, cause) in ERRORS.into_iter().chain(unknown_model) {
+        let status = style.status(StatusCode::from_u16(native).expect("it is a status"));
+        let response = &mut operation["responses"][status.as_str()];
+        // Several of TGI's statuses can be one in another API.
+        let causes = Vec::from_iter(response["description"].as_str().into_iter().chain([cause]));
+        *response = json!({"description": causes.join(". "), "content": content});
     }
 }
 
 /// A route declares the schema of its chunks. OpenAPI wants the schema of a server-sent event,
 /// whose `data` is a string that holds a chunk.
-fn describe_events(operation: &mut Value, is_openai: bool) {
+fn describe_events(operation: &mut Value, path: &str, style: ErrorStyle) {
     let Some(stream) = operation["responses"]["200"]["content"].get_mut(EVENTS) else {
         return;
     };
     let as_text =
         |schema| json!({"type": "string", "contentMediaType": JSON, "contentSchema": schema});
     let chunk = stream["schema"].take();
-    let data = if is_openai {
-        let error = object(json!({"error": object(json!({
-            "message": {"type": "string"},
-            "http_status_code": {"type": "integer"},
-        }))}));
-        json!({"anyOf": [{"const": "[DONE]"}, as_text(json!({"anyOf": [chunk, error]}))]})
+    let fields = if [messages::PATH, responses::PATH].contains(&path) {
+        let name = json!({"type": "string", "description": "The `type` in `data`"});
+        json!({"event": name, "data": as_text(chunk)})
+    } else if path.starts_with("/v1/") {
+        let error = match style {
+            ErrorStyle::Tgi => object(json!({"error": object(json!({
+                "message": {"type": "string"},
+                "http_status_code": {"type": "integer"},
+            }))})),
+            _ => error_schema(style),
+        };
+        let chunk = as_text(json!({"anyOf": [chunk, error]}));
+        json!({"data": {"anyOf": [{"const": "[DONE]"}, chunk]}})
     } else {
-        as_text(chunk)
+        json!({"data": as_text(chunk)})
     };
-    stream["schema"] = object(json!({"data": data}));
+    stream["schema"] = object(fields);
 }
 
 /// An object that has all of these properties.

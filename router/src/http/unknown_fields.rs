@@ -23,17 +23,19 @@ pub fn log_unknown_fields(route: &'static str, json: &RawValue, known: &[&[&str]
     let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json.get()).unwrap_or_default();
     for (name, value) in fields {
         if value.get() != "null" && !known.iter().any(|list| list.contains(&name.as_str())) {
-            log_once(route, name.chars().take(MAX_NAME_CHARACTERS).collect());
+            log_once(route, "the field", &name);
         }
     }
 }
 
-fn log_once(route: &'static str, name: String) {
+/// Logs that a route ignores something, such as "the field" or "the tool type" with this name.
+pub fn log_once(route: &'static str, kind: &str, name: &str) {
+    let name: String = name.chars().take(MAX_NAME_CHARACTERS).collect();
     let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
     if logged.len() == MAX_LOGGED_FIELDS || !logged.insert((route, name.clone())) {
         return;
     }
-    warn!("{route} does not know the field {name:?}, and ignores it in every request");
+    warn!("{route} does not know {kind} {name:?}, and ignores it in every request");
     if logged.len() == MAX_LOGGED_FIELDS {
         warn!("Clients have sent {MAX_LOGGED_FIELDS} unknown fields; further ones are not logged");
     }

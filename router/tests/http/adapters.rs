@@ -23,12 +23,12 @@ fn requests(model: Option<&str>) -> [(&'static str, Value); 3] {
     ]
 }
 
-async fn start() -> Server {
+async fn start(flags: &str) -> Server {
     let dir = tempfile::tempdir().unwrap();
     let config = dir.path().join("config.json");
     let content = json!({"eos_token": "</s>", "chat_template": "{{ messages[0].content }}"});
     std::fs::write(&config, content.to_string()).unwrap();
-    let flags = format!("--tokenizer-config-path {}", config.display());
+    let flags = format!("--tokenizer-config-path {} {flags}", config.display());
     let state = State {
         adapters: vec!["sql".to_owned(), "org/poems".to_owned()],
         ..State::default()
@@ -38,7 +38,7 @@ async fn start() -> Server {
 
 #[tokio::test]
 async fn every_route_chooses_an_adapter_by_name_and_openai_s_name_it() {
-    let server = start().await;
+    let server = start("").await;
     for (model, number, reported) in [
         (Some("sql"), 1, "sql"),
         (None, 0, "alphabet"),
@@ -63,11 +63,37 @@ async fn every_route_chooses_an_adapter_by_name_and_openai_s_name_it() {
 
 #[tokio::test]
 async fn an_unknown_name_is_refused_with_the_known_ones() {
-    let server = start().await;
+    let server = start("").await;
     let message = "Input validation error: the adapter `SQL` is not loaded; \
                    choose `sql`, `org/poems`, or `alphabet` for the base model";
     for (path, body) in requests(Some("SQL")) {
         let error = server.post(path, body).await.error().await;
         assert_eq!(error, (422, "validation".to_owned(), message.to_owned()));
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_name_is_a_404_in_openai_s_and_anthropic_s_errors() {
+    let server = start("--api-dialect openai").await;
+    let [_, _, (chat, body)] = requests(Some("other"));
+    for (reply, field, value) in [
+        (
+            server.post(chat, body.clone()).await,
+            "code",
+            "model_not_found",
+        ),
+        (
+            server.get("/v1/models/other").await,
+            "code",
+            "model_not_found",
+        ),
+        (
+            server.post("/v1/messages", body).await,
+            "type",
+            "not_found_error",
+        ),
+    ] {
+        assert_eq!(reply.status, 404);
+        assert_eq!(reply.json().await["error"][field], value);
     }
 }

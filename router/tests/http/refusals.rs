@@ -160,6 +160,7 @@ async fn the_api_key_guards_every_post_route_and_no_other() {
 
 #[tokio::test]
 async fn preflights_need_no_key_and_name_only_allowed_origins() {
+    let sent = "anthropic-version,authorization,content-type,x-api-key,x-stainless-os";
     let listed = "--api-key k --cors-allow-origin http://a.test";
     for (flags, origin, allowed) in [
         ("--api-key k", "http://a.test", Some("*")),
@@ -169,13 +170,11 @@ async fn preflights_need_no_key_and_name_only_allowed_origins() {
         let server = Server::start(flags).await;
         let request = server
             .request("OPTIONS", "/generate")
-            .header("origin", origin);
+            .header("origin", origin)
+            .header("access-control-request-headers", sent);
         let reply = send(request.header("access-control-request-method", "POST"), "").await;
         assert_eq!(reply.status, 200);
-        assert_eq!(
-            reply.headers["access-control-allow-headers"],
-            "content-type,authorization"
-        );
+        assert_eq!(reply.headers["access-control-allow-headers"], sent);
         let header = reply.headers.get("access-control-allow-origin");
         assert_eq!(header.map(|origin| origin.to_str().unwrap()), allowed);
     }

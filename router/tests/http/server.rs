@@ -186,6 +186,18 @@ impl Reply {
         (status, field("error_type"), field("error"))
     }
 
+    /// The data of every event, in a stream that names each event after its `type`.
+    pub async fn named_events(self) -> Vec<Value> {
+        assert_eq!(self.status, 200);
+        let parse = |event: &str| {
+            let (name, data) = event.split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(name.strip_prefix("event: "), data["type"].as_str());
+            data
+        };
+        (self.text().await.split_terminator("\n\n").map(parse)).collect()
+    }
+
     /// The data of every event. What is not JSON becomes a string.
     pub async fn events(self) -> Vec<Value> {
         assert_eq!(self.status, 200);

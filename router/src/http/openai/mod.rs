@@ -11,6 +11,7 @@ mod response;
 use utoipa_axum::routes;
 
 use super::Routes;
+pub(super) use parameters::{CommonParameters, ResponseOptions, parse_halves};
 
 pub(super) fn routes() -> Routes {
     Routes::default()

@@ -8,7 +8,7 @@ use serde::Serialize;
 use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::routes;
 
-use crate::http::error::ApiError;
+use crate::http::error::{ApiError, Detail};
 use crate::http::{App, Routes, State};
 
 pub(super) fn routes() -> Routes {
@@ -92,7 +92,8 @@ async fn model(app: State, uri: Uri) -> Result<Json<Model>, ApiError> {
         Err(_) => {
             let message =
                 format!("The model `{id}` does not exist; GET /v1/models lists those that do");
-            Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message))
+            let error = ApiError::new(StatusCode::NOT_FOUND, "not_found", message);
+            Err(error.about(Some(Detail::UnknownModel)))
         }
     }
 }

@@ -7,6 +7,7 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::Number;
 use serde_json::value::RawValue;
+use text_generation_common::ApiDialect;
 use utoipa::ToSchema;
 
 use crate::error::{ValidationError, check_length};
@@ -148,6 +149,7 @@ pub struct ResponseOptions {
     pub streams: bool,
     pub includes_usage: bool,
     pub choices_per_prompt: usize,
+    pub dialect: ApiDialect,
 }
 
 impl CommonParameters {
@@ -175,6 +177,7 @@ impl CommonParameters {
             includes_usage: (self.stream_options.as_ref())
                 .is_some_and(|of| of.include_usage == Some(true)),
             choices_per_prompt: given,
+            dialect: app.dialect,
         };
         let parameters = Parameters {
             dialect: Some(app.dialect),

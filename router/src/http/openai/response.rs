@@ -10,12 +10,13 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
 use serde_json::json;
+use text_generation_common::ApiDialect;
 use utoipa::ToSchema;
 
 use super::parameters::ResponseOptions;
 use crate::error::RequestError;
 use crate::generation::Usage;
-use crate::http::error::ApiError;
+use crate::http::error::{ApiError, OpenAiError};
 use crate::http::reply::{EventResult, event};
 
 /// Encodes one choice in the JSON of its route.
@@ -148,6 +149,7 @@ type ChunkStream<C> = BoxStream<'static, Result<Chunk<C>, RequestError>>;
 pub struct Choices<E: ChunkEncoder> {
     streams: Vec<ChunkStream<E::Choice>>,
     includes_usage: bool,
+    dialect: ApiDialect,
 }
 
 impl<E: ChunkEncoder> Choices<E> {
@@ -177,6 +179,7 @@ impl<E: ChunkEncoder> Choices<E> {
                 .map(encode)
                 .collect(),
             includes_usage: options.includes_usage,
+            dialect: options.dialect,
         }
     }
 
@@ -197,7 +200,7 @@ impl<E: ChunkEncoder> Choices<E> {
 
     /// Interleaves the choices' chunks as they come. An error in one choice ends them all.
     pub fn into_sse(self, metadata: ResponseMetadata) -> impl Stream<Item = EventResult> {
-        let includes_usage = self.includes_usage;
+        let (includes_usage, dialect) = (self.includes_usage, self.dialect);
         let start = Some((stream::select_all(self.streams), metadata, Vec::new()));
         let events = stream::unfold(start, move |state| async move {
             let (mut chunks, metadata, mut usages) = state?;
@@ -210,7 +213,7 @@ impl<E: ChunkEncoder> Choices<E> {
                     }
                     Some((event(envelope), Some((chunks, metadata, usages))))
                 }
-                Some(Err(error)) => Some((error_event(error), None)),
+                Some(Err(error)) => Some((error_event(error, dialect), None)),
                 None => includes_usage
                     .then(|| (event(metadata.wrap::<()>(Vec::new(), Some(&usages))), None)),
             }
@@ -219,7 +222,10 @@ impl<E: ChunkEncoder> Choices<E> {
     }
 }
 
-fn error_event(error: RequestError) -> EventResult {
+fn error_event(error: RequestError, dialect: ApiDialect) -> EventResult {
     let error = ApiError::in_stream(error);
+    if dialect == ApiDialect::OpenAi {
+        return event(OpenAiError::in_stream(error));
+    }
     event(json!({"error": {"message": error.message, "http_status_code": error.status.as_u16()}}))
 }

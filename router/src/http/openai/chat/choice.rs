@@ -117,15 +117,24 @@ pub struct ChatLogprobs {
     pub content: Vec<ChosenLogprob>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct ChosenLogprob {
     #[serde(flatten)]
-    pub token: TokenLogprob,
-    pub top_logprobs: Vec<TokenLogprob>,
+    token: TokenLogprob,
+    top_logprobs: Vec<TokenLogprob>,
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct TokenLogprob {
+impl ChosenLogprob {
+    pub fn new(token: &Token, top_tokens: &[Token]) -> Self {
+        Self {
+            token: token.into(),
+            top_logprobs: top_tokens.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+struct TokenLogprob {
     token: String,
     #[schema(value_type = Option<f32>, required)]
     logprob: f32,

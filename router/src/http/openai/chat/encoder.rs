@@ -92,10 +92,9 @@ impl ChunkEncoder for ChatEncoder {
                         delta.content.get_or_insert_default();
                     }
                     if let Some(logprobs) = &mut self.logprobs {
-                        logprobs.content.push(ChosenLogprob {
-                            token: (&token).into(),
-                            top_logprobs: top_tokens.iter().map(Into::into).collect(),
-                        });
+                        logprobs
+                            .content
+                            .push(ChosenLogprob::new(&token, &top_tokens));
                     }
                 }
                 Event::Reasoning(text) => *delta.reasoning_content.get_or_insert_default() += &text,

@@ -21,6 +21,7 @@ use crate::http::error::ApiError;
 use crate::http::native::{InputToken, TokenList};
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log, State};
+pub use choice::ChosenLogprob;
 use choice::{ChatChoice, ChunkChoice};
 use encoder::{CallForm, ChatEncoder};
 pub use request::ChatRequest;

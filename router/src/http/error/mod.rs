@@ -1,4 +1,9 @@
-//! Every error, on every route, is JSON of one shape.
+//! The error of every handler, which has TGI's shape until [`restate`] gives it its route's.
+
+mod anthropic;
+mod detail;
+mod openai;
+mod style;
 
 use axum::http::header::RETRY_AFTER;
 use axum::http::{Method, StatusCode, Uri};
@@ -8,6 +13,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::error::{RequestError, ValidationError};
+pub use anthropic::{AnthropicError, AnthropicErrorObject};
+pub use detail::Detail;
+pub use openai::{OpenAiError, OpenAiErrorObject};
+pub use style::{ErrorStyle, restate};
 
 /// Messages quote the request, so the middle of a longer one is left out. The remedy is at the end.
 const MAX_MESSAGE_CHARACTERS: usize = 2000;
@@ -22,7 +31,7 @@ pub struct Cause {
     pub refusal: Option<&'static str>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
     pub status: StatusCode,
@@ -31,6 +40,8 @@ pub struct ApiError {
     error_type: &'static str,
     #[serde(skip)]
     pub cause: Cause,
+    #[serde(skip)]
+    pub detail: Option<Box<Detail>>,
 }
 
 impl ApiError {
@@ -49,12 +60,18 @@ impl ApiError {
                 name: error_type,
                 refusal,
             },
+            detail: None,
         }
     }
 
     /// Gives the log a more exact cause than the `error_type`.
     pub fn caused_by(mut self, name: &'static str) -> Self {
         self.cause.name = name;
+        self
+    }
+
+    pub fn about(mut self, detail: Option<Detail>) -> Self {
+        self.detail = detail.map(Box::new);
         self
     }
 
@@ -84,7 +101,8 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS)
             .then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        (self.status, retry, Extension(self.cause), Json(self)).into_response()
+        let extensions = (Extension(self.cause), Extension(self.clone()));
+        (self.status, retry, extensions, Json(self)).into_response()
     }
 }
 
@@ -100,11 +118,11 @@ impl From<RequestError> for ApiError {
                 (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation")
             }
         };
-        let cause = match &error {
-            RequestError::Validation(reason) => reason.into(),
-            _ => error_type,
+        let (cause, detail) = match &error {
+            RequestError::Validation(reason) => (reason.into(), Detail::of(reason)),
+            _ => (error_type, None),
         };
-        Self::new(status, error_type, error.to_string()).caused_by(cause)
+        (Self::new(status, error_type, error.to_string()).caused_by(cause)).about(detail)
     }
 }
 
@@ -115,7 +133,10 @@ impl From<ValidationError> for ApiError {
 }
 
 pub async fn no_such_route(uri: Uri) -> ApiError {
-    let message = format!("There is no route {}", uri.path());
+    let mut message = format!("There is no route {}", uri.path());
+    if uri.path().starts_with("/v1/responses/") {
+        message += "; this server stores no responses, so send the whole history in `input`";
+    }
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 

@@ -1,0 +1,194 @@
+//! The messages of a Messages request, and their content blocks.
+
+use std::mem::take;
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::error::ValidationError;
+use crate::http::agents::{History, TextOr, unseal};
+use crate::http::unknown_fields::log_once;
+
+/// Claude Code opens its system text with such a line. It differs from request to request, so no
+/// prompt that had it would hit the prefix cache.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
+#[derive(Deserialize, ToSchema)]
+pub struct Turn {
+    #[schema(inline)]
+    role: Role,
+    content: TextOr<InputBlock>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Role {
+    User,
+    Assistant,
+    System,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum InputBlock {
+    Text {
+        text: String,
+    },
+    Thinking {
+        thinking: String,
+        signature: Option<String>,
+    },
+    /// Left out: only Anthropic can read it.
+    RedactedThinking {},
+    ToolUse {
+        id: String,
+        name: String,
+        input: Value,
+    },
+    ToolResult {
+        tool_use_id: String,
+        content: Option<TextOr<ResultBlock>>,
+        /// Puts `Error: ` before the content.
+        is_error: Option<bool>,
+    },
+    /// Refused: the models are text models.
+    Image {},
+    /// Refused.
+    Document {},
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ResultBlock {
+    Text {
+        text: String,
+    },
+    /// What a search for tools has found. The model reads the name.
+    ToolReference {
+        tool_name: String,
+    },
+    /// Refused.
+    Image {},
+    /// Refused.
+    Document {},
+}
+
+const NO_MEDIA: ValidationError =
+    ValidationError::Unsupported("an image or a document for a text model");
+
+impl Turn {
+    pub fn push_to(self, history: &mut History) -> Result<(), ValidationError> {
+        match (self.role, self.content) {
+            (Role::System, content) => push_system(content, history)?,
+            (Role::User, TextOr::Text(text)) => history.push_text("user", text),
+            (Role::User, TextOr::List(blocks)) => push_user(blocks, history)?,
+            (Role::Assistant, TextOr::Text(text)) => history.push_text("assistant", text),
+            (Role::Assistant, TextOr::List(blocks)) => push_assistant(blocks, history)?,
+        }
+        Ok(())
+    }
+}
+
+pub fn push_system(
+    content: TextOr<InputBlock>,
+    history: &mut History,
+) -> Result<(), ValidationError> {
+    let text = match content {
+        TextOr::Text(text) => without_billing_line(text),
+        blocks => blocks.join(|block| block.into_text().map(without_billing_line))?,
+    };
+    if !text.is_empty() {
+        history.push_text("system", text);
+    }
+    Ok(())
+}
+
+fn without_billing_line(text: String) -> String {
+    if !text.starts_with(BILLING_LINE) {
+        return text;
+    }
+    let rest = text.split_once('\n').map_or("", |(_, rest)| rest);
+    rest.trim_start_matches('\n').to_owned()
+}
+
+/// Each result is a message, and so is each run of the other blocks.
+fn push_user(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), ValidationError> {
+    let push_run = |run, history: &mut History| {
+        let text = TextOr::List(run).join(InputBlock::into_text);
+        text.map(|text| history.push_text("user", text))
+    };
+    let (mut run, is_empty) = (Vec::new(), blocks.is_empty());
+    for block in blocks {
+        let InputBlock::ToolResult {
+            tool_use_id,
+            content,
+            is_error,
+        } = block
+        else {
+            run.push(block);
+            continue;
+        };
+        if !run.is_empty() {
+            push_run(take(&mut run), history)?;
+        }
+        let text = content.map(|content| content.join(ResultBlock::into_text));
+        let mut text = text.transpose()?.unwrap_or_default();
+        // Templates have no field for this, so the model has to read it in the text.
+        if is_error == Some(true) {
+            text.insert_str(0, "Error: ");
+        }
+        history.push_result(tool_use_id, text);
+    }
+    if is_empty || !run.is_empty() {
+        push_run(run, history)?;
+    }
+    Ok(())
+}
+
+fn push_assistant(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), ValidationError> {
+    if blocks.is_empty() {
+        history.push_text("assistant", String::new());
+    }
+    for block in blocks {
+        match block {
+            InputBlock::Thinking {
+                thinking,
+                signature: Some(signature),
+            } if thinking.is_empty() => {
+                history.push_thought(unseal(&signature).unwrap_or_default().to_owned());
+            }
+            InputBlock::Thinking { thinking, .. } => history.push_thought(thinking),
+            InputBlock::RedactedThinking {} => {
+                log_once(super::PATH, "the block type", "redacted_thinking")
+            }
+            InputBlock::ToolUse { id, name, input } => history.push_call(id, name, input),
+            block => history.push_text("assistant", block.into_text()?),
+        }
+    }
+    Ok(())
+}
+
+impl InputBlock {
+    fn into_text(self) -> Result<String, ValidationError> {
+        let misplaced = match self {
+            Self::Text { text } => return Ok(text),
+            Self::Image {} | Self::Document {} => return Err(NO_MEDIA),
+            Self::ToolResult { .. } => "a `tool_result` block outside a user's message",
+            Self::ToolUse { .. } => "a `tool_use` block outside an assistant's message",
+            Self::Thinking { .. } | Self::RedactedThinking {} => {
+                "a `thinking` block outside an assistant's message"
+            }
+        };
+        Err(ValidationError::Unsupported(misplaced))
+    }
+}
+
+impl ResultBlock {
+    fn into_text(self) -> Result<String, ValidationError> {
+        match self {
+            Self::Text { text } | Self::ToolReference { tool_name: text } => Ok(text),
+            Self::Image {} | Self::Document {} => Err(NO_MEDIA),
+        }
+    }
+}

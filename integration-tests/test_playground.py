@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness import COUNTING, FIXTURES, Launch, wait_until
+from scripted import ScriptedModel
 
 API_KEY = "corréct-horse"
 # Unlike localhost, browsers do not trust this over plain HTTP, and give it no clipboard API.
@@ -166,6 +167,28 @@ def test_a_refusal_is_shown_and_the_question_is_kept(page, locked):
     expect(page.get_by_role("alert")).to_contain_text(re.compile(r"512.*\(HTTP 422\)"))
     expect(page.get_by_label("Prompt", exact=True)).to_have_value(QUESTION)
     expect(page.get_by_role("article")).to_have_count(0)
+
+
+def test_a_refusal_in_the_openai_dialect_is_shown(page):
+    with ScriptedModel("{{ messages[0].content }}", "--api-dialect", "openai", context=16) as model:
+        visit(page, model.client.url)
+        send(page, QUESTION)
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(r"16.*\(HTTP 400\)"))
+
+
+def test_a_thought_is_shown_apart_and_sent_back(page, locked):
+    deltas = [{"reasoning_content": "<b>H"}, {"reasoning_content": "m", "content": "Paris"}]
+    events = [*(json.dumps({"choices": [{"delta": delta}]}) for delta in deltas), "[DONE]"]
+    body = "".join(f"data: {event}\n\n" for event in events)
+    page.route(f"**{CHAT}", lambda route: route.fulfill(body=body))
+    visit(page, locked.url)
+
+    assert ask(page, QUESTION) == "Paris"
+    expect(page.locator(".thought").get_by_text("<b>Hm")).to_be_visible()
+    with page.expect_request(f"**{CHAT}") as second:
+        send(page, QUESTION)
+    sent_back = {"role": "assistant", "content": "Paris", "reasoning_content": "<b>Hm"}
+    assert second.value.post_data_json["messages"][1] == sent_back
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,20 @@ impl Pattern {
         (self.matched == self.bytes.len()).then_some(self.matched)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn skipped_text_releases_what_was_held_and_is_no_part_of_a_match() {
+        let mut scanner = StopScanner::new(&["ab".to_owned()]);
+        assert_eq!(scanner.push("xa", false, false).text, "x");
+        assert_eq!(scanner.skip("ba", false).text, "aba");
+        let scanned = scanner.push("bxab", false, false);
+        assert_eq!(
+            (&*scanned.text, scanned.stop.as_deref()),
+            ("bx", Some("ab"))
+        );
+    }
+}

@@ -137,3 +137,45 @@ impl From<chat::FinishReason> for FinishReason {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::http::openai::chat::choice::ChatChoice;
+    use crate::http::openai::response::ResponseMetadata;
+
+    #[test]
+    fn a_thought_is_apart_from_the_content_and_has_its_own_count() {
+        let end = Event::End {
+            reason: chat::FinishReason::EosToken,
+            usage: Usage::default(),
+            reasoning_tokens: 2,
+            stop_sequence: None,
+        };
+        let thought = |text: &str| Event::Reasoning(text.to_owned());
+        let steps = [
+            vec![thought("H")],
+            vec![thought("m"), Event::Text("Hi".into()), end],
+        ];
+        let mut encoder = ChatEncoder::new(0, false, Some(CallForm::ToolCalls));
+        let (chunks, usages): (Vec<_>, Vec<_>) = steps
+            .map(|events| encoder.encode(events).unwrap())
+            .into_iter()
+            .unzip();
+        assert_eq!(
+            json!(chunks[0].delta),
+            json!({"role": "assistant", "reasoning_content": "H"})
+        );
+
+        let (choice, usages) = (ChatChoice::from_iter(chunks), [usages[1].unwrap()]);
+        let whole = json!(ResponseMetadata::new("", "", "").wrap(vec![choice], Some(&usages)));
+        let message = json!({"role": "assistant", "content": "Hi", "reasoning_content": "Hm"});
+        assert_eq!(whole["choices"][0]["message"], message);
+        assert_eq!(
+            whole["usage"]["completion_tokens_details"]["reasoning_tokens"],
+            2
+        );
+    }
+}

@@ -141,3 +141,34 @@ impl Fields {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn openai_s_and_vllm_s_reasoning_fields_outrank_openrouter_s() {
+        let nested = json!({"effort": "low", "max_tokens": 9, "enabled": true});
+        for (mut body, effort, budget) in [
+            (json!({}), None, None),
+            (json!({"reasoning": nested}), Some(Effort::Low), Some(9)),
+            (
+                json!({"reasoning": {"enabled": false}}),
+                Some(Effort::None),
+                None,
+            ),
+            (
+                json!({"reasoning": nested, "reasoning_effort": "xhigh", "thinking_token_budget": -1}),
+                Some(Effort::XHigh),
+                None,
+            ),
+        ] {
+            body["messages"] = json!([]);
+            let mut fields: Fields = serde_json::from_value(body).unwrap();
+            let config = fields.take_reasoning(ApiDialect::Tgi);
+            assert_eq!((config.effort, config.budget), (effort, budget));
+        }
+    }
+}

@@ -18,7 +18,7 @@ NATIVE_SOURCES := $(shell find common launcher router server/kernels benchmarks/
 	server/text_generation_server/utils/flags.json
 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
-	dist check-installs image check-image check-deploy
+	dist check-installs image check-image check-deploy check-templates
 
 # Named after Cargo's profile, so that an unoptimized build is never taken for the real one.
 INSTALLED := .venv/.installed-$(or $(SETUPTOOLS_RUST_CARGO_PROFILE),release)
@@ -58,6 +58,10 @@ test: install
 check-cuda: $(INSTALL)
 	$(PYTHON_BIN) -m pytest server/tests/cuda
 	$(PYTHON_BIN) -m pytest integration-tests -m cuda
+
+# Real chat templates, each behind the router with a scripted model.
+check-templates: $(INSTALL)
+	PYTHONPATH="integration-tests:$$PYTHONPATH" $(PYTHON_BIN) -m corpus $(ARGS)
 
 lint: lint-python lint-rust
 

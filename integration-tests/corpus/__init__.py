@@ -1,0 +1,1 @@
+"""`make check-templates`: real chat templates, each behind the router with a scripted model."""

@@ -149,13 +149,19 @@ class Shard(shard_pb2_grpc.ShardServicer):
         for message in inputs:
             step = message.step
             masks = next(inputs).masks if step.awaits_masks else pb.Masks()
-            for admission in step.admissions:
-                slots[admission.slot] = (len(admission.token_ids), self._admit(admission))
             allowed = dict(zip(masks.slots, masks.allowed, strict=True))
             response = pb.StepResponse()
+            for admission in step.admissions:
+                try:
+                    slots[admission.slot] = (len(admission.token_ids), self._admit(admission))
+                except Exception as error:  # a fault of the whole step would hang the test
+                    slots.pop(admission.slot, None)
+                    response.failures.add(slot=admission.slot, message=f"no script: {error!r}")
             for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True):
+                if slot not in slots or slot in masks.late_slots:
+                    continue
                 prompt_length, speech = slots[slot]
-                if start + length < prompt_length + len(speech.said) or slot in masks.late_slots:
+                if start + length < prompt_length + len(speech.said):
                     continue
                 try:
                     response.token_ids.append(speech.next_token(allowed.get(slot)))

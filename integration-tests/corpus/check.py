@@ -49,7 +49,9 @@ def turn_faults(model, scripts, tools):
     """Has the model say every script: whole in long tokens, then streamed in random ones."""
 
     def script_for(prompt):
-        return next(script.text for name, script in scripts.items() if f"({name})" in prompt)
+        question = re.search(r"Question \((.*?)\)", prompt)
+        assert question, "the prompt lacks the question"
+        return scripts[question[1]].text
 
     def ask(name, read):
         body = {"messages": [said("user", f"Question ({name})")], "tools": tools}

@@ -154,7 +154,7 @@ class Oracle:
             text = history[history.index(THOUGHT) :]
         else:
             # The two differ in an empty or opened thought. They part before a whole marker.
-            shared = len(commonprefix([prompt, history]))
+            shared = len(commonprefix([prompt, history]))  # noqa: RUF071
             spans = [marker.span() for marker in MARKER.finditer(history)]
             text = history[next((start for start, end in spans if start < shared < end), shared) :]
             if self._tags and (is_open or self._tags.closing in prompt):

@@ -33,6 +33,17 @@ pub struct ReasoningConfig {
     pub is_inline: bool,
 }
 
+impl ReasoningConfig {
+    /// A budget of nothing turns thinking off, and any other turns it on.
+    pub fn effort(self) -> Option<Effort> {
+        match self.budget {
+            Some(0) => Some(Effort::None),
+            Some(_) => self.effort.or(Some(Effort::High)),
+            None => self.effort,
+        }
+    }
+}
+
 /// OpenAI's `reasoning_effort`, from the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, ToSchema, strum::VariantArray)]
 #[serde(rename_all = "lowercase")]
@@ -47,7 +58,7 @@ pub enum Effort {
     Max,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Message {
     pub role: String,
     pub content: Option<String>,
@@ -58,7 +69,35 @@ pub struct Message {
     pub reasoning: Option<String>,
 }
 
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self {
+            role: role.to_owned(),
+            content: Some(content.to_owned()),
+            ..Self::default()
+        }
+    }
+
+    pub fn text(&self) -> &str {
+        self.content.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_system(&self) -> bool {
+        self.role == "system" || self.role == "developer"
+    }
+
+    /// Adds a paragraph to the content.
+    pub fn append(&mut self, text: &str) {
+        let content = self.content.get_or_insert_default();
+        if !content.is_empty() && !text.is_empty() {
+            content.push_str("\n\n");
+        }
+        content.push_str(text);
+    }
+}
+
 /// A call that the assistant made in an earlier turn.
+#[derive(Clone, PartialEq)]
 pub struct ToolCall {
     pub id: Option<String>,
     pub name: String,

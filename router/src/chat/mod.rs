@@ -5,36 +5,57 @@
 //! A chat API in `http` is a request type that makes a `Conversation`, and an encoder that turns
 //! the events into its own JSON.
 
+mod budget;
 mod conversation;
 mod event;
+mod expectation;
+mod grammar;
 mod output;
+mod parser;
 mod prompt;
+mod syntax;
+mod template;
+#[cfg(test)]
+pub mod tests;
 mod tools;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures_util::{Stream, TryStreamExt};
+use futures_util::Stream;
 
-use crate::error::RequestError;
-use crate::generation::{Generation, Generator, Parameters, PreparedRequest, Prompt};
+use crate::error::{RequestError, ValidationError};
+use crate::generation::{Generator, Parameters, PreparedRequest, Prompt};
+use crate::grammar::Grammar;
 use crate::telemetry::request_log::RequestLog;
+use crate::text::{Overflow, Tokenizer};
+use budget::ThinkingBudget;
 pub use conversation::{Conversation, Effort, Message, ReasoningConfig, ToolCall};
 pub use event::{Event, FinishReason};
-use output::OutputParser;
-use prompt::ChatPrompt;
+use expectation::Expectation;
+use output::EventSource;
+use parser::{Parser, Signature};
+use prompt::{ChatPrompt, Renderer};
+use template::Capabilities;
 pub use tools::{Tool, ToolChoice, ToolConfig};
 
+/// Truncation leaves room for this many new tokens at most, and for a quarter of the context.
+const MAX_RESERVED_TOKENS: usize = 4096;
+
 pub struct ChatPipeline {
-    pub generator: Arc<Generator>,
+    generator: Arc<Generator>,
+    /// By the templates' names.
+    capabilities: HashMap<String, Capabilities>,
     /// Whether a special token's text becomes that token even in a user's message.
-    pub allows_special_tokens: bool,
+    allows_special_tokens: bool,
 }
 
 /// A chat that has been rendered, validated and tokenized, but not yet queued.
 pub struct PreparedChat {
     pub prompt_characters: usize,
     request: PreparedRequest,
-    parser: OutputParser,
+    source: EventSource,
+    budget: Option<ThinkingBudget>,
 }
 
 impl PreparedChat {
@@ -44,9 +65,31 @@ impl PreparedChat {
 }
 
 impl ChatPipeline {
+    pub fn new(generator: Arc<Generator>, allows_special_tokens: bool) -> Self {
+        let tokenizer = &generator.tokenizer;
+        let analyze = |template| {
+            let capabilities = Capabilities::of(&template, tokenizer);
+            tracing::debug!(
+                "The template {} has {:?}",
+                template.name(),
+                capabilities.syntax
+            );
+            (template.name().to_owned(), capabilities)
+        };
+        let capabilities: HashMap<_, _> = tokenizer.chat_templates.all().map(analyze).collect();
+        if let Ok(template) = tokenizer.chat_templates.select(None, true) {
+            tracing::info!("Chat      {}", capabilities[template.name()].summary());
+        }
+        Self {
+            generator,
+            capabilities,
+            allows_special_tokens,
+        }
+    }
+
     /// Call this on a worker thread.
     pub fn render(&self, conversation: Conversation) -> Result<ChatPrompt, RequestError> {
-        conversation.into_prompt(&self.generator.tokenizer, self.allows_special_tokens)
+        self.render_to_fit(&self.renderer(&conversation)?, None)
     }
 
     /// Call this on a worker thread. The grammar in `parameters` is replaced by the conversation's.
@@ -56,15 +99,35 @@ impl ChatPipeline {
         mut parameters: Parameters,
         num_choices: usize,
     ) -> Result<PreparedChat, RequestError> {
-        parameters.grammar = conversation.response_format.take();
-        let ChatPrompt { input, tools } = self.render(conversation)?;
-        let (tool_grammar, tool_parser) = tools.unzip();
-        parameters.grammar = tool_grammar.or(parameters.grammar);
-        let prompt = Prompt::Text(input);
+        let tokenizer = &self.generator.tokenizer;
+        let format = conversation.response_format.take();
+        let (tools, reasoning) = (conversation.tools.as_ref(), conversation.reasoning);
+        let renderer = self.renderer(&conversation)?;
+        let prompt = self.render_to_fit(&renderer, parameters.max_new_tokens)?;
+        let capabilities = renderer.capabilities;
+
+        let expectation = Expectation::new(&capabilities.syntax, &prompt, format.as_ref());
+        let is_free = format.is_none() && tools.is_none_or(|tools| tools.allows_text);
+        let is_inline = reasoning.is_inline && is_free;
+        let (grammar, signatures) = constrain(&expectation, tools, format, tokenizer)?;
+        parameters.grammar = grammar;
+        if !parameters.ignore_eos {
+            let is_new = |id: &&u32| tokenizer.has_id(**id) && !tokenizer.eos_ids.contains(id);
+            (parameters.stop_token_ids)
+                .extend(capabilities.syntax.end_of_turn.iter().filter(is_new));
+        }
+        let budget = (reasoning.budget)
+            .or_else(|| capabilities.reasoning.budget(reasoning.effort?))
+            .and_then(|budget| ThinkingBudget::new(budget, &expectation, tokenizer));
+        let parser = (!is_inline || tools.is_some())
+            .then(|| Parser::new(expectation, signatures, is_inline));
+
+        let prompt = Prompt::Text(prompt.input);
         Ok(PreparedChat {
+            budget: budget.transpose().map_err(ValidationError::from)?,
             prompt_characters: prompt.num_characters(),
             request: self.generator.prepare(&[prompt], num_choices, parameters)?,
-            parser: OutputParser { tool_parser },
+            source: EventSource::new(parser, !is_inline),
         })
     }
 
@@ -75,13 +138,95 @@ impl ChatPipeline {
         log: &Arc<RequestLog>,
     ) -> Result<Vec<impl Stream<Item = Result<Vec<Event>, RequestError>> + use<>>, RequestError>
     {
-        let generations = self.generator.start(chat.request, log).await?;
-        let events = |generation: Generation| {
-            let mut parser = chat.parser.clone();
-            generation
-                .into_stream()
-                .map_ok(move |output| parser.push(output))
+        let with_budget = |grammar| match &chat.budget {
+            Some(budget) => Some(budget.around(grammar)),
+            None => grammar,
         };
-        Ok(generations.into_iter().map(events).collect())
+        let generations = self
+            .generator
+            .start_with(chat.request, log, with_budget)
+            .await?;
+        Ok(generations
+            .into_iter()
+            .map(|of| chat.source.clone().follow(of))
+            .collect())
     }
+
+    fn renderer<'a>(
+        &'a self,
+        conversation: &'a Conversation,
+    ) -> Result<Renderer<'a>, RequestError> {
+        let tokenizer = &self.generator.tokenizer;
+        let name = conversation.variables.get("chat_template");
+        let name = name.map(|name| name.as_str().unwrap_or_default());
+        let template = (tokenizer
+            .chat_templates
+            .select(name, conversation.tools.is_some()))
+        .map_err(RequestError::Template)?;
+        Ok(Renderer {
+            conversation,
+            tokenizer,
+            capabilities: &self.capabilities[template.name()],
+            template,
+            allows_special_tokens: self.allows_special_tokens,
+        })
+    }
+
+    fn render_to_fit(
+        &self,
+        renderer: &Renderer,
+        max_new_tokens: Option<u32>,
+    ) -> Result<ChatPrompt, RequestError> {
+        let render =
+            |messages: &[Message]| renderer.render(messages).map_err(RequestError::Template);
+        let Conversation {
+            messages,
+            truncates,
+            ..
+        } = renderer.conversation;
+        if !truncates {
+            return render(messages);
+        }
+        let limits = &self.generator.limits;
+        let most = MAX_RESERVED_TOKENS.min(limits.max_total_tokens / 4);
+        let reserved = max_new_tokens.map_or(most, |wanted| (wanted as usize).min(most.max(1024)));
+        let limit = (limits.max_total_tokens.saturating_sub(reserved)).min(limits.max_input_tokens);
+        let fits = |messages: &[Message]| {
+            let (input, overflow) = (render(messages)?.input, Overflow::StopAfter(limit));
+            let encoded = renderer.tokenizer.encode_prompt(&input, overflow);
+            Ok::<_, RequestError>(encoded.map_err(ValidationError::from)?.ids.len() <= limit)
+        };
+        render(&prompt::truncate(messages, fits)?)
+    }
+}
+
+/// Returns the grammar of the whole turn, and what the parser needs to know of the tools.
+fn constrain(
+    expectation: &Expectation,
+    tools: Option<&ToolConfig>,
+    format: Option<Grammar>,
+    tokenizer: &Tokenizer,
+) -> Result<(Option<Grammar>, Arc<[Signature]>), ValidationError> {
+    let mut schemas = Vec::new();
+    for tool in tools.iter().flat_map(|tools| tools.callable()) {
+        let schema = tool
+            .schema()
+            .map_err(|cause| grammar::in_tool(&tool.name, &cause));
+        schemas.push((
+            tool.name.as_str(),
+            schema.map_err(ValidationError::Grammar)?,
+        ));
+    }
+    let signatures = schemas
+        .iter()
+        .map(|(name, schema)| Signature::new(name, schema));
+    let tools = tools.map(|config| grammar::Tools {
+        schemas: &schemas,
+        config,
+    });
+    let grammar = grammar::turn_grammar(expectation, tools, format, tokenizer);
+    Ok((
+        grammar.map_err(ValidationError::Grammar)?,
+        signatures.collect(),
+    ))
 }

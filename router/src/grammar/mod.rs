@@ -9,6 +9,7 @@ mod schema;
 mod state;
 #[cfg(test)]
 pub mod tests;
+mod types;
 
 use std::sync::{Arc, OnceLock};
 
@@ -21,8 +22,10 @@ use crate::text::Tokenizer;
 use errors::describe;
 pub use lark::{LarkBuilder, Notation, Quote};
 use parser::CompiledParser;
-pub use schema::{Schema, prepare_schema};
+pub use schema::Schema;
+use schema::prepare_schema;
 pub use state::{CompiledGrammar, GrammarState};
+pub use types::Types;
 
 /// The longest regular expression, or schema as JSON, or all tools' schemas together.
 const MAX_GRAMMAR_BYTES: usize = 512 * 1024;

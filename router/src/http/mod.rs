@@ -79,10 +79,7 @@ impl Server {
             ClientTimeout::new(Duration::from_millis(args.client_timeout_milliseconds));
         let generator = Arc::new(generator);
         let app = App {
-            chat: ChatPipeline {
-                generator: Arc::clone(&generator),
-                allows_special_tokens: args.allow_special_tokens_in_chat,
-            },
+            chat: ChatPipeline::new(Arc::clone(&generator), args.allow_special_tokens_in_chat),
             generator,
             dialect: args.api_dialect,
             model_name: args.model_name().to_owned(),

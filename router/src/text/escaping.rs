@@ -5,7 +5,7 @@
 //! Afterwards the markers are taken out and their places noted, and the tokenizer lets no added
 //! token cover those characters. A chat in which no control token could begin is not touched.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use serde_json::Value;
 use tokenizers::normalizer::Range;
@@ -40,7 +40,7 @@ impl Input {
 /// The special tokens, and other added tokens that a chat template writes. DeepSeek's turn markers
 /// and Qwen's `<tool_response>` are of the second kind.
 pub struct ControlTokens {
-    ids: HashSet<u32>,
+    ids: HashMap<String, u32>,
     /// Sorted, and without those that begin with another, so that a binary search finds a match.
     texts: Vec<String>,
     first_characters: Vec<char>,
@@ -49,8 +49,9 @@ pub struct ControlTokens {
 impl ControlTokens {
     pub fn new(tokens: impl Iterator<Item = (u32, String)>) -> Self {
         // Some vocabularies have runs of spaces as added tokens, which are ordinary text.
-        let (ids, mut texts): (_, Vec<_>) =
-            tokens.filter(|(_, text)| !text.trim().is_empty()).unzip();
+        let tokens = tokens.filter(|(_, text)| !text.trim().is_empty());
+        let ids: HashMap<_, _> = tokens.map(|(id, text)| (text, id)).collect();
+        let mut texts = Vec::from_iter(ids.keys().cloned());
         texts.sort();
         texts.dedup_by(|later, earlier| later.starts_with(earlier.as_str()));
         let mut first_characters = Vec::from_iter(texts.iter().flat_map(|of| of.chars().next()));
@@ -62,7 +63,12 @@ impl ControlTokens {
         }
     }
 
-    fn at_start(&self, text: &str) -> Option<&str> {
+    pub fn id(&self, text: &str) -> Option<u32> {
+        self.ids.get(text).copied()
+    }
+
+    /// The control token that `text` starts with.
+    pub fn at_start(&self, text: &str) -> Option<&str> {
         let after = self.texts.partition_point(|token| token.as_str() <= text);
         let token = self.texts[..after].last()?;
         text.starts_with(token).then_some(token)
@@ -259,7 +265,8 @@ fn tokenize_as_text(
     let mut tokens = Vec::new();
     for token in model.tokenize(text)? {
         let (start, stop) = token.offsets;
-        if !control.ids.contains(&token.id) || text.get(start..stop) != Some(&token.value) {
+        if control.id(&token.value) != Some(token.id) || text.get(start..stop) != Some(&token.value)
+        {
             tokens.push(token);
             continue;
         }

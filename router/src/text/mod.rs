@@ -17,6 +17,6 @@ pub use detokenizer::{IncrementalDetokenizer, TokenDecoder};
 pub use escaping::{Escaper, Input};
 pub use prepared::{LoadError, SamplingDefaults};
 pub use prompt::Overflow;
-pub use template::{Abilities, Template, dumps};
+pub use template::{RenderError, Template, dumps};
 pub use tokenizer::{TokenSpan, Tokenizer};
 pub use windows::{WINDOW_BYTES, Windows};

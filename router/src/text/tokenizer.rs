@@ -155,6 +155,22 @@ impl Tokenizer {
         self.special_ids.contains(&id)
     }
 
+    /// The special tokens that the model has, in order.
+    pub fn special_ids(&self) -> Vec<u32> {
+        let mut ids = Vec::from_iter(
+            self.special_ids
+                .iter()
+                .copied()
+                .filter(|&id| self.has_id(id)),
+        );
+        ids.sort_unstable();
+        ids
+    }
+
+    pub fn has_token(&self, text: &str) -> bool {
+        self.inner.token_to_id(text).is_some()
+    }
+
     pub fn special_id(&self, text: &str) -> Option<u32> {
         self.inner
             .token_to_id(text)

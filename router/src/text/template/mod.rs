@@ -10,7 +10,7 @@ use std::io;
 
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use printing::MAX_OUTPUT_BYTES;
 pub use printing::dumps;
@@ -21,21 +21,16 @@ pub const DEFAULT_TEMPLATE: &str = "default";
 pub struct ChatTemplates {
     environment: Environment<'static>,
     /// A template that does not parse refuses chats, but leaves the other routes working.
-    by_name: BTreeMap<String, Result<Abilities, String>>,
+    by_name: BTreeMap<String, Result<(), String>>,
 }
 
-/// The parts of a conversation that a template can render. The router emulates the others.
-#[derive(Clone, Copy)]
-pub struct Abilities {
-    pub tools: bool,
-    pub tool_calls: bool,
-    pub tool_results: bool,
-    pub developer_role: bool,
-}
+pub struct Template<'a>(minijinja::Template<'a, 'a>);
 
-pub struct Template<'a> {
-    inner: minijinja::Template<'a, 'a>,
-    pub abilities: Abilities,
+#[derive(Debug)]
+pub struct RenderError {
+    pub message: String,
+    /// Whether the conversation is too large, rather than of a shape that the template refuses.
+    pub is_too_large: bool,
 }
 
 impl ChatTemplates {
@@ -50,13 +45,10 @@ impl ChatTemplates {
         }
         let mut by_name = BTreeMap::new();
         for (name, source) in sources {
-            let abilities = (environment
-                .add_template_owned(name.clone(), jinja::translate(source)))
-            .and_then(|()| environment.get_template(name))
-            .map(|template| Abilities::of(&template))
-            .map_err(|error| format!("the model's chat template does not parse: {error}"))
-            .inspect_err(|cause| tracing::warn!("Chats will be refused, because {cause}"));
-            by_name.insert(name.clone(), abilities);
+            let parsed = (environment.add_template_owned(name.clone(), jinja::translate(source)))
+                .map_err(|error| format!("the model's chat template does not parse: {error}"))
+                .inspect_err(|cause| tracing::warn!("Chats will be refused, because {cause}"));
+            by_name.insert(name.clone(), parsed);
         }
         Self {
             environment,
@@ -64,9 +56,16 @@ impl ChatTemplates {
         }
     }
 
+    /// The templates that parse.
+    pub fn all(&self) -> impl Iterator<Item = Template<'_>> {
+        self.environment
+            .templates()
+            .map(|(_, inner)| Template(inner))
+    }
+
     /// Whether the source of any template has this text.
-    pub(super) fn any_contains(&self, text: &str) -> bool {
-        (self.environment.templates()).any(|(_, template)| template.source().contains(text))
+    pub fn any_contains(&self, text: &str) -> bool {
+        self.all().any(|template| template.source().contains(text))
     }
 
     pub fn select(&self, name: Option<&str>, has_tools: bool) -> Result<Template<'_>, String> {
@@ -77,10 +76,10 @@ impl ChatTemplates {
         };
         let names: Vec<_> = self.by_name.keys().collect();
         match self.by_name.get(name) {
-            Some(abilities) => Ok(Template {
-                abilities: abilities.clone()?,
-                inner: self.environment.get_template(name).map_err(describe)?,
-            }),
+            Some(Err(cause)) => Err(cause.clone()),
+            Some(Ok(())) => Ok(Template(
+                self.environment.get_template(name).map_err(describe)?,
+            )),
             None if names.is_empty() => Err("the model has no chat template; use \
                 /v1/completions, or add a chat_template.jinja to the model"
                 .to_owned()),
@@ -92,37 +91,33 @@ impl ChatTemplates {
     }
 }
 
-impl Abilities {
-    fn of(template: &minijinja::Template) -> Self {
-        let source = template.source();
-        let names_role = |role| ["'", "\""].map(|quote| [quote, role, quote].concat());
-        let names_role = |role| names_role(role).iter().any(|name| source.contains(name));
-        // Some templates print whatever role they are given; others raise, or skip the message.
-        let prints_any_role = |role| {
-            let messages = [("user", "a"), ("assistant", "b"), (role, "the probe")]
-                .map(|(role, content)| json!({"role": role, "content": content}));
-            (template.render(Serde(json!({"messages": messages}))))
-                .is_ok_and(|text| text.contains("the probe"))
-        };
-        Self {
-            tools: template.undeclared_variables(false).contains("tools"),
-            tool_calls: source.contains("tool_calls"),
-            tool_results: names_role("tool") || prints_any_role("tool"),
-            developer_role: names_role("developer"),
-        }
-    }
-}
-
 impl Template<'_> {
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
     pub fn source(&self) -> &str {
-        self.inner.source()
+        self.0.source()
+    }
+
+    /// Whether the source has this word as a string literal.
+    pub fn quotes(&self, word: &str) -> bool {
+        (["'", "\""].iter()).any(|quote| self.source().contains(&[quote, word, quote].concat()))
     }
 
     /// The variables are data: nothing in them is ever parsed as a template.
-    pub fn render(&self, variables: &Value) -> Result<String, String> {
+    pub fn render(&self, variables: &Value) -> Result<String, RenderError> {
         let mut output = BoundedOutput(Vec::new());
-        (self.inner.render_captured_to(Serde(variables), &mut output)).map_err(describe)?;
-        String::from_utf8(output.0).map_err(|error| error.to_string())
+        (self.0.render_captured_to(Serde(variables), &mut output)).map_err(|error| {
+            RenderError {
+                is_too_large: matches!(
+                    error.kind(),
+                    ErrorKind::OutOfFuel | ErrorKind::WriteFailure
+                ),
+                message: describe(error),
+            }
+        })?;
+        Ok(String::from_utf8(output.0).expect("a template writes only strings"))
     }
 }
 

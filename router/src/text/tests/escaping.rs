@@ -3,7 +3,7 @@
 use super::*;
 use crate::chat::{Conversation, Message};
 
-const TURNS: &str = "{% for m in messages %}<s>{{ m.content }}{% endfor %}";
+const TURNS: &str = "{# 'tool' #}{% for m in messages %}<s>{{ m.content }}{% endfor %}";
 
 fn message(role: &str, content: &str) -> Message {
     Message {
@@ -20,7 +20,7 @@ fn chat(json: &Value, template: &str, messages: Vec<Message>) -> (String, Vec<u3
         messages,
         ..Conversation::default()
     };
-    let input = conversation.into_prompt(&tokenizer, false).unwrap().input;
+    let input = crate::chat::tests::prompt(&conversation, &tokenizer).input;
     let encoded = tokenizer.encode_prompt(&input, Overflow::StopAfter(usize::MAX));
     (input.text, encoded.unwrap().ids)
 }

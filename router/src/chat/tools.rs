@@ -5,10 +5,9 @@ use std::collections::HashSet;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::grammar::prepare_schema;
-use crate::text::Escaper;
+use crate::grammar::Schema;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "Map<String, Value>")]
 pub struct Tool {
     pub(super) name: String,
@@ -31,7 +30,7 @@ impl TryFrom<Map<String, Value>> for Tool {
         if let Some(parameters) = function.shift_remove("arguments") {
             function.entry("parameters").or_insert(parameters);
         }
-        let name = function.get("name").and_then(Value::as_str);
+        let name = (function.get("name").and_then(Value::as_str)).filter(|name| !name.is_empty());
         Ok(Self {
             name: name.ok_or("a tool's function needs a `name`")?.to_owned(),
             is_strict: function.get("strict").is_some_and(|strict| strict == true),
@@ -59,19 +58,11 @@ impl Tool {
         }
     }
 
-    /// The schema to enforce. It allows only objects, even if `parameters` allows other types too.
-    pub(super) fn arguments_schema(&self) -> Result<Value, String> {
-        let no_parameters = json!({"properties": {}});
+    /// The schema to enforce. A tool without `parameters` takes no arguments.
+    pub(super) fn schema(&self) -> Result<Schema, String> {
+        let none = json!({"additionalProperties": false});
         let parameters = self.definition["function"].get("parameters");
-        let mut schema = prepare_schema(parameters.cloned().unwrap_or(no_parameters))?;
-        match &schema["type"] {
-            Value::Null => {}
-            Value::Array(kinds) if kinds.contains(&"object".into()) => {}
-            kind if kind == "object" => {}
-            _ => return Err("the `type` must be `object`".to_owned()),
-        }
-        schema["type"] = "object".into();
-        Ok(schema)
+        Schema::of_arguments(parameters.cloned().unwrap_or(none), self.is_strict)
     }
 }
 
@@ -90,7 +81,9 @@ pub enum ToolChoice {
 
 /// The tools that the model is shown, and what it may do with them.
 pub struct ToolConfig {
-    pub(super) tools: Vec<Tool>,
+    shown: Vec<Tool>,
+    /// The names of the tools that it may call, if not all.
+    allowed: Option<HashSet<String>>,
     /// Whether the model may write text before its calls, or instead of them.
     pub(super) allows_text: bool,
     pub(super) allows_parallel: bool,
@@ -103,43 +96,42 @@ impl ToolConfig {
         choice: ToolChoice,
         parallel: bool,
     ) -> Result<Option<Self>, String> {
-        if choice == ToolChoice::None {
-            return Ok(None);
-        }
+        let (allowed, allows_text) = match &choice {
+            ToolChoice::None => return Ok(None),
+            ToolChoice::Auto => (None, true),
+            ToolChoice::Required => (None, false),
+            ToolChoice::Named(name) => (Some(std::slice::from_ref(name)), false),
+            ToolChoice::Allowed { names, is_required } => (Some(&names[..]), !is_required),
+        };
         let mut names = HashSet::new();
         if let Some(tool) = tools.iter().find(|tool| !names.insert(&tool.name)) {
             return Err(format!("Two tools have the name {}", tool.name));
         }
+        if let Some(name) = allowed.into_iter().flatten().find(|of| !names.contains(of)) {
+            return Err(format!("Tool with name {name} not found"));
+        }
+        if allowed.map_or(tools.is_empty(), <[_]>::is_empty) {
+            let impossible = "`tool_choice` is `required`, but there are no `tools`";
+            return allows_text.then_some(None).ok_or(impossible.to_owned());
+        }
         if let ToolChoice::Named(name) = &choice {
             tools.retain(|tool| tool.name == *name);
         }
-        match choice {
-            ToolChoice::Auto if tools.is_empty() => Ok(None),
-            ToolChoice::Required if tools.is_empty() => {
-                Err("`tool_choice` is `required`, but there are no `tools`".to_owned())
-            }
-            ToolChoice::Named(name) if tools.is_empty() => {
-                Err(format!("Tool with name {name} not found"))
-            }
-            choice => Ok(Some(Self {
-                tools,
-                allows_text: choice == ToolChoice::Auto,
-                allows_parallel: parallel && !matches!(choice, ToolChoice::Named(_)),
-            })),
-        }
+        Ok(Some(Self {
+            shown: tools,
+            allowed: allowed.map(|names| names.iter().cloned().collect()),
+            allows_text,
+            allows_parallel: parallel && !matches!(choice, ToolChoice::Named(_)),
+        }))
     }
 
-    /// Escapes special tokens in the definitions. The names in the grammar stay as they are.
-    pub fn escape(&mut self, escaper: &mut Escaper) {
-        for tool in &mut self.tools {
-            escaper.escape_json(&mut tool.definition);
-        }
+    pub(super) fn callable(&self) -> impl Iterator<Item = &Tool> {
+        let is_allowed =
+            |tool: &&Tool| (self.allowed.as_ref()).is_none_or(|of| of.contains(&tool.name));
+        self.shown.iter().filter(is_allowed)
     }
 
-    pub fn definitions(&self) -> Value {
-        self.tools
-            .iter()
-            .map(|tool| tool.definition.clone())
-            .collect()
+    pub(super) fn definitions(&self) -> Value {
+        self.shown.iter().map(|of| of.definition.clone()).collect()
     }
 }

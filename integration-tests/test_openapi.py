@@ -16,10 +16,10 @@ CHECKS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def client():
+@pytest.fixture(scope="module", params=["tgi", "openai"])
+def client(request):
     """A tiny model with a chat template, and a context that soon ends an open-ended answer."""
-    flags = ["--max-total-tokens", 320, "--api-key", API_KEY]
+    flags = ["--max-total-tokens", 320, "--api-key", API_KEY, "--api-dialect", request.param]
     with Launch(FIXTURES / "exl2" / "llama-exl2", *flags) as launch:
         yield launch.client(API_KEY)
 
@@ -30,7 +30,10 @@ def test_the_document_has_every_route(client):
     def routes(method):
         return {path for path, operations in paths.items() if method in operations}
 
-    assert routes("get") == {"/", "/health", "/ping", "/info", "/metrics", "/v1/models"}
+    assert routes("get") == {
+        *("/", "/health", "/ping", "/info", "/metrics"),
+        *("/v1/models", "/v1/models/{id}"),
+    }
     assert routes("post") == {
         *("/", "/generate", "/generate_stream", "/tokenize", "/invocations", "/vertex"),
         *("/v1/chat/completions", "/v1/completions", "/chat_tokenize"),
@@ -53,5 +56,5 @@ def test_generated_requests_get_only_documented_replies(client, tmp_path):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
 
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "15 selected / 15 total" in run.stdout
+    assert "19 selected / 19 total" in run.stdout
     assert client.get("/health").status_code == 200

@@ -66,6 +66,7 @@ pub fn swagger_ui(document: &utoipa::openapi::OpenApi, args: &Args) -> SwaggerUi
         });
     }
     describe_invocations(&mut document["paths"]);
+    describe_input_item(&mut document["components"]["schemas"]);
     SwaggerUi::new("/docs")
         .external_url_unchecked("/api-doc/openapi.json", document)
         // Otherwise the page tells an outside service where it is served.
@@ -138,4 +139,11 @@ fn describe_invocations(paths: &mut Value) {
     let operation = &mut paths["/invocations"]["post"];
     operation["requestBody"] = json!({"required": true, "content": {JSON: body}});
     operation["responses"]["200"]["content"] = json!({JSON: answer, EVENTS: event});
+}
+
+/// A message in a Responses request may leave out its `type`, which a derived schema cannot say.
+fn describe_input_item(schemas: &mut Value) {
+    let typed = schemas["InputItem"].take();
+    let message = json!({"$ref": "#/components/schemas/InputMessage"});
+    schemas["InputItem"] = json!({"anyOf": [typed, message]});
 }

@@ -4,6 +4,8 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shardline
 DEMO_SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_BITS := 6
 DEMO_MODEL := $(CACHE)/SmolLM2-135M-Instruct-exl2-$(DEMO_BITS)
+AGENT_SOURCE := HuggingFaceTB/SmolLM2-1.7B-Instruct
+AGENT_MODEL := $(CACHE)/SmolLM2-1.7B-Instruct-exl2-8
 IMAGE_TARGET ?= cpu
 DEPLOY_TOOLS := $(CACHE)/deploy-tools
 RELEASE_TESTS := integration-tests/release
@@ -18,7 +20,7 @@ NATIVE_SOURCES := $(shell find common launcher router server/kernels benchmarks/
 	server/text_generation_server/utils/flags.json
 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
-	dist check-installs image check-image check-deploy check-templates
+	dist check-installs image check-image check-deploy check-templates check-agents
 
 # Named after Cargo's profile, so that an unoptimized build is never taken for the real one.
 INSTALLED := .venv/.installed-$(or $(SETUPTOOLS_RUST_CARGO_PROFILE),release)
@@ -62,6 +64,12 @@ check-cuda: $(INSTALL)
 # Real chat templates, each behind the router with a scripted model.
 check-templates: $(INSTALL)
 	PYTHONPATH="integration-tests:$$PYTHONPATH" $(PYTHON_BIN) -m corpus $(ARGS)
+
+# The examples of docs/connect.md, with a real model.
+check-agents: $(INSTALL)
+	@test -d "$(AGENT_MODEL)" || { mkdir -p "$(CACHE)" && $(BIN)/text-generation-server quantize \
+		$(AGENT_SOURCE) "$(AGENT_MODEL)" --format exl2 --bits 8 --rtn; }
+	AGENT_MODEL="$(AGENT_MODEL)" $(PYTHON_BIN) -m pytest $(RELEASE_TESTS)/test_agents.py $(ARGS)
 
 lint: lint-python lint-rust
 

@@ -12,7 +12,7 @@ use super::wire::{
     ResponseSettings, ResponseUsage, Status,
 };
 use crate::chat::{Event, FinishReason};
-use crate::generation::Usage;
+use crate::generation::{Token, Usage};
 use crate::http::agents::{Encoder, new_id};
 use crate::http::error::{ApiError, OpenAiError};
 use crate::http::openai::chat::ChosenLogprob;
@@ -29,8 +29,8 @@ pub struct ResponseEncoder {
     response: ResponseObject,
     options: OutputOptions,
     open: Option<OpenItem>,
-    /// The log-probabilities of the tokens since the last delta, if the client wants them.
-    logprobs: Vec<ChosenLogprob>,
+    /// The tokens since the last delta and their alternatives, if the client wants logprobs.
+    tokens: Vec<(Token, Vec<Token>)>,
     /// The events that have not been returned yet.
     events: Vec<NumberedEvent>,
     num_events: usize,
@@ -54,7 +54,7 @@ impl ResponseEncoder {
             },
             options,
             open: None,
-            logprobs: Vec::new(),
+            tokens: Vec::new(),
             events: Vec::new(),
             num_events: 0,
         }
@@ -109,10 +109,26 @@ impl ResponseEncoder {
 
     fn extend(&mut self, delta: String) {
         if let Some(mut item) = self.open.take() {
-            let change = item.extend(delta, take(&mut self.logprobs));
+            let logprobs =
+                (self.tokens.drain(..)).map(|(token, top)| ChosenLogprob::new(&token, &top));
+            let change = item.extend(delta, logprobs.collect());
             self.send_changes(&item.id, change);
             self.open = Some(item);
         }
+    }
+
+    /// The tokens of a thought's closing mark give no delta, and are no part of the text after it.
+    fn drop_tokens_before(&mut self, text: &str) {
+        let said: String = self
+            .tokens
+            .iter()
+            .map(|(token, _)| token.text.as_str())
+            .collect();
+        let (start, mut end) = (said.rfind(text).unwrap_or(0), 0);
+        self.tokens.retain(|(token, _)| {
+            end += token.text.len();
+            end > start || (end == start && token.text.is_empty())
+        });
     }
 
     fn close(&mut self, status: Status) {
@@ -155,7 +171,7 @@ impl Encoder for ResponseEncoder {
         match event {
             Event::Token { token, top_tokens } => {
                 if self.options.has_logprobs && !token.special {
-                    self.logprobs.push(ChosenLogprob::new(&token, &top_tokens));
+                    self.tokens.push((token, top_tokens));
                 }
             }
             Event::Reasoning(text) => {
@@ -166,6 +182,9 @@ impl Encoder for ResponseEncoder {
                 self.extend(text);
             }
             Event::Text(text) => {
+                if matches!(self.open_kind(), Some(ItemKind::Reasoning { .. })) {
+                    self.drop_tokens_before(&text);
+                }
                 if !matches!(self.open_kind(), Some(ItemKind::Message)) {
                     self.open(ItemKind::Message);
                 }

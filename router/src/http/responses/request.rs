@@ -96,6 +96,7 @@ pub struct ReasoningOptions {
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = ResponsesTruncation)]
 pub enum Truncation {
     /// Drops the oldest turns of a history that is too long.
     Auto,

@@ -5,7 +5,7 @@ use super::custom_input::InputDecoder;
 use super::encoder::ResponseEncoder;
 use super::request::ResponsesFields;
 use crate::chat::{Conversation, Event, FinishReason};
-use crate::generation::SamplingParams;
+use crate::generation::{SamplingParams, Token};
 use crate::http::agents::testing::{arguments, call, encode, end, outline};
 
 fn split(body: Value) -> (Conversation, ResponseEncoder) {
@@ -126,6 +126,33 @@ fn only_the_item_that_was_cut_short_is_incomplete() {
     assert_eq!(answer["incomplete_details"]["reason"], "max_output_tokens");
     let statuses = [&answer["output"][0], &answer["output"][1], &answer].map(|of| &of["status"]);
     assert_eq!(statuses, ["completed", "incomplete", "incomplete"]);
+}
+
+#[test]
+fn a_text_s_logprobs_leave_out_the_thought_and_its_marks() {
+    let token = |text: &str| Event::Token {
+        token: Token {
+            id: 0,
+            text: text.to_owned(),
+            bytes: text.into(),
+            logprob: -1.0,
+            special: false,
+        },
+        top_tokens: Vec::new(),
+    };
+    let events = vec![
+        token("Hm"),
+        Event::Reasoning("Hm".to_owned()),
+        token("</think>"),
+        token("\n"),
+        token("think"),
+        Event::Text("think".to_owned()),
+        end(FinishReason::EosToken),
+    ];
+    let (_, encoder) = split(json!({"input": "a", "include": ["message.output_text.logprobs"]}));
+    let (_, answer) = encode(encoder, events);
+    let only = json!({"token": "think", "logprob": -1.0, "bytes": b"think", "top_logprobs": []});
+    assert_eq!(answer["output"][1]["content"][0]["logprobs"], json!([only]));
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! The JSON of the Responses API's answers.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;

@@ -189,7 +189,7 @@ impl ChatPipeline {
         }
         let limits = &self.generator.limits;
         let most = MAX_RESERVED_TOKENS.min(limits.max_total_tokens / 4);
-        let reserved = max_new_tokens.map_or(most, |wanted| (wanted as usize).min(most.max(1024)));
+        let reserved = max_new_tokens.map_or(most, |wanted| most.min(wanted as usize));
         let limit = (limits.max_total_tokens.saturating_sub(reserved)).min(limits.max_input_tokens);
         let fits = |messages: &[Message]| {
             let (input, overflow) = (render(messages)?.input, Overflow::StopAfter(limit));

@@ -102,6 +102,54 @@ def test_what_agents_send_back_is_rendered(model, client, message, rendered):
     assert f"[assistant]{rendered}{EOS}[user]" in model.prompts[0]
 
 
+def test_allowed_tools_shows_every_tool_but_lets_the_model_call_only_some(model, client):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "time"}}]}
+    fields = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    model.say(call("time") + EOS)
+    assert chat(client, **fields).choices[0].message.tool_calls[0].function.name == "time"
+    assert "weather" in model.prompts[0]
+
+    for script in (call("weather"), "Hello"):
+        model.say(script + EOS)
+        with pytest.raises(openai.APIStatusError, match="the grammar forbids"):
+            chat(client, **fields)
+
+
+def test_a_thought_is_apart_from_the_answer_and_has_no_stop_strings(model, client):
+    model.say(f"<think>a.b</think>c.{EOS}")
+    reply = chat(client, stop=".")
+    message = reply.choices[0].message
+    assert (message.reasoning_content, message.content) == ("a.b", "c")
+    assert reply.usage.completion_tokens_details.reasoning_tokens >= len("a.b")
+
+    deltas = [chunk.choices[0].delta for chunk in chat(client, stop=".", stream=True)]
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "a.b"
+    assert "".join(delta.content for delta in deltas) == "c"
+
+
+def test_a_thought_stays_in_the_content_in_the_tgi_dialect():
+    with ScriptedModel(TEMPLATE, added=MARKERS) as model:
+        model.say(f"<think>a</think>b{EOS}")
+        [choice] = model.client.reply("/v1/chat/completions", {"messages": [USER]})["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "<think>a</think>b"}
+
+
+def test_a_budget_closes_the_thought(model, client):
+    model.say(f"<think>{'x' * 50}", if_forced=f"Hi{EOS}")
+    message = chat(client, extra_body={"thinking_token_budget": 5}).choices[0].message
+    assert message.content == "Hi"
+    assert 0 < len(message.reasoning_content) <= 5
+
+
+def test_a_long_chat_is_truncated_only_on_request(model, client):
+    model.say(EOS)
+    messages = [{"role": "user", "content": "x" * 5000}, {"role": "assistant"}, USER]
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 4096"):
+        chat(client, messages)
+    chat(client, messages, extra_body={"truncation": "auto"})
+    assert model.prompts == [f"[user]Hello{EOS}[assistant]"]
+
+
 def test_both_sdks_read_the_models(model, client):
     [listed] = client.models.list()
     assert listed == client.models.retrieve("org/mine") == client.models.retrieve("scripted")

@@ -10,7 +10,7 @@ const MAX_LENGTH: usize = 32;
 
 #[derive(Clone, Debug)]
 enum Action {
-    Add(Request, bool),
+    Add(Box<Request>, bool),
     MissMask,
     FinishMasks(bool),
     Cancel(prop::sample::Index),
@@ -59,7 +59,7 @@ prop_compose! {
 
 fn any_action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        3 => (any_request(), any::<bool>()).prop_map(|(request, masked)| Action::Add(request, masked)),
+        3 => (any_request(), any::<bool>()).prop_map(|(request, masked)| Action::Add(request.into(), masked)),
         4 => Just(Action::MissMask),
         3 => any::<bool>().prop_map(Action::FinishMasks),
         1 => any::<prop::sample::Index>().prop_map(Action::Cancel),
@@ -82,7 +82,7 @@ proptest! {
             match action {
                 Action::Add(request, masked) => {
                     expected.push(Answer::solo(&request));
-                    simulation.add_with_grammar(request, masked);
+                    simulation.add_with_grammar(*request, masked);
                 }
                 Action::Cancel(index) if !expected.is_empty() => {
                     let id = index.index(expected.len());

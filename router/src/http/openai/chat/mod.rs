@@ -28,7 +28,7 @@ pub use request::ChatRequest;
 use request::Fields;
 
 pub struct PendingChat {
-    prepared: PreparedChat,
+    prepared: Box<PreparedChat>,
     encoders: Vec<ChatEncoder>,
     options: ResponseOptions,
 }
@@ -51,7 +51,7 @@ pub async fn chat_completions(app: State, log: Log, body: Body) -> Result<Respon
 pub async fn respond(app: &App, log: &Log, pending: PendingChat) -> Result<Response, ApiError> {
     let (options, mut encoders) = (pending.options, pending.encoders);
     let reply = Reply::new(app, pending.prepared.prompt_characters);
-    let events = app.chat.start(pending.prepared, log).await?;
+    let events = app.chat.start(*pending.prepared, log).await?;
     let metadata = |object| ResponseMetadata::new(object, "chatcmpl", &options.model);
     if !options.streams {
         let metadata = metadata("chat.completion");
@@ -77,7 +77,7 @@ pub async fn predict(
     log: &Log,
     pending: PendingChat,
 ) -> Result<(String, Usage), ApiError> {
-    let events = app.chat.start(pending.prepared, log).await?;
+    let events = app.chat.start(*pending.prepared, log).await?;
     let choices = Choices::new(events, pending.encoders, &pending.options);
     let (mut choices, usages) = choices.merge::<ChatChoice>().await?;
     let message = choices.remove(0).message;
@@ -113,7 +113,7 @@ pub fn prepare_choices(
     });
     let encoder = |index| ChatEncoder::new(index, top_logprobs.is_some(), call_form);
     Ok(PendingChat {
-        prepared: app.chat.prepare(conversation, parameters, count)?,
+        prepared: Box::new(app.chat.prepare(conversation, parameters, count)?),
         encoders: (0..count).map(encoder).collect(),
         options,
     })

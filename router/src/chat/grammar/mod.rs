@@ -163,7 +163,9 @@ impl<'a> Turn<'a> {
         )];
         for (close, then) in [(&syntax.text.close, None), (&syntax.text_to_calls, calls)] {
             if !close.is_empty() {
-                let (text, rest) = Phrase::new(close).after_text(ANY_TEXT, limit, lark);
+                let (text, rest) = Phrase::new(close)
+                    .spaced(0, 2)
+                    .after_text(ANY_TEXT, limit, lark);
                 let then = then.map(|calls| format!("{calls}?")).unwrap_or_default();
                 options.push(format!("{text} {} {then}", rest.expression(lark)));
             }

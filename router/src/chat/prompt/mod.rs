@@ -16,8 +16,8 @@ pub use truncation::truncate;
 
 /// The application or the model wrote these messages, so special tokens in them are intended.
 const TRUSTED_ROLES: [&str; 3] = ["system", "developer", "assistant"];
-/// Any mark that ends a prompt is within this many bytes of its end.
-const TAIL_BYTES: usize = 256;
+/// Any mark that ends a prompt is within this many characters of its end.
+const TAIL_CHARACTERS: usize = 256;
 
 pub struct ChatPrompt {
     /// The rendered text. The template has written its special tokens, BOS included.
@@ -123,10 +123,8 @@ impl Renderer<'_> {
         let syntax = &self.capabilities.syntax;
         let none = Marks::default();
         let thought = syntax.thought.as_ref().unwrap_or(&none);
-        let tail = &input.text[input
-            .text
-            .ceil_char_boundary(input.text.len().saturating_sub(TAIL_BYTES))..];
-        let tail = Vocabulary(self.tokenizer).parse(tail);
+        let start = input.text.char_indices().nth_back(TAIL_CHARACTERS);
+        let tail = Vocabulary(self.tokenizer).parse(&input.text[start.map_or(0, |(at, _)| at)..]);
         let ends_with = |mark: &Pattern| !mark.is_empty() && tail.ends_with(mark);
         let last_place = |text: &str, mark: &Pattern| text.rfind(mark.to_string().trim());
 

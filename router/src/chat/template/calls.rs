@@ -25,12 +25,17 @@ pub fn derive(turns: &Turns) -> Option<CallSyntax> {
         (heads.len() == count && heads.iter().all(has_name) && !has_name(last)).then_some(parts)
     };
     let one = around_arguments(1)?;
-    let next = around_arguments(2).filter(|two| two[0] == one[0]);
+    let two = around_arguments(2).filter(|two| two[0] == one[0]);
+    let mut last = with_and_without_id(&one[1], false);
+    // DeepSeek's templates close the run only if it has several calls, but its models always do.
+    if let Some(two) = two.as_ref().filter(|two| two[2] != one[1]) {
+        last.extend(with_and_without_id(&two[2], false));
+    }
     Some(CallSyntax {
         first: with_and_without_id(&one[0], true),
         variants: Vec::new(),
-        next: next.map_or_else(Vec::new, |two| with_and_without_id(&two[1], false)),
-        last: with_and_without_id(&one[1], false),
+        next: two.map_or_else(Vec::new, |two| with_and_without_id(&two[1], false)),
+        last,
         arguments,
     })
 }

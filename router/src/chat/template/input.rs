@@ -8,6 +8,8 @@ use crate::text::dumps;
 
 #[derive(Clone, Default)]
 pub struct InputFormat {
+    /// Whether content must be a list of parts, as in the templates of vision models.
+    pub content_parts: bool,
     /// Whether a message that has only calls needs `null` for its content, rather than `""`.
     pub null_content: bool,
     /// Whether a call's arguments must be a string of JSON, rather than an object.
@@ -36,6 +38,9 @@ impl InputFormat {
     fn message(&self, message: &Message) -> Value {
         let text = message.content.as_deref().unwrap_or_default();
         let mut json = json!({"role": message.role, "content": text});
+        if self.content_parts {
+            json["content"] = json!([{"type": "text", "text": text}]);
+        }
         if !message.tool_calls.is_empty() {
             if self.null_content && text.trim().is_empty() {
                 json["content"] = Value::Null;
@@ -61,7 +66,9 @@ impl InputFormat {
                     {"type": "text", "text": text},
                 ]);
             }
-            ThoughtInput::Inline(Marks { open, close }) if !thought.is_empty() => {
+            ThoughtInput::Inline(Marks { open, close })
+                if !thought.is_empty() && !self.content_parts =>
+            {
                 json["content"] = format!("{open}\n{thought}{close}\n{text}").into();
             }
             // Templates know the field by any of these names.

@@ -11,6 +11,7 @@ mod turn;
 
 use std::sync::Arc;
 
+use super::Effort;
 use super::syntax::{self, Syntax, Vocabulary};
 use crate::text::{Template, Tokenizer};
 pub use effort::ReasoningControls;
@@ -34,7 +35,7 @@ impl Capabilities {
         let vocabulary = Vocabulary(tokenizer);
         let mut probe = Probe::new(template, vocabulary);
         let reasoning = ReasoningControls::of(&probe);
-        probe.variables = reasoning.variables(super::Effort::High);
+        probe.variables = reasoning.variables(Effort::High);
         let writes_calls = probe.find_call_input();
         probe.find_thought_input();
 
@@ -45,7 +46,7 @@ impl Capabilities {
             .all(|channel| template.source().contains(channel));
         let (syntax, has_call_syntax) = match is_harmony {
             true => (syntax::harmony(vocabulary), true),
-            false => turn::derive(&probe, &prompt),
+            false => turn::derive(&probe, &prompt, &reasoning.variables(Effort::None)),
         };
         probe.find_inline_thoughts(&syntax);
         Self {

@@ -59,12 +59,17 @@ pub fn result() -> Message {
 
 impl<'a> Probe<'a> {
     pub fn new(template: &'a Template<'a>, vocabulary: Vocabulary<'a>) -> Self {
-        Self {
+        let mut probe = Self {
             template,
             vocabulary,
             input: InputFormat::default(),
             variables: Map::new(),
+        };
+        if probe.generation_prompt(&Map::new()).is_none() {
+            probe.input.content_parts = true;
+            probe.input.content_parts = probe.generation_prompt(&Map::new()).is_some();
         }
+        probe
     }
 
     /// The prompt for a question alone, or `None` if the template refuses these variables.

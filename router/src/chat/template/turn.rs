@@ -1,6 +1,6 @@
 //! Derives the marks around thoughts and text, and the token that ends a turn.
 
-use serde_json::Map;
+use serde_json::{Map, Value};
 
 use super::calls;
 use super::probe::{Probe, REPLY, assistant, result, string_argument, user_reply};
@@ -24,8 +24,12 @@ pub struct Turns<'a> {
 }
 
 /// Returns the syntax, and whether its calls are the model's own.
-pub fn derive(probe: &Probe, prompt: &str) -> (Syntax, bool) {
-    let turns = Turns::new(probe);
+pub fn derive(
+    probe: &Probe,
+    prompt: &str,
+    without_thinking: &Map<String, Value>,
+) -> (Syntax, bool) {
+    let turns = Turns::new(probe, without_thinking);
     let (thought, text_open) = turns.thought_and_text();
     let mut syntax = Syntax {
         thought,
@@ -51,22 +55,23 @@ pub fn derive(probe: &Probe, prompt: &str) -> (Syntax, bool) {
         turns.strip_before_calls(&mut syntax);
         syntax.calls = syntax::with_bare_json_variants(syntax.calls, probe.vocabulary);
     }
+    let text_tail = syntax.text.close.clone();
     turns.cut_text_tail(&mut syntax);
     if is_written {
-        turns.cut_call_tail(&mut syntax);
+        turns.cut_call_tail(&mut syntax, &text_tail);
     }
     (syntax, is_native)
 }
 
 impl<'a> Turns<'a> {
     /// The header is what every turn and every generation prompt starts with.
-    fn new(probe: &'a Probe<'a>) -> Self {
+    fn new(probe: &'a Probe<'a>, without_thinking: &Map<String, Value>) -> Self {
         let answer = assistant(&[Hole::Text], &[]);
         let thinking = probe
             .generation_prompt(&probe.variables)
             .unwrap_or_default();
         let others = [
-            probe.generation_prompt(&Map::new()),
+            probe.generation_prompt(without_thinking),
             probe.turn(std::slice::from_ref(&answer)),
             probe.turn(&[answer, user_reply()]),
             probe.turn(&[assistant(&[], &[string_argument()])]),
@@ -172,8 +177,11 @@ impl<'a> Turns<'a> {
         let mut first = Vec::from_iter(syntax.calls.first.iter().map(strip));
         if !syntax.text.open.is_empty() {
             let both = self.turn(&[assistant(&[Hole::Text], &[string_argument()])]);
-            let after_text = both.and_then(|turn| Some(turn.split_once(Hole::Text)?.1));
-            let after_text = after_text.unwrap_or_default();
+            let (preamble, after_text) =
+                (both.and_then(|turn| turn.split_once(Hole::Text))).unwrap_or_default();
+            if strip(&preamble) != syntax.text.open && strip(&preamble) != thought.open {
+                syntax.preamble = strip(&preamble);
+            }
             // Where a turn is several messages, text ends as a thought does.
             let starts_calls = |&at: &usize| after_text[at..].starts_with(&first[0][..1]);
             syntax.text_to_calls = match (0..after_text.len()).find(starts_calls) {
@@ -209,13 +217,16 @@ impl<'a> Turns<'a> {
     }
 
     /// Cuts `last` at the end of the turn, which may have a token of its own after calls.
-    fn cut_call_tail(&self, syntax: &mut Syntax) {
+    fn cut_call_tail(&self, syntax: &mut Syntax, text_tail: &Pattern) {
         let id = |piece: &Piece| self.probe.vocabulary.id(piece);
+        let is_inside_calls =
+            |piece: &Piece| syntax.calls.next.iter().any(|next| next.contains(piece));
         let is_end = |piece: &Piece| {
-            self.is_eos(piece) || id(piece).is_some_and(|id| syntax.end_of_turn.contains(&id))
+            let is_shared = text_tail.contains(piece) && !is_inside_calls(piece);
+            self.is_eos(piece) || (is_shared && id(piece).is_some())
         };
         let whole = syntax.calls.last.last().cloned().unwrap_or_default();
-        let is_inside_calls = |piece| syntax.calls.next.iter().any(|next| next.contains(piece));
+
         let end = match (whole.iter().find(|piece| is_end(piece)), whole.last()) {
             (Some(end), _) => Some(end.clone()),
             (None, Some(last)) if id(last).is_some() && !is_inside_calls(last) => {

@@ -247,8 +247,7 @@ async fn an_unknown_field_is_logged_once_unless_it_is_null_or_harmless() {
 
 #[tokio::test]
 async fn a_lone_surrogate_becomes_the_replacement_character() {
-    let template = "{{ messages[0].content }}{{ messages[1].tool_calls[0].function.arguments.a }}";
-    let server = crate::chat::start_with(template, "").await;
+    let server = crate::chat::start_with(crate::chat::TEMPLATE, "").await;
     // The expected texts are what JavaScript's `toWellFormed` gives.
     for (escaped, expected) in [
         (r"a\ud83d", "a\u{FFFD}"),
@@ -264,6 +263,10 @@ async fn a_lone_surrogate_becomes_the_replacement_character() {
                 {{"role": "tool", "content": "b"}}]}}"#
         );
         let reply = send(server.json_request("/chat_tokenize"), &body).await;
-        assert_eq!(reply.json().await["templated_text"], expected.repeat(2));
+        let prompt = reply.json().await["templated_text"].take();
+        // This template writes no calls, so the call is in the prompt as JSON.
+        let (content, call) = prompt.as_str().unwrap().split_once('{').unwrap();
+        assert_eq!(content.trim_end(), expected);
+        assert!(call.contains(&json!(expected).to_string()), "{call}");
     }
 }

@@ -157,6 +157,8 @@ class Oracle:
             shared = len(commonprefix([prompt, history]))  # noqa: RUF071
             spans = [marker.span() for marker in MARKER.finditer(history)]
             text = history[next((start for start, end in spans if start < shared < end), shared) :]
+            # Command R+ has an instruction before the header with which its prompt ends.
+            text = text.removeprefix("".join(MARKER.findall(prompt)[-1:]))
             if self._tags and (is_open or self._tags.closing in prompt):
                 text = self._without_empty_thought(text)
         if is_open and self._tags.closing not in text:
@@ -169,7 +171,7 @@ class Oracle:
         # Some templates append the start of another turn, asked or not.
         unasked = MARKER.sub("", self._render([]), count=1)
         if MARKER.match(unasked) and len(MARKER.findall(unasked)) > 1:
-            ending = ending.removesuffix(unasked)
+            ending, history = ending.removesuffix(unasked), history.removesuffix(unasked)
         is_closed = bool(MARKER.search(ending))
         # Others leave the last turn open. Their models end it with the next message's first token.
         between = self._chat.partition(TEXT)[2].partition(FOLLOW_UP)[0]
@@ -187,9 +189,12 @@ class Oracle:
         if not is_closed:
             longer = self._history(turn._replace(thought=""), {}, [result_of(turn)]) or ""
             return history + up_to_marker(longer.rpartition(history[-12:])[2])
+        last_marker = MARKER.findall(history)[-1]
+        if not history.endswith(last_marker):
+            return history + end
         # A call has an end token of its own, or else the template writes one only after two calls.
         two_calls = self._history(TURNS["two calls"], {}) or ""
-        _, found, rest = two_calls.rpartition(MARKER.findall(history)[-1])
+        _, found, rest = two_calls.rpartition(last_marker)
         return history + rest[: rest.index(end)] + end if found and end in rest else history
 
 

@@ -18,9 +18,6 @@ pub fn describe(error: impl Display) -> String {
     if message.starts_with("NoExtension") {
         return "no token can continue it".to_owned();
     }
-    if message.contains("coerce_one_of") {
-        return "the options of a `oneOf` may overlap; use `anyOf`".to_owned();
-    }
     let is_appendix = |line: &str| {
         let number = line.split_once(" | ").map(|(number, _)| number.trim());
         line.starts_with('<') || number.is_some_and(|number| number.parse::<u32>().is_ok())

@@ -1,9 +1,9 @@
 //! Structured output: compiles grammars with llguidance, and computes each step's token mask.
 
-mod complexity;
 mod errors;
-mod keywords;
+mod fallback;
 mod lark;
+mod limits;
 mod parser;
 mod schema;
 mod state;
@@ -21,16 +21,14 @@ use serde_json::Value;
 use crate::text::Tokenizer;
 use errors::describe;
 pub use lark::{LarkBuilder, Notation, Quote};
+use limits::{MAX_GRAMMAR_BYTES, MAX_ITEMS_IN_ROW, MAX_LARK_BYTES};
 use parser::CompiledParser;
 pub use schema::Schema;
-use schema::prepare_schema;
 pub use state::{CompiledGrammar, GrammarState};
 pub use types::Types;
 
-/// The longest regular expression, or schema as JSON, or all tools' schemas together.
-const MAX_GRAMMAR_BYTES: usize = 512 * 1024;
-/// llguidance recurses once for each property of an object. Only the pages used cost memory.
-const COMPILER_STACK_BYTES: usize = 64 * 1024 * 1024;
+/// llguidance recurses once for each rule in a chain of them. Only the pages used cost memory.
+const COMPILER_STACK_BYTES: usize = 256 * 1024 * 1024;
 
 /// A grammar's source. Schemas stay text, because a parsed one takes 60 times the memory and many
 /// may be waiting for the compiler.
@@ -58,11 +56,12 @@ impl Grammar {
     }
 
     pub fn check_size(&self) -> Result<(), String> {
-        match self.size() {
-            ..=MAX_GRAMMAR_BYTES => Ok(()),
-            size => Err(format!(
-                "it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
-            )),
+        match self {
+            Self::Regex(text) | Self::JsonSchema(text) => {
+                limits::check_size(text.len(), MAX_GRAMMAR_BYTES)
+            }
+            Self::Lark(text) => limits::check_size(text.len(), MAX_LARK_BYTES),
+            Self::AnyOf(options) => options.iter().try_for_each(Self::check_size),
         }
     }
 }
@@ -131,41 +130,31 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     // Without `quiet`, llguidance prints the client's grammar and output.
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;
-    // These two fit the widest object that `complexity` accepts, with every property optional.
-    limits.max_items_in_row = 10_000;
+    // These two fit the widest object that `limits` allows, with every property optional.
+    limits.max_items_in_row = MAX_ITEMS_IN_ROW;
     limits.step_max_items = 200_000;
+    // This fits the longest grammar that schemas may be translated into.
+    limits.initial_lexer_fuel = 3_000_000;
     // This fits a new DFA state at every byte of every token, which takes 200,000 steps in a
     // vocabulary of 49,152. Such a slow mask delays only its own request.
     limits.step_lexer_fuel = 500_000;
     Ok(factory)
 }
 
+/// Returns one Lark grammar for each option.
 fn translate(grammar: &Grammar) -> Result<Vec<TopLevelGrammar>, String> {
     grammar.check_size()?;
-    Ok(vec![match grammar {
-        Grammar::Regex(regex) => TopLevelGrammar::from_lark(regex_as_lark(regex)?),
-        Grammar::JsonSchema(json) => {
-            let schema = serde_json::from_str(json).map_err(describe)?;
-            TopLevelGrammar::from_json_schema(prepare_schema(schema)?)
+    let lark = match grammar {
+        Grammar::Regex(_) | Grammar::JsonSchema(_) => {
+            let mut builder = LarkBuilder::default();
+            let start = builder.embed(grammar)?;
+            builder.source(&start)
         }
-        Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark.clone()),
+        Grammar::Lark(lark) => lark.clone(),
         Grammar::AnyOf(options) => {
             let options: Result<Vec<_>, _> = options.iter().map(translate).collect();
             return Ok(options?.into_iter().flatten().collect());
         }
-    }])
-}
-
-fn regex_as_lark(regex: &str) -> Result<String, String> {
-    complexity::check_regex(regex)?;
-    let trailing_backslashes = regex.len() - regex.trim_end_matches('\\').len();
-    if regex.is_empty() {
-        Err("the regular expression is empty".to_owned())
-    } else if trailing_backslashes % 2 == 1 {
-        Err("the regular expression ends inside an escape".to_owned())
-    } else {
-        // As in JSON Schema's patterns, `\d` and `\w` are ASCII.
-        let escaped = llguidance::regex_to_lark(regex, "dw");
-        Ok(format!("start: /{escaped}/"))
-    }
+    };
+    Ok(vec![TopLevelGrammar::from_lark(lark)])
 }

@@ -1,49 +1,82 @@
-//! The JSON types that a schema admits. They tell a parser whether the raw text `12` is a number.
+//! Sets of JSON types. They also tell a parser whether the raw text `12` is a number.
 
 use serde_json::Value;
 
-use super::Schema;
-
-const NAMES: [&str; 6] = ["string", "null", "boolean", "number", "array", "object"];
-
-/// Bit i stands for `NAMES[i]`. An integer counts as a number.
-#[derive(Clone, Copy, Default)]
+/// One type in each bit. The default is all of them.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Types(u8);
 
-impl Types {
-    fn named(name: &str) -> Self {
-        let name = if name == "integer" { "number" } else { name };
-        Self((NAMES.iter().position(|&each| each == name)).map_or(0, |index| 1 << index))
-    }
-
-    pub fn has_string(self) -> bool {
-        self.0 & 1 != 0
-    }
-
-    pub fn is_only_string(self) -> bool {
-        self.0 == 1
-    }
-
-    /// Whether `value` is not a string, and is of one of these types.
-    pub fn has_non_string(self, value: &Value) -> bool {
-        let name = match value {
-            Value::String(_) => return false,
-            Value::Null => "null",
-            Value::Bool(_) => "boolean",
-            Value::Number(_) => "number",
-            Value::Array(_) => "array",
-            Value::Object(_) => "object",
-        };
-        self.0 & Self::named(name).0 != 0
+impl Default for Types {
+    fn default() -> Self {
+        Self::ALL
     }
 }
 
-impl Schema {
-    /// Follows `$ref`, unions, `enum` and `const`.
-    pub fn types(&self) -> Types {
-        let names = super::keywords::listed(self.0.as_object().unwrap(), &["type"]);
-        Types(names.fold(0, |all, name| {
-            all | Types::named(name.as_str().unwrap_or_default()).0
-        }))
+impl Types {
+    pub const NONE: Self = Self(0);
+    pub const NULL: Self = Self(1);
+    pub const BOOLEAN: Self = Self(2);
+    pub const INTEGER: Self = Self(4);
+    /// The numbers that are not integers.
+    pub const FRACTION: Self = Self(8);
+    pub const NUMBER: Self = Self::INTEGER.or(Self::FRACTION);
+    pub const STRING: Self = Self(16);
+    pub const ARRAY: Self = Self(32);
+    pub const OBJECT: Self = Self(64);
+    pub const ALL: Self = Self(127);
+
+    /// Reads the value of `type`.
+    pub fn parse(value: &Value) -> Result<Self, String> {
+        if let Value::Array(names) = value {
+            let union = |types: Self, name| Ok(types.or(Self::parse(name)?));
+            return names.iter().try_fold(Self::NONE, union);
+        }
+        match value.as_str() {
+            Some("null") => Ok(Self::NULL),
+            Some("boolean") => Ok(Self::BOOLEAN),
+            Some("integer") => Ok(Self::INTEGER),
+            Some("number") => Ok(Self::NUMBER),
+            Some("string") => Ok(Self::STRING),
+            Some("array") => Ok(Self::ARRAY),
+            Some("object") => Ok(Self::OBJECT),
+            _ => Err(format!("Invalid type: {:.100}", value.to_string())),
+        }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub const fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// Whether the two have a type in common.
+    pub fn has(self, other: Self) -> bool {
+        self.and(other) != Self::NONE
+    }
+
+    pub fn has_string(self) -> bool {
+        self.has(Self::STRING)
+    }
+
+    pub fn is_only_string(self) -> bool {
+        self == Self::STRING
+    }
+
+    /// Whether `value` is not a string, and has one of these types. An integer counts as a number.
+    pub fn has_non_string(self, value: &Value) -> bool {
+        self.has(match value {
+            Value::String(_) => Self::NONE,
+            Value::Null => Self::NULL,
+            Value::Bool(_) => Self::BOOLEAN,
+            Value::Number(_) => Self::NUMBER,
+            Value::Array(_) => Self::ARRAY,
+            Value::Object(_) => Self::OBJECT,
+        })
     }
 }

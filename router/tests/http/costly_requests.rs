@@ -94,6 +94,8 @@ async fn no_long_field_is_copied_for_each_choice_or_echoed() {
     let server = start_with(TEMPLATE, "").await;
     let long = json!("é".repeat(300_000));
     let tool = format!(r#"{{"type": "function", "function": {{"name": {long}}}}}"#);
+    let function = json!({"name": "f", "strict": true, "parameters": {"const": long}});
+    let strict = json!({"type": "function", "function": function});
     for (fields, cause) in [
         (
             format!(r#""model": {long}"#),
@@ -105,7 +107,7 @@ async fn no_long_field_is_copied_for_each_choice_or_echoed() {
         ),
         (format!(r#""seed": {long}"#), "expected a JSON number"),
         (format!(r#""tool_choice": {long}"#), "not found"),
-        (format!(r#""tools": [{tool}]"#), "the limit is 524288"),
+        (format!(r#""tools": [{strict}]"#), "the limit is 524288"),
         (format!(r#""tools": [{tool}, {tool}]"#), "Two tools"),
         (
             format!(r#""response_format": {{"type": "regex", "value": {long}}}"#),

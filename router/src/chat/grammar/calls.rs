@@ -24,7 +24,9 @@ impl<'a> CallRules<'a> {
             rest: String::new(),
         };
         for (name, schema) in tools {
-            let arguments = arguments_rule(&syntax.arguments, schema, lark);
+            let arguments = lark.within_limits(schema, |lark, schema| {
+                arguments_rule(&syntax.arguments, schema, lark)
+            });
             let arguments = arguments.map_err(|cause| in_tool(name, &cause))?;
             rules.tools.push((name, arguments));
         }

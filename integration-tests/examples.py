@@ -42,5 +42,6 @@ def logged_turns(server, since):
     # The log is read on another thread. Once it shows a later request, it has all earlier ones.
     last = server.client().post("/tokenize", {}).headers["x-request-id"]
     wait_until(lambda: any(last in line for line in server.log))
-    counts = re.findall(r"prompt_tokens=(\d+) cached_tokens=(\d+)", "\n".join(server.log[since:]))
-    return [(int(prompt), int(cached)) for prompt, cached in counts]
+    lines = (dict(re.findall(r"(\w+_tokens)=(\d+)", line)) for line in server.log[since:])
+    turns = (line for line in lines if "cached_tokens" in line)
+    return [(int(turn["prompt_tokens"]), int(turn["cached_tokens"])) for turn in turns]

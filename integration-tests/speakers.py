@@ -1,12 +1,16 @@
 """Scripted models for the templates in `syntaxes/`, which tests tell what to mean."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from scripted import ScriptedModel
 
 KEY = "key-of-the-test"
 END = "<|end|>"
+
+# This is how the templates write JSON.
+dumps = partial(json.dumps, ensure_ascii=False)
 
 
 class Speaker(ScriptedModel):
@@ -26,9 +30,9 @@ class Speaker(ScriptedModel):
     def call(self, name, **arguments):
         """A call, as this model writes it."""
         if not self._has_tagged_calls:
-            return f"<call>{json.dumps({'name': name, 'arguments': arguments})}</call>"
+            return f"<call>{dumps({'name': name, 'arguments': arguments})}</call>"
         tags = "".join(
-            f"<with={key}>{value if isinstance(value, str) else json.dumps(value)}</with>\n"
+            f"<with={key}>{value if isinstance(value, str) else dumps(value)}</with>\n"
             for key, value in arguments.items()
         )
         return f"<call><use={name}>\n{tags}</use></call>"

@@ -68,8 +68,9 @@ def test_an_escaped_character_stays_itself(model, client):
     model.answer(r'{"place": "caf\u00e9"}')
     _, content, _ = ask(client, response_format=json_format(place=STRING))
     assert json.loads(content) == {"place": "café"}
-    model.answer(model.call("act", place="café"))
-    assert ask(client, tools=tools(place=STRING)) == (None, "", [{"place": "café"}])
+    model.answer(model.call("act", places=["café"]).replace("é", r"\u00e9"))
+    places = {"type": "array", "items": STRING}
+    assert ask(client, tools=tools(places=places)) == (None, "", [{"places": ["café"]}])
 
 
 def test_properties_may_come_in_another_order_than_the_schemas(model, client):

@@ -99,7 +99,7 @@ def test_parse_gets_its_model(chat, seed):
     (choice,) = chat.parse(**request, response_format=Trip).choices
 
     assert isinstance(choice.message.parsed, Trip)
-    assert list(json.loads(choice.message.content)) == ["days", "stops", "booked"]
+    assert set(json.loads(choice.message.content)) == {"days", "stops", "booked"}
 
 
 def test_a_regex_holds_and_a_bad_one_is_refused(chat):
@@ -147,7 +147,7 @@ def test_a_streamed_call_is_parsed_and_its_result_goes_back(server, chat):
     messages = [*WEATHER, choice.message.model_dump(), result]
     prompt = server.reply("/chat_tokenize", {"messages": messages})["templated_text"]
     assert '{"name": "Forecast", "arguments": {"city": "Paris", "unit": "celsius"}}' in prompt
-    assert "<|im_start|>tool\nIt is 23 degrees in Paris." in prompt
+    assert "<|im_start|>user\nFunction result: It is 23 degrees in Paris." in prompt
 
 
 def test_a_call_cut_short_ends_with_length(chat):

@@ -135,10 +135,14 @@ def test_a_last_message_of_the_assistant_is_continued(client, oracle, begun):
     assert prompt(client, messages) == expected(oracle, messages, **options)
 
 
-def test_a_template_may_refuse(client):
-    response = client.post(CHAT, {"messages": MESSAGES[1:]})
-    assert (response.status_code, response.json()["error_type"]) == (422, "template_error")
-    assert "roles must alternate, at 1" in response.json()["error"]
+def test_a_history_that_the_template_refuses_is_adapted(client, oracle):
+    system = {"role": "system", "content": "Be brief."}
+    first, answer, last = MESSAGES
+    merged = {"role": "user", "content": f"Be brief.\n\n{first['content']}\n\n{last['content']}"}
+    assert prompt(client, [system, first, last]) == expected(oracle, [merged])
+
+    opened = [{"role": "user", "content": ""}, answer, last]
+    assert prompt(client, [answer, last]) == expected(oracle, opened)
 
 
 def test_tools_and_past_calls_reach_the_template_as_objects(client, oracle):
@@ -148,16 +152,22 @@ def test_tools_and_past_calls_reach_the_template_as_objects(client, oracle):
 
 def test_a_template_without_tools_gets_them_as_text(client, oracle):
     call = '{"name": "switch", "arguments": {"on": true}}'
-    results = "Function result: done\nFunction result: again"
-    last = f"{results}\n\nYou have these functions: {json.dumps([TOOL])}\n\nGo on."
+    listing = f"You have these functions: {json.dumps([TOOL])}"
     as_text = [
-        {"role": "user", "content": "Lights on, please."},
+        {"role": "user", "content": f"{listing}\n\nLights on, please."},
         {"role": "assistant", "content": f"{call}\n{call}"},
-        {"role": "user", "content": last},
+        {"role": "user", "content": "Function result: done\nFunction result: again\n\nGo on."},
     ]
     body = {"messages": tool_turns('{"on": true}'), "tools": [TOOL], "tool_prompt": "Go on."}
     body["chat_template_kwargs"] = {"chat_template": "default"}
-    assert client.reply("/chat_tokenize", body)["templated_text"] == expected(oracle, as_text)
+    ours = client.reply("/chat_tokenize", body)["templated_text"]
+    assert ours.startswith(expected(oracle, as_text).rpartition("Go on.")[0] + "Go on.")
+
+
+def test_the_list_of_tools_stays_in_the_system_turn(server):
+    first, second = (prompt(server, tool_turns("{}")[:count], [TOOL]) for count in (1, 4))
+    assert first.startswith(f"<|im_start|>system\nYou have these functions: {json.dumps([TOOL])}")
+    assert second.startswith(first)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::prompt::ChatPrompt;
 use super::syntax::{Marks, Pattern, Section, Syntax};
+use super::tools::ToolConfig;
 use crate::grammar::Grammar;
 
 /// What the prompt and the request leave the model to write.
@@ -27,16 +28,26 @@ pub enum Next {
 }
 
 impl Expectation {
-    pub fn new(syntax: &Arc<Syntax>, prompt: &ChatPrompt, format: Option<&Grammar>) -> Self {
+    pub fn new(
+        syntax: &Arc<Syntax>,
+        prompt: &ChatPrompt,
+        tools: Option<&ToolConfig>,
+        format: Option<&Grammar>,
+    ) -> Self {
         // A regular expression that spells out the thought describes the whole output.
         let is_in_format = |marks: &Marks| matches!(format, Some(Grammar::Regex(regex)) if regex.contains(marks.close.to_string().trim()));
         let may_think = (syntax.thought.as_ref()).is_some_and(|marks| !is_in_format(marks));
+        // Where no prose can come before a call, a continued message is over unless it has a mark.
+        let ends_text = tools.is_some_and(|tools| !tools.allows_text || format.is_some())
+            && syntax.text.open.is_empty();
+        let (section, may_think) = match prompt.section {
+            Section::Thought if !may_think => (Section::Start, false),
+            Section::Text if ends_text => (Section::Start, false),
+            section => (section, may_think),
+        };
         Self {
             syntax: Arc::clone(syntax),
-            section: match prompt.section {
-                Section::Thought if !may_think => Section::Text,
-                section => section,
-            },
+            section,
             follows_mark: prompt.follows_mark,
             may_think,
             has_format: format.is_some(),

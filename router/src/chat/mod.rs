@@ -106,7 +106,7 @@ impl ChatPipeline {
         let prompt = self.render_to_fit(&renderer, parameters.max_new_tokens)?;
         let capabilities = renderer.capabilities;
 
-        let expectation = Expectation::new(&capabilities.syntax, &prompt, format.as_ref());
+        let expectation = Expectation::new(&capabilities.syntax, &prompt, tools, format.as_ref());
         let is_free = format.is_none() && tools.is_none_or(|tools| tools.allows_text);
         let is_inline = reasoning.is_inline && is_free;
         let (grammar, signatures) = constrain(&expectation, tools, format, tokenizer)?;

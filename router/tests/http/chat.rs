@@ -125,8 +125,7 @@ async fn refusals_name_their_cause_before_any_stream() {
         {% for _ in range(work | default(0)) %}{% set _ = text + text %}{% endfor %}a";
     let server = start_with(template, "").await;
     let tool = json!({"type": "function", "function": {"name": "f"}});
-    let of_strings =
-        json!({"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}});
+    let of_strings = json!({"type": "function", "function": {"name": "f", "strict": true, "parameters": {"type": "string"}}});
     let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
     let text = "a".repeat(100_000);
     let validation = [

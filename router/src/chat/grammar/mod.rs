@@ -101,15 +101,20 @@ impl<'a> Turn<'a> {
     fn calls(mut self, tools: &Tools, has_variants: bool) -> Result<Grammar, String> {
         let calls = &self.expectation.syntax.calls;
         let rules = self.call_rules(tools)?;
-        let thoughts = self.before_answer();
+        let before = match self.expectation.section {
+            Section::Text => {
+                Phrase::new(&self.expectation.syntax.text_to_calls).expression(&mut self.lark)
+            }
+            Section::Start | Section::Thought => self.before_answer(),
+        };
         let variants = calls.variants.iter().filter(|_| has_variants);
-        let head = |first| match thoughts.is_empty() && !has_variants {
+        let head = |first| match before.is_empty() && !has_variants {
             true => Phrase::new(first),
             false => self.mark(first),
         };
         let heads = Vec::from_iter(calls.first.iter().chain(variants).map(head));
         let run = rules.run(calls, &heads, &mut self.lark);
-        Ok(self.lark.finish(&format!("{thoughts} {run}")))
+        Ok(self.lark.finish(&format!("{before} {run}")))
     }
 
     fn text_or_calls(mut self, tools: &Tools) -> Result<Grammar, String> {

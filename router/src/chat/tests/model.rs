@@ -78,8 +78,10 @@ impl Model {
     pub fn request(&self, mut conversation: Conversation) -> Request<'_> {
         let format = conversation.response_format.take();
         let prompt = super::prompt(&conversation, &self.tokenizer);
-        let expectation = Expectation::new(&self.capabilities.syntax, &prompt, format.as_ref());
         let tools = conversation.tools.as_ref();
+        let expectation =
+            Expectation::new(&self.capabilities.syntax, &prompt, tools, format.as_ref());
+
         let (grammar, signatures) =
             constrain(&expectation, tools, format, &self.tokenizer).unwrap();
         Request {

@@ -175,6 +175,22 @@ fn bare_json_is_a_call_only_if_it_names_a_tool() {
 }
 
 #[test]
+fn a_required_call_follows_a_continued_message() {
+    let model = Model::of(&BARE_JSON, None);
+    let mut conversation = question(tools(ToolChoice::Required, true));
+    conversation
+        .messages
+        .push(Message::new("assistant", "Here:"));
+    let calls = [("put_off", json!({}))];
+    let (request, output) = (
+        model.request(conversation),
+        model.turn(assistant("", "", &calls)),
+    );
+    assert!(request.allows(&output));
+    assert_eq!(request.parse(&output, &[1]).json_calls(), calls);
+}
+
+#[test]
 fn with_tools_and_a_format_the_turn_is_a_call_or_fits_the_format() {
     for family in [BARE_JSON, TAGGED_JSON] {
         let model = Model::of(&family, None);

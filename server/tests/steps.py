@@ -28,6 +28,7 @@ EVERY_PROCESSOR = pb.Sampling(
     temperature=1.6,
     top_k=60,
     top_p=0.95,
+    min_p=0.02,
     typical_p=0.9,
     seed=2**64 - 1,
 )

@@ -167,5 +167,7 @@ class Engine:
     def sample(
         self,
         logits: _Floats,
-        params: Sequence[tuple[float | None, int | None, float | None, float | None, float | None]],
+        params: Sequence[
+            tuple[float | None, int | None, float | None, float | None, float | None, float | None]
+        ],
     ) -> list[tuple[int, float]]: ...

@@ -1,4 +1,4 @@
-//! Sampling with temperature, top-k, top-p and typical-p.
+//! Sampling with temperature, top-k, top-p, min-p and typical-p.
 //!
 //! Nothing is sorted: each filter finds its threshold by bisection. A token's *weight* is its
 //! unnormalized probability, and its *key* is what a filter ranks it by.
@@ -21,6 +21,7 @@ pub struct SamplingParams {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
     pub typical_p: Option<f32>,
     /// A uniform number from 0 to 1, for inverse-CDF sampling. `None` is greedy.
     pub noise: Option<f64>,
@@ -47,6 +48,10 @@ pub fn sample(isa: Isa, logits: &mut [f32], params: SamplingParams) -> (usize, f
             if let Some(p) = params.top_p {
                 let least = threshold(s, logits, weights, p * total, spare);
                 total = mask_below(s, logits, weights, None, least);
+            }
+            if let Some(p) = params.min_p {
+                // The likeliest token's logit is 0, so a logit is the logarithm of a share of it.
+                total = mask_below(s, logits, weights, None, p.ln());
             }
             if let Some(p) = params.typical_p {
                 typicality(s, logits, weights, total, keys);

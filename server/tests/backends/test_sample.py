@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import (
+    MinPLogitsWarper,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -19,10 +20,16 @@ from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.backends.specs import SamplingParams
 
-WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper)
+WARPERS = (
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    MinPLogitsWarper,
+    TypicalLogitsWarper,
+)
 masses = st.sampled_from([None, 0.05, 0.5, 0.9])
 temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None, 1, 7, 5000])
-filters = st.builds(SamplingParams, temperatures, counts, masses, masses, st.none())
+filters = st.builds(SamplingParams, temperatures, counts, masses, masses, masses, st.none())
 
 
 class CudaSampler:
@@ -89,7 +96,12 @@ def test_ties_are_kept_and_the_first_is_the_likeliest(backend):
 
 @pytest.mark.parametrize(
     "params",
-    [SamplingParams(temperature=1e-45), SamplingParams(top_p=1e-45), SamplingParams(top_k=1)],
+    [
+        SamplingParams(temperature=1e-45),
+        SamplingParams(top_p=1e-45),
+        SamplingParams(top_k=1),
+        SamplingParams(min_p=1),
+    ],
 )
 @pytest.mark.parametrize("noise", [0.0, 1 - 2**-53])
 def test_extreme_settings_leave_the_likeliest_token(backend, params, noise):

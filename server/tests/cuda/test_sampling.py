@@ -16,12 +16,13 @@ masses = st.sampled_from([None, 0.05, 0.5, 0.9])
 temperatures, counts = st.sampled_from([None, 0.3, 1.7]), st.sampled_from([None, 1, 7, 5000])
 noises = st.sampled_from([None, 0.0, 0.31, 0.77])
 batches = st.lists(
-    st.builds(SamplingParams, temperatures, counts, masses, masses, noises), min_size=1
+    st.builds(SamplingParams, temperatures, counts, masses, masses, masses, noises), min_size=1
 )
 EVERY_STAGE = [
     SamplingParams(),
     SamplingParams(0.5, 3),
     SamplingParams(top_p=0.5, noise=0.1),
+    SamplingParams(min_p=0.2),
     SamplingParams(typical_p=0.5),
 ]
 

@@ -44,6 +44,7 @@ def expected_logprobs(settings, allowed=None):
         "temperature": transformers.TemperatureLogitsWarper,
         "top_k": transformers.TopKLogitsWarper,
         "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
         "typical_p": transformers.TypicalLogitsWarper,
     }
     given = {field.name: value for field, value in settings.ListFields()}

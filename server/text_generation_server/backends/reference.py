@@ -254,6 +254,8 @@ def _sample_row(logits: Tensor, params: SamplingParams) -> tuple[int, float]:
         logits[logits < logits.topk(params.top_k).values[-1]] = -math.inf
     if params.top_p is not None:
         _keep_mass(logits, logits, params.top_p)
+    if params.min_p:
+        logits[logits < math.log(params.min_p)] = -math.inf
     if params.typical_p is not None:
         entropy = torch.special.entr(logits.softmax(dim=0)).sum()
         _keep_mass(logits, -(logits.log_softmax(dim=0) + entropy).abs(), params.typical_p)

@@ -40,6 +40,7 @@ class SamplingParams(NamedTuple):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     typical_p: float | None = None
     noise: float | None = None
     """From 0 to 1: where to cut the cumulative distribution. None takes the likeliest token."""

@@ -16,7 +16,7 @@ class Sampler:
         given = {field.name: value for field, value in settings.ListFields()}
         self._seed: int | None = given.get("seed")
         self._filters = SamplingParams(
-            *map(given.get, ("temperature", "top_k", "top_p", "typical_p"))
+            *map(given.get, ("temperature", "top_k", "top_p", "min_p", "typical_p"))
         )
         self.biased_ids = np.fromiter(settings.logit_bias, np.int64)
         self.biases = np.fromiter(map(settings.logit_bias.get, settings.logit_bias), np.float32)

@@ -28,9 +28,11 @@ _COSTLIEST = Sampling(
     temperature=0.9,
     top_k=50,
     top_p=0.9,
+    min_p=0.05,
     typical_p=0.9,
     seed=0,
 )
+_TOP_N = 20  # The most that a request may ask for by default.
 _MORE_MEMORY = "raise --cuda-memory-fraction, free the GPU of other programs"
 
 
@@ -127,14 +129,14 @@ class GpuWarmUp:
             lengths[row] += (more := min(spare, context - 1))
             spare -= more
         spans = [(context - lengths[0], context), *((0, length) for length in lengths[1:])]
-        costliest = step(spans, sampling=_COSTLIEST, top_n_tokens=5)
+        costliest = step(spans, sampling=_COSTLIEST, top_n_tokens=_TOP_N)
         costliest.awaits_masks = True
         yield costliest
         if draft_tokens := self._limits.max_step_draft_tokens:  # This has the most rows of logits.
             spans = [(0, min(length, max(context // 2, 1))) for length in lengths]
-            yield step(spans, draft_tokens, sampling=_COSTLIEST, top_n_tokens=5)
+            yield step(spans, draft_tokens, sampling=_COSTLIEST, top_n_tokens=_TOP_N)
         scored = min(tokens, context, runner.scoring_tokens + 1)
-        yield step([(0, scored)], prompt_logprobs=True, prompt_top_n_tokens=5)
+        yield step([(0, scored)], prompt_logprobs=True, prompt_top_n_tokens=_TOP_N)
 
 
 def _masks_for(step: StepRequest, runner: GpuModelRunner) -> Masks:

@@ -56,10 +56,11 @@ impl Program {
     }
 }
 
-/// Temperature, top-k, top-p, typical-p and noise.
+/// Temperature, top-k, top-p, min-p, typical-p and noise.
 type SamplingFields = (
     Option<f32>,
     Option<u32>,
+    Option<f32>,
     Option<f32>,
     Option<f32>,
     Option<f64>,
@@ -139,11 +140,12 @@ impl Engine {
         });
         let rows = rows.collect::<Result<Vec<_>>>()?;
         let sample_row = |_, index: usize| {
-            let (temperature, top_k, top_p, typical_p, noise) = params[index];
+            let (temperature, top_k, top_p, min_p, typical_p, noise) = params[index];
             let row_params = SamplingParams {
                 temperature,
                 top_k,
                 top_p,
+                min_p,
                 typical_p,
                 noise,
             };

@@ -26,12 +26,14 @@ def _filter_and_sample(logits: Tensor, params: Sequence[SamplingParams]) -> Tens
     size = logits.shape[1]
     counts = [min(own.top_k or size, size) for own in params]
     top = [row for row, own in enumerate(params) if counts[row] < size or own.top_p is not None]
+    floors = {row: math.log(own.min_p) for row, own in enumerate(params) if own.min_p}
     typical = {row: own.typical_p for row, own in enumerate(params) if own.typical_p is not None}
     noisy = {row: own.noise for row, own in enumerate(params) if own.noise is not None}
-    [temperatures], top_settings, typical_settings, noise_settings = _upload(
+    [temperatures], top_settings, floor_settings, typical_settings, noise_settings = _upload(
         logits.device,
         [(own.temperature or 1.0,) for own in params],
         [(row, counts[row], params[row].top_p or math.inf) for row in top],
+        list(floors.items()),
         list(typical.items()),
         list(noisy.items()),
     )
@@ -44,6 +46,10 @@ def _filter_and_sample(logits: Tensor, params: Sequence[SamplingParams]) -> Tens
         rows, top_k = top_settings[:2].long()
         most = max(counts[row] for row in top)
         logits[rows] = _keep_top(logits[rows], top_k[:, None], top_settings[2, :, None], most)
+    if floors:  # Min-p is a floor for the logits, because the likeliest token's is still zero.
+        rows = floor_settings[0].long()
+        kept = logits[rows]
+        logits[rows] = kept.masked_fill_(kept < floor_settings[1, :, None], -math.inf)
     if typical:
         rows = typical_settings[0].long()
         logits[rows] = _keep_typical(logits[rows], typical_settings[1, :, None])

@@ -142,6 +142,7 @@ def test_claude_code_finishes_a_turn_from_the_prefix_cache(model, client):
     [
         (None, {"system": "x" * CONTEXT}, "invalid_request_error", "prompt is too long"),
         (None, {"max_tokens": 0}, "invalid_request_error", "max_tokens"),
+        (None, {"extra_body": {"thread": {"type": "create"}}}, "invalid_request_error", "thread"),
         ("wrong", {}, "authentication_error", "key"),
         (None, {}, "api_error", "did not stop"),
         (None, {"stream": True}, "api_error", "did not stop"),

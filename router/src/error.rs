@@ -141,6 +141,11 @@ pub enum ValidationError {
     StoredState(&'static str),
     #[error("`input` refers to a stored item, and this server stores none; send the item itself")]
     ItemReference,
+    #[error(
+        "`thread` needs stored state, and this server stores none; \
+         leave it out, and send the whole history in `messages`"
+    )]
+    StoredThread,
 }
 
 /// Refuses a text that would be copied for each choice, or repeated in each chunk.

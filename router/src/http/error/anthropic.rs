@@ -1,6 +1,7 @@
 //! Anthropic's error objects.
 
 use serde::Serialize;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::ApiError;
@@ -17,6 +18,9 @@ pub enum AnthropicError {
 pub struct AnthropicErrorObject {
     r#type: &'static str,
     message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    details: Option<Value>,
 }
 
 impl From<ApiError> for AnthropicError {
@@ -41,7 +45,14 @@ impl From<ApiError> for AnthropicErrorObject {
             Some(Detail::Context(overflow)) => describe(*overflow),
             _ => MESSAGES.translate(&error).0,
         };
-        Self { r#type, message }
+        // On this code, the SDKs' tool runner goes on without a thread.
+        let details = matches!(error.detail.as_deref(), Some(Detail::Field(of)) if of == "thread")
+            .then(|| json!({"error_code": "thread_unsupported_request"}));
+        Self {
+            r#type,
+            message,
+            details,
+        }
     }
 }
 

@@ -58,6 +58,9 @@ pub struct MessagesPrompt {
     output_config: Option<OutputConfig>,
     /// The earlier name of `output_config.format`.
     output_format: Option<OutputFormat>,
+    /// Refused: nothing is stored.
+    #[schema(value_type = Option<Object>)]
+    thread: Option<Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -130,6 +133,9 @@ impl MessagesPrompt {
     }
 
     pub fn into_conversation(self) -> Result<Conversation, RequestError> {
+        if self.thread.is_some() {
+            return Err(ValidationError::StoredThread.into());
+        }
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
         }

@@ -26,7 +26,7 @@ use futures_util::Stream;
 
 use crate::error::{RequestError, ValidationError};
 use crate::generation::{Generator, Parameters, PreparedRequest, Prompt};
-use crate::grammar::Grammar;
+use crate::grammar::{Budget, Grammar};
 use crate::telemetry::request_log::RequestLog;
 use crate::text::{Overflow, Tokenizer};
 use budget::ThinkingBudget;
@@ -207,10 +207,10 @@ fn constrain(
     format: Option<Grammar>,
     tokenizer: &Tokenizer,
 ) -> Result<(Option<Grammar>, Arc<[Signature]>), ValidationError> {
-    let mut schemas = Vec::new();
+    let (mut schemas, mut budget) = (Vec::new(), Budget::default());
     for tool in tools.iter().flat_map(|tools| tools.callable()) {
         let schema = tool
-            .schema()
+            .schema(&mut budget)
             .map_err(|cause| grammar::in_tool(&tool.name, &cause));
         schemas.push((
             tool.name.as_str(),

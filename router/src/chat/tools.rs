@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::grammar::Schema;
+use crate::grammar::{Budget, Schema};
 
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "Map<String, Value>")]
@@ -59,10 +59,10 @@ impl Tool {
     }
 
     /// The schema to enforce. A tool without `parameters` takes no arguments.
-    pub(super) fn schema(&self) -> Result<Schema, String> {
+    pub(super) fn schema(&self, budget: &mut Budget) -> Result<Schema, String> {
         let none = json!({"additionalProperties": false});
         let parameters = self.definition["function"].get("parameters");
-        Schema::of_arguments(parameters.cloned().unwrap_or(none), self.is_strict)
+        Schema::of_arguments(parameters.unwrap_or(&none), self.is_strict, budget)
     }
 }
 

@@ -9,9 +9,9 @@ pub const MAX_LARK_BYTES: usize = 2 * 1024 * 1024;
 pub const MAX_SYMBOLS: usize = 65_000;
 /// Subschemas inside one another, counted through `$ref`.
 pub const MAX_DEPTH: usize = 64;
-/// Steps to multiply out one schema's `$ref`, `allOf` and `anyOf`. A step copies one subschema,
-/// key or constant.
-pub const MAX_MERGE_STEPS: usize = 1_000_000;
+/// Steps to multiply out the `$ref`, `allOf` and `anyOf` of a schema, or of all of a request's
+/// tools. A step copies one subschema, key or constant, so this bounds both time and memory.
+const MAX_STEPS: usize = 2_000_000;
 /// The parser's items for one place in the output. Each key that may come next is one.
 pub const MAX_ITEMS_IN_ROW: usize = 20_000;
 
@@ -23,6 +23,26 @@ const MAX_REGEX_OPERATORS: usize = 512;
 
 /// The keys of a wider object may repeat, so they cannot be counted.
 pub const MAX_COUNTED_PROPERTIES: usize = 64;
+
+/// The steps that one request's schemas may still take.
+pub struct Budget {
+    pub(super) steps: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { steps: MAX_STEPS }
+    }
+}
+
+impl Budget {
+    pub(super) fn spend(&mut self, steps: usize) -> Result<(), String> {
+        let error = "the schema expands to more subschemas than can be compiled; \
+                     simplify its `allOf`, `anyOf` and patterns";
+        self.steps = self.steps.checked_sub(steps).ok_or(error)?;
+        Ok(())
+    }
+}
 
 pub fn check_size(size: usize, max: usize) -> Result<(), String> {
     match size <= max {

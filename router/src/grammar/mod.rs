@@ -21,6 +21,7 @@ use serde_json::Value;
 use crate::text::Tokenizer;
 use errors::describe;
 pub use lark::{LarkBuilder, Notation, Quote};
+pub use limits::Budget;
 use limits::{MAX_GRAMMAR_BYTES, MAX_ITEMS_IN_ROW, MAX_LARK_BYTES};
 use parser::CompiledParser;
 pub use schema::Schema;

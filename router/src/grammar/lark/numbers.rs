@@ -1,28 +1,41 @@
 //! Numbers within bounds. These compare digits, so a bound may have any size.
 
-use super::regex;
+use super::{LarkBuilder, regex};
 use crate::grammar::schema::{Bound, Numbers};
 
 const INTEGER: &str = "(0|[1-9][0-9]*)";
 const FRACTION: &str = r"(\.[0-9]+)?";
 
 /// A terminal expression for the numbers, apart from their `multipleOf`.
-pub fn number(numbers: &Numbers) -> String {
+pub fn number(builder: &mut LarkBuilder, numbers: &Numbers) -> String {
     let (min, max) = (numbers.min.as_ref(), numbers.max.as_ref());
     let is_negative = |bound: &&Bound| bound.value.starts_with('-');
     let mut options = Vec::new();
     if max.is_none_or(|max| !is_negative(&max)) {
-        options.push(unsigned(numbers, min.filter(|min| !is_negative(min)), max));
+        options.push(unsigned(
+            builder,
+            numbers,
+            min.filter(|min| !is_negative(min)),
+            max,
+        ));
     }
     if min.is_none_or(|min| is_negative(&min)) {
         let least = max.filter(|max| is_negative(max) || max.value == "0");
-        options.push(format!(r#""-" ({})"#, unsigned(numbers, least, min)));
+        options.push(format!(
+            r#""-" ({})"#,
+            unsigned(builder, numbers, least, min)
+        ));
     }
     options.join(" | ")
 }
 
 /// The numbers between the absolute values of two bounds.
-fn unsigned(numbers: &Numbers, least: Option<&Bound>, most: Option<&Bound>) -> String {
+fn unsigned(
+    builder: &mut LarkBuilder,
+    numbers: &Numbers,
+    least: Option<&Bound>,
+    most: Option<&Bound>,
+) -> String {
     let digits = |bound: &Bound| bound.value.trim_start_matches('-').to_owned();
     let form = if numbers.is_integer {
         INTEGER.to_owned()
@@ -35,16 +48,20 @@ fn unsigned(numbers: &Numbers, least: Option<&Bound>, most: Option<&Bound>) -> S
     parts.extend(
         least.map(|least| format!("~{}", regex(&below(&digits(least), least.is_exclusive)))),
     );
-    let plain = parts.join(" & ");
-    if numbers.is_integer || least.is_some_and(|least| least.value != "0") {
+    let plain = builder.terminal(parts.join(" & "));
+    if numbers.is_integer {
         return plain;
     }
     // The digits before an exponent must be within the bounds too. Otherwise a model that wants 85
-    // where the maximum is 1 would be let begin it, and then be led to 85e-2.
+    // where the maximum is 1 could begin it, and would then be led to 85e-2.
+    let mut options = vec![plain.clone()];
+    if least.is_none_or(|least| least.value == "0") {
+        options.push(format!("{plain} /[eE]-[0-9]+/"));
+    }
     let Some(most) = most.map(digits) else {
-        return format!("({plain}) /([eE][+-]?[0-9]+)?/");
+        options.push(format!(r"{plain} /[eE]\+?[0-9]+/"));
+        return options.join(" | ");
     };
-    let mut options = vec![format!("({plain}) /([eE]-[0-9]+)?/")];
     let whole = most.split('.').next().unwrap_or_default();
     if let exponent @ 1.. = whole.len() - 1 {
         let smaller = regex(&below(&exponent.to_string(), false));
@@ -96,7 +113,8 @@ fn below(bound: &str, or_equal: bool) -> String {
         options.push(format!("{start}{significant}0*"));
     }
     match options.is_empty() {
-        true => "[a&&b]".to_owned(),
+        // No text matches this.
+        true => r"[^\s\S]".to_owned(),
         false => options.join("|"),
     }
 }

@@ -83,7 +83,8 @@ impl<'a> ValueWriter<'a> {
                     constants.extend(values.iter().filter(|value| types.has(value.types())))
                 }
                 Shape::Number(numbers) if numbers.multiple_of.is_empty() => {
-                    options.push(self.builder.lexeme(number(numbers)));
+                    let number = number(self.builder, numbers);
+                    options.push(self.builder.lexeme(number));
                 }
                 Shape::Number(numbers) => {
                     options.push(

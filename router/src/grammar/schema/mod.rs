@@ -22,7 +22,7 @@ use super::Types;
 use super::errors::describe;
 use super::fallback::Mode;
 use super::lark::raw_text;
-use super::limits::{MAX_GRAMMAR_BYTES, MAX_MERGE_STEPS, check_size};
+use super::limits::{Budget, MAX_GRAMMAR_BYTES, check_size};
 pub(super) use numbers::{Bound, Numbers};
 pub(super) use shape::{ANY, Array, Constant, Count, Graph, Node, Object, Shape};
 pub(super) use strings::{Pattern, Strings};
@@ -39,39 +39,36 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// A tool's `parameters`, narrowed to objects. This fails only if `is_strict`.
-    pub fn of_arguments(parameters: Value, is_strict: bool) -> Result<Self, String> {
-        let size = parameters.to_string().len();
+    /// A tool's `parameters`, narrowed to objects. This fails only if `is_strict`. All the tools of
+    /// a request share one `budget`.
+    pub fn of_arguments(
+        parameters: &Value,
+        is_strict: bool,
+        budget: &mut Budget,
+    ) -> Result<Self, String> {
+        let mode = if is_strict {
+            Mode::Strict
+        } else {
+            Mode::Lenient
+        };
         if is_strict {
-            check_size(size, MAX_GRAMMAR_BYTES)?;
-            return Self::new(&parameters, Types::OBJECT, Mode::Strict, MAX_MERGE_STEPS);
+            check_size(parameters.to_string().len(), MAX_GRAMMAR_BYTES)?;
         }
-        // No tool ends the request, so their work together must be in proportion to its size.
-        let steps = (50 * size + 20_000).min(MAX_MERGE_STEPS);
-        Self::new(&parameters, Types::OBJECT, Mode::Lenient, steps)
+        Self::new(parameters, Types::OBJECT, mode, budget)
     }
 
     pub(super) fn parse(json: &str) -> Result<Self, String> {
         check_size(json.len(), MAX_GRAMMAR_BYTES)?;
         let schema = serde_json::from_str(json).map_err(describe)?;
-        Self::new(&schema, Types::ALL, Mode::Strict, MAX_MERGE_STEPS)
+        Self::new(&schema, Types::ALL, Mode::Strict, &mut Budget::default())
     }
 
-    fn new(schema: &Value, types: Types, mode: Mode, steps: usize) -> Result<Self, String> {
-        let document = read::read(schema, types, mode)?;
-        let (mut graph, root, unions) = merge::merge(&document, mode, steps)?;
-        prune::prune(&mut graph, mode)?;
-        let overlap = one_of::check(&graph, &unions, steps);
+    fn new(schema: &Value, types: Types, mode: Mode, budget: &mut Budget) -> Result<Self, String> {
+        let document = read::read(schema, types, mode, budget)?;
+        let (mut graph, root, unions) = merge::merge(&document, mode, budget)?;
+        prune::prune(&mut graph, root, mode)?;
+        let overlap = one_of::check(&graph, &unions, budget);
         mode.tolerate(overlap, "a `oneOf` whose options may overlap")?;
-        if !graph.allows(root) {
-            return Err(match types {
-                Types::OBJECT => {
-                    "Unsatisfiable schema: no object fits it. Its `type` must be `object`"
-                }
-                _ => "Unsatisfiable schema: no value fits it",
-            }
-            .to_owned());
-        }
         Ok(Self {
             graph: Arc::new(graph),
             nodes: vec![root],

@@ -6,36 +6,33 @@ use std::mem::discriminant;
 
 use super::merge::{Choices, ExclusiveShapes};
 use super::shape::{Constant, Graph, Object, Shape};
+use crate::grammar::limits::Budget;
 
 /// How deep in two objects to look for the property that tells them apart.
 const MAX_LEVELS: usize = 8;
 /// A step of merging is as much work as this many comparisons.
 const COMPARISONS_PER_STEP: usize = 16;
 
-pub fn check(graph: &Graph, nodes: &[ExclusiveShapes], steps: usize) -> Result<(), String> {
+pub fn check(graph: &Graph, nodes: &[ExclusiveShapes], budget: &mut Budget) -> Result<(), String> {
+    // Other tools' schemas need steps too.
+    let reserve = budget.steps / 2;
     let search = Search {
         graph,
-        comparisons: Cell::new(steps * COMPARISONS_PER_STEP),
+        comparisons: Cell::new((budget.steps - reserve) * COMPARISONS_PER_STEP),
     };
-    let are_rivals = |a: &Choices, b: &Choices| {
-        (a.iter()).any(|(union, option)| {
-            b.iter()
-                .any(|other| other.0 == *union && other.1 != *option)
-        })
-    };
-    for shapes in nodes {
-        for (index, (choices, shape)) in shapes.iter().enumerate() {
-            for (other_choices, other) in &shapes[..index] {
-                let are_disjoint = |levels| search.are_disjoint(shape, other, levels);
-                if !search.spend(choices.len() * other_choices.len())
-                    || are_rivals(choices, other_choices) && !(1..=MAX_LEVELS).any(are_disjoint)
-                {
-                    return Err("the options of a `oneOf` may overlap; use `anyOf`".to_owned());
-                }
-            }
-        }
+    let are_disjoint = nodes
+        .iter()
+        .all(|shapes| search.are_options_disjoint(shapes));
+    budget.steps = reserve + search.comparisons.get() / COMPARISONS_PER_STEP;
+    match are_disjoint {
+        true => Ok(()),
+        false => Err("the options of a `oneOf` may overlap; use `anyOf`".to_owned()),
     }
-    Ok(())
+}
+
+/// Whether two shapes come from different options of one `oneOf`.
+fn are_rivals(a: &Choices, b: &Choices) -> bool {
+    (a.iter()).any(|&(union, option)| b.iter().any(|other| other.0 == union && other.1 != option))
 }
 
 struct Search<'a> {
@@ -48,6 +45,16 @@ impl Search<'_> {
         let remaining = self.comparisons.get().checked_sub(comparisons);
         self.comparisons.set(remaining.unwrap_or(0));
         remaining.is_some()
+    }
+
+    fn are_options_disjoint(&self, shapes: &ExclusiveShapes) -> bool {
+        shapes.iter().enumerate().all(|(index, (choices, shape))| {
+            shapes[..index].iter().all(|(other_choices, other)| {
+                let are_disjoint = |levels| self.are_disjoint(shape, other, levels);
+                self.spend(choices.len() * other_choices.len())
+                    && (!are_rivals(choices, other_choices) || (1..=MAX_LEVELS).any(are_disjoint))
+            })
+        })
     }
 
     /// `false` means only that no proof was found.

@@ -1,10 +1,11 @@
 //! Removes the shapes that no value fits. A grammar would let a model begin one and never end it.
 
-use super::shape::{ANY, Array, Count, Graph, NOTHING, Object, Shape};
+use super::shape::{ANY, Array, Count, Graph, NOTHING, Node, Object, Shape};
 use crate::grammar::fallback::Mode;
 use crate::grammar::limits::MAX_DEPTH;
 
-pub fn prune(graph: &mut Graph, mode: Mode) -> Result<(), String> {
+/// Fails if no value fits `root`, which lenient mode prevents.
+pub fn prune(graph: &mut Graph, root: Node, mode: Mode) -> Result<(), String> {
     // Parts mostly come after their containers. Each round reaches at least one level further out.
     let mut has_value = vec![false; graph.nodes.len()];
     has_value[ANY] = true;
@@ -31,6 +32,9 @@ pub fn prune(graph: &mut Graph, mode: Mode) -> Result<(), String> {
             has_value[node] = true;
         }
     }
+    if !has_value[root] {
+        return Err(describe_contradiction(graph, root, &has_value));
+    }
     for (node, shapes) in graph.nodes.iter_mut().enumerate() {
         shapes.retain(|shape| has_value[node] && is_satisfiable(shape, &has_value));
         for shape in shapes {
@@ -40,6 +44,24 @@ pub fn prune(graph: &mut Graph, mode: Mode) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// Follows the required properties that no value fits, as far as they lead.
+fn describe_contradiction(graph: &Graph, mut node: Node, has_value: &[bool]) -> String {
+    let mut path = Vec::new();
+    while let [Shape::Object(object)] = &graph.nodes[node][..]
+        && path.len() < MAX_DEPTH
+        && let Some((name, property)) = (object.properties.iter())
+            .find(|(_, property)| property.is_required && !has_value[property.value])
+    {
+        path.push(name.as_str());
+        node = property.value;
+    }
+    let place = match path.is_empty() {
+        true => "it".to_owned(),
+        false => format!("the required property {:.200}", path.join(".")),
+    };
+    format!("Unsatisfiable schema: no value fits {place}; check its `type`, constants and bounds")
 }
 
 fn is_satisfiable(shape: &Shape, has_value: &[bool]) -> bool {

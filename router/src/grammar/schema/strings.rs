@@ -9,7 +9,6 @@ use regex_syntax::hir::{Capture, Dot, Hir, HirKind, Look, Repetition};
 
 use super::shape::Count;
 use crate::grammar::errors::describe;
-use crate::grammar::limits::check_regex;
 
 /// Lexer steps to find out whether any text fits.
 const MAX_SEARCH_STEPS: u64 = 10_000;
@@ -76,7 +75,6 @@ pub struct Pattern(Arc<(Hir, String)>);
 
 impl Pattern {
     pub fn parse(pattern: &str) -> Result<Self, String> {
-        check_regex(pattern)?;
         // The rewrite below can double the depth, and llguidance's limit is 250.
         let mut parser = regex_syntax::ParserBuilder::new().nest_limit(120).build();
         // In JSON Schema's patterns, `\d` and `\w` are ASCII.

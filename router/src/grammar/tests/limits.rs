@@ -1,4 +1,4 @@
-//! What is refused, and what is not yet.
+//! The largest grammars that compile, and the causes for which others are refused.
 
 use serde_json::json;
 
@@ -69,10 +69,7 @@ fn a_definition_is_compiled_once_however_often_it_is_used() {
 fn a_chain_through_as_many_rules_as_there_can_be_fits_the_stack() {
     let fixture = Fixture::new(byte_level_json());
     let items = json!({"prefixItems": vec![true; 60_000], "type": "array"});
-    // llguidance may refuse it, but an overflow would end the process.
-    if let Ok(compiled) = fixture.compiler.compile(&Grammar::of_schema(items)) {
-        assert!(fixture.follow(&compiled, "[1,2]").is_some());
-    }
+    fixture.check(&Grammar::of_schema(items), &["[1,2]"], &["{}"]);
 }
 
 #[test]
@@ -111,6 +108,13 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (regex(&"a".repeat(MAX_GRAMMAR_BYTES + 1)), "the limit is"),
         (schema(json!(3)), "must be a JSON object"),
         (schema(json!(false)), "Unsatisfiable"),
+        (
+            schema(chain(
+                2,
+                |next| json!({"type": "object", "properties": {"a": next, "b": false}, "required": ["a", "b"]}),
+            )),
+            "required property a.b",
+        ),
         (
             schema(json!({"type": "integer", "minimum": 1.2, "maximum": 1.8})),
             "Unsatisfiable",

@@ -209,6 +209,21 @@ fn bounds_may_be_the_full_range_of_a_machine_type() {
     );
 }
 
+#[test]
+fn an_exponent_is_allowed_where_it_keeps_a_number_within_its_bounds() {
+    check(
+        json!({"exclusiveMinimum": 0, "maximum": 1}),
+        &["1e-05", "0.50"],
+        &["1e1", "0e-1", "1.01"],
+    );
+    check(json!({"minimum": 1}), &["1e6", "2.5E+3"], &["1e-1"]);
+    check(
+        json!({"minimum": 1, "maximum": 250, "exclusiveMaximum": true}),
+        &["2e1", "2.49e2"],
+        &["2.5e2", "250", "1e3"],
+    );
+}
+
 /// An object with these keys.
 fn object(keys: impl Iterator<Item = usize>) -> String {
     Value::from_iter(keys.map(|key| (key.to_string(), 1))).to_string()

@@ -5,6 +5,10 @@ use serde_json::json;
 use super::limits::{chain, exponential};
 use super::*;
 
+fn arguments(parameters: Value, is_strict: bool) -> Result<Schema, String> {
+    Schema::of_arguments(&parameters, is_strict, &mut Budget::default())
+}
+
 fn grammar(schema: &Schema, notation: &Notation) -> Grammar {
     let mut builder = LarkBuilder::default();
     let start = builder.value(schema, notation).unwrap();
@@ -80,11 +84,8 @@ fn a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced() {
     ] {
         let properties = json!({"x": schema, "n": {"type": "integer"}});
         let parameters = json!({"properties": properties, "required": ["x", "n"]});
-        assert!(
-            Schema::of_arguments(parameters.clone(), true).is_err(),
-            "{parameters}"
-        );
-        let schema = Schema::of_arguments(parameters, false).unwrap();
+        assert!(arguments(parameters.clone(), true).is_err(), "{parameters}");
+        let schema = arguments(parameters, false).unwrap();
         let call = |x, n| format!(r#"{{"n": {n}, "x": {x}}}"#);
         let others = [call(fitting, "null"), call(other.unwrap_or(""), "1")];
         fixture.check(
@@ -104,8 +105,8 @@ fn arguments_are_an_object_whatever_the_schema_says() {
         json!(null),
         chain(5000, |next| next),
     ] {
-        assert!(Schema::of_arguments(parameters.clone(), true).is_err());
-        let schema = Schema::of_arguments(parameters, false).unwrap();
+        assert!(arguments(parameters.clone(), true).is_err());
+        let schema = arguments(parameters, false).unwrap();
         fixture.check(
             &grammar(&schema, &Notation::Json),
             &[r#"{"a": 1}"#],
@@ -139,9 +140,12 @@ fn calls(
     notation: &Notation,
 ) -> Result<Grammar, String> {
     let mut builder = LarkBuilder::default();
-    let mut options = Vec::new();
+    let (mut options, mut budget) = (Vec::new(), Budget::default());
     for (index, parameters) in tools.enumerate() {
-        let arguments = builder.value(&Schema::of_arguments(parameters, is_strict)?, notation)?;
+        let arguments = builder.value(
+            &Schema::of_arguments(&parameters, is_strict, &mut budget)?,
+            notation,
+        )?;
         options.push(format!(r#""{index}" {arguments}"#));
     }
     Ok(builder.finish(&options.join(" | ")))
@@ -172,11 +176,19 @@ fn once_the_grammar_is_full_a_tool_takes_any_object_unless_it_is_strict() {
         };
         json!({"properties": Value::from_iter((0..100).map(number))})
     };
-    let error = calls((0..80).map(tool), true, &Notation::Json).unwrap_err();
+    let error = calls((0..120).map(tool), true, &Notation::Json).unwrap_err();
     assert!(error.contains("fewer or smaller schemas"), "{error}");
-    let grammar = calls((0..80).map(tool), false, &Notation::Json).unwrap();
-    let fitting = [r#"0{"0": 1}"#, r#"79{"0": 0}"#];
-    Fixture::new(byte_level_json()).check(&grammar, &fitting, &[r#"0{"0": 0}"#, "79[]"]);
+    let grammar = calls((0..120).map(tool), false, &Notation::Json).unwrap();
+    let fitting = [r#"0{"0": 1}"#, r#"119{"0": 0}"#];
+    Fixture::new(byte_level_json()).check(&grammar, &fitting, &[r#"0{"0": 0}"#, "119[]"]);
+}
+
+#[test]
+fn tools_share_one_budget_of_work() {
+    let tool = json!({"properties": {"a": {"type": "integer"}}});
+    let tools = std::iter::repeat_n(exponential(), 1000).chain([tool]);
+    let grammar = calls(tools, false, &Notation::Json).unwrap();
+    Fixture::new(byte_level_json()).check(&grammar, &["0{}", r#"1000{"a": null}"#], &["0[]"]);
 }
 
 fn example() -> Schema {
@@ -187,7 +199,7 @@ fn example() -> Schema {
         "name": {"type": "string", "minLength": 1},
         "map": {"type": "object", "properties": {"n": {"type": "integer"}}, "additionalProperties": true},
     });
-    Schema::of_arguments(json!({"properties": properties}), true).unwrap()
+    arguments(json!({"properties": properties}), true).unwrap()
 }
 
 #[test]
@@ -289,7 +301,7 @@ fn a_union_of_objects_has_the_properties_of_all_its_options() {
         {"properties": {"id": {"enum": ["a/b", 1]}, "size": {"type": "integer"}}, "required": ["id", "size"]},
         {"properties": {"id": {"$ref": "#/$defs/code"}}, "required": ["id"]},
     ], "$defs": {"code": {"type": "string", "pattern": "^(x+)?/", "maxLength": 3}}});
-    let schema = Schema::of_arguments(parameters, true).unwrap();
+    let schema = arguments(parameters, true).unwrap();
     assert!(schema.other_properties().is_none());
     let [(id_name, id, true), (size_name, size, false)] = &schema.properties()[..] else {
         panic!("only `id` is required");
@@ -304,7 +316,7 @@ fn a_union_of_objects_has_the_properties_of_all_its_options() {
         &["2", r#""a/b""#, r#""/""#],
     );
 
-    let open = Schema::of_arguments(json!({"additionalProperties": {"type": "string"}}), true);
+    let open = arguments(json!({"additionalProperties": {"type": "string"}}), true);
     let others = open.unwrap().other_properties().unwrap();
     assert_eq!(others.raw_strings().unwrap(), "/(?s:.*)/");
     assert!(others.without_strings().is_none());

@@ -3,8 +3,7 @@
 use indexmap::IndexSet;
 use llguidance::derivre::RegexAst;
 
-use super::Merger;
-use super::scalars::BYTES_PER_STEP;
+use super::{BYTES_PER_STEP, LEXER_STEPS_PER_STEP, Merger};
 use crate::grammar::limits::{MAX_COUNTED_PROPERTIES, check_count};
 use crate::grammar::schema::shape::{ANY, Array, Count, NOTHING, Node, Object, Property};
 use crate::grammar::schema::strings::{Pattern, Strings};
@@ -17,7 +16,7 @@ impl Merger<'_> {
             .map(|part| part.prefix_items.len())
             .max()
             .unwrap_or(0);
-        self.spend(parts.len() * (length + 1))?;
+        self.budget.spend(parts.len() * (length + 1))?;
         let mut item = |index| {
             let item = |part: &&Subschema| part.prefix_items.get(index).copied().or(part.items);
             self.node(parts.iter().filter_map(item))
@@ -34,7 +33,7 @@ impl Merger<'_> {
         let listed = parts.iter().flat_map(|part| part.properties.keys());
         let names = listed.chain(parts.iter().flat_map(|part| &part.required));
         for name in names {
-            self.spend(1 + name.len() / BYTES_PER_STEP)?;
+            self.budget.spend(1 + name.len() / BYTES_PER_STEP)?;
             if !object.properties.contains_key(name) {
                 object
                     .properties
@@ -77,7 +76,7 @@ impl Merger<'_> {
     }
 
     fn property(&mut self, parts: &[&Subschema], name: &str) -> Result<Property, String> {
-        self.spend(parts.len())?;
+        self.budget.spend(parts.len())?;
         let mut ids: Vec<Id> = Vec::new();
         for part in parts {
             let before = ids.len();
@@ -132,7 +131,8 @@ impl Merger<'_> {
 
     fn has_keys(&mut self, patterns: Vec<Pattern>, except: Vec<RegexAst>) -> Result<bool, String> {
         let mut automaton = Strings::matching(patterns).compile(except)?;
-        self.spend(automaton.cost() as usize / BYTES_PER_STEP)?;
+        self.budget
+            .spend(automaton.cost() as usize / LEXER_STEPS_PER_STEP)?;
         Ok(!automaton.always_empty())
     }
 }

@@ -16,7 +16,13 @@ use super::strings::Strings;
 use super::subschema::{Document, Id, Subschema};
 use crate::grammar::Types;
 use crate::grammar::fallback::Mode;
-use crate::grammar::limits::{MAX_ITEMS_IN_ROW, check_count, check_depth};
+use crate::grammar::limits::{Budget, MAX_ITEMS_IN_ROW, check_count, check_depth};
+
+// What other work costs, in the steps of a `Budget`.
+const BYTES_PER_STEP: usize = 4;
+const LEXER_STEPS_PER_STEP: usize = 16;
+const STEPS_PER_SHAPE: usize = 8;
+const STEPS_PER_MULTIPLE_OF: usize = 200;
 
 /// For each `oneOf`, named by its first option, the option that was taken.
 pub type Choices = Vec<(Id, Id)>;
@@ -27,14 +33,14 @@ pub type ExclusiveShapes = Vec<(Choices, Shape)>;
 pub fn merge(
     document: &Document,
     mode: Mode,
-    steps: usize,
+    budget: &mut Budget,
 ) -> Result<(Graph, Node, Vec<ExclusiveShapes>), String> {
     let mut merger = Merger {
         document,
         mode,
         sets: IndexMap::from([(Vec::new(), 0), (vec![Id::MAX], 0)]),
         depth: 0,
-        steps,
+        budget,
         automata: HashMap::new(),
         exclusive: Vec::new(),
     };
@@ -46,14 +52,14 @@ pub fn merge(
         merger.depth = depth;
         // One costly subschema must leave steps for the others.
         let reserve = if mode == Mode::Lenient {
-            merger.steps / 2
+            merger.budget.steps / 2
         } else {
             0
         };
-        merger.steps -= reserve;
+        merger.budget.steps -= reserve;
         let num_sets = merger.sets.len();
         let shapes = mode.tolerate(merger.shapes(&set), "a subschema that is too complex")?;
-        merger.steps += reserve;
+        merger.budget.steps += reserve;
         if shapes.is_none() {
             merger.sets.truncate(num_sets);
         }
@@ -70,7 +76,7 @@ struct Merger<'a> {
     /// Each node's subschemas, in order, with how deep in the value it first occurs.
     sets: IndexMap<Vec<Id>, usize>,
     depth: usize,
-    steps: usize,
+    budget: &'a mut Budget,
     automata: HashMap<Strings, Result<Regex, String>>,
     exclusive: Vec<ExclusiveShapes>,
 }
@@ -84,13 +90,6 @@ struct Alternative<'a> {
 }
 
 impl<'a> Merger<'a> {
-    fn spend(&mut self, steps: usize) -> Result<(), String> {
-        let remaining = self.steps.checked_sub(steps);
-        self.steps = remaining.unwrap_or(0);
-        let error = "the schema expands to more subschemas than can be compiled; simplify its `allOf` and `anyOf`";
-        remaining.map(drop).ok_or_else(|| error.to_owned())
-    }
-
     /// The node for a value that is one level deeper, and must fit all of `ids`.
     fn node(&mut self, ids: impl IntoIterator<Item = Id>) -> Node {
         let subschemas = &self.document.subschemas;
@@ -134,6 +133,7 @@ impl<'a> Merger<'a> {
                     shapes.push(Shape::Object(self.object(&parts)?));
                 }
             }
+            self.budget.spend(shapes.len() * STEPS_PER_SHAPE)?;
             if !choices.is_empty() {
                 exclusive.extend(shapes.iter().map(|shape| (choices.clone(), shape.clone())));
             }
@@ -162,7 +162,7 @@ impl<'a> Merger<'a> {
         path: &mut Vec<Id>,
     ) -> Result<Vec<Alternative<'a>>, String> {
         check_depth(path.len())?;
-        self.spend(alternatives.len())?;
+        self.budget.spend(alternatives.len())?;
         let subschema = &self.document.subschemas[id];
         alternatives.retain_mut(|alternative| {
             alternative.parts.push(subschema);
@@ -175,13 +175,13 @@ impl<'a> Merger<'a> {
         }
         path.push(id);
         for &part in &subschema.all_of {
-            self.spend(1)?;
+            self.budget.spend(1)?;
             alternatives = self.expand(alternatives, part, path)?;
         }
         for union in &subschema.unions {
             let before = std::mem::take(&mut alternatives);
             for &option in &union.options {
-                self.spend(
+                self.budget.spend(
                     1 + before
                         .iter()
                         .map(|alternative| alternative.parts.len())

@@ -4,16 +4,12 @@ use std::collections::BTreeSet;
 
 use llguidance::derivre::Regex;
 
-use super::Merger;
+use super::{BYTES_PER_STEP, LEXER_STEPS_PER_STEP, Merger, STEPS_PER_MULTIPLE_OF};
 use crate::grammar::Types;
 use crate::grammar::schema::numbers::Numbers;
 use crate::grammar::schema::shape::{Constant, Shape};
 use crate::grammar::schema::strings::Strings;
 use crate::grammar::schema::subschema::Subschema;
-
-/// A step of merging is as much work as this many bytes copied, or lexer steps.
-pub const BYTES_PER_STEP: usize = 16;
-const STEPS_FOR_MULTIPLES: usize = 200;
 
 impl Merger<'_> {
     /// Some value fits each of the shapes that this returns.
@@ -30,12 +26,13 @@ impl Merger<'_> {
         for part in parts {
             numbers = numbers.and(&part.numbers);
             strings = strings.and(&part.strings);
-            let bytes: usize = strings
+            let bytes = part
+                .strings
                 .patterns
                 .iter()
-                .map(|pattern| pattern.regex().len())
-                .sum();
-            self.spend(1 + strings.patterns.len() + bytes / BYTES_PER_STEP / 16)?;
+                .map(|pattern| pattern.regex().len());
+            self.budget
+                .spend(1 + strings.patterns.len() + bytes.sum::<usize>() / BYTES_PER_STEP)?;
         }
         let has_strings = types.has(Types::STRING) && self.check_strings(&mut strings)?;
 
@@ -45,7 +42,8 @@ impl Merger<'_> {
         let candidates = enums.iter().copied().min_by_key(|values| values.len());
         let mut constants = BTreeSet::new();
         for value in candidates.unwrap_or(&keywords) {
-            self.spend(enums.len() + value.as_str().map_or(0, str::len) / BYTES_PER_STEP)?;
+            self.budget
+                .spend(enums.len() + value.as_str().map_or(0, str::len) / BYTES_PER_STEP)?;
             let fits = types.has(value.types())
                 && enums.iter().all(|values| values.contains(value))
                 && match value {
@@ -67,7 +65,8 @@ impl Merger<'_> {
 
     /// Whether any number fits. Lenient mode may drop `multipleOf`.
     fn check_numbers(&mut self, numbers: &mut Numbers) -> Result<bool, String> {
-        self.spend(numbers.multiple_of.len() * STEPS_FOR_MULTIPLES)?;
+        self.budget
+            .spend(numbers.multiple_of.len() * STEPS_PER_MULTIPLE_OF)?;
         let what = "a `multipleOf` with too many digits";
         match self.mode.tolerate(numbers.is_satisfiable(), what)? {
             Some(is_satisfiable) => Ok(is_satisfiable),
@@ -112,16 +111,18 @@ impl Merger<'_> {
         let before = automaton.cost();
         let fits = automaton.is_match(text);
         let cost = (automaton.cost() - before) as usize;
-        self.spend(1 + cost / BYTES_PER_STEP).map(|()| fits)
+        self.budget
+            .spend(1 + cost / LEXER_STEPS_PER_STEP)
+            .map(|()| fits)
     }
 
     fn automaton(&mut self, strings: &Strings) -> Result<&mut Regex, String> {
         if !self.automata.contains_key(strings) {
-            self.spend(1)?;
+            self.budget.spend(1)?;
             let automaton = strings.compile(Vec::new());
             let cost = automaton.as_ref().map_or(20_000, Regex::cost) as usize;
             self.automata.insert(strings.clone(), automaton);
-            self.spend(cost / BYTES_PER_STEP)?;
+            self.budget.spend(cost / LEXER_STEPS_PER_STEP)?;
         }
         let automaton = self
             .automata

@@ -59,7 +59,7 @@ CASES = {
             "anyOf": [{"required": ["x", "y"]}, {"properties": {"a": {"const": [1, {"a": None}]}}}],
             "required": ["a"],
         },
-        {"x": 9, "y": 0, "a": [1, {"a": None}]},
+        {"x": 9, "a": [1, {"a": None}]},
     ),
     "counted": (
         {
@@ -160,3 +160,22 @@ def test_a_format_is_enforced(model, name, valid, invalid):
     schema = {"type": "string", "format": name}
     assert can_say(model, schema, json.dumps(valid))
     assert not can_say(model, schema, json.dumps(invalid))
+
+
+def test_a_keyword_that_is_dropped_is_logged_once_and_refused_if_strict():
+    parameters = {"properties": {"secret": {"type": "string", "pattern": "^(?!secret)"}}}
+    function = {"name": "keep_secret", "parameters": parameters}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [{"type": "function", "function": function}],
+    }
+    with ScriptedModel("{% for message in messages %}{{ message.content }}{% endfor %}") as model:
+        model.say(f"Hello{EOS}")
+        for _ in range(2):
+            model.client.reply("/v1/chat/completions", body)
+        function["strict"] = True
+        error = model.client.post("/v1/chat/completions", body).json()["error"]
+        assert "keep_secret" in error and "look-around" in error
+        model.router.wait_for("status=422")
+        (warning,) = [line for line in model.router.log if "not strict" in line]
+        assert "`pattern`" in warning and "secret" not in warning

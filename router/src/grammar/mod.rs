@@ -37,7 +37,7 @@ const COMPILER_STACK_BYTES: usize = 256 * 1024 * 1024;
 pub enum Grammar {
     Regex(String),
     JsonSchema(String),
-    /// llguidance's dialect of Lark. Only tool calls use it: clients cannot send one.
+    /// llguidance's dialect of Lark. A [`LarkBuilder`] writes it: clients cannot send one.
     Lark(String),
     /// The output fits at least one of these. Each has a parser of its own, so their lexemes cannot
     /// collide.

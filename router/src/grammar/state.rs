@@ -38,6 +38,7 @@ impl GrammarState {
     /// Consumes `new_tokens` and returns the next token's bitmask. The mask allows every EOS id at
     /// a full match, and only those once no more text can follow.
     pub fn allowed_after(&mut self, mut new_tokens: &[u32]) -> Result<Vec<u8>, String> {
+        // While several options remain, each token needs their masks, to tell which drop out.
         while let ([_, _, ..], [id, rest @ ..]) = (&self.options[..], new_tokens) {
             self.options.retain(|(_, mask)| allows(mask, *id));
             for (parser, mask) in &mut self.options {

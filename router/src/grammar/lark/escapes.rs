@@ -99,7 +99,7 @@ fn overlapping(ranges: &[(u32, u32)], base: u32, size: u32) -> &[(u32, u32)] {
     &ranges[..ranges.partition_point(|&(first, _)| first < base + size)]
 }
 
-/// Matches the values in `ranges` that `digits` can add to `base`. Returns `None` if there are none.
+/// Matches the values in `ranges` that `digits` can add to `base`, if there are any.
 fn hex_digits(ranges: &[(u32, u32)], base: u32, digits: &[Digit]) -> Option<String> {
     let size = 1 << digits.iter().map(|digit| digit.2).sum::<u32>();
     let ranges = overlapping(ranges, base, size);

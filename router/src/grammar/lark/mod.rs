@@ -39,8 +39,8 @@ pub enum Quote {
 
 #[derive(Default)]
 pub struct LarkBuilder {
-    /// The name of each definition ends in its index, so equal ones share a name. The values are the
-    /// lines of the rules that were declared first and defined later.
+    /// The name of each definition ends in its index, so equal ones share a name. The values are
+    /// the lines of the rules that were declared first and defined later.
     definitions: IndexMap<Definition, String>,
     size: Size,
 }
@@ -166,7 +166,8 @@ impl LarkBuilder {
         match self.size.bytes <= bytes && self.size.symbols <= symbols {
             true => Ok(()),
             false => Err(format!(
-                "the grammar needs more than {bytes} bytes or {symbols} symbols; send fewer or smaller schemas"
+                "the grammar needs more than {bytes} bytes or {symbols} symbols; \
+                 send fewer or smaller schemas"
             )),
         }
     }

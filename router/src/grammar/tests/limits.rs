@@ -16,19 +16,26 @@ pub fn chain(length: usize, link: fn(Value) -> Value) -> Value {
 
 /// A schema with 2^30 alternatives.
 pub fn exponential() -> Value {
-    let either = |index| json!({"anyOf": [{"required": [format!("a{index}")]}, {"required": [format!("b{index}")]}]});
+    let either = |index| {
+        json!({"anyOf": [{"required": [format!("a{index}")]},
+        {"required": [format!("b{index}")]}]})
+    };
     json!({"allOf": Value::from_iter((0..30).map(either))})
 }
 
 #[test]
 fn a_schema_at_the_limits_can_be_followed() {
     let fixture = Fixture::new(byte_level_json());
-    let option = |kind| json!({"type": "object", "properties": {"0": {"const": kind}, "9": {}}, "required": ["0"]});
+    let option = |kind| {
+        json!({"type": "object", "properties": {"0": {"const": kind},
+        "9": {}}, "required": ["0"]})
+    };
     let word = |index: usize| format!("{:x}", index * 2_654_435_761);
     for schema in [
         json!({"properties": many(1024, json!(true))}),
         json!({"properties": many(1024, json!(true)), "additionalProperties": true}),
-        json!({"properties": many(64, json!(true)), "minProperties": 1, "additionalProperties": false}),
+        json!({"properties": many(64, json!(true)), "minProperties": 1,
+               "additionalProperties": false}),
         json!({"oneOf": Value::from_iter((0..1024).map(option))}),
         json!({"additionalProperties": {"anyOf": [{"enum": Value::from_iter((0..30_000).map(word))}, {"type": "integer"}]}}),
     ] {
@@ -109,10 +116,10 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (schema(json!(3)), "must be a JSON object"),
         (schema(json!(false)), "Unsatisfiable"),
         (
-            schema(chain(
-                2,
-                |next| json!({"type": "object", "properties": {"a": next, "b": false}, "required": ["a", "b"]}),
-            )),
+            schema(chain(2, |next| {
+                json!({"type": "object", "properties": {"a": next, "b": false},
+                    "required": ["a", "b"]})
+            })),
             "required property a.b",
         ),
         (

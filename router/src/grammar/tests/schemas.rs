@@ -13,7 +13,8 @@ fn check(schema: Value, fitting: &[&str], others: &[&str]) {
 #[test]
 fn keys_come_in_any_order_once_each_and_with_single_spaces() {
     check(
-        json!({"properties": {"b": {"type": "integer"}, "a": {"type": "array", "uniqueItems": false}, "c": {}},
+        json!({"properties": {"b": {"type": "integer"}, "a": {"type": "array",
+               "uniqueItems": false}, "c": {}},
                "required": ["a", "b"], "x-guidance": {"whitespace_flexible": true}}),
         &[
             r#"{"b":1,"a":[]}"#,
@@ -76,7 +77,10 @@ fn nothing_is_allowed_that_cannot_be_finished() {
 
 #[test]
 fn references_and_combinations_are_followed() {
-    let pet = |kind| json!({"properties": {"kind": {"const": kind}, "age": {}}, "required": ["kind"], "type": "object"});
+    let pet = |kind| {
+        json!({"properties": {"kind": {"const": kind}, "age": {}},
+        "required": ["kind"], "type": "object"})
+    };
     check(
         json!(true),
         &["1", r#"{"a": null}"#],
@@ -88,7 +92,8 @@ fn references_and_combinations_are_followed() {
         &["3"],
     );
     check(
-        json!({"allOf": [{"properties": {"a": {}}, "required": ["a"]}, {"properties": {"b": {}}, "required": ["b"]}]}),
+        json!({"allOf": [{"properties": {"a": {}}, "required": ["a"]},
+               {"properties": {"b": {}}, "required": ["b"]}]}),
         &[r#"{"a":1,"b":2}"#, r#"{"b":2,"c":3,"a":1}"#],
         &[r#"{"a":1}"#],
     );

@@ -36,7 +36,8 @@ fn a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced() {
             Some("null"),
         ),
         (
-            json!({"properties": {"a": {"type": "null"}}, "if": {}, "then": {"properties": {"b": {}}}}),
+            json!({"properties": {"a": {"type": "null"}}, "if": {},
+                   "then": {"properties": {"b": {}}}}),
             r#"{"b":1}"#,
             Some(r#"{"a":1}"#),
         ),
@@ -62,17 +63,20 @@ fn a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced() {
             Some("4"),
         ),
         (
-            json!({"patternProperties": {"a": {}, "b": {}}, "additionalProperties": false, "type": "object"}),
+            json!({"patternProperties": {"a": {}, "b": {}}, "additionalProperties": false,
+                   "type": "object"}),
             r#"{"ab":1}"#,
             Some("1"),
         ),
         (
-            json!({"patternProperties": {"(?=a)": {}}, "additionalProperties": false, "type": "object"}),
+            json!({"patternProperties": {"(?=a)": {}}, "additionalProperties": false,
+                   "type": "object"}),
             r#"{"a":1}"#,
             Some("1"),
         ),
         (
-            json!({"type": "object", "properties": many(1025, json!({})), "additionalProperties": false}),
+            json!({"type": "object", "properties": many(1025, json!({})),
+                   "additionalProperties": false}),
             r#"{"7":1}"#,
             Some("1"),
         ),
@@ -123,7 +127,8 @@ fn tool(index: usize) -> Value {
         "limit": {"type": "integer", "minimum": 1, "maximum": 1000 + index},
         "mode": {"enum": ["read", "write", format!("mode/{index}")]},
         "edits": {"type": "array", "maxItems": 100, "items": {
-            "properties": {format!("old_{index}"): {"type": "string"}, "new": {"type": ["string", "null"]}},
+            "properties": {format!("old_{index}"): {"type": "string"},
+                "new": {"type": ["string", "null"]}},
             "additionalProperties": true,
         }},
     });
@@ -197,7 +202,8 @@ fn example() -> Schema {
         "mode": {"enum": ["it's", "é", true, null]},
         "day": {"type": "string", "format": "date"},
         "name": {"type": "string", "minLength": 1},
-        "map": {"type": "object", "properties": {"n": {"type": "integer"}}, "additionalProperties": true},
+        "map": {"type": "object", "properties": {"n": {"type": "integer"}},
+            "additionalProperties": true},
     });
     arguments(json!({"properties": properties}), true).unwrap()
 }
@@ -298,7 +304,8 @@ fn members_of_any_syntax_come_in_any_order() {
 fn a_union_of_objects_has_the_properties_of_all_its_options() {
     let fixture = Fixture::new(byte_level_json());
     let parameters = json!({"anyOf": [
-        {"properties": {"id": {"enum": ["a/b", 1]}, "size": {"type": "integer"}}, "required": ["id", "size"]},
+        {"properties": {"id": {"enum": ["a/b", 1]}, "size": {"type": "integer"}},
+            "required": ["id", "size"]},
         {"properties": {"id": {"$ref": "#/$defs/code"}}, "required": ["id"]},
     ], "$defs": {"code": {"type": "string", "pattern": "^(x+)?/", "maxLength": 3}}});
     let schema = arguments(parameters, true).unwrap();

@@ -96,7 +96,7 @@ impl Merger<'_> {
         })
     }
 
-    /// Adds `patternProperties`, and forbids the kinds of key that are left without a possible name.
+    /// Adds `patternProperties`, and forbids each kind of key that has no possible name left.
     fn add_patterns(&mut self, parts: &[&Subschema], object: &mut Object) -> Result<(), String> {
         let patterns: IndexSet<_> = parts.iter().flat_map(|part| part.patterns.keys()).collect();
         if patterns.is_empty() {

@@ -76,7 +76,12 @@ impl<'a> Turns<'a> {
             probe.turn(&[answer, user_reply()]),
             probe.turn(&[assistant(&[], &[string_argument()])]),
         ];
-        let header = (others.iter().flatten()).fold(thinking.clone(), |header, other| {
+        // GLM switches thinking off by adding to the question, so that prompt has no such header.
+        let others = others
+            .iter()
+            .flatten()
+            .filter(|other| other.first() == thinking.first());
+        let header = others.fold(thinking.clone(), |header, other| {
             header.common_prefix(other)
         });
         Self {
@@ -185,7 +190,9 @@ impl<'a> Turns<'a> {
             // Where a turn is several messages, text ends as a thought does.
             let starts_calls = |&at: &usize| after_text[at..].starts_with(&first[0][..1]);
             syntax.text_to_calls = match (0..after_text.len()).find(starts_calls) {
-                Some(at) if !after_text.starts_with(&thought.close) => after_text[..at].into(),
+                Some(at) if thought.close.is_empty() || !after_text.starts_with(&thought.close) => {
+                    after_text[..at].into()
+                }
                 _ => thought.close.clone(),
             };
             let empty_text = syntax.text.open.then(&syntax.text_to_calls);

@@ -70,6 +70,17 @@ fn a_continued_message_goes_on_in_its_thought_or_its_text() {
 }
 
 #[test]
+fn a_switch_that_adds_to_the_question_does_not_hide_the_marks() {
+    let question_end = "{% else %}{{ m.content }}";
+    let switch = format!("{question_end}{{{{ '/nothink' if enable_thinking is false }}}}");
+    let model = Model::new(&TAGGED_JSON.template().replace(question_end, &switch), []);
+    let parsed = model
+        .request(question(None))
+        .parse("<think>Hm.</think>Yes.", &[1]);
+    assert_eq!((&*parsed.thought, &*parsed.text), ("Hm.", "Yes."));
+}
+
+#[test]
 fn an_effort_reaches_the_template_in_the_form_that_it_reads() {
     let switch = "<think>{{ '</think>' if enable_thinking is false }}";
     let levels = "{% if reasoning_effort is defined and reasoning_effort not in ['low', 'xhigh'] %}\

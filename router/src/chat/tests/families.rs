@@ -91,10 +91,10 @@ pub const FAMILIES: [Family; 11] = [
     },
     Family {
         name: "tags that have a token inside and name the type",
-        turn: "THOUGHT{{ m.content }}CALLS\n<¦invoke¦ name=\"{{ f.name }}\">FIELDS\n\
-               <¦field¦ name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">\
-               {{ v if v is string else v | tojson }}</¦field¦>END\n</¦invoke¦>END",
-        markers: &["¦invoke¦", "¦field¦"],
+        turn: "THOUGHT{{ m.content }}CALLS\n<｜invoke｜ name=\"{{ f.name }}\">FIELDS\n\
+               <｜field｜ name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">\
+               {{ v if v is string else v | tojson }}</｜field｜>END\n</｜invoke｜>END",
+        markers: &["｜invoke｜", "｜field｜"],
     },
     Family {
         name: "Python",

@@ -71,7 +71,7 @@ impl Expectation {
                     .thought()
                     .map(|of| [(&of.open, thought), (&of.close, start)]);
                 marks.extend(of_thought.into_iter().flatten());
-                marks.extend([(&syntax.text.open, text), (&syntax.preamble, text)]);
+                marks.extend(syntax.text_opens().map(|open| (open, text)));
                 true
             }
             Section::Thought => {
@@ -90,7 +90,7 @@ impl Expectation {
                 .calls
                 .variants
                 .iter()
-                .filter(|_| section == Section::Start);
+                .filter(|_| section == Section::Start && !self.has_format);
             marks.extend(
                 syntax
                     .calls

@@ -26,15 +26,14 @@ use futures_util::Stream;
 
 use crate::error::{RequestError, ValidationError};
 use crate::generation::{Generator, Parameters, PreparedRequest, Prompt};
-use crate::grammar::{Budget, Grammar};
 use crate::telemetry::request_log::RequestLog;
-use crate::text::{Overflow, Tokenizer};
+use crate::text::Overflow;
 use budget::ThinkingBudget;
 pub use conversation::{Conversation, Effort, Message, ReasoningConfig, ToolCall};
 pub use event::{Event, FinishReason};
 use expectation::Expectation;
 use output::EventSource;
-use parser::{Parser, Signature};
+use parser::Parser;
 use prompt::{ChatPrompt, Renderer};
 use template::Capabilities;
 pub use tools::{Tool, ToolChoice, ToolConfig};
@@ -101,15 +100,23 @@ impl ChatPipeline {
     ) -> Result<PreparedChat, RequestError> {
         let tokenizer = &self.generator.tokenizer;
         let format = conversation.response_format.take();
+        let is_free =
+            format.is_none() && (conversation.tools.as_ref()).is_none_or(|of| of.allows_text);
+        let reasoning = &mut conversation.reasoning;
+        // TGI's clients set the limit for a call or a formatted answer, with no room for a thought.
+        if reasoning.is_inline && !is_free && parameters.max_new_tokens.is_some() {
+            reasoning.effort = reasoning.effort().or(Some(Effort::None));
+        }
         let (tools, reasoning) = (conversation.tools.as_ref(), conversation.reasoning);
         let renderer = self.renderer(&conversation)?;
         let prompt = self.render_to_fit(&renderer, parameters.max_new_tokens)?;
         let capabilities = renderer.capabilities;
 
         let expectation = Expectation::new(&capabilities.syntax, &prompt, tools, format.as_ref());
-        let is_free = format.is_none() && tools.is_none_or(|tools| tools.allows_text);
+
         let is_inline = reasoning.is_inline && is_free;
-        let (grammar, signatures) = constrain(&expectation, tools, format, tokenizer)?;
+        let (grammar, signatures) = grammar::constrain(&expectation, tools, format, tokenizer)
+            .map_err(ValidationError::Grammar)?;
         parameters.grammar = grammar;
         if !parameters.ignore_eos {
             let is_new = |id: &&u32| tokenizer.has_id(**id) && !tokenizer.eos_ids.contains(id);
@@ -198,35 +205,4 @@ impl ChatPipeline {
         };
         render(&prompt::truncate(messages, fits)?)
     }
-}
-
-/// Returns the grammar of the whole turn, and what the parser needs to know of the tools.
-fn constrain(
-    expectation: &Expectation,
-    tools: Option<&ToolConfig>,
-    format: Option<Grammar>,
-    tokenizer: &Tokenizer,
-) -> Result<(Option<Grammar>, Arc<[Signature]>), ValidationError> {
-    let (mut schemas, mut budget) = (Vec::new(), Budget::default());
-    for tool in tools.iter().flat_map(|tools| tools.callable()) {
-        let schema = tool
-            .schema(&mut budget)
-            .map_err(|cause| grammar::in_tool(&tool.name, &cause));
-        schemas.push((
-            tool.name.as_str(),
-            schema.map_err(ValidationError::Grammar)?,
-        ));
-    }
-    let signatures = schemas
-        .iter()
-        .map(|(name, schema)| Signature::new(name, schema));
-    let tools = tools.map(|config| grammar::Tools {
-        schemas: &schemas,
-        config,
-    });
-    let grammar = grammar::turn_grammar(expectation, tools, format, tokenizer);
-    Ok((
-        grammar.map_err(ValidationError::Grammar)?,
-        signatures.collect(),
-    ))
 }

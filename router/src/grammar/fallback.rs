@@ -1,7 +1,6 @@
 //! What happens to the parts of a schema that cannot be enforced.
 
-use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
+use crate::telemetry::warn_once;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -23,16 +22,5 @@ impl Mode {
             return Ok(None);
         }
         result.map(Some)
-    }
-}
-
-/// Agents send the same tools with every request, so each message is logged only once. It must
-/// have no text of the client's, which also keeps the number of messages small.
-pub fn warn_once(message: String) {
-    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
-    if !logged.contains(&message) {
-        tracing::warn!("{message}");
-        logged.insert(message);
     }
 }

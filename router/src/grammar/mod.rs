@@ -20,7 +20,9 @@ use serde_json::Value;
 
 use crate::text::Tokenizer;
 use errors::describe;
-pub use lark::{LarkBuilder, Notation, Quote};
+use fallback::Mode;
+
+pub use lark::{LarkBuilder, Notation, Quote, literal};
 pub use limits::Budget;
 use limits::{MAX_GRAMMAR_BYTES, MAX_ITEMS_IN_ROW, MAX_LARK_BYTES};
 use parser::CompiledParser;
@@ -42,6 +44,8 @@ pub enum Grammar {
     /// The output fits at least one of these. Each has a parser of its own, so their lexemes cannot
     /// collide.
     AnyOf(Vec<Grammar>),
+    /// The first of these, unless it cannot be compiled. The second enforces less of the tools.
+    OrElse(Box<[Grammar; 2]>),
 }
 
 impl Grammar {
@@ -53,6 +57,7 @@ impl Grammar {
         match self {
             Self::Regex(text) | Self::JsonSchema(text) | Self::Lark(text) => text.len(),
             Self::AnyOf(options) => options.iter().map(Self::size).sum(),
+            Self::OrElse(options) => options[0].size(),
         }
     }
 
@@ -63,6 +68,7 @@ impl Grammar {
             }
             Self::Lark(text) => limits::check_size(text.len(), MAX_LARK_BYTES),
             Self::AnyOf(options) => options.iter().try_for_each(Self::check_size),
+            Self::OrElse(options) => options[1].check_size(),
         }
     }
 }
@@ -87,14 +93,7 @@ impl GrammarCompiler {
     pub fn compile(&self, grammar: &Grammar) -> Result<CompiledGrammar, String> {
         let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
         let factory = factory.as_ref()?;
-        let compile = || {
-            let compile_option = |option| {
-                let parser = factory.create_parser(option).map_err(describe)?;
-                CompiledParser::new(parser, Arc::clone(&self.total_growth))
-            };
-            let options = translate(grammar)?.into_iter().map(compile_option);
-            CompiledGrammar::new(options.collect::<Result<_, _>>()?)
-        };
+        let compile = || CompiledGrammar::new(self.parsers(grammar, factory)?.into());
         std::thread::scope(|scope| {
             std::thread::Builder::new()
                 .stack_size(COMPILER_STACK_BYTES)
@@ -103,6 +102,43 @@ impl GrammarCompiler {
                 .join()
                 .unwrap_or_else(|_| Err("the compiler failed on it; simplify it".to_owned()))
         })
+    }
+
+    /// Returns a parser for each option.
+    fn parsers(
+        &self,
+        grammar: &Grammar,
+        factory: &ParserFactory,
+    ) -> Result<Vec<CompiledParser>, String> {
+        grammar.check_size()?;
+        let lark = match grammar {
+            Grammar::Regex(_) | Grammar::JsonSchema(_) => {
+                let mut builder = LarkBuilder::default();
+                let start = builder.embed(grammar)?;
+                builder.source(&start)
+            }
+            Grammar::Lark(lark) => lark.clone(),
+            Grammar::AnyOf(options) => {
+                let parsers = options.iter().map(|option| self.parsers(option, factory));
+                return Ok(parsers
+                    .collect::<Result<Vec<_>, _>>()?
+                    .into_iter()
+                    .flatten()
+                    .collect());
+            }
+            Grammar::OrElse(options) => {
+                let what = "a schema that is too costly to compile";
+                let first = Mode::Lenient.tolerate(self.parsers(&options[0], factory), what)?;
+                return first.map_or_else(|| self.parsers(&options[1], factory), Ok);
+            }
+        };
+        let parser = factory
+            .create_parser(TopLevelGrammar::from_lark(lark))
+            .map_err(describe)?;
+        Ok(vec![CompiledParser::new(
+            parser,
+            Arc::clone(&self.total_growth),
+        )?])
     }
 }
 
@@ -140,22 +176,4 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     // vocabulary of 49,152. Such a slow mask delays only its own request.
     limits.step_lexer_fuel = 500_000;
     Ok(factory)
-}
-
-/// Returns one Lark grammar for each option.
-fn translate(grammar: &Grammar) -> Result<Vec<TopLevelGrammar>, String> {
-    grammar.check_size()?;
-    let lark = match grammar {
-        Grammar::Regex(_) | Grammar::JsonSchema(_) => {
-            let mut builder = LarkBuilder::default();
-            let start = builder.embed(grammar)?;
-            builder.source(&start)
-        }
-        Grammar::Lark(lark) => lark.clone(),
-        Grammar::AnyOf(options) => {
-            let options: Result<Vec<_>, _> = options.iter().map(translate).collect();
-            return Ok(options?.into_iter().flatten().collect());
-        }
-    };
-    Ok(vec![TopLevelGrammar::from_lark(lark)])
 }

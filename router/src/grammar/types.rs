@@ -64,19 +64,16 @@ impl Types {
         self.has(Self::STRING)
     }
 
-    pub fn is_only_string(self) -> bool {
-        self == Self::STRING
-    }
-
-    /// Whether `value` is not a string, and has one of these types. An integer counts as a number.
-    pub fn has_non_string(self, value: &Value) -> bool {
-        self.has(match value {
-            Value::String(_) => Self::NONE,
-            Value::Null => Self::NULL,
-            Value::Bool(_) => Self::BOOLEAN,
-            Value::Number(_) => Self::NUMBER,
-            Value::Array(_) => Self::ARRAY,
-            Value::Object(_) => Self::OBJECT,
-        })
+    /// The type of a JSON text that is not a string. A string has none.
+    pub fn of_literal(json: &str) -> Self {
+        match json.bytes().next() {
+            None | Some(b'"') => Self::NONE,
+            Some(b'n') => Self::NULL,
+            Some(b't' | b'f') => Self::BOOLEAN,
+            Some(b'[') => Self::ARRAY,
+            Some(b'{') => Self::OBJECT,
+            _ if json.contains(['.', 'e', 'E']) => Self::FRACTION,
+            _ => Self::INTEGER,
+        }
     }
 }

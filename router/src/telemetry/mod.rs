@@ -3,3 +3,6 @@
 pub mod metrics;
 pub mod request_log;
 pub mod traces;
+mod warn_once;
+
+pub use warn_once::warn_once;

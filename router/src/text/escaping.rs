@@ -16,6 +16,20 @@ const MAX_ESCAPES: usize = 200_000;
 /// Entry i hides a character of i + 1 bytes, so that offsets stay the same.
 const PLACEHOLDERS: [char; 4] = ['~', '¤', '\u{E000}', '\u{F0000}'];
 
+const BRACKETS: [(&str, &str); 3] = [("<", ">"), ("</", ">"), ("[", "]")];
+/// Templates look these keys up, so they must stay as they are.
+const SCHEMA_KEYS: [&str; 9] = [
+    "type",
+    "function",
+    "name",
+    "description",
+    "parameters",
+    "properties",
+    "required",
+    "items",
+    "enum",
+];
+
 /// A text to tokenize.
 #[derive(Clone, Default)]
 pub struct Input {
@@ -130,9 +144,26 @@ impl<'a> Escaper<'a> {
         self.escape_where(text, |rest| tokens.any_at_start(rest));
     }
 
+    /// Escapes a name or a key. Templates put those in tags, whose brackets could complete a token.
+    pub fn escape_name(&mut self, name: &mut String) {
+        let tokens = self.tokens;
+        let is_token_in = |(open, close)| tokens.any_at_start(&format!("{open}{name}{close}"));
+        let is_completed = BRACKETS.into_iter().any(is_token_in) && !SCHEMA_KEYS.contains(&&**name);
+        self.escape_where(name, |rest| {
+            tokens.any_at_start(rest) || tokens.any_starts_with(rest)
+        });
+        if let Some(first) = name.chars().next().filter(|_| is_completed) {
+            name.insert_str(first.len_utf8(), &self.marker);
+            self.count += 1;
+        }
+    }
+
     /// Escapes every string and key.
     pub fn escape_json(&mut self, value: &mut Value) {
-        edit_strings(value, &mut |text| self.escape(text));
+        edit_strings(value, &mut |text, is_key| match is_key {
+            true => self.escape_name(text),
+            false => self.escape(text),
+        });
     }
 
     /// `is_token` is given the text from each character that a control token begins with.
@@ -174,7 +205,7 @@ impl<'a> Escaper<'a> {
         if self.count == 0 {
             return Ok(escaped);
         }
-        edit_strings(&mut variables, &mut |text| {
+        edit_strings(&mut variables, &mut |text, _| {
             *text = text.replace(&self.marker, "");
         });
         let plain = Input {
@@ -197,14 +228,14 @@ impl<'a> Escaper<'a> {
     }
 }
 
-/// Applies `edit` to every string in `value`, object keys included.
-fn edit_strings(value: &mut Value, edit: &mut impl FnMut(&mut String)) {
+/// Applies `edit` to every string in `value`, and tells it which are keys.
+fn edit_strings(value: &mut Value, edit: &mut impl FnMut(&mut String, bool)) {
     match value {
-        Value::String(text) => edit(text),
+        Value::String(text) => edit(text, false),
         Value::Array(items) => items.iter_mut().for_each(|item| edit_strings(item, edit)),
         Value::Object(fields) => {
             for (mut key, mut field) in std::mem::take(fields) {
-                edit(&mut key);
+                edit(&mut key, true);
                 edit_strings(&mut field, edit);
                 fields.insert(key, field);
             }

@@ -1,8 +1,8 @@
 //! The grammar of a run of calls.
 
-use super::patterns::{ANY_TEXT, Name, Phrase, literal, spaces};
+use super::patterns::{ANY_TEXT, Name, Padding, Phrase};
 use crate::chat::syntax::{Arguments, Atom, CallSyntax, KEY, Pattern, Tags};
-use crate::grammar::{LarkBuilder, Notation, Quote, Schema};
+use crate::grammar::{LarkBuilder, Notation, Quote, Schema, literal};
 
 /// The rules of one request's calls, apart from their beginning.
 pub struct CallRules<'a> {
@@ -34,7 +34,7 @@ impl<'a> CallRules<'a> {
             let next = Vec::from_iter(syntax.next.iter().map(Phrase::new));
             rules.rest = format!("{}* ", rules.call(syntax, &next, lark));
         }
-        let last = |last| Phrase::new(last).spaced(0, 2).expression(lark);
+        let last = |last| Phrase::new(last).at_end_of_turn().expression(lark);
         let last = Vec::from_iter(syntax.last.iter().map(last));
         rules.rest += &format!("({})", last.join(" | "));
         Ok(rules)
@@ -54,7 +54,7 @@ impl<'a> CallRules<'a> {
         for (name, arguments) in &self.tools {
             let head = |head: &Phrase| {
                 let after = usize::from(matches!(syntax.arguments, Arguments::Json));
-                (head.named(Name::Literal(name)).spaced(head.before, after)).expression(lark)
+                (head.named(Name::Literal(name)).padded(Padding::UpTo(after))).expression(lark)
             };
             let heads = Vec::from_iter(heads.iter().map(head));
             calls.push(format!("({}) {arguments}", heads.join(" | ")));
@@ -102,8 +102,9 @@ fn field(
     schema: &Schema,
     lark: &mut LarkBuilder,
 ) -> Result<String, String> {
-    let open = |pattern: &Pattern, after, lark: &mut LarkBuilder| {
-        (Phrase::new(pattern).named(key).spaced(0, after)).expression(lark)
+    // The padding is part of the opening lexeme, so that the lexemes of all values start together.
+    let open = |pattern: &Pattern, padding: Padding, lark: &mut LarkBuilder| {
+        (Phrase::new(pattern).named(key).padded(padding)).expression(lark)
     };
     let body = match syntax {
         Arguments::Literals { key, quote, .. } => {
@@ -116,7 +117,11 @@ fn field(
                     quote: Quote::Text(text.to_owned()),
                 },
             };
-            format!("{} {}", open(key, 1, lark), lark.value(schema, &notation)?)
+            format!(
+                "{} {}",
+                open(key, Padding::UpTo(1), lark),
+                lark.value(schema, &notation)?
+            )
         }
         Arguments::Tagged {
             strings, others, ..
@@ -126,19 +131,18 @@ fn field(
             for (tags, raw) in strings.iter().zip(raw.iter().cycle()) {
                 forms.push(format!(
                     "{} {}",
-                    open(&tags.open, 0, lark),
+                    open(&tags.open, Padding::Exactly(&tags.padding), lark),
                     raw_string(raw, tags, lark)
                 ));
             }
             // Where any text is a string, the parser tells the other types apart.
             let is_covered = raw.as_deref() == Some(ANY_TEXT) && strings[0].open == others.open;
             if let Some(schema) = schema.without_strings().filter(|_| !is_covered) {
-                let padding = lark.terminal(spaces(1, others.padding.len() + 1));
                 let value = lark.value(&schema, &Notation::Python)?;
                 let close = Phrase::new(&others.close).expression(lark);
                 forms.push(format!(
-                    "{} {padding}? {value} {close}",
-                    open(&others.open, 0, lark)
+                    "{} {value} {close}",
+                    open(&others.open, Padding::Exactly(&others.padding), lark)
                 ));
             }
             forms.join(" | ")
@@ -157,10 +161,17 @@ fn raw_string(raw: &str, tags: &Tags, lark: &mut LarkBuilder) -> String {
             // The parser ends the string at the first closing tag, so it must not contain one.
             let is_tag = count > 0 && tags.close[count - 1].is_marker();
             let limit = is_tag.then(|| format!(" & ~({ANY_TEXT} {trigger} {ANY_TEXT})"));
-            let [before, after] = [&tags.padding, &tags.close[0].space].map(|of| literal(of));
-            format!("{before}? (({raw}){}) {after}?", limit.unwrap_or_default())
+            let raw = lark.terminal(format!("({raw}){}", limit.unwrap_or_default()));
+            // The parser takes the padding off, so it cannot count as part of the string.
+            match tags.close[0].space.as_str() {
+                "" => raw,
+                padding => {
+                    let padding = literal(padding);
+                    format!("({raw} {padding} | {raw} & ~({ANY_TEXT} {padding}))")
+                }
+            }
         }
     };
-    let (text, rest) = close.after_text(&text, "", lark);
+    let (text, rest) = close.after_text(&text, None, lark);
     format!("{text} {}", rest.expression(lark))
 }

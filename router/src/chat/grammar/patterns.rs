@@ -3,10 +3,8 @@
 //! llguidance's lexer is greedy and never backtracks. So all the text between two special tokens is
 //! one lexeme, and whitespace belongs to the lexeme after it.
 
-use serde_json::Value;
-
 use crate::chat::syntax::{Atom, Hole, Pattern, WORD};
-use crate::grammar::LarkBuilder;
+use crate::grammar::{LarkBuilder, literal};
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 pub const SOME_TEXT: &str = "/(?s:.+)/";
@@ -27,8 +25,12 @@ enum Run {
     Token(u32),
 }
 
-pub fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+/// A terminal's expression for `text` that does not start with the terminal `excluded`.
+pub fn excluding(text: &str, excluded: Option<&str>) -> String {
+    match excluded {
+        Some(excluded) => format!("{text} & ~({excluded} {ANY_TEXT})"),
+        None => text.to_owned(),
+    }
 }
 
 /// From `min` to `max` characters of whitespace. `usize::MAX` stands for no limit.
@@ -44,12 +46,19 @@ pub fn spaces(min: usize, max: usize) -> String {
 /// A pattern, or its pieces from `from` on, with its name filled in.
 #[derive(Clone, Copy)]
 pub struct Phrase<'a> {
-    pub pattern: &'a Pattern,
-    pub name: Name<'a>,
-    pub from: usize,
-    /// The most whitespace before the phrase, if that is more than the pattern allows.
-    pub before: usize,
-    pub after: usize,
+    pattern: &'a Pattern,
+    name: Name<'a>,
+    from: usize,
+    /// The most whitespace before the phrase, in place of what the pattern allows.
+    before: Option<usize>,
+    after: Padding<'a>,
+}
+
+/// What may follow a phrase, as the end of its last lexeme.
+#[derive(Clone, Copy)]
+pub enum Padding<'a> {
+    UpTo(usize),
+    Exactly(&'a str),
 }
 
 impl<'a> Phrase<'a> {
@@ -58,8 +67,8 @@ impl<'a> Phrase<'a> {
             pattern,
             name: Name::None,
             from: 0,
-            before: 0,
-            after: 0,
+            before: None,
+            after: Padding::UpTo(0),
         }
     }
 
@@ -67,16 +76,22 @@ impl<'a> Phrase<'a> {
         Self { name, ..self }
     }
 
-    pub fn spaced(self, before: usize, after: usize) -> Self {
-        Self {
-            before,
-            after,
-            ..self
-        }
+    pub fn after_space(self, max: usize) -> Self {
+        let before = Some(max);
+        Self { before, ..self }
     }
 
-    /// The runs of the pieces up to `end`. The space before the first one is left out if `is_bare`.
-    fn runs(self, end: usize, is_bare: bool) -> Vec<Run> {
+    pub fn padded(self, after: Padding<'a>) -> Self {
+        Self { after, ..self }
+    }
+
+    /// Templates put up to two line breaks before the token that ends a turn.
+    pub fn at_end_of_turn(self) -> Self {
+        self.padded(Padding::UpTo(2))
+    }
+
+    /// The runs of the pieces up to `end`.
+    fn runs(self, end: usize) -> Vec<Run> {
         let mut runs = Vec::new();
         let add = |runs: &mut Vec<Run>, part: String, is_visible: bool| match runs.last_mut() {
             Some(Run::Text(parts, has_visible)) => {
@@ -86,11 +101,8 @@ impl<'a> Phrase<'a> {
             _ => runs.push(Run::Text(vec![part], is_visible)),
         };
         for at in self.from..end {
-            let gap = match at == self.from {
-                true if is_bare => 0,
-                true => self.pattern.gap(at).max(self.before),
-                false => self.pattern.gap(at),
-            };
+            let before = self.before.filter(|_| at == self.from);
+            let gap = before.unwrap_or(self.pattern.gap(at));
             if gap > 0 {
                 add(&mut runs, spaces(0, gap), false);
             }
@@ -108,26 +120,29 @@ impl<'a> Phrase<'a> {
             };
             add(&mut runs, part, true);
         }
-        if self.after > 0 && end == self.pattern.len() {
-            add(&mut runs, spaces(0, self.after), false);
+        match self.after {
+            Padding::UpTo(0) | Padding::Exactly("") => {}
+            Padding::UpTo(max) => add(&mut runs, spaces(0, max), false),
+            Padding::Exactly(text) => add(&mut runs, format!("{}?", literal(text)), false),
         }
         runs
     }
 
     /// An expression for use in a rule.
     pub fn expression(self, lark: &mut LarkBuilder) -> String {
-        let write = |run| match run {
-            Run::Token(id) => format!("<[{id}]>"),
-            Run::Text(parts, true) => lark.terminal(parts.join(" ")),
-            // A lexeme cannot be empty.
-            Run::Text(parts, false) => {
-                format!(
-                    "{}?",
-                    lark.terminal(format!("{} & {SOME_TEXT}", parts.join(" ")))
-                )
-            }
+        // Each mention of a terminal or a token is a symbol of the grammar, but equal rules are one.
+        let write = |run| {
+            let body = match run {
+                Run::Token(id) => format!("<[{id}]>"),
+                Run::Text(parts, true) => lark.terminal(parts.join(" ")),
+                // A lexeme cannot be empty.
+                Run::Text(parts, false) => {
+                    lark.terminal(format!("{} & {SOME_TEXT}", parts.join(" "))) + "?"
+                }
+            };
+            lark.rule(body)
         };
-        let runs = self.runs(self.pattern.len(), false);
+        let runs = self.runs(self.pattern.len());
         match runs.is_empty() {
             true => literal(""),
             false => Vec::from_iter(runs.into_iter().map(write)).join(" "),
@@ -136,7 +151,7 @@ impl<'a> Phrase<'a> {
 
     /// An expression for use in a terminal, unless the phrase has a special token.
     pub fn as_text(self) -> Option<String> {
-        match &self.runs(self.pattern.len(), false)[..] {
+        match &self.runs(self.pattern.len())[..] {
             [Run::Text(parts, true)] => Some(parts.join(" ")),
             _ => None,
         }
@@ -149,17 +164,26 @@ impl<'a> Phrase<'a> {
         let words = (0..self.pattern.len()).take_while(is_text).count();
         let is_tag = (self.pattern.get(words)).is_some_and(|of| matches!(of.atom, Atom::Tag(_)));
         let count = words + usize::from(is_tag);
-        match &self.runs(count, true)[..] {
+        match &Self::new(self.pattern).after_space(0).runs(count)[..] {
             [Run::Text(parts, _)] => (parts.join(" "), count),
             _ => (literal(""), 0),
         }
     }
 
-    /// An expression for `text` and then the phrase's trigger, and the phrase's remainder. `text` is
-    /// a terminal's expression, and `limit` a condition on the whole lexeme, such as `& ~A`.
-    pub fn after_text(self, text: &str, limit: &str, lark: &mut LarkBuilder) -> (String, Self) {
+    /// Returns an expression for `text` up to the end of the phrase's trigger, and the rest of the
+    /// phrase. `text` is a terminal's expression. For `<call>{"name"`, that is a lexeme which ends
+    /// at the first `<call>`, and the rest is `{"name"`.
+    pub fn after_text(
+        self,
+        text: &str,
+        excluded: Option<&str>,
+        lark: &mut LarkBuilder,
+    ) -> (String, Self) {
         let (trigger, from) = self.trigger();
-        let lexeme = lark.terminal(format!("({text} {trigger}) & {SOME_TEXT} {limit}"));
+        let lexeme = lark.terminal(excluding(
+            &format!("({text} {trigger}) & {SOME_TEXT}"),
+            excluded,
+        ));
         let ends_in_tag = from > 0 && self.pattern[from - 1].is_marker();
         let (expression, from) = match self.pattern.get(from).map(|piece| &piece.atom) {
             // A special token ends any lexeme, so the text before it commits the model to nothing.
@@ -171,7 +195,7 @@ impl<'a> Phrase<'a> {
             expression,
             Self {
                 from,
-                before: 0,
+                before: None,
                 ..self
             },
         )

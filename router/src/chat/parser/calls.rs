@@ -4,11 +4,12 @@ use std::iter::once;
 
 use serde_json::Value;
 
-use super::Signature;
-use super::literal::{LiteralParser, push_escaped};
+use super::literal::LiteralParser;
 use super::matching::{Found, Match, Matcher};
+use super::tagged::TaggedValue;
 use crate::chat::Event;
-use crate::chat::syntax::{Arguments, CallSyntax, Pattern, Symbol, Tags, text_of};
+use crate::chat::syntax::{Arguments, CallSyntax, Pattern, Symbol};
+use crate::grammar::Types;
 
 /// Clients send call ids back, and Mistral's templates accept only nine letters or digits.
 pub const CALL_ID_LENGTH: usize = 9;
@@ -27,12 +28,7 @@ enum State {
     Literal(LiteralParser),
     /// Another argument may begin.
     Fields,
-    /// A value between tags. `form` indexes the syntax's string forms, and then the other form.
-    Tagged {
-        key: String,
-        form: usize,
-        is_streaming: bool,
-    },
+    Tagged(TaggedValue),
     /// The call is complete, and another may follow.
     Between,
     Finished,
@@ -107,9 +103,7 @@ impl CallParser {
                         _ => State::Fields,
                     };
                 }
-                is_complete
-                    .then_some(length)
-                    .or((length > 0).then_some(length))
+                (is_complete || length > 0).then_some(length)
             }
             State::Fields => match (self.match_field(input, context), endings()) {
                 (Match::Yes(field), _) => Some(self.start_field(field, context)),
@@ -122,7 +116,15 @@ impl CallParser {
                     Some(0)
                 }
             },
-            State::Tagged { .. } => self.read_tagged(input, context)?,
+            State::Tagged(value) => {
+                let mut json = String::new();
+                let length = value.push(input, matcher, &mut json);
+                context.write(&json);
+                if value.is_complete {
+                    self.state = State::Fields;
+                }
+                (length > 0).then_some(length)
+            }
             State::Between => match endings() {
                 Match::Yes(head) if head.index < syntax.next.len() => {
                     let length = head.length;
@@ -169,86 +171,19 @@ impl CallParser {
             Arguments::Literals { quote, .. } => State::Literal(LiteralParser::new(
                 quote.as_ref().map(|of| of.symbols().collect()),
             )),
-            _ => State::Tagged {
-                key,
-                form: field.index,
-                is_streaming: false,
-            },
-        };
-        field.length
-    }
-
-    /// A value that can only be a string is reported as it arrives, and any other once it is whole.
-    fn read_tagged(
-        &mut self,
-        input: &[Symbol],
-        context: &mut Context,
-    ) -> Result<Option<usize>, Mismatch> {
-        let (
-            State::Tagged {
-                key,
-                form,
-                is_streaming,
-            },
             Arguments::Tagged {
                 strings, others, ..
-            },
-        ) = (&mut self.state, &context.syntax.arguments)
-        else {
-            unreachable!("only tagged arguments lead here");
+            } => {
+                // The tags may name the type, and otherwise the schema tells it.
+                let (tags, types) = match strings.get(field.index) {
+                    None => (others, Types::ALL.without(Types::STRING)),
+                    Some(tags) if tags.open != others.open => (tags, Types::STRING),
+                    Some(tags) => (tags, context.matcher.tools[self.tool].types(&key)),
+                };
+                State::Tagged(TaggedValue::new(tags.clone(), types))
+            }
+            Arguments::Json => unreachable!("JSON is one literal"),
         };
-        let Tags {
-            open,
-            padding,
-            close,
-        } = strings.get(*form).unwrap_or(others);
-        let types = Signature::types(&context.matcher.tools[self.tool], key);
-        // The tags may name the type, and otherwise the schema tells it.
-        let is_string = *form < strings.len() && (*open != others.open || types.is_only_string());
-
-        let (end, closing) = context.matcher.search(&[close], input);
-        if is_string && !*is_streaming {
-            let start = text_of(&input[..end]);
-            if padding.starts_with(&start) && !matches!(closing, Match::Yes(_)) {
-                return Ok(None);
-            }
-            *is_streaming = true;
-            context.write("\"");
-            return Ok(Some(if start.starts_with(&**padding) {
-                padding.len()
-            } else {
-                0
-            }));
-        }
-        let text = text_of(&input[..end]);
-        let end_padding = &close[0].space;
-        let mut json = String::new();
-        let Match::Yes(closing) = closing else {
-            // The end of the text may be the padding before the closing tag.
-            let is_padding = |&length: &usize| text.ends_with(&end_padding[..length]);
-            let held = (0..=end_padding.len()).rfind(is_padding).unwrap_or(0);
-            if !is_string || text.len() == held {
-                return Ok(None);
-            }
-            push_escaped(&text[..text.len() - held], &mut json);
-            context.write(&json);
-            return Ok(Some(end - held));
-        };
-        let text = text.strip_suffix(end_padding).unwrap_or(&text);
-        if is_string {
-            push_escaped(text, &mut json);
-            json.push('"');
-        } else {
-            let is_typed = *form == strings.len();
-            json = match LiteralParser::parse(text) {
-                Some(value) if is_typed || types.has_non_string(&value) => value,
-                _ if is_typed || !types.has_string() => return Err(Mismatch),
-                _ => text.strip_prefix(padding).unwrap_or(text).into(),
-            }
-            .to_string();
-        }
-        context.write(&json);
-        self.state = State::Fields;
-        Ok(Some(end + closing.length))
+        field.length
     }
 }

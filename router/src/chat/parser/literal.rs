@@ -3,6 +3,7 @@
 
 use std::mem::take;
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::chat::syntax::Symbol;
@@ -37,15 +38,24 @@ impl LiteralParser {
         }
     }
 
-    /// Translates a whole literal, or returns `None` if `text` is not one.
-    pub fn parse(text: &str) -> Option<Value> {
+    /// Returns the JSON of a whole literal, or `None` if `text` is not one.
+    pub fn translate(text: &str) -> Option<String> {
+        let (parser, json, is_whole) = Self::read(text);
+        let is_valid = serde_json::from_str::<IgnoredAny>(&json).is_ok();
+        (parser.is_complete() && is_whole && is_valid).then_some(json)
+    }
+
+    pub fn ends_in_string(text: &str) -> bool {
+        matches!(Self::read(text).0.state, State::Quoted(_))
+    }
+
+    /// Also returns whether the literal reaches the end of `text`.
+    fn read(text: &str) -> (Self, String, bool) {
         // The space ends a number.
         let input = Vec::from_iter(text.trim().chars().chain([' ']).map(Symbol::Char));
-        let mut json = String::new();
-        let length = Self::default().push(&input, &mut json);
-        serde_json::from_str(&json)
-            .ok()
-            .filter(|_| length + 1 == input.len())
+        let (mut parser, mut json) = (Self::default(), String::new());
+        let length = parser.push(&input, &mut json);
+        (parser, json, length + 1 >= input.len())
     }
 
     pub fn is_complete(&self) -> bool {

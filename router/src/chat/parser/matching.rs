@@ -1,5 +1,7 @@
 //! Matches patterns against output that may not be complete yet.
 
+use std::convert::identity;
+
 use super::Signature;
 use crate::chat::syntax::{Atom, Hole, Pattern, Symbol, is_key_character, is_word_character};
 
@@ -97,41 +99,8 @@ impl Matcher<'_> {
             }
             let rest = &input[found.length..];
             found.length += match &piece.atom {
-                Atom::Hole(hole @ (Hole::Name | Hole::Key)) => {
-                    let with_name = |name: &str| {
-                        let spelled = pattern.spell(at, name);
-                        match self.prefix(spelled.chars().map(Symbol::Char), rest) {
-                            Ok(length) => {
-                                let length = found.length + length;
-                                let (index, name) = (found.index, Some(name.to_owned()));
-                                self.resume(
-                                    pattern,
-                                    at + 1,
-                                    input,
-                                    Found {
-                                        index,
-                                        length,
-                                        name,
-                                    },
-                                )
-                            }
-                            Err(outcome) => outcome,
-                        }
-                    };
-                    return match (hole, &found.name) {
-                        (Hole::Name, Some(name)) => with_name(name),
-                        (Hole::Name, None) => (self.tools.iter())
-                            .map(|tool| with_name(&tool.name))
-                            .fold(Match::No, Match::or),
-                        _ => {
-                            let listed = self.tool.into_iter().flat_map(Signature::keys);
-                            let other = match self.run(is_key_character, rest) {
-                                Ok(key) => with_name(&key),
-                                Err(outcome) => outcome,
-                            };
-                            listed.map(with_name).fold(other, Match::or)
-                        }
-                    };
+                Atom::Hole(Hole::Name | Hole::Key) => {
+                    return self.resume_at_name(pattern, at, input, found);
                 }
                 Atom::Hole(_) => match self.run(is_word_character, rest) {
                     Ok(word) => word.len(),
@@ -144,6 +113,41 @@ impl Matcher<'_> {
             };
         }
         Match::Yes(found)
+    }
+
+    /// Tries each name or key that the hole at `at` may have.
+    fn resume_at_name(self, pattern: &Pattern, at: usize, input: &[Symbol], found: Found) -> Match {
+        let rest = &input[found.length..];
+        let with_name = |name: &str| match self
+            .prefix(pattern.spell(at, name).chars().map(Symbol::Char), rest)
+        {
+            Ok(length) => {
+                let (length, name) = (found.length + length, Some(name.to_owned()));
+                self.resume(
+                    pattern,
+                    at + 1,
+                    input,
+                    Found {
+                        length,
+                        name,
+                        ..found
+                    },
+                )
+            }
+            Err(outcome) => outcome,
+        };
+        if pattern[at].is(Hole::Key) {
+            let other = self
+                .run(is_key_character, rest)
+                .map_or_else(identity, |key| with_name(&key));
+            let listed = self.tool.into_iter().flat_map(Signature::keys);
+            listed.map(with_name).fold(other, Match::or)
+        } else if let Some(name) = &found.name {
+            with_name(name)
+        } else {
+            let names = self.tools.iter().map(|tool| with_name(&tool.name));
+            names.fold(Match::No, Match::or)
+        }
     }
 
     fn ran_out(self) -> Match {

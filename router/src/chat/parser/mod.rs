@@ -7,6 +7,7 @@ mod calls;
 mod literal;
 mod matching;
 mod signature;
+mod tagged;
 mod writer;
 
 use std::sync::Arc;

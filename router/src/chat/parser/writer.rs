@@ -12,6 +12,8 @@ pub struct TextWriter {
     /// Whitespace is held back until it is known that no mark follows it.
     held: String,
     follows_mark: bool,
+    /// The sections that have had text. A further message of one is a new paragraph.
+    begun: Vec<Section>,
 }
 
 impl TextWriter {
@@ -20,6 +22,7 @@ impl TextWriter {
             is_inline,
             held: String::new(),
             follows_mark: follows_mark && !is_inline,
+            begun: Vec::new(),
         }
     }
 
@@ -33,6 +36,12 @@ impl TextWriter {
             // The first line keeps its indentation.
             let space = &whole[..whole.len() - whole.trim_start().len()];
             whole.drain(..space.rfind('\n').map_or(space.len(), |at| at + 1));
+            if self.begun.contains(&section) {
+                whole.insert_str(0, "\n\n");
+            }
+        }
+        if !self.begun.contains(&section) {
+            self.begun.push(section);
         }
         self.emit(section, whole, events);
         self.held = text[visible.len()..].to_owned();

@@ -4,7 +4,7 @@
 //! is rendered first, in which each message and call is a number. If a number is missing or out of
 //! order, the fewest adaptations that mend that are applied.
 
-use std::sync::Once;
+use std::collections::HashMap;
 
 use serde_json::json;
 use strum::VariantArray;
@@ -12,6 +12,7 @@ use strum::VariantArray;
 use super::adaptations::Adaptation;
 use crate::chat::Message;
 use crate::chat::syntax::CallSyntax;
+use crate::telemetry::warn_once;
 use crate::text::RenderError;
 
 /// Digits survive whatever a template does to text. A number is this prefix and six more.
@@ -95,6 +96,7 @@ pub fn adapt(
         (Adaptation::VARIANTS.iter().filter(is_wanted))
             .for_each(|each| each.apply(messages, syntax));
     };
+    sort_results(messages);
     let outline = Outline::of(messages);
     // Most adaptations leave a given history as it is, and that need not be rendered again.
     let mut tried: Vec<(Vec<Message>, Faults)> = Vec::new();
@@ -134,19 +136,30 @@ pub fn adapt(
         }
     }
     if faults.num_missing > 0 {
-        static WARNING: Once = Once::new();
-        WARNING.call_once(|| {
-            tracing::warn!(
-                "The chat template leaves messages out of the prompt, however they are arranged; \
-                 see what the model gets with /chat_tokenize"
-            );
-        });
+        warn_once(
+            "The chat template leaves messages out of the prompt, however they are arranged; \
+             see what the model gets with /chat_tokenize",
+        );
     }
     if !chosen.is_empty() {
         tracing::debug!("The history is adapted to the template: {chosen:?}");
     }
     apply(&chosen, messages);
     Ok(())
+}
+
+/// Puts each run of results in the order of their calls, because most templates write no ids.
+fn sort_results(messages: &mut [Message]) {
+    for turn in messages.chunk_by_mut(|_, next| next.role == "tool") {
+        let (caller, results) = turn.split_first_mut().expect("a chunk is not empty");
+        let ids = caller.tool_calls.iter().map(|call| call.id.as_deref());
+        let places: HashMap<_, _> = ids.zip(0..).collect();
+        results.sort_by_key(|of| {
+            *places
+                .get(&of.tool_call_id.as_deref())
+                .unwrap_or(&usize::MAX)
+        });
+    }
 }
 
 /// Ever longer lists of adaptations. Calls and results become text only as the last resort.

@@ -11,11 +11,12 @@ use crate::text::dumps;
 pub fn explain_tools(
     messages: &mut Vec<Message>,
     tools: &Value,
+    is_listed: bool,
     tool_prompt: Option<&str>,
     capabilities: &Capabilities,
 ) -> Result<(), String> {
     let mut paragraphs = Vec::new();
-    if !capabilities.lists_tools {
+    if !is_listed {
         let list = dumps(tools).map_err(|error| error.to_string())?;
         paragraphs.push(format!("You have these functions: {list}"));
     }
@@ -23,7 +24,7 @@ pub fn explain_tools(
         let last_input = messages.iter_mut().rfind(|of| of.role != "assistant");
         let missing = "`tool_prompt` needs a message that is not the assistant's";
         last_input.ok_or(missing)?.append(tool_prompt);
-    } else if !(capabilities.lists_tools && capabilities.has_call_syntax) {
+    } else if !(is_listed && capabilities.has_call_syntax) {
         paragraphs.push(instruction(capabilities));
     }
     if !paragraphs.is_empty() && !messages.first().is_some_and(Message::is_system) {

@@ -1,6 +1,7 @@
 //! Renders a conversation with the chat template.
 
 mod adaptations;
+mod definitions;
 mod history;
 mod instructions;
 mod truncation;
@@ -61,10 +62,14 @@ impl Renderer<'_> {
             mark
         });
         if conversation.tools.is_some() {
+            let (tools, is_listed) = self
+                .fit_tools(&mut variables)
+                .map_err(|error| error.message)?;
             let tool_prompt = conversation.tool_prompt.as_deref();
             instructions::explain_tools(
                 &mut messages,
-                &variables["tools"],
+                &tools,
+                is_listed,
                 tool_prompt,
                 capabilities,
             )?;
@@ -180,7 +185,7 @@ fn escape(
         // Even the assistant's calls are escaped, because their arguments often quote the user.
         for call in &mut message.tool_calls {
             call.id.iter_mut().for_each(|id| escaper.escape(id));
-            escaper.escape(&mut call.name);
+            escaper.escape_name(&mut call.name);
             escaper.escape_json(&mut call.arguments);
         }
     }

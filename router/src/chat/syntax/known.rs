@@ -45,12 +45,18 @@ pub fn with_bare_json_variants(mut calls: CallSyntax, vocabulary: Vocabulary) ->
     let has_python_tag = vocabulary.0.special_id("<|python_tag|>").is_some()
         || vocabulary.0.chat_templates.any_contains("<|python_tag|>");
     let fields = fields.replace(", ", &format!(",{INDENT}"));
-    for tag in ["", "<|python_tag|>"] {
-        for kind in ["", r#""type": "function","#] {
-            let variant = format!("{tag}{{{INDENT}{kind}{INDENT}{fields}");
-            if tag.is_empty() || has_python_tag {
-                calls.variants.push(vocabulary.parse(&variant));
-            }
+    let swapped = match fields.contains("\"arguments\"") {
+        true => fields.replace("\"arguments\"", "\"parameters\""),
+        false => fields.replace("\"parameters\"", "\"arguments\""),
+    };
+    let typed = format!("\"type\": \"function\",{INDENT}{fields}");
+    for fields in [fields, swapped, typed] {
+        let variant = format!("{{{INDENT}{fields}");
+        calls.variants.push(vocabulary.parse(&variant));
+        if has_python_tag {
+            calls
+                .variants
+                .push(vocabulary.parse(&format!("<|python_tag|>{variant}")));
         }
     }
     calls
@@ -118,7 +124,10 @@ pub fn harmony(vocabulary: Vocabulary) -> Syntax {
             close: Pattern::default(),
         },
         // The model announces its calls to the user in the commentary channel.
-        preamble: pattern("<|channel|>commentary<|message|>"),
+        text_variants: vec![
+            pattern("<|channel|>commentary<|message|>"),
+            pattern("<|channel|>final <|constrain|>json<|message|>"),
+        ],
         text_to_calls: pattern(next_message),
         calls: json_calls(vocabulary, &first, &next, ""),
         end_of_turn: ends.iter().filter_map(|end| vocabulary.id(end)).collect(),

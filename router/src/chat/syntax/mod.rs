@@ -1,5 +1,5 @@
 //! How a model writes its turn: thoughts, then text, then tool calls. The parser and the grammar
-//! are both made from this one description, so they cannot disagree.
+//! are both made from this one description.
 
 mod known;
 mod pattern;
@@ -18,8 +18,8 @@ pub struct Syntax {
     pub thought: Option<Marks>,
     /// The marks around the answer's text. Most models write none, and then both are empty.
     pub text: Marks,
-    /// Another opening mark, for text that announces calls.
-    pub preamble: Pattern,
+    /// More opening marks for text, such as that of text which announces calls.
+    pub text_variants: Vec<Pattern>,
     /// What ends marked text when calls follow it.
     pub text_to_calls: Pattern,
     pub calls: CallSyntax,
@@ -84,6 +84,11 @@ pub enum Section {
 }
 
 impl Syntax {
+    pub fn text_opens(&self) -> impl Iterator<Item = &Pattern> {
+        let opens = std::iter::once(&self.text.open).chain(&self.text_variants);
+        opens.filter(|open| !open.is_empty())
+    }
+
     /// Whether calls may begin anywhere in text, at a marker such as `<tool_call>`. Otherwise they
     /// are recognized only where text would begin, and only once a tool has been named.
     pub fn has_call_marker(&self) -> bool {

@@ -37,7 +37,7 @@ pub fn derive(
             open: text_open,
             close: turns.text_tail().unwrap_or_default(),
         },
-        preamble: Pattern::default(),
+        text_variants: Vec::new(),
         text_to_calls: Pattern::default(),
         calls: syntax::plain_calls(probe.vocabulary),
         end_of_turn: Vec::new(),
@@ -185,7 +185,7 @@ impl<'a> Turns<'a> {
             let (preamble, after_text) =
                 (both.and_then(|turn| turn.split_once(Hole::Text))).unwrap_or_default();
             if strip(&preamble) != syntax.text.open && strip(&preamble) != thought.open {
-                syntax.preamble = strip(&preamble);
+                syntax.text_variants.push(strip(&preamble));
             }
             // Where a turn is several messages, text ends as a thought does.
             let starts_calls = |&at: &usize| after_text[at..].starts_with(&first[0][..1]);

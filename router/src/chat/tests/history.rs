@@ -5,6 +5,7 @@ use serde_json::json;
 use super::model::Model;
 use super::*;
 use crate::chat::prompt::truncate;
+use crate::text::Overflow;
 
 const USUAL: &str = "{{ m.role }}({{ m.content }}{% for call in m.tool_calls %}\
     <call>{{ call.function | tojson }}</call>{% endfor %}) ";
@@ -65,6 +66,11 @@ fn a_history_is_changed_only_as_far_as_the_template_needs() {
     for (body, messages, expected) in [
         (USUAL, later_system, "system(a) user(b) system(c) user(d)"),
         (
+            USUAL,
+            "user:a calls: g:b f:c",
+            "user(a) assistant(<f><g>) tool(c) tool(b)",
+        ),
+        (
             &refusing("m.role == 'system' and not loop.first"),
             later_system,
             "system(a) user(b) user(c) user(d)",
@@ -102,7 +108,7 @@ fn foreign_ids_become_nine_characters_that_stay_the_same_as_the_history_grows() 
         + "{{ m.tool_calls | map(attribute='id') | join('#') }}{{ m.tool_call_id }}#";
     let short = render(&body, history("user:a calls: g:b f:c"));
     let ids = Vec::from_iter(short.split('#').filter_map(|part| part.rsplit(' ').next()));
-    assert_eq!([ids[1], ids[2]], [ids[4], ids[3]]);
+    assert_eq!([ids[1], ids[2]], [ids[3], ids[4]]);
     assert_eq!((ids[1].len(), ids[1] == ids[2]), (9, false));
     assert!(render(&body, history("user:a calls: g:b f:c calls: f:d g:e")).starts_with(&short));
 }
@@ -152,4 +158,47 @@ fn truncation_drops_whole_exchanges_and_then_whole_steps() {
         let kept = truncate(&messages, |kept| Ok::<_, ()>(kept.len() <= max_messages)).unwrap();
         assert_eq!(String::from_iter(kept.iter().map(Message::text)), expected);
     }
+}
+
+#[test]
+fn tools_that_the_template_fails_on_are_completed_or_listed_by_the_router() {
+    let template = format!(
+        "{{% for tool in tools %}}{{% set f = tool.function %}}{{{{ f.name + ':' + f.description }}}}\
+         {{% for key, of in f.parameters.properties | items %}}{{{{ key + of.type }}}}{{% endfor %}}\
+         {{% endfor %}} {{% for m in messages %}}{USUAL}{{% endfor %}}"
+    );
+    let model = Model::new(&template, []);
+    let union = json!({"properties": {"a": {"type": ["string", "null"]}}});
+    for (function, start) in [
+        (json!({"name": "f"}), "f: user("),
+        (
+            json!({"name": "f", "parameters": union}),
+            " system(You have these functions: [{",
+        ),
+    ] {
+        let tools = serde_json::from_value(json!([{"type": "function", "function": function}]));
+        let tools = ToolConfig::new(tools.unwrap(), ToolChoice::Auto, true).unwrap();
+        let text = prompt(&question(tools), &model.tokenizer).input.text;
+        assert!(text.starts_with(start), "{text}");
+    }
+}
+
+#[test]
+fn a_key_cannot_become_a_token_with_the_templates_brackets() {
+    let template = "{% for m in messages %}{% for call in m.tool_calls %}{% for key, value in \
+        call.function.arguments | items %}<{{ key }}>{{ value }}{% endfor %}{% endfor %}{{ m.content }}{% endfor %}";
+    let model = Model::new(template, []);
+    let mut conversation = question(None);
+    let arguments = json!({"|end|": 1, "a<|end|": 2});
+    conversation
+        .messages
+        .push(assistant("", "", &[("f", arguments)]));
+    let input = prompt(&conversation, &model.tokenizer).input;
+    let ids = model
+        .tokenizer
+        .encode_prompt(&input, Overflow::StopAfter(usize::MAX))
+        .unwrap()
+        .ids;
+    assert_eq!(input.text, "Well?<|end|>1<a<|end|>2");
+    assert!(!ids.iter().any(|&id| model.tokenizer.is_special(id)));
 }

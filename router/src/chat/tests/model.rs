@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::families::{END, Family, HEADER};
 use crate::chat::expectation::Expectation;
+use crate::chat::grammar::constrain;
 use crate::chat::parser::Parser;
 use crate::chat::syntax::Symbol;
 use crate::chat::template::Capabilities;
-use crate::chat::{Conversation, Event, Message, constrain};
+use crate::chat::{Conversation, Event, Message};
 use crate::grammar::Grammar;
 use crate::grammar::tests::Fixture;
 use crate::text::tests::{BOS, EOS, byte_level_json, load};

@@ -206,7 +206,16 @@ fn with_tools_and_a_format_the_turn_is_a_call_or_fits_the_format() {
             assert!(request.allows(&output), "{output}");
             assert_eq!((&*parsed.text, parsed.json_calls()), (text, calls));
         }
-        assert!(!request.allows("Hello."));
+        // Whitespace that only a call could follow would turn a formatted answer into one.
+        let call = model.turn(assistant("", "", &[("put", json!({"text": "a"}))]));
+        for output in [
+            "Hello.",
+            &format!(" {}", call.trim()),
+            &call.trim().replacen('{', "{\n ", 1),
+            "</think></think>{\"name\": \"\"}",
+        ] {
+            assert!(!request.allows(output), "{output}");
+        }
     }
 }
 
@@ -235,6 +244,11 @@ fn harmony_has_thoughts_a_preamble_and_calls_in_the_models_own_order() {
             0,
         ),
         (format!("{thought}{call}"), "", 1),
+        (
+            format!("{thought}{preamble}<|channel|>final <|constrain|>json<|message|>1"),
+            "Wait.\n\n1",
+            0,
+        ),
         (format!("{thought}{preamble}{call}"), "Wait.", 1),
     ] {
         let parsed = request.parse(&output, &[1]);
@@ -245,4 +259,70 @@ fn harmony_has_thoughts_a_preamble_and_calls_in_the_models_own_order() {
             vec![("put", json!({"text": "a"})); num_calls]
         );
     }
+}
+
+fn with_one_argument(schema: Value, is_strict: bool) -> Conversation {
+    let parameters = json!({"properties": {"a": schema}});
+    let tool = Tool::new("f".to_owned(), None, Some(parameters), is_strict);
+    question(ToolConfig::new(vec![tool], ToolChoice::Auto, true).unwrap())
+}
+
+#[test]
+fn a_tagged_value_has_the_type_that_its_schema_allows() {
+    let model = Model::of(&TAGGED_FIELDS, Some(false));
+    let or_null = |schema| json!({"anyOf": [schema, {"type": "null"}]});
+    let long = "9".repeat(70);
+    for (schema, written, expected) in [
+        (or_null(json!({"enum": ["normal"]})), "null", Some("null")),
+        (
+            or_null(json!({"type": "string", "format": "email"})),
+            "None",
+            Some("null"),
+        ),
+        (
+            json!({"type": ["string", "integer"]}),
+            "3.10",
+            Some(r#""3.10""#),
+        ),
+        (json!({"type": ["string", "integer"]}), "310", Some("310")),
+        (json!({"type": "integer"}), &long, Some(&long)),
+        (json!({"type": "number"}), "1e999", Some("1e999")),
+        (
+            json!({"type": "array"}),
+            "['</parameter>', True]",
+            Some(r#"["</parameter>", true]"#),
+        ),
+        (
+            json!({"type": "string", "minLength": 2}),
+            "ab",
+            Some(r#""ab""#),
+        ),
+        (
+            json!({"type": "string", "minLength": 2, "maxLength": 9}),
+            "a",
+            None,
+        ),
+    ] {
+        let request = model.request(with_one_argument(schema, true));
+        let output = model.turn(assistant("", "", &[("f", json!({"a": written}))]));
+        assert_eq!(request.allows(&output), expected.is_some(), "{written}");
+        if let Some(expected) = expected {
+            assert_eq!(
+                request.parse(&output, &[1]).calls[0].1,
+                format!(r#"{{"a": {expected}}}"#)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_lenient_tool_that_is_too_costly_to_compile_is_not_enforced() {
+    let model = Model::of(&TAGGED_FIELDS, Some(false));
+    let schema = json!({"type": "string", "minLength": 100_000});
+    let output = model.turn(assistant("", "", &[("f", json!({"a": "b"}))]));
+    assert!(
+        model
+            .request(with_one_argument(schema, false))
+            .allows(&output)
+    );
 }

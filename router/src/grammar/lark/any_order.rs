@@ -10,8 +10,8 @@
 use std::ops::Range;
 
 use super::{LarkBuilder, literal};
-use crate::grammar::fallback::warn_once;
 use crate::grammar::schema::Count;
+use crate::telemetry::warn_once;
 
 const NUM_BITS: usize = 64;
 

@@ -83,7 +83,7 @@ impl LarkBuilder {
         match grammar {
             Grammar::Regex(regex) => Ok(self.rule(client_regex(regex)?)),
             Grammar::JsonSchema(json) => self.value(&Schema::parse(json)?, &Notation::Json),
-            Grammar::Lark(_) | Grammar::AnyOf(_) => {
+            Grammar::Lark(_) | Grammar::AnyOf(_) | Grammar::OrElse(_) => {
                 Err("only a regular expression or a schema can be part of a grammar".to_owned())
             }
         }
@@ -203,7 +203,7 @@ impl std::fmt::Display for Declared {
 }
 
 /// Lark's strings are JSON's, except that DEL must be escaped too.
-fn literal(text: &str) -> String {
+pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 

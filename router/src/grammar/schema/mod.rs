@@ -115,12 +115,16 @@ impl Schema {
     }
 
     /// The schema that allows any value of the same types.
-    pub(super) fn unconstrained(&self) -> Self {
+    pub fn unconstrained(&self) -> Self {
         Self {
             nodes: vec![ANY],
             types: self.types(),
             ..self.clone()
         }
+    }
+
+    pub fn is_lenient(&self) -> bool {
+        self.mode == Mode::Lenient
     }
 
     pub(super) fn is_unconstrained(&self) -> bool {

@@ -116,3 +116,21 @@ def test_errors_are_openais_objects(model, client):
     bodies = [caught.value.body for caught in (too_long, wrong_key, in_stream)]
     codes = [ErrorObject.model_validate(body, strict=True).code for body in bodies]
     assert codes == ["context_length_exceeded", "invalid_api_key", "server_error"]
+
+
+def test_tgis_clients_get_a_thought_only_where_it_does_no_harm():
+    with Speaker("json_calls", dialect="tgi") as model:
+
+        def message(**fields):
+            reply = model.client.reply("/v1/chat/completions", HELLO | fields)
+            return reply["choices"][0]["message"]
+
+        model.answer("yes", thought="Is it?")
+        choice = {"response_format": {"type": "regex", "value": "yes|no"}}
+        assert message()["content"].endswith("Is it?</think>yes")
+        assert message(**choice) == {
+            "role": "assistant",
+            "content": "yes",
+            "reasoning_content": "Is it?",
+        }
+        assert message(**choice, max_tokens=4) == {"role": "assistant", "content": "yes"}

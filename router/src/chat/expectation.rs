@@ -15,6 +15,8 @@ pub struct Expectation {
     pub section: Section,
     /// Whether the prompt ends in a mark, rather than in the middle of a section.
     pub follows_mark: bool,
+    /// How much whitespace the prompt ends with.
+    num_spaces: usize,
     may_think: bool,
     /// Whether the text has to fit a `response_format`. No mark is looked for inside such text.
     has_format: bool,
@@ -49,6 +51,7 @@ impl Expectation {
             syntax: Arc::clone(syntax),
             section,
             follows_mark: prompt.follows_mark,
+            num_spaces: prompt.input.text.len() - prompt.input.text.trim_end().len(),
             may_think,
             has_format: format.is_some(),
         }
@@ -56,6 +59,11 @@ impl Expectation {
 
     pub fn thought(&self) -> Option<&Marks> {
         self.syntax.thought.as_ref().filter(|_| self.may_think)
+    }
+
+    /// How much of the template's whitespace before a turn's first mark is left to the model.
+    pub fn space_before(&self, mark: &Pattern) -> usize {
+        mark[0].space.len().saturating_sub(self.num_spaces)
     }
 
     /// The marks that count in a section. In [`Section::Start`], anything else begins the text.

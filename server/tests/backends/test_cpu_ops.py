@@ -110,11 +110,11 @@ def test_no_python_code_runs_while_logits_are_filtered():
     logits, seen = np.ones((200, 20_000), np.float32), set()
     logits[:, -1] = -9
     with repeating(lambda: seen.add((logits.item(0), logits.item(-1)))):
-        ENGINE.sample(logits, [(None, 5, None, None, None)] * len(logits))
+        ENGINE.sample(logits, [(None, 5, None, None, None, None)] * len(logits))
     assert logits[-1, -1] == -np.inf
     assert (0.0, -9.0) not in seen
 
 
 def test_rows_of_logits_that_share_memory_are_refused():
     with pytest.raises(ValueError, match="must not overlap"):
-        ENGINE.sample(torch.zeros(1, 9).expand(2, 9).numpy(), [(None,) * 5] * 2)
+        ENGINE.sample(torch.zeros(1, 9).expand(2, 9).numpy(), [(None,) * 6] * 2)

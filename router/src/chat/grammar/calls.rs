@@ -1,6 +1,7 @@
 //! The grammar of a run of calls.
 
 use super::patterns::{ANY_TEXT, Name, Padding, Phrase};
+use crate::chat::ToolConfig;
 use crate::chat::syntax::{Arguments, Atom, CallSyntax, KEY, Pattern, Tags};
 use crate::grammar::{LarkBuilder, Notation, Quote, Schema, literal};
 
@@ -16,7 +17,7 @@ impl<'a> CallRules<'a> {
     pub fn new(
         syntax: &CallSyntax,
         tools: &[(&'a str, Schema)],
-        allows_parallel: bool,
+        config: &ToolConfig,
         lark: &mut LarkBuilder,
     ) -> Result<Self, String> {
         let mut rules = Self {
@@ -30,11 +31,12 @@ impl<'a> CallRules<'a> {
             let arguments = arguments.map_err(|cause| in_tool(name, &cause))?;
             rules.tools.push((name, arguments));
         }
-        if allows_parallel && !syntax.next.is_empty() {
-            let next = Vec::from_iter(syntax.next.iter().map(Phrase::new));
+        let phrase = |pattern| Phrase::new(pattern).exact(!config.allows_text);
+        if config.allows_parallel && !syntax.next.is_empty() {
+            let next = Vec::from_iter(syntax.next.iter().map(phrase));
             rules.rest = format!("{}* ", rules.call(syntax, &next, lark));
         }
-        let last = |last| Phrase::new(last).at_end_of_turn().expression(lark);
+        let last = |last| phrase(last).at_end_of_turn().expression(lark);
         let last = Vec::from_iter(syntax.last.iter().map(last));
         rules.rest += &format!("({})", last.join(" | "));
         Ok(rules)

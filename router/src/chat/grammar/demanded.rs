@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A model that is denied the prose it wants takes any way out. So it may think only once, and the
-//! whitespace is bounded. With both tools and a format, a token that only one of the two grammars
+//! whitespace is the template's. With both tools and a format, a token that only one of the two grammars
 //! allows decides between them, so they allow the same whitespace.
 
 use super::Turn;
@@ -17,7 +17,7 @@ use crate::grammar::Grammar;
 const MAX_SPACE_AFTER_THOUGHT: usize = 4;
 
 fn tight(pattern: &Pattern) -> Phrase<'_> {
-    Phrase::new(pattern).after_space(0)
+    Phrase::new(pattern).after_space(0).exact(true)
 }
 
 impl Turn<'_> {
@@ -56,7 +56,7 @@ impl Turn<'_> {
         let lead = if is_beside_format {
             0
         } else {
-            syntax.calls.first[0].gap(0)
+            self.expectation.space_before(&syntax.calls.first[0])
         };
         self.after_any_thought(&answer, lead)
     }
@@ -78,7 +78,7 @@ impl Turn<'_> {
             Section::Start => {
                 let [open, close] =
                     [&marks.open, &marks.close].map(|of| tight(of).expression(&mut self.lark));
-                let before_thought = self.space(marks.open[0].space.len());
+                let before_thought = self.space(self.expectation.space_before(&marks.open));
                 let thought = format!("({before_thought} {open} {rest} | {close}) {space}");
                 format!("({thought} | {} \"\") {answer}", self.space(lead))
             }

@@ -52,7 +52,7 @@ pub fn constrain(
     }
     let with_calls = |schemas: &[(&str, Schema)]| {
         let (mut turn, syntax) = (turn(), &expectation.syntax.calls);
-        let rules = CallRules::new(syntax, schemas, tools.allows_parallel, &mut turn.lark)?;
+        let rules = CallRules::new(syntax, schemas, tools, &mut turn.lark)?;
         Ok::<_, String>(match tools.allows_text && format.is_none() {
             true => turn.text_or_calls(&rules),
             false => turn.calls(&rules, format.is_some()),

@@ -51,14 +51,27 @@ pub struct Phrase<'a> {
     from: usize,
     /// The most whitespace before the phrase, in place of what the pattern allows.
     before: Option<usize>,
+    /// This ends the phrase's last lexeme.
     after: Padding<'a>,
+    /// Whether the only whitespace between the pieces is the template's own, or none.
+    is_exact: bool,
 }
 
-/// What may follow a phrase, as the end of its last lexeme.
+/// Whitespace that a model may write.
 #[derive(Clone, Copy)]
 pub enum Padding<'a> {
     UpTo(usize),
     Exactly(&'a str),
+}
+
+impl Padding<'_> {
+    fn expression(self) -> Option<String> {
+        match self {
+            Self::UpTo(0) | Self::Exactly("") => None,
+            Self::UpTo(max) => Some(spaces(0, max)),
+            Self::Exactly(text) => Some(format!("{}?", literal(text))),
+        }
+    }
 }
 
 impl<'a> Phrase<'a> {
@@ -69,6 +82,7 @@ impl<'a> Phrase<'a> {
             from: 0,
             before: None,
             after: Padding::UpTo(0),
+            is_exact: false,
         }
     }
 
@@ -79,6 +93,10 @@ impl<'a> Phrase<'a> {
     pub fn after_space(self, max: usize) -> Self {
         let before = Some(max);
         Self { before, ..self }
+    }
+
+    pub fn exact(self, is_exact: bool) -> Self {
+        Self { is_exact, ..self }
     }
 
     pub fn padded(self, after: Padding<'a>) -> Self {
@@ -101,11 +119,14 @@ impl<'a> Phrase<'a> {
             _ => runs.push(Run::Text(vec![part], is_visible)),
         };
         for at in self.from..end {
-            let before = self.before.filter(|_| at == self.from);
-            let gap = before.unwrap_or(self.pattern.gap(at));
-            if gap > 0 {
-                add(&mut runs, spaces(0, gap), false);
-            }
+            let gap = match self.before.filter(|_| at == self.from) {
+                Some(max) => Padding::UpTo(max),
+                None if self.is_exact => Padding::Exactly(&self.pattern[at].space),
+                None => Padding::UpTo(self.pattern.gap(at)),
+            };
+            gap.expression()
+                .into_iter()
+                .for_each(|gap| add(&mut runs, gap, false));
             let part = match (&self.pattern[at].atom, self.name) {
                 (&Atom::Token(id, _), _) => {
                     runs.push(Run::Token(id));
@@ -120,11 +141,7 @@ impl<'a> Phrase<'a> {
             };
             add(&mut runs, part, true);
         }
-        match self.after {
-            Padding::UpTo(0) | Padding::Exactly("") => {}
-            Padding::UpTo(max) => add(&mut runs, spaces(0, max), false),
-            Padding::Exactly(text) => add(&mut runs, format!("{}?", literal(text)), false),
-        }
+        (self.after.expression().into_iter()).for_each(|gap| add(&mut runs, gap, false));
         runs
     }
 

@@ -170,12 +170,15 @@ fn with_and_without_id(pattern: &Pattern, is_first: bool) -> Vec<Pattern> {
     {
         return vec![pattern.clone()];
     }
-    if is_alone && pattern[start - 1].is_marker() {
+    if is_alone && pattern[..start].last().is_some_and(Piece::is_marker) {
         // A marker such as `[CALL_ID]` goes with it.
         start -= 1;
     }
-    vec![
-        Pattern::from(&pattern[..start]).then(&pattern[end..]),
-        pattern.clone(),
-    ]
+    let without = Pattern::from(&pattern[..start]).then(&pattern[end..]);
+    // Nothing would tell where an id among plain words ends.
+    let is_delimited = is_alone || pattern[id.saturating_sub(1)].text() == "\"";
+    [without]
+        .into_iter()
+        .chain(is_delimited.then(|| pattern.clone()))
+        .collect()
 }

@@ -67,7 +67,9 @@ impl InputFormat {
                 ]);
             }
             ThoughtInput::Inline(Marks { open, close })
-                if !thought.is_empty() && !self.content_parts =>
+                if !thought.is_empty()
+                    && !self.content_parts
+                    && !text.contains(close.to_string().trim()) =>
             {
                 json["content"] = format!("{open}\n{thought}{close}\n{text}").into();
             }

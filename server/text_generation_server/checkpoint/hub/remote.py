@@ -84,10 +84,10 @@ class RemoteFile(SafetensorsFile):
             data = with_retries(self._url, partial(self._request, start, stop))
         if len(data) != stop - start:  # The missing bytes would read as zeros.
             raise self.damaged(f"{len(data)} bytes came for a range of {stop - start}")
-        with self._explained():
-            self._sparse.seek(start)
-            self._sparse.write(data)
-            self._sparse.flush()
+        # Threads fetch ranges at once, so each writes through a file object of its own.
+        with self._explained(), self._local_path.open("r+b") as file:
+            file.seek(start)
+            file.write(data)
         return data
 
     def _request(self, start: int, stop: int) -> bytes:

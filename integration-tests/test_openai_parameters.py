@@ -23,6 +23,7 @@ TEMPLATE = """
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 
 USER = {"role": "user", "content": "Hello"}
+HI = {"type": "text", "text": "Hi"}
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTIONS = [{"name": "weather", "parameters": CITY}, {"name": "time", "parameters": CITY}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
@@ -80,9 +81,11 @@ def test_a_function_call_and_its_result_are_rendered_as_a_tools(model, client):
     assert f"[assistant]{call('time', '{}')}{EOS}[tool]call00001: noon{EOS}" in model.prompts[0]
 
 
-def test_functions_and_tools_together_are_refused(client):
-    with pytest.raises(openai.APIStatusError, match="send only one"):
-        chat(client, functions=FUNCTIONS, tools=TOOLS)
+def test_tools_win_over_functions(model, client):
+    model.say(call("time") + EOS)
+    reply = chat(client, tools=TOOLS, functions=[{"name": "older"}], function_call="none")
+    assert reply.choices[0].message.tool_calls[0].function.name == "time"
+    assert "older" not in model.prompts[0]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,8 @@ def test_functions_and_tools_together_are_refused(client):
         ({"content": None, "tool_calls": [], "function_call": None}, ""),
         ({"content": None, "refusal": "No."}, "No."),
         ({"content": [{"type": "refusal", "refusal": "No."}]}, "No."),
+        ({"content": [{"type": "thinking", "thinking": "Hm"}, HI]}, "<think>Hm</think>Hi"),
+        ({"content": [{"type": "thinking", "thinking": [HI]}]}, "<think>Hi</think>"),
         ({"content": "Hi", "reasoning": "Hm"}, "<think>Hm</think>Hi"),
         ({"content": "Hi", "reasoning": "Hm", "reasoning_content": "Hm"}, "<think>Hm</think>Hi"),
     ],

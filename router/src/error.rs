@@ -31,7 +31,8 @@ impl From<tokenizers::Error> for ValidationError {
     }
 }
 
-/// A variant's name is the `cause` in the request's log line.
+/// A variant's name is the `cause` in the request's log line. A message about one field begins
+/// with that field's name in backticks, from which the other APIs' errors take their `param`.
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum ValidationError {
@@ -79,6 +80,10 @@ pub enum ValidationError {
     Tokenizer(String),
     #[error("`{0}` must be strictly positive")]
     NotPositive(&'static str),
+    /// This has the client's own name for the field, which TGI's message does not use.
+    #[error("`max_new_tokens` must be strictly positive")]
+    #[strum(serialize = "not_positive")]
+    NoNewTokens(&'static str),
     #[error("`{0}` must be > 0.0 and < 1.0")]
     Probability(&'static str),
     #[error("`min_p` must be >= 0.0 and <= 1.0")]
@@ -91,8 +96,10 @@ pub enum ValidationError {
     EmptyStopSequence,
     #[error("`stop_token_ids` supports up to {max} ids. Given: {given}")]
     StopTokenIds { max: usize, given: usize },
-    #[error("`min_tokens` must be <= `max_tokens`, which is {max}. Given: {given}")]
-    MinTokens { max: u32, given: u32 },
+    #[error("`stop_token_ids` has the token id {0}, which is not in the model's vocabulary")]
+    UnknownStopToken(u32),
+    #[error("`min_tokens` must be <= {max}, which is the longest output possible. Given: {given}")]
+    MinTokens { max: usize, given: usize },
     #[error("`truncate` must be strictly positive and less than {max}. Given: {given}")]
     Truncate { max: usize, given: usize },
     #[error("`top_n_tokens` must be >= 0 and <= {max}. Given: {given}")]

@@ -1,6 +1,8 @@
 //! Measures and repairs JSON text before it is parsed. As a tree, `{"":0}` takes 60 times its
 //! size.
 
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 /// The most values and keys that one request may have parsed. They take up to about 25 MB.
@@ -61,6 +63,18 @@ pub fn replace_lone_surrogates(json: &mut [u8]) {
             _ => 2,
         };
     }
+}
+
+/// Deserializes an integer, or a list of them, which a client may have written like `40.0`.
+pub fn whole<'de, D: Deserializer<'de>, T: DeserializeOwned>(json: D) -> Result<T, D::Error> {
+    fn convert(value: Value) -> Value {
+        match (value.as_f64(), value) {
+            (_, Value::Array(items)) => items.into_iter().map(convert).collect(),
+            (Some(number), _) if number == number as i64 as f64 => (number as i64).into(),
+            (_, value) => value,
+        }
+    }
+    T::deserialize(convert(Value::deserialize(json)?)).map_err(D::Error::custom)
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -5,7 +5,7 @@ use crate::text::SamplingDefaults;
 
 impl SamplingParams {
     /// Fills in the fields that the client left out.
-    pub(super) fn apply_defaults(&mut self, defaults: &SamplingDefaults) {
+    pub fn apply_defaults(&mut self, defaults: &SamplingDefaults) {
         self.temperature = self.temperature.or(defaults.temperature);
         self.top_k = self.top_k.or(defaults.top_k);
         self.top_p = self.top_p.or(defaults.top_p);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::engine::Constraint;
 
 /// Makes a grammar treat stop tokens as it treats EOS: they are allowed only at a full match.
+/// Where the grammar allows nothing but a stop token, that token ends the output short of a match.
 pub struct StopTokens {
     pub grammar: Box<dyn Constraint>,
     pub eos_ids: Arc<[u32]>,

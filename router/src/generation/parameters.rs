@@ -12,9 +12,6 @@ use crate::pb;
 /// `max_new_tokens` up to this must fit in the context. A larger one means "as many as fit".
 const GUARANTEED_NEW_TOKENS: usize = 1024;
 
-/// Each generated token is compared with every stop token.
-const MAX_STOP_TOKEN_IDS: usize = 1024;
-
 #[derive(Default)]
 pub struct Parameters {
     /// This is `None` on the native routes. With any dialect the request samples, unless
@@ -23,11 +20,14 @@ pub struct Parameters {
     pub dialect: Option<ApiDialect>,
     /// May be 0 with `echo`.
     pub max_new_tokens: Option<u32>,
+    /// The field that `max_new_tokens` came from, on a route under `/v1`.
+    pub max_tokens_field: &'static str,
     /// No EOS, stop token or stop string ends the output before it has this many tokens.
     pub min_tokens: u32,
     pub truncate: Option<usize>,
     pub stop: Vec<String>,
     /// These end the output as EOS does, and add no text to it. `ignore_eos` does not affect them.
+    /// They must be in the vocabulary.
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     pub top_n_tokens: u32,
@@ -72,11 +72,7 @@ impl Parameters {
     /// Checks what does not depend on the prompt, apart from the adapter and [`SamplingParams`].
     pub(super) fn check(&self, limits: &Limits) -> Result<(), ValidationError> {
         if self.max_new_tokens == Some(0) && !self.echo {
-            return Err(ValidationError::NotPositive("max_new_tokens"));
-        }
-        let given = self.min_tokens;
-        if let Some(max) = self.max_new_tokens.filter(|&max| given > max) {
-            return Err(ValidationError::MinTokens { max, given });
+            return Err(ValidationError::NoNewTokens(self.max_tokens_field));
         }
         self.check_stops(limits)?;
         if let Some(grammar) = &self.grammar {
@@ -113,10 +109,6 @@ impl Parameters {
             let field = "stop";
             return Err(ValidationError::FieldLength { field, max, given });
         }
-        let (max, given) = (MAX_STOP_TOKEN_IDS, self.stop_token_ids.len());
-        if given > max {
-            return Err(ValidationError::StopTokenIds { max, given });
-        }
         Ok(())
     }
 
@@ -136,7 +128,7 @@ impl Parameters {
             Some(ApiDialect::OpenAi) => 1,
             _ => GUARANTEED_NEW_TOKENS,
         };
-        let new = wanted.min(guaranteed).max(self.min_tokens as usize);
+        let new = wanted.min(guaranteed);
         if input + new > max {
             return Err(ValidationError::TotalTokens { max, input, new });
         }
@@ -146,7 +138,11 @@ impl Parameters {
                 given: input,
             });
         }
-        Ok(wanted.min(room))
+        let (max, given) = (wanted.min(room), self.min_tokens as usize);
+        if given > max {
+            return Err(ValidationError::MinTokens { max, given });
+        }
+        Ok(max)
     }
 }
 

@@ -88,7 +88,7 @@ impl Generator {
         }
         let adapter = self.adapters.number(parameters.adapter.as_deref())?;
         let logit_bias = &parameters.sampling.logit_bias;
-        self.check_ids(logit_bias.keys().chain(&parameters.stop_token_ids))?;
+        self.check_ids(logit_bias.keys())?;
         let count = prompts.len().saturating_mul(choices_per_prompt);
         self.check_could_run(count)?;
         let (max, given) = (MAX_BIASES, logit_bias.len().saturating_mul(count));

@@ -12,7 +12,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::error::ApiError;
 use super::messages;
-use super::request_id::X_REQUEST_ID;
+use super::request_id::{REQUEST_ID, X_REQUEST_ID};
 
 /// The `GET` routes only describe the server, so they need no key.
 pub async fn require_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Response {
@@ -52,5 +52,5 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
         .allow_methods([Method::GET, Method::POST])
         // The SDKs send a dozen headers of their own, which change from release to release.
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([X_REQUEST_ID, RETRY_AFTER])
+        .expose_headers([X_REQUEST_ID, REQUEST_ID, RETRY_AFTER])
 }

@@ -4,7 +4,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::error::ValidationError;
+use super::error::{ApiError, Detail};
+use crate::chat::Conversation;
+use crate::error::{RequestError, ValidationError};
 use crate::grammar::Grammar;
 use crate::json::EmbeddedJson;
 
@@ -52,5 +54,43 @@ impl Format {
                 .map_err(|error| invalid(&format!("the schema is not JSON: {error}")))?,
             schema => schema,
         })))
+    }
+}
+
+/// The client's names for the fields from which a chat's one grammar is made.
+#[derive(Clone, Copy)]
+pub struct GrammarFields {
+    tools: &'static str,
+    /// This is `None` if the chat has no format.
+    format: Option<&'static str>,
+}
+
+impl GrammarFields {
+    /// For an error that can only be about a chat's `response_format`.
+    pub const RESPONSE_FORMAT: Self = Self {
+        tools: "tools",
+        format: Some("response_format"),
+    };
+
+    pub fn new(conversation: &Conversation, tools: &'static str, format: &'static str) -> Self {
+        let format = conversation.response_format.is_some().then_some(format);
+        Self { tools, format }
+    }
+
+    /// Names the field at fault, if the error is about the grammar.
+    pub fn blame(self, error: RequestError) -> ApiError {
+        let (is_in_tool, complaint) = match &error {
+            RequestError::Validation(ValidationError::Grammar(cause)) => (
+                cause.starts_with("in the parameters of "),
+                format!("is not valid: {cause}"),
+            ),
+            RequestError::Validation(ValidationError::GrammarsDisabled) => (
+                false,
+                "is not supported, because the server has --disable-grammar-support".to_owned(),
+            ),
+            _ => return error.into(),
+        };
+        let name = self.format.filter(|_| !is_in_tool).unwrap_or(self.tools);
+        ApiError::from(error).about(Detail::field(name, &complaint))
     }
 }

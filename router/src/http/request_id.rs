@@ -12,6 +12,8 @@ use super::guarded_body::keep_until_sent;
 use crate::telemetry::request_log::RequestLog;
 
 pub const X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Anthropic's SDKs read the id under this name.
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_ID_BYTES: usize = 128;
 const METHODS: [&str; 4] = ["GET", "HEAD", "OPTIONS", "POST"];
 
@@ -33,6 +35,7 @@ pub async fn identify(mut request: Request, next: Next) -> Response {
     let mut response = next.run(request).await;
     let cause = response.extensions().get().map(|of: &Cause| of.name);
     log.respond(response.status().as_u16(), cause);
+    response.headers_mut().insert(REQUEST_ID, header.clone());
     response.headers_mut().insert(X_REQUEST_ID, header);
     keep_until_sent(response, log)
 }

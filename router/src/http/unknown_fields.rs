@@ -14,28 +14,44 @@ use tracing::warn;
 const MAX_LOGGED_FIELDS: usize = 256;
 const MAX_NAME_CHARACTERS: usize = 64;
 
-static LOGGED: Mutex<BTreeSet<(&str, String)>> = Mutex::new(BTreeSet::new());
+static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 /// Logs each field of the object `json` that none of the lists in `known` has, once for a route.
 /// A null counts as absent. The lists are [`fields_of`] the request's types, and the route's fields
-/// that cannot change an answer.
-pub fn log_unknown_fields(route: &'static str, json: &RawValue, known: &[&[&str]]) {
+/// that cannot change an answer. If they have a path such as `text.format`, the other fields of
+/// `text`, or of each object in it, are logged too.
+pub fn log_unknown_fields(route: &str, json: &RawValue, known: &[&[&str]]) {
+    log_fields_under("", route, json, &known.concat());
+}
+
+fn log_fields_under(prefix: &str, route: &str, json: &RawValue, known: &[&str]) {
     let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json.get()).unwrap_or_default();
-    for (name, value) in fields {
-        if value.get() != "null" && !known.iter().any(|list| list.contains(&name.as_str())) {
-            log_once(route, "the field", &name);
+    for (name, value) in fields.into_iter().filter(|(_, of)| of.get() != "null") {
+        let (path, inner) = (format!("{prefix}{name}"), format!("{prefix}{name}."));
+        if known.iter().any(|field| field.starts_with(&inner)) {
+            for object in serde_json::from_str(value.get()).unwrap_or(vec![value]) {
+                log_fields_under(&inner, route, object, known);
+            }
+        } else if !known.contains(&path.as_str()) {
+            log_once(route, "the field", &path);
         }
     }
 }
 
 /// Logs that a route ignores something, such as "the field" or "the tool type" with this name.
-pub fn log_once(route: &'static str, kind: &str, name: &str) {
+pub fn log_once(route: &str, kind: &str, name: &str) {
     let name: String = name.chars().take(MAX_NAME_CHARACTERS).collect();
+    warn_once(format!(
+        "{route} does not know {kind} {name:?}, and ignores it in every request"
+    ));
+}
+
+pub fn warn_once(line: String) {
     let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
-    if logged.len() == MAX_LOGGED_FIELDS || !logged.insert((route, name.clone())) {
+    if logged.len() == MAX_LOGGED_FIELDS || !logged.insert(line.clone()) {
         return;
     }
-    warn!("{route} does not know {kind} {name:?}, and ignores it in every request");
+    warn!("{line}");
     if logged.len() == MAX_LOGGED_FIELDS {
         warn!("Clients have sent {MAX_LOGGED_FIELDS} unknown fields; further ones are not logged");
     }

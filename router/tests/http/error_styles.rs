@@ -95,7 +95,55 @@ async fn every_failure_has_its_api_s_status_and_object() {
 #[tokio::test]
 async fn a_message_has_the_client_s_own_field_names() {
     let server = start_with(TEMPLATE, "--api-dialect openai").await;
+    let schema = json!({"type": "foo"});
+    let format = json!({"type": "json_schema", "name": "n", "schema": schema});
+    let tools = |parameters| json!([{"type": "function", "name": "f", "strict": true, "parameters": parameters}]);
+    let any_object = json!({"format": {"type": "json_object"}});
     for (path, text, fields, field) in [
+        (
+            CHAT,
+            "a",
+            json!({"max_completion_tokens": 0}),
+            "max_completion_tokens",
+        ),
+        (RESPONSES, "a", json!({"max_tokens": 0}), "max_tokens"),
+        (
+            CHAT,
+            "a",
+            json!({"response_format": {"type": "json_schema"}}),
+            "response_format",
+        ),
+        (
+            CHAT,
+            "a",
+            json!({"response_format": {"type": "regex", "value": "("}}),
+            "response_format",
+        ),
+        (CHAT, "a", json!({"tool_choice": "required"}), "tool_choice"),
+        (
+            RESPONSES,
+            "a",
+            json!({"text": {"format": format}}),
+            "text.format",
+        ),
+        (
+            RESPONSES,
+            "a",
+            json!({"text": any_object, "tools": tools(&schema)}),
+            "tools",
+        ),
+        (
+            MESSAGES,
+            "a",
+            json!({"output_config": {"format": format}}),
+            "output_config.format",
+        ),
+        (
+            MESSAGES,
+            "a",
+            json!({"output_format": format}),
+            "output_format",
+        ),
         (CHAT, "a", json!({"max_tokens": 0}), "max_tokens"),
         (
             CHAT,
@@ -128,9 +176,52 @@ async fn a_message_has_the_client_s_own_field_names() {
             .await["error"]
             .take();
         let message = error["message"].as_str().unwrap();
-        let names = [format!("`{field}`"), format!(": {field}: ")];
-        assert!(names.iter().any(|name| message.contains(name)), "{message}");
+        assert!(message.contains(&format!("`{field}`")), "{message}");
         assert_eq!(error["param"].as_str(), (path != MESSAGES).then_some(field));
+    }
+}
+
+#[tokio::test]
+async fn a_message_states_the_rule_of_the_client_s_own_api() {
+    let server = start_with(TEMPLATE, "--max-total-tokens 64").await;
+    for (path, fields, rule) in [
+        (
+            RESPONSES,
+            json!({"top_p": 1.5}),
+            "`top_p` must be >= 0.0 and <= 1.0",
+        ),
+        (
+            RESPONSES,
+            json!({"temperature": -1}),
+            "`temperature` must be >= 0.0",
+        ),
+        (MESSAGES, json!({"top_k": -3}), "`top_k` must be >= -1"),
+        (
+            RESPONSES,
+            json!({"min_tokens": 5000}),
+            "`min_tokens` must be <= 63,",
+        ),
+        (
+            RESPONSES,
+            json!({"min_tokens": 4, "max_output_tokens": 3}),
+            "`min_tokens` must be <= 3,",
+        ),
+        (
+            RESPONSES,
+            json!({"truncation": true}),
+            "`truncation` must be a string",
+        ),
+        (
+            MESSAGES,
+            json!({"tool_choice": {"type": "any"}}),
+            "`tool_choice` is `any`",
+        ),
+    ] {
+        let (_, message) = read(server.post(path, body(path, "a", fields)).await).await;
+        assert!(
+            message.contains(rule) && !message.contains("max_tokens"),
+            "{message}"
+        );
     }
 }
 

@@ -7,6 +7,7 @@ mod completions;
 mod costly_requests;
 mod error_styles;
 mod fake_shard;
+mod leniency;
 mod lifecycle;
 mod messages;
 mod models;

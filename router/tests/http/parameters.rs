@@ -56,20 +56,27 @@ async fn filters_reach_the_shard_unless_their_value_means_off() {
 
 #[tokio::test]
 async fn bad_values_are_refused_by_name() {
-    let server = Server::start("").await;
+    let server = Server::start("--api-dialect openai").await;
     for (mut body, cause) in [
         (json!({"top_k": -2}), "`top_k`"),
         (json!({"min_p": 1.5}), "`min_p`"),
         (json!({"min_p": -0.5}), "`min_p`"),
-        (json!({"seed": 1.5}), "seed: expected an integer"),
+        (
+            json!({"seed": 1.5}),
+            "`seed` is not valid: expected an integer",
+        ),
         (json!({"stop_token_ids": [128]}), "token id 128"),
         (json!({"stop_token_ids": vec![1; 1025]}), "up to 1024 ids"),
         (json!({"min_tokens": 3, "max_tokens": 2}), "`min_tokens`"),
-        (json!({"min_tokens": CONTEXT}), "must be <= 2048"),
+        (
+            json!({"min_tokens": CONTEXT}),
+            "`min_tokens` must be <= 2047",
+        ),
     ] {
         body["prompt"] = "a".into();
-        let (status, _, message) = server.post(PATH, body).await.error().await;
-        assert!(status == 422 && message.contains(cause), "{message}");
+        let reply = server.post(PATH, body).await;
+        let (status, message) = (reply.status, reply.text().await);
+        assert!(status == 400 && message.contains(cause), "{message}");
     }
 }
 
@@ -127,6 +134,8 @@ async fn a_grammar_decides_where_stop_tokens_and_min_tokens_apply() {
             json!({"stop_token_ids": [b'c']}),
             ("bdx", "</s>"),
         ),
+        // Unless the grammar allows nothing else.
+        ("bcx", json!({"stop_token_ids": [b'c']}), ("b", "c")),
         ("b[x]?", json!({"min_tokens": 5}), ("bx", "</s>")),
     ] {
         body["messages"] = json!([{"role": "user", "content": "a"}]);

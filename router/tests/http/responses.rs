@@ -115,9 +115,9 @@ async fn stored_state_and_media_are_refused_by_name() {
         ),
         (
             "input",
-            json!([{"type": "web_search_call"}]),
+            json!([{"type": "compaction"}]),
             Some("input[0]"),
-            "web_search_call",
+            "compaction",
         ),
         ("input", json!([]), Some("input"), "`input` cannot be empty"),
         ("input", image, None, "an image"),
@@ -127,7 +127,8 @@ async fn stored_state_and_media_are_refused_by_name() {
             Some("tool_choice"),
             "hosted tools",
         ),
-        ("n", json!(2), Some("n"), "not supported"),
+        ("n", json!(2), Some("n"), "<= 1. Given: 2"),
+        ("n", json!(200), Some("n"), "<= 1. Given: 200"),
     ] {
         let mut body = json!({"input": "y", "stream": true});
         body[field] = value;

@@ -10,6 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::chat::{Message, ToolCall};
+use crate::http::unknown_fields::warn_once;
 
 const ASSISTANT: &str = "assistant";
 /// This goes between the texts of one message.
@@ -80,6 +81,16 @@ fn append(whole: &mut Option<String>, text: String) {
         Some(whole) if !whole.is_empty() => whole.extend([SEPARATOR, &text]),
         _ => *whole = Some(text),
     }
+}
+
+/// The text that stands for an image or the like in a tool's result. An agent cannot take a result
+/// out of its history, so refusing one would end the session.
+pub fn omitted(route: &str, kind: &str) -> String {
+    warn_once(format!(
+        "{route} replaces each {kind} in a tool's result with a note, \
+         because the model reads only text"
+    ));
+    format!("[The {kind} was omitted, because the model reads only text.]")
 }
 
 /// Wraps a thought for a field that clients send back unread. The server keeps no state and the

@@ -12,7 +12,7 @@ use super::App;
 use super::openai::{CommonParameters, ResponseOptions};
 use crate::error::ValidationError;
 use crate::generation::Parameters;
-pub use history::{History, TextOr, seal, unseal};
+pub use history::{History, TextOr, omitted, seal, unseal};
 pub use respond::{Encoder, Pending};
 
 /// No client of these APIs expects TGI's defaults or limits, so OpenAI's apply in either dialect.
@@ -21,10 +21,7 @@ pub fn split_common(
     common: CommonParameters,
 ) -> Result<(Parameters, ResponseOptions), ValidationError> {
     let model = common.model().map(str::to_owned);
-    let (mut parameters, options) = common.split(app, model)?;
-    if options.choices_per_prompt > 1 {
-        return Err(ValidationError::Unsupported("`n` above 1"));
-    }
+    let (mut parameters, options) = common.split(app, model, 1)?;
     parameters.dialect = Some(ApiDialect::OpenAi);
     Ok((parameters, options))
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::chat::{self, PreparedChat};
 use crate::http::error::ApiError;
+use crate::http::grammar::GrammarFields;
 use crate::http::reply::{EventResult, Reply};
 use crate::http::{App, Log};
 
@@ -32,6 +33,7 @@ pub trait Encoder: Send + 'static {
 /// A request that has been validated and tokenized, but not yet queued.
 pub struct Pending<E> {
     pub chat: PreparedChat,
+    pub grammar_fields: GrammarFields,
     pub encoder: E,
     pub streams: bool,
 }
@@ -40,7 +42,10 @@ impl<E: Encoder> Pending<E> {
     pub async fn respond(self, app: &App, log: &Log) -> Result<Response, ApiError> {
         let mut encoder = self.encoder;
         let reply = Reply::new(app, self.chat.prompt_characters);
-        let steps = app.chat.start(self.chat, log).await?.remove(0);
+        let choices = app.chat.start(self.chat, log).await;
+        let steps = choices
+            .map_err(|error| self.grammar_fields.blame(error))?
+            .remove(0);
         if self.streams {
             let opening = stream::iter([encoder.start()]);
             let rest = steps.map(move |step| match step {

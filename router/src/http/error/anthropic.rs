@@ -46,8 +46,9 @@ impl From<ApiError> for AnthropicErrorObject {
             _ => MESSAGES.translate(&error).0,
         };
         // On this code, the SDKs' tool runner goes on without a thread.
-        let details = matches!(error.detail.as_deref(), Some(Detail::Field(of)) if of == "thread")
-            .then(|| json!({"error_code": "thread_unsupported_request"}));
+        let details =
+            matches!(error.detail.as_deref(), Some(Detail::Field { name, .. }) if name == "thread")
+                .then(|| json!({"error_code": "thread_unsupported_request"}));
         Self {
             r#type,
             message,

@@ -1,5 +1,6 @@
 //! What OpenAI's and Anthropic's errors say beyond a status and a message.
 
+use super::shorten;
 use crate::error::ValidationError;
 
 /// A field's path can have the client's own keys in it.
@@ -7,8 +8,11 @@ const MAX_FIELD_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub enum Detail {
-    /// The field at fault, as the message spells it.
-    Field(String),
+    /// The message is the field's name, in the client's own API, and then the complaint.
+    Field {
+        name: String,
+        complaint: String,
+    },
     Context(ContextOverflow),
     UnknownModel,
 }
@@ -25,6 +29,11 @@ pub struct ContextOverflow {
 }
 
 impl Detail {
+    pub fn field(name: &str, complaint: &str) -> Option<Self> {
+        let (name, complaint) = (name.to_owned(), shorten(complaint.to_owned()));
+        Some(Self::Field { name, complaint })
+    }
+
     pub(super) fn of(error: &ValidationError) -> Option<Self> {
         let overflow = |prompt, output, max| {
             Some(Self::Context(ContextOverflow {
@@ -45,11 +54,21 @@ impl Detail {
                 other => Some(other),
             },
             ValidationError::UnknownAdapter { .. } => Some(Self::UnknownModel),
-            // A message about one field begins with that field's name.
+            ValidationError::PromptType => Self::field(
+                "prompt",
+                "must be a string, a list of token ids, or a list of either",
+            ),
+            ValidationError::NoNewTokens(name) => Self::field(name, "must be strictly positive"),
+            // The native routes take narrower ranges than the routes under `/v1`.
+            ValidationError::NotPositive(name @ "temperature") => {
+                Self::field(name, "must be >= 0.0")
+            }
+            ValidationError::NotPositive(name @ "top_k") => Self::field(name, "must be >= -1"),
+            ValidationError::Probability(name) => Self::field(name, "must be >= 0.0 and <= 1.0"),
             _ => {
                 let message = error.to_string();
-                let (field, _) = message.strip_prefix('`')?.split_once('`')?;
-                Some(Self::Field(field.to_owned()))
+                let (name, complaint) = message.strip_prefix('`')?.split_once("` ")?;
+                Self::field(name, complaint)
             }
         }
     }
@@ -57,11 +76,15 @@ impl Detail {
     /// Finds the field in a message of serde's: `…: tools[0].name: invalid type: …`.
     pub fn of_mistyped(message: &str) -> Option<Self> {
         let (_, cause) = message.split_once(": ")?;
-        let (field, _) = match cause.strip_prefix("missing field `") {
-            Some(rest) => rest.split_once('`')?,
-            None => cause.split_once(": ")?,
-        };
-        let is_path = field.len() <= MAX_FIELD_BYTES && !field.contains(' ');
-        is_path.then(|| Self::Field(field.to_owned()))
+        if let Some(rest) = cause.strip_prefix("missing field `") {
+            return Self::field(rest.split_once('`')?.0, "is required");
+        }
+        let is_path = |path: &str| path.len() <= MAX_FIELD_BYTES && !path.contains(' ');
+        let (path, cause) = cause.split_once(": ").filter(|(path, _)| is_path(path))?;
+        // serde_json reports a number or a Boolean in place of an enum's word as a syntax error.
+        match cause.starts_with("expected value") {
+            true => Self::field(path, "must be a string"),
+            false => Self::field(path, &format!("is not valid: {cause}")),
+        }
     }
 }

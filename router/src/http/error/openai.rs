@@ -57,7 +57,8 @@ impl OpenAiError {
     }
 }
 
-/// LiteLLM recognizes this error by the message's first words.
+/// LiteLLM recognizes this error by the message's first words, and LangChain by
+/// "prompt is too long".
 fn describe(overflow: ContextOverflow, field: &str) -> String {
     let (max, prompt) = (overflow.max, overflow.prompt);
     let at_least = if overflow.is_partial { "at least " } else { "" };
@@ -67,6 +68,7 @@ fn describe(overflow: ContextOverflow, field: &str) -> String {
     };
     format!(
         "This model's maximum context length is {max} tokens. \
-         However, `{field}` has {at_least}{prompt} tokens{answer}; shorten it"
+         However, the prompt is too long: \
+         `{field}` has {at_least}{prompt} tokens{answer}; shorten it"
     )
 }

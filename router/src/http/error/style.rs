@@ -16,14 +16,12 @@ use super::{AnthropicError, ApiError, Detail, OpenAiError};
 #[derive(Clone, Copy, PartialEq)]
 pub struct FieldNames {
     pub(super) inputs: &'static str,
-    max_new_tokens: &'static str,
     top_n_tokens: &'static str,
     stop: &'static str,
 }
 
 pub(super) const CHAT: FieldNames = FieldNames {
     inputs: "messages",
-    max_new_tokens: "max_tokens",
     top_n_tokens: "top_logprobs",
     stop: "stop",
 };
@@ -34,7 +32,6 @@ const COMPLETIONS: FieldNames = FieldNames {
 };
 const RESPONSES: FieldNames = FieldNames {
     inputs: "input",
-    max_new_tokens: "max_output_tokens",
     ..CHAT
 };
 pub(super) const MESSAGES: FieldNames = FieldNames {
@@ -103,17 +100,15 @@ pub async fn restate(State(dialect): State<ApiDialect>, request: Request, next: 
 impl FieldNames {
     /// Returns the error's message and the field at fault, in these names.
     pub(super) fn translate(self, error: &ApiError) -> (String, Option<String>) {
-        let message = &error.message;
-        let Some(Detail::Field(field)) = error.detail.as_deref() else {
-            return (message.to_owned(), None);
+        let Some(Detail::Field { name, complaint }) = error.detail.as_deref() else {
+            return (error.message.clone(), None);
         };
-        let name = match field.as_str() {
+        let name = match name.as_str() {
             "inputs" => self.inputs,
-            "max_new_tokens" => self.max_new_tokens,
             "top_n_tokens" => self.top_n_tokens,
             "stop" => self.stop,
             other => other,
         };
-        (message.replacen(field, name, 1), Some(name.to_owned()))
+        (format!("`{name}` {complaint}"), Some(name.to_owned()))
     }
 }

@@ -1,14 +1,16 @@
 //! The messages of a Messages request, and their content blocks.
 
+use std::convert::Infallible;
 use std::mem::take;
 
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::document::{Document, SearchResult};
 use crate::error::ValidationError;
-use crate::http::agents::{History, TextOr, unseal};
-use crate::http::unknown_fields::log_once;
+use crate::http::agents::{History, TextOr, omitted, unseal};
+use crate::http::unknown_fields::{log_once, warn_once};
 
 /// Claude Code opens its system text with such a line. It differs from request to request, so no
 /// prompt that had it would hit the prefix cache.
@@ -52,10 +54,23 @@ pub enum InputBlock {
         /// Puts `Error: ` before the content.
         is_error: Option<bool>,
     },
+    /// Left out, like Anthropic's own tools themselves, and so are their results.
+    #[serde(
+        alias = "bash_code_execution_tool_result",
+        alias = "code_execution_tool_result",
+        alias = "mcp_tool_result",
+        alias = "mcp_tool_use",
+        alias = "text_editor_code_execution_tool_result",
+        alias = "tool_search_tool_result",
+        alias = "web_fetch_tool_result",
+        alias = "web_search_tool_result"
+    )]
+    ServerToolUse {},
     /// Refused: the models are text models.
     Image {},
-    /// Refused.
-    Document {},
+    /// Refused unless it is plain text.
+    Document(Document),
+    SearchResult(SearchResult),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -68,14 +83,14 @@ pub enum ResultBlock {
     ToolReference {
         tool_name: String,
     },
-    /// Refused.
+    /// The model reads a note that it was omitted, as it does for a document that is not text.
     Image {},
-    /// Refused.
-    Document {},
+    Document(Document),
+    SearchResult(SearchResult),
 }
 
 const NO_MEDIA: ValidationError =
-    ValidationError::Unsupported("an image or a document for a text model");
+    ValidationError::Unsupported("an image or a PDF for a text model");
 
 impl Turn {
     pub fn push_to(self, history: &mut History) -> Result<(), ValidationError> {
@@ -132,8 +147,7 @@ fn push_user(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), Valid
         if !run.is_empty() {
             push_run(take(&mut run), history)?;
         }
-        let text = content.map(|content| content.join(ResultBlock::into_text));
-        let mut text = text.transpose()?.unwrap_or_default();
+        let mut text = content.map(result_text).unwrap_or_default();
         // Templates have no field for this, so the model has to read it in the text.
         if is_error == Some(true) {
             text.insert_str(0, "Error: ");
@@ -162,6 +176,11 @@ fn push_assistant(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), 
             InputBlock::RedactedThinking {} => {
                 log_once(super::PATH, "the block type", "redacted_thinking")
             }
+            InputBlock::ServerToolUse {} => warn_once(format!(
+                "{} leaves the blocks of Anthropic's own tools, such as server_tool_use, \
+                 out of the prompt",
+                super::PATH
+            )),
             InputBlock::ToolUse { id, name, input } => history.push_call(id, name, input),
             block => history.push_text("assistant", block.into_text()?),
         }
@@ -173,7 +192,10 @@ impl InputBlock {
     fn into_text(self) -> Result<String, ValidationError> {
         let misplaced = match self {
             Self::Text { text } => return Ok(text),
-            Self::Image {} | Self::Document {} => return Err(NO_MEDIA),
+            Self::Document(document) => return document.into_text().ok_or(NO_MEDIA),
+            Self::SearchResult(result) => return Ok(result.into_text()),
+            Self::Image {} => return Err(NO_MEDIA),
+            Self::ServerToolUse {} => "a server tool's block outside an assistant's message",
             Self::ToolResult { .. } => "a `tool_result` block outside a user's message",
             Self::ToolUse { .. } => "a `tool_use` block outside an assistant's message",
             Self::Thinking { .. } | Self::RedactedThinking {} => {
@@ -184,11 +206,20 @@ impl InputBlock {
     }
 }
 
+pub fn result_text(content: TextOr<ResultBlock>) -> String {
+    let Ok(text) = content.join(|block| Ok::<_, Infallible>(block.into_text()));
+    text
+}
+
 impl ResultBlock {
-    fn into_text(self) -> Result<String, ValidationError> {
+    fn into_text(self) -> String {
         match self {
-            Self::Text { text } | Self::ToolReference { tool_name: text } => Ok(text),
-            Self::Image {} | Self::Document {} => Err(NO_MEDIA),
+            Self::Text { text } | Self::ToolReference { tool_name: text } => text,
+            Self::Image {} => omitted(super::PATH, "image"),
+            Self::Document(document) => document
+                .into_text()
+                .unwrap_or_else(|| omitted(super::PATH, "document")),
+            Self::SearchResult(result) => result.into_text(),
         }
     }
 }

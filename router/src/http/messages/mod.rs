@@ -1,6 +1,7 @@
 //! Anthropic's Messages API: `POST /v1/messages` and `POST /v1/messages/count_tokens`.
 
 mod content;
+mod document;
 mod encoder;
 mod request;
 #[cfg(test)]
@@ -15,13 +16,14 @@ use utoipa_axum::routes;
 use super::agents::{Pending, split_common};
 use super::body::{Body, parse};
 use super::error::ApiError;
-use super::openai::CommonParameters;
-use super::unknown_fields::{fields_of, log_unknown_fields};
+use super::grammar::GrammarFields;
+use super::openai::parse_halves;
+use super::unknown_fields::fields_of;
 use super::{App, Log, Routes, State};
 use crate::error::ValidationError;
 use crate::text::Windows;
 use encoder::MessageEncoder;
-use request::{MessagesPrompt, MessagesRequest, OutputLimits};
+use request::{MessagesPrompt, MessagesRequest, NESTED_FIELDS, OutputLimits};
 use wire::{Answer, MessageEvent, TokenCount};
 
 pub const PATH: &str = "/v1/messages";
@@ -30,9 +32,9 @@ pub const PATH: &str = "/v1/messages";
 const HARMLESS_FIELDS: &[&str] = &[
     "cache_control",
     "inference_geo",
-    "metadata",
-    "service_tier",
     "speed",
+    "tools.cache_control",
+    "tools.eager_input_streaming",
 ];
 
 pub(super) fn routes() -> Routes {
@@ -54,25 +56,23 @@ async fn create_message(app: State, log: Log, body: Body) -> Result<Response, Ap
 }
 
 fn prepare(app: &App, json: &RawValue) -> Result<Pending<MessageEncoder>, ApiError> {
-    let (prompt, limits): (MessagesPrompt, OutputLimits) = (parse(json)?, parse(json)?);
-    let known = [
-        fields_of::<MessagesPrompt>(),
-        fields_of::<OutputLimits>(),
-        fields_of::<CommonParameters>(),
-        HARMLESS_FIELDS,
-    ];
-    log_unknown_fields(PATH, json, &known);
-    let (mut parameters, options) = split_common(app, parse(json)?)?;
+    let known = [fields_of::<OutputLimits>(), NESTED_FIELDS, HARMLESS_FIELDS].concat();
+    let (prompt, common) = parse_halves::<MessagesPrompt>(PATH, json, &known)?;
+    let limits: OutputLimits = parse(json)?;
+    let (mut parameters, options) = split_common(app, common)?;
     parameters.max_new_tokens = Some(limits.max_tokens);
     parameters
         .stop
         .extend(limits.stop_sequences.into_iter().flatten());
-    let hides_thoughts = prompt.hides_thoughts();
+    let (hides_thoughts, format_field) = (prompt.hides_thoughts(), prompt.format_field());
     let conversation = prompt.into_conversation()?;
-    let chat = app.chat.prepare(conversation, parameters, 1)?;
+    let grammar_fields = GrammarFields::new(&conversation, "tools", format_field);
+    let chat = app.chat.prepare(conversation, parameters, 1);
+    let chat = chat.map_err(|error| grammar_fields.blame(error))?;
     Ok(Pending {
         encoder: MessageEncoder::new(options.model, chat.prompt_tokens(), hides_thoughts),
         chat,
+        grammar_fields,
         streams: options.streams,
     })
 }

@@ -11,6 +11,20 @@ use crate::grammar::Grammar;
 use crate::http::agents::{History, TextOr};
 use crate::http::openai::CommonParameters;
 use crate::http::unknown_fields::log_once;
+use crate::json::whole;
+
+pub const NESTED_FIELDS: &[&str] = &[
+    "output_config.effort",
+    "output_config.format",
+    "thinking.budget_tokens",
+    "thinking.display",
+    "thinking.type",
+    "tools.description",
+    "tools.input_schema",
+    "tools.name",
+    "tools.strict",
+    "tools.type",
+];
 
 #[derive(ToSchema)]
 #[expect(
@@ -99,6 +113,7 @@ struct Thinking {
     #[schema(inline)]
     r#type: ThinkingMode,
     /// The thought is closed after this many tokens.
+    #[serde(default, deserialize_with = "whole")]
     budget_tokens: Option<u32>,
     /// With `omitted`, a thought is only in its block's `signature`.
     display: Option<String>,
@@ -132,6 +147,16 @@ impl MessagesPrompt {
         (self.thinking.as_ref()).is_some_and(|of| of.display.as_deref() == Some("omitted"))
     }
 
+    /// The name under which the client gave the format.
+    pub fn format_field(&self) -> &'static str {
+        match self.output_config {
+            Some(OutputConfig {
+                format: Some(_), ..
+            }) => "output_config.format",
+            _ => "output_format",
+        }
+    }
+
     pub fn into_conversation(self) -> Result<Conversation, RequestError> {
         if self.thread.is_some() {
             return Err(ValidationError::StoredThread.into());
@@ -149,7 +174,11 @@ impl MessagesPrompt {
         let tools = (self.tools.into_iter().flatten()).filter_map(|of| of.convert().transpose());
         let choice = self.tool_choice.unwrap_or_default();
         let parallel = choice.disable_parallel_tool_use != Some(true);
-        let tools = tools.collect::<Result<_, _>>()?;
+        let tools: Vec<_> = tools.collect::<Result<_, _>>()?;
+        if matches!(choice.mode, ToolMode::Any) && tools.is_empty() {
+            let cause = "`tool_choice` is `any`, but there are no `tools`";
+            return Err(RequestError::Tool(cause.to_owned()));
+        }
         let output = self.output_config.unwrap_or_default();
         Ok(Conversation {
             messages: history.into_messages(),

@@ -4,6 +4,7 @@
 
 pub(super) mod chat;
 pub(super) mod completions;
+mod leniency;
 mod models;
 mod parameters;
 mod response;

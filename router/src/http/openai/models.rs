@@ -77,7 +77,7 @@ async fn models(app: State) -> Json<ModelList> {
 /// Describe the model or an adapter
 #[utoipa::path(
     get, path = "/v1/models/{id}", tag = "OpenAI",
-    params(("id" = String, Path, description = "A name that `model` accepts, slashes included")),
+    params(("id" = String, Path, description = "An id from `GET /v1/models`, slashes included")),
     responses(
         (status = 200, description = "The model", body = Model),
         (status = 404, description = "No model has this name"),

@@ -16,9 +16,13 @@ use crate::http::App;
 use crate::http::body::parse;
 use crate::http::error::ApiError;
 use crate::http::unknown_fields::{fields_of, log_unknown_fields};
+use crate::json::whole;
 
 /// The model's name is limited because every chunk of a stream repeats it.
 const MAX_MODEL_BYTES: usize = 1024;
+
+/// Each generated token is compared with every stop token.
+const MAX_STOP_TOKEN_IDS: usize = 1024;
 
 /// OpenAI's fields for billing, storage and speed, which cannot change an answer.
 const HARMLESS_FIELDS: &[&str] = &[
@@ -33,16 +37,19 @@ const HARMLESS_FIELDS: &[&str] = &[
     "user",
 ];
 
-/// Parses a body into the fields `F` of its route, and the shared ones.
+/// Parses a body into the fields `F` of its route, and the shared ones. It logs any other field
+/// that is not in `also_known`.
 pub fn parse_halves<F: DeserializeOwned>(
     route: &'static str,
     json: &RawValue,
+    also_known: &[&str],
 ) -> Result<(F, CommonParameters), ApiError> {
     let halves = (parse(json)?, parse(json)?);
     let known = [
         fields_of::<F>(),
         fields_of::<CommonParameters>(),
         HARMLESS_FIELDS,
+        also_known,
     ];
     log_unknown_fields(route, json, &known);
     Ok(halves)
@@ -66,9 +73,11 @@ pub struct CommonParameters {
     /// Another name for `max_tokens`.
     max_completion_tokens: Option<u32>,
     /// No EOS, stop token or stop string ends the output before it has this many tokens.
+    #[serde(default, deserialize_with = "whole")]
     min_tokens: Option<u32>,
     stop: Option<Stops>,
     /// These tokens end the output as EOS does, and add no text to it.
+    #[serde(default, deserialize_with = "whole")]
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
 
@@ -77,6 +86,7 @@ pub struct CommonParameters {
     temperature: Option<f32>,
     /// 0 and -1 turn it off.
     #[schema(minimum = -1)]
+    #[serde(default, deserialize_with = "whole")]
     top_k: Option<i32>,
     /// 0 is greedy.
     #[schema(minimum = 0, maximum = 1)]
@@ -164,13 +174,24 @@ impl CommonParameters {
         self,
         app: &App,
         model: Option<String>,
+        max_choices: usize,
     ) -> Result<(Parameters, ResponseOptions), ValidationError> {
         check_length("model", self.model().unwrap_or_default(), MAX_MODEL_BYTES)?;
         let limits = app.generator.limits.under(Some(app.dialect));
-        let (max, given) = (limits.max_client_batch_size, self.n.unwrap_or(1));
+        let (max, given) = (
+            limits.max_client_batch_size.min(max_choices),
+            self.n.unwrap_or(1),
+        );
         if given == 0 || given > max {
             return Err(ValidationError::Choices { max, given });
         }
+        let adapter = app
+            .generator
+            .adapters
+            .answering(self.model())
+            .map(str::to_owned);
+        let stop_token_ids = self.stop_token_ids.unwrap_or_default();
+        check_stop_tokens(&stop_token_ids, app)?;
         let options = ResponseOptions {
             model: model.unwrap_or_else(|| app.model_name.clone()),
             streams: self.stream == Some(true),
@@ -182,17 +203,17 @@ impl CommonParameters {
         let parameters = Parameters {
             dialect: Some(app.dialect),
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
-            adapter: app
-                .generator
-                .adapters
-                .answering(self.model())
-                .map(str::to_owned),
+            max_tokens_field: match self.max_completion_tokens {
+                Some(_) => "max_completion_tokens",
+                None => "max_tokens",
+            },
+            adapter,
             stop: match self.stop {
                 Some(Stops::One(stop)) => vec![stop],
                 Some(Stops::Many(stops)) => stops,
                 None => Vec::new(),
             },
-            stop_token_ids: self.stop_token_ids.unwrap_or_default(),
+            stop_token_ids,
             min_tokens: self.min_tokens.unwrap_or(0),
             ignore_eos: self.ignore_eos == Some(true),
             sampling: SamplingParams {
@@ -211,4 +232,13 @@ impl CommonParameters {
         };
         Ok((parameters, options))
     }
+}
+
+fn check_stop_tokens(ids: &[u32], app: &App) -> Result<(), ValidationError> {
+    let (max, given) = (MAX_STOP_TOKEN_IDS, ids.len());
+    if given > max {
+        return Err(ValidationError::StopTokenIds { max, given });
+    }
+    let unknown = ids.iter().find(|&&id| !app.generator.tokenizer.has_id(id));
+    unknown.map_or(Ok(()), |&id| Err(ValidationError::UnknownStopToken(id)))
 }

@@ -20,8 +20,6 @@ use crate::http::openai::chat::ChosenLogprob;
 pub struct OutputOptions {
     pub origins: Origins,
     pub has_logprobs: bool,
-    /// Whether reasoning items have `encrypted_content`.
-    pub seals_thoughts: bool,
 }
 
 pub struct ResponseEncoder {
@@ -124,6 +122,8 @@ impl ResponseEncoder {
             .iter()
             .map(|(token, _)| token.text.as_str())
             .collect();
+        // `start` and `end` are byte offsets in `said`. A token stays if it ends past the start of
+        // the text. So does one at the start that has no text, since it begins the first character.
         let (start, mut end) = (said.rfind(text).unwrap_or(0), 0);
         self.tokens.retain(|(token, _)| {
             end += token.text.len();
@@ -147,7 +147,7 @@ impl ResponseEncoder {
         if status == Status::Incomplete {
             let reason = "max_output_tokens";
             self.response.incomplete_details = Some(IncompleteDetails { reason });
-        } else if matches!(self.open_kind(), None | Some(ItemKind::Reasoning { .. })) {
+        } else if matches!(self.open_kind(), None | Some(ItemKind::Reasoning)) {
             // Clients look for a message or a call, so an empty answer is an empty message.
             self.open(ItemKind::Message);
         }
@@ -175,14 +175,13 @@ impl Encoder for ResponseEncoder {
                 }
             }
             Event::Reasoning(text) => {
-                if !matches!(self.open_kind(), Some(ItemKind::Reasoning { .. })) {
-                    let is_sealed = self.options.seals_thoughts;
-                    self.open(ItemKind::Reasoning { is_sealed });
+                if !matches!(self.open_kind(), Some(ItemKind::Reasoning)) {
+                    self.open(ItemKind::Reasoning);
                 }
                 self.extend(text);
             }
             Event::Text(text) => {
-                if matches!(self.open_kind(), Some(ItemKind::Reasoning { .. })) {
+                if matches!(self.open_kind(), Some(ItemKind::Reasoning)) {
                     self.drop_tokens_before(&text);
                 }
                 if !matches!(self.open_kind(), Some(ItemKind::Message)) {

@@ -8,7 +8,8 @@ use super::custom_input::ARGUMENT;
 use super::tools::flat_name;
 use crate::chat::Message;
 use crate::error::ValidationError;
-use crate::http::agents::{History, TextOr, unseal};
+use crate::http::agents::{History, TextOr, omitted, unseal};
+use crate::http::unknown_fields::warn_once;
 use crate::json::EmbeddedJson;
 
 /// An item whose `type` may be left out, if it is a message.
@@ -57,6 +58,19 @@ enum InputItem {
     },
     FunctionCallOutput(CallOutput),
     CustomToolCallOutput(CallOutput),
+    /// Left out, like the hosted tools themselves, and so are the other hosted tools' items.
+    #[serde(
+        alias = "code_interpreter_call",
+        alias = "file_search_call",
+        alias = "image_generation_call",
+        alias = "mcp_approval_request",
+        alias = "mcp_approval_response",
+        alias = "mcp_call",
+        alias = "mcp_list_tools",
+        alias = "tool_search_call",
+        alias = "tool_search_output"
+    )]
+    WebSearchCall {},
     /// Refused: nothing is stored.
     ItemReference {},
 }
@@ -65,7 +79,8 @@ enum InputItem {
 struct InputMessage {
     #[schema(inline)]
     role: Role,
-    content: TextOr<InputPart>,
+    /// Only the assistant's message may have none.
+    content: Option<TextOr<InputPart>>,
     /// If the last item is the assistant's, and `incomplete` or `in_progress`, it is continued.
     status: Option<String>,
 }
@@ -105,7 +120,7 @@ enum InputPart {
     Refusal {
         refusal: String,
     },
-    /// Refused, like the next two: the models are text models.
+    /// Refused, like the next two, except in a tool's result: the models are text models.
     InputImage {},
     InputFile {},
     InputAudio {},
@@ -152,6 +167,11 @@ impl InputItem {
     ) -> Result<(), ValidationError> {
         match self {
             Self::Message(InputMessage { role, content, .. }) => {
+                let content = match (content, &role) {
+                    (Some(content), _) => content,
+                    (None, Role::Assistant) => TextOr::Text(String::new()),
+                    (None, _) => return Err(ValidationError::Missing("`content` in each message")),
+                };
                 history.push_text(role.into(), content.join(InputPart::into_text)?);
             }
             Self::Reasoning {
@@ -189,8 +209,12 @@ impl InputItem {
                 history.push_call(call_id, name, json!({ARGUMENT: input}));
             }
             Self::FunctionCallOutput(result) | Self::CustomToolCallOutput(result) => {
-                history.push_result(result.call_id, result.output.join(InputPart::into_text)?);
+                history.push_result(result.call_id, result.output.join(InputPart::into_result)?);
             }
+            Self::WebSearchCall {} => warn_once(format!(
+                "{} leaves the items of hosted tools, such as web_search_call, out of the prompt",
+                super::PATH
+            )),
             Self::ItemReference {} => return Err(ValidationError::ItemReference),
         }
         Ok(())
@@ -198,6 +222,15 @@ impl InputItem {
 }
 
 impl InputPart {
+    fn into_result(self) -> Result<String, ValidationError> {
+        match self {
+            Self::InputImage {} => Ok(omitted(super::PATH, "image")),
+            Self::InputFile {} => Ok(omitted(super::PATH, "file")),
+            Self::InputAudio {} => Ok(omitted(super::PATH, "recording")),
+            part => part.into_text(),
+        }
+    }
+
     fn into_text(self) -> Result<String, ValidationError> {
         match self {
             Self::InputText { text }

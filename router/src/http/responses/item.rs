@@ -7,7 +7,7 @@ use crate::http::agents::{new_id, seal};
 use crate::http::openai::chat::ChosenLogprob;
 
 pub enum ItemKind {
-    Reasoning { is_sealed: bool },
+    Reasoning,
     Message,
     FunctionCall(CallHeader),
     CustomToolCall(CallHeader, InputDecoder),
@@ -24,7 +24,7 @@ pub struct OpenItem {
 impl OpenItem {
     pub fn open(kind: ItemKind) -> (Self, Vec<ItemEvent>) {
         let id = new_id(match kind {
-            ItemKind::Reasoning { .. } => "rs",
+            ItemKind::Reasoning => "rs",
             ItemKind::Message => "msg",
             ItemKind::FunctionCall(_) => "fc",
             ItemKind::CustomToolCall(..) => "ctc",
@@ -55,7 +55,7 @@ impl OpenItem {
         self.text += &delta;
         let content_index = 0;
         Some(match self.kind {
-            ItemKind::Reasoning { .. } => ItemEvent::ReasoningDelta {
+            ItemKind::Reasoning => ItemEvent::ReasoningDelta {
                 content_index,
                 delta,
             },
@@ -75,7 +75,7 @@ impl OpenItem {
     pub fn close(&self, status: Status) -> (OutputItem, Vec<ItemEvent>) {
         let (content_index, text) = (0, self.text.clone());
         let mut events = vec![match &self.kind {
-            ItemKind::Reasoning { .. } => ItemEvent::ReasoningDone {
+            ItemKind::Reasoning => ItemEvent::ReasoningDone {
                 content_index,
                 text,
             },
@@ -104,10 +104,10 @@ impl OpenItem {
         let has_ended = status != Status::InProgress;
         let content = Vec::from_iter(self.part().filter(|_| has_ended));
         let body = match &self.kind {
-            ItemKind::Reasoning { is_sealed } => ItemBody::Reasoning {
+            ItemKind::Reasoning => ItemBody::Reasoning {
                 summary: Vec::new(),
                 content,
-                encrypted_content: (*is_sealed && has_ended).then(|| seal(&self.text)),
+                encrypted_content: has_ended.then(|| seal(&self.text)),
             },
             ItemKind::Message => ItemBody::Message {
                 role: "assistant",
@@ -128,7 +128,7 @@ impl OpenItem {
 
     fn part(&self) -> Option<OutputPart> {
         match self.kind {
-            ItemKind::Reasoning { .. } => Some(OutputPart::ReasoningText {
+            ItemKind::Reasoning => Some(OutputPart::ReasoningText {
                 text: self.text.clone(),
             }),
             ItemKind::Message => Some(OutputPart::OutputText {

@@ -19,11 +19,12 @@ use utoipa_axum::routes;
 use super::agents::{Pending, split_common};
 use super::body::Body;
 use super::error::ApiError;
+use super::grammar::GrammarFields;
 use super::openai::parse_halves;
 use super::{App, Log, Routes, State};
 use encoder::ResponseEncoder;
 use events::NumberedEvent;
-use request::{ResponsesFields, ResponsesRequest};
+use request::{NESTED_FIELDS, ResponsesFields, ResponsesRequest};
 use wire::ResponseObject;
 
 pub const PATH: &str = "/v1/responses";
@@ -47,13 +48,20 @@ async fn create_response(app: State, log: Log, body: Body) -> Result<Response, A
 }
 
 fn prepare(app: &App, json: &RawValue) -> Result<Pending<ResponseEncoder>, ApiError> {
-    let (fields, common) = parse_halves::<ResponsesFields>(PATH, json)?;
+    let (fields, common) = parse_halves::<ResponsesFields>(PATH, json, NESTED_FIELDS)?;
     let (mut parameters, options) = split_common(app, common)?;
-    parameters.max_new_tokens = fields.max_output_tokens.or(parameters.max_new_tokens);
+    if let Some(max) = fields.max_output_tokens {
+        (parameters.max_new_tokens, parameters.max_tokens_field) = (Some(max), "max_output_tokens");
+    }
     parameters.top_n_tokens = fields.top_logprobs.unwrap_or(0);
+    // The response repeats the values that are used.
+    (parameters.sampling).apply_defaults(&app.generator.tokenizer.sampling_defaults);
     let (conversation, settings, output) = fields.split(&parameters.sampling)?;
+    let grammar_fields = GrammarFields::new(&conversation, "tools", "text.format");
+    let chat = app.chat.prepare(conversation, parameters, 1);
     Ok(Pending {
-        chat: app.chat.prepare(conversation, parameters, 1)?,
+        chat: chat.map_err(|error| grammar_fields.blame(error))?,
+        grammar_fields,
         encoder: ResponseEncoder::new(options.model, settings, output),
         streams: options.streams,
     })

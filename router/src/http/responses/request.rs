@@ -19,6 +19,24 @@ use crate::generation::SamplingParams;
 use crate::grammar::Grammar;
 use crate::http::agents::TextOr;
 use crate::http::openai::CommonParameters;
+use crate::json::whole;
+
+/// These are read, but for `reasoning.summary`, which cannot change an answer.
+pub const NESTED_FIELDS: &[&str] = &[
+    "reasoning.effort",
+    "reasoning.summary",
+    "text.format.name",
+    "text.format.schema",
+    "text.format.strict",
+    "text.format.type",
+    "tools.description",
+    "tools.format",
+    "tools.name",
+    "tools.parameters",
+    "tools.strict",
+    "tools.tools",
+    "tools.type",
+];
 
 #[derive(ToSchema)]
 #[expect(
@@ -48,6 +66,7 @@ pub struct ResponsesFields {
     /// A system message that comes before `input`.
     instructions: Option<String>,
     /// By default, the rest of the context.
+    #[serde(default, deserialize_with = "whole")]
     pub max_output_tokens: Option<u32>,
     tools: Option<Vec<ResponsesTool>>,
     tool_choice: Option<ResponsesToolChoice>,
@@ -55,8 +74,9 @@ pub struct ResponsesFields {
     text: Option<TextConfig>,
     reasoning: Option<ReasoningOptions>,
     truncation: Option<Truncation>,
-    /// `reasoning.encrypted_content` and `message.output_text.logprobs` have an effect.
+    /// Only `message.output_text.logprobs` has an effect.
     include: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "whole")]
     pub top_logprobs: Option<u32>,
     metadata: Option<BTreeMap<String, String>>,
 
@@ -111,10 +131,8 @@ impl ResponsesFields {
         sampling: &SamplingParams,
     ) -> Result<(Conversation, ResponseSettings, OutputOptions), RequestError> {
         self.refuse_stored_state()?;
-        let (has_logprobs, seals_thoughts) = (
-            self.includes("message.output_text.logprobs") || self.top_logprobs > Some(0),
-            self.includes("reasoning.encrypted_content"),
-        );
+        let has_logprobs =
+            self.includes("message.output_text.logprobs") || self.top_logprobs > Some(0);
         let input = self.input.ok_or(ValidationError::Missing("`input`"))?;
         let tools = leave_out_hosted(self.tools.unwrap_or_default());
         let choice = self.tool_choice.unwrap_or_default();
@@ -126,11 +144,11 @@ impl ResponsesFields {
             parallel_tool_calls: self.parallel_tool_calls != Some(false),
             reasoning: self.reasoning.unwrap_or_default(),
             store: false,
-            temperature: sampling.temperature,
+            temperature: sampling.temperature.unwrap_or(1.0),
             text: as_text(&json!({"format": format})),
             tool_choice: as_text(&choice),
             tools: as_text(&tools),
-            top_p: sampling.top_p,
+            top_p: sampling.top_p.unwrap_or(1.0),
             truncation: self.truncation.unwrap_or_default(),
         };
         let (tools, origins) = flatten(tools)?;
@@ -152,7 +170,6 @@ impl ResponsesFields {
         let options = OutputOptions {
             origins,
             has_logprobs,
-            seals_thoughts,
         };
         Ok((conversation, settings, options))
     }

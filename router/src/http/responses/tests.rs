@@ -20,7 +20,7 @@ fn encoder() -> ResponseEncoder {
         {"type": "namespace", "name": "mcp__n__", "tools": [{"type": "function", "name": "f"}]},
         {"type": "custom", "name": "patch"},
     ]);
-    split(json!({"input": "a", "tools": tools, "include": ["reasoning.encrypted_content"]})).1
+    split(json!({"input": "a", "tools": tools})).1
 }
 
 fn turn() -> Vec<Event> {

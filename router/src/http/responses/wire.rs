@@ -39,7 +39,7 @@ pub struct ResponseSettings {
     pub reasoning: ReasoningOptions,
     /// Always false.
     pub store: bool,
-    pub temperature: Option<f32>,
+    pub temperature: f32,
     #[schema(value_type = TextConfig)]
     pub text: Box<RawValue>,
     #[schema(value_type = ResponsesToolChoice)]
@@ -47,7 +47,7 @@ pub struct ResponseSettings {
     /// Hosted tools are not among them.
     #[schema(value_type = Vec<ResponsesTool>)]
     pub tools: Box<RawValue>,
-    pub top_p: Option<f32>,
+    pub top_p: f32,
     pub truncation: Truncation,
 }
 

@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use crate::chat;
 use crate::error::ValidationError;
+use crate::http::agents::omitted;
 use crate::json::EmbeddedJson;
 
 #[derive(Deserialize, ToSchema)]
@@ -19,9 +20,9 @@ pub struct Message {
     name: Option<String>,
     tool_calls: Option<Vec<PastCall>>,
     tool_call_id: Option<String>,
-    /// The older form of one call. Its result has the role `function`.
+    /// The older form of one call. Its result has the role `function`. One without a name is no call.
     #[schema(inline)]
-    function_call: Option<PastFunction>,
+    function_call: Option<OlderCall>,
     reasoning_content: Option<String>,
     /// Another name for `reasoning_content`. Some clients send both.
     reasoning: Option<String>,
@@ -46,8 +47,14 @@ enum ContentPart {
     Refusal {
         refusal: String,
     },
-    /// Refused: the models are text models.
+    /// The assistant's thought: a string, or `text` parts.
+    Thinking {
+        #[schema(value_type = Value)]
+        thinking: Content,
+    },
+    /// Refused, like `file`, except in a tool's result: the models are text models.
     ImageUrl {},
+    File {},
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -64,12 +71,24 @@ struct PastFunction {
     arguments: Option<Value>,
 }
 
+#[derive(Deserialize, ToSchema)]
+struct OlderCall {
+    name: Option<String>,
+    arguments: Option<Value>,
+}
+
 pub fn convert(messages: Vec<Message>) -> Result<Vec<chat::Message>, ValidationError> {
     let mut embedded = EmbeddedJson::default();
     // The older form has no ids. One made from the position is the same in every later turn.
     let mut function_call_id = None;
     let convert = |(index, mut message): (usize, Message)| {
-        if let Some(function) = message.function_call.take() {
+        if let Some(OlderCall {
+            name: Some(name),
+            arguments,
+        }) = message.function_call.take()
+            && !name.is_empty()
+        {
+            let function = PastFunction { name, arguments };
             function_call_id = Some(format!("call{index:05}"));
             let id = function_call_id.clone();
             (message.tool_calls.get_or_insert_default()).push(PastCall { id, function });
@@ -86,12 +105,9 @@ pub fn convert(messages: Vec<Message>) -> Result<Vec<chat::Message>, ValidationE
 impl Message {
     fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::Message, ValidationError> {
         let calls = self.tool_calls.unwrap_or_default();
+        let mut thought = String::new();
         let content = match self.content.or(self.refusal.map(Content::Text)) {
-            Some(Content::Text(text)) => Some(text),
-            Some(Content::Parts(parts)) => {
-                let texts = parts.into_iter().map(ContentPart::into_text);
-                Some(texts.collect::<Result<_, _>>()?)
-            }
+            Some(content) => Some(content.into_text(&self.role, &mut thought)?),
             None if !calls.is_empty() => None,
             None if matches!(self.role.as_str(), "assistant" | "tool") => Some(String::new()),
             None => return Err(ValidationError::NoContent),
@@ -103,16 +119,39 @@ impl Message {
             tool_calls: calls.collect::<Result<_, _>>()?,
             name: self.name,
             tool_call_id: self.tool_call_id,
-            reasoning: self.reasoning_content.or(self.reasoning),
+            reasoning: self
+                .reasoning_content
+                .or(self.reasoning)
+                .or((!thought.is_empty()).then_some(thought)),
         })
     }
 }
 
-impl ContentPart {
-    fn into_text(self) -> Result<String, ValidationError> {
+impl Content {
+    /// Adds the parts that are thoughts to `thought`, and joins the others.
+    fn into_text(self, role: &str, thought: &mut String) -> Result<String, ValidationError> {
+        let text_of = |part| {
+            let unsupported = match (part, role) {
+                (ContentPart::Text { text } | ContentPart::Refusal { refusal: text }, _) => {
+                    return Ok(text);
+                }
+                (ContentPart::Thinking { thinking }, "assistant") => {
+                    *thought += &thinking.into_text("", &mut String::new())?;
+                    return Ok(String::new());
+                }
+                (ContentPart::ImageUrl {}, "tool") => return Ok(omitted(super::PATH, "image")),
+                (ContentPart::File {}, "tool") => return Ok(omitted(super::PATH, "file")),
+                (ContentPart::Thinking { .. }, _) => {
+                    "a `thinking` part outside an assistant's message"
+                }
+                (ContentPart::ImageUrl {}, _) => "an image for a text model",
+                (ContentPart::File {}, _) => "a file for a text model",
+            };
+            Err(ValidationError::Unsupported(unsupported))
+        };
         match self {
-            Self::Text { text } | Self::Refusal { refusal: text } => Ok(text),
-            Self::ImageUrl {} => Err(ValidationError::Unsupported("an image for a text model")),
+            Self::Text(text) => Ok(text),
+            Self::Parts(parts) => parts.into_iter().map(text_of).collect(),
         }
     }
 }

@@ -12,12 +12,14 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
+use super::leniency::leniently;
 use super::parameters::{ResponseOptions, parse_halves};
 use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::chat::PreparedChat;
 use crate::generation::Usage;
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
+use crate::http::grammar::GrammarFields;
 use crate::http::native::{InputToken, TokenList};
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log, State};
@@ -25,10 +27,13 @@ pub use choice::ChosenLogprob;
 use choice::{ChatChoice, ChunkChoice};
 use encoder::{CallForm, ChatEncoder};
 pub use request::ChatRequest;
-use request::Fields;
+use request::{Fields, NESTED_FIELDS};
+
+const PATH: &str = "/v1/chat/completions";
 
 pub struct PendingChat {
     prepared: Box<PreparedChat>,
+    grammar_fields: GrammarFields,
     encoders: Vec<ChatEncoder>,
     options: ResponseOptions,
 }
@@ -51,7 +56,8 @@ pub async fn chat_completions(app: State, log: Log, body: Body) -> Result<Respon
 pub async fn respond(app: &App, log: &Log, pending: PendingChat) -> Result<Response, ApiError> {
     let (options, mut encoders) = (pending.options, pending.encoders);
     let reply = Reply::new(app, pending.prepared.prompt_characters);
-    let events = app.chat.start(*pending.prepared, log).await?;
+    let events = app.chat.start(*pending.prepared, log).await;
+    let events = events.map_err(|error| pending.grammar_fields.blame(error))?;
     let metadata = |object| ResponseMetadata::new(object, "chatcmpl", &options.model);
     if !options.streams {
         let metadata = metadata("chat.completion");
@@ -99,21 +105,35 @@ pub fn prepare_choices(
     json: &RawValue,
     max_choices: usize,
 ) -> Result<PendingChat, ApiError> {
-    let (fields, common) = parse_halves::<Fields>("/v1/chat/completions", json)?;
+    leniently(PATH, app.dialect, json, |json| {
+        prepare_strictly(app, json, max_choices)
+    })
+}
+
+fn prepare_strictly(
+    app: &App,
+    json: &RawValue,
+    max_choices: usize,
+) -> Result<PendingChat, ApiError> {
+    let (fields, common) = parse_halves::<Fields>(PATH, json, NESTED_FIELDS)?;
     let model = common.model().map(str::to_owned);
-    let (mut parameters, options) = common.split(app, model)?;
+    let (mut parameters, options) = common.split(app, model, usize::MAX)?;
     let (top_logprobs, has_functions) = (fields.top_logprobs(), fields.has_functions());
     let conversation = fields.into_conversation(app.dialect)?;
     parameters.top_n_tokens = top_logprobs.unwrap_or(0);
 
     let count = options.choices_per_prompt.min(max_choices);
-    let call_form = conversation.tools.is_some().then_some(match has_functions {
-        true => CallForm::FunctionCall,
-        false => CallForm::ToolCalls,
-    });
+    let (call_form, tools_field) = match has_functions {
+        true => (CallForm::FunctionCall, "functions"),
+        false => (CallForm::ToolCalls, "tools"),
+    };
+    let call_form = conversation.tools.is_some().then_some(call_form);
     let encoder = |index| ChatEncoder::new(index, top_logprobs.is_some(), call_form);
+    let grammar_fields = GrammarFields::new(&conversation, tools_field, "response_format");
+    let prepared = app.chat.prepare(conversation, parameters, count);
     Ok(PendingChat {
-        prepared: Box::new(app.chat.prepare(conversation, parameters, count)?),
+        prepared: Box::new(prepared.map_err(|error| grammar_fields.blame(error))?),
+        grammar_fields,
         encoders: (0..count).map(encoder).collect(),
         options,
     })
@@ -133,7 +153,8 @@ pub struct ChatTokens {
 )]
 pub async fn chat_tokenize(app: State, body: Body) -> Result<Response, ApiError> {
     let list = |app: &App, json: &RawValue| {
-        let conversation = parse::<Fields>(json)?.into_conversation(app.dialect)?;
+        let read = |json: &RawValue| parse::<Fields>(json)?.into_conversation(app.dialect);
+        let conversation = leniently("/chat_tokenize", app.dialect, json, read)?;
         let input = app.chat.render(conversation)?.input;
         let after = format!(
             r#","templated_text":{}}}"#,

@@ -9,8 +9,17 @@ use super::message::{self, Message};
 use super::tools::{BareFunction, Function, Tool, ToolChoice};
 use crate::chat::{self, Conversation, Effort, ReasoningConfig, ToolConfig};
 use crate::error::{RequestError, ValidationError};
-use crate::http::grammar::Format;
+use crate::http::error::{ApiError, Detail};
+use crate::http::grammar::{Format, GrammarFields};
 use crate::http::openai::parameters::CommonParameters;
+use crate::http::unknown_fields::warn_once;
+use crate::json::whole;
+
+pub const NESTED_FIELDS: &[&str] = &[
+    "reasoning.effort",
+    "reasoning.enabled",
+    "reasoning.max_tokens",
+];
 
 #[derive(ToSchema)]
 #[expect(
@@ -51,6 +60,7 @@ pub struct Fields {
 
     reasoning_effort: Option<Effort>,
     /// The thought is closed after this many tokens. A negative number sets no limit.
+    #[serde(default, deserialize_with = "whole")]
     thinking_token_budget: Option<i64>,
     /// OpenRouter's form of the two fields above, which take precedence.
     #[schema(inline)]
@@ -63,7 +73,7 @@ pub struct Fields {
     parallel_tool_calls: Option<bool>,
     /// Appended to the last message, in place of the default instruction.
     tool_prompt: Option<String>,
-    /// The older form of `tools`. The answer then has one `function_call` at most.
+    /// The older form of `tools`, which take precedence. The answer then has one `function_call` at most.
     #[schema(value_type = Option<Vec<Function>>)]
     functions: Option<Vec<BareFunction>>,
     /// The older name of `tool_choice`.
@@ -80,6 +90,7 @@ enum Truncation {
 #[derive(Default, Deserialize, ToSchema)]
 struct Reasoning {
     effort: Option<Effort>,
+    #[serde(default, deserialize_with = "whole")]
     max_tokens: Option<i64>,
     /// Without an `effort`, true stands for `medium` and false for `none`.
     enabled: Option<bool>,
@@ -93,17 +104,23 @@ impl Fields {
 
     /// Whether the client uses the older form of tools, and so expects calls in that form.
     pub fn has_functions(&self) -> bool {
-        self.functions.as_ref().is_some_and(|of| !of.is_empty())
+        !self.has_tools() && self.functions.as_ref().is_some_and(|of| !of.is_empty())
     }
 
-    pub fn into_conversation(mut self, dialect: ApiDialect) -> Result<Conversation, RequestError> {
+    fn has_tools(&self) -> bool {
+        self.tools.as_ref().is_some_and(|of| !of.is_empty())
+    }
+
+    pub fn into_conversation(mut self, dialect: ApiDialect) -> Result<Conversation, ApiError> {
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
         }
-        let response_format = self.response_format.take();
+        let response_format = (self.response_format.take())
+            .map_or(Ok(None), Format::into_grammar)
+            .map_err(|error| GrammarFields::RESPONSE_FORMAT.blame(error.into()))?;
         Ok(Conversation {
-            response_format: response_format.map_or(Ok(None), Format::into_grammar)?,
-            tools: self.take_tools().map_err(RequestError::Tool)?,
+            response_format,
+            tools: self.take_tools()?,
             reasoning: self.take_reasoning(dialect),
             messages: message::convert(self.messages)?,
             tool_prompt: self.tool_prompt,
@@ -112,21 +129,35 @@ impl Fields {
         })
     }
 
-    fn take_tools(&mut self) -> Result<Option<ToolConfig>, String> {
-        let mut tools = self.tools.take().unwrap_or_default();
-        if self.has_functions() && !tools.is_empty() {
-            return Err(
-                "`functions` is the older form of `tools`; send only one of them".to_owned(),
-            );
-        }
+    fn take_tools(&mut self) -> Result<Option<ToolConfig>, ApiError> {
         let parallel = self.parallel_tool_calls != Some(false) && !self.has_functions();
-        tools.extend(self.functions.take().into_iter().flatten().map(|of| of.0));
-        let choice = self.tool_choice.take().or(self.function_call.take());
-        ToolConfig::new(
-            tools,
-            choice.map_or(chat::ToolChoice::Auto, Into::into),
-            parallel,
-        )
+        let (tools_field, tools) = if self.has_tools() {
+            if self.function_call.take().is_some() || self.functions.is_some() {
+                warn_once(format!(
+                    "{} ignores `functions` and `function_call` in a request that has `tools`",
+                    super::PATH
+                ));
+            }
+            ("tools", self.tools.take().unwrap_or_default())
+        } else {
+            let functions = self.functions.take().into_iter().flatten();
+            ("functions", functions.map(|of| of.0).collect())
+        };
+        let (choice_field, choice) = match (self.tool_choice.take(), self.function_call.take()) {
+            (Some(choice), _) => ("tool_choice", choice.into()),
+            (None, Some(choice)) => ("function_call", choice.into()),
+            (None, None) => (tools_field, chat::ToolChoice::Auto),
+        };
+        ToolConfig::new(tools, choice, parallel).map_err(|cause| {
+            let is_duplicate = cause.starts_with("Two tools ");
+            let field = if is_duplicate {
+                tools_field
+            } else {
+                choice_field
+            };
+            let detail = Detail::field(field, &format!("is not valid: {cause}"));
+            ApiError::from(RequestError::Tool(cause)).about(detail)
+        })
     }
 
     fn take_reasoning(&mut self, dialect: ApiDialect) -> ReasoningConfig {

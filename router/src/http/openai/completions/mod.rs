@@ -11,6 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
+use super::leniency::leniently;
 use super::parameters::{CommonParameters, ResponseOptions, parse_halves};
 use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::error::ValidationError;
@@ -21,6 +22,8 @@ use crate::http::reply::Reply;
 use crate::http::{App, Log, State};
 use crate::text::Input;
 use encoder::{CompletionChoice, CompletionEncoder, PromptText};
+
+const PATH: &str = "/v1/completions";
 
 #[derive(ToSchema)]
 #[expect(
@@ -89,13 +92,17 @@ pub async fn completions(app: State, log: Log, body: Body) -> Result<Response, A
 
 /// Call this on a worker thread.
 pub fn prepare(app: &App, json: &RawValue) -> Result<PendingCompletion, ApiError> {
-    let (fields, common) = parse_halves::<Fields>("/v1/completions", json)?;
+    leniently(PATH, app.dialect, json, |json| prepare_strictly(app, json))
+}
+
+fn prepare_strictly(app: &App, json: &RawValue) -> Result<PendingCompletion, ApiError> {
+    let (fields, common) = parse_halves::<Fields>(PATH, json, &[])?;
     let generator = &app.generator;
     let model = generator
         .adapters
         .answering(common.model())
         .map(str::to_owned);
-    let (parameters, options) = common.split(app, model)?;
+    let (parameters, options) = common.split(app, model, usize::MAX)?;
     let per_prompt = options.choices_per_prompt;
     fields.refuse_unsupported(per_prompt)?;
     let (echo, has_logprobs) = (fields.echo == Some(true), fields.logprobs.is_some());

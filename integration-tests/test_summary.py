@@ -32,11 +32,13 @@ def test_the_summary_agrees_with_the_files_and_precedes_connected():
     assert model == f"Model     {MODEL} (llama)"
     assert stored == f"Weights   exl2, {bits:.2f} bits per weight, {mib} MiB"
     assert re.fullmatch(r"Device    cpu: \S+ kernels on 1 thread, dtype float16", device)
-    assert rest[:6] == [
+    assert rest[:7] == [
         f"KV cache  {CACHE_TOKENS} tokens, {cache_mib} MiB when full",
         "Limits    max_input_tokens=511 max_total_tokens=512 max_batch_prefill_tokens=256 "
         "max_batch_size=128",
         "API       tgi dialect",
+        'Chat      calls as {"name": "NAME", "arguments":…, '
+        "because the template has no syntax of its own",
         "Connected",
         f"Listening on {url}",
         f"Try it at {url}/ui",

@@ -135,6 +135,9 @@ pub enum ValidationError {
     },
     #[error("grammar is not valid: {0}")]
     Grammar(String),
+    #[error("grammar is not valid: in the parameters of {tool:?}, {cause}")]
+    #[strum(serialize = "grammar")]
+    ToolSchema { tool: String, cause: String },
     #[error("grammar is not supported")]
     GrammarsDisabled,
     #[error("`decoder_input_details` == true is not supported when streaming tokens")]

@@ -36,7 +36,7 @@ use output::EventSource;
 use parser::Parser;
 use prompt::{ChatPrompt, Renderer};
 use template::Capabilities;
-pub use tools::{Tool, ToolChoice, ToolConfig};
+pub use tools::{Tool, ToolChoice, ToolConfig, ToolError};
 
 /// Truncation leaves room for this many new tokens at most, and for a quarter of the context.
 const MAX_RESERVED_TOKENS: usize = 4096;
@@ -115,8 +115,7 @@ impl ChatPipeline {
         let expectation = Expectation::new(&capabilities.syntax, &prompt, tools, format.as_ref());
 
         let is_inline = reasoning.is_inline && is_free;
-        let (grammar, signatures) = grammar::constrain(&expectation, tools, format, tokenizer)
-            .map_err(ValidationError::Grammar)?;
+        let (grammar, signatures) = grammar::constrain(&expectation, tools, format, tokenizer)?;
         parameters.grammar = grammar;
         if !parameters.ignore_eos {
             let is_new = |id: &&u32| tokenizer.has_id(**id) && !tokenizer.eos_ids.contains(id);

@@ -79,6 +79,16 @@ pub enum ToolChoice {
     },
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ToolError {
+    #[error("Two tools have the name {0}")]
+    Duplicate(String),
+    #[error("Tool with name {0} not found")]
+    Unknown(String),
+    #[error("`tool_choice` is `required`, but there are no `tools`")]
+    NoTools,
+}
+
 /// The tools that the model is shown, and what it may do with them.
 pub struct ToolConfig {
     shown: Vec<Tool>,
@@ -95,7 +105,7 @@ impl ToolConfig {
         mut tools: Vec<Tool>,
         choice: ToolChoice,
         parallel: bool,
-    ) -> Result<Option<Self>, String> {
+    ) -> Result<Option<Self>, ToolError> {
         let (allowed, allows_text) = match &choice {
             ToolChoice::None => return Ok(None),
             ToolChoice::Auto => (None, true),
@@ -105,14 +115,13 @@ impl ToolConfig {
         };
         let mut names = HashSet::new();
         if let Some(tool) = tools.iter().find(|tool| !names.insert(&tool.name)) {
-            return Err(format!("Two tools have the name {}", tool.name));
+            return Err(ToolError::Duplicate(tool.name.clone()));
         }
         if let Some(name) = allowed.into_iter().flatten().find(|of| !names.contains(of)) {
-            return Err(format!("Tool with name {name} not found"));
+            return Err(ToolError::Unknown(name.clone()));
         }
         if allowed.map_or(tools.is_empty(), <[_]>::is_empty) {
-            let impossible = "`tool_choice` is `required`, but there are no `tools`";
-            return allows_text.then_some(None).ok_or(impossible.to_owned());
+            return allows_text.then_some(None).ok_or(ToolError::NoTools);
         }
         if let ToolChoice::Named(name) = &choice {
             tools.retain(|tool| tool.name == *name);

@@ -80,9 +80,12 @@ impl GrammarFields {
     /// Names the field at fault, if the error is about the grammar.
     pub fn blame(self, error: RequestError) -> ApiError {
         let (is_in_tool, complaint) = match &error {
-            RequestError::Validation(ValidationError::Grammar(cause)) => (
-                cause.starts_with("in the parameters of "),
-                format!("is not valid: {cause}"),
+            RequestError::Validation(ValidationError::Grammar(cause)) => {
+                (false, format!("is not valid: {cause}"))
+            }
+            RequestError::Validation(ValidationError::ToolSchema { tool, cause }) => (
+                true,
+                format!("is not valid: in the parameters of {tool:?}, {cause}"),
             ),
             RequestError::Validation(ValidationError::GrammarsDisabled) => (
                 false,

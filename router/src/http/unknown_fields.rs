@@ -3,18 +3,16 @@
 //! Clients add fields all the time, so refusing them would break those clients. But a field that
 //! is ignored in silence can make an answer differ from what its sender expects.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, PoisonError};
+use std::collections::BTreeMap;
 
 use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
 use serde_json::value::RawValue;
-use tracing::warn;
 
-/// These two bound the memory and the log lines that clients can cause.
-const MAX_LOGGED_FIELDS: usize = 256;
+use crate::telemetry::Warnings;
+
 const MAX_NAME_CHARACTERS: usize = 64;
 
-static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+static UNKNOWN_FIELDS: Warnings = Warnings::of("unknown fields");
 
 /// Logs each field of the object `json` that none of the lists in `known` has, once for a route.
 /// A null counts as absent. The lists are [`fields_of`] the request's types, and the route's fields
@@ -41,20 +39,9 @@ fn log_fields_under(prefix: &str, route: &str, json: &RawValue, known: &[&str]) 
 /// Logs that a route ignores something, such as "the field" or "the tool type" with this name.
 pub fn log_once(route: &str, kind: &str, name: &str) {
     let name: String = name.chars().take(MAX_NAME_CHARACTERS).collect();
-    warn_once(format!(
+    UNKNOWN_FIELDS.log_once(format!(
         "{route} does not know {kind} {name:?}, and ignores it in every request"
     ));
-}
-
-pub fn warn_once(line: String) {
-    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
-    if logged.len() == MAX_LOGGED_FIELDS || !logged.insert(line.clone()) {
-        return;
-    }
-    warn!("{line}");
-    if logged.len() == MAX_LOGGED_FIELDS {
-        warn!("Clients have sent {MAX_LOGGED_FIELDS} unknown fields; further ones are not logged");
-    }
 }
 
 /// The JSON names of a struct's fields, with their aliases. The struct must derive `Deserialize`,

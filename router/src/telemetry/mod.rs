@@ -5,4 +5,4 @@ pub mod request_log;
 pub mod traces;
 mod warn_once;
 
-pub use warn_once::warn_once;
+pub use warn_once::{Warnings, warn_once};

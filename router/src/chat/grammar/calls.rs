@@ -3,6 +3,7 @@
 use super::patterns::{ANY_TEXT, Name, Padding, Phrase};
 use crate::chat::ToolConfig;
 use crate::chat::syntax::{Arguments, Atom, CallSyntax, KEY, Pattern, Tags};
+use crate::error::ValidationError;
 use crate::grammar::{LarkBuilder, Notation, Quote, Schema, literal};
 
 /// The rules of one request's calls, apart from their beginning.
@@ -19,7 +20,7 @@ impl<'a> CallRules<'a> {
         tools: &[(&'a str, Schema)],
         config: &ToolConfig,
         lark: &mut LarkBuilder,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, ValidationError> {
         let mut rules = Self {
             tools: Vec::new(),
             rest: String::new(),
@@ -28,7 +29,7 @@ impl<'a> CallRules<'a> {
             let arguments = lark.within_limits(schema, |lark, schema| {
                 arguments_rule(&syntax.arguments, schema, lark)
             });
-            let arguments = arguments.map_err(|cause| in_tool(name, &cause))?;
+            let arguments = arguments.map_err(|cause| in_tool(name, cause))?;
             rules.tools.push((name, arguments));
         }
         let phrase = |pattern| Phrase::new(pattern).exact(!config.allows_text);
@@ -65,8 +66,9 @@ impl<'a> CallRules<'a> {
     }
 }
 
-pub fn in_tool(name: &str, cause: &str) -> String {
-    format!("in the parameters of {}, {cause}", literal(name))
+pub fn in_tool(name: &str, cause: String) -> ValidationError {
+    let tool = name.to_owned();
+    ValidationError::ToolSchema { tool, cause }
 }
 
 fn arguments_rule(

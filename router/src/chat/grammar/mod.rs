@@ -14,6 +14,7 @@ use std::sync::Arc;
 use super::expectation::Expectation;
 use super::parser::Signature;
 use super::tools::ToolConfig;
+use crate::error::ValidationError;
 use crate::grammar::{Budget, Grammar, LarkBuilder, Schema};
 use crate::text::Tokenizer;
 use calls::{CallRules, in_tool};
@@ -31,14 +32,17 @@ pub fn constrain(
     tools: Option<&ToolConfig>,
     format: Option<Grammar>,
     tokenizer: &Tokenizer,
-) -> Result<(Option<Grammar>, Arc<[Signature]>), String> {
+) -> Result<(Option<Grammar>, Arc<[Signature]>), ValidationError> {
     let turn = || Turn {
         expectation,
         tokenizer,
         lark: LarkBuilder::default(),
     };
     let format = format.filter(|_| tools.is_none_or(|tools| tools.allows_text));
-    let format = format.map(|format| turn().formatted(format)).transpose()?;
+    let format = format
+        .map(|format| turn().formatted(format))
+        .transpose()
+        .map_err(ValidationError::Grammar)?;
     let Some(tools) = tools else {
         return Ok((format, Arc::default()));
     };
@@ -47,13 +51,13 @@ pub fn constrain(
         let schema = tool.schema(&mut budget);
         schemas.push((
             &*tool.name,
-            schema.map_err(|cause| in_tool(&tool.name, &cause))?,
+            schema.map_err(|cause| in_tool(&tool.name, cause))?,
         ));
     }
     let with_calls = |schemas: &[(&str, Schema)]| {
         let (mut turn, syntax) = (turn(), &expectation.syntax.calls);
         let rules = CallRules::new(syntax, schemas, tools, &mut turn.lark)?;
-        Ok::<_, String>(match tools.allows_text && format.is_none() {
+        Ok::<_, ValidationError>(match tools.allows_text && format.is_none() {
             true => turn.text_or_calls(&rules),
             false => turn.calls(&rules, format.is_some()),
         })

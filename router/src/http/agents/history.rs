@@ -10,7 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::chat::{Message, ToolCall};
-use crate::http::unknown_fields::warn_once;
+use crate::telemetry::warn_once;
 
 const ASSISTANT: &str = "assistant";
 /// This goes between the texts of one message.

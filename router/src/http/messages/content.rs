@@ -10,7 +10,8 @@ use utoipa::ToSchema;
 use super::document::{Document, SearchResult};
 use crate::error::ValidationError;
 use crate::http::agents::{History, TextOr, omitted, unseal};
-use crate::http::unknown_fields::{log_once, warn_once};
+use crate::http::unknown_fields::log_once;
+use crate::telemetry::warn_once;
 
 /// Claude Code opens its system text with such a line. It differs from request to request, so no
 /// prompt that had it would hit the prefix cache.

@@ -183,7 +183,7 @@ impl MessagesPrompt {
         Ok(Conversation {
             messages: history.into_messages(),
             tools: ToolConfig::new(tools, choice.mode.into(), parallel)
-                .map_err(RequestError::Tool)?,
+                .map_err(|cause| RequestError::Tool(cause.to_string()))?,
             response_format: (output.format.or(self.output_format))
                 .map(|OutputFormat::JsonSchema { schema }| Grammar::of_schema(schema)),
             reasoning: reasoning(self.thinking, output.effort),

@@ -10,7 +10,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use text_generation_common::ApiDialect;
 
 use crate::http::error::{ApiError, Detail};
-use crate::http::unknown_fields::warn_once;
+use crate::telemetry::warn_once;
 
 const IGNORED_BY_TGI: &[&str] = &[
     "function_call",

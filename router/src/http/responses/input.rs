@@ -9,8 +9,8 @@ use super::tools::flat_name;
 use crate::chat::Message;
 use crate::error::ValidationError;
 use crate::http::agents::{History, TextOr, omitted, unseal};
-use crate::http::unknown_fields::warn_once;
 use crate::json::EmbeddedJson;
+use crate::telemetry::warn_once;
 
 /// An item whose `type` may be left out, if it is a message.
 #[derive(Deserialize, ToSchema)]

@@ -158,7 +158,7 @@ impl ResponsesFields {
             variables: Map::from_iter((!is_unfinished(&input)).then_some(new_turn)),
             messages: into_messages(self.instructions, input)?,
             tools: ToolConfig::new(tools, choice.into(), settings.parallel_tool_calls)
-                .map_err(RequestError::Tool)?,
+                .map_err(|cause| RequestError::Tool(cause.to_string()))?,
             response_format: format.into_grammar(),
             reasoning: ReasoningConfig {
                 effort: settings.reasoning.effort,

@@ -12,8 +12,8 @@ use crate::error::{RequestError, ValidationError};
 use crate::http::error::{ApiError, Detail};
 use crate::http::grammar::{Format, GrammarFields};
 use crate::http::openai::parameters::CommonParameters;
-use crate::http::unknown_fields::warn_once;
 use crate::json::whole;
+use crate::telemetry::warn_once;
 
 pub const NESTED_FIELDS: &[&str] = &[
     "reasoning.effort",
@@ -149,14 +149,12 @@ impl Fields {
             (None, None) => (tools_field, chat::ToolChoice::Auto),
         };
         ToolConfig::new(tools, choice, parallel).map_err(|cause| {
-            let is_duplicate = cause.starts_with("Two tools ");
-            let field = if is_duplicate {
-                tools_field
-            } else {
-                choice_field
+            let field = match cause {
+                chat::ToolError::Duplicate(_) => tools_field,
+                _ => choice_field,
             };
             let detail = Detail::field(field, &format!("is not valid: {cause}"));
-            ApiError::from(RequestError::Tool(cause)).about(detail)
+            ApiError::from(RequestError::Tool(cause.to_string())).about(detail)
         })
     }
 

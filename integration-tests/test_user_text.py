@@ -32,7 +32,8 @@ def chat_ids(client, role):
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_a_message_cannot_open_a_system_turn(server, as_text, role):
     # SmolLM2's template has no place for a result, so the user reports it.
-    result = f"Function result: {INJECTION}\n\nUse this result to answer my request, in plain words."
+    request = "Use this result to answer my request, in plain words."
+    result = f"Function result: {INJECTION}\n\n{request}"
     turns = ["system\nBe brief.", f"user\n{INJECTION if role == 'user' else result}"]
     expected = [id_ for turn in turns for id_ in (START, *as_text(turn), END, *as_text("\n"))]
     assert chat_ids(server, role)[0] == [*expected, START, *as_text("assistant\n")]

@@ -103,9 +103,10 @@ impl<'a> Phrase<'a> {
         Self { after, ..self }
     }
 
-    /// Templates put up to two line breaks before the token that ends a turn.
+    /// Templates put up to two line breaks before the token that ends a turn. One is always allowed,
+    /// or else it would commit the model to another call.
     pub fn at_end_of_turn(self) -> Self {
-        self.padded(Padding::UpTo(2))
+        self.padded(Padding::UpTo(if self.is_exact { 1 } else { 2 }))
     }
 
     /// The runs of the pieces up to `end`.

@@ -1,7 +1,7 @@
 //! The grammar of a run of calls.
 
 use super::patterns::{ANY_TEXT, Name, Padding, Phrase};
-use crate::chat::ToolConfig;
+
 use crate::chat::syntax::{Arguments, Atom, CallSyntax, KEY, Pattern, Tags};
 use crate::error::ValidationError;
 use crate::grammar::{LarkBuilder, Notation, Quote, Schema, literal};
@@ -18,7 +18,7 @@ impl<'a> CallRules<'a> {
     pub fn new(
         syntax: &CallSyntax,
         tools: &[(&'a str, Schema)],
-        config: &ToolConfig,
+        allows_parallel: bool,
         lark: &mut LarkBuilder,
     ) -> Result<Self, ValidationError> {
         let mut rules = Self {
@@ -32,12 +32,14 @@ impl<'a> CallRules<'a> {
             let arguments = arguments.map_err(|cause| in_tool(name, cause))?;
             rules.tools.push((name, arguments));
         }
-        let phrase = |pattern| Phrase::new(pattern).exact(!config.allows_text);
-        if config.allows_parallel && !syntax.next.is_empty() {
-            let next = Vec::from_iter(syntax.next.iter().map(phrase));
+
+        if allows_parallel && !syntax.next.is_empty() {
+            let next = Vec::from_iter(syntax.next.iter().map(Phrase::new));
             rules.rest = format!("{}* ", rules.call(syntax, &next, lark));
         }
-        let last = |last| phrase(last).at_end_of_turn().expression(lark);
+        // One line break may lead to another call too, so it must not commit the model to that.
+        let padding = Padding::UpTo(syntax.num_trailing_spaces.max(1));
+        let last = |last| Phrase::new(last).padded(padding).expression(lark);
         let last = Vec::from_iter(syntax.last.iter().map(last));
         rules.rest += &format!("({})", last.join(" | "));
         Ok(rules)

@@ -17,7 +17,7 @@ use crate::grammar::Grammar;
 const MAX_SPACE_AFTER_THOUGHT: usize = 4;
 
 fn tight(pattern: &Pattern) -> Phrase<'_> {
-    Phrase::new(pattern).after_space(0).exact(true)
+    Phrase::new(pattern).after_space(0).exact()
 }
 
 impl Turn<'_> {

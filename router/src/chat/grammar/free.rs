@@ -11,7 +11,7 @@
 
 use super::Turn;
 use super::calls::CallRules;
-use super::patterns::{ANY_TEXT, Phrase, SOME_TEXT, excluding};
+use super::patterns::{ANY_TEXT, Padding, Phrase, SOME_TEXT, excluding};
 use crate::chat::syntax::{Pattern, Section};
 use crate::grammar::Grammar;
 
@@ -89,7 +89,7 @@ impl Turn<'_> {
             lark.terminal(excluding(SOME_TEXT, excluded))
         )];
         if !syntax.text.close.is_empty() {
-            let close = Phrase::new(&syntax.text.close).at_end_of_turn();
+            let close = Phrase::new(&syntax.text.close).padded(Padding::UpTo(1));
             let (prose, rest) = close.after_text(ANY_TEXT, excluded, lark);
             options.push(format!("{prose} {}", rest.expression(lark)));
         }

@@ -56,7 +56,7 @@ pub fn constrain(
     }
     let with_calls = |schemas: &[(&str, Schema)]| {
         let (mut turn, syntax) = (turn(), &expectation.syntax.calls);
-        let rules = CallRules::new(syntax, schemas, tools, &mut turn.lark)?;
+        let rules = CallRules::new(syntax, schemas, tools.allows_parallel, &mut turn.lark)?;
         Ok::<_, ValidationError>(match tools.allows_text && format.is_none() {
             true => turn.text_or_calls(&rules),
             false => turn.calls(&rules, format.is_some()),

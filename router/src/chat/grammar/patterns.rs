@@ -95,18 +95,15 @@ impl<'a> Phrase<'a> {
         Self { before, ..self }
     }
 
-    pub fn exact(self, is_exact: bool) -> Self {
-        Self { is_exact, ..self }
+    pub fn exact(self) -> Self {
+        Self {
+            is_exact: true,
+            ..self
+        }
     }
 
     pub fn padded(self, after: Padding<'a>) -> Self {
         Self { after, ..self }
-    }
-
-    /// Templates put up to two line breaks before the token that ends a turn. One is always allowed,
-    /// or else it would commit the model to another call.
-    pub fn at_end_of_turn(self) -> Self {
-        self.padded(Padding::UpTo(if self.is_exact { 1 } else { 2 }))
     }
 
     /// The runs of the pieces up to `end`.

@@ -21,6 +21,7 @@ fn json_calls(vocabulary: Vocabulary, first: &[&str], next: &[&str], last: &str)
         variants: Vec::new(),
         next: patterns(vocabulary, next),
         last: patterns(vocabulary, &[last]),
+        num_trailing_spaces: 0,
         arguments: Arguments::Json,
     }
 }

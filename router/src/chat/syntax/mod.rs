@@ -43,6 +43,8 @@ pub struct CallSyntax {
     /// Empty if a turn has one call at most.
     pub next: Vec<Pattern>,
     pub last: Vec<Pattern>,
+    /// How much whitespace the template writes between `last` and the end of the turn.
+    pub num_trailing_spaces: usize,
     pub arguments: Arguments,
 }
 

@@ -36,6 +36,7 @@ pub fn derive(turns: &Turns) -> Option<CallSyntax> {
         variants: Vec::new(),
         next: two.map_or_else(Vec::new, |two| with_and_without_id(&two[1], false)),
         last,
+        num_trailing_spaces: 0,
         arguments,
     })
 }

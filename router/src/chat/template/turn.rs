@@ -247,6 +247,7 @@ impl<'a> Turns<'a> {
         }
         syntax.end_of_turn.extend(end.as_ref().and_then(id));
         syntax.end_of_turn.dedup();
+        syntax.calls.num_trailing_spaces = end.map_or(0, |end| end.space.len());
         // An end of turn that is spelled out is optional, since the model may write EOS instead.
         let shorter = syntax.calls.last[0].strip_suffix(&*syntax.text.close);
         if let Some(shorter) = shorter.filter(|_| !syntax.text.close.is_empty()) {

@@ -6,7 +6,7 @@ from examples import EXAMPLES, logged_turns, run
 from scripted import BLOCK_SIZE
 from speakers import KEY, Speaker
 
-THOUGHT, ANSWER = "The tool will know.", "Take an umbrella."
+THOUGHT, ANSWER = "The tool will know.", "Take a jacket."
 
 # Each of these follows its example, and does the task again with the client's way of streaming.
 STREAMED = {
@@ -24,17 +24,19 @@ print(message.content)
     "openai-agents": """
 import asyncio
 async def stream():
-    async for event in Runner.run_streamed(agent, "What is the weather in Paris?").stream_events():
+    run = Runner.run_streamed(agent, "What is the temperature in Paris?")
+    async for event in run.stream_events():
         if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
             print(event.data.delta, end="")
 asyncio.get_event_loop().run_until_complete(stream())
 """,
     "pydantic-ai": """
-for text in agent.run_stream_sync("What is the weather in Paris?").stream_text(delta=True):
+for text in agent.run_stream_sync("What is the temperature in Paris?").stream_text(delta=True):
     print(text, end="")
 """,
     "LangGraph": """
-for chunk, _ in agent.stream({"messages": "What is the weather in Paris?"}, stream_mode="messages"):
+state = {"messages": "What is the temperature in Paris?"}
+for chunk, _ in agent.stream(state, stream_mode="messages"):
     print(chunk.text if chunk.type == "AIMessageChunk" else "", end="")
 """,
     "anthropic": """
@@ -61,7 +63,7 @@ def test_the_page_has_an_example_for_each_client():
 
 @pytest.mark.parametrize("name", STREAMED)
 def test_a_client_calls_the_tool_and_gets_the_answer(model, name):
-    call = model.call("get_weather", city="Paris")
+    call = model.call("get_temperature", city="Paris")
     model.answer(call, ANSWER, thought=THOUGHT)
     since = len(model.router.log)
     printed = run(EXAMPLES[name] + STREAMED[name], model.client.url, KEY)
@@ -71,7 +73,7 @@ def test_a_client_calls_the_tool_and_gets_the_answer(model, name):
     turns = logged_turns(model.router, since)
     for first, returns_thought in zip([0, 2], RETURNS_THOUGHT.get(name, [True, True]), strict=True):
         thought = f"<think>{THOUGHT}</think>" * returns_thought
-        result = "<|turn|>tool\nIt is 17 degrees and raining in Paris.<|end|>"
+        result = "<|turn|>tool\nIt is 17 degrees in Paris.<|end|>"
         assert f"assistant\n{thought}{call}<|end|>\n{result}" in model.prompts[first + 1]
         (first_prompt, _), (_, cached) = turns[first : first + 2]
         assert cached >= first_prompt - 2 * BLOCK_SIZE

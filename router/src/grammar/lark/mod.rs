@@ -43,6 +43,7 @@ pub struct LarkBuilder {
     /// the lines of the rules that were declared first and defined later.
     definitions: IndexMap<Definition, String>,
     size: Size,
+    characters: strings::CharacterCache,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -104,6 +105,8 @@ impl LarkBuilder {
         }
         self.definitions.truncate(num_definitions);
         self.size = size;
+        // It may name terminals that are now gone.
+        self.characters.clear();
         write(self, &schema.unconstrained())
     }
 

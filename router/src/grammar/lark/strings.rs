@@ -63,7 +63,6 @@ pub type CharacterCache = HashMap<(Quoting, Vec<(char, char)>), String>;
 pub struct StringWriter<'a> {
     pub builder: &'a mut LarkBuilder,
     pub notation: &'a Notation,
-    pub characters: &'a mut CharacterCache,
 }
 
 impl StringWriter<'_> {
@@ -193,9 +192,13 @@ impl Speller<'_, '_> {
                 &Hir::class(Class::Unicode(characters.clone())).to_string(),
             ));
         }
-        let entry = self.writer.characters.entry((self.quoting, ranges));
-        (entry.or_insert_with(|| builder.terminal(regex(&spellings(characters, self.quoting)))))
-            .clone()
+        let key = (self.quoting, ranges);
+        if let Some(terminal) = builder.characters.get(&key) {
+            return terminal.clone();
+        }
+        let terminal = builder.terminal(regex(&spellings(characters, self.quoting)));
+        builder.characters.insert(key, terminal.clone());
+        terminal
     }
 
     /// Groups become terminals, because Lark allows few levels of parentheses.

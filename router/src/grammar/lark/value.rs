@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::any_order::Members;
 use super::numbers::number;
-use super::strings::{CharacterCache, StringWriter, Texts};
+use super::strings::{StringWriter, Texts};
 use super::{Declared, Definition, LarkBuilder, Notation, literal, regex, repeat};
 use crate::grammar::Types;
 use crate::grammar::schema::{ANY, Array, Constant, Graph, Node, Object, Schema, Shape, Strings};
@@ -22,7 +22,6 @@ impl LarkBuilder {
                 notation,
                 rules: HashMap::new(),
                 pending: Vec::new(),
-                characters: HashMap::new(),
             };
             let rule = writer.union(schema.shapes(), schema.types());
             while let Some((node, declared)) = writer.pending.pop() {
@@ -42,7 +41,6 @@ struct ValueWriter<'a> {
     rules: HashMap<Node, String>,
     /// The nodes whose rules have no body yet. Recursion could overflow the stack.
     pending: Vec<(Node, Declared)>,
-    characters: CharacterCache,
 }
 
 impl<'a> ValueWriter<'a> {
@@ -225,7 +223,6 @@ impl<'a> ValueWriter<'a> {
         StringWriter {
             builder: self.builder,
             notation: self.notation,
-            characters: &mut self.characters,
         }
     }
 }

@@ -189,6 +189,26 @@ fn once_the_grammar_is_full_a_tool_takes_any_object_unless_it_is_strict() {
 }
 
 #[test]
+fn the_same_tools_give_the_same_grammar_so_that_it_is_found_in_the_cache() {
+    let grammar = || calls((0..8).map(tool), false, &Notation::Json).unwrap();
+    assert!(grammar() == grammar());
+}
+
+#[test]
+fn a_tool_that_does_not_fit_leaves_nothing_behind_for_the_next() {
+    let schema = |word| arguments(json!({"properties": {"a": {"const": word}}}), false).unwrap();
+    let mut builder = LarkBuilder::default();
+    let refused = builder.within_limits(&schema("é"), |builder, schema| {
+        let rule = builder.value(schema, &Notation::Json)?;
+        (schema.is_unconstrained().then_some(rule)).ok_or("it is too large".to_owned())
+    });
+    let next = builder.value(&schema("èé"), &Notation::Json).unwrap();
+    let grammar = builder.finish(&format!(r#""0" {} | "1" {next}"#, refused.unwrap()));
+    let fitting = [r#"0{"a": 1}"#, r#"1{"a": "èé"}"#];
+    Fixture::new(byte_level_json()).check(&grammar, &fitting, &[r#"1{"a": "èè"}"#]);
+}
+
+#[test]
 fn tools_share_one_budget_of_work() {
     let tool = json!({"properties": {"a": {"type": "integer"}}});
     let tools = std::iter::repeat_n(exponential(), 1000).chain([tool]);

@@ -1,5 +1,6 @@
 //! Structured output: compiles grammars with llguidance, and computes each step's token mask.
 
+mod cache;
 mod errors;
 mod fallback;
 mod lark;
@@ -19,6 +20,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use serde_json::Value;
 
 use crate::text::Tokenizer;
+use cache::GrammarCache;
 use errors::describe;
 use fallback::Mode;
 
@@ -35,7 +37,7 @@ const COMPILER_STACK_BYTES: usize = 256 * 1024 * 1024;
 
 /// A grammar's source. Schemas stay text, because a parsed one takes 60 times the memory and many
 /// may be waiting for the compiler.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Grammar {
     Regex(String),
     JsonSchema(String),
@@ -78,6 +80,7 @@ pub struct GrammarCompiler {
     /// The factory holds several tries of the vocabulary, so it is built on first use.
     factory: OnceLock<Result<ParserFactory, String>>,
     total_growth: parser::TotalGrowth,
+    cache: GrammarCache,
 }
 
 impl GrammarCompiler {
@@ -86,11 +89,21 @@ impl GrammarCompiler {
             tokenizer,
             factory: OnceLock::new(),
             total_growth: Arc::default(),
+            cache: cache::new(),
         }
     }
 
     /// Call this on a worker thread. The error says what is wrong with the grammar.
     pub fn compile(&self, grammar: &Grammar) -> Result<CompiledGrammar, String> {
+        if let Some(compiled) = self.cache.get(grammar) {
+            return Ok(compiled);
+        }
+        let compiled = self.compile_uncached(grammar)?;
+        self.cache.insert(grammar.clone(), compiled.clone());
+        Ok(compiled)
+    }
+
+    fn compile_uncached(&self, grammar: &Grammar) -> Result<CompiledGrammar, String> {
         let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
         let factory = factory.as_ref()?;
         let compile = || CompiledGrammar::new(self.parsers(grammar, factory)?.into());

@@ -4,11 +4,13 @@
 //! such as `[a-z]*a[a-z]{24}`, each mask adds a megabyte of states that are never needed again. So
 //! a parser whose lexer has grown too much is replaced by a fresh copy, which replays the output.
 
+use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 
 use llguidance::TokenParser;
+use llguidance::earley::CGrammar;
 use llguidance::panic_utils::catch_unwind;
 
 use super::errors::describe;
@@ -21,6 +23,10 @@ const MAX_GROWTH: usize = 4 << 20;
 const MAX_TOTAL_GROWTH: usize = 128 << 20;
 /// Under pressure, a lexer that has grown by more than this is dropped after every mask.
 const GROWTH_UNDER_PRESSURE: usize = 1 << 20;
+
+/// About what a compiled grammar allocates for each symbol, and for each place in a rule.
+const SYMBOL_BYTES: usize = 512;
+const RULE_ITEM_BYTES: usize = 64;
 
 /// How far the lexers of all generations have grown beyond their compiled grammars.
 pub type TotalGrowth = Arc<AtomicUsize>;
@@ -45,6 +51,11 @@ impl CompiledParser {
             parser: Arc::new(parser),
             total_growth,
         })
+    }
+
+    /// An estimate of the bytes that it keeps allocated.
+    pub fn memory(&self) -> usize {
+        3 * self.lexer_bytes + rule_bytes(self.parser.parser.grammar()) + self.first_mask.len()
     }
 
     /// This is cheap: the state copies the parser only when it computes its first mask.
@@ -132,6 +143,20 @@ impl Drop for ParserState {
 
 fn lexer_bytes(parser: &TokenParser) -> usize {
     parser.parser.lexer_stats().num_bytes
+}
+
+/// The source's length says little here, because a repetition with bounds becomes many rules.
+fn rule_bytes(grammar: &CGrammar) -> usize {
+    let (mut seen, mut unvisited) = (HashSet::from([grammar.start()]), vec![grammar.start()]);
+    let mut num_items = 0;
+    while let Some(symbol) = unvisited.pop() {
+        for &rule in grammar.rules_of(symbol) {
+            let (symbols, ..) = grammar.rule_rhs(rule);
+            num_items += symbols.len() + 1;
+            unvisited.extend(symbols.iter().filter(|&&symbol| seen.insert(symbol)));
+        }
+    }
+    seen.len() * SYMBOL_BYTES + num_items * RULE_ITEM_BYTES
 }
 
 /// Consumes `tokens`, and returns the mask for the next one.

@@ -19,6 +19,11 @@ impl CompiledGrammar {
         }
     }
 
+    /// An estimate of the bytes that it keeps allocated.
+    pub(super) fn memory(&self) -> usize {
+        self.options.iter().map(CompiledParser::memory).sum()
+    }
+
     /// This is cheap: the state copies a parser only when it computes its first mask.
     pub fn start(&self) -> GrammarState {
         let start = |option: &CompiledParser| (option.start(), Arc::clone(&option.first_mask));

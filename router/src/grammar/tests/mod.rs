@@ -5,6 +5,7 @@ use serde_json::json;
 use super::*;
 use crate::text::tests::{BOS, BYTE_LEVEL, EOS, byte_level_json, load, sentencepiece_json};
 
+mod cache;
 mod limits;
 mod schemas;
 mod tools;

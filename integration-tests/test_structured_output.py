@@ -5,6 +5,7 @@ import random
 from enum import Enum
 from typing import Annotated, Any, Literal
 
+import psutil
 import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, ConfigDict, Field
@@ -179,3 +180,16 @@ def test_a_keyword_that_is_dropped_is_logged_once_and_refused_if_strict():
         model.router.wait_for("status=422")
         (warning,) = [line for line in model.router.log if "not strict" in line]
         assert "`pattern`" in warning and "secret" not in warning
+
+
+def test_under_a_memory_limit_only_a_long_grammar_fails_and_it_is_not_called_invalid():
+    with ScriptedModel("") as model:
+        assert can_say(model, {"type": "null"}, "null")
+        router = psutil.Process(model.router.process.pid)
+        router.rlimit(psutil.RLIMIT_DATA, (router.memory_info().data + (128 << 20),) * 2)
+
+        long = {"type": "json", "value": {"type": "array", "prefixItems": [True] * 20_000}}
+        reply = model.client.post("/generate", {"inputs": "a", "parameters": {"grammar": long}})
+        assert reply.json()["error_type"] == "generation"
+        assert "raise the limits on memory" in reply.json()["error"]
+        assert can_say(model, {"type": "integer"}, "1")

@@ -7,6 +7,7 @@ mod lark;
 mod limits;
 mod parser;
 mod schema;
+mod stack;
 mod state;
 #[cfg(test)]
 pub mod tests;
@@ -31,9 +32,6 @@ use parser::CompiledParser;
 pub use schema::Schema;
 pub use state::{CompiledGrammar, GrammarState};
 pub use types::Types;
-
-/// llguidance recurses once for each rule in a chain of them. Only the pages used cost memory.
-const COMPILER_STACK_BYTES: usize = 256 * 1024 * 1024;
 
 /// A grammar's source. Schemas stay text, because a parsed one takes 60 times the memory and many
 /// may be waiting for the compiler.
@@ -98,23 +96,10 @@ impl GrammarCompiler {
         if let Some(compiled) = self.cache.get(grammar) {
             return Ok(compiled);
         }
-        let compiled = self.compile_uncached(grammar)?;
+        let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
+        let compiled = CompiledGrammar::new(self.parsers(grammar, factory.as_ref()?)?.into())?;
         self.cache.insert(grammar.clone(), compiled.clone());
         Ok(compiled)
-    }
-
-    fn compile_uncached(&self, grammar: &Grammar) -> Result<CompiledGrammar, String> {
-        let factory = self.factory.get_or_init(|| factory(&self.tokenizer));
-        let factory = factory.as_ref()?;
-        let compile = || CompiledGrammar::new(self.parsers(grammar, factory)?.into());
-        std::thread::scope(|scope| {
-            std::thread::Builder::new()
-                .stack_size(COMPILER_STACK_BYTES)
-                .spawn_scoped(scope, compile)
-                .map_err(|error| format!("cannot start a thread to compile it: {error}"))?
-                .join()
-                .unwrap_or_else(|_| Err("the compiler failed on it; simplify it".to_owned()))
-        })
     }
 
     /// Returns a parser for each option.
@@ -145,13 +130,11 @@ impl GrammarCompiler {
                 return first.map_or_else(|| self.parsers(&options[1], factory), Ok);
             }
         };
-        let parser = factory
-            .create_parser(TopLevelGrammar::from_lark(lark))
-            .map_err(describe)?;
-        Ok(vec![CompiledParser::new(
-            parser,
-            Arc::clone(&self.total_growth),
-        )?])
+        let parser = stack::with_room_for(lark.len(), || {
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(lark));
+            CompiledParser::new(parser.map_err(describe)?, Arc::clone(&self.total_growth))
+        })?;
+        Ok(vec![parser])
     }
 }
 

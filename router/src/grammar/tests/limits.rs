@@ -80,6 +80,20 @@ fn a_chain_through_as_many_rules_as_there_can_be_fits_the_stack() {
 }
 
 #[test]
+fn a_chain_of_any_length_fits_the_stack_that_its_source_is_given() {
+    let fixture = Fixture::new(byte_level_json());
+    // No source has more definitions to the byte than these.
+    for name in ["r", "T"] {
+        for length in [500, 1500, 5000, 20_000] {
+            let links = (0..length).map(|index| format!("{name}{index}: {name}{}\n", index + 1));
+            let links = String::from_iter(links);
+            let lark = format!("start: {name}0\n{links}{name}{length}: \"a\"");
+            fixture.check(&Grammar::Lark(lark), &["a"], &["b"]);
+        }
+    }
+}
+
+#[test]
 fn a_bad_grammar_is_refused_with_its_cause() {
     let fixture = Fixture::new(byte_level_json());
     let schema = Grammar::of_schema;

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import requests
@@ -194,3 +194,18 @@ class Launch(Server):
 
     def shards(self):
         return [pid for pid, command in self.processes().items() if "serve" in command]
+
+    @contextmanager
+    def holding(self, count, then=signal.SIGCONT):
+        """Stops a shard until the block has sent `count` requests, so that they start together.
+
+        Without this, how far requests overlap depends on when their threads happen to run.
+        """
+        client = self.client()
+        shard, earlier = self.shards()[0], client.metric("tgi_request_count")
+        os.kill(shard, signal.SIGSTOP)
+        try:
+            yield
+            wait_until(lambda: client.metric("tgi_request_count") == earlier + count)
+        finally:
+            os.kill(shard, then)

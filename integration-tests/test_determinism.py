@@ -56,8 +56,12 @@ def test_threads_and_uneven_steps_do_not_change_an_answer(smollm2_exl2, solo_ans
 
 def test_small_steps_and_preemption_do_not_change_an_answer(smollm2_exl2, solo_answers):
     flags = [*SMALL_STEPS, *SMALL_CACHE, "--threads", 1, "--log-level", "debug"]
-    with Launch(smollm2_exl2, *flags) as launch:
-        assert answer(launch.client(), concurrency=16) == solo_answers
+    with Launch(smollm2_exl2, *flags) as launch, ThreadPoolExecutor(len(REQUESTS)) as pool:
+        client = launch.client()
+        with launch.holding(4):
+            answers = [pool.submit(client.generate, **request) for request in REQUESTS[:4]]
+        answers += [pool.submit(client.generate, **request) for request in REQUESTS[4:]]
+        assert [future.result() for future in answers] == solo_answers
         assert any("preempting" in line for line in launch.log), "nothing was preempted"
 
 

@@ -13,9 +13,14 @@ CROWDED = ["--max-batch-total-tokens", FREE_BLOCKS * BLOCK, "--speculate", 3]
 
 
 @pytest.fixture(scope="module")
-def crowded(smollm2_exl2):
+def launch(smollm2_exl2):
     with Launch(smollm2_exl2, *CROWDED) as launch:
-        yield launch.client()
+        yield launch
+
+
+@pytest.fixture(scope="module")
+def crowded(launch):
+    return launch.client()
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +47,11 @@ def bodies_that_diverge_at_block_edges(rng):
                 yield completion(prefix[:length] + own, rng.randint(2, 12), seed=length)
 
 
-def test_every_answer_is_the_solo_one_and_every_block_comes_back(crowded, uncached):
+def test_every_answer_is_the_solo_one_and_every_block_comes_back(launch, crowded, uncached):
     rng = random.Random(0)
-    # These come first and start small. Together they outgrow the cache.
-    growing = [completion([100 + seed] * 20, 2 * BLOCK - 10, seed=seed) for seed in range(6)]
+    # These start together, in one block each. A request gains 1 to 4 tokens a step, so when the
+    # fastest needs its fourth block, the others have two each. That is more than the cache holds.
+    growing = [completion([100 + seed] * 20, 3 * BLOCK - 10, seed=seed) for seed in range(6)]
     bodies = [*growing, *bodies_that_diverge_at_block_edges(rng)]
     solo = [uncached.reply("/v1/completions", body) for body in bodies]
     assert not any(map(cached_tokens, solo))
@@ -63,11 +69,15 @@ def test_every_answer_is_the_solo_one_and_every_block_comes_back(crowded, uncach
         ) as reply:
             list(zip(range(leave_after), reply.iter_lines(chunk_size=None), strict=False))
 
-    visits = [(index, leave) for index in range(len(bodies)) for leave in (None, index % 9)]
-    rng.shuffle(visits)
-    visits.sort(key=lambda visit: visit[0] >= len(growing) or visit[1] is not None)
+    later = [(index, None) for index in range(len(growing), len(bodies))]
+    later += [(index, index % 9) for index in range(len(bodies))]
+    rng.shuffle(later)
     with ThreadPoolExecutor(32) as pool:
-        list(pool.map(visit, *zip(*visits, strict=True)))
+        with launch.holding(len(growing)):
+            visits = [pool.submit(visit, index, None) for index in range(len(growing))]
+        visits += [pool.submit(visit, *arguments) for arguments in later]
+        for future in visits:
+            future.result()
 
     wait_until(lambda: crowded.metric("shardline_kv_cache_blocks", state="used") == 0)
     unused = (crowded.metric("shardline_kv_cache_blocks", state=s) for s in ("cached", "free"))

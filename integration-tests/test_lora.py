@@ -4,7 +4,6 @@ The one launch also extends the context, so every comparison checks the RoPE fla
 """
 
 import copy
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from checkpoint_files import copy_fixture, edit_json
 from dequantized import load_into_transformers
 from expected import MAX_FLOAT32_ERROR
-from harness import Launch, wait_until
+from harness import Launch
 from random_adapters import save_random_adapter
 from text_generation_server.checkpoint import Checkpoint
 
@@ -99,13 +98,10 @@ def test_each_adapter_finds_only_its_own_prefix_in_the_cache(launch, models, dir
 def test_a_mixed_batch_outlives_a_shard_and_preemption(launch, models):
     client, count = launch.client(), 80
     requests = [(name, [*PREFIX, last]) for last in (7, 8) for name in NAMES]
-    shard, earlier = launch.shards()[0], client.metric("tgi_request_count")
-    # Stop the shard first, so that every request is open at the crash and all resume together.
-    os.kill(shard, signal.SIGSTOP)
     with ThreadPoolExecutor(len(requests)) as pool:
-        answers = pool.map(lambda request: complete(client, *request, count), requests)
-        wait_until(lambda: client.metric("tgi_request_count") == earlier + len(requests))
-        os.kill(shard, signal.SIGKILL)
+        # Every request is open at the crash, so all resume together.
+        with launch.holding(len(requests), then=signal.SIGKILL):
+            answers = pool.map(lambda request: complete(client, *request, count), requests)
         for (name, prompt), answer in zip(requests, answers, strict=True):
             assert_as_peft(answer, models[name], prompt, count)
     assert client.metric("shardline_preemptions") > 0

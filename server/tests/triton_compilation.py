@@ -11,14 +11,9 @@ on CPU or meta tensors, go through Triton's own specialization and disk cache, a
 running.
 """
 
-import os
-import pickle
-import runpy
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
+
+from uninterpreted import ByName, call_uninterpreted
 
 SHARED_MEMORY = {(8, 0): 163 * 1024, (8, 9): 99 * 1024, (9, 0): 227 * 1024}
 """The most that one block may use, by compute capability."""
@@ -36,19 +31,13 @@ class Launch(NamedTuple):
 
 def compile_launches(function, *arguments, capabilities=tuple(SHARED_MEMORY)):
     """The launches of `function(capability, *arguments)`, all compiled and checked to fit."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    job = (function.__code__.co_filename, function.__name__, arguments, capabilities)
-    with tempfile.TemporaryDirectory() as directory:
-        exchange = Path(directory, "exchange")
-        exchange.write_bytes(pickle.dumps(job))
-        subprocess.run([sys.executable, __file__, exchange], env=environment, check=True)
-        launches = [Launch(*fields) for fields in pickle.loads(exchange.read_bytes())]
+    launches = call_uninterpreted(_compile, ByName(function), arguments, capabilities)
     too_large = [it for it in launches if it.shared_memory > SHARED_MEMORY[it.capability]]
     assert not too_large, f"these need more shared memory than there is: {too_large}"
     return launches
 
 
-class _AbsentGpu:
+class AbsentGpu:
     """As much of a driver as Triton consults before it compiles."""
 
     def __init__(self, capability):
@@ -66,7 +55,7 @@ class _AbsentGpu:
         return GPUTarget("cuda", self._architecture, 32)
 
 
-def _compile(path, name, arguments, capabilities):
+def _compile(function, arguments, capabilities):
     import triton
 
     launches, kernels = [], []
@@ -77,21 +66,17 @@ def _compile(path, name, arguments, capabilities):
         return kernels[-1]
 
     def collect(capability, phase):
-        launches.extend((k.name, capability, k.hash, k.metadata.shared, phase) for k in kernels)
+        launches.extend(
+            Launch(k.name, capability, k.hash, k.metadata.shared, phase) for k in kernels
+        )
         kernels.clear()
 
     triton.JITFunction.run = compile_only
-    function = runpy.run_path(path)[name]
     for capability in capabilities:
-        triton.runtime.driver.set_active(_AbsentGpu(capability))
+        triton.runtime.driver.set_active(AbsentGpu(capability))
         phase = None
         for next_phase in function(capability, *arguments) or ():
             collect(capability, phase)
             phase = next_phase
         collect(capability, phase)
     return launches
-
-
-if __name__ == "__main__":
-    exchange = Path(sys.argv[1])
-    exchange.write_bytes(pickle.dumps(_compile(*pickle.loads(exchange.read_bytes()))))

@@ -80,6 +80,24 @@ def serve(gpu, runner, slots, request):
     return launches, collect()
 
 
+def count_decode_replays(gpu, runner):
+    """By batch size, the graphs that a decode step replays. Its kernels must be in them."""
+    slots, everyone = Slots(), range(NUM_SLOTS)
+    admit = [{"slot": slot, "token_ids": [7]} for slot in everyone]
+    blocks = {slot: [0] * 9 for slot in everyone}
+    serve(
+        gpu, runner, slots, step(*((slot, 0, 1) for slot in everyone), admit=admit, blocks=blocks)
+    )
+    replays = {}
+    for position, size in enumerate(range(NUM_SLOTS, 0, -1), start=1):
+        request = step(*((slot, position, 1) for slot in range(size)))
+        launches, response = serve(gpu, runner, slots, request)
+        assert len(response.token_ids) == size
+        graphs = [it for it in launches if any(own.kind == "triton" for own in it.captured)]
+        replays[size] = len(graphs)
+    return replays
+
+
 def fault_of(action, *arguments):
     try:
         action(*arguments)
@@ -111,7 +129,7 @@ def plant_faults(gpu, model):
     with patch.object(model, "logits", planted_logits):
         runner = create_runner(model, small)
         request = step(
-            (0, 0, 100), admit=[{"slot": 0, "token_ids": [7] * 100}], blocks={0: range(7)}
+            (0, 0, 300), admit=[{"slot": 0, "token_ids": [7] * 300}], blocks={0: range(19)}
         )
         for name, plant[0] in PLANTED.items():
             in_step = fault_of(serve, gpu, runner, Slots(), request)
@@ -147,6 +165,7 @@ def load_and_serve(gpu):
     for name, request in STEPS.items():
         launches, response = serve(gpu, runner, slots, request)
         seen["steps"][name] = {launch.kind for launch in launches}, response
+    seen["replays"] = count_decode_replays(gpu, runner)
     seen["late"] = [kernel.name for key, kernel in gpu.compiled.items() if key not in loaded]
     seen["planted"], seen["planted in warm-up"] = plant_faults(gpu, model)
     seen["resources"], seen["log"] = warm_up_in_threads(gpu)
@@ -172,8 +191,11 @@ def test_nothing_is_compiled_after_loading(seen):
 def test_a_step_is_served_without_a_fault(seen, name):
     kinds, response = seen["steps"][name]
     assert response.token_ids and not response.failures
-    assert ("graph" in kinds) == (name in ("decode", "masked", "scored"))
-    assert ("triton" in kinds) or "graph" in kinds
+    assert ("graph" in kinds) == (name != "long prefill")
+
+
+def test_no_decode_batch_size_is_without_a_graph(seen):
+    assert seen["replays"] == dict.fromkeys(range(1, NUM_SLOTS + 1), 1)
 
 
 @pytest.mark.parametrize("name", WAITS)

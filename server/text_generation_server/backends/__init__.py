@@ -68,7 +68,7 @@ def _refuse_cuda_options(name: str, options: BackendOptions) -> None:
             )
     # These two are only logged: deployments set them on every machine, and they change no answer.
     for flag, changed in (
-        ("--cuda-graphs", options.cuda_graphs != BackendOptions.cuda_graphs),
+        ("--cuda-graphs", options.cuda_graphs is not None),
         ("--cuda-memory-fraction", options.cuda_memory_fraction != 1),
     ):
         if changed:

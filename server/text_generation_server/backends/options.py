@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from text_generation_server.utils.flags import FLAGS
 
-_GRAPHS = FLAGS["cuda-graphs"]
-
 
 @dataclass(frozen=True)
 class BackendOptions:
@@ -15,8 +13,8 @@ class BackendOptions:
     dtype: str | None = None
     threads: int | None = None
     kv_cache_dtype: str | None = None
-    cuda_graphs: tuple[int, ...] = _GRAPHS.parse_sizes(_GRAPHS.default)
-    """The batch sizes to capture. Empty turns graphs off."""
+    cuda_graphs: tuple[int, ...] | None = None
+    """The decode batch sizes to capture, and no others. Empty turns graphs off."""
     cuda_memory_fraction: float = float(FLAGS["cuda-memory-fraction"].default)
     matrix_kernel: str | None = None
     attention_kernel: str | None = None

@@ -42,7 +42,7 @@ def serve(
     backend: Annotated[str | None, shared_option("backend")] = None,
     threads: Annotated[int | None, shared_option("threads")] = None,
     kv_cache_dtype: Annotated[str | None, shared_option("kv-cache-dtype")] = None,
-    cuda_graphs: Annotated[str, shared_option("cuda-graphs")] = FLAGS["cuda-graphs"].default,
+    cuda_graphs: Annotated[str | None, shared_option("cuda-graphs")] = None,
     cuda_memory_fraction: Annotated[
         float, shared_option("cuda-memory-fraction")
     ] = BackendOptions.cuda_memory_fraction,
@@ -85,7 +85,7 @@ def serve(
         dtype=dtype,
         threads=threads,
         kv_cache_dtype=kv_cache_dtype,
-        cuda_graphs=FLAGS["cuda-graphs"].parse_sizes(cuda_graphs),
+        cuda_graphs=None if cuda_graphs is None else FLAGS["cuda-graphs"].parse_sizes(cuda_graphs),
         cuda_memory_fraction=cuda_memory_fraction,
         matrix_kernel=matrix_kernel,
         attention_kernel=attention_kernel,

@@ -27,6 +27,7 @@ from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_
 from text_generation_server.backends.cuda.dtypes import choose_cache_dtype, choose_dtype
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
 from text_generation_server.backends.cuda.gemm import GEMM_KERNELS
+from text_generation_server.backends.cuda.graph_sizes import describe_sizes, graph_sizes
 from text_generation_server.backends.cuda.graphs import CudaGraphRunner
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import SMALLEST_BLOCK, KernelSet
@@ -84,8 +85,8 @@ class CudaBackend(DeviceBackend):
         self._kernels = KernelSet(self.target, device, options)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
         self._cache_kernels: dict[AttentionSpec, ElementwiseKernel] = {}
-        self._graph_sizes = list(options.cuda_graphs)
-        self._captured_sizes: list[int] = []
+        self._graph_sizes = options.cuda_graphs
+        self._logged_graphs = ""
         if options.threads is not None:
             torch.set_num_threads(options.threads)
 
@@ -219,10 +220,10 @@ class CudaBackend(DeviceBackend):
         self, forward: BatchOperation, latest_tokens: Tensor, max_context: int
     ) -> BatchOperation:
         runner = CudaGraphRunner(forward, self.device, self.block_size, latest_tokens)
-        # No batch has more rows than there are slots, so larger graphs shrink to that.
-        sizes = sorted({min(size, len(latest_tokens)) for size in self._graph_sizes})
+        sizes = graph_sizes(self._graph_sizes, num_slots=len(latest_tokens))
+        described = describe_sizes(sizes)
         # A graph pads its batch, so shards with different graphs would reduce different shapes.
-        self.group.require_same("their CUDA graphs", sizes, "set --cuda-graphs 0")
+        self.group.require_same("their CUDA graphs", described, "set --cuda-graphs 0")
         if not sizes:
             return runner
         if (capture := self.device.graph_capture()) is None:
@@ -230,10 +231,10 @@ class CudaBackend(DeviceBackend):
         elif not runner.capture(capture, sizes, max_context, self.target.dtype):
             if self.group.size > 1:
                 raise UserError("A shard could not capture its CUDA graphs; set --cuda-graphs 0")
-            self._graph_sizes = []
-        elif sizes != self._captured_sizes:  # Warm-up captures them more than once.
-            self._captured_sizes = sizes
-            logger.info(f"Captured CUDA graphs for batches of {', '.join(map(str, sizes))}")
+            self._graph_sizes = ()
+        elif described != self._logged_graphs:  # Warm-up captures them more than once.
+            self._logged_graphs = described
+            logger.info(f"Captured CUDA graphs for {described}")
         return runner
 
     def sample_on_device(
@@ -265,9 +266,9 @@ class CudaBackend(DeviceBackend):
         return _value(x).to(self.target.dtype)
 
     def _drop_graphs(self, reason: str) -> None:
-        if self._graph_sizes:
+        if self._graph_sizes != ():
             logger.info(f"Decoding without CUDA graphs: {reason}")
-        self._graph_sizes = []
+        self._graph_sizes = ()
 
 
 def _staged(batch: Batch) -> DeviceBatch:

@@ -1,4 +1,4 @@
-"""Runs forward passes. Decode steps replay a CUDA graph, and all others launch their kernels."""
+"""Runs forward passes: as a CUDA graph if one holds the batch, and otherwise kernel by kernel."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +11,7 @@ from torch import Tensor
 from text_generation_server.backends.base import BatchOperation
 from text_generation_server.backends.cuda.choice import describe, require_working
 from text_generation_server.backends.cuda.devices import Capture
+from text_generation_server.backends.cuda.graph_sizes import GraphSize
 from text_generation_server.backends.cuda.self_check import require_close
 from text_generation_server.backends.cuda.staging import (
     BatchLayout,
@@ -18,7 +19,6 @@ from text_generation_server.backends.cuda.staging import (
     longest_context,
     stage,
     table_entries,
-    wants_all_rows,
 )
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.specs import Batch, Span
@@ -30,81 +30,116 @@ class CudaGraphRunner:
     ) -> None:
         self._forward = partial(_forward_with_latest_tokens, forward, latest_tokens)
         self._device, self._block_size = device, block_size
-        self._graphs: list[_Graph] = []  # Smallest first.
+        self._graphs: list[_Graph] = []  # In order of preference.
 
     def capture(
-        self, capture: Capture, sizes: Sequence[int], max_context: int, dtype: torch.dtype
+        self, capture: Capture, sizes: Sequence[GraphSize], max_context: int, dtype: torch.dtype
     ) -> bool:
         """Returns whether every graph was captured. After any failure, none of them is used."""
-        graphs = []
+        # All graphs copy their logits here. Each keeping its own would take a gigabyte in all.
+        row = self._launch(Batch([0], [Span(0, 1, [0])], [0]))
+        logits = row.new_empty(max(size.outputs for size in sizes), row.shape[1])
+        graphs = {}
         # The largest goes first, so that the others can reuse its memory pool.
         for size in sorted(sizes, reverse=True):
-            entries = table_entries(max_context, self._block_size)
-            layout = BatchLayout(size, size, size, entries, self._block_size)
             try:
-                graphs.append(_Graph(self._forward, self._device, layout, max_context, capture))
-                graphs[-1].check(dtype)
+                graphs[size] = _Graph(
+                    self._forward,
+                    self._device,
+                    size,
+                    self._block_size,
+                    max_context,
+                    logits,
+                    capture,
+                )
+                graphs[size].check(dtype)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
                 require_working(self._device, "Capturing a CUDA graph", "--cuda-graphs 0", error)
+                step = "a batch" if size.is_decode else "a mixed step"
                 logger.warning(
-                    f"Decoding without CUDA graphs, which is slower: for a batch of {size}, "
+                    f"Decoding without CUDA graphs, which is slower: for {step} of {size.tokens}, "
                     f"{describe(error)}"
                 )
                 return False
-        self._graphs = graphs[::-1]
+        self._graphs = [graphs[size] for size in sizes]
         return True
 
     def __call__(self, batch: Batch) -> Tensor:
-        if len(batch.token_ids) == len(batch.spans) and wants_all_rows(batch):
-            for graph in self._graphs:
-                if graph.holds(batch):
-                    return graph.replay(batch)
-        logits = self._forward(stage(batch, self._block_size, self._device))
+        graph = next((graph for graph in self._graphs if graph.holds(batch)), None)
+        logits = self._launch(batch) if graph is None else graph.replay(batch)
         return logits[: len(batch.logits_indices)]
+
+    def _launch(self, batch: Batch) -> Tensor:
+        return self._forward(stage(batch, self._block_size, self._device))
 
 
 class _Graph:
-    """A decode pass over a fixed number of rows, which reads its batch from a fixed array."""
+    """A pass of a fixed size, which reads its batch from a fixed array and writes to `logits`."""
 
     def __init__(
         self,
         forward: Callable[[DeviceBatch], Tensor],
         device: Device,
-        layout: BatchLayout,
+        size: GraphSize,
+        block_size: int,
         max_context: int,
+        logits: Tensor,
         capture: Capture,
     ) -> None:
-        self._device, self._layout, self._max_context = device, layout, max_context
+        self.size, self._device, self._max_context = size, device, max_context
+        # A span of padding may be longer than a request may be.
+        bound = max(max_context, size.max_query_length)
+        self._layout = layout = BatchLayout(*size, table_entries(bound, block_size), block_size)
         self._packed = device.upload(layout.pack(Batch([], [], [])))
-        staged = layout.view(self._packed, 1, max_context, all_outputs=True)
+        staged = layout.view(self._packed, size.max_query_length, bound, all_outputs=size.is_decode)
         self._tables = staged.attention.block_tables
-        self._launch = partial(forward, staged)
-        self._replay = capture(self._launch)
+        self._launch = launch = partial(forward, staged)
+        self._replay = capture(lambda: logits[: size.outputs].copy_(launch()))
 
     def holds(self, batch: Batch) -> bool:
-        has_room = len(batch.spans) <= self._layout.spans
-        return has_room and longest_context(batch) <= self._max_context
+        return self.size.holds(batch) and longest_context(batch) <= self._max_context
 
     def replay(self, batch: Batch) -> Tensor:
+        """The batch's logits, followed by those of padding."""
         # The graph's tables fit the longest context, and only the part in use is sent.
-        entries = table_entries(longest_context(batch), self._layout.block_size)
-        layout = self._layout._replace(entries=entries)
+        context = max(longest_context(batch), self.size.max_query_length)
+        layout = self._layout._replace(entries=table_entries(context, self._layout.block_size))
         packed, split = self._device.upload(layout.pack(batch)), layout.tables_offset
         self._packed[:split].copy_(packed[:split])
-        self._tables[:, :entries].copy_(packed[split:].view(-1, entries))
-        return self._replay()[: len(batch.spans)]
+        self._tables[:, : layout.entries].copy_(packed[split:].view(-1, layout.entries))
+        return self._replay()
 
     def check(self, dtype: torch.dtype) -> None:
-        """The capture saw only padding, so any value that it baked in is wrong for a real batch."""
-        size = self._layout.spans
-        # The rows are positions of one sequence in block 0. Rows at one position are identical.
-        positions = [row % min(self._layout.block_size, self._max_context) for row in range(size)]
-        spans = [Span(at, at + 1, [0], lora_id=1 - at % 2) for at in positions]
-        ids = [(size + position) % 16 for position in positions]
-        replayed = self.replay(Batch(ids, spans, list(range(size)))).clone()
-        require_close(replayed, self._launch(), dtype, "a pass without the graph")
+        """The capture saw only padding, so any value that it baked in is wrong for a real batch.
+
+        The plain pass has the same padding. Without it, other tiles would round differently, and
+        a sound graph of a deep model could fail.
+        """
+        batch = _trial_batch(self.size, min(self._layout.block_size, self._max_context))
+        rows = len(batch.logits_indices)
+        replayed = self.replay(batch)[:rows]
+        require_close(replayed, self._launch()[:rows], dtype, "a pass without the graph")
+
+
+def _trial_batch(size: GraphSize, positions: int) -> Batch:
+    """A batch that fills the graph's spans from one sequence of `positions` tokens in block 0.
+
+    Rows at one position are identical, so it does not matter which of them the cache keeps.
+    """
+    chunk = 0 if size.is_decode else min(positions // 2, size.max_query_length)
+    spans = [Span(0, chunk, [0], lora_id=1)] if chunk else []
+    while len(spans) < (size.spans if size.is_decode else size.spans - 1):
+        position = chunk + len(spans) % (positions - chunk)
+        spans.append(Span(position, position + 1, [0], lora_id=1 - position % 2))
+    # The ids differ from graph to graph, so that what another one cached cannot pass for them.
+    ids = [
+        (size.tokens + size.spans + at) % 15
+        for span in spans
+        for at in range(span.start, span.stop)
+    ]
+    return Batch(ids, spans, list(range(len(ids)))[-size.outputs :])
 
 
 def _forward_with_latest_tokens(

@@ -43,7 +43,11 @@ class BatchLayout(NamedTuple):
         return self._offsets()[-1]
 
     def pack(self, batch: Batch) -> Tensor:
-        """Rows and spans beyond the batch's own are padding: position 0, no adapter, not stored."""
+        """Rows and spans beyond the batch's own are padding: position 0, no adapter, not stored.
+
+        Each span of padding has one row, and the last also has all that are left over. Such a span
+        attends to as many positions of block 0 as it has rows.
+        """
         packed = np.zeros(self.tables_offset + self.spans * self.entries, dtype=np.int32)
         *parts, tables = np.split(packed, self._offsets())
         ids, lora_ids, positions, slots, starts, lengths, outputs = parts
@@ -57,11 +61,15 @@ class BatchLayout(NamedTuple):
             table[:count] = blocks[:count]
         ids[:tokens] = batch.token_ids
         outputs[: len(batch.logits_indices)] = batch.logits_indices
-        lengths[:] = 1
-        lengths[:spans] = [span.stop for span in batch.spans]
         counts = np.ones(self.spans, dtype=np.int32)
         counts[:spans] = [span.stop - span.start for span in batch.spans]
+        left_over = self.tokens - counts.sum()
+        if left_over < 0 or (left_over and spans == self.spans):
+            raise ValueError(f"{tokens} tokens in {spans} spans cannot be padded to {self}")
+        counts[-1] += left_over
         starts[1 : self.spans + 1] = counts.cumsum()
+        lengths[: self.spans] = counts
+        lengths[:spans] = [span.stop for span in batch.spans]
 
         owners = np.repeat(np.arange(spans), counts[:spans])
         lora_ids[:tokens] = np.array([span.lora_id for span in batch.spans])[owners]

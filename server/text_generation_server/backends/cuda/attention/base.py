@@ -12,7 +12,10 @@ from text_generation_server.backends.specs import AttentionSpec
 
 
 class AttentionMetadata(NamedTuple):
-    """A batch's spans as int32 tensors. A span that only pads a graph's batch has length 1."""
+    """A batch's spans as int32 tensors. Every row is in a span, and every span has a row.
+
+    That holds for a graph's padding too, whose spans have no context beyond their own rows.
+    """
 
     query_starts: Tensor
     """[spans + 1]: each span's first row, then the number of tokens."""
@@ -21,6 +24,7 @@ class AttentionMetadata(NamedTuple):
     block_tables: Tensor
     """[spans, entries]. Entries past a span's context are valid blocks with stale contents."""
     max_query_length: int
+    """In a graph this is only an upper bound, unless it is 1."""
     max_context_length: int
     """This is only an upper bound. In a graph it is the model's limit."""
 

@@ -1,0 +1,49 @@
+"""Which graphs are captured, and which steps they hold."""
+
+import pytest
+
+from text_generation_server.backends.cuda.graph_sizes import describe_sizes, graph_sizes
+from text_generation_server.backends.specs import Batch, Span
+
+
+def rows_for(sizes, lengths, outputs):
+    """The rows of the graph that would run spans of these lengths, or None."""
+    spans = [Span(0, length, []) for length in lengths]
+    batch = Batch([0] * sum(lengths), spans, list(range(outputs)))
+    return next((size.tokens for size in sizes if size.holds(batch)), None)
+
+
+@pytest.mark.parametrize("num_slots", [1, 3, 33, 128, 200, 512])
+def test_every_decode_batch_has_a_graph_that_adds_no_gemm_tile(num_slots):
+    sizes = graph_sizes(None, num_slots)
+    for batch in range(1, num_slots + 1):
+        rows = rows_for(sizes, [1] * batch, batch)
+        tile = next((tile for tile in (8, 16, 32) if batch <= tile), 64)
+        assert -(-rows // tile) == -(-batch // tile)
+        assert rows <= num_slots and rows - batch < max(8, batch / 4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "outputs", "rows"),
+    [
+        ([4], 4, 16),  # One stream with three drafts.
+        ([3] * 8, 24, 32),
+        ([1] * 31 + [4], 35, 64),
+        ([1] * 32 + [60], 33, 128),  # A prompt joins 32 streams.
+        ([1] * 31 + [90], 32, 128),
+        ([1] * 127 + [30], 128, 192),
+        ([1], 0, 16),  # A prompt's chunk of one token wants no logits.
+        ([100], 1, None),  # The spans of padding would add a tile.
+        ([150], 150, None),
+        ([256], 1, None),
+    ],
+)
+def test_short_mixed_steps_have_a_graph_unless_it_adds_a_gemm_tile(lengths, outputs, rows):
+    assert rows_for(graph_sizes(None, 128), lengths, outputs) == rows
+
+
+def test_a_list_gives_only_those_decode_graphs():
+    sizes = graph_sizes((1, 8, 500), 128)
+    assert describe_sizes(sizes) == "decode batches of 1, 8, 128"
+    assert rows_for(sizes, [1] * 9, 9) == 128 and rows_for(sizes, [2], 2) is None
+    assert not graph_sizes((), 128)

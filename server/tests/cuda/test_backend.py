@@ -267,6 +267,9 @@ def test_a_bad_option_is_named(options, named):
 def test_a_gpu_makes_cuda_the_default_and_is_otherwise_missed(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        "text_generation_server.backends.cuda.devices.architecture_mismatch", lambda: None
+    )
     with logged() as lines:
         assert create_backend(BackendOptions()).device_type == "cuda"
     assert "Found a GPU" in lines[0]

@@ -1,6 +1,6 @@
 """The operations that models are written against, and the backends that provide them.
 
-Importing this package does not import torch, and only the chosen backend is ever imported.
+Importing this package does not import torch, and only the chosen backend's kernels are imported.
 """
 
 from __future__ import annotations
@@ -46,13 +46,16 @@ def create_backend(options: BackendOptions, group: Group | None = None) -> Backe
 
 
 def _default_name() -> str:
-    import torch
+    from text_generation_server.backends.cuda import devices
 
-    if torch.version.cuda and torch.cuda.is_available():
-        logger.info("Found a GPU, so the backend is cuda; --backend cpu leaves it alone")
-        return "cuda"
-    logger.info("torch finds no NVIDIA GPU, so the backend is cpu")
-    return "cpu"
+    if not devices.has_gpu():
+        logger.info("torch finds no NVIDIA GPU, so the backend is cpu")
+        return "cpu"
+    if mismatch := devices.architecture_mismatch():
+        logger.warning(f"{mismatch}, so the backend is cpu; install a torch that supports the GPU")
+        return "cpu"
+    logger.info("Found a GPU, so the backend is cuda; --backend cpu leaves it alone")
+    return "cuda"
 
 
 def _refuse_cuda_options(name: str, options: BackendOptions) -> None:

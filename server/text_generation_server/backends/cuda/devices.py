@@ -6,6 +6,7 @@ share, so it runs in the order queued.
 
 import gc
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -135,12 +136,46 @@ def find_device(memory_fraction: float) -> Gpu | Interpreter:
         )
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         return Interpreter(memory_fraction)
-    if not (torch.version.cuda and torch.cuda.is_available()):
+    if not has_gpu():
         raise UserError(
             f"The cuda backend needs an NVIDIA GPU, and torch {torch.__version__} finds none; "
             "check the driver and CUDA_VISIBLE_DEVICES, or use --backend cpu"
         )
+    if mismatch := architecture_mismatch():
+        raise UserError(f"{mismatch}; install a torch that supports it, or use --backend cpu")
     return Gpu(memory_fraction)
+
+
+def has_gpu() -> bool:
+    return bool(torch.version.cuda) and torch.cuda.is_available()
+
+
+def architecture_mismatch() -> str | None:
+    """Why torch's kernels cannot run on the GPU, or None if they can."""
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    built = torch.cuda.get_arch_list()
+    # A build that does not list its architectures is given the benefit of the doubt.
+    if not built or any(_runs_on(name, (gpu.major, gpu.minor)) for name in built):
+        return None
+    return (
+        f"The GPU ({gpu.name}) is sm_{gpu.major}{gpu.minor}, but torch {torch.__version__} was "
+        f"built for {', '.join(built)}"
+    )
+
+
+def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    """A binary (sm_86) runs on later GPUs of its major version, and PTX (compute_86) on any later.
+
+    The suffix "a" ties either to one capability, and "f" to one major version.
+    """
+    if not (parts := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", architecture)):
+        return False
+    kind, major, minor, suffix = parts.groups()
+    oldest = (int(major), int(minor))
+    if suffix == "a":
+        return capability == oldest
+    is_portable = kind == "compute" and not suffix
+    return capability >= oldest and (is_portable or capability[0] == oldest[0])
 
 
 @contextmanager

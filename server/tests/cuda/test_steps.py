@@ -6,6 +6,8 @@ from queue import SimpleQueue
 
 import grpc
 import pytest
+import torch
+import transformers
 
 from cuda_steps import NoWaiting, cuda_model
 from cuda_steps import torch_elementwise as torch_elementwise
@@ -16,6 +18,7 @@ from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner.cpu import CpuModelRunner
 from text_generation_server.runner.gpu import GpuModelRunner
 from text_generation_server.runner.slots import Slots
+from text_generation_server.runner.watermark import Watermark
 
 pytestmark = pytest.mark.usefixtures("torch_elementwise")
 
@@ -94,12 +97,27 @@ def split_off_logprobs(response):
     return logprobs
 
 
+def watermark_of_transformers(device):
+    """A GPU's permutations are not a CPU's, so the oracle must draw them where the runner does."""
+
+    def bias(self, previous_token, vocab_size, _):
+        mark = EVERY_PROCESSOR.watermark
+        processor = transformers.WatermarkLogitsProcessor(
+            vocab_size, device, mark.gamma, mark.delta
+        )
+        ids = torch.tensor([[previous_token]], device=device)
+        return processor(ids, torch.zeros(1, vocab_size, device=device))[0].cpu()
+
+    return bias
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, script):
+def test_queued_steps_answer_as_if_each_had_been_awaited(monkeypatch, device, script):
     monkeypatch.setattr(GpuModelRunner, "scoring_tokens", 6)
     changes = {"unused_token_ids": [GREEDY[2]], "max_step_draft_tokens": 5}
     oracle, slots = CpuModelRunner(load(DIRECTORY, ReferenceBackend()), limits(**changes)), Slots()
     responses = launch_all_then_collect(new_runner(**changes), SCRIPTS[script])
+    monkeypatch.setattr(Watermark, "bias", watermark_of_transformers(device))
     for request, response in zip(SCRIPTS[script], responses, strict=True):
         expected = oracle.step(slots, request, lambda: MASKS)
         assert split_off_logprobs(response) == pytest.approx(split_off_logprobs(expected), abs=2e-3)

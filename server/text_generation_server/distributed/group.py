@@ -55,7 +55,7 @@ class Group:
             )
             # NCCL connects and allocates on first use, which must precede measuring and capturing.
             probe = torch.zeros(64, 2**14, device=device)
-            for rows in (probe[:1], probe):
+            for rows in (probe[:1], probe, probe.bfloat16()):
                 self.all_reduce(rows)
                 self.broadcast(rows)
                 self._parts(rows)

@@ -24,7 +24,11 @@ from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
 from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_device
-from text_generation_server.backends.cuda.dtypes import choose_cache_dtype, choose_dtype
+from text_generation_server.backends.cuda.dtypes import (
+    all_reduce_dtype,
+    choose_cache_dtype,
+    choose_dtype,
+)
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
 from text_generation_server.backends.cuda.gemm import GEMM_KERNELS
 from text_generation_server.backends.cuda.graph_sizes import describe_sizes, graph_sizes
@@ -191,7 +195,10 @@ class CudaBackend(DeviceBackend):
         return _value(x).index_select(0, rows)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return x if self.group.size == 1 else super().all_reduce(_value(x))
+        if self.group.size == 1:
+            return x
+        x = _value(x)
+        return super().all_reduce(x.to(all_reduce_dtype(self.target.dtype, x.numel()))).float()
 
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:
         kernels = self._kernels

@@ -1,4 +1,4 @@
-"""The types of the activations and of the KV cache."""
+"""The types of the activations, of the KV cache and of all-reduces."""
 
 import torch
 from loguru import logger
@@ -8,6 +8,8 @@ from text_generation_server.backends.options import BackendOptions
 from text_generation_server.utils.errors import UserError
 
 _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# With fewer values an all-reduce is bound by latency, to which two conversions would only add.
+_FEWEST_NARROWED = 2**16
 
 
 def choose_dtype(options: BackendOptions, device: Gpu | Interpreter) -> str:
@@ -45,3 +47,13 @@ def choose_cache_dtype(options: BackendOptions) -> torch.dtype | None:
             f"--kv-cache-dtype is {options.kv_cache_dtype!r}; use {' or '.join(_CACHE_DTYPES)}"
         )
     return _CACHE_DTYPES[options.kv_cache_dtype]
+
+
+def all_reduce_dtype(dtype: torch.dtype, num_values: int) -> torch.dtype:
+    """The type in which shards sum their float32 terms, for activations of `dtype`.
+
+    bfloat16 has float32's range. A float16 model keeps float32, because the residual stream's terms
+    can overflow float16, and bfloat16 would drop the precision that it was chosen for.
+    """
+    is_narrowed = dtype == torch.bfloat16 and num_values >= _FEWEST_NARROWED
+    return torch.bfloat16 if is_narrowed else torch.float32

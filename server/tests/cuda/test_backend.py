@@ -17,6 +17,7 @@ from steps import EXPECTED, PROMPT
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.attention import TorchAttention
+from text_generation_server.backends.cuda.deferred import value
 from text_generation_server.backends.cuda.devices import Interpreter
 from text_generation_server.backends.cuda.dtypes import choose_dtype
 from text_generation_server.backends.cuda.elementwise import TorchElementwise
@@ -131,7 +132,7 @@ def test_attention_that_ignores_its_blocks_is_replaced_with_its_block_size(monke
     ("method", "spoil", "case"),
     [
         ("norm", lambda right, x, addend, *rest: right(x, None, *rest), "norms"),
-        ("activation", lambda right, x, it: right(x, it._replace(act_fn="relu")), "activations"),
+        ("activation", lambda right, x, it, _: right(x, it._replace(act_fn="relu")), "activations"),
         ("rotate_and_cache", lambda right, *args: right(*args[:-1], args[-1].abs()), "rotary"),
     ],
 )
@@ -207,7 +208,7 @@ def test_the_residual_stream_may_exceed_float16():
     project = backend.linear(LinearWeights([DenseWeight(torch.full((32, 32), 100.0))]))
     x = torch.full((2, 32), 100.0, device=backend.device.torch_device)
     normed = backend.norm(torch.ones(32), None, 1e-6, False)(backend.add(x, project(x)))
-    assert project(x).eq(320_000).all() and normed.eq(1).all()
+    assert project(x).eq(320_000).all() and value(normed).eq(1).all()
 
 
 def test_the_encodings_follow_from_the_table_of_kernels(monkeypatch):
@@ -255,7 +256,7 @@ def test_bfloat16_is_refused_where_the_gpu_lacks_it():
     ("options", "named"),
     [
         ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype is 'int8'"),
-        ({"matrix_kernel": "marlin"}, "--matrix-kernel one of .*triton, torch"),
+        ({"matrix_kernel": "marlin"}, "--matrix-kernel one of triton, .*torch"),
         ({"cuda_memory_fraction": 1.5}, "--cuda-memory-fraction is 1.5"),
     ],
 )

@@ -12,7 +12,6 @@ from text_generation_server.backends.cuda.attention.base import AttentionMetadat
 from text_generation_server.backends.cuda.attention.triton_kernel import TILINGS, TritonAttention
 from text_generation_server.backends.cuda.elementwise import TritonElementwise
 from text_generation_server.backends.cuda.elementwise.base import Norm
-from text_generation_server.backends.cuda.gemm.tiles import tiles_for
 from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
 from text_generation_server.backends.cuda.grouped_gemm.base import (
     ExpertMatrix,
@@ -28,8 +27,8 @@ from triton_compilation import SHARED_MEMORY, compile_launches
 # It is sm_89 with more shared memory and no 8-bit floats, so it skips the slow cases without them.
 AMPERE = (8, 0)
 ATTENTION = {"prefill_attention", "decode_attention", "merge_splits"}
-GEMM = {"gemm", "dequantize", "permute"}
-GROUPED_GEMM = {"grouped_gemm_packed", "grouped_gemm_dense", "permute_pairs"}
+GEMM = {"gemm", "dequantize", "write_operand"}
+GROUPED_GEMM = {"grouped_gemm_packed", "grouped_gemm_dense", "write_operands"}
 ELEMENTWISE = {"add_and_norm", "qk_norm", "activate", "rotate_and_cache"}
 
 # Each row of the table at its largest head, which needs the most shared memory, and each type.

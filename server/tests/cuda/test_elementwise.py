@@ -7,6 +7,7 @@ from attention_steps import spec_of
 from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
 from text_generation_server.backends.cuda.elementwise.base import Norm
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.operand import OperandFormat
 from text_generation_server.backends.reference import ReferenceBackend, rotate
 from text_generation_server.backends.specs import Activation, Qkv
 
@@ -49,7 +50,9 @@ def test_norm(make_kernels, device, dtype, width, is_layer_norm, added, biased):
     )
     expected = x + addend if added else x
     assert total.cpu().equal(expected) and arguments[0].cpu().equal(x)
-    assert_rounded(normed, REFERENCE.norm(weight, bias, 1e-5, is_layer_norm)(expected), dtype)
+    assert_rounded(
+        normed.values, REFERENCE.norm(weight, bias, 1e-5, is_layer_norm)(expected), dtype
+    )
 
 
 def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device):
@@ -57,7 +60,9 @@ def test_norm_adds_16_bit_rows_in_float32_and_heeds_epsilon(make_kernels, device
     norm = Norm(weight.to(device), None, 1e-5, False)
     total, normed = make_kernels(torch.float32).norm(*on(device, x, x), norm)
     assert total.cpu().equal(2 * x.float())
-    assert_rounded(normed, REFERENCE.norm(weight, None, 1e-5, False)(2 * x.float()), torch.float32)
+    assert_rounded(
+        normed.values, REFERENCE.norm(weight, None, 1e-5, False)(2 * x.float()), torch.float32
+    )
 
 
 @pytest.mark.parametrize("spec", [spec_of(14, 2, 64), spec_of(1, 1, 80)])
@@ -76,15 +81,65 @@ def test_activation(make_kernels, device, dtype, act_fn, gated, scaled):
     for spread in (1, 40):
         x = (spread * torch.randn(2, 1100 * (1 + gated))).to(dtype)
         activation = Activation(act_fn, gated, *on(device, factors))
-        actual = make_kernels(dtype).activation(x.to(device), activation)
+        actual = make_kernels(dtype).activation(x.to(device), activation).values
         expected = REFERENCE.activation(Activation(act_fn, gated, factors))(x.float())
         assert_rounded(actual, expected, dtype)
+
+
+OPERANDS = pytest.mark.parametrize(
+    ("dtype", "is_scaled"), [(torch.float16, True), (torch.bfloat16, False)], ids=str
+)
+
+
+def operand_format(device, width, dtype, is_scaled):
+    """With inputs that are repeated or left out, padding, and more rows than inputs."""
+    order = torch.randint(-1, width, (width + 128 + -width % 128,), dtype=torch.int32)
+    order[-5:] = -1
+    return OperandFormat(order.to(device), dtype, is_scaled)
+
+
+def assert_is_operand(actual, expected, form):
+    order = form.order.cpu()
+    assert actual.values.dtype == form.dtype and (actual.scales is not None) == form.is_scaled
+    for row, own in zip(actual.unscaled().float(), expected[:, order] * (order >= 0), strict=True):
+        tolerances = {"atol": 1e-6 * float(own.abs().max()), "rtol": torch.finfo(form.dtype).eps}
+        torch.testing.assert_close(row.cpu(), own, **tolerances)
+
+
+@OPERANDS
+@pytest.mark.parametrize(("width", "gain"), [(64, 1e20), (200, 1e-20), (3584, 1)])
+def test_a_norm_writes_the_next_gemms_operand(make_kernels, device, dtype, is_scaled, width, gain):
+    x, addend = torch.randn(2, 3, width)
+    weight, bias = gain * torch.randn(2, width)
+    form, norm = operand_format(device, width, dtype, is_scaled), on(device, weight, bias)
+    total, normed = make_kernels(torch.bfloat16).norm(
+        *on(device, x, addend), Norm(*norm, 1e-5, True), form
+    )
+    assert total.cpu().equal(x + addend)
+    assert_is_operand(normed, REFERENCE.norm(weight, bias, 1e-5, True)(x + addend), form)
+
+
+@OPERANDS
+@pytest.mark.parametrize("act_fn", ACT_FNS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_activation_writes_the_next_gemms_operand(
+    make_kernels, device, dtype, is_scaled, act_fn, gated
+):
+    """The rows are far beyond float16, far below it, and all near the function's minimum."""
+    x = torch.randn(3, 2100 * (1 + gated)) * torch.tensor([[1e9], [1e-9], [1]])
+    x[2, :2100] = -1.25
+    x, factors = x.bfloat16(), 3 * torch.rand(2100)
+    form = operand_format(device, 2100, dtype, is_scaled)
+    activation = Activation(act_fn, gated, factors.to(device))
+    actual = make_kernels(torch.bfloat16).activation(x.to(device), activation, form)
+    expected = REFERENCE.activation(Activation(act_fn, gated, factors))(x.float())
+    assert_is_operand(actual, expected, form)
 
 
 @pytest.mark.parametrize("act_fn", ACT_FNS)
 def test_no_activation_hides_a_nan(make_kernels, device, act_fn):
     x = torch.full((1, 8), torch.nan, device=device)
-    assert make_kernels().activation(x, Activation(act_fn, False)).isnan().all()
+    assert make_kernels().activation(x, Activation(act_fn, False)).values.isnan().all()
 
 
 def rotate_and_cache(kernels, spec, qkv, cos_sin, slots):

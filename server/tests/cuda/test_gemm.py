@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moe_and_lora import dense
 from packed_matrices import (
     fixture_cases,
     fixture_matrix,
@@ -17,10 +18,16 @@ from packed_matrices import (
     random_matrix,
     uniform_matrix,
 )
-from text_generation_server.backends.cuda.gemm import layout, torch_kernel, triton_kernel
-from text_generation_server.backends.cuda.gemm.tiles import split_count, split_programs, tiles_for
+from text_generation_server.backends.cuda.gemm import (
+    launch_groups,
+    layout,
+    torch_kernel,
+    triton_kernel,
+)
+from text_generation_server.backends.cuda.gemm.tiles import grid, tiling_for
 from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
 from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
+from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.weights import WIDTHS, Group, PackedWeight
 from text_generation_server.weights.bits import pack
 
@@ -78,7 +85,6 @@ def assert_is_product(actual, x, matrix, bias=None):
 
 @st.composite
 def matrices(draw):
-    """Triton takes only a few changes of width."""
     groups = []
     for bits in draw(st.lists(st.sampled_from(WIDTHS), min_size=1, max_size=3)):
         sizes = st.sampled_from([32, 64, 96, 128, 256])
@@ -98,9 +104,12 @@ def test_generated_gemms(make_target, kernel_type, dtype, matrix, tokens, biased
     assert_is_product(actual, x, matrix, bias)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_tile_of_the_table(make_target, dtype):
-    kernel = small_triton(make_target(dtype))
+@pytest.mark.parametrize(
+    ("dtype", "is_t4"), [*((dtype, False) for dtype in DTYPES), (torch.float16, True)], ids=str
+)
+def test_every_tile_of_the_table(make_target, dtype, is_t4):
+    target = make_target(dtype)
+    kernel = small_triton(replace(target, capability=(7, 5)) if is_t4 else target)
     matrix, bias = random_matrix(MIXED, 30, scales=1000, permuted=True), torch.randn(30)
     for tokens in kernel.warm_up_token_counts:
         x = torch.randn(tokens, matrix.in_features).to(dtype)
@@ -128,6 +137,73 @@ def test_a_float32_output_exceeds_float16(make_target, kernel_type, tokens):
     matrix = uniform_matrix(512, 3)
     x = torch.full((tokens, 512), 1000.0).half()
     assert (run_gemm(kernel_type(make_target()), matrix, x) == 512 * 7 * 1000).all()
+
+
+@pytest.mark.parametrize("tokens", [4, LONG_PREFILL])
+def test_each_row_keeps_the_range_of_bfloat16(make_target, tokens):
+    matrix = random_matrix(MIXED, 30, permuted=True)
+    sizes = torch.tensor([2.0**100, 2.0**-100, 2.0**16, 0]).repeat(tokens)[:tokens, None]
+    x = torch.randn(tokens, matrix.in_features).bfloat16()
+    actual = run_gemm(small_triton(make_target(torch.bfloat16)), matrix, x * sizes.bfloat16())
+    assert actual[3].eq(0).all()
+    assert_is_product(actual[:3] / sizes[:3], x[:3], matrix)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_faulty_input_spoils_its_own_row_and_no_other(make_target, fault):
+    matrix, x = random_matrix(MIXED, 30), torch.randn(2, 512).bfloat16()
+    x[0, 77] = fault
+    actual = run_gemm(small_triton(make_target(torch.bfloat16)), matrix, x)
+    assert not actual[0].isfinite().any()
+    assert_is_product(actual[1:], x[1:], matrix)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_every_width_keeps_every_weight_to_the_bit_in_the_fused_kernel(make_target, dtype):
+    """Each width has a step of its own, and shares one with the next."""
+    groups = [(160, bits) for bits in (8, 6, 5, 4)] + [(128, 3), (128, 2)]
+    matrix, kernel = random_matrix(groups, 130, scales=32), small_triton(make_target(dtype))
+    rows = torch.randperm(matrix.in_features)[: 64 if dtype == torch.float16 else 8]
+    actual = run_gemm(kernel, matrix, torch.eye(matrix.in_features, dtype=dtype)[rows])
+    assert actual.equal(matrix.dequantize().to(dtype)[rows].float())
+
+
+@both_kernels
+@pytest.mark.parametrize("tokens", [3, LONG_PREFILL])
+def test_matrices_of_different_forms_side_by_side(make_target, device, kernel_type, tokens):
+    forms = {200: [(32, 5), (224, 4)], 32: [(256, 8)], 96: [(64, 3)] * 3 + [(64, 2)]}
+    order = torch.randperm(256)
+    matrices = [
+        random_matrix(groups, columns, scales=32).with_permutation(order, 256)
+        for columns, groups in forms.items()
+    ]
+    assert launch_groups(matrices) == [matrices]
+    x, bias = torch.randn(tokens, 256).half(), torch.randn(328)
+    output = torch.full((tokens, 328), torch.nan, device=device)
+    kernel_type(make_target()).bind_together(matrices, bias)(x.to(device), output)
+    parts = zip(output.cpu().split(list(forms), 1), matrices, bias.split(list(forms)), strict=True)
+    for actual, matrix, own_bias in parts:
+        assert_is_product(actual, x, matrix, own_bias)
+
+
+def test_matrices_share_no_launch_across_orders_or_kinds_of_scales():
+    make = partial(random_matrix, [(32, 4)], 8)
+    matrices = [make(), make(), make(permuted=True), make(), make(zeros=True), dense(32, 8)]
+    assert list(map(len, launch_groups(matrices))) == [2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 2, 3, 5, 7, 10])
+def test_stripes_may_begin_and_end_anywhere_in_a_tile(make_target, multiprocessors):
+    kernel = small_triton(replace(make_target(), multiprocessors=multiprocessors))
+    matrix, x = random_matrix([(256, 5), (640, 4)], 300), torch.randn(2, 896).half()
+    assert_is_product(run_gemm(kernel, matrix, x), x, matrix)
+
+
+def test_a_tile_is_summed_over_more_stripes_than_are_loaded_at_once(make_target):
+    kernel = small_triton(replace(make_target(), multiprocessors=11))
+    matrix, x = random_matrix([(22 * 128, 4)], 8), torch.randn(1, 22 * 128).half()
+    assert_is_product(run_gemm(kernel, matrix, x), x, matrix)
 
 
 @both_kernels
@@ -191,12 +267,12 @@ def test_split_gemms_repeat_exactly_and_can_be_captured(make_target, device):
         assert output.equal(first)
 
 
-@given(st.sampled_from(DTYPES), st.integers(1, 3000), st.integers(1, 300), st.integers(1, 200))
-def test_splits_fit_the_scratch_space(dtype, tiles, steps, multiprocessors):
-    for tile in tiles_for(dtype):
-        splits = split_count(tile, tiles, steps, multiprocessors)
-        assert 1 <= splits <= min(steps, tile.max_splits)
-        assert splits == 1 or splits * tiles <= split_programs(tile, multiprocessors)
+@given(st.sampled_from(DTYPES), st.integers(1, 256), st.integers(1, 10**5), st.integers(8, 600))
+def test_the_grid_is_one_wave_with_no_empty_stripe(dtype, tokens, steps, resident):
+    if tile := tiling_for(Target(torch.device("cpu"), dtype, dtype, (8, 9), 1)).tile_for(tokens):
+        stripes, token_tiles = grid(tile, tokens, steps, resident)
+        assert 1 <= stripes <= steps and stripes * token_tiles <= resident
+        assert (token_tiles - 1) * tile.tokens < tokens <= token_tiles * tile.tokens
 
 
 @pytest.mark.parametrize(
@@ -207,17 +283,14 @@ def test_splits_fit_the_scratch_space(dtype, tiles, steps, multiprocessors):
     ],
 )
 def test_weights_stay_near_their_size_on_disk(device, groups, scales, zeros, bits_on_disk):
-    weights = layout.to_device(random_matrix(groups, 128, scales, zeros), None, device)
+    weights = layout.to_device(random_matrix(groups, 128, scales, zeros), device)
     tensors = [it for it in vars(weights).values() if isinstance(it, torch.Tensor)]
     held = 8 * sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     assert held / (4096 * 128) < 1.06 * bits_on_disk
 
 
 def test_what_triton_refuses_is_left_to_torch(make_target):
-    target = make_target()
-    alternating, long = random_matrix([(32, 4), (32, 2)] * 4, 8), random_matrix([(8192, 2)], 1)
-    assert "8.0" in small_triton(replace(target, capability=(7, 5))).refusal(long)
-    for matrix, reason in ((alternating, "changes 7 times"), (long, "8192 rows")):
-        assert reason in small_triton(target).refusal(matrix)
-        x = torch.randn(2, matrix.in_features).half()
-        assert_is_product(run_gemm(TorchGemm(target), matrix, x), x, matrix)
+    target, long = make_target(), random_matrix([(8192, 2)], 1)
+    assert "8192 rows" in small_triton(target).refusal(long)
+    x = torch.randn(2, long.in_features).half()
+    assert_is_product(run_gemm(TorchGemm(target), long, x), x, long)

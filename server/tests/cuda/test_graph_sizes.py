@@ -1,9 +1,14 @@
 """Which graphs are captured, and which steps they hold."""
 
 import pytest
+import torch
 
+from text_generation_server.backends.cuda.gemm.tiles import tiling_for
 from text_generation_server.backends.cuda.graph_sizes import describe_sizes, graph_sizes
+from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.specs import Batch, Span
+
+TILING = tiling_for(Target(torch.device("cpu"), torch.bfloat16, torch.bfloat16, (9, 0), 132))
 
 
 def rows_for(sizes, lengths, outputs):
@@ -18,8 +23,9 @@ def test_every_decode_batch_has_a_graph_that_adds_no_gemm_tile(num_slots):
     sizes = graph_sizes(None, num_slots)
     for batch in range(1, num_slots + 1):
         rows = rows_for(sizes, [1] * batch, batch)
-        tile = next((tile for tile in (8, 16, 32) if batch <= tile), 64)
-        assert -(-rows // tile) == -(-batch // tile)
+        if tile := TILING.tile_for(batch):
+            assert TILING.tile_for(rows) == tile
+            assert -(-rows // tile.tokens) == -(-batch // tile.tokens)
         assert rows <= num_slots and rows - batch < max(8, batch / 4)
 
 
@@ -33,12 +39,12 @@ def test_every_decode_batch_has_a_graph_that_adds_no_gemm_tile(num_slots):
         ([1] * 31 + [90], 32, 128),
         ([1] * 127 + [30], 128, 192),
         ([1], 0, 16),  # A prompt's chunk of one token wants no logits.
-        ([100], 1, None),  # The spans of padding would add a tile.
+        ([100], 1, None),  # The spans of padding would take it past 128.
         ([150], 150, None),
         ([256], 1, None),
     ],
 )
-def test_short_mixed_steps_have_a_graph_unless_it_adds_a_gemm_tile(lengths, outputs, rows):
+def test_short_mixed_steps_have_a_graph_unless_it_takes_too_much_padding(lengths, outputs, rows):
     assert rows_for(graph_sizes(None, 128), lengths, outputs) == rows
 
 

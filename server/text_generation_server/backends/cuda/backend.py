@@ -5,7 +5,6 @@ rotated, and the logits. The inputs of GEMMs and of attention have the backend's
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import cast
 
@@ -23,6 +22,12 @@ from text_generation_server.backends.base import (
 from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
+from text_generation_server.backends.cuda.deferred import (
+    pending_activation,
+    pending_norm,
+    pending_sum,
+    value,
+)
 from text_generation_server.backends.cuda.devices import Gpu, Interpreter, find_device
 from text_generation_server.backends.cuda.dtypes import (
     all_reduce_dtype,
@@ -36,9 +41,9 @@ from text_generation_server.backends.cuda.graphs import CudaGraphRunner
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kernel_set import SMALLEST_BLOCK, KernelSet
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.linear import Linear
 from text_generation_server.backends.cuda.lora import Lora, LoraIds
 from text_generation_server.backends.cuda.moe import MoE
-from text_generation_server.backends.cuda.self_check import Placement
 from text_generation_server.backends.cuda.staging import DeviceBatch
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.options import BackendOptions
@@ -59,14 +64,6 @@ from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import DenseWeight
 
 
-@dataclass
-class _Sum:
-    """`add` returns this in place of a tensor, so that the next norm can fuse the addition."""
-
-    x: Tensor
-    addend: Tensor | None
-
-
 class CudaBackend(DeviceBackend):
     device_type = "cuda"
     encodings = GEMM_KERNELS.keys()
@@ -81,7 +78,12 @@ class CudaBackend(DeviceBackend):
         dtype = getattr(torch, self.dtype)
         cache_dtype = choose_cache_dtype(options) or dtype
         self.target = Target(
-            device.torch_device, dtype, cache_dtype, device.capability, device.multiprocessors
+            device.torch_device,
+            dtype,
+            cache_dtype,
+            device.capability,
+            device.multiprocessors,
+            device.shared_memory,
         )
         self.description = device.name
         self.block_size = SMALLEST_BLOCK
@@ -124,22 +126,21 @@ class CudaBackend(DeviceBackend):
         return cos_sin
 
     def linear(self, weights: LinearWeights) -> Operation:
-        return self._linear(weights, torch.float32)
+        return Linear(self._kernels, weights, torch.float32)
 
     def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
         # This is the widest tensor of a pass, so it alone is kept in 16 bits.
-        expand = self._linear(up, self.target.dtype)
-        activate = self._kernels.activation(activation, sum(m.out_features for m in up.matrices))
-        reduce = self.linear(down)
-        return lambda x: reduce(activate(expand(x)))
+        expand = Linear(self._kernels, up, self.target.dtype)
+        activate, reduce = self._kernels.activation(activation, expand.width), self.linear(down)
+        return lambda x: reduce(pending_activation(activate, expand(x)))
 
     def route(self, spec: RoutingSpec, logits: Tensor) -> Routing:
-        return route(_value(logits), *spec)
+        return route(value(logits), *spec)
 
     def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
         # The host keeps all experts until the self-check passes, since a fallback needs them.
         moe = MoE(self._kernels, list(mlps))
-        return lambda x, routing: moe(self._operand(x).contiguous(), *routing)
+        return lambda x, routing: moe(self._in_dtype(x).contiguous(), *routing)
 
     def lora_ids(self, batch: Batch) -> Tensor:
         return cast(Tensor, LoraIds(_staged(batch).lora_ids))
@@ -150,7 +151,7 @@ class CudaBackend(DeviceBackend):
         lora = Lora(self._kernels, updates)
 
         def update(x: Tensor, y: Tensor, lora_ids: Tensor) -> Tensor:
-            x, y = self._operand(x).contiguous(), _value(y).float().contiguous()
+            x, y = self._in_dtype(x).contiguous(), value(y).float().contiguous()
             return lora(x, y, cast(LoraIds, lora_ids))
 
         return update
@@ -158,15 +159,7 @@ class CudaBackend(DeviceBackend):
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool
     ) -> Operation:
-        add_and_norm = self._kernels.norm(Norm(weight, bias, epsilon, is_layer_norm))
-
-        def normalize(x: Tensor | _Sum) -> Tensor:
-            terms = x if isinstance(x, _Sum) else _Sum(x, None)
-            terms.x, normed = add_and_norm(terms.x, terms.addend)
-            terms.addend = None
-            return normed
-
-        return normalize
+        return partial(pending_norm, self._kernels.norm(Norm(weight, bias, epsilon, is_layer_norm)))
 
     def qk_norm(
         self, spec: AttentionSpec, query_weight: Tensor, key_weight: Tensor, epsilon: float
@@ -177,14 +170,13 @@ class CudaBackend(DeviceBackend):
         # The width is first known in a pass. Choosing a kernel waits for the device, so only that
         # pass may do it.
         for_width = cache(partial(self._kernels.activation, activation))
-        return lambda x: for_width(x.shape[1])(x.to(self.target.dtype))
+        return lambda x: pending_activation(for_width(x.shape[1]), x.to(self.target.dtype))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
-        # Models only pass activations from one operation to the next, and never look inside.
-        return cast(Tensor, _Sum(_value(left), _value(right)))
+        return pending_sum(left, right)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return (_value(x) / cap).tanh_().mul_(cap)
+        return (value(x) / cap).tanh_().mul_(cap)
 
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         rows = _staged(batch).logits_indices
@@ -192,12 +184,12 @@ class CudaBackend(DeviceBackend):
             return x
         if isinstance(x, LoraIds):
             return cast(Tensor, LoraIds(x.ids.index_select(0, rows)))
-        return _value(x).index_select(0, rows)
+        return value(x).index_select(0, rows)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
             return x
-        x = _value(x)
+        x = value(x)
         return super().all_reduce(x.to(all_reduce_dtype(self.target.dtype, x.numel()))).float()
 
     def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:
@@ -251,26 +243,8 @@ class CudaBackend(DeviceBackend):
         self.group.broadcast(token_ids)  # Rounding may make two GPUs sample different tokens.
         return token_ids, logprobs
 
-    def _linear(self, weights: LinearWeights, dtype: torch.dtype) -> Operation:
-        width = sum(matrix.out_features for matrix in weights.matrices)
-        gemms, start = [], 0
-        for matrix in weights.matrices:
-            columns = slice(start, start := start + matrix.out_features)
-            bias = None if weights.bias is None else weights.bias[columns]
-            placement = Placement(columns.start, width, dtype)
-            gemms.append((self._kernels.gemm(matrix, bias, placement), columns))
-
-        def linear(x: Tensor) -> Tensor:
-            x = self._operand(x)
-            output = x.new_empty((len(x), width), dtype=dtype)
-            for gemm, columns in gemms:
-                gemm(x, output[:, columns])
-            return output
-
-        return linear
-
-    def _operand(self, x: Tensor) -> Tensor:
-        return _value(x).to(self.target.dtype)
+    def _in_dtype(self, x: Tensor) -> Tensor:
+        return value(x).to(self.target.dtype)
 
     def _drop_graphs(self, reason: str) -> None:
         if self._graph_sizes != ():
@@ -281,11 +255,3 @@ class CudaBackend(DeviceBackend):
 def _staged(batch: Batch) -> DeviceBatch:
     """`CudaGraphRunner` stages each batch before the pass, and the model only hands it on."""
     return cast(DeviceBatch, batch)
-
-
-def _value(x: Tensor | _Sum) -> Tensor:
-    if not isinstance(x, _Sum):
-        return x
-    if x.addend is not None:
-        x.x, x.addend = x.x + x.addend, None
-    return x.x

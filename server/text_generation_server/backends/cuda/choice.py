@@ -44,24 +44,25 @@ class Chooser(Generic[K]):
         self, subject: str, signature: Hashable, check: Callable[[K], None], case: object = None
     ) -> K:
         """Like `bind`, for kernels that hold no weights."""
-        return self.bind(subject, signature, case, lambda it: it, lambda it, _: check(it))
+        return self.bind(subject, signature, [case], lambda it: it, lambda it, _: check(it))
 
     def bind(
         self,
         subject: str,
         signature: Hashable,
-        case: object,
+        cases: Sequence[object],
         bind: Callable[[K], Bound],
         check: Callable[[K, Bound], None],
     ) -> Bound:
-        """Binds the first kernel that accepts `case` and passes `check`.
+        """Binds the first kernel that accepts all `cases` and passes `check`.
 
-        `subject` names the case in the log. Cases with one subject and signature share one check.
+        `subject` names them in the log. Calls with one subject and signature share one check.
         """
         reasons = []
         for kernel in self._kernels:
             key = (kernel, subject, signature)
-            level, reason = "INFO", kernel.refusal(case) or self._verdicts.get(key)
+            refusal = next(filter(None, map(kernel.refusal, cases)), None)
+            level, reason = "INFO", refusal or self._verdicts.get(key)
             if reason is None:
                 try:
                     bound = bind(kernel)

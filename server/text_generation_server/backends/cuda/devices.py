@@ -35,6 +35,7 @@ class Gpu(Device):
         self.name: str = properties.name
         self.capability: tuple[int, int] = (properties.major, properties.minor)
         self.multiprocessors: int = properties.multi_processor_count
+        self.shared_memory: int = properties.shared_memory_per_multiprocessor
         self._allowed_bytes = int(properties.total_memory * memory_fraction)
         torch.cuda.set_per_process_memory_fraction(float(memory_fraction), self.torch_device)
 
@@ -104,6 +105,7 @@ class Interpreter(Device):
     is_simulated = True
     capability = (8, 0)
     multiprocessors = 4
+    shared_memory = 0
 
     def __init__(self, memory_fraction: float) -> None:
         self._memory_fraction = memory_fraction

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from text_generation_server.backends.cuda.staging import wants_all_rows
 from text_generation_server.backends.specs import Batch
 
-# The GEMM's largest tile has this many tokens. Padding within a tile is nearly free, but one more
-# tile can cost the GPU more than a graph saves the host.
-_TOKEN_TILE = 64
+# A mixed step is padded at most to the next multiple of this, which adds at most one of the GEMM's
+# tiles of 32 tokens. More could cost the GPU more than a graph saves the host.
+_PADDING_MULTIPLE = 64
 # A longer step keeps the GPU busy for about as long as the host takes to launch its kernels.
 _MIXED_TOKENS = (16, 32, 64, 128, 192, 256)
 _MIXED_OUTPUTS = 128
@@ -39,7 +39,7 @@ class GraphSize(NamedTuple):
         return (
             0 < self.spans - spans <= self.tokens - tokens
             and len(batch.logits_indices) <= self.outputs
-            and self.tokens <= -(-tokens // _TOKEN_TILE) * _TOKEN_TILE
+            and self.tokens <= -(-tokens // _PADDING_MULTIPLE) * _PADDING_MULTIPLE
         )
 
 
@@ -61,7 +61,7 @@ def describe_sizes(sizes: Sequence[GraphSize]) -> str:
 def _decode_batches(num_slots: int) -> Iterator[int]:
     """1, 2, 4, 8, 16, 24, then four even steps to each doubling: 32, 40, 48, 56, 64, 80, ...
 
-    The sizes include each multiple of a GEMM tile up to 512, so padding adds no tile.
+    Up to 256, where cuBLAS takes over, they include every whole number of the GEMM's tiles.
     """
     size = 1
     while size < num_slots:

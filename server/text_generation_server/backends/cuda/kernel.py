@@ -23,6 +23,8 @@ class Target:
     cache_dtype: torch.dtype
     capability: tuple[int, int]
     multiprocessors: int
+    shared_memory: int = 0
+    """The bytes that the programs on one multiprocessor share. Only compiled kernels need them."""
     _uploaded: WeakKeyDictionary[DenseWeight, Tensor] = field(
         default_factory=WeakKeyDictionary, init=False
     )

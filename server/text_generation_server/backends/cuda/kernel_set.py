@@ -18,11 +18,16 @@ from text_generation_server.backends.cuda.gemm.base import Gemm
 from text_generation_server.backends.cuda.grouped_gemm import GROUPED_GEMM_KERNELS
 from text_generation_server.backends.cuda.grouped_gemm.base import GroupedGemm, GroupedWeights
 from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.backends.cuda.self_check import Placement, SelfCheck
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.specs import Activation, AttentionSpec
 from text_generation_server.weights import Weight
+
+BoundNorm = Callable[[Tensor, Tensor | None, OperandFormat | None], tuple[Tensor, Operand]]
+BoundActivation = Callable[[Tensor, OperandFormat | None], Operand]
+"""These are `ElementwiseKernel`'s operations, with their weights."""
 
 SMALLEST_BLOCK = 16
 _COMPARED_VARIANTS = 6
@@ -60,13 +65,15 @@ class KernelSet:
     def uncapturable_jobs(self) -> list[str]:
         return [chooser.job for chooser in self._all if not chooser.is_capturable()]
 
-    def gemm(self, matrix: Weight, bias: Tensor | None, placement: Placement) -> Gemm:
-        return self._gemms[matrix.encoding].bind(
-            f"a matrix of {matrix.in_features} by {matrix.out_features}",
-            (_variant(matrix), bias is None, placement),
-            matrix,
-            lambda kernel: kernel.bind(matrix, bias),
-            lambda kernel, gemm: self._check.gemm(kernel, gemm, matrix, bias, placement),
+    def gemm(self, matrices: Sequence[Weight], bias: Tensor | None, placement: Placement) -> Gemm:
+        """`matrices` is one of `launch_groups`."""
+        width = sum(matrix.out_features for matrix in matrices)
+        return self._gemms[matrices[0].encoding].bind(
+            f"a matrix of {matrices[0].in_features} by {width}",
+            (tuple(map(_variant, matrices)), bias is None, placement),
+            matrices,
+            lambda kernel: kernel.bind_together(matrices, bias),
+            lambda kernel, gemm: self._check.gemm(kernel, gemm, matrices, bias, placement),
         )
 
     def grouped_gemm(
@@ -82,29 +89,29 @@ class KernelSet:
         return self._grouped[job].bind(
             f"{job} of {weights.inputs} by {weights.width}",
             (variants, weights.output_dtype, weights.accumulates),
-            weights,
+            [weights],
             lambda kernel: kernel.bind(weights),
             lambda kernel, gemm: self._check.grouped_gemm(kernel, gemm, weights, compared),
         )
 
-    def norm(self, norm: Norm) -> Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]:
+    def norm(self, norm: Norm) -> BoundNorm:
         floats = self.target.floats
         on_device = norm._replace(weight=floats(norm.weight), bias=floats(norm.bias))
         signature = (len(norm.weight), norm.bias is None, norm.is_layer_norm)
         kernel = self._rest.choose("norms", signature, partial(self._check.norm, norm, on_device))
-        return partial(kernel.norm, norm=on_device)
+        return lambda x, addend, form: kernel.norm(x, addend, on_device, form)
 
     def qk_norm(self, spec: AttentionSpec, weights: Tensor, epsilon: float) -> Operation:
         check = partial(self._check.qk_norm, spec, weights, epsilon)
         kernel = self._rest.choose("QK-norms", spec, check)
         return partial(kernel.qk_norm, spec, weights=self.target.floats(weights), epsilon=epsilon)
 
-    def activation(self, activation: Activation, width: int) -> Operation:
+    def activation(self, activation: Activation, width: int) -> BoundActivation:
         on_device = activation._replace(factors=self.target.floats(activation.factors))
         signature = (width, activation.act_fn, activation.gated, activation.factors is None)
         check = partial(self._check.activation, activation, on_device, width)
         kernel = self._rest.choose("activations", signature, check)
-        return partial(kernel.activation, activation=on_device)
+        return lambda x, form: kernel.activation(x, on_device, form)
 
     def for_cache_write(self, spec: AttentionSpec, block_size: int) -> ElementwiseKernel:
         check = partial(self._check.rotate_and_cache, spec, block_size)

@@ -27,7 +27,7 @@ class MoE:
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         pairs = SortedPairs.of(expert_ids.flatten(), self._num_experts)
-        activated = self._activate(self._up(x, pairs))
+        activated = self._activate(self._up(x, pairs), None).values
         if self._factors is not None:
             activated *= self._factors.index_select(0, pairs.expert_ids)
         terms = self._down(activated, pairs).view(*expert_ids.shape, -1)

@@ -14,7 +14,9 @@ from torch import Tensor
 from text_generation_server.backends import reference
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
-from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel
+from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel, side_by_side
+from text_generation_server.backends.cuda.gemm.layout import STEP_ROWS
+from text_generation_server.backends.cuda.gemm.tiles import tiling_for
 from text_generation_server.backends.cuda.grouped_gemm.base import (
     GroupedGemm,
     GroupedGemmKernel,
@@ -23,6 +25,7 @@ from text_generation_server.backends.cuda.grouped_gemm.base import (
 )
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.backends.cuda.staging import BatchLayout, table_entries
 from text_generation_server.backends.specs import Activation, AttentionSpec, Batch, Qkv, Span
 from text_generation_server.weights import Weight
@@ -67,19 +70,21 @@ class SelfCheck:
         self,
         kernel: GemmKernel[Any],
         gemm: Gemm,
-        matrix: Weight,
+        matrices: Sequence[Weight],
         bias: Tensor | None,
         placement: Placement,
     ) -> None:
         token_counts = kernel.warm_up_token_counts[: 1 if self._brief else None]
-        x = self._random(max(token_counts), matrix.in_features, dtype=self._target.dtype)
-        columns, expected = self._some_columns(x, matrix)
+        x = self._random(max(token_counts), matrices[0].in_features, dtype=self._target.dtype)
+        places, samples = side_by_side(matrices), [self._some_columns(x, it) for it in matrices]
+        columns = torch.cat([at.start + own for at, (own, _) in zip(places, samples, strict=True)])
+        expected = torch.cat([product for _, product in samples], dim=1)
         if bias is not None:
             expected += bias[columns]
         for tokens in token_counts:
             inputs = self._put(x[:tokens])
             wide = inputs.new_full((tokens, placement.width), math.nan, dtype=placement.dtype)
-            output = wide[:, placement.start : placement.start + matrix.out_features]
+            output = wide[:, placement.start : placement.start + places[-1].stop]
             gemm(inputs, output)
             if not output.isfinite().all() or wide.isfinite().sum() != output.numel():
                 raise MismatchError("it did not write exactly its own columns", tokens)
@@ -121,10 +126,11 @@ class SelfCheck:
         x = self._random(_ROWS, width) + 1
         for addend in (None, self._random(_ROWS, width), self._random(_ROWS, width, dtype=dtype)):
             added = None if addend is None else self._put(addend)
-            total, normed = kernel.norm(self._put(x), added, on_device)
             expected = x if addend is None else x + addend
-            require_close(total, expected, torch.float32)
-            require_close(normed, reference.normalize(expected, *norm), dtype)
+            for form in self._operand_formats(width):
+                total, normed = kernel.norm(self._put(x), added, on_device, form)
+                require_close(total, expected, torch.float32)
+                self._require_operand(normed, reference.normalize(expected, *norm), form)
 
     def qk_norm(
         self, spec: AttentionSpec, weights: Tensor, epsilon: float, kernel: ElementwiseKernel
@@ -138,8 +144,9 @@ class SelfCheck:
         self, activation: Activation, on_device: Activation, width: int, kernel: ElementwiseKernel
     ) -> None:
         x = self._random(_ROWS, width, dtype=self._target.dtype)
-        actual = kernel.activation(self._put(x), on_device)
-        require_close(actual, self._reference.activation(activation)(x.float()), x.dtype)
+        expected = self._reference.activation(activation)(x.float())
+        for form in self._operand_formats(expected.shape[1]):
+            self._require_operand(kernel.activation(self._put(x), on_device, form), expected, form)
 
     def rotate_and_cache(
         self, spec: AttentionSpec, block_size: int, kernel: ElementwiseKernel
@@ -191,6 +198,25 @@ class SelfCheck:
                 staged = layout.view(self._put(layout.pack(batch)), length, bound, True)
                 actual = kernel.attend(spec, self._put(queries), cache, staged.attention)
                 require_close(actual[:-1], torch.cat(expected), self._target.dtype)
+
+    def _operand_formats(self, width: int) -> list[OperandFormat | None]:
+        """A plain tensor, and each kind of operand that Triton's GEMM asks for."""
+        rows = width + -width % STEP_ROWS
+        order = torch.randperm(rows, generator=self._generator, dtype=torch.int32)
+        order = self._put(order.masked_fill_(order >= width, -1))
+        tiling = tiling_for(self._target)
+        kinds = dict.fromkeys(
+            [(tiling.operand_dtype, tiling.is_scaled), (self._target.dtype, False)]
+        )
+        return [None, *(OperandFormat(order, *kind) for kind in kinds)]
+
+    def _require_operand(
+        self, actual: Operand, expected: Tensor, form: OperandFormat | None
+    ) -> None:
+        if form is not None:
+            order = form.order.cpu()
+            expected = expected[:, order] * (order >= 0)
+        require_close(actual.unscaled(), expected, self._target.dtype)
 
     def _some_columns(self, x: Tensor, matrix: Weight) -> tuple[Tensor, Tensor]:
         """A sample of the columns, and `x @ matrix` in them. Whole matrices would take minutes."""

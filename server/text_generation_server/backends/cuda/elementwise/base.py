@@ -7,6 +7,7 @@ from torch import Tensor
 
 from text_generation_server.backends.cuda.kernel import Kernel
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.backends.specs import Activation, AttentionSpec, Qkv
 
 
@@ -18,11 +19,17 @@ class Norm(NamedTuple):
 
 
 class ElementwiseKernel(Kernel[None], ABC):
-    """Each operation computes in float32 and rounds once. Its weights are float32 on the device."""
+    """Each operation computes in float32 and rounds once. Its weights are float32 on the device.
+
+    A norm or an activation writes the `form` that the next GEMM reads. Without one, its result is
+    in order, unscaled, and in the target's dtype.
+    """
 
     @abstractmethod
-    def norm(self, x: Tensor, addend: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """Returns `x + addend` in float32, or else `x`, and its norm in the target's dtype."""
+    def norm(
+        self, x: Tensor, addend: Tensor | None, norm: Norm, form: OperandFormat | None = None
+    ) -> tuple[Tensor, Operand]:
+        """Returns `x + addend` in float32, or else `x`, and its norm."""
 
     @abstractmethod
     def qk_norm(self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
@@ -32,8 +39,9 @@ class ElementwiseKernel(Kernel[None], ABC):
         """
 
     @abstractmethod
-    def activation(self, x: Tensor, activation: Activation) -> Tensor:
-        """The result has the target's dtype."""
+    def activation(
+        self, x: Tensor, activation: Activation, form: OperandFormat | None = None
+    ) -> Operand: ...
 
     @abstractmethod
     def rotate_and_cache(

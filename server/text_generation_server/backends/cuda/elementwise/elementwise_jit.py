@@ -1,7 +1,15 @@
-"""Triton kernels for the elementwise operations. All tensors are contiguous."""
+"""Triton kernels for the elementwise operations. All tensors are contiguous.
+
+A norm or an activation writes an `Operand`, whose `order` is None for a plain result.
+"""
 
 import triton
 import triton.language as tl
+
+from text_generation_server.backends.cuda.operand_jit import store_scale
+
+# No activation function exceeds this in magnitude for a negative input. SiLU comes closest.
+_NEGATIVE_BOUND = tl.constexpr(0.28)
 
 
 @triton.jit
@@ -11,7 +19,10 @@ def add_and_norm(
     weight,
     bias,
     total,
-    normed,
+    order,
+    rows,
+    values,
+    scales,
     epsilon,
     width: tl.constexpr,
     is_layer_norm: tl.constexpr,
@@ -20,11 +31,14 @@ def add_and_norm(
     padded_width: tl.constexpr = triton.next_power_of_2(width)
     columns = tl.arange(0, padded_width)
     inside = columns < width
-    places = tl.program_id(0).to(tl.int64) * width + columns
+    token = tl.program_id(0).to(tl.int64)
+    places = token * width + columns
 
     row = tl.load(x + places, inside, other=0.0).to(tl.float32)
-    # This load comes before the reductions, so that they hide its latency.
-    gains = tl.load(weight + columns, inside)
+    # These loads come before the reductions, so that they hide their latency.
+    gains = tl.load(weight + columns, inside, other=0.0)
+    if order is not None:
+        sources = tl.load(order + columns, columns < rows, other=-1)
     if addend is not None:
         row += tl.load(addend + places, inside, other=0.0).to(tl.float32)
         tl.store(total + places, row, inside)
@@ -32,8 +46,19 @@ def add_and_norm(
         row = tl.where(inside, row - tl.sum(row) / width, 0.0)
     row = row * tl.rsqrt(tl.sum(row * row) / width + epsilon) * gains
     if bias is not None:
-        row += tl.load(bias + columns, inside)
-    tl.store(normed + places, row, inside)
+        row += tl.load(bias + columns, inside, other=0.0)
+    if scales is not None:
+        row *= store_scale(scales + token, tl.max(tl.abs(row)))
+
+    if order is None:
+        tl.store(values + places, row, inside)
+    else:
+        for start in range(0, rows, padded_width):  # Only padding makes the operand wider.
+            is_row = start + columns < rows
+            if start > 0:
+                sources = tl.load(order + start + columns, is_row, other=-1)
+            picked = tl.where(sources >= 0, tl.gather(row, tl.maximum(sources, 0), 0), 0.0)
+            tl.store(values + token * rows + start + columns, picked, is_row)
 
 
 @triton.jit
@@ -65,24 +90,51 @@ def qk_norm(
 def activate(
     x,
     factors,
-    output,
+    order,
+    rows,
+    values,
+    scales,
     width: tl.constexpr,
     act_fn: tl.constexpr,
     gated: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Grid: tokens, tiles of the output's columns."""
+    """Grid: tokens, programs that take the tiles of the output's columns in turn."""
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * tile + tl.arange(0, tile)
-    inside = columns < width
-    inputs = x + token * (2 * width if gated else width) + columns
+    x += token * (2 * width if gated else width)
+    factor = 1.0
+    if scales is not None:
+        # A bound on the result is as good as its maximum, and needs no exponentials.
+        bounds = tl.zeros((tile,), tl.float32)
+        for start in tl.static_range(0, width, tile):
+            columns = start + tl.arange(0, tile)
+            inputs, multipliers = _activation_inputs(
+                x, factors, columns, columns < width, width, gated
+            )
+            largest = tl.maximum(inputs, tl.minimum(-inputs, _NEGATIVE_BOUND))
+            bounds = tl.maximum(bounds, largest * tl.abs(multipliers))
+        factor = store_scale(scales + token, tl.max(bounds))
 
-    result = _act_fn(tl.load(inputs, inside).to(tl.float32), act_fn)
+    for first in range(tl.program_id(1) * tile, rows, tl.num_programs(1) * tile):
+        places = first + tl.arange(0, tile)
+        sources, is_source = places, places < width
+        if order is not None:
+            sources = tl.load(order + places, places < rows, other=-1)
+            is_source = sources >= 0
+        inputs, multipliers = _activation_inputs(x, factors, sources, is_source, width, gated)
+        result = _act_fn(inputs, act_fn) * multipliers * factor
+        tl.store(values + token * rows + places, result, places < rows)
+
+
+@triton.jit
+def _activation_inputs(x, factors, columns, inside, width: tl.constexpr, gated: tl.constexpr):
+    """The function's input, and what multiplies its result."""
+    multipliers = tl.full(columns.shape, 1.0, tl.float32)
     if gated:
-        result *= tl.load(inputs + width, inside).to(tl.float32)
+        multipliers *= _load(x + width + columns, inside)
     if factors is not None:
-        result *= tl.load(factors + columns, inside).to(tl.float32)
-    tl.store(output + token * width + columns, result, inside)
+        multipliers *= _load(factors + columns, inside)
+    return _load(x + columns, inside), multipliers
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.backends.reference import ReferenceBackend, normalize, rotate
 from text_generation_server.backends.specs import Activation, AttentionSpec, Qkv
 
@@ -14,16 +15,20 @@ from text_generation_server.backends.specs import Activation, AttentionSpec, Qkv
 class TorchElementwise(ElementwiseKernel):
     name = "torch"
 
-    def norm(self, x: Tensor, addend: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    def norm(
+        self, x: Tensor, addend: Tensor | None, norm: Norm, form: OperandFormat | None = None
+    ) -> tuple[Tensor, Operand]:
         total = x if addend is None else x.float() + addend
         normed = normalize(total.float(), *norm._replace(bias=None))
-        return total, (normed if norm.bias is None else normed + norm.bias).to(self.target.dtype)
+        return total, self._operand(normed if norm.bias is None else normed + norm.bias, form)
 
     def qk_norm(self, spec: AttentionSpec, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         return ReferenceBackend().qk_norm(spec, weights[0], weights[1], epsilon)(qkv.float())
 
-    def activation(self, x: Tensor, activation: Activation) -> Tensor:
-        return ReferenceBackend().activation(activation)(x.float()).to(self.target.dtype)
+    def activation(
+        self, x: Tensor, activation: Activation, form: OperandFormat | None = None
+    ) -> Operand:
+        return self._operand(ReferenceBackend().activation(activation)(x.float()), form)
 
     def rotate_and_cache(
         self, spec: AttentionSpec, qkv: Qkv, cache: KvCache, slot_mapping: Tensor
@@ -35,6 +40,9 @@ class TorchElementwise(ElementwiseKernel):
         _store(cache.keys, slot_mapping, rotated[:, spec.query_heads :])
         _store(cache.values, slot_mapping, heads[:, -spec.kv_heads :])
         return rotated[:, : spec.query_heads].to(self.target.dtype).contiguous()
+
+    def _operand(self, x: Tensor, form: OperandFormat | None) -> Operand:
+        return Operand(x.to(self.target.dtype), None) if form is None else form.convert(x)
 
 
 def _store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:

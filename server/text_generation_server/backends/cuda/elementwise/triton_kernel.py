@@ -9,9 +9,11 @@ from torch import Tensor
 from text_generation_server.backends.cuda.elementwise import elementwise_jit
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.backends.specs import Activation, AttentionSpec, Qkv
 
-_ACTIVATION_COLUMNS = 1024
+_ACTIVATION_COLUMNS = 2048
+_ACTIVATION_OCCUPANCY = 2
 _HEADS_PER_PROGRAM = 8
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
@@ -19,17 +21,19 @@ _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 class TritonElementwise(ElementwiseKernel):
     name = "triton"
 
-    def norm(self, x: Tensor, addend: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    def norm(
+        self, x: Tensor, addend: Tensor | None, norm: Norm, form: OperandFormat | None = None
+    ) -> tuple[Tensor, Operand]:
         tokens, width = x.shape
         total = None if addend is None else x.new_empty(x.shape, dtype=torch.float32)
-        normed = x.new_empty(x.shape, dtype=self.target.dtype)
+        normed = self._empty(tokens, width, form)
         elementwise_jit.add_and_norm[(tokens,)](
             x.contiguous(),
             None if addend is None else addend.contiguous(),
             norm.weight,
             norm.bias,
             total,
-            normed,
+            *_operand_arguments(normed, form),
             norm.epsilon,
             width=width,
             is_layer_norm=norm.is_layer_norm,
@@ -52,18 +56,26 @@ class TritonElementwise(ElementwiseKernel):
         )
         return output
 
-    def activation(self, x: Tensor, activation: Activation) -> Tensor:
+    def activation(
+        self, x: Tensor, activation: Activation, form: OperandFormat | None = None
+    ) -> Operand:
         act_fn, gated, factors = activation
         tokens, width = len(x), x.shape[1] // 2 if gated else x.shape[1]
-        output = x.new_empty((tokens, width), dtype=self.target.dtype)
-        elementwise_jit.activate[tokens, -(-width // _ACTIVATION_COLUMNS)](
+        output = self._empty(tokens, width, form)
+        programs = -(-output.values.shape[1] // _ACTIVATION_COLUMNS)
+        if output.scales is not None:
+            # Each program reads the whole row to find its scale, so no more run than fill the GPU.
+            enough = -(-_ACTIVATION_OCCUPANCY * self.target.multiprocessors // tokens)
+            programs = min(programs, enough)
+        elementwise_jit.activate[tokens, programs](
             x.contiguous(),
             factors,
-            output,
+            *_operand_arguments(output, form),
             width=width,
             act_fn=act_fn,
             gated=gated,
             tile=_ACTIVATION_COLUMNS,
+            num_warps=8,
         )
         return output
 
@@ -91,3 +103,14 @@ class TritonElementwise(ElementwiseKernel):
             num_warps=2,
         )
         return queries
+
+    def _empty(self, tokens: int, width: int, form: OperandFormat | None) -> Operand:
+        if form is not None:
+            return form.empty(tokens)
+        target = self.target
+        return Operand(torch.empty(tokens, width, dtype=target.dtype, device=target.device), None)
+
+
+def _operand_arguments(operand: Operand, form: OperandFormat | None) -> tuple[object, ...]:
+    """The kernels' arguments `order`, `rows`, `values` and `scales`."""
+    return None if form is None else form.order, operand.values.shape[1], *operand

@@ -1,6 +1,7 @@
 """Matrix multiplication (GEMM), with a table of the kernels for each weight encoding."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from text_generation_server.backends.cuda.gemm.base import GemmKernel
 from text_generation_server.backends.cuda.gemm.cublas import CublasGemm
 from text_generation_server.backends.cuda.gemm.exllamav2_kernel import Exllamav2Gemm
+from text_generation_server.backends.cuda.gemm.stack import Format
 from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
 from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
-from text_generation_server.weights import DenseWeight, PackedWeight
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
+from text_generation_server.weights.base import shares_permutation
 
 
 class EncodingKernels(NamedTuple):
@@ -24,6 +27,8 @@ class EncodingKernels(NamedTuple):
     """Matrices of one variant and shape run the same code, so they share one self-check."""
     obeys_flag: bool = False
     """Whether --matrix-kernel chooses among the kernels."""
+    shares_launch: Callable[[Any, Any], bool] = lambda *_: False
+    """Whether a kernel may be given two neighbouring matrices together."""
 
 
 def _packed_variant(matrix: PackedWeight) -> Hashable:
@@ -31,9 +36,30 @@ def _packed_variant(matrix: PackedWeight) -> Hashable:
     return matrix.groups, scales, matrix.zeros is None, matrix.permutation is None
 
 
+def _packed_share_launch(first: PackedWeight, second: PackedWeight) -> bool:
+    return shares_permutation(first, second) and Format.of(first) == Format.of(second)
+
+
 GEMM_KERNELS = {
     PackedWeight.encoding: EncodingKernels(
-        "quantized matrices", (Exllamav2Gemm, TritonGemm, TorchGemm), _packed_variant, True
+        "quantized matrices",
+        # Triton's kernel takes fewer instructions than exllamav2's at every batch size.
+        (TritonGemm, Exllamav2Gemm, TorchGemm),
+        _packed_variant,
+        obeys_flag=True,
+        shares_launch=_packed_share_launch,
     ),
     DenseWeight.encoding: EncodingKernels("dense matrices", (CublasGemm,)),
 }
+
+
+def launch_groups(matrices: Sequence[Weight]) -> list[list[Weight]]:
+    """Cuts the matrices into the runs that one kernel can multiply together."""
+    groups = [[matrices[0]]]
+    for previous, matrix in pairwise(matrices):
+        is_alike = matrix.encoding == previous.encoding
+        if is_alike and GEMM_KERNELS[matrix.encoding].shares_launch(previous, matrix):
+            groups[-1].append(matrix)
+        else:
+            groups.append([matrix])
+    return groups

@@ -1,10 +1,9 @@
 """The Triton kernels of the GEMM of packed weights.
 
-A matrix arrives as the arguments from `words` to `SCALE_BITS`. The tuples have an entry for each
-segment, and the loop over them is unrolled, so that each width gets straight-line code.
+A `Stack` arrives as the arguments from `words` to `SCALE_BITS`, with its `table` of tiles.
 
 Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer's alignment
-changes. `do_not_specialize` prevents that for whatever depends on the tokens or on the output.
+changes. `do_not_specialize` prevents that for whatever depends on the tokens or on the matrix.
 """
 
 # ruff: noqa: N803, N806 (Triton writes compile-time values in capitals.)
@@ -12,182 +11,169 @@ changes. `do_not_specialize` prevents that for whatever depends on the tokens or
 import triton
 import triton.language as tl
 
-from text_generation_server.backends.cuda.gemm.weights_jit import (
-    STEP_ROWS,
-    accumulate,
-    decode_step,
+from text_generation_server.backends.cuda.gemm.decode_jit import (
+    LINE_WORDS,
+    TILE_COLUMNS,
+    decode_scales,
+    decode_values,
+    group_of,
 )
+from text_generation_server.backends.cuda.gemm.tile_jit import (
+    FIRST_GROUP,
+    FIRST_LINE,
+    GROUP_SHIFT,
+    STEP_ROWS,
+    STEPS,
+    multiply_tile,
+    output_columns,
+    store_output,
+)
+from text_generation_server.backends.cuda.operand_jit import gather_row
 
 
-@triton.jit(do_not_specialize=["tokens", "output", "output_stride", "out_features", "steps"])
+@triton.jit(do_not_specialize=["tokens", "output", "output_stride", "is_wide", "tiles", "steps"])
 def gemm(
     x,
+    x_scales,
     tokens,
     output,
     output_stride,
-    out_features,
+    is_wide,
     bias,
     partials,
     arrivals,
+    table,
+    tiles,
     steps,
     words,
     scales,
     units,
     zeros,
-    counting,
-    columns,
-    stored_rows,
-    segment_rows,
-    BITS: tl.constexpr,
-    GROUP_ROWS: tl.constexpr,
+    WIDTHS: tl.constexpr,
     SCALE_BITS: tl.constexpr,
     TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
-    """The grid is (token tiles, column tiles, splits of the steps). `x` is in stored order.
+    """The grid is (stripes, token tiles), and has no more stripes than the tiles have steps.
 
-    It computes the transpose: tensor cores take their left operand from registers, where the
-    weights are decoded, and accept a narrow right one.
+    The steps of all tiles, in turn, are cut into equal stripes (stream-K), so every program has the
+    same work whatever the shape.
     """
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    is_token = (token < tokens)[None, :]
-    first_column = tl.program_id(1) * COLUMNS
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    # These three and the pointers count from the start of the current segment.
-    start, stop, group = split * steps // splits, (split + 1) * steps // splits, 0
-    row = tl.arange(0, STEP_ROWS)[:, None]
-    inputs = token[None, :] * stored_rows + row
-
-    total = tl.zeros((COLUMNS, TOKENS), tl.float32)
-    for i in tl.static_range(len(BITS)):
-        segment_steps = tl.cdiv(segment_rows[i], STEP_ROWS)
-        step_words = 4 * BITS[i] * columns
-        for step in range(tl.maximum(start, 0), tl.minimum(stop, segment_steps)):
-            is_row = row < segment_rows[i] - step * STEP_ROWS
-            block = tl.load(x + step * STEP_ROWS + inputs, mask=is_row & is_token, other=0.0)
-            weights = decode_step(
-                words + step * step_words,
-                scales,
-                units,
-                zeros,
-                counting,
-                group + step * (STEP_ROWS // GROUP_ROWS[i]),
-                first_column,
-                columns,
-                BITS[i],
-                GROUP_ROWS[i],
-                SCALE_BITS,
-                COLUMNS,
-                x.dtype.element_ty,
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    is_token = token < tokens
+    stripe, stripes, all_steps = tl.program_id(0), tl.num_programs(0), tiles * steps
+    start, stop = stripe * all_steps // stripes, (stripe + 1) * all_steps // stripes
+    for tile in tl.range(start // steps, tl.cdiv(stop, steps), num_stages=1, disable_licm=True):
+        entry, first_step = table + tile * (STEPS + len(WIDTHS)), tile * steps
+        total = multiply_tile(
+            x + tl.minimum(token, tokens - 1) * steps * STEP_ROWS,
+            is_token,
+            entry,
+            start - first_step,
+            stop - first_step,
+            words,
+            scales,
+            units,
+            zeros,
+            WIDTHS,
+            SCALE_BITS,
+            STAGES,
+        )
+        first_stripe = ((first_step + 1) * stripes - 1) // all_steps
+        last_stripe = ((first_step + steps) * stripes - 1) // all_steps
+        is_whole = first_stripe == last_stripe
+        if not is_whole:
+            total, is_whole = _add_stripes(
+                total, is_token[:, None], partials, arrivals, first_stripe, last_stripe
             )
-            total = accumulate(total, weights, block)
-        x += segment_rows[i]
-        words += segment_steps * step_words
-        group += segment_steps * (STEP_ROWS // GROUP_ROWS[i])
-        start, stop = start - segment_steps, stop - segment_steps
-
-    is_last = splits == 1
-    if splits > 1:
-        total, is_last = _add_splits(total, is_token, partials, arrivals, MAX_SPLITS)
-    if is_last:
-        column = first_column + tl.arange(0, COLUMNS)[:, None]
-        if bias is not None:
-            total += tl.load(bias + column, mask=column < out_features, other=0.0)
-        places = output + token[None, :].to(tl.int64) * output_stride + column
-        tl.store(places, total.to(output.dtype.element_ty), mask=is_token & (column < out_features))
+        if is_whole:
+            column, is_column = output_columns(entry)
+            if x_scales is not None:
+                total *= tl.load(x_scales + token, is_token, other=0.0)[:, None]
+            total += tl.load(bias + column, is_column, other=0.0)
+            places = token[:, None] * output_stride + column
+            store_output(output, places, total, is_token[:, None] & is_column, is_wide)
 
 
 @triton.jit
-def _add_splits(total, is_token, partials, arrivals, MAX_SPLITS: tl.constexpr):
-    """The sum over a tile's splits, and whether this program has it: the last to arrive does.
+def _add_stripes(total, is_token, partials, arrivals, first, last):
+    """The sum over a tile's stripes, and whether this program has it: the last to arrive does.
 
-    It adds them in the order of the splits, so the result does not depend on which one that is.
-    No program waits, and the tile's counter is left at zero for the next launch.
+    It adds them in order, so the result does not depend on which one that is. No program waits, and
+    the counter is left at zero for the next launch. A stripe shares at most two tiles, one that it
+    begins and one that another began, so it has two places in `partials`.
     """
-    COLUMNS: tl.constexpr = total.shape[0]
-    TOKENS: tl.constexpr = total.shape[1]
-    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    splits = tl.num_programs(2)
-    places = partials + tile * splits * (TOKENS * COLUMNS)
-    places += tl.arange(0, TOKENS)[None, :] * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    tl.store(places + tl.program_id(2) * (TOKENS * COLUMNS), total, mask=is_token)
+    TOKENS: tl.constexpr = total.shape[0]
+    SIZE: tl.constexpr = TOKENS * TILE_COLUMNS
+    # This many stripes' loads are in flight at once, in up to 64 registers.
+    UNROLLED: tl.constexpr = min(64 // TOKENS, 8)
+    stripe, programs_before = tl.program_id(0), tl.program_id(1) * tl.num_programs(0)
+    places = partials + 2 * SIZE * programs_before
+    places += tl.arange(0, TOKENS)[:, None] * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    tl.store(places + (2 * stripe + (stripe == first)) * SIZE, total, is_token)
 
     tl.debug_barrier()  # All threads must have stored before one of them signals.
-    is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") == splits - 1
+    counter = arrivals + programs_before + first
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == last - first
     if is_last:
-        tl.store(arrivals + tile, 0)
+        tl.store(counter, 0)
         total = tl.zeros_like(total)
-        for split in tl.static_range(MAX_SPLITS):
-            is_split = tl.full((1, 1), split, tl.int32) < splits
-            # The load bypasses L1, which is not coherent between multiprocessors.
-            total += tl.load(
-                places + split * (TOKENS * COLUMNS),
-                mask=is_token & is_split,
-                other=0.0,
-                cache_modifier=".cg",
-            )
+        for some in tl.range(first, last + 1, UNROLLED, num_stages=1):
+            for i in tl.static_range(UNROLLED):
+                other = some + i
+                # The load bypasses L1, which is not coherent between multiprocessors.
+                total += tl.load(
+                    places + (2 * other + (other == first)) * SIZE,
+                    is_token & (tl.full((1, 1), i, tl.int32) <= last - some),
+                    other=0.0,
+                    cache_modifier=".cg",
+                )
     return total, is_last
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_tile"])
 def dequantize(
     dense,
-    chunk_start,
+    table,
+    first_tile,
     words,
     scales,
     units,
     zeros,
-    counting,
-    columns,
-    stored_rows,
-    segment_rows,
-    BITS: tl.constexpr,
-    GROUP_ROWS: tl.constexpr,
+    WIDTHS: tl.constexpr,
     SCALE_BITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ):
-    """Columns from `chunk_start` on, as [columns, stored rows]. The grid is (steps, tiles)."""
-    step, group = tl.program_id(0), 0
-    tile_start = tl.program_id(1) * COLUMNS
-    row = tl.arange(0, STEP_ROWS)[None, :]
-    places = (tile_start + tl.arange(0, COLUMNS)[:, None]) * stored_rows + row
-    for i in tl.static_range(len(BITS)):
-        segment_steps = tl.cdiv(segment_rows[i], STEP_ROWS)
-        step_words = 4 * BITS[i] * columns
-        if (step >= 0) & (step < segment_steps):
-            weights = decode_step(
-                words + step * step_words,
-                scales,
-                units,
-                zeros,
-                counting,
-                group + step * (STEP_ROWS // GROUP_ROWS[i]),
-                chunk_start + tile_start,
-                columns,
-                BITS[i],
-                GROUP_ROWS[i],
-                SCALE_BITS,
-                COLUMNS,
-                dense.dtype.element_ty,
-            )
-            is_row = row < segment_rows[i] - step * STEP_ROWS
-            tl.store(dense + step * STEP_ROWS + places, weights, mask=is_row)
-        dense += segment_rows[i]
-        words += segment_steps * step_words
-        group += segment_steps * (STEP_ROWS // GROUP_ROWS[i])
-        step -= segment_steps
+    """The tiles from `first_tile` on as [columns, rows], with the rows in the operand's order.
+
+    The grid is (steps, tiles). Each weight is rounded once.
+    """
+    step, tile = tl.program_id(0), tl.program_id(1)
+    entry = table + (first_tile + tile) * (STEPS + len(WIDTHS))
+    group = group_of(step, tl.load(entry + FIRST_GROUP), tl.load(entry + GROUP_SHIFT))
+    scale = decode_scales(scales, units, group, SCALE_BITS).to(tl.float32)
+    column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
+    places = dense + (column * tl.num_programs(0) + step) * STEP_ROWS
+    places += tl.arange(0, STEP_ROWS)[None, :]
+
+    line = tl.load(entry + FIRST_LINE)
+    for i in tl.static_range(len(WIDTHS)):
+        count = tl.load(entry + STEPS + i)
+        if (step >= 0) & (step < count):
+            lines = words + (line + step * WIDTHS[i]).to(tl.int64) * LINE_WORDS
+            values = decode_values(lines, zeros, group, WIDTHS[i]).to(tl.float32)
+            weights = (values * scale[:, :, None]).to(dense.dtype.element_ty)
+            weights = weights.reshape(32, 4, 4, 16, 2).permute(0, 2, 3, 1, 4)
+            tl.store(places, weights.reshape(TILE_COLUMNS, STEP_ROWS))
+        line += count * WIDTHS[i]
+        step -= count
 
 
-@triton.jit(do_not_specialize=["x", "x_stride"])
-def permute(x, x_stride, permutation, output, stored_rows, ROWS: tl.constexpr):
-    """`x[:, permutation]`. The grid is (tokens, tiles).
+@triton.jit(do_not_specialize=["x", "x_stride", "width"])
+def write_operand(x, x_stride, width, order, rows, values, scales, TILE: tl.constexpr):
+    """The grid is the tokens. This serves an input whose producer cannot write the operand.
 
-    This is its own kernel because in `gemm` every column tile would repeat it, with loads that can
-    be neither wide nor prefetched.
+    It is not part of `gemm`, where every tile would repeat it, with loads that can be neither wide
+    nor prefetched.
     """
     token = tl.program_id(0).to(tl.int64)
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    is_row = row < stored_rows
-    source = tl.load(permutation + row, mask=is_row, other=0)
-    tl.store(output + token * stored_rows + row, tl.load(x + token * x_stride + source), is_row)
+    gather_row(x + token * x_stride, width, order, rows, values, scales, token, TILE)

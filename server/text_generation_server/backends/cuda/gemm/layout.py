@@ -1,32 +1,37 @@
-"""A packed matrix on the device, in the order in which tensor cores consume it.
+"""A packed matrix on the device, in the order in which a program's threads consume it.
 
-Rows are cut into *segments* of one width, and each is padded to whole *steps* of 128 rows. A step
-stores its values as one or two *planes* of 1, 2, 4 or 8 bits (3 = 2 + 1, 5 = 4 + 1, 6 = 4 + 2), so
-that nothing straddles a word and no bit is wasted.
+A matrix is cut into *tiles* of 128 columns, and a tile into *steps* of 128 rows, both padded. Each
+of a program's 128 threads takes one block of 32 rows in four columns of a step. All its weights in
+a column then share one scale, so the size of the groups does not change the code.
 
-A plane of b bits has 4b words for each column. Rows 2p and 2p + 1 lie in the low and the high half
-of word `p % 4b`, each shifted by `p // 4b * b`. One shift and one mask therefore extract two
-neighbouring rows at once, which is what one register of a tensor core's operand holds. The words
-are stored as [b, columns, 4]: a warp reads four words of eight columns together, and so finds them
-in different stacks of shared memory.
+A step has one width, and the widths never rise from one step to the next. A narrower block is
+widened to fit, which in an EXL2 matrix happens only in a step where the width changes.
+
+The values are stored as one or two *planes* of 1, 2, 4 or 8 bits (3 = 2 + 1, 5 = 4 + 1, 6 = 4 + 2),
+so that nothing straddles a word and no bit is wasted. A plane of b bits has b *lines* in a step,
+and a line has one word for each block and column, as [32 runs of columns, 4 blocks, 4 columns]. So
+a thread reads 16 bytes of each line, and a tile's steps are one contiguous range of memory.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.weights import CodedScales, Group, PackedWeight
-from text_generation_server.weights.bits import WORD_BITS, unpack
+from text_generation_server.weights import BLOCK_ROWS, CodedScales, Group, PackedWeight
+from text_generation_server.weights.bits import unpack
 
+TILE_COLUMNS = 128
 STEP_ROWS = 128
-COLUMN_MULTIPLE = 128
-"""Columns are padded to this, so that no load of weights needs a mask."""
+STEP_BLOCKS = STEP_ROWS // BLOCK_ROWS
+THREAD_COLUMNS = 4
+LINE_WORDS = STEP_BLOCKS * TILE_COLUMNS
+THREADS = LINE_WORDS // THREAD_COLUMNS
 UNIT_COLUMNS = 32
 """Coded scales keep one unit for this many columns."""
 CHUNK_VALUES = 1 << 24
@@ -34,20 +39,14 @@ CHUNK_VALUES = 1 << 24
 
 
 class Segment(NamedTuple):
-    """Consecutive rows of one width, with a row of scales and zeros for every `group_rows`."""
+    """Consecutive steps of one width."""
 
-    rows: int
+    steps: int
     bits: int
-    group_rows: int
 
     @property
-    def steps(self) -> int:
-        return -(-self.rows // STEP_ROWS)
-
-    @property
-    def step_words(self) -> int:
-        """The words that one column has in a step."""
-        return STEP_ROWS * self.bits // WORD_BITS
+    def lines(self) -> int:
+        return self.steps * self.bits
 
     @property
     def planes(self) -> list[tuple[int, int]]:
@@ -58,134 +57,153 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DeviceMatrix:
-    """The tables have a row for each group of each step, padding included."""
+    """Block b uses row `b >> group_shift` of the tables. Uneven groups repeat their rows."""
 
     segments: tuple[Segment, ...]
+    group_shift: int
     out_features: int
     words: Tensor
-    """int32, flat: the steps in turn."""
+    """int32 [tiles, lines, LINE_WORDS]."""
     scales: Tensor
-    """[groups, columns] of float16 or float32; with `units`, uint8 that hold two codes each."""
+    """[tiles, groups, 128] of float16 or float32; with `units`, uint8 that hold two codes each."""
     units: Tensor | None
-    """float32 [groups, columns / UNIT_COLUMNS], each a float16 value."""
+    """float32 [tiles, groups, 128 / UNIT_COLUMNS], each a float16 value."""
     zeros: Tensor | None
-    """uint8 [groups, columns]."""
-    permutation: Tensor | None
-    """int32 [stored rows]."""
-    bias: Tensor | None
-    """float32 [outputs]."""
-
-    @property
-    def columns(self) -> int:
-        return padded_columns(self.out_features)
+    """uint8 [tiles, groups, 128]."""
 
     @property
     def scale_bits(self) -> int:
         return 8 * self.scales.itemsize if self.units is None else 4
 
-    @property
-    def stored_rows(self) -> int:
-        return sum(segment.rows for segment in self.segments)
 
-    @property
-    def steps(self) -> int:
-        return sum(segment.steps for segment in self.segments)
-
-    @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """`words`, `scales`, `units` and `zeros` as Triton's kernels load them: in 32-bit words."""
-        zeros = None if self.zeros is None else self.zeros.view(torch.int32)
-        return self.words, self.scales.view(torch.int32), self.units, zeros
-
-    def column_chunks(self, most_values: int) -> Iterator[slice]:
-        """Splits the padded columns evenly into chunks of at most `most_values`, if possible."""
-        runs = self.columns // COLUMN_MULTIPLE
-        chunks = math.ceil(runs / max(most_values // (self.stored_rows * COLUMN_MULTIPLE), 1))
-        width = math.ceil(runs / chunks) * COLUMN_MULTIPLE
-        for start in range(0, self.columns, width):
-            yield slice(start, min(start + width, self.columns))
+def padded_rows(matrix: PackedWeight) -> int:
+    return matrix.stored_rows + -matrix.stored_rows % STEP_ROWS
 
 
-def padded_columns(out_features: int) -> int:
-    return out_features + -out_features % COLUMN_MULTIPLE
+def tile_chunks(tiles: int, rows: int, most_values: int) -> Iterator[slice]:
+    """Splits the tiles evenly into chunks of at most `most_values`, or else of one tile."""
+    chunks = math.ceil(tiles / max(most_values // (rows * TILE_COLUMNS), 1))
+    size = math.ceil(tiles / chunks)
+    return (slice(start, min(start + size, tiles)) for start in range(0, tiles, size))
+
+
+def columns_of(tiles: slice) -> slice:
+    return slice(tiles.start * TILE_COLUMNS, tiles.stop * TILE_COLUMNS)
+
+
+def input_order(matrix: PackedWeight) -> Tensor:
+    """int32 [padded rows]: the input that each row multiplies, or -1 in the padding.
+
+    Within a step, the four blocks take turns of two rows. Tensor cores deal a step's rows to their
+    threads in such turns, so in this order each thread gets the rows of its own block.
+    """
+    order = torch.arange(matrix.in_features) if matrix.permutation is None else matrix.permutation
+    padded = functional.pad(order.int(), (0, -len(order) % STEP_ROWS), value=-1)
+    return padded.view(-1, STEP_BLOCKS, BLOCK_ROWS // 2, 2).transpose(1, 2).flatten()
+
+
+def scale_bits(matrix: PackedWeight) -> int:
+    """The fewest bits that hold a scale exactly: 4 for a code, or else 16 or 32."""
+    scales = matrix.scales
+    if isinstance(scales, CodedScales):
+        return 4 if _units_are_shared(scales.units) else 16
+    is_narrow = scales.dtype == torch.float16 or torch.equal(scales.half().float(), scales.float())
+    return 16 if is_narrow else 32
 
 
 def segments_of(groups: Sequence[Group]) -> tuple[Segment, ...]:
-    """Where groups are uneven or longer than a step, their scales will be repeated."""
-    segments = []
-    for bits, run in groupby(groups, key=lambda group: group.bits):
-        rows = [group.rows for group in run]
-        segments.append(Segment(sum(rows), bits, math.gcd(STEP_ROWS, *rows[:-1])))
-    return tuple(segments)
+    blocks = [group.bits for group in groups for _ in range(group.rows // BLOCK_ROWS)]
+    widest_from = list(accumulate(reversed(blocks), max))[::-1]
+    steps = groupby(widest_from[::STEP_BLOCKS])
+    return tuple(Segment(len(list(run)), bits) for bits, run in steps)
 
 
-def to_device(matrix: PackedWeight, bias: Tensor | None, device: torch.device) -> DeviceMatrix:
+def to_device(matrix: PackedWeight, device: torch.device) -> DeviceMatrix:
     """Only packed data crosses the bus. The device does the repacking."""
-    segments = segments_of(matrix.groups)
-    sources = _source_groups(matrix.groups, segments).to(device)
+    segments, (group_shift, sources) = segments_of(matrix.groups), _table_rows(matrix)
+    sources = sources.to(device)
 
     def table(values: Tensor) -> Tensor:
-        return _pad_columns(values.to(device)[sources])
+        return _as_tiles(values.to(device)[sources]).transpose(0, 1).contiguous()
 
-    scales, units = matrix.scales, None
-    if isinstance(scales, CodedScales) and _units_are_shared(scales.units):
+    scales, units, bits = matrix.scales, None, scale_bits(matrix)
+    if isinstance(scales, CodedScales) and bits == 4:
         codes = table(scales.codes)
-        units = table(scales.units)[:, ::UNIT_COLUMNS].float().contiguous()
-        scales = codes[:, 0::2] | codes[:, 1::2] << 4
+        units = table(scales.units)[..., ::UNIT_COLUMNS].float().contiguous()
+        scales = codes[..., 0::2] | codes[..., 1::2] << 4
     else:
-        scales = table(_narrowest(scales.float()))
-    return DeviceMatrix(
-        segments,
-        matrix.out_features,
-        _repack(matrix.words, segments, device),
-        scales,
-        units,
-        None if matrix.zeros is None else table(matrix.zeros),
-        None if matrix.permutation is None else matrix.permutation.to(device, torch.int32),
-        None if bias is None else bias.to(device, torch.float32).contiguous(),
-    )
+        scales = table(scales.float().to(torch.float16 if bits == 16 else torch.float32))
+    zeros = None if matrix.zeros is None else table(matrix.zeros)
+    words = _repack(matrix, segments, device)
+    return DeviceMatrix(segments, group_shift, matrix.out_features, words, scales, units, zeros)
 
 
 def field_shifts(bits: int, device: torch.device) -> Tensor:
-    """int32 [fields, 1, 2]: where in a plane's word the values lie."""
-    shifts = torch.arange(0, WORD_BITS, bits, dtype=torch.int32, device=device)
-    return shifts.view(2, 1, -1).permute(2, 1, 0)
+    """int32 [32 / bits]: where a plane's word holds its rows, which are consecutive.
+
+    Neighbouring rows lie 16 bits apart, so that one mask extracts the pair that a register of a
+    tensor core's operand holds. The next pair is a nibble higher, where another mask finds it
+    without a shift. Narrower fields fill the nibbles, and then the next byte follows.
+    """
+
+    def offsets(stop: int, step: int) -> Tensor:
+        return torch.arange(0, stop, step, dtype=torch.int32, device=device)
+
+    axes = offsets(16, 8), offsets(4, bits), offsets(8, max(bits, 4)), offsets(32, 16)
+    return torch.stack(torch.meshgrid(*axes, indexing="ij")).sum(0, dtype=torch.int32).flatten()
 
 
-def _repack(source: Tensor, segments: Sequence[Segment], device: torch.device) -> Tensor:
-    columns = padded_columns(source.shape[1])
-    sizes = [segment.steps * segment.step_words * columns for segment in segments]
-    words = torch.empty(sum(sizes), dtype=torch.int32, device=device)
-    sources = torch.split(source, [it.rows * it.bits // WORD_BITS for it in segments])
-    chunk_steps = max(CHUNK_VALUES // (STEP_ROWS * columns), 1)
-    for segment, packed, repacked in zip(segments, sources, torch.split(words, sizes), strict=True):
-        chunks = torch.split(packed, chunk_steps * segment.step_words)
-        places = torch.split(repacked.view(segment.steps, -1), chunk_steps)
-        for chunk, place in zip(chunks, places, strict=True):
-            values = unpack(chunk.to(device), segment.bits)
-            padding = (0, columns - values.shape[1], 0, -len(values) % STEP_ROWS)
-            steps = functional.pad(values, padding).view(-1, STEP_ROWS, columns)
-            torch.cat([_plane(steps, *plane) for plane in segment.planes], dim=1, out=place)
+def _repack(matrix: PackedWeight, segments: Sequence[Segment], device: torch.device) -> Tensor:
+    tiles, lines = math.ceil(matrix.out_features / TILE_COLUMNS), sum(it.lines for it in segments)
+    words = torch.empty(tiles, lines, LINE_WORDS, dtype=torch.int32, device=device)
+    offsets = _widening_offsets(matrix, segments).to(device)
+    for chunk in tile_chunks(tiles, padded_rows(matrix), CHUNK_VALUES):
+        values = _unpacked(matrix, columns_of(chunk), device) + offsets[:, None]
+        values = _as_tiles(functional.pad(values, (0, 0, 0, -len(values) % STEP_ROWS)))
+        parts = torch.split(values, [segment.steps * STEP_ROWS for segment in segments])
+        places = torch.split(words[chunk], [segment.lines for segment in segments], dim=1)
+        for segment, part, place in zip(segments, parts, places, strict=True):
+            planes = [_plane(part, *plane) for plane in segment.planes]
+            place.copy_(torch.cat(planes, dim=2).flatten(1, 2))
     return words
 
 
-def _plane(steps: Tensor, bits: int, lowest_bit: int) -> Tensor:
-    """uint8 [steps, rows, columns] to int32 [steps, bits * columns * 4]."""
-    fields = torch.unflatten(steps >> lowest_bit & (1 << bits) - 1, 1, (-1, 4 * bits, 2))
-    placed = fields.int() << field_shifts(bits, steps.device)[..., None]
-    words = placed.sum(dim=(1, 3), dtype=torch.int32)
-    return torch.unflatten(words, 1, (bits, 4)).mT.flatten(1)
+def _unpacked(matrix: PackedWeight, columns: slice, device: torch.device) -> Tensor:
+    """uint8 [stored rows, columns]."""
+    runs = groupby(matrix.groups, key=lambda group: group.bits)
+    sizes = [(bits, sum(group.words for group in run)) for bits, run in runs]
+    parts = torch.split(matrix.words[:, columns].to(device), [words for _, words in sizes])
+    return torch.cat([unpack(part, bits) for part, (bits, _) in zip(parts, sizes, strict=True)])
 
 
-def _source_groups(groups: Sequence[Group], segments: Sequence[Segment]) -> Tensor:
-    """The group that each row of the tables copies. Padding copies its segment's last."""
-    first_rows, start = [], 0
-    for segment in segments:
-        rows = torch.arange(0, segment.steps * STEP_ROWS, segment.group_rows)
-        first_rows.append(start + rows.clamp(max=segment.rows - 1))
-        start += segment.rows
-    ends = torch.tensor([group.rows for group in groups]).cumsum(dim=0)
-    return torch.searchsorted(ends, torch.cat(first_rows), right=True)
+def _widening_offsets(matrix: PackedWeight, segments: Sequence[Segment]) -> Tensor:
+    """uint8 [stored rows]: how far widening moves a row's zero point, where that is implied."""
+    if matrix.zeros is not None:
+        return torch.zeros(matrix.stored_rows, dtype=torch.uint8)
+
+    def middles(runs: Sequence[tuple[int, int]]) -> Tensor:
+        rows, bits = torch.tensor(runs).T
+        return (2 ** (bits - 1)).repeat_interleave(rows)[: matrix.stored_rows]
+
+    widened = middles([(steps * STEP_ROWS, bits) for steps, bits in segments])
+    return (widened - middles(matrix.groups)).byte()
+
+
+def _plane(values: Tensor, bits: int, lowest_bit: int) -> Tensor:
+    """uint8 [rows, tiles, 128] to int32 [tiles, steps, bits, LINE_WORDS]."""
+    fields = (values >> lowest_bit & (1 << bits) - 1).int()
+    fields = torch.unflatten(fields, 0, (-1, STEP_BLOCKS, bits, BLOCK_ROWS // bits))
+    words = (fields << field_shifts(bits, values.device)[:, None, None]).sum(3, dtype=torch.int32)
+    return torch.unflatten(words, 4, (-1, THREAD_COLUMNS)).permute(3, 0, 2, 4, 1, 5).flatten(3)
+
+
+def _table_rows(matrix: PackedWeight) -> tuple[int, Tensor]:
+    """The `group_shift`, and the group that each row of the tables copies."""
+    ends = list(accumulate(group.rows // BLOCK_ROWS for group in matrix.groups))
+    blocks = padded_rows(matrix) // BLOCK_ROWS
+    size = math.gcd(1 << blocks.bit_length(), *ends[:-1])
+    firsts = torch.arange(0, blocks, size).clamp_(max=ends[-1] - 1)
+    return size.bit_length() - 1, torch.searchsorted(torch.tensor(ends), firsts, right=True)
 
 
 def _units_are_shared(units: Tensor) -> bool:
@@ -195,11 +213,7 @@ def _units_are_shared(units: Tensor) -> bool:
     return torch.equal(units, shared[:, : units.shape[1]])
 
 
-def _narrowest(scales: Tensor) -> Tensor:
-    """float16 if that changes no value."""
-    narrow = scales.half()
-    return narrow if torch.equal(narrow.float(), scales) else scales
-
-
-def _pad_columns(table: Tensor) -> Tensor:
-    return functional.pad(table, (0, -table.shape[1] % COLUMN_MULTIPLE)).contiguous()
+def _as_tiles(table: Tensor) -> Tensor:
+    """[rows, columns] to [rows, tiles, 128]."""
+    padded = functional.pad(table, (0, -table.shape[1] % TILE_COLUMNS))
+    return torch.unflatten(padded, 1, (-1, TILE_COLUMNS))

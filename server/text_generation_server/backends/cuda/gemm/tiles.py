@@ -1,4 +1,4 @@
-"""How the Triton GEMM is launched, depending on its shape.
+"""How the Triton GEMM is launched, depending on the GPU and on the number of tokens.
 
 The settings follow from the sizes of registers and shared memory. They have not been timed.
 """
@@ -7,47 +7,83 @@ from typing import NamedTuple
 
 import torch
 
+from text_generation_server.backends.cuda.gemm.layout import LINE_WORDS, STEP_ROWS, THREADS
+from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.weights import WIDTHS
+
+MAX_OCCUPANCY = 4
+"""More programs on a multiprocessor would hide no more latency, and add partial sums."""
+
+_TABLE_BYTES = 1024
+"""What a step's scales and zeros take in shared memory."""
+_MAX_PREFETCHED_STEPS = 4
+
 
 class Tile(NamedTuple):
-    """One program's share of the output, in GEMMs of up to `max_tokens` tokens."""
+    """One program's tokens, in GEMMs of up to `max_tokens` tokens."""
 
     max_tokens: int
     tokens: int
-    columns: int
-    warps: int
-    stages: int
-    """How many steps of weights are on their way from memory, the current one included."""
-    occupancy: int
-    """Split-K divides the rows until there are this many programs for each multiprocessor."""
-    max_splits: int
+    min_steps: int
+    """A shorter stripe would spend more on its partial sums than on its weights."""
+    prefetch_bytes: int = 0
+    """The shared memory for steps that are on their way."""
+    max_registers: int | None = None
 
-    def launch_options(self) -> dict[str, int]:
-        sizes = {"TOKENS": self.tokens, "COLUMNS": self.columns}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+    def launch_options(self) -> dict[str, object]:
+        return {
+            "TOKENS": self.tokens,
+            "STAGES": tuple(map(self._stages, range(max(WIDTHS) + 1))),
+            "num_warps": THREADS // 32,
+            "maxnreg": self.max_registers,
+        }
+
+    def _stages(self, bits: int) -> int:
+        """The depth of the pipeline: the current step, and those that are prefetched."""
+        step_bytes = 4 * LINE_WORDS * bits + 2 * STEP_ROWS * self.tokens + _TABLE_BYTES
+        return 1 + min(self.prefetch_bytes // step_bytes, _MAX_PREFETCHED_STEPS)
 
 
-# Beyond the last entry, dequantizing once for cuBLAS costs less than doing it for each token tile.
-_TENSOR_CORE_TILES = (
-    Tile(16, tokens=16, columns=64, warps=4, stages=4, occupancy=4, max_splits=8),
-    Tile(32, tokens=32, columns=128, warps=4, stages=3, occupancy=2, max_splits=8),
-    Tile(256, tokens=64, columns=128, warps=8, stages=3, occupancy=2, max_splits=4),
+class Tiling(NamedTuple):
+    """Beyond the last tile, dequantizing once for cuBLAS costs less than for each token tile."""
+
+    tiles: tuple[Tile, ...]
+    operand_dtype: torch.dtype
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.operand_dtype == torch.float16
+
+    def tile_for(self, tokens: int) -> Tile | None:
+        return next((tile for tile in self.tiles if tokens <= tile.max_tokens), None)
+
+
+# Two programs with 48 KiB each fit in the 100 KiB of a consumer GPU's multiprocessor. From 32
+# tokens on the tensor cores set the pace, so a larger tile would only run out of registers.
+_TENSOR_CORES = Tiling(
+    (
+        Tile(8, tokens=8, min_steps=2, prefetch_bytes=48 << 10, max_registers=128),
+        Tile(16, tokens=16, min_steps=2, prefetch_bytes=48 << 10, max_registers=128),
+        Tile(256, tokens=32, min_steps=4, prefetch_bytes=48 << 10, max_registers=168),
+    ),
+    torch.float16,
 )
-_FLOAT32_TILES = (Tile(32, tokens=16, columns=32, warps=4, stages=2, occupancy=4, max_splits=8),)
-
-MIN_SPLIT_STEPS = 2
-"""With fewer steps, a split has nothing to do while its weights load."""
-
-
-def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
-    return _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
+_MATRIX_VECTOR = Tiling(
+    (Tile(1, tokens=1, min_steps=2), Tile(32, tokens=4, min_steps=2)), torch.float32
+)
 
 
-def split_count(tile: Tile, tiles: int, steps: int, multiprocessors: int) -> int:
-    """The split-K factor, rounded down so that all programs run at once and fit in scratch."""
-    room = split_programs(tile, multiprocessors) // tiles
-    return max(min(room, steps // MIN_SPLIT_STEPS, tile.max_splits), 1)
+def tiling_for(target: Target) -> Tiling:
+    """Triton uses tensor cores only from compute capability 8.0 on."""
+    if target.dtype == torch.float32 or target.capability < (8, 0):
+        return _MATRIX_VECTOR
+    return _TENSOR_CORES
 
 
-def split_programs(tile: Tile, multiprocessors: int) -> int:
-    """The most programs that a launch with splits has."""
-    return tile.occupancy * multiprocessors
+def grid(tile: Tile, tokens: int, steps: int, resident: int) -> tuple[int, int]:
+    """(stripes, token tiles) for `steps` in all, when the GPU holds `resident` programs at once.
+
+    The grid is one wave. So the token tiles of a stripe run together, and share its weights in L2.
+    """
+    token_tiles = -(-tokens // tile.tokens)
+    return max(min(resident // token_tiles, steps // tile.min_steps), 1), token_tiles

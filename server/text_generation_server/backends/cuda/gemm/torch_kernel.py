@@ -9,11 +9,14 @@ from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel
 from text_generation_server.backends.cuda.gemm.cublas import dense_gemm
 from text_generation_server.backends.cuda.gemm.layout import (
     CHUNK_VALUES,
-    STEP_ROWS,
+    STEP_BLOCKS,
+    THREAD_COLUMNS,
     UNIT_COLUMNS,
     DeviceMatrix,
     Segment,
+    columns_of,
     field_shifts,
+    tile_chunks,
     to_device,
 )
 from text_generation_server.weights import CodedScales, PackedWeight
@@ -23,52 +26,56 @@ class TorchGemm(GemmKernel[PackedWeight]):
     name = "torch"
 
     def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Gemm:
-        return partial(_gemm, to_device(matrix, bias, self.target.device))
+        device = self.target.device
+        order = None if matrix.permutation is None else matrix.permutation.to(device)
+        return partial(_gemm, to_device(matrix, device), order, self.target.floats(bias))
 
 
-def _gemm(matrix: DeviceMatrix, x: Tensor, output: Tensor) -> None:
-    if matrix.permutation is not None:
-        x = x.index_select(1, matrix.permutation)
-    for columns in matrix.column_chunks(CHUNK_VALUES):
-        part = output[:, columns]
-        dense_gemm(x, _dequantize(matrix, columns)[: part.shape[1]].to(x.dtype), part)
-    if matrix.bias is not None:
-        output += matrix.bias
+def _gemm(
+    matrix: DeviceMatrix, order: Tensor | None, bias: Tensor | None, x: Tensor, output: Tensor
+) -> None:
+    if order is not None:
+        x = x.index_select(1, order)
+    rows = x.shape[1]
+    for tiles in tile_chunks(len(matrix.words), rows, CHUNK_VALUES):
+        part = output[:, columns_of(tiles)]
+        dense_gemm(x, _dequantize(matrix, tiles)[: part.shape[1], :rows].to(x.dtype), part)
+    if bias is not None:
+        output += bias
 
 
-def _dequantize(matrix: DeviceMatrix, columns: slice) -> Tensor:
-    """float32 [columns, stored rows]."""
-    scales = _scales(matrix, columns)
-    parts, word, group = [], 0, 0
-    for segment in matrix.segments:
-        words = slice(word, word := word + segment.steps * segment.step_words * matrix.columns)
-        groups = slice(group, group := group + segment.steps * STEP_ROWS // segment.group_rows)
-        values = _values(matrix.words[words], segment, columns)
-        values = torch.unflatten(values, 1, (-1, segment.group_rows)).float()
-        if matrix.zeros is None:
-            values -= 1 << (segment.bits - 1)
-        else:
-            values -= matrix.zeros[groups, columns].T[:, :, None]
-        values *= scales[groups].T[:, :, None]
-        parts.append(values.flatten(1)[:, : segment.rows])
-    return torch.cat(parts, dim=1)
+def _dequantize(matrix: DeviceMatrix, tiles: slice) -> Tensor:
+    """float32 [columns, rows], both padded."""
+    parts = []
+    lines = torch.split(matrix.words[tiles], [it.lines for it in matrix.segments], dim=1)
+    for segment, words in zip(matrix.segments, lines, strict=True):
+        implied_zero = 1 << (segment.bits - 1) if matrix.zeros is None else 0
+        parts.append(_values(words, segment) - implied_zero)
+    values = torch.cat(parts, dim=2).float()
+    groups = torch.arange(values.shape[2], device=values.device) >> matrix.group_shift
+    if matrix.zeros is not None:
+        values -= matrix.zeros[tiles].index_select(1, groups).mT[..., None]
+    values *= _scales(matrix, tiles).index_select(1, groups).mT[..., None]
+    return values.flatten(2).flatten(0, 1)
 
 
-def _values(words: Tensor, segment: Segment, columns: slice) -> Tensor:
-    """int32 [columns, padded rows]."""
-    steps = words.view(segment.steps, segment.bits, -1, 4)[:, :, columns].permute(2, 0, 1, 3)
+def _values(words: Tensor, segment: Segment) -> Tensor:
+    """int32 [tiles, columns, blocks, rows of a block]."""
+    shape = (len(words), segment.steps, segment.bits, -1, STEP_BLOCKS, THREAD_COLUMNS)
+    blocks = words.reshape(shape).permute(0, 3, 5, 1, 4, 2).flatten(3, 4).flatten(1, 2)
     planes = []
     for bits, lowest_bit in segment.planes:
-        plane = steps[:, :, lowest_bit : lowest_bit + bits].flatten(2)
-        fields = plane[:, :, None, :, None] >> field_shifts(bits, words.device)
-        planes.append((fields & (1 << bits) - 1).flatten(1) << lowest_bit)
+        fields = blocks[..., lowest_bit : lowest_bit + bits, None] >> field_shifts(
+            bits, words.device
+        )
+        planes.append((fields & (1 << bits) - 1).flatten(3) << lowest_bit)
     return sum(planes[1:], planes[0])
 
 
-def _scales(matrix: DeviceMatrix, columns: slice) -> Tensor:
+def _scales(matrix: DeviceMatrix, tiles: slice) -> Tensor:
+    """[tiles, groups, columns]."""
+    scales = matrix.scales[tiles]
     if matrix.units is None:
-        return matrix.scales[:, columns]
-    pairs = matrix.scales[:, columns.start // 2 : columns.stop // 2]
-    codes = torch.stack([pairs & 15, pairs >> 4], dim=2).view(len(pairs), -1, UNIT_COLUMNS)
-    units = matrix.units[:, columns.start // UNIT_COLUMNS : columns.stop // UNIT_COLUMNS, None]
-    return CodedScales(codes, units).float().flatten(1)
+        return scales
+    codes = torch.stack([scales & 15, scales >> 4], dim=3).view(*scales.shape[:2], -1, UNIT_COLUMNS)
+    return CodedScales(codes, matrix.units[tiles, ..., None]).float().flatten(2)

@@ -1,33 +1,41 @@
 """The GEMM of packed weights in Triton: fused for few tokens, and through cuBLAS for many."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from text_generation_server.backends.cuda.compilation import (
+    INTERPRETED,
+    compile_in_parallel,
+    occupancy,
+)
 from text_generation_server.backends.cuda.gemm import gemm_jit
-from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel
+from text_generation_server.backends.cuda.gemm.base import (
+    Gemm,
+    GemmKernel,
+    OperandGemm,
+    side_by_side,
+)
 from text_generation_server.backends.cuda.gemm.cublas import DENSE_BYTES, dense_gemm
 from text_generation_server.backends.cuda.gemm.layout import (
-    COLUMN_MULTIPLE,
-    DeviceMatrix,
-    padded_columns,
-    segments_of,
-    to_device,
+    STEP_ROWS,
+    TILE_COLUMNS,
+    columns_of,
+    input_order,
+    padded_rows,
+    tile_chunks,
 )
-from text_generation_server.backends.cuda.gemm.tiles import (
-    Tile,
-    split_count,
-    split_programs,
-    tiles_for,
-)
+from text_generation_server.backends.cuda.gemm.stack import stack
+from text_generation_server.backends.cuda.gemm.tiles import MAX_OCCUPANCY, Tile, grid, tiling_for
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.weights import WIDTHS, PackedWeight
-from text_generation_server.weights.bits import WORD_BITS
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
+from text_generation_server.weights import PackedWeight
 
-_DEQUANTIZE_COLUMNS = 64
-PERMUTE_ROWS = 512
+OPERAND_OPTIONS = {"TILE": 4096, "num_warps": 8}
+"""How a kernel that calls `gather_row` is launched."""
 
 
 class _Scratch(NamedTuple):
@@ -36,7 +44,6 @@ class _Scratch(NamedTuple):
     dense: Tensor
     partials: Tensor
     arrivals: Tensor
-    counting: Tensor
 
 
 class TritonGemm(GemmKernel[PackedWeight]):
@@ -44,100 +51,117 @@ class TritonGemm(GemmKernel[PackedWeight]):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._tiles = tiles_for(target.dtype)
+        self._tiles = tiling_for(target).tiles
         self._dense_values = DENSE_BYTES // target.dtype.itemsize
         self.warm_up_token_counts = [1, *(tile.max_tokens + 1 for tile in self._tiles)]
 
     def refusal(self, matrix: PackedWeight) -> str | None:
-        if self.target.capability < (8, 0):
-            return "it needs compute capability 8.0"
-        segments = segments_of(matrix.groups)
-        if len(segments) > len(WIDTHS):
-            return f"the width changes {len(segments) - 1} times, and each change adds code"
-        words = sum(segment.steps * segment.step_words for segment in segments)
-        if words * padded_columns(matrix.out_features) >= 2**31:
-            return "the matrix is too large for 32-bit offsets"
-        if matrix.stored_rows * COLUMN_MULTIPLE > self._dense_values:
+        if padded_rows(matrix) * TILE_COLUMNS > self._dense_values:
             return f"{matrix.stored_rows} rows do not fit the buffer for dequantized weights"
         return None
 
     def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Gemm:
-        weights = to_device(matrix, bias, self.target.device)
-        return partial(self._gemm, weights, _matrix_arguments(weights, self._scratch.counting))
+        return self.bind_together([matrix], bias)
+
+    def bind_together(self, matrices: Sequence[PackedWeight], bias: Tensor | None) -> Gemm:
+        return _PackedGemm(self.target, self._scratch, matrices, bias)
 
     @cached_property
     def _scratch(self) -> _Scratch:
-        device = self.target.device
-        programs = {tile: split_programs(tile, self.target.multiprocessors) for tile in self._tiles}
-        partials = max(count * tile.tokens * tile.columns for tile, count in programs.items())
+        device, programs = self.target.device, MAX_OCCUPANCY * self.target.multiprocessors
+        partials = 2 * programs * self._tiles[-1].tokens * TILE_COLUMNS
         return _Scratch(
             torch.empty(self._dense_values, dtype=self.target.dtype, device=device),
             torch.empty(partials, dtype=torch.float32, device=device),
-            torch.zeros(max(programs.values()), dtype=torch.int32, device=device),
-            torch.arange(WORD_BITS, dtype=torch.int32, device=device),
+            torch.zeros(programs, dtype=torch.int32, device=device),
         )
 
-    def _gemm(
-        self, matrix: DeviceMatrix, arguments: tuple[object, ...], x: Tensor, output: Tensor
+
+class _PackedGemm(OperandGemm):
+    """Matrices side by side that read one operand, in one launch however their widths differ."""
+
+    def __init__(
+        self,
+        target: Target,
+        scratch: _Scratch,
+        matrices: Sequence[PackedWeight],
+        bias: Tensor | None,
     ) -> None:
-        tokens, scratch = len(x), self._scratch
-        if not tokens:
+        self._target, self._scratch, self._tiling = target, scratch, tiling_for(target)
+        self._columns = side_by_side(matrices)
+        weights, tables = stack(matrices, [it.start for it in self._columns], target.device)
+        self._weights, self._table = weights.arguments(), torch.cat(tables).to(target.device)
+        self._tile_counts = list(map(len, tables))
+        self._order = input_order(matrices[0]).to(target.device)
+        self._steps = len(self._order) // STEP_ROWS
+        self._has_bias = bias is not None
+        # The kernel always adds a bias, which saves a variant of it.
+        self._bias = target.floats(torch.zeros(self._columns[-1].stop) if bias is None else bias)
+        self._resident = self._compile()
+
+    def operand_format(self, tokens: int) -> OperandFormat:
+        if self._tiling.tile_for(tokens) is None:
+            return OperandFormat(self._order, self._target.dtype, is_scaled=False)
+        return OperandFormat(self._order, self._tiling.operand_dtype, self._tiling.is_scaled)
+
+    def __call__(self, x: Tensor, output: Tensor) -> None:
+        if not len(x):
             return
-        x = _in_stored_order(x, matrix.permutation)
-        tile = next((tile for tile in self._tiles if tokens <= tile.max_tokens), None)
-        if tile is None:
-            _through_cublas(matrix, arguments, scratch.dense, x, output)
+        x = x if x.stride(1) == 1 else x.contiguous()
+        operand = self.operand_format(len(x)).empty(len(x))
+        gemm_jit.write_operand[(len(x),)](
+            x, x.stride(0), x.shape[1], self._order, len(self._order), *operand, **OPERAND_OPTIONS
+        )
+        self.multiply(operand, output)
+
+    def multiply(self, operand: Operand, output: Tensor) -> None:
+        tokens = len(output)
+        if (tile := self._tiling.tile_for(tokens)) is None:
+            self._through_cublas(operand.values, output)
             return
-        gemm_jit.gemm[self._grid(matrix, tile, tokens)](
-            x,
-            tokens,
-            output,
-            output.stride(0),
-            matrix.out_features,
-            matrix.bias,
-            scratch.partials,
-            scratch.arrivals,
-            matrix.steps,
-            *arguments,
-            MAX_SPLITS=tile.max_splits,
-            **tile.launch_options(),
+        programs = grid(tile, tokens, len(self._table) * self._steps, self._resident[tile])
+        gemm_jit.gemm[programs](*self._gemm_arguments(operand, output), **tile.launch_options())
+
+    def _gemm_arguments(self, operand: Operand, output: Tensor) -> tuple[object, ...]:
+        return (
+            *(*operand, len(output), *output_arguments(output, self._target), self._bias),
+            *(self._scratch.partials, self._scratch.arrivals),
+            *(self._table, len(self._table), self._steps, *self._weights),
         )
 
-    def _grid(self, matrix: DeviceMatrix, tile: Tile, tokens: int) -> tuple[int, int, int]:
-        """Tokens come first, so that programs with the same weights run together and share L2."""
-        down, across = -(-tokens // tile.tokens), -(-matrix.out_features // tile.columns)
-        splits = split_count(tile, down * across, matrix.steps, self.target.multiprocessors)
-        return down, across, splits
+    def _dequantize_arguments(self, first_tile: int) -> tuple[object, ...]:
+        return self._scratch.dense, self._table, first_tile, *self._weights
+
+    def _through_cublas(self, x: Tensor, output: Tensor) -> None:
+        dense, rows, first_tile = self._scratch.dense, x.shape[1], 0
+        for columns, tiles in zip(self._columns, self._tile_counts, strict=True):
+            for chunk in tile_chunks(tiles, rows, len(dense)):
+                arguments = self._dequantize_arguments(first_tile + chunk.start)
+                gemm_jit.dequantize[self._steps, chunk.stop - chunk.start](*arguments)
+                part = output[:, columns][:, columns_of(chunk)]
+                dense_gemm(x, dense[: part.shape[1] * rows].view(-1, rows), part)
+            first_tile += tiles
+        if self._has_bias:
+            output += self._bias
+
+    def _compile(self) -> dict[Tile, int]:
+        """Returns how many programs of each tile's binary the GPU holds at once."""
+        target, tiles = self._target, self._tiling.tiles
+        if INTERPRETED:
+            return dict.fromkeys(tiles, target.multiprocessors)
+        arguments = self._gemm_arguments(self.operand_format(1).empty(1), self._bias[None])
+        warm_ups = [
+            partial(gemm_jit.gemm.warmup, *arguments, grid=(1,), **tile.launch_options())
+            for tile in tiles
+        ]
+        warm_ups += [partial(gemm_jit.dequantize.warmup, *self._dequantize_arguments(0), grid=(1,))]
+        *binaries, _ = compile_in_parallel("Compiling the matrix kernels", warm_ups)
+        return {
+            tile: min(occupancy(binary, target), MAX_OCCUPANCY) * target.multiprocessors
+            for tile, binary in zip(tiles, binaries, strict=True)
+        }
 
 
-def _matrix_arguments(matrix: DeviceMatrix, counting: Tensor) -> tuple[object, ...]:
-    rows, bits, group_rows = zip(*matrix.segments, strict=True)
-    sizes = (matrix.columns, matrix.stored_rows)
-    return *matrix.tensors, counting, *sizes, rows, bits, group_rows, matrix.scale_bits
-
-
-def _in_stored_order(x: Tensor, permutation: Tensor | None) -> Tensor:
-    """The result is also contiguous and aligned, which the kernel's wide loads are compiled for."""
-    if x.stride(1) != 1:
-        x = x.contiguous()
-    if permutation is None:
-        is_ready = x.is_contiguous() and x.data_ptr() % 16 == 0
-        return x if is_ready else x.clone(memory_format=torch.contiguous_format)
-    rows = len(permutation)
-    permuted = x.new_empty(len(x), rows)
-    grid = (len(x), -(-rows // PERMUTE_ROWS))
-    gemm_jit.permute[grid](x, x.stride(0), permutation, permuted, rows, PERMUTE_ROWS)
-    return permuted
-
-
-def _through_cublas(
-    matrix: DeviceMatrix, arguments: tuple[object, ...], dense: Tensor, x: Tensor, output: Tensor
-) -> None:
-    for columns in matrix.column_chunks(len(dense)):
-        part = output[:, columns]
-        width = part.shape[1]
-        grid = (matrix.steps, -(-width // _DEQUANTIZE_COLUMNS))
-        gemm_jit.dequantize[grid](dense, columns.start, *arguments, _DEQUANTIZE_COLUMNS)
-        dense_gemm(x, dense[: width * matrix.stored_rows].view(width, -1), part)
-    if matrix.bias is not None:
-        output += matrix.bias
+def output_arguments(output: Tensor, target: Target) -> tuple[Tensor, int, int]:
+    """A kernel's `output`, `output_stride` and `is_wide`, for `store_output`."""
+    return output.view(target.dtype), output.stride(0), int(output.dtype != target.dtype)

@@ -59,6 +59,10 @@ class SortedPairs(NamedTuple):
     starts: Tensor
     """int32 [experts + 1]: where in `order` each expert's pairs begin."""
 
+    @property
+    def num_experts(self) -> int:
+        return len(self.starts) - 1
+
     @classmethod
     def of(cls, expert_ids: Tensor, num_experts: int) -> Self:
         ranked, order = expert_ids.sort(stable=True)

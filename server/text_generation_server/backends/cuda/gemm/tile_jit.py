@@ -1,0 +1,149 @@
+"""Multiplies one tile of a `Stack` by a few tokens. The plain and the grouped GEMM share this.
+
+A float16 operand goes through the tensor cores. That computes the transpose, since they take their
+left operand from registers, where the weights are decoded, and accept a narrow right one.
+
+A float32 operand goes through a matrix-vector loop of plain multiply-adds. It has no `tl.dot`,
+which without tensor cores would send every weight through shared memory.
+"""
+
+# ruff: noqa: N803, N806 (Triton writes compile-time values in capitals.)
+
+import triton
+import triton.language as tl
+
+from text_generation_server.backends.cuda.gemm import layout
+from text_generation_server.backends.cuda.gemm.decode_jit import (
+    INTERPRETED,
+    LINE_WORDS,
+    THREADS,
+    TILE_COLUMNS,
+    decode_scales,
+    decode_values,
+    group_of,
+)
+from text_generation_server.backends.cuda.gemm.stack import Field
+
+WARPS = tl.constexpr(layout.THREADS // 32)
+STEP_ROWS = tl.constexpr(layout.STEP_ROWS)
+FIRST_LINE = tl.constexpr(Field.FIRST_LINE.value)
+FIRST_GROUP = tl.constexpr(Field.FIRST_GROUP.value)
+GROUP_SHIFT = tl.constexpr(Field.GROUP_SHIFT.value)
+FIRST_COLUMN = tl.constexpr(Field.FIRST_COLUMN.value)
+COLUMNS = tl.constexpr(Field.COLUMNS.value)
+STEPS = tl.constexpr(Field.STEPS.value)
+
+
+@triton.jit
+def multiply_tile(
+    inputs,
+    is_token,
+    entry,
+    start,
+    stop,
+    words,
+    scales,
+    units,
+    zeros,
+    WIDTHS: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """float32 [tokens, TILE_COLUMNS]: the sum over steps `start` to `stop` of the tile at `entry`.
+
+    `inputs` points to each token's row of the operand, or to any row if it is only padding.
+    `STAGES` has the pipeline's depth for each width.
+    """
+    TOKENS: tl.constexpr = inputs.shape[0]
+    ON_TENSOR_CORES: tl.constexpr = inputs.dtype.element_ty.is_fp16()
+    line = tl.load(entry + FIRST_LINE)
+    first_group, group_shift = tl.load(entry + FIRST_GROUP), tl.load(entry + GROUP_SHIFT)
+    # These are loaded together, so that their latencies overlap.
+    counts = ()
+    for i in tl.static_range(len(WIDTHS)):
+        counts = counts + (tl.load(entry + STEPS + i),)  # noqa: RUF005 (Triton cannot unpack.)
+
+    if ON_TENSOR_CORES:
+        total = tl.zeros((WARPS, 32, TOKENS), tl.float32)
+    else:
+        total = tl.zeros((TOKENS, THREADS, 4), tl.float32)
+    first = 0
+    for i in tl.static_range(len(WIDTHS)):
+        begin, end = tl.maximum(start, first), tl.minimum(stop, first + counts[i])
+        if begin < end:  # An empty loop would still run the start of its pipeline.
+            lines = words + (line - first * WIDTHS[i]).to(tl.int64) * LINE_WORDS
+            for step in tl.range(begin, end, num_stages=STAGES[WIDTHS[i]]):
+                group = group_of(step, first_group, group_shift)
+                values = decode_values(
+                    lines + step * (WIDTHS[i] * LINE_WORDS), zeros, group, WIDTHS[i]
+                )
+                scale = decode_scales(scales, units, group, SCALE_BITS)
+                x = inputs + step * STEP_ROWS
+                if ON_TENSOR_CORES:
+                    total = _tensor_core_step(total, values, scale, x, is_token)
+                else:
+                    total = _multiply_add_step(total, values, scale, x)
+        line += counts[i] * WIDTHS[i]
+        first += counts[i]
+
+    if ON_TENSOR_CORES:
+        by_token = total.reshape(WARPS, 4, 8, TOKENS).permute(3, 0, 2, 1)
+    else:
+        by_token = tl.sum(total.reshape(TOKENS, 32, 4, 4), axis=2)
+    return by_token.reshape(TOKENS, TILE_COLUMNS)
+
+
+@triton.jit
+def _tensor_core_step(total, values, scale, x, is_token):
+    """The weights are rounded once, and arranged so that none of them leaves its thread.
+
+    Of a warp's left operand, thread `4 * g + t` holds rows g, g + 8, g + 16 and g + 24, which are
+    its four columns, and in them every fourth pair of entries, from pair t on.
+
+    The dot is batched by warp. That keeps Triton from splitting the tokens among warps, which would
+    all need the same weights. On Hopper it also selects `mma` in place of `wgmma`, which the
+    assembler serializes when the weights come from registers.
+    """
+    weights = (values * scale[:, :, None]).to(tl.float16)
+    if not INTERPRETED:
+        # On seeing the joins that made the weights, some versions of Triton deal runs of four and
+        # not pairs. It cannot look through this move, which the assembler then drops.
+        weights = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [weights], tl.float16, False, 2
+        )
+    weights = weights.reshape(WARPS, 8, 4, 4, 16, 2).permute(0, 3, 1, 4, 2, 5)
+    block = tl.load(x[None, :] + tl.arange(0, STEP_ROWS)[:, None], is_token[None, :], other=0.0)
+    block = block[None].broadcast_to(WARPS, STEP_ROWS, x.shape[0])
+    return tl.dot(weights.reshape(WARPS, 32, STEP_ROWS), block, total)
+
+
+@triton.jit
+def _multiply_add_step(total, values, scale, x):
+    """Each thread sums its own block, and scales the sum.
+
+    The load is flat, as [tokens, 16 pairs, THREADS, 2], so that each thread reads its own pairs.
+    """
+    TOKENS: tl.constexpr = x.shape[0]
+    place = tl.arange(0, 32 * THREADS)
+    rows = tl.max_contiguous(place // (2 * THREADS) * 8 + place % 8, 2)
+    block = tl.load(x[:, None] + rows[None, :])
+    block = (
+        block.reshape(TOKENS, 16, THREADS, 2).permute(0, 2, 1, 3).reshape(TOKENS, THREADS, 1, 32)
+    )
+    return total + tl.sum(values.to(tl.float32)[None] * block, axis=3) * scale.to(tl.float32)[None]
+
+
+@triton.jit
+def output_columns(entry):
+    """[1, TILE_COLUMNS]: the tile's columns in the output, and which of them are not padding."""
+    column = tl.arange(0, TILE_COLUMNS)[None, :]
+    return tl.load(entry + FIRST_COLUMN) + column, column < tl.load(entry + COLUMNS)
+
+
+@triton.jit
+def store_output(output, places, total, inside, is_wide):
+    """With `is_wide`, `output` really points to float32. One binary thus serves both types."""
+    if is_wide != 0:
+        tl.store(output.to(tl.pointer_type(tl.float32)) + places, total, inside)
+    else:
+        tl.store(output + places, total, inside)

@@ -1,5 +1,6 @@
 """Keeps models and builds between runs. An entry is either complete or absent."""
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Callable
@@ -16,13 +17,18 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
     """The entry `name`. If it is absent, `make` must create the path that it is given.
 
     That path is alone in a scratch directory, which `make` may use for its intermediate files.
+    If several processes ask at once, one makes the entry and the others wait for it.
     """
     entry = root() / name
-    if not entry.exists():
-        progress.print(f"Making {entry}")
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=entry.parent) as scratch:
-            staged = Path(scratch) / entry.name
-            make(staged)
-            staged.rename(entry)
+    if entry.exists():
+        return entry
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with entry.with_name(f".{entry.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not entry.exists():
+            progress.print(f"Making {entry}")
+            with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=entry.parent) as scratch:
+                staged = Path(scratch) / entry.name
+                make(staged)
+                staged.rename(entry)
     return entry

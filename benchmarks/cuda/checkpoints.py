@@ -46,7 +46,7 @@ def dense(setup: Setup) -> Path:
 
 def write_exl2(shape: Shape, directory: Path) -> None:
     """With the mix of widths and group sizes that `text-generation-server quantize` would pick."""
-    *decoder, head = (projection for stage in _stages(shape) for projection in stage)
+    *decoder, head = (projection for stage in projections(shape) for projection in stage)
     groups, bits = allocate(decoder, BITS)
     groups[head] = groups_of(HEADS[HEAD_BITS], head.in_features)
 
@@ -99,14 +99,14 @@ def _tensors(shape: Shape, encode: Encoder) -> Tensors:
     for layer in range(shape.num_hidden_layers):
         for norm in ("input_layernorm", "post_attention_layernorm"):
             yield f"model.layers.{layer}.{norm}.weight", torch.ones(shape.hidden_size).half()
-    for stage in _stages(shape):
+    for stage in projections(shape):
         yield from encode(stage)
         for projection in stage:
             if projection.role in (Role.QUERY_KEY, Role.VALUE):
                 yield f"{projection.module}.bias", (torch.randn(projection.out_features) / 8).half()
 
 
-def _stages(shape: Shape) -> Iterator[list[Projection]]:
+def projections(shape: Shape) -> Iterator[list[Projection]]:
     """The projections, grouped by their input. The head is the last."""
     hidden, mlp = shape.hidden_size, shape.intermediate_size
     kv_width = hidden // shape.num_attention_heads * shape.num_key_value_heads

@@ -1,12 +1,15 @@
-"""exllamav2's dynamic generator, called directly: its figures include no HTTP, while ours do."""
+"""exllamav2, called directly: its figures include no HTTP, while ours do."""
 
 import multiprocessing
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +17,11 @@ from benchmarks.commands import BenchmarkError, last_lines
 from benchmarks.cuda.results import Result, measure_rounds
 from benchmarks.cuda.setups import Load, Setup
 from benchmarks.workloads import Workload
+
+Arrivals = list[list[float]]
+"""For each client, the seconds from the start to each of its tokens."""
+
+Generate = Callable[[Workload], Arrivals]
 
 
 def measure(engine: str, checkpoint: Path, setup: Setup, rounds: int) -> Result:
@@ -30,54 +38,67 @@ def measure(engine: str, checkpoint: Path, setup: Setup, rounds: int) -> Result:
 
 
 def _measure_here(engine: str, checkpoint: Path, setup: Setup, rounds: int) -> Result:
-    generator = _Generator(checkpoint, setup)
-    loads, notes = list(Load), [f"version {generator.version}"]
-    if not generator.paged:
-        # Serving the streams one after another would flatter us.
-        loads.remove(Load.STREAMS)
-        notes.append(
-            "without flash-attn it cannot batch, so its streams are not measured, and its "
-            "attention is slower than it could be"
+    """Uses the library's default settings, and a float16 KV cache."""
+    library = import_module("exllamav2")  # It has no types, and may compile on import.
+    config = library.ExLlamaV2Config(str(checkpoint))
+    config.max_seq_len = setup.capacity.tokens
+    model = library.ExLlamaV2(config)
+    model.load()
+
+    generate: Generate
+    if import_module("exllamav2.attn").has_flash_attn_with_paged:
+        note, generate = "its dynamic generator", _Generator(library, model, setup)
+    else:
+        note = (
+            "its plain batched forward pass, with torch's attention and no sampler, because its "
+            "generator cannot batch without flash-attn"
         )
-    return Result(engine, measure_rounds(setup, loads, rounds, generator.rate), notes)
+        generate = partial(forward_batch, library, model)
+    rates = measure_rounds(setup, Load, rounds, lambda load: rate(load, generate(load)))
+    return Result(engine, rates, [f"version {library.__version__}, through {note}"])
+
+
+def rate(workload: Workload, replies: Arrivals) -> float:
+    """The workload's rate, as `text-generation-benchmark` defines it."""
+    tokens = sum(map(len, replies))
+    if tokens != workload.clients * workload.output_tokens:
+        raise BenchmarkError(f"exllamav2 made {tokens} tokens for {workload}")
+    (name,) = workload.rates.values()
+    if name == "prefill":
+        return len(replies) * workload.input_tokens / sum(times[0] for times in replies)
+    if name == "decode":
+        return (tokens - len(replies)) / sum(times[-1] - times[0] for times in replies)
+    return tokens / max(times[-1] for times in replies)
+
+
+def forward_batch(library: Any, model: Any, workload: Workload) -> Arrivals:
+    """Decodes greedily, with every client in one batch from the first token to the last."""
+    length = workload.input_tokens + workload.output_tokens
+    cache = library.ExLlamaV2Cache(model, batch_size=workload.clients, max_seq_len=length)
+    ids = torch.randint(workload.vocab_size, (workload.clients, workload.input_tokens))
+    times, started = [], time.perf_counter()
+    model.forward(ids[:, :-1], cache, preprocess_only=True)  # Its generators prefill this way too.
+    for _ in range(workload.output_tokens):
+        logits = model.forward(ids[:, -1:], cache)
+        # Its embedding table is on the host. The copy waits until the GPU has finished.
+        ids = logits.argmax(dim=-1).cpu()
+        times.append(time.perf_counter() - started)
+    return [times] * workload.clients
 
 
 class _Generator:
-    """Uses the library's default settings, and a float16 KV cache as large as ours."""
+    """The dynamic generator, with a paged KV cache as large as ours."""
 
-    def __init__(self, checkpoint: Path, setup: Setup) -> None:
-        library = import_module("exllamav2")  # It has no types, and may compile on import.
+    def __init__(self, library: Any, model: Any, setup: Setup) -> None:
         self._api = import_module("exllamav2.generator")
-        self.version: str = library.__version__
-        self.paged: bool = import_module("exllamav2.attn").has_flash_attn_with_paged
-
-        config = library.ExLlamaV2Config(str(checkpoint))
-        config.max_seq_len = setup.capacity.tokens
-        model = library.ExLlamaV2(config)
-        model.load()
         self._generator = self._api.ExLlamaV2DynamicGenerator(
             model,
             library.ExLlamaV2Cache(model),
-            library.ExLlamaV2Tokenizer(config),
-            max_batch_size=setup.capacity.sequences if self.paged else 1,
-            paged=self.paged,
+            library.ExLlamaV2Tokenizer(model.config),
+            max_batch_size=setup.capacity.sequences,
         )
 
-    def rate(self, workload: Workload) -> float:
-        """The workload's rate, as `text-generation-benchmark` defines it."""
-        replies = self._arrivals(workload)
-        tokens = sum(map(len, replies))
-        if tokens != workload.clients * workload.output_tokens:
-            raise BenchmarkError(f"exllamav2 made {tokens} tokens for {workload}")
-        (name,) = workload.rates.values()
-        if name == "prefill":
-            return len(replies) * workload.input_tokens / sum(times[0] for times in replies)
-        if name == "decode":
-            return (tokens - len(replies)) / sum(times[-1] - times[0] for times in replies)
-        return tokens / max(times[-1] for times in replies)
-
-    def _arrivals(self, workload: Workload) -> list[list[float]]:
-        """For each client, the seconds from the start to each of its tokens."""
+    def __call__(self, workload: Workload) -> Arrivals:
         jobs = [
             self._api.ExLlamaV2DynamicJob(
                 # Random ids miss its prefix cache, and no stop condition ends a job early.
@@ -87,7 +108,7 @@ class _Generator:
             )
             for _ in range(workload.clients)
         ]
-        replies: list[list[float]] = [[] for _ in jobs]
+        replies: Arrivals = [[] for _ in jobs]
         started = time.perf_counter()
         self._generator.enqueue(jobs)
         while self._generator.num_remaining_jobs():

@@ -1,21 +1,16 @@
 """The targets, and a run as tables and as JSON."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
+from benchmarks.cuda import cli
 from benchmarks.cuda.results import Result
 from benchmarks.cuda.setups import TINY, Load, Setup
-
-_PIPED_WIDTH = 120
-_TINY_WARNING = "A tiny model only tests the harness: these figures are meaningless for speed."
 
 
 @dataclass(frozen=True)
@@ -58,9 +53,7 @@ class Run:
 
 
 def show(run: Run) -> None:
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _PIPED_WIDTH
+    console = cli.console()
     console.print(f"{run.setup.name} on {run.device}")
     for result in run.results:
         for note in result.notes:
@@ -68,33 +61,39 @@ def show(run: Run) -> None:
     console.print(_speeds(run))
     console.print(_targets(run))
     if run.setup == TINY:
-        console.print(_TINY_WARNING, style="bold")
+        console.print(cli.TINY_WARNING, style="bold")
 
 
 def write_json(run: Run, path: Path) -> None:
     targets = [asdict(verdict) | {"outcome": verdict.outcome} for verdict in run.verdicts()]
-    warning = {"warning": _TINY_WARNING} if run.setup == TINY else {}
-    path.write_text(json.dumps(warning | asdict(run) | {"targets": targets}, indent=2) + "\n")
+    warning = {"warning": cli.TINY_WARNING} if run.setup == TINY else {}
+    summary = [
+        _summary(run, load, verdict) for load, verdict in zip(Load, run.verdicts(), strict=True)
+    ]
+    cli.save(path, warning | asdict(run) | {"targets": targets}, summary)
+
+
+def _summary(run: Run, load: Load, verdict: Verdict) -> str:
+    rates = run.ours.rates.get(load)
+    speed = f"{median(rates):.0f} tokens/s" if rates else "no figure"
+    ratio = "" if verdict.ratio is None else f"{verdict.ratio:.2f}x, "
+    return f"{verdict.subject}: {ratio}{verdict.outcome} (ours: {speed})"
 
 
 def _speeds(run: Run) -> Table:
     def cell(rates: list[float] | None) -> str:
         return f"{median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})" if rates else "-"
 
-    table = _table("Tokens/s", *(result.engine for result in run.results))
+    table = cli.table("Tokens/s", *(result.engine for result in run.results))
     for load in Load:
         table.add_row(run.setup.label(load), *(cell(r.rates.get(load)) for r in run.results))
     return table
 
 
 def _targets(run: Run) -> Table:
-    table = _table("Subject", "Measured", "Target", "Result")
+    table = cli.table("Subject", "Measured", "Target", "Result")
     for verdict in run.verdicts():
         measured = "-" if verdict.ratio is None else f"{verdict.ratio:.2f}x"
         outcome = Text(verdict.outcome, "green" if verdict.outcome == "met" else "bold red")
         table.add_row(verdict.subject, measured, f">= {verdict.least_ratio:g}x", outcome)
     return table
-
-
-def _table(label: str, *figures: str) -> Table:
-    return Table(label, *(Column(name, justify="right") for name in figures), box=box.MARKDOWN)

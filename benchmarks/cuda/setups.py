@@ -69,6 +69,24 @@ QWEN2_7B = Setup(
     prefill_tokens=2048,
 )
 
+QWEN2_1_5B = Setup(
+    "qwen2-1.5b",
+    Shape(
+        num_hidden_layers=28,
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        vocab_size=49152,
+    ),
+    Capacity(sequences=8, tokens=8 * 256),
+    streams=8,
+    input_tokens=4,
+    output_tokens=1 + 16,
+    prefill_tokens=64,
+)
+"""The model of `make bench`, under loads that are short even on one thread of a CPU."""
+
 TINY = Setup(
     "qwen2-tiny",
     Shape(

@@ -1,12 +1,24 @@
 import fcntl
 import os
+import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("expected", "harness")
+sys.path.append(str(Path(__file__).parents[1]))  # `benchmarks` is not installed.
 
 from harness import SMOLLM2, Launch, has_gpu, program  # noqa: E402
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` imports no module that lacks such tests, and so needs none of their packages."""
+    wants_cuda = re.fullmatch(r"cuda( and (not )?\w+)*", config.option.markexpr)
+    if wants_cuda and collection_path.match("test_*.py"):
+        return not re.search(r"\b(backend|cuda)\b", collection_path.read_text()) or None
+    return None
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

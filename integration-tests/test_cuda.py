@@ -7,13 +7,31 @@ import numpy as np
 import pytest
 import torch
 
-from expected import MAX_FLOAT32_ERROR, Expected
-from harness import FIXTURES, Launch, token_ids
+from expected import MAX_FLOAT32_ERROR, MAX_MEAN_DEFAULT_ERROR, Expected
+from harness import FIXTURES, Launch, has_gpu, token_ids
 
 pytestmark = pytest.mark.cuda
 
 NEW_TOKENS = 2
 FLAGS = ["--matrix-kernel", "triton", "--attention-kernel", "triton", "--dtype", "float32"]
+
+
+def test_the_default_flags_capture_graphs_and_generate():
+    """The GPU kit runs this by itself, as its smoke test."""
+    checkpoint = "exl2/llama-exl2"
+    expected = Expected(checkpoint)
+    with Launch(FIXTURES / checkpoint, backend="cuda") as launch:
+        details = expected.ask(launch.client(), None if has_gpu() else NEW_TOKENS)
+
+    assert "torch" not in launch.wait_for(r"Device +(.+)")[1]
+    if has_gpu():
+        log = "\n".join(launch.log)
+        assert "Captured CUDA graphs" in log
+        assert "without CUDA graphs" not in log
+    # A graph computes the second token. Both lead their rivals by more than rounding could change.
+    assert token_ids(details["tokens"])[:NEW_TOKENS] == expected.greedy_ids[:NEW_TOKENS]
+    assert np.mean(expected.prompt_errors(details)) < MAX_MEAN_DEFAULT_ERROR
+    assert np.mean(expected.generated_errors(details)) < MAX_MEAN_DEFAULT_ERROR
 
 
 @pytest.mark.parametrize(

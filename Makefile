@@ -20,7 +20,7 @@ NATIVE_SOURCES := $(shell find common launcher router server/kernels benchmarks/
 	server/text_generation_server/utils/flags.json
 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
-	dist check-installs image check-image check-deploy check-templates check-agents
+	gpu-kit dist check-installs image check-image check-deploy check-templates check-agents
 
 # Named after Cargo's profile, so that an unoptimized build is never taken for the real one.
 INSTALLED := .venv/.installed-$(or $(SETUPTOOLS_RUST_CARGO_PROFILE),release)
@@ -94,6 +94,10 @@ bench: install
 
 bench-cuda: $(INSTALL)
 	$(PYTHON_BIN) -m benchmarks.cuda $(ARGS)
+
+# For a GPU machine without a network or Rust.
+gpu-kit: $(INSTALL)
+	$(PYTHON_BIN) -m benchmarks.gpu_kit.pack $(ARGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)

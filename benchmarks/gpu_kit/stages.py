@@ -37,11 +37,11 @@ BUDGET_SECONDS = 570
 """With the time to unpack the kit and to stop the last stage, this is under ten minutes."""
 
 _SMOKE_SECONDS = 110
-_UNTIMED_SECONDS = 280
+_UNTIMED_SECONDS = 275
 _MEASUREMENTS = {
-    Name.SWEEP: (40, ["benchmarks.cuda.sweep"]),
+    Name.SWEEP: (55, ["benchmarks.cuda.sweep"]),
     Name.BENCH: (165, ["benchmarks.cuda", "--rounds", "2"]),
-    Name.CPU: (75, ["benchmarks.cuda.cpu_threads"]),
+    Name.CPU: (65, ["benchmarks.cuda.cpu_threads"]),
 }
 """The seconds that are set aside for each, and its module with arguments."""
 

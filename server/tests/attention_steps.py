@@ -22,9 +22,16 @@ def spec_of(query_heads, kv_heads, head_size, window=None, soft_cap=None):
 
 
 def assert_matches_reference(
-    kernel, spec, spans, block_size=None, max_context_length=None, spoil_history=True
+    kernel,
+    spec,
+    spans,
+    block_size=None,
+    max_context_length=None,
+    spoil_history=True,
+    max_query_length=None,
+    query_size=1.0,
 ):
-    """Blocks are shuffled, and unused positions hold NaN or infinity.
+    """Returns the kernel's result. Blocks are shuffled, and unused positions hold NaN or infinity.
 
     With `spoil_history`, so do those that have left every query's window.
     """
@@ -40,7 +47,8 @@ def assert_matches_reference(
     for (cached, new), table in zip(spans, tables, strict=True):
         history = torch.arange(cached + new)
         places = table[history // block_size] * block_size + history % block_size
-        q = torch.randn(new, spec.query_heads, spec.head_size).to(target.dtype).float()
+        q = query_size * torch.randn(new, spec.query_heads, spec.head_size)
+        q = q.to(target.dtype).float()
         kv = torch.randn(2, len(history), spec.kv_heads, spec.head_size)
         kv = kv.to(target.dtype).to(target.cache_dtype).float()
         first_seen = max(0, cached + 1 - (spec.window or len(history))) if spoil_history else 0
@@ -51,7 +59,7 @@ def assert_matches_reference(
     fields = ([0, *accumulate(lengths)], contexts, tables.tolist())
     batch = AttentionMetadata(
         *(torch.tensor(field, dtype=torch.int32, device=target.device) for field in fields),
-        max(lengths),
+        max_query_length or max(lengths),
         max_context_length or max(contexts),
     )
     keys, values = cache.unflatten(1, (-1, block_size)).to(target.cache_dtype).to(target.device)
@@ -60,3 +68,4 @@ def assert_matches_reference(
     assert actual.dtype == target.dtype
     tolerance = TOLERANCES[target.dtype]
     torch.testing.assert_close(actual.cpu().float(), torch.cat(expected), atol=tolerance, rtol=0)
+    return actual

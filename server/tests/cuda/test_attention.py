@@ -9,6 +9,7 @@ from attention_steps import DECODE, MIXED, assert_matches_reference, spec_of
 from text_generation_server.backends.cuda.attention import (
     TorchAttention,
     TritonAttention,
+    attention_jit,
     torch_kernel,
 )
 from text_generation_server.backends.cuda.attention.base import AttentionMetadata
@@ -81,6 +82,88 @@ def test_a_long_context_takes_every_split(make_target):
     assert_matches_reference(kernel, spec_of(2, 1, 16), [(1000, 1)])
 
 
+@pytest.mark.parametrize(
+    ("spec", "dtype", "cache_dtype"),
+    [
+        (spec_of(7, 1, 128), torch.float32, torch.float32),
+        (spec_of(2, 2, 80, window=33), torch.float16, torch.float16),
+        (spec_of(4, 2, 256, soft_cap=2.0), torch.float32, torch.float8_e4m3fn),
+        (spec_of(3, 1, 64), torch.float16, torch.float8_e5m2),
+    ],
+    ids=str,
+)
+def test_the_tiles_of_a_t4(make_target, spec, dtype, cache_dtype):
+    target = replace(make_target(dtype, cache_dtype), capability=(7, 5), multiprocessors=4)
+    assert_matches_reference(TritonAttention(target), spec, [(70, 1), (20, 11), (0, 1), (8, 1)])
+
+
+def test_a_bound_on_the_queries_that_divides_the_tokens(make_target):
+    """With 2 spans and 8 tokens, an exact bound of 4 would mean that no span has one token."""
+    kernel, spec = TritonAttention(make_target()), spec_of(2, 1, 16)
+    for bound in (4, 8):
+        assert_matches_reference(kernel, spec, [(70, 1), (3, 7)], max_query_length=bound)
+
+
+def test_every_step_leaves_the_scratch_ready_for_the_next(make_target):
+    kernel, spec = TritonAttention(make_target()), spec_of(2, 1, 16)
+    first = assert_matches_reference(kernel, spec, DECODE)
+    assert_matches_reference(kernel, spec_of(6, 2, 32), [(500, 1), (3, 2)])
+    kernel._scratch.parts.fill_(torch.nan)
+    kernel._scratch.log_totals.fill_(torch.nan)
+    assert assert_matches_reference(kernel, spec, DECODE).equal(first)
+    assert not kernel._scratch.arrivals.any()
+
+
+def test_a_context_of_one_split_needs_no_scratch(make_target):
+    kernel = TritonAttention(make_target())
+    kernel._scratch.log_totals.fill_(torch.nan)
+    assert_matches_reference(kernel, spec_of(2, 1, 16), DECODE[:2], max_context_length=2**17)
+    assert kernel._scratch.log_totals.isnan().all()
+
+
+def test_the_order_in_which_splits_arrive_changes_no_bit(make_target, monkeypatch):
+    """A GPU picks its own order each time. The interpreter is made to take another."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    kernel, spec = TritonAttention(make_target(torch.float32)), spec_of(2, 1, 16)
+    forwards, start = assert_matches_reference(kernel, spec, [(200, 1)]), builder.set_grid_idx
+    monkeypatch.setattr(
+        builder, "set_grid_idx", lambda x, y, z: start(x, builder.grid_dim[1] - 1 - y, z)
+    )
+    assert assert_matches_reference(kernel, spec, [(200, 1)]).equal(forwards)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)], ids=str)
+@pytest.mark.parametrize("multiprocessors", [1, 3, 40])
+def test_the_scratch_holds_every_grid(make_target, monkeypatch, capability, multiprocessors):
+    grids = []
+
+    class Recorder:
+        def __getitem__(self, grid):
+            return lambda **arguments: grids.append(grid)
+
+    monkeypatch.setattr(attention_jit, "decode_attention", Recorder())
+    target = replace(make_target(), capability=capability, multiprocessors=multiprocessors)
+    kernel, spec = TritonAttention(target), spec_of(16, 1, 256)
+    cache, scratch = KvCache.zeros(target, spec, 1, 16), kernel._scratch
+    for spans in range(1, 200):
+        starts, tables = torch.arange(spans + 1), torch.zeros(spans, 1)
+        batch = AttentionMetadata(starts, starts[1:], tables, 1, 2**17)
+        kernel.attend(spec, torch.empty(spans, 16, 256), cache, batch)
+    split = [grid for grid in grids if grid[1] > 1]
+    assert 0 < len(split) < len(grids)
+    for tiles, splits, spans in split:
+        assert spans * tiles <= len(scratch.arrivals)
+        assert spans * 16 * splits <= min(len(scratch.log_totals), len(scratch.parts) // 256)
+
+
+@pytest.mark.parametrize("query_size", [2.0**-100, 2.0**-20, 2.0**20, 2.0**100, 0.0])
+def test_an_8_bit_cache_keeps_the_range_of_bfloat16_queries(make_target, query_size):
+    kernel = TritonAttention(make_target(torch.bfloat16, torch.float8_e4m3fn))
+    spec = replace(spec_of(2, 1, 16), scale=0.25 / (query_size or 1))
+    assert_matches_reference(kernel, spec, [(70, 1), (30, 5)], query_size=query_size)
+
+
 @pytest.mark.parametrize("block_size", [48, 256])
 def test_prompts_that_end_on_and_around_a_tiles_edge(make_target, block_size):
     spans = [(0, 64), (0, 63), (200, 65), (3, 128), (0, 2)]
@@ -103,13 +186,27 @@ def attend_to_one_position(kernel, keys, values, block):
     return output.flatten().cpu()
 
 
-def test_every_e4m3_byte_is_decoded_exactly_without_the_instruction(make_target, device):
-    target = replace(make_target(cache_dtype=torch.float8_e4m3fn), capability=(8, 0))
-    codes = torch.arange(256, dtype=torch.uint8).repeat(1, 16, 1, 1)
-    keys, values = (it.to(device).view(target.cache_dtype) for it in (codes * 0, codes))
-    actual = attend_to_one_position(TritonAttention(target), keys, values, block=0)
-    expected = values[0, 0, 0].cpu().half()
-    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [((8, 0), torch.float16), ((8, 0), torch.bfloat16), ((7, 5), torch.float32)],
+    ids=str,
+)
+def test_every_e4m3_byte_is_decoded_exactly_without_the_instruction(
+    make_target, device, capability, dtype
+):
+    target = replace(make_target(dtype, torch.float8_e4m3fn), capability=capability)
+    for shift in range(4):  # Each byte takes each place in a word.
+        codes = torch.arange(256, dtype=torch.uint8).roll(shift).repeat(1, 16, 1, 1)
+        keys, values = (it.to(device).view(target.cache_dtype) for it in (codes * 0, codes))
+        actual = attend_to_one_position(TritonAttention(target), keys, values, block=0)
+        expected = values[0, 0, 0].cpu().to(dtype)
+        torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_e4m3_without_the_instruction_needs_heads_of_whole_words(make_target):
+    target, spec = make_target(cache_dtype=torch.float8_e4m3fn), spec_of(1, 1, 50)
+    assert "50" in TritonAttention(replace(target, capability=(8, 6))).refusal(spec)
+    assert TritonAttention(replace(target, capability=(8, 9))).refusal(spec) is None
 
 
 def test_offsets_past_two_billion_elements(make_target, device):

@@ -11,6 +11,8 @@ import triton.language as tl
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # This is below every score but finite, so that a row that has seen no key avoids inf - inf.
 _LOWEST = tl.constexpr(-1e30)
+# The tensor cores take tiles of at least this many rows.
+_DOT_ROWS = tl.constexpr(16)
 # These arguments change in value or alignment from step to step, which must not recompile a kernel.
 _VARYING = ["query_starts", "context_lengths", "block_tables", "table_stride", "window"]
 
@@ -36,7 +38,7 @@ def prefill_attention(
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ):
-    """Grid: tiles, KV heads. It skips spans of one token.
+    """Grid: tiles, KV heads. It skips spans of one token or none.
 
     Span `s` owns the tiles from `query_starts[s] * group // tile_rows + s` on. That gives each span
     enough of them, and at most one too many, without a table to compute first.
@@ -59,10 +61,12 @@ def prefill_attention(
     last_row = tl.minimum(first_row + tile_rows, length * group) - 1
     real = first_row + tl.arange(0, tile_rows) <= last_row
     rows = tl.minimum(first_row + tl.arange(0, tile_rows), last_row)
-    heads = ((first_token + rows // group).to(tl.int64) * kv_heads + kv_head) * group + rows % group
+    # Only the tile's own offset is 64-bit, since each row's stays in registers until the end.
+    tile_start = ((first_token + first_row // group).to(tl.int64) * kv_heads + kv_head) * group
+    heads = (rows // group - first_row // group) * (kv_heads * group) + rows % group
     cached = tl.load(context_lengths + span) - length
     result, _ = _attend(
-        queries + heads * head_size,
+        queries + tile_start * head_size + heads * head_size,
         cached + rows // group,
         keys + kv_head * head_size,
         values + kv_head * head_size,
@@ -77,7 +81,7 @@ def prefill_attention(
         block_size,
         tile_keys,
     )
-    _store_heads(output + heads * head_size, result, real, head_size)
+    _store_heads(output + tile_start * head_size + heads * head_size, result, real, head_size)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -85,8 +89,10 @@ def decode_attention(
     queries,
     keys,
     values,
+    output,
     parts,
     log_totals,
+    arrivals,
     query_starts,
     context_lengths,
     block_tables,
@@ -101,10 +107,12 @@ def decode_attention(
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ):
-    """Grid: tiles of query heads, splits, spans. It skips spans of several tokens.
+    """Grid: tiles of query heads, splits, spans. It skips all but spans of one token.
 
-    Each split takes an equal share of what the token really sees. It writes its attention over that
-    share to `parts` [spans, query heads, splits, head size], and its weight to `log_totals`.
+    Each split takes an equal share of what the token really sees, in whole tiles of keys. If there
+    are several, each writes its attention to `parts` [spans, query heads, splits, head size] and
+    its weight to `log_totals`, and the last to arrive merges them. No program waits, and `arrivals`
+    [spans, tiles] is left at zero for the next launch.
     """
     kv_head, tile = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, splits, span = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
@@ -115,12 +123,16 @@ def decode_attention(
 
     seen = tl.minimum(context, window)
     share = tl.cdiv(seen, splits * tile_keys) * tile_keys
+    used_splits = tl.cdiv(seen, share)
+    if split >= used_splits:
+        return
+
     start = context - seen + split * share
-    group_heads = tile * tile_rows + tl.arange(0, tile_rows)
-    heads = kv_head * group + tl.minimum(group_heads, group - 1)
+    heads, real = _tile_heads(kv_head, tile * tile_rows, group, tile_rows)
+    token_heads = token.to(tl.int64) * kv_heads * group
     result, log_total = _attend(
-        queries + (token.to(tl.int64) * kv_heads * group + heads) * head_size,
-        tl.zeros_like(group_heads) + context - 1,
+        queries + (token_heads + heads) * head_size,
+        tl.zeros_like(heads) + context - 1,
         keys + kv_head * head_size,
         values + kv_head * head_size,
         block_tables + span * table_stride,
@@ -134,37 +146,60 @@ def decode_attention(
         block_size,
         tile_keys,
     )
-    places = (span * kv_heads * group + heads) * splits + split
-    _store_heads(parts + places * head_size, result, group_heads < group, head_size)
-    tl.store(log_totals + places, log_total, group_heads < group)
-
-
-@triton.jit(do_not_specialize=["query_starts", "splits"])
-def merge_splits(
-    parts,
-    log_totals,
-    query_starts,
-    output,
-    splits,
-    head_size: tl.constexpr,
-    max_splits: tl.constexpr,
-):
-    """Grid: query heads, spans. Averages what `decode_attention` wrote, by weight."""
-    head, query_heads, span = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    token = tl.load(query_starts + span)
-    if tl.load(query_starts + span + 1) - token != 1:
+    if used_splits == 1:
+        _store_heads(output + (token_heads + heads) * head_size, result, real, head_size)
         return
 
+    places = (span * kv_heads * group + heads) * splits + split
+    _store_heads(parts + places * head_size, result, real, head_size)
+    tl.store(log_totals + places, log_total, real)
+    tl.debug_barrier()  # All threads must have stored before one of them signals.
+    counter = arrivals + span * tl.num_programs(0) + tl.program_id(0)
+    if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == used_splits - 1:
+        tl.store(counter, 0)
+        # The merge leaves out the rows that only pad a tile for the tensor cores.
+        rows: tl.constexpr = min(triton.next_power_of_2(group), tile_rows)
+        own, is_own = _tile_heads(kv_head, tile * tile_rows, group, rows)
+        first_places = (span * kv_heads * group + own) * splits
+        merged = _merge_splits(parts, log_totals, first_places, used_splits, head_size)
+        _store_heads(output + (token_heads + own) * head_size, merged, is_own, head_size)
+
+
+@triton.jit
+def _tile_heads(kv_head, first, group: tl.constexpr, rows: tl.constexpr):
+    """Each row's query head, and whether it is real. Rows past the group repeat its last head."""
+    members = first + tl.arange(0, rows)
+    return kv_head * group + tl.minimum(members, group - 1), members < group
+
+
+@triton.jit
+def _merge_splits(parts, log_totals, first_places, splits, head_size: tl.constexpr):
+    """The splits' weighted average, summed in their own order and not in that of their arrival."""
+    rows: tl.constexpr = first_places.shape[0]
     padded_size: tl.constexpr = triton.next_power_of_2(head_size)
-    dims, split = tl.arange(0, padded_size), tl.arange(0, max_splits)
-    inside, written = dims < head_size, split < splits
-    places = (span * query_heads + head) * splits + split
-    logs = tl.load(log_totals + places, written, other=_LOWEST)
-    pointers = parts + places[:, None] * head_size + dims[None, :]
-    results = tl.load(pointers, written[:, None] & inside[None, :], other=0.0)
-    weights = tl.exp2(logs - tl.max(logs))
-    merged = tl.sum(results * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(output + (token.to(tl.int64) * query_heads + head) * head_size + dims, merged, inside)
+    # This many splits are loaded before any is used, which is as many as the registers hold.
+    in_flight: tl.constexpr = 8 if padded_size <= 128 else 4
+    dims = tl.arange(0, padded_size)[None, :]
+    best = tl.full((rows, 1), _LOWEST, tl.float32)
+    total = tl.zeros((rows, 1), tl.float32)
+    result = tl.zeros((rows, padded_size), tl.float32)
+    for first in tl.range(0, splits, in_flight, num_stages=1):
+        places = first_places[:, None] + first
+        logs, results, new_best = (), (), best
+        for index in tl.static_range(in_flight):
+            written = tl.full((1, 1), index, tl.int32) + first < splits
+            part, wanted = parts + (places + index) * head_size + dims, written & (dims < head_size)
+            # The loads bypass L1, which is not coherent between multiprocessors.
+            logs += (tl.load(log_totals + places + index, written, _LOWEST, cache_modifier=".cg"),)
+            results += (tl.load(part, wanted, 0.0, cache_modifier=".cg"),)
+        for index in tl.static_range(in_flight):
+            new_best = tl.maximum(new_best, logs[index])
+        decay = tl.exp2(best - new_best)
+        best, total, result = new_best, total * decay, result * decay
+        for index in tl.static_range(in_flight):
+            weight = tl.exp2(logs[index] - best)
+            total, result = total + weight, result + results[index] * weight
+    return result / total
 
 
 @triton.jit
@@ -187,26 +222,31 @@ def _attend(
     """Online softmax over positions `start` to `stop`: each row's result, and log2 of its weight.
 
     No other position is read, as a weight of zero would not cancel a stale NaN. `stop` is either a
-    whole number of tiles from `start`, or after every query.
+    whole number of tiles from `start`, or after every query. So the causal mask hides the end of a
+    partial tile, which repeats the last position, and the loads need no mask.
     """
     padded_size: tl.constexpr = triton.next_power_of_2(max(head_size, 16))
+    stored: tl.constexpr = keys.dtype.element_ty
     dims = tl.arange(0, padded_size)[None, :]
-    inside = dims < head_size
-    query = tl.load(query_rows[:, None] + dims, inside, other=0.0)
+    query = tl.load(query_rows[:, None] + dims, dims < head_size, other=0.0)
+    if query.dtype == tl.bfloat16 and (stored.is_fp8() or stored.is_int()):
+        # 8-bit floats widen to float16 in far fewer instructions than to bfloat16.
+        query, factors = _to_float16(query)
+        scale *= factors
     best = tl.full(query_positions.shape, _LOWEST, tl.float32)
     total = tl.zeros(query_positions.shape, tl.float32)
     result = tl.zeros(query.shape, tl.float32)
 
     for first in range(start, stop, tile_keys):
         positions = first + tl.arange(0, tile_keys)
-        wanted = positions < stop
-        blocks = tl.load(table + positions // block_size, wanted, other=0)
-        slots = blocks.to(tl.int64) * block_size + positions % block_size
-        places = slots[:, None] * (kv_heads * head_size) + dims
-        key = _load_cached(keys + places, wanted[:, None] & inside, query.dtype)
-        value = _load_cached(values + places, wanted[:, None] & inside, query.dtype)
+        # As unsigned, a position is divided by the block size with one shift.
+        read = tl.minimum(positions, stop - 1).to(tl.uint32)
+        slots = tl.load(table + read // block_size) * block_size + read % block_size
+        places = slots.to(tl.int64) * (kv_heads * head_size)
+        key = _load_cached(keys + places, head_size, padded_size).to(query.dtype)
+        value = _load_cached(values + places, head_size, padded_size).to(query.dtype)
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        scores = _scores(query, key)
         if soft_cap is None:
             scores *= scale * _LOG2_E
         else:
@@ -220,25 +260,103 @@ def _attend(
         new_best = tl.maximum(best, tl.max(scores, axis=1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         best, total = new_best, total * decay + tl.sum(weights, axis=1)
-        result *= decay[:, None]
-        result = tl.dot(weights.to(query.dtype), value, result, input_precision="ieee")
+        result = _add_values(result * decay[:, None], weights, value)
 
     total = tl.where(total == 0, 1.0, total)
     return result / total[:, None], best + tl.log2(total)
 
 
 @triton.jit
-def _load_cached(pointers, mask, dtype: tl.constexpr):
-    """A cache of int8 holds the bytes of e4m3, for devices that cannot convert it."""
-    x = tl.load(pointers, mask, other=0.0)
-    if x.dtype == tl.int8:
-        # Shift the bits into float16's fields, and clear the sign extension. The factor makes up
-        # for the exponent biases, which differ by 8.
-        halves = ((x.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True) * 256
-        x = tl.where((x & 0x7F) == 0x7F, float("nan"), halves)
-    elif x.dtype.is_fp8():
-        x = x.to(tl.float16)
-    return x.to(dtype)
+def _scores(query, key):
+    """`query @ key.T`. A tile too short for the tensor cores is multiplied in registers.
+
+    Without tensor cores, `tl.dot` reads both operands from shared memory, with bank conflicts.
+    """
+    if query.shape[0] >= _DOT_ROWS:
+        return tl.dot(query, tl.trans(key), input_precision="ieee")
+    else:
+        return tl.sum(_widened(query, 1) * _widened(key, 0), axis=2)
+
+
+@triton.jit
+def _add_values(result, weights, value):
+    """`result + weights @ value`, in the same two ways as `_scores`."""
+    if weights.shape[0] >= _DOT_ROWS:
+        return tl.dot(weights.to(value.dtype), value, result, input_precision="ieee")
+    else:
+        return result + tl.sum(weights[:, :, None] * _widened(value, 0), axis=1)
+
+
+@triton.jit
+def _widened(tile, axis: tl.constexpr):
+    """The tile in float32, with a new axis 0 or 1. Indexing with None would change its layout."""
+    rows: tl.constexpr = tile.shape[0]
+    if axis == 0:
+        return tile.to(tl.float32).reshape(1, rows, tile.shape[1])
+    else:
+        return tile.to(tl.float32).reshape(rows, 1, tile.shape[1])
+
+
+@triton.jit
+def _to_float16(rows):
+    """The rows in float16, and the power of two [rows, 1] that restores each.
+
+    A row's largest value lands between 2**14 and 2**15, so none overflows, and those within a
+    factor of 2**31 of it keep all of bfloat16's bits.
+    """
+    rows = rows.to(tl.float32)
+    largest = tl.max(tl.abs(rows), axis=1, keep_dims=True)
+    exponents = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)
+    factors = (exponents << 23).to(tl.float32, bitcast=True)
+    inverses = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    return (rows * inverses).to(tl.float16), factors
+
+
+@triton.jit
+def _load_cached(rows, head_size: tl.constexpr, padded_size: tl.constexpr):
+    """A tile [keys, padded size] of the cache. 8-bit floats come out as float16.
+
+    A cache of int8 holds the bytes of e4m3, for devices that cannot convert it.
+    """
+    stored: tl.constexpr = rows.dtype.element_ty
+    packed: tl.constexpr = 4 if stored == tl.int8 else 1
+    if stored == tl.int8:
+        rows = rows.to(tl.pointer_type(tl.uint32))
+    columns = tl.arange(0, padded_size // packed)[None, :]
+    tile = tl.load(rows[:, None] + columns, columns < head_size // packed, 0.0)
+    if stored == tl.int8:
+        tile = _converted_once(_decode_e4m3(tile))
+    elif stored.is_fp8():
+        tile = _converted_once(tile.to(tl.float16))
+    return tile
+
+
+@triton.jit
+def _converted_once(halves):
+    """The float16 tile unchanged, behind a reduction that compiles to no instruction.
+
+    Triton moves elementwise work between a load and `tl.dot` into the layout of the dot's operand.
+    There every warp would convert the whole tile, and read values a byte at a time. It moves
+    nothing across a reduction, so each thread converts only the bytes that it loaded.
+    """
+    bits = halves.to(tl.int16, bitcast=True)
+    return tl.max(tl.join(bits, bits), axis=2).to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _decode_e4m3(words):
+    """Words [keys, n] of four e4m3 bytes each, as float16 [keys, 4 n]."""
+    bits = tl.interleave(_odd_bytes_as_halves(words << 8), _odd_bytes_as_halves(words))
+    return bits.to(tl.float16, bitcast=True) * 256  # The exponent biases differ by 8.
+
+
+@triton.jit
+def _odd_bytes_as_halves(words):
+    """Moves the fields of bytes 1 and 3 into those of float16, both at once."""
+    magnitudes = (words >> 1) & 0x3F803F80
+    # Only NaN has all seven bits set. Its carry fills the exponent, which makes a NaN of float16.
+    pairs = (words & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000)
+    return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
 
 
 @triton.jit

@@ -1,11 +1,12 @@
 """Paged attention in Triton.
 
 Prefill is compute-bound, and gets tall tiles of queries. Decode is memory-bound and has too few
-tokens to fill the device, so each context is split among programs and the results are merged
-(split-KV). A mixed step launches both, and each skips the other's spans. The grids depend only on
-tensor shapes, as a CUDA graph requires.
+tokens to fill the device, so each context is split among programs (split-KV), of which the last
+merges the results. A mixed step launches both kernels, and each skips the other's spans. The grids
+depend only on tensor shapes, as a CUDA graph requires.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,38 +14,28 @@ from torch import Tensor
 
 from text_generation_server.backends.cuda.attention import attention_jit
 from text_generation_server.backends.cuda.attention.base import AttentionKernel, AttentionMetadata
+from text_generation_server.backends.cuda.attention.tilings import (
+    LARGEST_HEAD,
+    decode_tiling,
+    prefill_tiling,
+)
 from text_generation_server.backends.cuda.kv_cache import KvCache
 from text_generation_server.backends.specs import AttentionSpec
 
-
-class Tiling(NamedTuple):
-    tile_rows: int
-    """A row is one query head of one token. All rows of a tile share one KV head."""
-    tile_keys: int
-    num_warps: int
-    num_stages: int
-
-
-class Tilings(NamedTuple):
-    prefill: Tiling
-    decode: Tiling
-
-
-TILINGS = {
-    (2, 64): Tilings(Tiling(128, 64, 4, 5), Tiling(16, 64, 4, 5)),
-    (2, 128): Tilings(Tiling(128, 64, 8, 5), Tiling(16, 64, 4, 5)),
-    (2, 256): Tilings(Tiling(64, 32, 8, 3), Tiling(16, 32, 4, 5)),
-    (4, 256): Tilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 4, 1)),
-}
-"""The key is the largest element size in bytes and head size. The first entry that fits is used.
-
-Each stays within the 99 KiB of shared memory that sm_89 gives a program. The block table's
-loads take half of the stages, so it takes five to fetch one tile while another is multiplied.
-"""
-
 _MAX_SPLITS = 32
-_PROGRAMS_PER_MULTIPROCESSOR = 4
+# A decode step splits its contexts until it has this many warps for each multiprocessor.
+_WARPS_PER_MULTIPROCESSOR = 16
+# No decode tiling has more rows than this for each of its warps.
+_ROWS_PER_WARP = 4
 _NO_WINDOW = 2**30
+
+
+class _Scratch(NamedTuple):
+    """This is allocated once, since graphs keep its addresses. Layers on one stream share it."""
+
+    parts: Tensor
+    log_totals: Tensor
+    arrivals: Tensor
 
 
 class TritonAttention(AttentionKernel):
@@ -52,24 +43,26 @@ class TritonAttention(AttentionKernel):
     block_size = 16
 
     def refusal(self, spec: AttentionSpec) -> str | None:
-        if self._tilings(spec) is None:
+        if spec.head_size > LARGEST_HEAD:
             return f"heads of {spec.head_size} do not fit in shared memory"
+        if self._lacks_conversion and spec.head_size % 4:
+            return f"it reads e4m3 four bytes at a time, and a head has {spec.head_size}"
         return None
 
     def attend(
         self, spec: AttentionSpec, queries: Tensor, cache: KvCache, batch: AttentionMetadata
     ) -> Tensor:
-        tilings, (keys, values) = self._tilings(spec), cache
-        assert tilings is not None and keys.is_contiguous() and values.is_contiguous()
-        if keys.dtype == torch.float8_e4m3fn and self.target.capability < (8, 9):
+        keys, values = cache
+        assert keys.is_contiguous() and values.is_contiguous()
+        if self._lacks_conversion:
             keys, values = keys.view(torch.int8), values.view(torch.int8)
         queries = queries.contiguous()
         output = torch.empty_like(queries)
-        spans = len(batch.context_lengths)
         shared = {
             "queries": queries,
             "keys": keys,
             "values": values,
+            "output": output,
             "query_starts": batch.query_starts,
             "context_lengths": batch.context_lengths,
             "block_tables": batch.block_tables,
@@ -82,54 +75,54 @@ class TritonAttention(AttentionKernel):
             "head_size": spec.head_size,
             "block_size": keys.shape[1],
         }
+        # The bound may be loose, so it can rule out long spans but never spans of one token.
         if batch.max_query_length > 1:
-            rows = len(queries) * spec.query_heads // spec.kv_heads
-            grid = (rows // tilings.prefill.tile_rows + spans, spec.kv_heads)
-            attention_jit.prefill_attention[grid](
-                output=output, spans=spans, **shared, **tilings.prefill._asdict()
-            )
-        only_prefill = len(queries) == spans * batch.max_query_length > spans
-        if not only_prefill:
-            self._decode(spec, batch, tilings.decode, shared, output)
+            self._prefill(spec, batch, len(queries), shared)
+        self._decode(spec, batch, shared)
         return output
 
-    def _tilings(self, spec: AttentionSpec) -> Tilings | None:
-        itemsize = max(self.target.dtype.itemsize, self.target.cache_dtype.itemsize)
-        for (most_bytes, largest_head), tilings in TILINGS.items():
-            if itemsize <= most_bytes and spec.head_size <= largest_head:
-                return tilings
-        return None
+    @property
+    def _lacks_conversion(self) -> bool:
+        return self.target.cache_dtype == torch.float8_e4m3fn and self.target.capability < (8, 9)
+
+    @property
+    def _decode_warps(self) -> int:
+        return _WARPS_PER_MULTIPROCESSOR * self.target.multiprocessors
+
+    @cached_property
+    def _scratch(self) -> _Scratch:
+        # Only a grid of fewer warps is split, and its splits round up to less than twice as many.
+        device, rows = self.target.device, 2 * self._decode_warps * _ROWS_PER_WARP
+        return _Scratch(
+            torch.empty(rows * LARGEST_HEAD, dtype=torch.float32, device=device),
+            torch.empty(rows, dtype=torch.float32, device=device),
+            torch.zeros(self._decode_warps, dtype=torch.int32, device=device),
+        )
+
+    def _prefill(
+        self, spec: AttentionSpec, batch: AttentionMetadata, tokens: int, shared: dict[str, object]
+    ) -> None:
+        spans, tiling = len(batch.context_lengths), prefill_tiling(self.target, spec.head_size)
+        rows = tokens * spec.query_heads // spec.kv_heads
+        attention_jit.prefill_attention[rows // tiling.tile_rows + spans, spec.kv_heads](
+            spans=spans, **shared, **tiling._asdict()
+        )
 
     def _decode(
-        self,
-        spec: AttentionSpec,
-        batch: AttentionMetadata,
-        tiling: Tiling,
-        shared: dict[str, object],
-        output: Tensor,
+        self, spec: AttentionSpec, batch: AttentionMetadata, shared: dict[str, object]
     ) -> None:
-        spans = len(batch.context_lengths)
-        tiles = spec.kv_heads * _divide_up(spec.query_heads // spec.kv_heads, tiling.tile_rows)
+        spans, group = len(batch.context_lengths), spec.query_heads // spec.kv_heads
+        tiling = decode_tiling(self.target, spec.head_size, group)
+        assert tiling.tile_rows <= _ROWS_PER_WARP * tiling.num_warps
+        tiles = spec.kv_heads * _divide_up(group, tiling.tile_rows)
         longest = min(batch.max_context_length, spec.window or _NO_WINDOW)
         splits = min(
-            _divide_up(_PROGRAMS_PER_MULTIPROCESSOR * self.target.multiprocessors, spans * tiles),
+            _divide_up(self._decode_warps, spans * tiles * tiling.num_warps),
             _divide_up(longest, tiling.tile_keys),
             _MAX_SPLITS,
         )
-        shape = (spans, spec.query_heads, splits)
-        parts = output.new_empty((*shape, spec.head_size), dtype=torch.float32)
-        log_totals = output.new_empty(shape, dtype=torch.float32)
         attention_jit.decode_attention[tiles, splits, spans](
-            parts=parts, log_totals=log_totals, **shared, **tiling._asdict()
-        )
-        attention_jit.merge_splits[spec.query_heads, spans](
-            parts,
-            log_totals,
-            batch.query_starts,
-            output,
-            splits,
-            head_size=spec.head_size,
-            max_splits=_MAX_SPLITS,
+            **self._scratch._asdict(), **shared, **tiling._asdict()
         )
 
 

@@ -1,0 +1,184 @@
+"""Triton's attention, compiled for real GPUs: it fits, spills nothing, and has short loops."""
+
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import pytest
+import torch
+from triton.runtime.cache import get_cache_manager
+
+from attention_steps import spec_of
+from sass import count, read_binary
+from text_generation_server.backends.cuda.attention.base import AttentionMetadata
+from text_generation_server.backends.cuda.attention.tilings import decode_tiling, prefill_tiling
+from text_generation_server.backends.cuda.attention.triton_kernel import TritonAttention
+from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.specs import AttentionSpec
+from triton_compilation import SHARED_MEMORY, compile_launches
+
+T4, A100, A10, L4, H100 = (7, 5), (8, 0), (8, 6), (8, 9), (9, 0)
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+QWEN2_7B, GEMMA2_9B = spec_of(28, 4, 128), spec_of(16, 8, 256, window=4096, soft_cap=50.0)
+KERNELS = ("prefill_attention", "decode_attention")
+
+
+class Case(NamedTuple):
+    capability: tuple[int, int]
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    spec: AttentionSpec = QWEN2_7B
+
+    def __str__(self):
+        return f"{self.capability} {self.dtype} {self.cache_dtype} {self.spec.head_size}"
+
+    @property
+    def target(self):
+        return Target(torch.device("cpu"), self.dtype, self.cache_dtype, self.capability, 108)
+
+
+CASES = [
+    Case(T4, FP32, FP32),
+    Case(T4, FP32, FP32, GEMMA2_9B),
+    Case(T4, FP16, E4M3, spec_of(14, 2, 64)),
+    Case(A100, FP16, E5M2),
+    Case(A10, BF16, BF16),
+    Case(A10, BF16, E4M3),
+    *(
+        Case(capability, dtype, cache_dtype)
+        for capability in (L4, H100)
+        for dtype in (BF16, FP16)
+        for cache_dtype in (dtype, E4M3, E5M2)
+    ),
+    Case(L4, BF16, E4M3, spec_of(14, 2, 64)),
+    Case(L4, BF16, BF16, GEMMA2_9B),
+    Case(L4, BF16, E4M3, GEMMA2_9B),
+    Case(L4, FP32, FP32, spec_of(2, 2, 256)),
+    Case(H100, BF16, E4M3, GEMMA2_9B),
+]
+
+
+def attend(kernel, spec, lengths, entries=1, misalignment=0):
+    def integers(*shape):
+        whole = torch.empty(misalignment + torch.Size(shape).numel(), dtype=torch.int32)
+        return whole[misalignment:].view(shape)
+
+    target, tokens, spans = kernel.target, sum(lengths), len(lengths)
+    fields = [(spans + 1,), (spans,), (spans, entries)]
+    batch = AttentionMetadata(*(integers(*shape) for shape in fields), max(lengths), 16 * entries)
+    queries = torch.empty(tokens, spec.query_heads, spec.head_size, dtype=target.dtype)
+    cache = torch.empty(1, 16, spec.kv_heads, spec.head_size, dtype=target.cache_dtype)
+    kernel.attend(spec, queries, KvCache(cache, cache), batch)
+
+
+def warm_up_and_serve(capability):
+    for number, case in enumerate(CASES):
+        if case.capability != capability:
+            continue
+        kernel = TritonAttention(case.target)
+        yield number, "warm-up"
+        for length in kernel.warm_up_query_lengths:
+            attend(kernel, case.spec, [length])
+        yield number, "serving"
+        for index, lengths in enumerate([[1], [1] * 16, [1] * 300, [1, 77, 1], [16] * 16]):
+            attend(kernel, case.spec, lengths, entries=4**index, misalignment=index)
+        yield number, "decode step"
+        attend(kernel, case.spec, [1] * 4, entries=2048)
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """`compile_launches` also checks that each fits its GPU's shared memory."""
+    # Triton 3.6 converts e5m2 for every GPU as for the process's first, so the oldest leads.
+    capabilities = sorted({case.capability for case in CASES})
+    with patch.dict(SHARED_MEMORY, {T4: 64 * 1024, A10: 99 * 1024}):
+        everything = compile_launches(warm_up_and_serve, capabilities=capabilities)
+    return lambda case, phase: [it for it in everything if it.phase == (CASES.index(case), phase)]
+
+
+@pytest.fixture(scope="module")
+def binaries(launches):
+    """Each case's machine code, by the kernel's name."""
+
+    def read(launch):
+        path = get_cache_manager(launch.binary).get_file(f"{launch.name}.cubin")
+        return read_binary(Path(path).read_bytes())
+
+    by_name = {case: {it.name: it for it in launches(case, "warm-up")} for case in CASES}
+    return {(case, name): read(by_name[case][name]) for case in CASES for name in KERNELS}
+
+
+def loop_over_keys(binary):
+    """Only it reduces rows across threads."""
+    return max(binary.loops, key=lambda loop: count(loop, "SHFL"))
+
+
+def test_the_cases_cover_every_tiling():
+    def tilings(cases):
+        return {
+            tiling
+            for case in cases
+            for tiling in (
+                prefill_tiling(case.target, case.spec.head_size),
+                # The group changes only the number of rows, and fewer rows need less.
+                decode_tiling(case.target, case.spec.head_size, group=8),
+            )
+        }
+
+    heads = [spec_of(1, 1, size) for size in range(8, 257, 8)]
+    assert tilings(CASES) == tilings(case._replace(spec=it) for case in CASES for it in heads)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_warming_up_compiles_all_that_serving_needs(launches, case):
+    warmed, served = (
+        {(it.name, it.binary) for it in launches(case, phase)} for phase in ("warm-up", "serving")
+    )
+    assert served == warmed
+    assert sorted(name for name, _ in warmed) == sorted(KERNELS)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_decode_step_is_one_launch(launches, case):
+    assert [it.name for it in launches(case, "decode step")] == ["decode_attention"]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_nothing_spills(binaries, case, name):
+    assert binaries[case, name].spilled_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "most"),
+    [
+        (Case(A10, BF16, E4M3), 1.45),  # It has no instruction to convert e4m3.
+        *((Case(gpu, BF16, cache), 1.1) for gpu in (L4, H100) for cache in (E4M3, E5M2)),
+    ],
+    ids=str,
+)
+def test_an_8_bit_cache_adds_little_to_the_prefill_loop(binaries, case, most):
+    narrow, wide = (
+        loop_over_keys(binaries[it, "prefill_attention"])
+        for it in (case, case._replace(cache_dtype=case.dtype))
+    )
+    assert count(narrow, "HMMA", "HGMMA") == count(wide, "HMMA", "HGMMA") > 0
+    assert len(narrow) <= most * len(wide)
+
+
+@pytest.mark.parametrize("capability", [L4, H100], ids=str)
+def test_the_merge_loads_eight_splits_at_once(binaries, capability):
+    loops = binaries[Case(capability, BF16, BF16), "decode_attention"].loops
+    merge = max(loops, key=lambda loop: count(loop, "LDG.E.128"))
+    # A split is 8 rows of 128 floats, which is two wide loads for each of 128 threads.
+    assert count(merge, "LDG.E.128") == 16
+    assert count(merge, "BAR") == 0
+
+
+@pytest.mark.parametrize("spec", [QWEN2_7B, GEMMA2_9B], ids=["128", "256"])
+def test_a_t4_decodes_in_registers(binaries, spec):
+    loop = loop_over_keys(binaries[Case(T4, FP32, FP32, spec), "decode_attention"])
+    assert count(loop, "LDG.E.128") > 0
+    assert count(loop, "LDS", "STS", "BAR") == 0

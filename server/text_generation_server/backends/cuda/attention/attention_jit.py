@@ -272,29 +272,29 @@ def _scores(query, key):
 
     Without tensor cores, `tl.dot` reads both operands from shared memory, with bank conflicts.
     """
-    if query.shape[0] >= _DOT_ROWS:
-        return tl.dot(query, tl.trans(key), input_precision="ieee")
+    rows: tl.constexpr = query.shape[0]
+    if rows >= _DOT_ROWS:
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     else:
-        return tl.sum(_widened(query, 1) * _widened(key, 0), axis=2)
+        query = query.to(tl.float32).reshape(rows, 1, query.shape[1])
+        scores = tl.sum(query * _for_every_row(key), axis=2)
+    return scores
 
 
 @triton.jit
 def _add_values(result, weights, value):
     """`result + weights @ value`, in the same two ways as `_scores`."""
     if weights.shape[0] >= _DOT_ROWS:
-        return tl.dot(weights.to(value.dtype), value, result, input_precision="ieee")
+        result = tl.dot(weights.to(value.dtype), value, result, input_precision="ieee")
     else:
-        return result + tl.sum(weights[:, :, None] * _widened(value, 0), axis=1)
+        result += tl.sum(weights[:, :, None] * _for_every_row(value), axis=1)
+    return result
 
 
 @triton.jit
-def _widened(tile, axis: tl.constexpr):
-    """The tile in float32, with a new axis 0 or 1. Indexing with None would change its layout."""
-    rows: tl.constexpr = tile.shape[0]
-    if axis == 0:
-        return tile.to(tl.float32).reshape(1, rows, tile.shape[1])
-    else:
-        return tile.to(tl.float32).reshape(rows, 1, tile.shape[1])
+def _for_every_row(tile):
+    """The tile as float32 [1, keys, size]. Indexing with None would go through shared memory."""
+    return tile.to(tl.float32).reshape(1, tile.shape[0], tile.shape[1])
 
 
 @triton.jit

@@ -6,10 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from text_generation_server.backends.cuda.truncation import (
+    Truncate,
+    count_below,
+    truncate_by_sorting,
+)
 from text_generation_server.backends.specs import SamplingParams
 
+# Up to this k, torch's top-k spreads a row over the whole GPU, and leaves little for top-p to rank.
+_LARGEST_RANKED = 1024
 
-def sample(logits: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Tensor]:
+
+def sample(
+    logits: Tensor, params: Sequence[SamplingParams], truncate: Truncate = truncate_by_sorting
+) -> tuple[Tensor, Tensor]:
     """Like `HostBackend.sample`, but the token ids and log-probabilities stay on the device.
 
     A faulty row turns into NaN by arithmetic alone, and still yields an id in the vocabulary.
@@ -17,48 +27,51 @@ def sample(logits: Tensor, params: Sequence[SamplingParams]) -> tuple[Tensor, Te
     if all(own == SamplingParams() for own in params):
         tokens = logits.argmax(dim=1)
     else:
-        tokens = _filter_and_sample(logits, params)
+        tokens = _filter_and_sample(logits, params, truncate)
     return tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
 
 
-def _filter_and_sample(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+def _filter_and_sample(
+    logits: Tensor, params: Sequence[SamplingParams], truncate: Truncate
+) -> Tensor:
     """Each stage runs only on the rows that ask for it."""
     size = logits.shape[1]
-    counts = [min(own.top_k or size, size) for own in params]
-    top = [row for row, own in enumerate(params) if counts[row] < size or own.top_p is not None]
-    floors = {row: math.log(own.min_p) for row, own in enumerate(params) if own.min_p}
-    typical = {row: own.typical_p for row, own in enumerate(params) if own.typical_p is not None}
-    noisy = {row: own.noise for row, own in enumerate(params) if own.noise is not None}
-    [temperatures], top_settings, floor_settings, typical_settings, noise_settings = _upload(
+    counts = {row: own.top_k for row, own in enumerate(params) if own.top_k and own.top_k < size}
+    ranked = {row: count for row, count in counts.items() if count <= _LARGEST_RANKED}
+    masses = {row: own.top_p for row, own in enumerate(params) if own.top_p}
+    [temperatures], top, top_k, top_p, floors, typical_p, noises = _upload(
         logits.device,
         [(own.temperature or 1.0,) for own in params],
-        [(row, counts[row], params[row].top_p or math.inf) for row in top],
-        list(floors.items()),
-        list(typical.items()),
-        list(noisy.items()),
+        [(row, count, masses.get(row, math.inf)) for row, count in ranked.items()],
+        [(row, count) for row, count in counts.items() if row not in ranked],
+        [(row, mass) for row, mass in masses.items() if row not in ranked],
+        [(row, math.log(own.min_p)) for row, own in enumerate(params) if own.min_p],
+        [(row, own.typical_p) for row, own in enumerate(params) if own.typical_p is not None],
+        [(row, own.noise) for row, own in enumerate(params) if own.noise is not None],
     )
 
     # With the largest logit at zero, no temperature can overflow it.
     logits -= logits.amax(dim=1, keepdim=True)
     if any(own.temperature is not None for own in params):
         logits /= temperatures[:, None]
-    if top:
-        rows, top_k = top_settings[:2].long()
-        most = max(counts[row] for row in top)
-        logits[rows] = _keep_top(logits[rows], top_k[:, None], top_settings[2, :, None], most)
-    if floors:  # Min-p is a floor for the logits, because the likeliest token's is still zero.
-        rows = floor_settings[0].long()
-        kept = logits[rows]
-        logits[rows] = kept.masked_fill_(kept < floor_settings[1, :, None], -math.inf)
-    if typical:
-        rows = typical_settings[0].long()
-        logits[rows] = _keep_typical(logits[rows], typical_settings[1, :, None])
-    if len(noisy) == len(params):
-        return _inverse_cdf(logits, noise_settings[1, :, None])
+    if top.numel():
+        rows, k = top[:2].long()
+        logits[rows] = _keep_top(logits[rows], k[:, None], top[2, :, None], max(ranked.values()))
+    if top_k.numel():
+        truncate(logits, "top_k", top_k)
+    if top_p.numel():
+        truncate(logits, "top_p", top_p)
+    if floors.numel():  # Min-p is a floor for the logits, as the likeliest token's is still zero.
+        rows = floors[0].long()
+        logits[rows] = _keep_above(logits[rows], floors[1, :, None])
+    if typical_p.numel():
+        truncate(logits, "typical_p", typical_p)
+    if noises.shape[1] == len(params):
+        return _inverse_cdf(logits.softmax(dim=1), noises[1, :, None])
     tokens = logits.argmax(dim=1)
-    if noisy:
-        rows = noise_settings[0].long()
-        tokens[rows] = _inverse_cdf(logits[rows], noise_settings[1, :, None])
+    if noises.numel():
+        rows = noises[0].long()
+        tokens[rows] = _inverse_cdf(logits[rows].softmax(dim=1), noises[1, :, None])
     return tokens
 
 
@@ -73,32 +86,19 @@ def _upload(device: torch.device, *tables: Sequence[tuple[float, ...]]) -> list[
 
 def _keep_top(logits: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor:
     """Top-k, then top-p. Both cut the same ranking, of which only the first `most` can matter."""
-    whole = most == logits.shape[1]
-    ranked = (logits.sort(dim=1, descending=True) if whole else logits.topk(most, dim=1)).values
+    ranked = logits.topk(most, dim=1).values
     last = top_k - 1
     # The sum is over the row and not the ranking, because ties with the k-th survive too.
     total = logits.exp().masked_fill_(logits < ranked.gather(1, last), 0).sum(dim=1, keepdim=True)
-    last = last.minimum(_count_below(ranked.exp() / total, top_p))
-    return logits.masked_fill_(logits < ranked.gather(1, last), -math.inf)
+    last = last.minimum(count_below(ranked.exp() / total, top_p))
+    return _keep_above(logits, ranked.gather(1, last))
 
 
-def _keep_typical(logits: Tensor, mass: Tensor) -> Tensor:
-    """Keeps the tokens whose surprisal is nearest to the entropy."""
-    probabilities = logits.softmax(dim=1)
-    entropy = torch.special.entr(probabilities).sum(dim=1, keepdim=True)
-    distances = (logits.log_softmax(dim=1) + entropy).abs_()
-    ranked, order = distances.sort(dim=1)
-    last = _count_below(probabilities.gather(1, order), mass).clamp_(max=logits.shape[1] - 1)
-    return logits.masked_fill_(distances > ranked.gather(1, last), -math.inf)
+def _keep_above(logits: Tensor, floors: Tensor) -> Tensor:
+    return logits.masked_fill_(logits < floors, -math.inf)
 
 
-def _count_below(probabilities: Tensor, mass: Tensor) -> Tensor:
-    """How many of each row's running sums fall short of `mass`."""
-    return (probabilities.cumsum(dim=1, dtype=torch.float64) < mass).sum(dim=1, keepdim=True)
-
-
-def _inverse_cdf(logits: Tensor, noise: Tensor) -> Tensor:
-    probabilities = logits.softmax(dim=1)
+def _inverse_cdf(probabilities: Tensor, noise: Tensor) -> Tensor:
     # A parallel scan may round upwards across a token that was ruled out, which must not win.
     cumulative = probabilities.cumsum(dim=1, dtype=torch.float64).mul_(probabilities > 0)
     beyond = cumulative > noise * cumulative.amax(dim=1, keepdim=True)

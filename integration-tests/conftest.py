@@ -2,13 +2,10 @@ import fcntl
 import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("expected", "harness")
-sys.path.append(str(Path(__file__).parents[1]))  # `benchmarks` is not installed.
 
 from harness import SMOLLM2, Launch, has_gpu, program  # noqa: E402
 

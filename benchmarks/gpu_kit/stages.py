@@ -47,7 +47,12 @@ _MEASUREMENTS = {
 
 _SMOKE_TEST = "integration-tests/test_cuda.py::test_the_default_flags_capture_graphs_and_generate"
 _CUDA_TESTS = "server/tests/cuda"
-_LEFT_TO_CI = ("test_compilation.py",)
+_LEFT_TO_CI = (
+    "test_attention_binaries.py",
+    "test_binaries.py",
+    "test_compilation.py",
+    "test_mocked_gpu.py",
+)
 """These take long, and launch nothing, so a GPU adds nothing to them."""
 # Other plugins that the machine happens to have would slow each worker's start, or change a test.
 _PYTEST_VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}

@@ -4,18 +4,26 @@
         kernel[grid](torch.empty(...), ...)
 
     def test_it_compiles():
-        assert compile_launches(launch_everything)
+        assert compile_launches(launch_everything, capabilities=[(8, 9)])
 
 The function runs once for each architecture, in a process without the interpreter. Its launches,
 on CPU or meta tensors, go through Triton's own specialization and disk cache, and stop short of
 running.
 """
 
+from pathlib import Path
 from typing import NamedTuple
 
+from sass import read_binary
 from uninterpreted import ByName, call_uninterpreted
 
-SHARED_MEMORY = {(8, 0): 163 * 1024, (8, 9): 99 * 1024, (9, 0): 227 * 1024}
+SHARED_MEMORY = {
+    (7, 5): 64 * 1024,
+    (8, 0): 163 * 1024,
+    (8, 6): 99 * 1024,
+    (8, 9): 99 * 1024,
+    (9, 0): 227 * 1024,
+}
 """The most that one block may use, by compute capability."""
 
 
@@ -29,12 +37,20 @@ class Launch(NamedTuple):
     """What the function last yielded, if it is a generator: a label such as "warm-up"."""
 
 
-def compile_launches(function, *arguments, capabilities=tuple(SHARED_MEMORY)):
+def compile_launches(function, *arguments, capabilities):
     """The launches of `function(capability, *arguments)`, all compiled and checked to fit."""
     launches = call_uninterpreted(_compile, ByName(function), arguments, capabilities)
     too_large = [it for it in launches if it.shared_memory > SHARED_MEMORY[it.capability]]
     assert not too_large, f"these need more shared memory than there is: {too_large}"
     return launches
+
+
+def machine_code(launch):
+    """The launch's binary, from Triton's disk cache."""
+    from triton.runtime.cache import get_cache_manager
+
+    path = get_cache_manager(launch.binary).get_file(f"{launch.name}.cubin")
+    return read_binary(Path(path).read_bytes())
 
 
 class AbsentGpu:
@@ -66,9 +82,9 @@ def _compile(function, arguments, capabilities):
         return kernels[-1]
 
     def collect(capability, phase):
-        launches.extend(
-            Launch(k.name, capability, k.hash, k.metadata.shared, phase) for k in kernels
-        )
+        for kernel in kernels:
+            done = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+            launches.append(Launch(done.name, capability, done.hash, done.metadata.shared, phase))
         kernels.clear()
 
     triton.JITFunction.run = compile_only

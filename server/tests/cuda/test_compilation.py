@@ -1,6 +1,7 @@
-"""Triton's kernels compile and fit on real GPUs, and compile only while they warm up."""
+"""Triton's matrix and elementwise kernels fit real GPUs, and compile only while they warm up."""
 
 from typing import get_args
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import torch
 from attention_steps import spec_of
 from moe_and_lora import dense
 from packed_matrices import random_matrix
-from text_generation_server.backends.cuda.attention.base import AttentionMetadata
-from text_generation_server.backends.cuda.attention.triton_kernel import TILINGS, TritonAttention
+from sass import count
 from text_generation_server.backends.cuda.elementwise import TritonElementwise
 from text_generation_server.backends.cuda.elementwise.base import Norm
+from text_generation_server.backends.cuda.gemm import triton_kernel
+from text_generation_server.backends.cuda.gemm.tiles import tiling_for
 from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
 from text_generation_server.backends.cuda.grouped_gemm.base import (
     ExpertMatrix,
@@ -21,86 +23,52 @@ from text_generation_server.backends.cuda.grouped_gemm.base import (
 from text_generation_server.backends.cuda.grouped_gemm.triton_kernel import TritonGroupedGemm
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.operand import OperandFormat
 from text_generation_server.backends.specs import ActFn, Activation, Qkv
-from triton_compilation import SHARED_MEMORY, compile_launches
+from text_generation_server.weights import WIDTHS
+from triton_compilation import compile_launches, machine_code
 
-# It is sm_89 with more shared memory and no 8-bit floats, so it skips the slow cases without them.
-AMPERE = (8, 0)
-ATTENTION = {"prefill_attention", "decode_attention", "merge_splits"}
+T4, AMPERE, ADA, HOPPER = (7, 5), (8, 0), (8, 9), (9, 0)
 GEMM = {"gemm", "dequantize", "write_operand"}
 GROUPED_GEMM = {"grouped_gemm_packed", "grouped_gemm_dense", "write_operands"}
 ELEMENTWISE = {"add_and_norm", "qk_norm", "activate", "rotate_and_cache"}
 
-# Each row of the table at its largest head, which needs the most shared memory, and each type.
-ATTENTION_CASES = [
-    (torch.float16, torch.float8_e5m2, spec_of(2, 2, 16)),
-    (torch.bfloat16, torch.float8_e4m3fn, spec_of(8, 2, 64)),
-    (torch.float16, torch.float16, spec_of(28, 4, 128)),
-    (torch.bfloat16, torch.bfloat16, spec_of(16, 8, 256, window=4096, soft_cap=50.0)),
-    (torch.float32, torch.float32, spec_of(2, 2, 256)),
-]
 
-
-def attend(kernel, spec, lengths, entries=1, misalignment=0):
-    def integers(*shape):
-        whole = torch.empty(misalignment + torch.Size(shape).numel(), dtype=torch.int32)
-        return whole[misalignment:].view(shape)
-
-    target, tokens, spans = kernel.target, sum(lengths), len(lengths)
-    fields = [(spans + 1,), (spans,), (spans, entries)]
-    batch = AttentionMetadata(*(integers(*shape) for shape in fields), max(lengths), 16 * entries)
-    queries = torch.empty(tokens, spec.query_heads, spec.head_size, dtype=target.dtype)
-    cache = torch.empty(1, 16, spec.kv_heads, spec.head_size, dtype=target.cache_dtype)
-    kernel.attend(spec, queries, KvCache(cache, cache), batch)
-
-
-def attention(capability):
-    for dtype, cache_dtype, spec in ATTENTION_CASES:
-        if capability == AMPERE and cache_dtype.itemsize > 1:
-            continue
-        kernel = TritonAttention(Target(torch.device("cpu"), dtype, cache_dtype, capability, 108))
-        yield "warm-up"
-        for length in kernel.warm_up_query_lengths:
-            attend(kernel, spec, [length])
-        yield "serving"
-        for index, lengths in enumerate([[1], [1] * 16, [1] * 300, [1, 77, 1], [16] * 16]):
-            attend(kernel, spec, lengths, entries=4**index, misalignment=index)
+def target_of(capability, dtype=None):
+    dtype = dtype or (torch.float32 if capability == T4 else torch.bfloat16)
+    return Target(torch.device("cpu"), dtype, dtype, capability, 108)
 
 
 def gemms(capability):
-    # Between them: each plane and kind of scales. 8 bits take the most shared memory.
-    cases = {
-        torch.float16: random_matrix([(32, 8), (32, 8), (128, 3)], 72, scales=72, permuted=True),
-        torch.bfloat16: random_matrix([(64, 6)] * 8, 72, zeros=True),
-        torch.float32: random_matrix([(32, 8)] * 4, 72, scales=torch.float32, zeros=True),
-    }
-    for dtype, matrix in cases.items():
-        kernel = TritonGemm(Target(torch.device("cpu"), dtype, dtype, capability, 108))
-        gemm = kernel.bind(matrix, torch.zeros(72))
-        warm_up, serving = kernel.warm_up_token_counts, (1, 2, 16, 31, 32, 48, 256, 512)
-        if dtype == torch.bfloat16:  # Its table is that of float16.
-            warm_up, serving = warm_up[:1], serving[:3]
-        yield "warm-up"
-        for tokens in warm_up:
-            gemm(torch.zeros(tokens, matrix.in_features, dtype=dtype), torch.zeros(tokens, 72))
-        yield "serving"
-        for tokens in serving:
-            for margin in (0, 1, 8):
-                x = torch.zeros(tokens, margin + matrix.in_features, dtype=dtype)
-                gemm(x[:, margin:], torch.zeros(tokens, margin + 72)[:, margin:])
+    """`test_binaries.py` has EXL2 on tensor cores. 8 bits take the most shared memory."""
+    dtype, matrix = {
+        T4: (None, random_matrix([(32, 8), (96, 4)], 72, scales=72, permuted=True)),
+        AMPERE: (None, random_matrix([(128, 4)], 72, zeros=True)),
+        ADA: (None, random_matrix([(32, 8)] * 4, 72, scales=torch.float32, zeros=True)),
+        HOPPER: (torch.float16, random_matrix([(64, 3)] * 8, 72, zeros=True)),
+    }[capability]
+    kernel = TritonGemm(target := target_of(capability, dtype))
+    yield "warm-up"
+    gemm = kernel.bind(matrix, torch.zeros(72))
+    for tokens in kernel.warm_up_token_counts:
+        gemm(torch.zeros(tokens, matrix.in_features, dtype=target.dtype), torch.zeros(tokens, 72))
+    yield "serving"
+    for tokens in (1, 2, 16, 31, 32, 48, 256, 512):
+        for margin, output_dtype in ((0, torch.float32), (1, target.dtype), (8, torch.float32)):
+            x = torch.zeros(tokens, margin + matrix.in_features, dtype=target.dtype)
+            gemm(x[:, margin:], torch.zeros(tokens, margin + 72, dtype=output_dtype)[:, margin:])
 
 
 def grouped_gemms(capability):
-    # As EXL2 leaves them, with different widths. 8 bits take the most shared memory.
-    forms = ([(32, 8)] * 4, [(128, 3)])
-    packed = [
-        [ExpertMatrix(random_matrix(form, 72, scales=72, permuted=True), 0)] for form in forms
-    ]
+    # On one GPU they are as EXL2 leaves them, which compiles a loop for every width.
+    forms = ([(32, 8)] * 4, [(128, 3 if capability == HOPPER else 8)])
+    scales = 72 if capability == HOPPER else torch.float16
+    packed = [[ExpertMatrix(random_matrix(it, 72, scales, permuted=True), 0)] for it in forms]
     adapters = [[], [ExpertMatrix(dense(8, 72), 0, 8)]]
-    cases = [(torch.bfloat16, packed, False), (torch.bfloat16, adapters, True)]
-    for dtype, experts, accumulates in cases:
-        kernel = TritonGroupedGemm(Target(torch.device("cpu"), dtype, dtype, capability, 108))
+    for experts, accumulates in ((packed, False), (adapters, True)):
+        kernel, dtype = TritonGroupedGemm(target_of(capability)), target_of(capability).dtype
         weights = GroupedWeights(experts, 128, torch.float32 if accumulates else dtype, accumulates)
+        yield "warm-up"
         gemm = kernel.bind(weights)
         warm_up = [(count, 1, 72) for count in kernel.warm_up_pair_counts(2)]
         for phase, shapes in (("warm-up", warm_up), ("serving", [(1, 2, 80), (16, 16, 73)])):
@@ -112,48 +80,58 @@ def grouped_gemms(capability):
 
 
 def elementwise(capability):
-    kernels = TritonElementwise(Target(torch.device("cpu"), *[torch.bfloat16] * 2, capability, 108))
+    kernels, tiling = TritonElementwise(target := target_of(capability)), tiling_for(target)
+
+    def operand_format(width):
+        order = torch.empty(width, dtype=torch.int32)
+        return OperandFormat(order, tiling.operand_dtype, tiling.is_scaled)
+
     for tokens, phase in ((1, "warm-up"), (16, "serving"), (77, "serving")):
         yield phase
-        for width, full in ((768, False), (3584, True), (8192, False)):
+        for width, full in ((768, False), (3584, True), (16384, False)):
             x, weight = torch.empty(tokens, width), torch.empty(width)
             addend, bias = (x.half(), weight) if full else (None, None)
-            kernels.norm(x, addend, Norm(weight, bias, 1e-5, full))
+            form = operand_format(width) if width > 768 else None
+            kernels.norm(x, addend, Norm(weight, bias, 1e-5, full), form)
         kernels.qk_norm(spec_of(32, 4, 128), torch.empty(tokens, 5120), torch.empty(2, 128), 1e-6)
-        x = torch.empty(tokens, 2 * 18944, dtype=torch.bfloat16)
+        x = torch.empty(tokens, 2 * 29568, dtype=target.dtype)  # Qwen2-72B's.
         for act_fn, gated in zip(get_args(ActFn), (True, False, True, False), strict=True):
-            kernels.activation(x, Activation(act_fn, gated, torch.empty(18944) if gated else None))
+            activation = Activation(act_fn, gated, torch.empty(29568) if gated else None)
+            kernels.activation(x, activation, operand_format(29568) if act_fn == "silu" else None)
         slots = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
         for cache_dtype, size, rotary in zip(
-            [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16],
+            [target.dtype, torch.float8_e4m3fn, torch.float8_e5m2, target.dtype],
             (128, 80, 256, 64),
             (128, 20, 256, 0),
             strict=True,
         ):
-            qkv = torch.empty(tokens, 36 * size, dtype=torch.bfloat16)
+            qkv = torch.empty(tokens, 36 * size)
             cos_sin = torch.empty(tokens, rotary) if rotary else None
             cache = KvCache(*[torch.empty(1, 16, 4, size).to(cache_dtype)] * 2)
             kernels.rotate_and_cache(spec_of(28, 4, size), Qkv(qkv, cos_sin), cache, slots)
 
 
 def warm_up_and_serve(capability):
-    yield from attention(capability)
-    yield from elementwise(capability)
-    if capability != AMPERE:
+    # No driver is there to load a binary and count its registers.
+    with patch.object(triton_kernel, "occupancy", return_value=1):
         yield from gemms(capability)
+    if capability != AMPERE:  # It differs from Ada in 8-bit floats, which these do not convert.
+        yield from elementwise(capability)
         yield from grouped_gemms(capability)
 
 
 @pytest.fixture(scope="module")
 def launches():
-    return compile_launches(warm_up_and_serve)
+    return compile_launches(warm_up_and_serve, capabilities=(T4, AMPERE, ADA, HOPPER))
 
 
-def test_the_attention_cases_cover_the_table():
-    assert {(dtype.itemsize, spec.head_size) for dtype, _, spec in ATTENTION_CASES} >= set(TILINGS)
+@pytest.fixture(scope="module")
+def binaries(launches):
+    distinct = {launch.binary: launch for launch in launches}.values()
+    return [(launch, machine_code(launch)) for launch in distinct]
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+@pytest.mark.parametrize("capability", [T4, AMPERE, ADA, HOPPER], ids=str)
 def test_warming_up_compiles_all_that_serving_needs(launches, capability):
     own = [launch for launch in launches if launch.capability == capability]
     warmed, served = (
@@ -161,12 +139,19 @@ def test_warming_up_compiles_all_that_serving_needs(launches, capability):
         for phase in ("warm-up", "serving")
     )
     assert served == warmed
-    assert {name for name, _ in warmed} - GEMM - GROUPED_GEMM == ATTENTION | ELEMENTWISE
+    others = set() if capability == AMPERE else GROUPED_GEMM | ELEMENTWISE
+    assert {name for name, _ in warmed} == GEMM | others
+    tiles = tiling_for(target_of(capability)).tiles
+    assert sum(name == "gemm" for name, _ in warmed) == len(tiles)
 
 
-@pytest.mark.parametrize("capability", sorted(SHARED_MEMORY.keys() - {AMPERE}), ids=str)
-def test_every_tile_of_the_gemm_compiles(launches, capability):
-    own = {(it.name, it.binary) for it in launches if it.capability == capability}
-    assert {name for name, _ in own} >= GEMM | GROUPED_GEMM
-    tiles = len(tiles_for(torch.float16)) + len(tiles_for(torch.float32)) + 1
-    assert sum(name == "gemm" for name, _ in own) == tiles
+def test_nothing_spills(binaries):
+    assert not [(it.name, it.capability) for it, binary in binaries if binary.spilled_bytes]
+
+
+def test_a_t4_multiplies_in_registers(binaries):
+    names = ("gemm", "grouped_gemm_packed")
+    own = [binary for it, binary in binaries if it.capability == T4 and it.name in names]
+    loops = [loop for binary in own for loop in binary.loops if count(loop, "FFMA") >= 64]
+    assert len(loops) == 2 * len(WIDTHS) + 2  # Two tiles of each kernel.
+    assert not any(count(loop, "LDS", "STS", "SHFL", "BAR") for loop in loops)

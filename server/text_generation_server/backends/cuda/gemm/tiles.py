@@ -13,6 +13,8 @@ from text_generation_server.weights import WIDTHS
 
 MAX_OCCUPANCY = 4
 """More programs on a multiprocessor would hide no more latency, and add partial sums."""
+MAX_REGISTERS = 255
+"""The most that a thread can have."""
 
 _TABLE_BYTES = 1024
 """What a step's scales and zeros take in shared memory."""

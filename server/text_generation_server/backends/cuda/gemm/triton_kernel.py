@@ -29,13 +29,21 @@ from text_generation_server.backends.cuda.gemm.layout import (
     tile_chunks,
 )
 from text_generation_server.backends.cuda.gemm.stack import stack
-from text_generation_server.backends.cuda.gemm.tiles import MAX_OCCUPANCY, Tile, grid, tiling_for
+from text_generation_server.backends.cuda.gemm.tiles import (
+    MAX_OCCUPANCY,
+    MAX_REGISTERS,
+    Tile,
+    grid,
+    tiling_for,
+)
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.weights import PackedWeight
 
 OPERAND_OPTIONS = {"TILE": 4096, "num_warps": 8}
 """How a kernel that calls `gather_row` is launched."""
+# Left to itself, the assembler would rather spill a float32 step than take more registers.
+_DEQUANTIZE_OPTIONS = {"maxnreg": MAX_REGISTERS}
 
 
 class _Scratch(NamedTuple):
@@ -137,7 +145,9 @@ class _PackedGemm(OperandGemm):
         for columns, tiles in zip(self._columns, self._tile_counts, strict=True):
             for chunk in tile_chunks(tiles, rows, len(dense)):
                 arguments = self._dequantize_arguments(first_tile + chunk.start)
-                gemm_jit.dequantize[self._steps, chunk.stop - chunk.start](*arguments)
+                gemm_jit.dequantize[self._steps, chunk.stop - chunk.start](
+                    *arguments, **_DEQUANTIZE_OPTIONS
+                )
                 part = output[:, columns][:, columns_of(chunk)]
                 dense_gemm(x, dense[: part.shape[1] * rows].view(-1, rows), part)
             first_tile += tiles
@@ -154,7 +164,14 @@ class _PackedGemm(OperandGemm):
             partial(gemm_jit.gemm.warmup, *arguments, grid=(1,), **tile.launch_options())
             for tile in tiles
         ]
-        warm_ups += [partial(gemm_jit.dequantize.warmup, *self._dequantize_arguments(0), grid=(1,))]
+        warm_ups += [
+            partial(
+                gemm_jit.dequantize.warmup,
+                *self._dequantize_arguments(0),
+                grid=(1,),
+                **_DEQUANTIZE_OPTIONS,
+            )
+        ]
         *binaries, _ = compile_in_parallel("Compiling the matrix kernels", warm_ups)
         return {
             tile: min(occupancy(binary, target), MAX_OCCUPANCY) * target.multiprocessors

@@ -41,13 +41,13 @@ def grouped_gemm_packed(
     STAGES: tl.constexpr,
 ):
     """The grid's second axis counts an expert's tiles of columns. `x` is [orders, pairs, rows]."""
-    expert, pair, is_pair, has_pairs = _find_pairs(order, starts, EXPERTS, TOKENS)
+    expert, ranks, is_pair, has_pairs = _find_pairs(starts, EXPERTS, TOKENS)
     ORDER: tl.constexpr = tile_jit.STEPS + len(WIDTHS)
     entry = table + (tl.program_id(1) * EXPERTS + expert) * (ORDER + 1)
     if has_pairs & (tl.load(entry + tile_jit.COLUMNS) > 0):
-        operand_row = tl.load(entry + ORDER) * pairs + pair
+        first_row = tl.load(entry + ORDER) * pairs
         total = tile_jit.multiply_tile(
-            x + operand_row * rows,
+            x + (first_row + tl.load(order + ranks, is_pair, other=0)) * rows,
             is_pair,
             entry,
             0,
@@ -60,10 +60,13 @@ def grouped_gemm_packed(
             SCALE_BITS,
             STAGES,
         )
+        # Unless the pairs are read again, their addresses take registers throughout the loop.
+        pair = tl.load(order + ranks, is_pair, other=0, volatile=True)
         if x_scales is not None:
-            total *= tl.load(x_scales + operand_row)[:, None]
+            total *= tl.load(x_scales + first_row + pair)[:, None]
         column, is_column = tile_jit.output_columns(entry)
-        places, inside = pair[:, None] * output_stride + column, is_pair[:, None] & is_column
+        places = pair[:, None] * output_stride + column
+        inside = is_pair[:, None] & is_column
         if ACCUMULATES:
             total += tl.load(output.to(tl.pointer_type(tl.float32)) + places, inside, other=0.0)
         tile_jit.store_output(output, places, total, inside, is_wide)
@@ -87,8 +90,8 @@ def grouped_gemm_dense(
     COLUMNS: tl.constexpr,
 ):
     """The grid's other axes count tiles of columns, and an expert's matrices."""
-    expert, pair, is_pair, has_pairs = _find_pairs(order, starts, EXPERTS, TOKENS)
-    pair, is_pair = pair[None, :], is_pair[None, :]
+    expert, ranks, is_pair, has_pairs = _find_pairs(starts, EXPERTS, TOKENS)
+    pair, is_pair = tl.load(order + ranks, is_pair, other=0)[None, :], is_pair[None, :]
     entry = table + (tl.program_id(2) * EXPERTS + expert) * 5
     first_column, columns = tl.program_id(1) * COLUMNS, tl.load(entry + 1)
     if has_pairs & (first_column < columns):
@@ -114,8 +117,8 @@ def grouped_gemm_dense(
 
 
 @triton.jit
-def _find_pairs(order, starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
-    """This program's expert, its [TOKENS] pairs, which of them are real, and whether any is.
+def _find_pairs(starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+    """This program's expert, its pairs' places in `order`, which are real, and whether any is.
 
     The experts' pairs are cut into tiles in turn, and the grid's first axis counts those.
     """
@@ -129,8 +132,8 @@ def _find_pairs(order, starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
     expert = tl.sum(is_earlier.to(tl.int32))
     tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))
     first, end = tl.load(starts + expert) + tile * TOKENS, tl.load(starts + expert + 1)
-    place = first + tl.arange(0, TOKENS)
-    return expert, tl.load(order + place, place < end, other=0), place < end, first < end
+    ranks = first + tl.arange(0, TOKENS)
+    return expert, ranks, ranks < end, first < end
 
 
 @triton.jit(do_not_specialize=["top_k", "expert_ids"])

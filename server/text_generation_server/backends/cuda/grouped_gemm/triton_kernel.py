@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.cuda.compilation import INTERPRETED, compile_in_parallel
-from text_generation_server.backends.cuda.gemm.tiles import Tile, tiling_for
+from text_generation_server.backends.cuda.gemm.tiles import MAX_REGISTERS, Tile, tiling_for
 from text_generation_server.backends.cuda.gemm.triton_kernel import (
     OPERAND_OPTIONS,
     TritonGemm,
@@ -51,7 +51,9 @@ class TritonGroupedGemm(GroupedGemmKernel):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._tiling = tiling_for(target)
-        self._packed_tiles = (self._tiling.tiles[0], self._tiling.tiles[-1])
+        narrow, *_, wide = self._tiling.tiles
+        # Each pair's row of the output has an address of its own, which takes more registers.
+        self._packed_tiles = (narrow, wide._replace(max_registers=MAX_REGISTERS))
         self._dense_tiles = _TENSOR_CORE_TILES if self._tiling.is_scaled else _MULTIPLY_ADD_TILES
 
     def refusal(self, weights: GroupedWeights) -> str | None:

@@ -117,7 +117,7 @@ def test_every_step_leaves_the_scratch_ready_for_the_next(make_target):
 def test_a_context_of_one_split_needs_no_scratch(make_target):
     kernel = TritonAttention(make_target())
     kernel._scratch.log_totals.fill_(torch.nan)
-    assert_matches_reference(kernel, spec_of(2, 1, 16), DECODE[:2], max_context_length=2**17)
+    assert_matches_reference(kernel, spec_of(2, 1, 16), [(0, 1), (7, 1)], max_context_length=2**17)
     assert kernel._scratch.log_totals.isnan().all()
 
 

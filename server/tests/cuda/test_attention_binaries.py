@@ -169,7 +169,7 @@ def test_an_8_bit_cache_adds_little_to_the_prefill_loop(binaries, case, most):
 
 
 @pytest.mark.parametrize("capability", [L4, H100], ids=str)
-def test_the_merge_loads_eight_splits_at_once(binaries, capability):
+def test_the_merge_takes_eight_splits_a_turn_without_a_barrier(binaries, capability):
     loops = binaries[Case(capability, BF16, BF16), "decode_attention"].loops
     merge = max(loops, key=lambda loop: count(loop, "LDG.E.128"))
     # A split is 8 rows of 128 floats, which is two wide loads for each of 128 threads.

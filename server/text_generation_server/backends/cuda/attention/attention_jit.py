@@ -177,7 +177,7 @@ def _merge_splits(parts, log_totals, first_places, splits, head_size: tl.constex
     """The splits' weighted average, summed in their own order and not in that of their arrival."""
     rows: tl.constexpr = first_places.shape[0]
     padded_size: tl.constexpr = triton.next_power_of_2(head_size)
-    # This many splits are loaded before any is used, which is as many as the registers hold.
+    # The loads of this many splits can overlap, which is as many as the registers hold.
     in_flight: tl.constexpr = 8 if padded_size <= 128 else 4
     dims = tl.arange(0, padded_size)[None, :]
     best = tl.full((rows, 1), _LOWEST, tl.float32)

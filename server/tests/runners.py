@@ -7,8 +7,8 @@ import pytest
 from passes import load
 from steps import DIRECTORY, PROMPT, limits, masks, step
 from text_generation_server.backends.cpu import CpuBackend
-from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.devices import Interpreter
+from text_generation_server.backends.cuda.sampling import sampler
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.runner.cpu import CpuModelRunner
 from text_generation_server.runner.gpu import GpuModelRunner
@@ -21,7 +21,7 @@ class SimulatedGpuBackend(DeviceBackend, CpuBackend):
     """The CPU's forward pass, which is quick and repeats to the bit, with a GPU's sampling."""
 
     device = Interpreter(memory_fraction=1.0)
-    sample_on_device = staticmethod(sampling.sample)
+    sample_on_device = staticmethod(sampler.sample)
 
     def compile_steps(self, forward, latest_tokens, max_context):
         compiled = self.compile(forward, max_tokens=512, max_outputs=256)

@@ -16,7 +16,7 @@ from transformers import (
 
 from text_generation_server import _kernels
 from text_generation_server.backends.cpu import CpuBackend
-from text_generation_server.backends.cuda import sampling
+from text_generation_server.backends.cuda.sampling import sampler
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.backends.specs import SamplingParams
 
@@ -36,7 +36,7 @@ class CudaSampler:
     """The CUDA backend's sampling, which is plain torch, run on the host."""
 
     def sample(self, logits, params):
-        token_ids, logprobs = sampling.sample(torch.from_numpy(logits), params)
+        token_ids, logprobs = sampler.sample(torch.from_numpy(logits), params)
         return list(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
 
 

@@ -1,22 +1,19 @@
 """Triton's attention, compiled for real GPUs: it fits, spills nothing, and has short loops."""
 
-from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import pytest
 import torch
-from triton.runtime.cache import get_cache_manager
 
 from attention_steps import spec_of
-from sass import count, read_binary
+from sass import count
 from text_generation_server.backends.cuda.attention.base import AttentionMetadata
 from text_generation_server.backends.cuda.attention.tilings import decode_tiling, prefill_tiling
 from text_generation_server.backends.cuda.attention.triton_kernel import TritonAttention
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kv_cache import KvCache
 from text_generation_server.backends.specs import AttentionSpec
-from triton_compilation import SHARED_MEMORY, compile_launches
+from triton_compilation import compile_launches, machine_code
 
 T4, A100, A10, L4, H100 = (7, 5), (8, 0), (8, 6), (8, 9), (9, 0)
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -93,21 +90,15 @@ def launches():
     """`compile_launches` also checks that each fits its GPU's shared memory."""
     # Triton 3.6 converts e5m2 for every GPU as for the process's first, so the oldest leads.
     capabilities = sorted({case.capability for case in CASES})
-    with patch.dict(SHARED_MEMORY, {T4: 64 * 1024, A10: 99 * 1024}):
-        everything = compile_launches(warm_up_and_serve, capabilities=capabilities)
+    everything = compile_launches(warm_up_and_serve, capabilities=capabilities)
     return lambda case, phase: [it for it in everything if it.phase == (CASES.index(case), phase)]
 
 
 @pytest.fixture(scope="module")
 def binaries(launches):
     """Each case's machine code, by the kernel's name."""
-
-    def read(launch):
-        path = get_cache_manager(launch.binary).get_file(f"{launch.name}.cubin")
-        return read_binary(Path(path).read_bytes())
-
     by_name = {case: {it.name: it for it in launches(case, "warm-up")} for case in CASES}
-    return {(case, name): read(by_name[case][name]) for case in CASES for name in KERNELS}
+    return {(case, name): machine_code(by_name[case][name]) for case in CASES for name in KERNELS}
 
 
 def loop_over_keys(binary):

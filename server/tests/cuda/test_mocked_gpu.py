@@ -164,7 +164,7 @@ def load_and_serve(gpu):
     slots = Slots()
     for name, request in STEPS.items():
         launches, response = serve(gpu, runner, slots, request)
-        seen["steps"][name] = {launch.kind for launch in launches}, response
+        seen["steps"][name] = {(launch.kind, launch.name) for launch in launches}, response
     seen["replays"] = count_decode_replays(gpu, runner)
     seen["late"] = [kernel.name for key, kernel in gpu.compiled.items() if key not in loaded]
     seen["planted"], seen["planted in warm-up"] = plant_faults(gpu, model)
@@ -189,9 +189,14 @@ def test_nothing_is_compiled_after_loading(seen):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_is_served_without_a_fault(seen, name):
-    kinds, response = seen["steps"][name]
+    launches, response = seen["steps"][name]
     assert response.token_ids and not response.failures
-    assert ("graph" in kinds) == (name != "long prefill")
+    assert (("graph", "graph") in launches) == (name != "long prefill")
+
+
+def test_top_p_sorts_nothing(seen):
+    launches, _ = seen["steps"]["masked"]
+    assert ("triton", "truncate") in launches and ("torch", "sort") not in launches
 
 
 def test_no_decode_batch_size_is_without_a_graph(seen):

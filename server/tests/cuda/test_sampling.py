@@ -12,15 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from cuda_steps import NoWaiting
 from logged import logged_warnings
-from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.devices import find_device
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.backends.cuda.truncation import Rule
-from text_generation_server.backends.cuda.truncation_kernels import (
+from text_generation_server.backends.cuda.sampling import sampler
+from text_generation_server.backends.cuda.sampling.kernels import (
     TorchTruncation,
     TritonTruncation,
     choose_truncation,
 )
+from text_generation_server.backends.cuda.sampling.truncation import Rule
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.backends.specs import SamplingParams
 from triton_compilation import compile_launches
@@ -45,13 +45,13 @@ EVERY_STAGE = [
 def _few_ranked():
     """A k above 50 goes to the truncation kernel, which small vocabularies then reach too."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampling, "_LARGEST_RANKED", 50)
+        patch.setattr(sampler, "_LARGEST_RANKED", 50)
         yield
 
 
 @pytest.fixture(scope="module", params=[TritonTruncation, TorchTruncation])
 def sample(request, make_target):
-    return partial(sampling.sample, truncate=request.param(make_target()).truncate)
+    return partial(sampler.sample, truncate=request.param(make_target()).truncate)
 
 
 def chosen(sample, logits, params):
@@ -80,7 +80,7 @@ def test_evenly_spread_noise_gives_each_token_its_share(device):
     count, logits = 2000, torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
     logits[::3] = -math.inf
     params = [SamplingParams(noise=index / count) for index in range(count)]
-    tokens, _ = sampling.sample(logits.repeat(count, 1).to(device), params)
+    tokens, _ = sampler.sample(logits.repeat(count, 1).to(device), params)
     sampled = torch.bincount(tokens.cpu(), minlength=len(logits))
     assert (sampled - count * logits.softmax(dim=0)).abs().max() < 1.01
     assert not sampled[::3].any()
@@ -145,7 +145,7 @@ def test_a_row_of_several_tiles_keeps_the_references_tokens(
     original[:, 5::11] = -math.inf
     original = (original - original.max()).to(dtype).double()
     logits = original.to(device, torch.float32)
-    sampling.sample(logits, [own], TritonTruncation(make_target()).truncate)
+    sampler.sample(logits, [own], TritonTruncation(make_target()).truncate)
     ReferenceBackend().sample(original.numpy(), [own])
     assert logits.cpu().double().equal(original)
 
@@ -167,7 +167,7 @@ def test_with_the_triton_kernel_nothing_is_sorted(make_target, device):
 
     logits = torch.randn(len(EVERY_STAGE), 100, device=device)
     with Recording():
-        sampling.sample(logits, EVERY_STAGE, TritonTruncation(make_target()).truncate)
+        sampler.sample(logits, EVERY_STAGE, TritonTruncation(make_target()).truncate)
     assert [call for call in calls if call[0] in ("sort", "argsort", "topk")] == [("topk", 3)]
 
 

@@ -20,7 +20,6 @@ from text_generation_server.backends.base import (
     Routing,
 )
 from text_generation_server.backends.cache import Cache, CacheSpec
-from text_generation_server.backends.cuda import sampling
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
 from text_generation_server.backends.cuda.deferred import (
     pending_activation,
@@ -44,6 +43,8 @@ from text_generation_server.backends.cuda.kv_cache import KvCache
 from text_generation_server.backends.cuda.linear import Linear
 from text_generation_server.backends.cuda.lora import Lora, LoraIds
 from text_generation_server.backends.cuda.moe import MoE
+from text_generation_server.backends.cuda.sampling import sampler
+from text_generation_server.backends.cuda.sampling.kernels import choose_truncation
 from text_generation_server.backends.cuda.staging import DeviceBatch
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.options import BackendOptions
@@ -89,6 +90,7 @@ class CudaBackend(DeviceBackend):
         self.block_size = SMALLEST_BLOCK
         self.preferred_step_tokens = 64 if device.is_simulated else 2048
         self._kernels = KernelSet(self.target, device, options)
+        self._truncate = choose_truncation(self.target, device)
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
         self._cache_kernels: dict[AttentionSpec, ElementwiseKernel] = {}
         self._graph_sizes = options.cuda_graphs
@@ -239,7 +241,7 @@ class CudaBackend(DeviceBackend):
     def sample_on_device(
         self, logits: Tensor, params: Sequence[SamplingParams]
     ) -> tuple[Tensor, Tensor]:
-        token_ids, logprobs = sampling.sample(logits, params)
+        token_ids, logprobs = sampler.sample(logits, params, self._truncate)
         self.group.broadcast(token_ids)  # Rounding may make two GPUs sample different tokens.
         return token_ids, logprobs
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.cuda.truncation import (
+from text_generation_server.backends.cuda.sampling.truncation import (
     Truncate,
     count_below,
     truncate_by_sorting,

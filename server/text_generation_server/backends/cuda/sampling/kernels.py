@@ -7,11 +7,15 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.cuda import truncation_jit
 from text_generation_server.backends.cuda.choice import Chooser
 from text_generation_server.backends.cuda.kernel import Kernel, Target
+from text_generation_server.backends.cuda.sampling import truncation_jit
+from text_generation_server.backends.cuda.sampling.truncation import (
+    Rule,
+    Truncate,
+    truncate_by_sorting,
+)
 from text_generation_server.backends.cuda.self_check import MismatchError
-from text_generation_server.backends.cuda.truncation import Rule, Truncate, truncate_by_sorting
 from text_generation_server.backends.device import Device
 
 # A row has one multiprocessor to itself, so it takes the most warps that a program can have.

@@ -1,7 +1,9 @@
 """Compiles Triton kernels ahead of their first launch, and reads what they take of a GPU."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import triton
@@ -25,7 +27,7 @@ def compile_in_parallel(task: str, warm_ups: Sequence[Callable[[], Any]]) -> lis
 
     Threads are enough, because the compiler releases the GIL.
     """
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    with _gc_disabled(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
         started = [warm_up() for warm_up in warm_ups]
         # A kernel that this process has compiled before comes back at once, and not as a future.
         return [
@@ -41,3 +43,18 @@ def occupancy(binary: Any, target: Target) -> int:
     by_registers = _REGISTERS // (registers * _WARP_THREADS * binary.metadata.num_warps)
     by_memory = target.shared_memory // (binary.metadata.shared + _DRIVER_SHARED_BYTES)
     return int(max(min(by_registers, by_memory), 1))
+
+
+@contextmanager
+def _gc_disabled() -> Iterator[None]:
+    """Triton parses its kernels as it compiles them, and `ast.parse` is not thread-safe in 3.11.
+
+    It fails if another thread parses in the middle of it, which only a collection can allow.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

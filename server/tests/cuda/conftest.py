@@ -33,6 +33,7 @@ def make_target(device):
             return Target(device, dtype, cache_dtype or dtype, (8, 0), multiprocessors=8)
         gpu = torch.cuda.get_device_properties(device)
         capability = (gpu.major, gpu.minor)
-        return Target(device, dtype, cache_dtype or dtype, capability, gpu.multi_processor_count)
+        sizes = gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor
+        return Target(device, dtype, cache_dtype or dtype, capability, *sizes)
 
     return make

@@ -49,7 +49,7 @@ def faulty_gemm(spoil=None, refusal=None):
 
 
 def fail_to_compile(gemm, x, output):
-    raise RuntimeError("out of shared memory")
+    raise ValueError("at 29:16:\n    ^") from RuntimeError("out of shared memory")
 
 
 def drop_an_input(gemm, x, output):

@@ -109,6 +109,9 @@ class Chooser(Generic[K]):
 def describe(error: Exception) -> str:
     if isinstance(error, MismatchError):
         return str(error.args[0])
+    # Triton wraps an error once for each function that it was compiling.
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
     # A compiler's message quotes the source first and ends with the cause.
     lines = str(error).strip().splitlines() or [""]
     gist = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1].strip()}"

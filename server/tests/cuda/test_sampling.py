@@ -12,13 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from cuda_steps import NoWaiting
 from logged import logged_warnings
+from text_generation_server.backends import BackendOptions
 from text_generation_server.backends.cuda.devices import find_device
 from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.kernel_set import KernelSet
 from text_generation_server.backends.cuda.sampling import sampler
 from text_generation_server.backends.cuda.sampling.kernels import (
     TorchTruncation,
     TritonTruncation,
-    choose_truncation,
 )
 from text_generation_server.backends.cuda.sampling.truncation import Rule
 from text_generation_server.backends.reference import ReferenceBackend
@@ -173,7 +174,7 @@ def test_with_the_triton_kernel_nothing_is_sorted(make_target, device):
 
 def test_the_triton_kernel_passes_its_self_check(make_target):
     with logged_warnings() as lines:
-        truncate = choose_truncation(make_target(), find_device(1.0))
+        truncate = KernelSet(make_target(), find_device(1.0), BackendOptions()).truncation()
     assert isinstance(truncate.__self__, TritonTruncation)
     assert not lines
 
@@ -188,7 +189,7 @@ def test_a_faulty_kernel_is_passed_over(make_target, monkeypatch, faulty_rule):
 
     monkeypatch.setattr(TritonTruncation, "truncate", faulty)
     with logged_warnings() as lines:
-        truncate = choose_truncation(make_target(), find_device(1.0))
+        truncate = KernelSet(make_target(), find_device(1.0), BackendOptions()).truncation()
     assert isinstance(truncate.__self__, TorchTruncation)
     assert "Not using triton" in lines[0] and "disagrees" in lines[0]
 

@@ -44,7 +44,6 @@ from text_generation_server.backends.cuda.linear import Linear
 from text_generation_server.backends.cuda.lora import Lora, LoraIds
 from text_generation_server.backends.cuda.moe import MoE
 from text_generation_server.backends.cuda.sampling import sampler
-from text_generation_server.backends.cuda.sampling.kernels import choose_truncation
 from text_generation_server.backends.cuda.staging import DeviceBatch
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.options import BackendOptions
@@ -90,7 +89,7 @@ class CudaBackend(DeviceBackend):
         self.block_size = SMALLEST_BLOCK
         self.preferred_step_tokens = 64 if device.is_simulated else 2048
         self._kernels = KernelSet(self.target, device, options)
-        self._truncate = choose_truncation(self.target, device)
+        self._truncate = self._kernels.truncation()
         self._attention_kernels: dict[AttentionSpec, AttentionKernel] = {}
         self._cache_kernels: dict[AttentionSpec, ElementwiseKernel] = {}
         self._graph_sizes = options.cuda_graphs

@@ -19,6 +19,8 @@ from text_generation_server.backends.cuda.grouped_gemm import GROUPED_GEMM_KERNE
 from text_generation_server.backends.cuda.grouped_gemm.base import GroupedGemm, GroupedWeights
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.operand import Operand, OperandFormat
+from text_generation_server.backends.cuda.sampling.kernels import TRUNCATION_KERNELS
+from text_generation_server.backends.cuda.sampling.truncation import Truncate
 from text_generation_server.backends.cuda.self_check import Placement, SelfCheck
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.options import BackendOptions
@@ -52,8 +54,9 @@ class KernelSet:
         attention = ("--attention-kernel", options.attention_kernel)
         self._attention = Chooser(target, device, "attention", ATTENTION_KERNELS, *attention)
         self._rest = Chooser(target, device, "the rest", ELEMENTWISE_KERNELS)
+        self._sampling = Chooser(target, device, "sampling", TRUNCATION_KERNELS)
         self._all: list[Chooser[Any]] = [*self._gemms.values(), *self._grouped.values()]
-        self._all += [self._attention, self._rest]
+        self._all += [self._attention, self._sampling, self._rest]
 
     def report(self) -> str:
         """Names the kernels in use, once all have been chosen."""
@@ -112,6 +115,10 @@ class KernelSet:
         check = partial(self._check.activation, activation, on_device, width)
         kernel = self._rest.choose("activations", signature, check)
         return lambda x, form: kernel.activation(x, on_device, form)
+
+    def truncation(self) -> Truncate:
+        subject = "top-k, top-p and typical-p"
+        return self._sampling.choose(subject, None, self._check.truncation).truncate
 
     def for_cache_write(self, spec: AttentionSpec, block_size: int) -> ElementwiseKernel:
         check = partial(self._check.rotate_and_cache, spec, block_size)

@@ -6,7 +6,7 @@ So they also compile what those passes will launch.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from text_generation_server.backends.cuda.grouped_gemm.base import (
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.kv_cache import KvCache
 from text_generation_server.backends.cuda.operand import Operand, OperandFormat
+from text_generation_server.backends.cuda.sampling.kernels import TILE, TruncationKernel
+from text_generation_server.backends.cuda.sampling.truncation import Rule, truncate_by_sorting
 from text_generation_server.backends.cuda.staging import BatchLayout, table_entries
 from text_generation_server.backends.specs import Activation, AttentionSpec, Batch, Qkv, Span
 from text_generation_server.weights import Weight
@@ -198,6 +200,21 @@ class SelfCheck:
                 staged = layout.view(self._put(layout.pack(batch)), length, bound, True)
                 actual = kernel.attend(spec, self._put(queries), cache, staged.attention)
                 require_close(actual[:-1], torch.cat(expected), self._target.dtype)
+
+    def truncation(self, kernel: TruncationKernel) -> None:
+        """The logits are whole numbers, so ties are many, and rounding cannot move a threshold."""
+        size = 20 if self._brief else 2 * TILE + 3
+        logits = self._random(2, size).mul_(2).round_()
+        logits[:, ::7] = -math.inf
+        logits -= logits.amax(dim=1, keepdim=True)
+        for rule in get_args(Rule):
+            settings = torch.tensor([[1], [size // 3 if rule == "top_k" else 0.8]]).double()
+            expected, actual = logits.clone(), self._put(logits.clone())
+            truncate_by_sorting(expected, rule, settings)
+            kernel.truncate(actual, rule, self._put(settings))
+            # No logit is positive, so 1 can stand for a token that was cut.
+            actual, expected = (it.nan_to_num(math.nan, neginf=1) for it in (actual, expected))
+            require_close(actual, expected, torch.float32, "a sort on the CPU")
 
     def _operand_formats(self, width: int) -> list[OperandFormat | None]:
         """A plain tensor, and each kind of operand that Triton's GEMM asks for."""

@@ -183,7 +183,7 @@ def _widening_offsets(matrix: PackedWeight, segments: Sequence[Segment]) -> Tens
 
     def middles(runs: Sequence[tuple[int, int]]) -> Tensor:
         rows, bits = torch.tensor(runs).T
-        return (2 ** (bits - 1)).repeat_interleave(rows)[: matrix.stored_rows]
+        return torch.pow(2, bits - 1).repeat_interleave(rows)[: matrix.stored_rows]
 
     widened = middles([(steps * STEP_ROWS, bits) for steps, bits in segments])
     return (widened - middles(matrix.groups)).byte()

@@ -60,8 +60,9 @@ def grouped_gemm_packed(
             SCALE_BITS,
             STAGES,
         )
-        # Unless the pairs are read again, their addresses take registers throughout the loop.
-        pair = tl.load(order + ranks, is_pair, other=0, volatile=True)
+        # Unless the pairs are found again, their addresses take registers throughout the loop.
+        _, ranks, is_pair, _ = _find_pairs(starts, EXPERTS, TOKENS, AGAIN=True)
+        pair = tl.load(order + ranks, is_pair, other=0)
         if x_scales is not None:
             total *= tl.load(x_scales + first_row + pair)[:, None]
         column, is_column = tile_jit.output_columns(entry)
@@ -117,10 +118,11 @@ def grouped_gemm_dense(
 
 
 @triton.jit
-def _find_pairs(starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
+def _find_pairs(starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr, AGAIN: tl.constexpr = False):
     """This program's expert, its pairs' places in `order`, which are real, and whether any is.
 
-    The experts' pairs are cut into tiles in turn, and the grid's first axis counts those.
+    The experts' pairs are cut into tiles in turn, and the grid's first axis counts those. `AGAIN`
+    keeps the compiler from reusing an earlier call's result.
     """
     PADDED: tl.constexpr = triton.next_power_of_2(EXPERTS)
     experts = tl.arange(0, PADDED)
@@ -131,7 +133,8 @@ def _find_pairs(starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr):
     is_earlier = (tl.cumsum(tiles, 0) <= tl.program_id(0)) & (experts < EXPERTS - 1)
     expert = tl.sum(is_earlier.to(tl.int32))
     tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))
-    first, end = tl.load(starts + expert) + tile * TOKENS, tl.load(starts + expert + 1)
+    first = tl.load(starts + expert, volatile=AGAIN) + tile * TOKENS
+    end = tl.load(starts + expert + 1)
     ranks = first + tl.arange(0, TOKENS)
     return expert, ranks, ranks < end, first < end
 

@@ -53,7 +53,7 @@ class TritonGroupedGemm(GroupedGemmKernel):
         self._tiling = tiling_for(target)
         narrow, *_, wide = self._tiling.tiles
         # Each pair's row of the output has an address of its own, which takes more registers.
-        self._packed_tiles = (narrow, wide._replace(max_registers=MAX_REGISTERS))
+        self._packed_tiles = [tile._replace(max_registers=MAX_REGISTERS) for tile in (narrow, wide)]
         self._dense_tiles = _TENSOR_CORE_TILES if self._tiling.is_scaled else _MULTIPLY_ADD_TILES
 
     def refusal(self, weights: GroupedWeights) -> str | None:

@@ -53,7 +53,8 @@ def test_a_collection_cannot_switch_threads_while_one_parses():
     assert gc.isenabled()
 
 
-def test_a_failure_is_raised():
+def test_a_failure_is_raised_and_spares_later_compilations():
     with pytest.raises(ZeroDivisionError):
         compile_with(lambda: "sound", lambda: 1 / 0)
     assert gc.isenabled()
+    assert compile_with(lambda: "sound") == ["sound"]

@@ -27,7 +27,13 @@ def compile_in_parallel(task: str, warm_ups: Sequence[Callable[[], Any]]) -> lis
 
     Threads are enough, because the compiler releases the GIL.
     """
-    with _gc_disabled(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    # `result` raises a failure. If leaving the mode raised it too, Triton 3.6 would stay in the
+    # mode, and fail every later compilation.
+    with (
+        _gc_disabled(),
+        ThreadPoolExecutor() as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
         started = [warm_up() for warm_up in warm_ups]
         # A kernel that this process has compiled before comes back at once, and not as a future.
         return [

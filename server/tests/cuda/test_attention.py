@@ -114,6 +114,19 @@ def test_every_step_leaves_the_scratch_ready_for_the_next(make_target):
     assert not kernel._scratch.arrivals.any()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no races")
+def test_every_split_of_long_contexts_repeats_exactly(make_target, monkeypatch):
+    """Two queries take turns, so a split that was read too early would be the other's."""
+    kernel, calls = TritonAttention(make_target()), []
+    attend = kernel.attend
+    monkeypatch.setattr(kernel, "attend", lambda *args: calls.append(args) or attend(*args))
+    first = assert_matches_reference(kernel, spec_of(28, 4, 128), [(4000, 1)] * 4)
+    [(spec, queries, *rest)] = calls
+    for _ in range(300):
+        attend(spec, -queries, *rest)
+        assert attend(spec, queries, *rest).equal(first)
+
+
 def test_a_context_of_one_split_needs_no_scratch(make_target):
     kernel = TritonAttention(make_target())
     kernel._scratch.log_totals.fill_(torch.nan)

@@ -267,6 +267,23 @@ def test_split_gemms_repeat_exactly_and_can_be_captured(make_target, device):
         assert output.equal(first)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no races")
+@pytest.mark.parametrize("tokens", [1, 32, 200])
+def test_a_full_wave_of_stripes_repeats_exactly(make_target, device, tokens):
+    """Two inputs take turns, so a partial sum that was read too early would be the other's."""
+    matrix = random_matrix([(128, 5)] * 3 + [(128, 4)] * 25, 4608, scales=4608, permuted=True)
+    gemm = TritonGemm(make_target(torch.bfloat16)).bind(matrix, None)
+    inputs = torch.randn(2, tokens, 3584).bfloat16().to(device)
+    first, output = torch.empty(2, 2, tokens, 4608, device=device)
+    for x, own in zip(inputs, first, strict=True):
+        gemm(x, own)
+    assert_is_product(first.flatten(0, 1).cpu(), inputs.flatten(0, 1).cpu(), matrix)
+    for _ in range(300):
+        for x, own in zip(inputs, output.fill_(torch.nan), strict=True):
+            gemm(x, own)
+        assert output.equal(first)
+
+
 @given(st.sampled_from(DTYPES), st.integers(1, 256), st.integers(1, 10**5), st.integers(8, 600))
 def test_the_grid_is_one_wave_with_no_empty_stripe(dtype, tokens, steps, resident):
     if tile := tiling_for(Target(torch.device("cpu"), dtype, dtype, (8, 9), 1)).tile_for(tokens):

@@ -258,7 +258,7 @@ def require_close(
     fault = f"it disagrees with {oracle}"
     if actual.shape != expected.shape:
         raise MismatchError(fault, actual.shape, expected.shape)
-    actual, expected = (tensor.cpu().float().flatten(1) for tensor in (actual, expected))
+    actual, expected = actual.float().flatten(1), expected.to(actual.device).float().flatten(1)
     # Where damaged weights give NaN in both, the kernel is not at fault.
     errors = (actual - expected).abs().masked_fill_(actual.isnan() & expected.isnan(), 0)
     allowed = _TOLERANCES[dtype] * expected.nan_to_num().abs().amax(dim=1, keepdim=True)

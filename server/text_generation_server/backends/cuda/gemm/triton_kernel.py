@@ -61,7 +61,9 @@ class TritonGemm(GemmKernel[PackedWeight]):
         super().__init__(target)
         self._tiles = tiling_for(target).tiles
         self._dense_values = DENSE_BYTES // target.dtype.itemsize
-        self.warm_up_token_counts = [1, *(tile.max_tokens + 1 for tile in self._tiles)]
+        # One count takes several of the widest tile, so that the self-check sees that grid too.
+        several = 2 * self._tiles[-1].tokens + 1
+        self.warm_up_token_counts = [1, several, *(tile.max_tokens + 1 for tile in self._tiles)]
 
     def refusal(self, matrix: PackedWeight) -> str | None:
         if padded_rows(matrix) * TILE_COLUMNS > self._dense_values:

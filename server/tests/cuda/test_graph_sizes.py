@@ -39,13 +39,23 @@ def test_every_decode_batch_has_a_graph_that_adds_no_gemm_tile(num_slots):
         ([1] * 31 + [90], 32, 128),
         ([1] * 127 + [30], 128, 192),
         ([1], 0, 16),  # A prompt's chunk of one token wants no logits.
-        ([100], 1, None),  # The spans of padding would take it past 128.
-        ([150], 150, None),
-        ([256], 1, None),
+        ([100], 1, 128),
+        ([256], 1, 256),
+        ([257], 1, None),
     ],
 )
-def test_short_mixed_steps_have_a_graph_unless_it_takes_too_much_padding(lengths, outputs, rows):
+def test_short_mixed_steps_have_a_graph(lengths, outputs, rows):
     assert rows_for(graph_sizes(None, 128), lengths, outputs) == rows
+
+
+@pytest.mark.parametrize("num_slots", [1, 32, 128])
+def test_no_step_of_up_to_256_tokens_with_a_prompt_or_three_drafts_lacks_a_graph(num_slots):
+    sizes = graph_sizes(None, num_slots)
+    for streams in range(1, num_slots + 1):
+        steps = [([1] * (streams - 1) + [chunk], streams) for chunk in range(2, 258 - streams)]
+        steps += [([n] * streams, n * streams) for n in (2, 3, 4) if n * streams <= 256]
+        for lengths, outputs in steps:
+            assert rows_for(sizes, lengths, outputs) - sum(lengths) < 64
 
 
 def test_a_list_gives_only_those_decode_graphs():

@@ -97,11 +97,11 @@ def test_padding_changes_no_answer_and_no_cache_with_experts_and_an_adapter(tmp_
     device, caches = model.backend.device, model.caches.allocate(4)
     latest_tokens = device.upload(torch.zeros(2, dtype=torch.int32))
     runner = graphs.CudaGraphRunner(partial(model.forward, caches), device, 16, latest_tokens)
-    sizes = [graph_sizes.GraphSize(*size) for size in ((4, 4, 4), (32, 5, 8))]
+    sizes = [graph_sizes.GraphSize(*size) for size in ((4, 4, 4, True), (16, 9, 8))]
     assert runner.capture(lambda run: run, sizes, len(ids), torch.float32)
     halves = [half.flatten(0, 1) for cache in caches.values() for half in cache]
 
-    # Padding reads block 0, which the first request owns. It has 18, 20, 2 and 30 rows.
+    # Padding reads block 0, which the first request owns. It has 2, 4, 2 and 14 rows.
     tables = ([0, 2], [3, 1])
     for stretches in ([(0, 9), (0, 5)], [(9, 10), (5, 16)], [(10, 11), (16, 17)], [(11, 13)]):
         spans = [Span(*own, tables[n], lora_id=n) for n, own in enumerate(stretches)]
@@ -183,8 +183,13 @@ def test_a_padded_batch_as_kernels_see_it():
     assert all(tensor.storage_offset() % 16 == 0 for tensor in tensors)
 
 
-@pytest.mark.parametrize(("tokens", "spans"), [(4, 3), (4, 1)])
-def test_padding_may_leave_no_span_empty_and_no_row_outside_a_span(tokens, spans):
-    layout = BatchLayout(tokens, spans, outputs=1, entries=16, block_size=16)
+def test_spans_of_padding_are_empty_once_the_rows_run_out():
+    layout = BatchLayout(tokens=4, spans=4, outputs=1, entries=16, block_size=16)
+    staged = layout.view(layout.pack(Batch([7, 8, 9], [Span(0, 3, [5])], [2])), 4, 3, False)
+    assert staged.attention.query_starts.tolist() == [0, 3, 4, 4, 4]
+
+
+def test_padding_may_leave_no_row_outside_a_span():
+    layout = BatchLayout(tokens=4, spans=1, outputs=1, entries=16, block_size=16)
     with pytest.raises(ValueError, match="3 tokens in 1 spans cannot be padded"):
         layout.pack(Batch([7, 8, 9], [Span(0, 3, [5])], [2]))

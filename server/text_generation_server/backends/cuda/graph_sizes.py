@@ -1,17 +1,20 @@
 """Which CUDA graphs to capture, and which batches each can be padded to."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from text_generation_server.backends.cuda.staging import wants_all_rows
 from text_generation_server.backends.specs import Batch
 
-# A mixed step is padded at most to the next multiple of this, which adds at most one of the GEMM's
-# tiles of 32 tokens. More could cost the GPU more than a graph saves the host.
-_PADDING_MULTIPLE = 64
 # A longer step keeps the GPU busy for about as long as the host takes to launch its kernels.
+# Padding to the next of these adds at most one of the GEMM's tiles of 32 tokens.
 _MIXED_TOKENS = (16, 32, 64, 128, 192, 256)
-_MIXED_OUTPUTS = 128
+# Decode attention splits each context by the number of spans, so a few requests get few spans.
+_MIXED_REQUESTS = (4, 32, 256)
+# Draft tokens need logits and prompts do not. A graph has room for this many for each request.
+_OUTPUTS_PER_REQUEST = 4
+_FEWEST_OUTPUTS = 32
 
 
 class GraphSize(NamedTuple):
@@ -20,34 +23,27 @@ class GraphSize(NamedTuple):
     tokens: int
     spans: int
     outputs: int
-
-    @property
-    def is_decode(self) -> bool:
-        """Otherwise it is for mixed steps, where a span may be a prompt's chunk or have drafts."""
-        return self.tokens == self.spans
+    is_decode: bool = False
+    """Otherwise it is for mixed steps, where a span may be a prompt's chunk or have drafts."""
 
     @property
     def max_query_length(self) -> int:
-        """The longest that a span can be, since each of the others needs a row."""
-        return self.tokens - self.spans + 1
+        return 1 if self.is_decode else self.tokens
 
     def holds(self, batch: Batch) -> bool:
         tokens, spans = len(batch.token_ids), len(batch.spans)
         if self.is_decode:
             return tokens == spans <= self.spans and wants_all_rows(batch)
-        # Every unused span needs a padding row, and the padding rows need at least one span.
-        return (
-            0 < self.spans - spans <= self.tokens - tokens
-            and len(batch.logits_indices) <= self.outputs
-            and self.tokens <= -(-tokens // _PADDING_MULTIPLE) * _PADDING_MULTIPLE
-        )
+        # The padding rows need a span of their own.
+        has_room = tokens <= self.tokens and spans < self.spans
+        return has_room and len(batch.logits_indices) <= self.outputs
 
 
 def graph_sizes(requested: Sequence[int] | None, num_slots: int) -> list[GraphSize]:
     """The graphs in order of preference. `requested` is `--cuda-graphs`, if that was given."""
     batches = _decode_batches(num_slots) if requested is None else requested
     # No batch has more requests than there are slots, so larger graphs shrink to that.
-    decode = [GraphSize(size, size, size) for size in sorted({min(n, num_slots) for n in batches})]
+    decode = [GraphSize(n, n, n, True) for n in sorted({min(size, num_slots) for size in batches})]
     return decode + (sorted(set(_mixed_sizes(num_slots))) if requested is None else [])
 
 
@@ -71,11 +67,7 @@ def _decode_batches(num_slots: int) -> Iterator[int]:
 
 
 def _mixed_sizes(num_slots: int) -> Iterator[GraphSize]:
-    """Unused spans take rows from the real ones, so each size comes with several counts of them."""
-    for tokens in _MIXED_TOKENS:
-        stride = max(tokens // 4, 8)
-        for requests in range(stride, tokens, stride):
-            requests = min(requests, num_slots)
-            # Draft tokens need logits and prompts do not, so this leaves room for some of them.
-            outputs = min(tokens, max(2 * requests, _MIXED_OUTPUTS))
-            yield GraphSize(tokens, requests + 1, outputs)
+    for tokens, most in product(_MIXED_TOKENS, _MIXED_REQUESTS):
+        requests = min(most, num_slots, tokens)
+        outputs = min(max(_OUTPUTS_PER_REQUEST * requests, _FEWEST_OUTPUTS), tokens)
+        yield GraphSize(tokens, requests + 1, outputs)

@@ -91,7 +91,9 @@ class _Graph:
         self.size, self._device, self._max_context = size, device, max_context
         # A span of padding may be longer than a request may be.
         bound = max(max_context, size.max_query_length)
-        self._layout = layout = BatchLayout(*size, table_entries(bound, block_size), block_size)
+        entries = table_entries(bound, block_size)
+        layout = BatchLayout(size.tokens, size.spans, size.outputs, entries, block_size)
+        self._layout = layout
         self._packed = device.upload(layout.pack(Batch([], [], [])))
         staged = layout.view(self._packed, size.max_query_length, bound, all_outputs=size.is_decode)
         self._tables = staged.attention.block_tables
@@ -112,7 +114,7 @@ class _Graph:
         return self._replay()
 
     def check(self, dtype: torch.dtype) -> None:
-        """The capture saw only padding, so any value that it baked in is wrong for a real batch.
+        """The capture saw only padding, so a token or a position that it baked in is now wrong.
 
         The plain pass has the same padding. Without it, other tiles would round differently, and
         a sound graph of a deep model could fail.
@@ -128,9 +130,9 @@ def _trial_batch(size: GraphSize, positions: int) -> Batch:
 
     Rows at one position are identical, so it does not matter which of them the cache keeps.
     """
-    chunk = 0 if size.is_decode else min(positions // 2, size.max_query_length)
+    chunk = 0 if size.is_decode else min(positions, size.tokens) // 2
     spans = [Span(0, chunk, [0], lora_id=1)] if chunk else []
-    while len(spans) < (size.spans if size.is_decode else size.spans - 1):
+    while len(spans) < (size.spans if size.is_decode else min(size.spans - 1, size.tokens - chunk)):
         position = chunk + len(spans) % (positions - chunk)
         spans.append(Span(position, position + 1, [0], lora_id=1 - position % 2))
     # The ids differ from graph to graph, so that what another one cached cannot pass for them.

@@ -45,8 +45,8 @@ class BatchLayout(NamedTuple):
     def pack(self, batch: Batch) -> Tensor:
         """Rows and spans beyond the batch's own are padding: position 0, no adapter, not stored.
 
-        Each span of padding has one row, and the last also has all that are left over. Such a span
-        attends to as many positions of block 0 as it has rows.
+        Each span of padding has one row while they last, and the final one also has any that are
+        left over. Such a span attends to as many positions of block 0 as it has rows.
         """
         packed = np.zeros(self.tables_offset + self.spans * self.entries, dtype=np.int32)
         *parts, tables = np.split(packed, self._offsets())
@@ -61,14 +61,15 @@ class BatchLayout(NamedTuple):
             table[:count] = blocks[:count]
         ids[:tokens] = batch.token_ids
         outputs[: len(batch.logits_indices)] = batch.logits_indices
-        counts = np.ones(self.spans, dtype=np.int32)
-        counts[:spans] = [span.stop - span.start for span in batch.spans]
-        left_over = self.tokens - counts.sum()
-        if left_over < 0 or (left_over and spans == self.spans):
+        spare_rows, spare_spans = self.tokens - tokens, self.spans - spans
+        if spare_rows and not spare_spans:
             raise ValueError(f"{tokens} tokens in {spans} spans cannot be padded to {self}")
-        counts[-1] += left_over
+        counts = np.zeros(self.spans, dtype=np.int32)
+        counts[:spans] = [span.stop - span.start for span in batch.spans]
+        counts[spans : spans + spare_rows] = 1
+        counts[-1] += max(spare_rows - spare_spans, 0)
         starts[1 : self.spans + 1] = counts.cumsum()
-        lengths[: self.spans] = counts
+        lengths[: self.spans] = np.maximum(counts, 1)
         lengths[:spans] = [span.stop for span in batch.spans]
 
         owners = np.repeat(np.arange(spans), counts[:spans])

@@ -12,9 +12,9 @@ from text_generation_server.backends.specs import AttentionSpec
 
 
 class AttentionMetadata(NamedTuple):
-    """A batch's spans as int32 tensors. Every row is in a span, and every span has a row.
+    """A batch's spans as int32 tensors. Every row is in a span.
 
-    That holds for a graph's padding too, whose spans have no context beyond their own rows.
+    A span that only pads a graph's batch sees no more than its own rows, and may have none.
     """
 
     query_starts: Tensor

@@ -8,16 +8,19 @@ from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from itertools import pairwise
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from benchmarks.commands import BenchmarkError, progress, run_app
-from benchmarks.cuda import checkpoints, cli
+from benchmarks.cuda import checkpoints, cli, top_p
 from benchmarks.cuda.setups import QWEN2_7B, TINY, Setup
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Backend
+from text_generation_server.backends.cuda.deferred import Pending
+from text_generation_server.backends.cuda.operand import Operand, OperandFormat
+from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.specs import LinearWeights
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.weights.base import concat_refusal
@@ -70,7 +73,14 @@ def sweep(tiny: cli.Tiny = False, json: cli.JsonFile = None, prepare: cli.Prepar
     matrices = list(read_matrices(setup))
 
     timings: list[Timing] = []
-    failures = []
+    failures: list[str] = []
+
+    def save() -> None:
+        if json and not prepare:
+            rows = [asdict(t) | {"gigabytes_per_second": t.gigabytes_per_second} for t in timings]
+            figures = {"device": device, "notes": notes, "failures": failures, "timings": rows}
+            cli.save(json, figures, summarize(timings))
+
     for kernel, dtype in kernels:
         backend = create_backend(BackendOptions("cuda", matrix_kernel=kernel, dtype=dtype))
         label = f"{kernel} {backend.dtype}"
@@ -84,13 +94,10 @@ def sweep(tiny: cli.Tiny = False, json: cli.JsonFile = None, prepare: cli.Prepar
             except Exception:  # One kernel's refusal or fault keeps the other figures.
                 traceback.print_exc()
                 failures.append(f"{label} on {matrix.name}")
-            if json and not prepare:
-                rows = [
-                    asdict(t) | {"gigabytes_per_second": t.gigabytes_per_second} for t in timings
-                ]
-                figures = {"device": device, "notes": notes, "failures": failures, "timings": rows}
-                cli.save(json, figures, summarize(timings))
+            save()
     if not prepare:
+        notes += _time_top_p(setup)
+        save()
         _show([f"{setup.name} on {device}", *notes], [*timings, *layer_totals(timings)])
     if failures:
         raise BenchmarkError(f"These failed, for the causes above: {'; '.join(failures)}")
@@ -147,6 +154,8 @@ def measure(
     inputs, dtype = matrix.weights.matrices[0].in_features, getattr(torch, backend.dtype)
     for tokens in token_counts:
         x = torch.randn(tokens, inputs, dtype=dtype, device="cuda" if on_gpu else "cpu")
+        if matrix.name != "o":
+            x = _already_written(x)
 
         def run(x: Tensor = x) -> None:
             for operation in operations:
@@ -156,6 +165,24 @@ def measure(
             run()
         else:
             yield tokens, (_replay_seconds(run) if on_gpu else _wall_seconds(run)) * 1e6 / copies
+
+
+def _already_written(x: Tensor) -> Tensor:
+    """In a pass, a norm or an activation writes each GEMM's operand but the one after attention."""
+    written: list[Operand] = []
+
+    def write(form: OperandFormat | None) -> Operand:
+        if not written:
+            written.append(Operand(x, None) if form is None else form.convert(x))
+        return written[0]
+
+    return cast(Tensor, Pending(write, len(x)))
+
+
+def _time_top_p(setup: Setup) -> list[str]:
+    backend = cast(DeviceBackend, create_backend(BackendOptions("cuda")))
+    timings = top_p.measure(backend, setup.shape.vocab_size, _SUMMARY_TOKEN_COUNTS)
+    return [f"top-p at batch {size}, by {way}: {us:.0f} us" for way, size, us in timings]
 
 
 def _replay_seconds(run: Callable[[], None]) -> float:

@@ -11,8 +11,11 @@ from typing import cast
 
 from torch import Tensor
 
-from text_generation_server.backends.cuda.kernel_set import BoundActivation, BoundNorm
 from text_generation_server.backends.cuda.operand import Operand, OperandFormat
+
+BoundNorm = Callable[[Tensor, Tensor | None, OperandFormat | None], tuple[Tensor, Operand]]
+BoundActivation = Callable[[Tensor, OperandFormat | None], Operand]
+"""These are `ElementwiseKernel`'s operations, with their weights."""
 
 
 @dataclass

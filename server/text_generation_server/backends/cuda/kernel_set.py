@@ -1,7 +1,7 @@
 """The kernels that one model runs on, each chosen and checked for its own case."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from text_generation_server.backends.base import Operation
 from text_generation_server.backends.cuda.attention import ATTENTION_KERNELS
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
 from text_generation_server.backends.cuda.choice import Chooser
+from text_generation_server.backends.cuda.deferred import BoundActivation, BoundNorm
 from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
 from text_generation_server.backends.cuda.gemm import GEMM_KERNELS
@@ -18,7 +19,6 @@ from text_generation_server.backends.cuda.gemm.base import Gemm
 from text_generation_server.backends.cuda.grouped_gemm import GROUPED_GEMM_KERNELS
 from text_generation_server.backends.cuda.grouped_gemm.base import GroupedGemm, GroupedWeights
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.backends.cuda.sampling.kernels import TRUNCATION_KERNELS
 from text_generation_server.backends.cuda.sampling.truncation import Truncate
 from text_generation_server.backends.cuda.self_check import Placement, SelfCheck
@@ -26,10 +26,6 @@ from text_generation_server.backends.device import Device
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.specs import Activation, AttentionSpec
 from text_generation_server.weights import Weight
-
-BoundNorm = Callable[[Tensor, Tensor | None, OperandFormat | None], tuple[Tensor, Operand]]
-BoundActivation = Callable[[Tensor, OperandFormat | None], Operand]
-"""These are `ElementwiseKernel`'s operations, with their weights."""
 
 SMALLEST_BLOCK = 16
 _COMPARED_VARIANTS = 6

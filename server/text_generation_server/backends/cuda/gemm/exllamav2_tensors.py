@@ -5,6 +5,7 @@ takes float16 scales and zero points, at 4 bits. Neither checks its limits, and 
 reads the wrong memory.
 """
 
+import math
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ _ABSENT = torch.empty(1, 1, device="meta")
 
 
 class Tensors(NamedTuple):
-    """The arguments of `make_q_matrix`, in order. A meta tensor stands for None."""
+    """The tensors that `make_q_matrix` takes, in order. A meta tensor stands for None."""
 
     q_weight: Tensor
     q_perm: Tensor = _ABSENT
@@ -36,21 +37,40 @@ class Tensors(NamedTuple):
     gptq_scales: Tensor = _ABSENT
     gptq_g_idx: Tensor = _ABSENT
     bias: Tensor = _ABSENT
+    temp_dq: Tensor = _ABSENT
 
 
 def refusal(matrix: PackedWeight) -> str | None:
     if matrix.stored_rows > MAX_ROWS:
         return f"it numbers rows in 16 bits, and there are {matrix.stored_rows}"
-    order = matrix.permutation
-    if order is not None and not len(order) == len(torch.unique(order)) == matrix.in_features:
-        return "it needs exactly one stored row for each input"
     if isinstance(matrix.scales, CodedScales):
-        return _coded_refusal(matrix, matrix.scales)
+        return _coded_refusal(matrix)
     return _plain_refusal(matrix, matrix.scales)
 
 
-def prepare(matrix: PackedWeight, bias: Tensor | None, device: torch.device) -> Tensors:
-    """All are copies: exllamav2 reorders the bits of `q_weight` in place."""
+def column_ranges(matrix: PackedWeight, max_weights: int) -> list[slice]:
+    """Splits the columns into ranges that can each be one of exllamav2's matrices.
+
+    Such a matrix has one largest scale for each group, so fused EXL2 projections come apart again.
+    It is also reconstructed all at once, so with its padding it has at most `max_weights` weights.
+    """
+    edges = [0, matrix.out_features]
+    if isinstance(matrix.scales, CodedScales):
+        units = matrix.scales.units
+        changes = (units[:, 1:] != units[:, :-1]).any(dim=0)
+        edges[1:1] = (changes.nonzero().flatten() + 1).tolist()
+    max_blocks = max_weights // (matrix.stored_rows * COLUMN_MULTIPLE)
+    ranges = []
+    for start, stop in pairwise(edges):
+        # The ranges are about equal, since a narrow remainder would leave the GPU mostly idle.
+        blocks = math.ceil((stop - start) / COLUMN_MULTIPLE)
+        width = math.ceil(blocks / math.ceil(blocks / max_blocks)) * COLUMN_MULTIPLE
+        ranges += [slice(first, min(first + width, stop)) for first in range(start, stop, width)]
+    return ranges
+
+
+def prepare(matrix: PackedWeight, device: torch.device) -> Tensors:
+    """Copies of one of `column_ranges`: exllamav2 reorders the bits of `q_weight` in place."""
     padding = -matrix.out_features % COLUMN_MULTIPLE
 
     def padded(table: Tensor, value: int = 0) -> Tensor:
@@ -62,8 +82,6 @@ def prepare(matrix: PackedWeight, bias: Tensor | None, device: torch.device) -> 
     if matrix.permutation is not None:
         parts["q_perm"] = matrix.permutation.short()
         parts["q_invperm"] = matrix.permutation.argsort().short()
-    if bias is not None:
-        parts["bias"] = padded(bias.half())
     if isinstance(matrix.scales, CodedScales):
         parts["q_scale"] = pack_columns(padded(matrix.scales.codes), 4)
         parts["q_scale_max"] = matrix.scales.units[:, 0]  # Its loader divides by 256, as ours has.
@@ -78,13 +96,11 @@ def prepare(matrix: PackedWeight, bias: Tensor | None, device: torch.device) -> 
     )
 
 
-def _coded_refusal(matrix: PackedWeight, scales: CodedScales) -> str | None:
+def _coded_refusal(matrix: PackedWeight) -> str | None:
     if matrix.zeros is not None:
         return "it has no zero points beside coded scales"
     if any(first.bits < second.bits for first, second in pairwise(matrix.groups)):
         return "it needs the widest groups first"
-    if not (scales.units == scales.units[:, :1]).all():
-        return "it has one largest scale for a group, and these columns have several"
     return None
 
 

@@ -5,13 +5,16 @@ import sys
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from attention_steps import DECODE, MIXED, assert_matches_reference, spec_of
+from text_generation_server.backends import BackendOptions
 from text_generation_server.backends.cuda.attention import FlashAttention
 from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.backends.cuda.kernel_set import KernelSet
 
 AMPERE = Target(torch.device("cuda"), torch.float16, torch.float16, (8, 0), 108)
 SPEC = spec_of(4, 2, 64)
@@ -56,6 +59,32 @@ def test_it_matches_the_reference(package, make_target, dtype, spec):
     assert_matches_reference(kernel, spec, MIXED, spoil_history=False)
     for bound in (None, 512):
         assert_matches_reference(kernel, spec, DECODE, None, bound, spoil_history=False)
+
+
+@pytest.mark.parametrize("spans", [DECODE, MIXED], ids=["decode", "mixed"])
+def test_both_lengths_may_be_loose_bounds(package, make_target, monkeypatch, spans):
+    kernel = FlashAttention(make_target())
+    attend = kernel.attend
+
+    def attend_loosely(spec, queries, cache, batch):
+        return attend(spec, queries, cache, batch._replace(max_query_length=256))
+
+    monkeypatch.setattr(kernel, "attend", attend_loosely)
+    assert_matches_reference(kernel, spec_of(4, 2, 64, window=100), spans, None, 512, False)
+
+
+@pytest.mark.parametrize(
+    ("forced", "name", "block_size"), [(None, "triton", 16), ("flash-attn", "flash-attn", 256)]
+)
+def test_installing_it_changes_nothing_unless_it_is_forced(
+    install_stand_in, make_target, monkeypatch, forced, name, block_size
+):
+    install_stand_in()
+    monkeypatch.setattr(FlashAttention, "refusal", lambda *_: None)  # It would refuse a CPU.
+    device = SimpleNamespace(is_simulated=True, synchronize=lambda: None)
+    kernels = KernelSet(make_target(), device, BackendOptions(attention_kernel=forced))
+    chosen, actual_size = kernels.for_attention([SPEC])
+    assert (chosen[SPEC].name, actual_size) == (name, block_size)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,15 @@
-"""Attention by the optional flash-attn package, which is imported only when it first runs."""
+"""Attention by the optional flash-attn package, which is imported only when it first runs.
+
+It comes after Triton's kernel, so it runs only if it is forced or that one fails. Over a paged
+cache, flash-attn 2.8 has three costs that Triton's kernel does not:
+
+- It splits a decode step's contexts into equal shares of `max_context_length`. In a graph that is
+  the model's limit, so a short context falls into the first few splits and the rest stay idle.
+- In a step with any longer span it neither splits contexts nor packs a GQA group's heads. Each
+  decoding request's keys are then read once for every query head.
+- Its blocks hold 256 tokens. All steps share the cache, so using it only for prefill would still
+  make every prefix hit up to 255 tokens shorter, and every request's last block as much emptier.
+"""
 
 from importlib import import_module, metadata
 

@@ -68,7 +68,7 @@ class Exllamav2Gemm(GemmKernel[PackedWeight]):
         gathered, order = None, matrix.permutation
         # exllamav2 permutes the inputs itself only if each has exactly one stored row. That fails
         # for a shard's rows of a permuted matrix, and for padded groups.
-        if order is not None and not len(order) == len(order.unique()) == matrix.in_features:
+        if order is not None and not len(order) == len(torch.unique(order)) == matrix.in_features:
             gathered, matrix = order.to(self.target.device), matrix.without_permutation()
         extension, bias = _import_extension(), self.target.floats(bias)
         parts = [

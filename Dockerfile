@@ -63,22 +63,23 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=type=cache,id=shardline-uv,target=/var/cache/uv \
     uv pip install --requirements /opt/shardline/pyproject.toml
-# flash-attn, exllamav2 or both, with a comma. They are compiled, so the base must have nvcc.
+# flash-attn, exllamav2 or both, with a comma. The script has defaults for the other two arguments.
 ARG EXTRAS=
-ARG MAX_JOBS=4
-ARG TORCH_CUDA_ARCH_LIST="8.0;8.6;8.9;9.0+PTX"
-RUN --mount=type=cache,id=shardline-uv,target=/var/cache/uv \
+ARG MAX_JOBS
+ARG TORCH_CUDA_ARCH_LIST
+RUN --mount=type=bind,source=deploy/install-extras,target=/opt/shardline/install-extras \
     if [ -n "$EXTRAS" ]; then \
-        nvcc --version \
-        && uv pip install ninja \
-        && uv pip install --requirements /opt/shardline/pyproject.toml --extra "$EXTRAS" \
-            --no-build-isolation --no-binary exllamav2; \
+        uv pip install --no-cache pip \
+        && PIP_CONSTRAINT=$UV_CONSTRAINT PIP_NO_CACHE_DIR=1 \
+            /opt/shardline/install-extras python "$EXTRAS"; \
     fi
 RUN --mount=type=bind,from=build,source=/dist,target=/dist uv pip install --no-cache --no-deps /dist/*.whl
 # Some clusters mount the driver in that folder.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NVIDIA_VISIBLE_DEVICES=all
+# Compiled kernels outlive the container.
+ENV TRITON_CACHE_DIR=/data/triton
 
 
 FROM runtime AS cpu

@@ -28,7 +28,8 @@ def test_actionlint_accepts_the_workflow():
 
 
 def test_shellcheck_accepts_the_scripts():
-    assert run("shellcheck", *ROOT.glob(".ci/*"), DEPLOY / "build-image") == ""
+    scripts = [*ROOT.glob(".ci/*"), DEPLOY / "build-image", DEPLOY / "install-extras"]
+    assert run("shellcheck", *scripts) == ""
 
 
 @pytest.mark.skipif(not shutil.which("hadolint"), reason="needs hadolint on PATH")

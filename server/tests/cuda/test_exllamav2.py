@@ -1,9 +1,11 @@
 """The exllamav2 adapter: against a stand-in, and on a GPU that has the package against that."""
 
 import sys
+import tomllib
 from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -284,6 +286,13 @@ def test_other_targets_are_refused(install):
 def test_another_version_is_refused(install):
     install("0.2.8")
     assert "0.2.8" in small_kernel(ON_GPU).refusal(coded([(32, 4)]))
+
+
+def test_the_extra_and_the_recipe_install_the_version_that_it_follows():
+    root, version = Path(__file__).parents[3], exllamav2_kernel.VERSION
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["exllamav2"] == [f"exllamav2=={version}"]
+    assert f"\nEXLLAMAV2={version}\n" in (root / "deploy/install-extras").read_text()
 
 
 def test_an_extension_that_is_not_prebuilt_needs_a_compiler(install, monkeypatch):

@@ -45,6 +45,7 @@ from text_generation_server.backends.cuda.lora import Lora, LoraIds
 from text_generation_server.backends.cuda.moe import MoE
 from text_generation_server.backends.cuda.sampling import sampler
 from text_generation_server.backends.cuda.staging import DeviceBatch
+from text_generation_server.backends.cuda.triton_cache import use_writable_cache
 from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.reference import look_up, route
@@ -73,6 +74,7 @@ class CudaBackend(DeviceBackend):
         device = self.device = find_device(options.cuda_memory_fraction)
         self.group = group
         if not device.is_simulated:
+            use_writable_cache()
             group.connect_gpus(device.torch_device)
         self.dtype = choose_dtype(options, device)
         dtype = getattr(torch, self.dtype)

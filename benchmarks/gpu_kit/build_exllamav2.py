@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from benchmarks.cache import cached
@@ -23,6 +24,10 @@ def build(source: Path, entry: str) -> None:
         shutil.copytree(source, folder)
         objects = folder.with_name("objects")
         variables = {"PYTHONPATH": str(folder), "TORCH_EXTENSIONS_DIR": str(objects)}
+        # A toolkit may be little more than nvcc. torch's wheels bring its libraries' headers.
+        wheels = Path(sysconfig.get_path("platlib"), "nvidia")
+        headers = [os.environ.get("CPLUS_INCLUDE_PATH"), *map(str, wheels.glob("*/include"))]
+        variables["CPLUS_INCLUDE_PATH"] = os.pathsep.join(filter(None, headers))
         # The package compiles its extension as it is first imported.
         command = [sys.executable, "-P", "-c", "import exllamav2"]
         if subprocess.run(command, env=os.environ | variables).returncode:

@@ -11,6 +11,7 @@ import triton.language as tl
 from checkpoint_files import fixture_path
 from logged import logged_warnings
 from mocked_gpu import CARDS, Fault, on_mocked_gpu
+from moe_and_lora import FEATURES, moe, random_experts
 from passes import load
 from steps import EVERY_PROCESSOR, limits, masks, step
 from text_generation_server.backends import BackendOptions, create_backend
@@ -246,3 +247,28 @@ def test_the_log_has_kernels_but_no_views_allocations_or_host_work(seen):
         ("triton", "fill", (3, 2, 1), True),
         *(("torch", name, None, False) for name in ("clone", "add", "_to_copy")),
     ]
+
+
+def serve_on_a_t4(gpu):
+    """A GPTQ model, and beside it quantized experts, which no fixture has."""
+    with logged_warnings() as warnings:
+        backend = create_backend(BackendOptions())
+        mix = moe(backend, random_experts("permuted", 3), 2, True)
+        model = load(fixture_path("qwen2-gptq"), backend)
+        runner = create_runner(model, limits(num_slots=2))
+    slots, names = Slots(), set()
+    for request in (STEPS["prefill"], STEPS["decode"]):
+        launches, _ = serve(gpu, runner, slots, request)
+        names |= {own.name for launch in launches for own in launch.captured}
+    for tokens in (1, 100):
+        x, logits = (torch.zeros(tokens, width, device="cuda") for width in (FEATURES, 3))
+        with gpu.serving() as launches:
+            mix(x, logits)
+        names |= {launch.name for launch in launches}
+    return warnings, backend.description, names
+
+
+def test_a_t4_runs_on_tritons_kernels_and_graphs():
+    [warning], description, names = on_mocked_gpu(serve_on_a_t4, card="sm_75")
+    assert "the dtype is float32" in warning and "torch" not in description
+    assert names >= {"gemm", "grouped_gemm_packed", "prefill_attention", "decode_attention"}

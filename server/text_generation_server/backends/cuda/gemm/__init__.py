@@ -43,7 +43,7 @@ def _packed_share_launch(first: PackedWeight, second: PackedWeight) -> bool:
 GEMM_KERNELS = {
     PackedWeight.encoding: EncodingKernels(
         "quantized matrices",
-        # Triton's kernel takes fewer instructions than exllamav2's at every batch size.
+        # With tensor cores, Triton's kernel takes fewer instructions than exllamav2's at any batch.
         (TritonGemm, Exllamav2Gemm, TorchGemm),
         _packed_variant,
         obeys_flag=True,

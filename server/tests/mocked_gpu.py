@@ -18,9 +18,6 @@ anything. These raise `Fault`:
 - a copy between host and device in a capture, whose replays would reuse the host's address.
 """
 
-import re
-import subprocess
-import tempfile
 import threading
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -30,6 +27,7 @@ import torch
 
 import mocked_tensors
 from mocked_tensors import Fault
+from sass import resource_usage
 from triton_compilation import AbsentGpu
 from uninterpreted import ByName, call_uninterpreted
 
@@ -141,18 +139,11 @@ class _Driver(AbsentGpu):
 
     def load_binary(self, name, cubin, shared, device):
         """Returns a module, a function, registers, spilled words and the most threads a block."""
-        from triton import knobs
-
         self._gpu.forbid_stall(f"{name} is loaded")
-        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-            file.write(cubin)
-            command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            report = subprocess.check_output(command, text=True)
-        usage = {key: int(count) for key, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+        registers, spilled_bytes = resource_usage(cubin)
         # A thread's registers are allocated in eights.
-        warps = self._gpu.card.regs_per_multiprocessor // (32 * 8 * -(-usage["REG"] // 8))
-        spills = (usage["STACK"] + usage["LOCAL"]) // 4
-        return name, name, usage["REG"], spills, min(32 * warps, 1024)
+        warps = self._gpu.card.regs_per_multiprocessor // (32 * 8 * -(-registers // 8))
+        return name, name, registers, spilled_bytes // 4, min(32 * warps, 1024)
 
     def unload_module(self, module):
         pass

@@ -17,9 +17,14 @@ class Binary(NamedTuple):
     """The instructions of each innermost loop, without their predicates."""
 
 
+def resource_usage(cubin):
+    """A thread's registers, and the bytes of its stack frame."""
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", _dump(cubin, "--dump-resource-usage"))
+    return int(usage[1]), int(usage[2])
+
+
 def read_binary(cubin):
-    usage, code = (_dump(cubin, flag) for flag in ("--dump-resource-usage", "--dump-sass"))
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    code = _dump(cubin, "--dump-sass")
     instructions = {int(address, 16): text for address, text in _INSTRUCTION.findall(code)}
     jumps = {at: _BRANCH.match(text) for at, text in instructions.items()}
     spans = [(int(jump[1], 16), at) for at, jump in jumps.items() if jump and int(jump[1], 16) < at]
@@ -32,7 +37,7 @@ def read_binary(cubin):
         [text for at, text in instructions.items() if first <= at <= last]
         for first, last in innermost
     ]
-    return Binary(registers, stack, loops)
+    return Binary(*resource_usage(cubin), loops)
 
 
 def count(loop, *opcodes):

@@ -1,11 +1,11 @@
 """A mixture of experts (MoE), as two grouped GEMMs with an activation between them."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from text_generation_server.backends.cuda.gemm.base import side_by_side
 from text_generation_server.backends.cuda.grouped_gemm.base import (
     ExpertMatrix,
     GroupedWeights,
@@ -40,7 +40,7 @@ class _GroupedLinear:
     def __init__(
         self, kernels: KernelSet, linears: Sequence[LinearWeights], dtype: torch.dtype
     ) -> None:
-        experts = [_side_by_side(linear) for linear in linears]
+        experts = [_expert_matrices(linear) for linear in linears]
         shapes = {(expert[0].weight.in_features, expert[-1].columns.stop) for expert in experts}
         if len(shapes) > 1:
             raise UserError(
@@ -59,8 +59,8 @@ class _GroupedLinear:
         return output
 
 
-def _side_by_side(linear: LinearWeights) -> list[ExpertMatrix]:
-    starts = accumulate((matrix.out_features for matrix in linear.matrices), initial=0)
+def _expert_matrices(linear: LinearWeights) -> list[ExpertMatrix]:
+    starts = (columns.start for columns in side_by_side(linear.matrices))
     return list(map(ExpertMatrix, linear.matrices, starts))
 
 

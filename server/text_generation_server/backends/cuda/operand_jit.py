@@ -9,14 +9,22 @@ _LARGEST_EXPONENT = tl.constexpr(operand.LARGEST_EXPONENT)
 
 
 @triton.jit
-def store_scale(place, bound):
-    """Stores the scale of a row whose magnitudes are at most `bound`, and returns its inverse.
+def float16_scale(bound):
+    """The power of two that brings magnitudes up to `bound` into float16's range, and its inverse.
 
     Both are made from exponent fields, so they are exact. The clamp keeps both normal.
     """
     field = tl.maximum((bound.to(tl.int32, bitcast=True) >> 23 & 0xFF) - _LARGEST_EXPONENT, 1)
-    tl.store(place, (field << 23).to(tl.float32, bitcast=True))
-    return ((254 - field) << 23).to(tl.float32, bitcast=True)
+    scale = (field << 23).to(tl.float32, bitcast=True)
+    return scale, ((254 - field) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_scale(place, bound):
+    """Stores the scale of a row whose magnitudes are at most `bound`, and returns its inverse."""
+    scale, inverse = float16_scale(bound)
+    tl.store(place, scale)
+    return inverse
 
 
 @triton.jit

@@ -8,6 +8,8 @@ layer's can pass 2**31 elements.
 import triton
 import triton.language as tl
 
+from text_generation_server.backends.cuda.operand_jit import float16_scale
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # This is below every score but finite, so that a row that has seen no key avoids inf - inf.
 _LOWEST = tl.constexpr(-1e30)
@@ -305,10 +307,7 @@ def _to_float16(rows):
     factor of 2**31 of it keep all of bfloat16's bits.
     """
     rows = rows.to(tl.float32)
-    largest = tl.max(tl.abs(rows), axis=1, keep_dims=True)
-    exponents = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)
-    factors = (exponents << 23).to(tl.float32, bitcast=True)
-    inverses = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    factors, inverses = float16_scale(tl.max(tl.abs(rows), axis=1, keep_dims=True))
     return (rows * inverses).to(tl.float16), factors
 
 

@@ -71,10 +71,6 @@ class DeviceMatrix:
     zeros: Tensor | None
     """uint8 [tiles, groups, 128]."""
 
-    @property
-    def scale_bits(self) -> int:
-        return 8 * self.scales.itemsize if self.units is None else 4
-
 
 def padded_rows(matrix: PackedWeight) -> int:
     return matrix.stored_rows + -matrix.stored_rows % STEP_ROWS

@@ -3,6 +3,7 @@
 The settings follow from the sizes of registers and shared memory. They have not been timed.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -35,15 +36,18 @@ class Tile(NamedTuple):
     def launch_options(self) -> dict[str, object]:
         return {
             "TOKENS": self.tokens,
-            "STAGES": tuple(map(self._stages, range(max(WIDTHS) + 1))),
+            "STAGES": _stages(self),
             "num_warps": THREADS // 32,
             "maxnreg": self.max_registers,
         }
 
-    def _stages(self, bits: int) -> int:
-        """The depth of the pipeline: the current step, and those that are prefetched."""
-        step_bytes = 4 * LINE_WORDS * bits + 2 * STEP_ROWS * self.tokens + _TABLE_BYTES
-        return 1 + min(self.prefetch_bytes // step_bytes, _MAX_PREFETCHED_STEPS)
+
+@cache  # Every launch outside a graph asks for these.
+def _stages(tile: Tile) -> tuple[int, ...]:
+    """By width, the depth of the pipeline: the current step, and those that are prefetched."""
+    besides_weights = 2 * STEP_ROWS * tile.tokens + _TABLE_BYTES
+    step_bytes = (4 * LINE_WORDS * bits + besides_weights for bits in range(max(WIDTHS) + 1))
+    return tuple(1 + min(tile.prefetch_bytes // it, _MAX_PREFETCHED_STEPS) for it in step_bytes)
 
 
 class Tiling(NamedTuple):

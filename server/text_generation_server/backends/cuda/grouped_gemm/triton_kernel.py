@@ -65,9 +65,9 @@ class TritonGroupedGemm(GroupedGemmKernel):
 
     def bind(self, weights: GroupedWeights) -> GroupedGemm:
         stacks = stack_weights(weights, self.target)
-        if not INTERPRETED:
-            self._compile([it for it in stacks if isinstance(it, PackedStack)], weights)
-
+        packed = [stack for stack in stacks if isinstance(stack, PackedStack)]
+        if packed and not INTERPRETED:
+            self._compile(packed, weights)
         return partial(self._run, stacks, weights.accumulates)
 
     def warm_up_pair_counts(self, num_experts: int) -> Sequence[int]:

@@ -6,8 +6,10 @@ from safetensors.torch import load_file
 
 from checkpoint_files import FIXTURES, read_json, write_checkpoint
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.weights import WIDTHS, CodedScales, Group, PackedWeight
-from text_generation_server.weights.bits import pack
+from text_generation_server.weights import WIDTHS, CodedScales, Group, NestedScales, PackedWeight
+from text_generation_server.weights.bits import pack, pack_rows
+from text_generation_server.weights.codebooks import E2M1, E4M3
+from text_generation_server.weights.packed import uniform_groups
 
 
 def random_matrix(groups, columns, scales=torch.float16, zeros=False, permuted=False):
@@ -24,6 +26,58 @@ def random_matrix(groups, columns, scales=torch.float16, zeros=False, permuted=F
     points = torch.stack([torch.randint(1, 2**g.bits, (columns,)) for g in groups]).byte()
     order = torch.randperm(rows) if permuted else None
     return PackedWeight(words, groups, table, points if zeros else None, order, rows)
+
+
+_INTEGER_LEVELS = torch.tensor(
+    [-127, -99, -80, -61, -44, -30, -17, -6, 2, 11, 23, 37, 52, 70, 91, 120.0]
+)
+
+# By the format that each resembles: bits, group size, scales, and offsets or a codebook.
+# Nested scales are the type of their codes, that of their units, and the rows of a super-block.
+BLOCK_KINDS = {
+    "Q4_1": (4, 32, torch.float16, "offsets"),
+    "Q2_K": (2, 16, (torch.int8, torch.float16, 256), "offsets"),
+    "Q3_K": (3, 16, (torch.int8, torch.float16, 256), None),
+    "Q4_K": (4, 32, (torch.int8, torch.float16, 256), "offsets"),
+    "Q5_K": (5, 32, (torch.int8, torch.float16, 256), "offsets"),
+    "Q6_K": (6, 16, (torch.int8, torch.float16, 256), None),
+    "IQ2_XS": (3, 16, (torch.int8, torch.float16, 256), _INTEGER_LEVELS[4:12] / 8),
+    "IQ4_NL": (4, 32, torch.float16, _INTEGER_LEVELS),
+    "IQ4_XS": (4, 32, (torch.int8, torch.float16, 256), _INTEGER_LEVELS),
+    "MXFP4": (4, 32, torch.float32, E2M1),
+    "NVFP4": (4, 16, (torch.float8_e4m3fn, torch.float32, 1 << 20), E2M1),
+    "NF4": (4, 64, torch.float32, torch.linspace(-0.97, 0.98, 16).erfinv()),
+    "FP8": (8, 128, torch.float32, E4M3),
+}
+
+
+def block_matrix(kind, rows, columns):
+    """A random matrix of one of `BLOCK_KINDS`, and its weights worked out apart from it."""
+    bits, size, storage, extra = BLOCK_KINDS[kind]
+    shape, of_row = (-(-rows // size), columns), torch.arange(rows) // size
+    codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8)
+    codebook = extra if isinstance(extra, torch.Tensor) else None
+    if codebook is None:
+        values = codes.float() - (0 if extra else 2 ** (bits - 1))
+    else:
+        codes[codebook[codes.int()].isnan()] = 0
+        values = codebook[codes.int()]
+
+    def table(largest):
+        if isinstance(storage, torch.dtype):
+            plain = ((2 * torch.rand(shape) - 1) * largest).to(storage)
+            return plain, plain.float()[of_row]
+        code_type, unit_type, super_rows = storage
+        small = torch.randint(-63, 64, shape).float().to(code_type)
+        units = (torch.rand(-(-rows // super_rows), columns) * largest / 64).to(unit_type)
+        product = small.float()[of_row] * units.float()[torch.arange(rows) // super_rows]
+        return NestedScales(small, units, super_rows // size), product
+
+    scales, factors = table(1 / values.abs().max())
+    offsets, terms = table(0.5) if isinstance(extra, str) else (None, 0)
+    words, groups = pack_rows(codes.T, bits), uniform_groups(rows, size, bits)
+    matrix = PackedWeight(words, groups, scales, None, None, rows, offsets, codebook)
+    return matrix, values * factors + terms
 
 
 @st.composite

@@ -129,7 +129,7 @@ def test_concatenated_codes_keep_their_own_units():
         ({"groups": (Group(48, 4),)}, "whole blocks"),
         ({"groups": (Group(32, 7),)}, "whole blocks"),
         ({"groups": (Group(32, 3),)}, "packed rows"),
-        ({"scales": torch.ones(2, 2)}, "groups, columns"),
+        ({"scales": torch.ones(3, 2)}, "groups, columns"),
         ({"in_features": 31}, "cover the inputs"),
     ],
 )

@@ -5,11 +5,11 @@ from text_generation_server.weights.dense import DenseWeight
 from text_generation_server.weights.packed import (
     BLOCK_ROWS,
     WIDTHS,
-    CodedScales,
     Group,
     PackedWeight,
     RowSlice,
 )
+from text_generation_server.weights.scales import CodedScales, NestedScales
 
 __all__ = [
     "BLOCK_ROWS",
@@ -17,6 +17,7 @@ __all__ = [
     "CodedScales",
     "DenseWeight",
     "Group",
+    "NestedScales",
     "PackedWeight",
     "RowSlice",
     "Weight",

@@ -4,8 +4,11 @@ Value i of a column occupies bits `i * bits` to `i * bits + bits - 1` of that co
 There are no gaps, so values may straddle two words, and 32 values fill exactly `bits` words.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 WORD_BITS = 32
@@ -59,6 +62,31 @@ def unpack_columns(words: Tensor, bits: int) -> Tensor:
 def pack_columns(values: Tensor, bits: int) -> Tensor:
     """`pack` for streams that run along the second axis."""
     return pack(values.T.contiguous(), bits).T.contiguous()
+
+
+def pack_rows(values: Tensor, bits: int) -> Tensor:
+    """`pack(values.T, bits)` for uint8 [N, K] on the CPU, in far fewer passes. 32 must divide K."""
+    source = values.contiguous().numpy()
+    words = torch.empty(word_count(source.shape[1], bits), len(source), dtype=torch.int32)
+    step = max(16, 16 * CHUNK_WORDS // source.shape[1])
+    for start in range(0, len(source), step):
+        streams = _squeezed(source[start : start + step], bits)
+        words.numpy()[:, start : start + step] = streams.view(np.int32).T
+    return words
+
+
+def _squeezed(fields: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Closes the gap between neighbouring fields, until each is a whole number of bytes."""
+    while bits % 8:
+        size = fields.itemsize
+        pairs = fields.view(f"u{2 * size}")
+        low = pairs & ((1 << bits) - 1)
+        low |= (pairs >> (8 * size - bits)) & (((1 << bits) - 1) << bits)
+        fields, bits = low, 2 * bits
+    if bits == 8:
+        return fields.astype(np.uint8, copy=False)
+    kept = np.dtype({"names": ["low"], "formats": [f"V{bits // 8}"], "itemsize": fields.itemsize})
+    return fields.view(kept)["low"].copy().view(np.uint8)
 
 
 def gather(words: Tensor, bits: int, rows: Tensor) -> Tensor:

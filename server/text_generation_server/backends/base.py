@@ -73,9 +73,7 @@ class Backend(ABC):
         return DenseWeight(weight.dequantize().T)
 
     @abstractmethod
-    def embedding(
-        self, table: DenseWeight, scale: float, first_id: int | None = None
-    ) -> BatchOperation:
+    def embedding(self, table: Weight, scale: float, first_id: int | None = None) -> BatchOperation:
         """Each token's column of `table`, times `scale`.
 
         With `first_id` the table holds the ids from that one on, and any other gives zeros.

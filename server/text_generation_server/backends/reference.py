@@ -32,7 +32,7 @@ from text_generation_server.backends.specs import (
     Span,
 )
 from text_generation_server.distributed.group import ALONE, Group
-from text_generation_server.weights import DenseWeight, PackedWeight
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
 ACT_FNS: dict[ActFn, Operation] = {
     "silu": functional.silu,
@@ -58,12 +58,11 @@ class ReferenceBackend(HostBackend):
         if threads is not None:
             torch.set_num_threads(threads)
 
-    def embedding(
-        self, table: DenseWeight, scale: float, first_id: int | None = None
-    ) -> BatchOperation:
+    def embedding(self, table: Weight, scale: float, first_id: int | None = None) -> BatchOperation:
+        rows = table.weight if isinstance(table, DenseWeight) else table.dequantize().T
         if first_id is None:
-            return lambda batch: table.weight[batch.token_ids].float() * scale
-        return lambda batch: look_up(table.weight, torch.tensor(batch.token_ids) - first_id) * scale
+            return lambda batch: rows[batch.token_ids].float() * scale
+        return lambda batch: look_up(rows, torch.tensor(batch.token_ids) - first_id) * scale
 
     def position_embedding(self, table: DenseWeight) -> BatchOperation:
         return lambda batch: table.weight[_positions(batch)].float()

@@ -12,7 +12,7 @@ from text_generation_server.checkpoint import files, model_card, model_keys, rop
 from text_generation_server.checkpoint.formats import FORMATS
 from text_generation_server.checkpoint.matrix_header import MatrixHeader
 from text_generation_server.checkpoint.repository import Repository
-from text_generation_server.checkpoint.slicing import ALL, WHOLE, WeightSlice
+from text_generation_server.checkpoint.slicing import WHOLE, WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import DenseWeight, Weight
@@ -51,6 +51,8 @@ class Checkpoint:
         self.has_rescaled_activations = self.config.flag(RESCALED_KEY, is_usual)
         self._packed_parts = found.format.suffixes if found else ()
         self._has_extras = found is not None and found.format.has_extras
+        self._quantizes_embeddings = found is not None and found.format.quantizes_embeddings
+        self._padding = found.format.padding if found else 1
         self._reader = found.format.open(self.tensors, found.settings) if found else None
         self.warnings = found.warnings if found else ()
         """One for each quantization setting that is ignored."""
@@ -139,6 +141,15 @@ class Checkpoint:
             return self._reader.matrix(module, in_features, out_features, region)
         return self.dense(module, in_features, out_features, region, transposed)
 
+    def table(self, module: str, width: int, count: int, region: WeightSlice = WHOLE) -> Weight:
+        """An embedding table, as a matrix with a column for each token."""
+        read = self.matrix if self._is_packed_table(module) else self.dense
+        return read(module, width, count, region)
+
+    def table_header(self, module: str, width: int, count: int) -> MatrixHeader:
+        read = self.matrix_header if self._is_packed_table(module) else self.dense_header
+        return read(module, width, count)
+
     def dense(
         self,
         module: str,
@@ -148,10 +159,13 @@ class Checkpoint:
         transposed: bool = False,
     ) -> DenseWeight:
         name = self._check_dense(module, in_features, out_features, transposed)
-        rows = slice(region.rows.start, region.rows.stop) if region.rows else ALL
+        rows = slice(region.rows.start, region.rows.stop) if region.rows else slice(in_features)
+        columns = region.columns
+        if isinstance(columns, slice):  # An open end would reach into any padding.
+            columns = slice(*columns.indices(out_features))
         if transposed:
-            return DenseWeight(self.tensors.load(name, (rows, region.columns)).T.contiguous())
-        return DenseWeight(self.tensors.load(name, (region.columns, rows)))
+            return DenseWeight(self.tensors.load(name, (rows, columns)).T.contiguous())
+        return DenseWeight(self.tensors.load(name, (columns, rows)))
 
     def matrix_header(
         self, module: str, in_features: int, out_features: int, transposed: bool = False
@@ -179,7 +193,8 @@ class Checkpoint:
         """None if absent or all zeros, which some quantizers write for layers that have none."""
         if not self.has(f"{module}.bias"):
             return None
-        bias = self.tensor(f"{module}.bias", (out_features,))
+        name = f"{module}.bias"
+        bias = self.tensor(name, self._stored_shape(name, (out_features,)))[:out_features]
         return bias if bias.any() else None
 
     def check_all_read(self) -> None:
@@ -207,8 +222,16 @@ class Checkpoint:
                 "use a copy of the model in which only projections and the head are quantized"
             )
         shape = (in_features, out_features) if transposed else (out_features, in_features)
-        self.tensors.check(name, shape, FLOATS)
+        self.tensors.check(name, self._stored_shape(name, shape), FLOATS)
         return name
+
+    def _stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """`shape`, or the padded one if the tensor has that."""
+        padded = tuple(size + -size % self._padding for size in shape)
+        return padded if self.tensors.header(name).shape == padded else shape
+
+    def _is_packed_table(self, module: str) -> bool:
+        return self._quantizes_embeddings and self.has_packed_parts(module)
 
     def has_packed_parts(self, module: str) -> bool:
         return any(self.has(f"{module}.{part}") for part in self._packed_parts)

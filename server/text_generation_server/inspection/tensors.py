@@ -38,7 +38,7 @@ class TensorChecks:
         for table in (decoder.embedding, decoder.positions):
             if isinstance(table, Embedding):
                 with self._noting(table.name):
-                    header = checkpoint.dense_header(table.name, table.width, table.count)
+                    header = checkpoint.table_header(table.name, table.width, table.count)
                     self._add(table.name, header)
         if not decoder.shares_embedding(checkpoint):
             is_packed = checkpoint.has_packed_parts(head.name)

@@ -20,7 +20,7 @@ from text_generation_server.distributed.partition import partition_features
 from text_generation_server.layers.base import Forward, Step
 from text_generation_server.layers.decoder import Embedding
 from text_generation_server.layers.linear import Linear
-from text_generation_server.weights import DenseWeight, Weight
+from text_generation_server.weights import Weight
 from text_generation_server.weights.base import concat_refusal
 
 Columns = Index | list[int]
@@ -74,11 +74,12 @@ class Loader:
         """The token ids of each shard."""
         return partition_features(size, self.shard.world_size)
 
-    def read_table(self, embedding: Embedding) -> DenseWeight:
+    def read_table(self, embedding: Embedding) -> Weight:
         own = WeightSlice(columns=_slice(self.vocabulary(embedding.count)[self.shard.rank]))
-        return self.checkpoint.dense(embedding.name, embedding.width, embedding.count, own)
+        table = self.checkpoint.table(embedding.name, embedding.width, embedding.count, own)
+        return self.backend.runnable(table)
 
-    def read_head(self, head: Linear, tied: DenseWeight | None) -> Projection:
+    def read_head(self, head: Linear, tied: Weight | None) -> Projection:
         checkpoint, own = self.checkpoint, self.vocabulary(head.out_features)[self.shard.rank]
         read = checkpoint.matrix if checkpoint.has_packed_parts(head.name) else checkpoint.dense
         region = WeightSlice(columns=_slice(own))

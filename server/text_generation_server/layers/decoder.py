@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from text_generation_server.checkpoint import Checkpoint
     from text_generation_server.layers.base import Forward
     from text_generation_server.layers.bind import Loader
-    from text_generation_server.weights import DenseWeight
+    from text_generation_server.weights import Weight
 
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Layer):
-    """A dense table with a row for each token, or for each position."""
+    """A table with a row for each token, or for each position."""
 
     name: str
     count: int
@@ -91,7 +91,7 @@ class Decoder(Layer):
         """A quantized head is used even if the config says tied, as its converter intends."""
         return self.is_tied and not checkpoint.has_packed_parts(self.head.name)
 
-    def bind_embedding(self, loader: Loader, table: DenseWeight) -> Callable[[Step], Tensor]:
+    def bind_embedding(self, loader: Loader, table: Weight) -> Callable[[Step], Tensor]:
         """`table` is this shard's tokens, from `Loader.read_table`. Every shard gets all rows."""
         backend, shard, positions = loader.backend, loader.shard, self.positions
         own = loader.vocabulary(self.embedding.count)[shard.rank]
@@ -104,7 +104,7 @@ class Decoder(Layer):
         )
         return lambda step: backend.add(backend.all_reduce(tokens(step.batch)), learned(step.batch))
 
-    def bind_head(self, loader: Loader, table: DenseWeight) -> Forward:
+    def bind_head(self, loader: Loader, table: Weight) -> Forward:
         """From the final norm's output to the logits, all of which every shard gets."""
         backend, cap = loader.backend, self.logit_cap
         widths = list(map(len, loader.vocabulary(self.head.out_features)))

@@ -26,7 +26,7 @@ from text_generation_server.backends.specs import (
     LinearWeights,
     Qkv,
 )
-from text_generation_server.weights import DenseWeight
+from text_generation_server.weights import DenseWeight, Weight
 
 
 class WindowBackend(ReferenceBackend):
@@ -41,9 +41,7 @@ class WindowBackend(ReferenceBackend):
     def put(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.device).float()
 
-    def embedding(
-        self, table: DenseWeight, scale: float, first_id: int | None = None
-    ) -> BatchOperation:
+    def embedding(self, table: Weight, scale: float, first_id: int | None = None) -> BatchOperation:
         embed = self._on_device(super().embedding(table, scale))
         return lambda batch: torch.unflatten(embed(batch), 0, (-1, _length(batch)))
 

@@ -92,9 +92,7 @@ class CpuBackend(HostBackend):
         self._repacked: WeakKeyDictionary[Weight, _kernels.Matrix] = WeakKeyDictionary()
         torch.set_num_threads(threads)
 
-    def embedding(
-        self, table: DenseWeight, scale: float, first_id: int | None = None
-    ) -> BatchOperation:
+    def embedding(self, table: Weight, scale: float, first_id: int | None = None) -> BatchOperation:
         make_op = partial(Op.embed, self._repack(table), scale)
         if first_id is not None:
             make_op = partial(Op.embed_part, self._repack(table), scale, first_id)

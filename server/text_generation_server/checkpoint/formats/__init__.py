@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from text_generation_server.checkpoint.formats.keys import (
     COMPRESSED_TENSORS,
     EXL2,
+    EXL3,
     GPTQ_AND_AWQ,
     KeyRules,
 )
@@ -69,6 +70,10 @@ class Format:
     """The endings of tensors that its tools leave behind, and that no reader needs."""
     rescales_activations: bool = False
     """Whether its quantizers fold scales into the norms, which changes the inputs of adapters."""
+    quantizes_embeddings: bool = False
+    """Whether its reader also reads embedding tables, as matrices with a column for each token."""
+    padding: int = 1
+    """Its biases and dense projections may have each size rounded up to a multiple of this."""
     settings_file: str | None = None
     """The file in which older tools put what is now `quantization_config`."""
     settings_section: str | None = None
@@ -137,6 +142,22 @@ FORMATS = (
         settings_section="compression_config",
         layout_keys={"format": ("pack-quantized", "mixed-precision")},
         check_settings=compressed_tensors_schemes,
+    ),
+    Format(
+        name="exl3",
+        reader="exl3:Exl3Reader",
+        suffixes=("trellis",),
+        keys=EXL3,
+        needs_settings=False,
+        padding=128,
+    ),
+    Format(
+        name="gguf",
+        reader="gguf:GgufReader",
+        suffixes=("gguf_blocks",),
+        keys=KeyRules(frozenset({"quant_method"})),
+        needs_settings=False,
+        quantizes_embeddings=True,
     ),
 )
 

@@ -151,6 +151,13 @@ EXL2 = KeyRules(
     sections={"calibration": KeyRules(frozenset(), is_open=True)},
 )
 
+EXL3 = KeyRules(
+    _names(
+        "quant_method version bits head_bits vision_bits mtp_bits out_scales codebook",
+        "calibration original_quantization_config tensor_storage",
+    )
+)
+
 _COMPRESSED_WEIGHTS = KeyRules(
     _names(
         "num_bits type symmetric group_size strategy actorder zp_dtype observer observer_kwargs"

@@ -23,7 +23,6 @@ _MARKER_KEYS = {
 _MARKER_SUFFIXES = {
     "biases": "MLX",
     "weight_scale_2": "ModelOpt",
-    "trellis": "EXL3",
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
     "codebooks": "AQLM",

@@ -32,8 +32,8 @@ class EncodingKernels(NamedTuple):
 
 
 def _packed_variant(matrix: PackedWeight) -> Hashable:
-    scales = matrix.scales.dtype if isinstance(matrix.scales, Tensor) else "coded"
-    return matrix.groups, scales, matrix.zeros is None, matrix.permutation is None
+    scales = matrix.scales.dtype if isinstance(matrix.scales, Tensor) else type(matrix.scales)
+    return matrix.groups, scales, Format.of(matrix), matrix.permutation is None
 
 
 def _packed_share_launch(first: PackedWeight, second: PackedWeight) -> bool:

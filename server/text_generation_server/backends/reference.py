@@ -32,7 +32,7 @@ from text_generation_server.backends.specs import (
     Span,
 )
 from text_generation_server.distributed.group import ALONE, Group
-from text_generation_server.weights import DenseWeight, PackedWeight, Weight
+from text_generation_server.weights import DenseWeight, PackedWeight, TrellisWeight, Weight
 
 ACT_FNS: dict[ActFn, Operation] = {
     "silu": functional.silu,
@@ -46,7 +46,7 @@ class ReferenceBackend(HostBackend):
     """`dtype` is the type of the KV cache. Every operation is differentiable."""
 
     description = "plain torch"
-    encodings = (DenseWeight.encoding, PackedWeight.encoding)
+    encodings = (DenseWeight.encoding, PackedWeight.encoding, TrellisWeight.encoding)
     block_size = 32
     preferred_step_tokens = 512
 

@@ -10,6 +10,7 @@ from text_generation_server.weights.packed import (
     RowSlice,
 )
 from text_generation_server.weights.scales import CodedScales, NestedScales
+from text_generation_server.weights.trellis import TrellisWeight
 
 __all__ = [
     "BLOCK_ROWS",
@@ -20,5 +21,6 @@ __all__ = [
     "NestedScales",
     "PackedWeight",
     "RowSlice",
+    "TrellisWeight",
     "Weight",
 ]

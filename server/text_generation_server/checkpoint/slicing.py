@@ -11,10 +11,13 @@ ALL = slice(None)
 
 
 class WeightSlice(NamedTuple):
-    """Reading one equals `slice_rows(...).without_permutation()`, then `select_columns`."""
+    """Reading one gives a matrix over the inputs of `rows` alone, in their stored order.
+
+    For packed weights that equals `slice_rows(...).without_permutation()`, then `select_columns`.
+    """
 
     rows: range | None = None
-    """Stored rows, in whole blocks if they are packed. None keeps all, with their permutation."""
+    """Stored rows, at multiples of `row_alignment`. None keeps all, with their permutation."""
     columns: Index = ALL
 
     def packed_columns(self, out_features: int, bits: int) -> tuple[slice, Index]:

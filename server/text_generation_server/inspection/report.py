@@ -1,6 +1,6 @@
 """What `inspect` finds. The fields' names are the keys of its JSON."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -10,8 +10,8 @@ class StoredMatrix:
     weights: int
     stored_bytes: int
     """This counts scales, zero points and tables."""
-    widths: list[int]
-    """The bit widths of its values."""
+    widths: Sequence[float]
+    """The bit widths of its values. A trellis may have a half."""
 
 
 def average_bits(matrices: Iterable[StoredMatrix]) -> float | None:

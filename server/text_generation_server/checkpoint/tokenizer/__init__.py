@@ -2,7 +2,7 @@
 
 Only transformers knows what those files mean, so `conversion` runs in a cached subprocess. The
 chat templates and generation settings are added afterwards, so models that differ only in those
-share it.
+share it. A tokenizer that we made ourselves, from a GGUF file, needs no conversion.
 """
 
 import json
@@ -12,13 +12,19 @@ from pathlib import Path
 from loguru import logger
 from tokenizers import Tokenizer
 
-from text_generation_server.checkpoint import asset_cache
+from text_generation_server.checkpoint import asset_cache, files
 from text_generation_server.checkpoint.tokenizer import conversion, settings, tekken
 from text_generation_server.checkpoint.tokenizer.conversion import Converted
-from text_generation_server.checkpoint.tokenizer.sources import read_sources
+from text_generation_server.checkpoint.tokenizer.sources import (
+    IS_CONVERTED,
+    TOKENIZER_CONFIG,
+    read_sources,
+)
 from text_generation_server.checkpoint.transformers_call import cached_call
 
 __all__ = ["load", "prepare", "read_sources", "require_usable", "special_tokens"]
+
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")
 
 
 def prepare(directory: Path) -> Path:
@@ -61,6 +67,11 @@ def special_tokens(directory: Path) -> dict[str, str]:
 
 def _convert(directory: Path) -> Converted:
     sources = read_sources(directory)
+    config = json.loads(sources.get(TOKENIZER_CONFIG, "{}"))
+    if config.get(IS_CONVERTED) is True and files.TOKENIZER in sources:
+        # transformers would rebuild it by `model_type`, with that family's usual splitting rules.
+        named = {name: text for name, text in config.items() if name in _TOKEN_NAMES}
+        return Converted(sources[files.TOKENIZER].decode(), named, False, [])
     fields = cached_call("tokenizer", conversion.convert, sources, directory, helpers=[tekken])
     return Converted(*fields)
 

@@ -11,8 +11,8 @@ from text_generation_server.checkpoint.tokenizer.sources import TOKENIZER_CONFIG
 from text_generation_server.utils.errors import UserError
 
 DEFAULT_TEMPLATE = "default"
+GENERATION_CONFIG = "generation_config.json"
 
-_GENERATION_CONFIG = "generation_config.json"
 _U32_LIMIT = 2**32
 
 # The lowest and the highest value of each sampling default. The router accepts all between them.
@@ -45,7 +45,7 @@ def chat_templates(directory: Path) -> ChatTemplates:
 
 def eos_token_ids(directory: Path) -> list[int]:
     """The ids that end a generation, from the first file that names any."""
-    for name in (_GENERATION_CONFIG, files.CONFIG):
+    for name in (GENERATION_CONFIG, files.CONFIG):
         config = _read_if_present(directory / name)
         if "eos_token_id" not in config:
             config = config.section("text_config") or config
@@ -59,7 +59,7 @@ def eos_token_ids(directory: Path) -> list[int]:
 
 def sampling_defaults(directory: Path) -> dict[str, float]:
     """The model's recommended sampling parameters. A bad one is no reason not to serve it."""
-    config = _read_if_present(directory / _GENERATION_CONFIG)
+    config = _read_if_present(directory / GENERATION_CONFIG)
     defaults: dict[str, float] = {}
     for name, (lowest, highest) in _SAMPLING_RANGES.items():
         if name not in config:

@@ -16,6 +16,9 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 
+IS_CONVERTED = "shardline_converted"
+"""The key of `tokenizer_config.json` that says that we made the `tokenizer.json` beside it."""
+
 _KEYS_THAT_CHOOSE_THE_CLASS = ("model_type", "tokenizer_class")
 
 

@@ -1,5 +1,6 @@
 """`python -m benchmarks`. Modules that need torch or matplotlib are imported on demand."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -7,21 +8,30 @@ from typing import Annotated
 import typer
 
 from benchmarks import host, peer, report, targets
-from benchmarks.commands import progress, run_app
+from benchmarks.commands import progress, run_app, writable
 from benchmarks.compare import compare_servers
 from benchmarks.features import measure_features
-from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
-from benchmarks.plan import plan_runs
+from benchmarks.models import Format, Model
+from benchmarks.plan import plan_accuracy, plan_runs
 from benchmarks.results import Results
 from benchmarks.shards import ShardCheck, measure_72b_sharding, measure_speed
 from benchmarks.workloads import WorkloadName
 from text_generation_server._kernels import usable_cores
 
 
-def _writable(path: Path | None) -> Path | None:
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise typer.BadParameter("name a file in a directory that exists")
-    return path
+def parse_rounds(values: list[str]) -> dict[WorkloadName, int]:
+    """A count with a workload's name overrides one without."""
+    for_all: dict[WorkloadName, int] = {}
+    named = {}
+    for value in values:
+        match = re.fullmatch(rf"(?:({'|'.join(WorkloadName)})=)?([1-9]\d*)", value)
+        if match is None:
+            raise typer.BadParameter(f"--rounds takes a count, as in 3 or clients=1, not {value!r}")
+        if match[1]:
+            named[WorkloadName(match[1])] = int(match[2])
+        else:
+            for_all = dict.fromkeys(WorkloadName, int(match[2]))
+    return for_all | named
 
 
 def compare(
@@ -32,6 +42,7 @@ def compare(
     workloads: Annotated[
         list[WorkloadName] | None, typer.Option("--workload", "-w", help="Repeatable.")
     ] = None,
+    speed: Annotated[bool, typer.Option("--speed", help="Time the usual workloads.")] = False,
     kl: Annotated[bool, typer.Option("--kl", help="Measure accuracy.")] = False,
     features: Annotated[
         bool,
@@ -45,32 +56,39 @@ def compare(
         typer.Option(exists=True, dir_okay=False, help="The text to measure accuracy on."),
     ] = None,
     rounds: Annotated[
-        int | None, typer.Option("--rounds", "-r", min=1, help="By default 5 of decode, else 3.")
+        list[str] | None,
+        typer.Option(
+            "--rounds", "-r", help="N or WORKLOAD=N, repeatable. By default 5 of decode, else 3."
+        ),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Of both servers. By default one per usable core.")
     ] = None,
     peer_flags: Annotated[str, typer.Option(help="More flags for llama-server.")] = "",
-    json: Annotated[Path | None, typer.Option(callback=_writable, help="Save the results.")] = None,
-    svg: Annotated[Path | None, typer.Option(callback=_writable, help="Save a chart.")] = None,
+    json: Annotated[Path | None, typer.Option(callback=writable, help="Save the results.")] = None,
+    svg: Annotated[Path | None, typer.Option(callback=writable, help="Save a chart.")] = None,
 ) -> None:
     """Compare Shardline with llama.cpp. With no selection, measure all that has a target."""
-    everything = not (workloads or kl or features or shards)
-    wants_speed = everything or bool(workloads)
+    everything = not (workloads or speed or kl or features or shards)
+    wants_speed = everything or speed or bool(workloads)
     has_small = Model.SMALL in (models or Model)
-    wants_accuracy = kl or (everything and has_small)
-    four_bit = [format_ for format_ in FOUR_BIT_FORMATS if format_ in (formats or Format)]
-    if kl and not (four_bit and has_small):
-        raise typer.BadParameter(f"--kl needs {Model.SMALL} in a 4-bit format; select them too")
-    if text and not (wants_accuracy and four_bit):
+    accuracy = plan_accuracy(models or [], formats or []) if kl or everything else []
+    if kl and not accuracy:
+        raise typer.BadParameter(
+            f"--kl needs {Model.SMALL} in a 4-bit or GGUF format, or {Model.SMOLLM2_LARGE} in a "
+            "GGUF format; select them too"
+        )
+    if text and not accuracy:
         raise typer.BadParameter("--text is for measuring accuracy; add --kl")
     if not wants_speed and (svg or rounds or peer_flags):
-        raise typer.BadParameter("--svg, --rounds and --peer-flags are for speed; add --workload")
+        raise typer.BadParameter("--svg, --rounds and --peer-flags are for speed; add --speed")
+    counts = parse_rounds(rounds or [])
+    plan = plan_runs(models or [], formats or [], workloads or [], counts) if wants_speed else {}
 
     peer_name = f"llama.cpp of {peer.PACKAGE} {peer.VERSION} {peer_flags}".strip()
     results = Results(host.cpu_model(), threads or usable_cores(), peer_name)
-    if wants_accuracy:
-        _measure_accuracy(results, four_bit, text)
+    if accuracy:
+        _measure_accuracy(results, accuracy, text)
     if features or (everything and has_small):
         results.contrasts += measure_features(results.threads)
     if everything and Model.LARGE in (models or Model):
@@ -79,10 +97,10 @@ def compare(
         results.split = measure_72b_sharding()
     if ShardCheck.SPEED in (shards or []):
         results.shard_speeds = measure_speed(results.threads)
-    if wants_speed:
-        plan = plan_runs(models or [], formats or [], workloads or [], rounds)
-        for (model, capacity), runs in plan.items():
-            compare_servers(results, model, capacity, runs, shlex.split(peer_flags))
+    for config, runs in plan.items():
+        compare_servers(results, config, runs, shlex.split(peer_flags))
+        if json:  # A run that is cut short keeps the comparisons that it has finished.
+            report.write_json(results, targets.check_targets(results), json)
 
     verdicts = targets.check_targets(results)
     report.show(results, verdicts)
@@ -94,13 +112,16 @@ def compare(
         chart.write_svg(results, svg)
 
 
-def _measure_accuracy(results: Results, formats: list[Format], text: Path | None) -> None:
+def _measure_accuracy(
+    results: Results, plan: list[tuple[Model, Format]], text: Path | None
+) -> None:
     from benchmarks import accuracy
 
     windows = accuracy.load_windows(text)
-    for format_ in formats:
-        progress.print(f"Measuring the accuracy of {Model.SMALL}-{format_}")
-        results.kl_divergences[format_] = accuracy.kl_divergence(format_, windows, results.threads)
+    for model, format_ in plan:
+        divergence = accuracy.kl_divergence(model, format_, windows, results.threads)
+        progress.print(f"The KL divergence of {model}-{format_} is {divergence.nats:.4f}")
+        results.kl_divergences.append(divergence)
 
 
 if __name__ == "__main__":

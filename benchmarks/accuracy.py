@@ -1,4 +1,7 @@
-"""What the fast path costs: its KL divergence from `--dtype float32` on the same weights."""
+"""What the fast path costs: its KL divergence from float32 on the same weights.
+
+For a GGUF file that is its twin in transformers, and for other formats `--dtype float32`.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,10 +10,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import models
+from benchmarks import models, twin
 from benchmarks.cache import cached
 from benchmarks.commands import BenchmarkError
-from benchmarks.models import Format, Model
+from benchmarks.models import GGUF_FORMATS, Format, Model
+from benchmarks.results import Divergence
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import HostBackend
 from text_generation_server.backends.specs import Batch, Span
@@ -19,6 +23,7 @@ from text_generation_server.runner.model import Model as LoadedModel
 
 _WINDOW_TOKENS = 512
 _WINDOWS = 4
+_LARGE_MODEL_WINDOWS = 2
 
 _OPENINGS = [
     "The history of the printing press begins",
@@ -46,13 +51,21 @@ def load_windows(text: Path | None) -> list[list[int]]:
     return [ids[start : start + _WINDOW_TOKENS] for start in range(0, len(ids), _WINDOW_TOKENS)]
 
 
-def kl_divergence(format_: Format, windows: Sequence[list[int]], threads: int) -> float:
-    """The mean over all positions, in nats."""
-    checkpoint = models.checkpoint(Model.SMALL, format_)
-    exact = _log_probabilities(checkpoint, "float32", windows, threads)
+def kl_divergence(
+    model: Model, format_: Format, windows: Sequence[list[int]], threads: int
+) -> Divergence:
+    """The mean over all positions."""
+    checkpoint = models.checkpoint(model, format_)
+    if model is not Model.SMALL:
+        windows = windows[:_LARGE_MODEL_WINDOWS]
+    if format_ in GGUF_FORMATS:
+        torch.set_num_threads(threads)  # An earlier backend has left it at 1.
+        exact = twin.log_probabilities(checkpoint, models.dense_checkpoint(model), windows)
+    else:
+        exact = _log_probabilities(checkpoint, "float32", windows, threads)
     fast = _log_probabilities(checkpoint, None, windows, threads)
-    by_position = [(p.exp() * (p - q)).sum(dim=-1) for p, q in zip(exact, fast, strict=True)]
-    return torch.cat(by_position).mean().item()
+    nats = torch.cat([(p.exp() * (p - q)).sum(dim=-1) for p, q in zip(exact, fast, strict=True)])
+    return Divergence(model, format_, len(nats), nats.mean().item())
 
 
 def _log_probabilities(

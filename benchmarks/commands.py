@@ -31,6 +31,13 @@ def run_app(command: Callable[..., None]) -> None:
         sys.exit(f"error: {error}")
 
 
+def writable(path: Path | None) -> Path | None:
+    """Checks an option that names an output file."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise typer.BadParameter("name a file in a directory that exists")
+    return path
+
+
 def program(name: str) -> Path:
     """Looks beside the interpreter first, so that its environment need not be activated."""
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])

@@ -3,14 +3,15 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
-from benchmarks import host, models, servers, weights
+from benchmarks import host, memory, models, servers, weights
 from benchmarks.commands import BenchmarkError, progress
-from benchmarks.models import Format, Model
-from benchmarks.plan import WorkloadRun
-from benchmarks.results import Comparison, Footprint, MemoryTraffic, Results
+from benchmarks.models import CONVERTED_FORMATS, GGUF_FORMATS, Format, Model
+from benchmarks.plan import ServerConfig, WorkloadRun
+from benchmarks.results import Comparison, MemoryTraffic, Results
 from benchmarks.servers import Server
-from benchmarks.workloads import Capacity, Metric, Workload
+from benchmarks.workloads import Metric, Workload
 
 # Together the idle servers may use this share of one core, plus the CPU clock's resolution.
 _IDLE_SHARE = 0.02
@@ -18,34 +19,43 @@ _IDLE_SLACK_SECONDS = 0.05
 
 
 def compare_servers(
-    results: Results,
-    model: Model,
-    capacity: Capacity,
-    runs: Sequence[WorkloadRun],
-    peer_flags: Sequence[str],
+    results: Results, config: ServerConfig, runs: Sequence[WorkloadRun], peer_flags: Sequence[str]
 ) -> None:
-    """Starts the peer and a server for each format, times the runs and adds them to `results`."""
+    """Starts the baseline and a server for each format, and adds their timings to `results`."""
+    (model, capacity, baseline), threads = config, results.threads
     formats = dict.fromkeys(format_ for run in runs for format_ in run.formats)
-    checkpoints = {format_: models.checkpoint(model, format_) for format_ in formats}
-    gguf, threads = models.gguf(model), results.threads
-    flags = ["--backend", "cpu", "--threads", str(threads)]
+    checkpoints = {each: models.checkpoint(model, each) for each in (baseline.format, *formats)}
+    flags = ("--backend", "cpu", "--threads", str(threads))
+    same_file = baseline.format in formats
+    weightless = memory.weightless_server(capacity, flags) if same_file else 0
 
     with ExitStack() as stack:
-        progress.print(f"Starting the servers of {model}")
-        peer = stack.enter_context(servers.llama_cpp(gguf, capacity, threads, peer_flags))
-        ours = {
-            format_: stack.enter_context(servers.shardline(checkpoint, capacity, flags))
-            for format_, checkpoint in checkpoints.items()
-        }
-        results.peer_kernels = servers.llama_cpp_kernels(peer)
+
+        def start(format_: Format) -> Server:
+            all_flags = [*flags, *models.launcher_flags(format_)]
+            launch = servers.shardline(checkpoints[format_], capacity, all_flags)
+            return replace(stack.enter_context(launch), name=f"{model}-{format_}")
+
+        progress.print(f"Starting the servers of {model}: {', '.join(formats)} and {baseline}")
+        if baseline.is_peer:
+            gguf = checkpoints[baseline.format]
+            peer = stack.enter_context(servers.llama_cpp(gguf, capacity, threads, peer_flags))
+            results.peer_kernels = servers.llama_cpp_kernels(peer)
+        else:
+            peer = start(baseline.format)
+        ours = {format_: start(format_) for format_ in formats}
+        loading_peaks = {format_: memory.peak(server) for format_, server in ours.items()}
         results.kernels = "; ".join(sorted(set(map(servers.shardline_kernels, ours.values()))))
 
         for run in runs:
             _time_run(results, model, run, ours, peer)
         for format_, server in ours.items():
             tokens = max(run.workload.peak_tokens for run in runs if format_ in run.formats)
-            tokens = max(tokens, servers.prefix_cache_tokens(server))
-            results.footprints.append(_footprint(model, format_, server, tokens))
+            launch = memory.footprint(model, format_, server, tokens)
+            results.footprints.append(launch)
+            if format_ in GGUF_FORMATS:
+                usage = memory.same_file(launch, server, peer, loading_peaks[format_], weightless)
+                results.same_file_memory.append(usage)
 
 
 def _time_run(
@@ -53,13 +63,14 @@ def _time_run(
 ) -> None:
     workload, all_servers = run.workload, [peer, *ours.values()]
     timed = [peer, *(ours[format_] for format_ in run.formats)]
+    converted = [format_ for format_ in run.formats if format_ in CONVERTED_FORMATS]
     for server in timed:
         workload.warm_up(server.url)
 
     measured: dict[Server, list[dict[Metric, float]]] = {server: [] for server in timed}
     bandwidths = []
     for number in range(workload.rounds):
-        if Metric.DECODE in workload.rates:
+        if converted and Metric.DECODE in workload.rates:
             bandwidths.append(host.read_bandwidth(results.threads))
         first = number % len(timed)
         for server in timed[first:] + timed[:first]:
@@ -75,7 +86,7 @@ def _time_run(
             for format_ in run.formats
         ]
     if bandwidths:
-        results.traffic[model] = _traffic(model, run.formats, max(bandwidths))
+        results.traffic[model] = _traffic(model, converted, max(bandwidths))
 
 
 def _measure_alone(
@@ -104,17 +115,5 @@ def _traffic(model: Model, formats: Sequence[Format], read_bandwidth: float) -> 
         format_: weights.checkpoint_bytes_per_token(models.checkpoint(model, format_))
         for format_ in formats
     }
-    return MemoryTraffic(sizes, weights.gguf_bytes_per_token(models.gguf(model)), read_bandwidth)
-
-
-def _footprint(model: Model, format_: Format, server: Server, kv_tokens: int) -> Footprint:
-    return Footprint(
-        model,
-        format_,
-        ready_seconds=server.ready_seconds,
-        peak_memory=host.peak_memory(*server.shards),
-        weight_files=weights.file_bytes(models.checkpoint(model, format_)),
-        kv_tokens=kv_tokens,
-        kv_in_use=round(kv_tokens * servers.kv_bytes_per_token(server)),
-        bare_torch=host.bare_torch_memory(),
-    )
+    peer_size = weights.gguf_bytes_per_token(models.checkpoint(model, Format.Q4_0))
+    return MemoryTraffic(sizes, peer_size, read_bandwidth)

@@ -2,25 +2,25 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
-def write_smollm2(directory: Path) -> None:
-    _copy_from_smollm2(directory, ["config.json", "generation_config.json", "model.safetensors"])
+def write_smollm2(size: str, directory: Path) -> None:
+    _copy_from_smollm2(size, directory, [*_CONFIG_FILES, "model.safetensors"])
 
 
 def write_random_qwen2(directory: Path) -> None:
     """Qwen2-1.5B's layers with SmolLM2's vocabulary. Speed does not depend on the values."""
-    _copy_from_smollm2(directory, ["config.json", "generation_config.json"])
-    smollm2 = AutoConfig.from_pretrained(directory)
-    config = AutoConfig.for_model(
+    _write_random(
+        directory,
         "qwen2",
         architectures=["Qwen2ForCausalLM"],
         num_hidden_layers=28,
@@ -28,6 +28,29 @@ def write_random_qwen2(directory: Path) -> None:
         intermediate_size=8960,
         num_attention_heads=12,
         num_key_value_heads=2,
+    )
+
+
+def write_tiny_llama(directory: Path) -> None:
+    """One narrow layer with SmolLM2's vocabulary."""
+    _write_random(
+        directory,
+        "llama",
+        architectures=["LlamaForCausalLM"],
+        num_hidden_layers=1,
+        hidden_size=32,
+        intermediate_size=32,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+    )
+
+
+def _write_random(directory: Path, model_type: str, **settings: Any) -> None:
+    _copy_from_smollm2("135M", directory, _CONFIG_FILES)
+    smollm2 = AutoConfig.from_pretrained(directory)
+    config = AutoConfig.for_model(
+        model_type,
+        **settings,
         max_position_embeddings=32768,
         tie_word_embeddings=False,
         vocab_size=smollm2.vocab_size,
@@ -51,9 +74,10 @@ def write_random_qwen2(directory: Path) -> None:
     save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
 
 
-def _copy_from_smollm2(directory: Path, names: list[str]) -> None:
+def _copy_from_smollm2(size: str, directory: Path, names: list[str]) -> None:
     names = names + _TOKENIZER_FILES
-    snapshot = Path(snapshot_download(_SMOLLM2, allow_patterns=names))
+    repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    snapshot = Path(snapshot_download(repository, allow_patterns=names))
     directory.mkdir()
     for name in names:
         shutil.copyfile(snapshot / name, directory / name)

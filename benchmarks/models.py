@@ -1,14 +1,19 @@
 """The models, in each format, made on first use."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from benchmarks import peer
 from benchmarks.cache import cached
 from benchmarks.commands import program, run
+from benchmarks.cuda.setups import QWEN2_1_5B
 
 
 class Model(StrEnum):
+    SMOLLM2_LARGE = "1.7b"
+    """SmolLM2-1.7B-Instruct, whose GGUF files both servers run."""
     SMALL = "135m"
     """SmolLM2-135M-Instruct, where the overheads of a step decide."""
     LARGE = "1.5b"
@@ -22,8 +27,22 @@ class Format(StrEnum):
     EXL2_NARROW = "exl2-3.0"
     EXL2_WIDE = "exl2-6.0"
 
+    Q4_0 = "q4_0"
+    Q4_K_M = "q4_k_m"
+    Q5_K_M = "q5_k_m"
+    Q8_0 = "q8_0"
+    IQ4_XS = "iq4_xs"
+    IQ3_M = "iq3_m"
 
-FOUR_BIT_FORMATS = (Format.EXL2, Format.GPTQ, Format.AWQ)
+    EXL3 = "exl3-4.0"
+    EXL3_MCG = "exl3-4.0-mcg"
+    EXL2_RANDOM = "exl2-4.0"
+
+    NF4 = "bitsandbytes-nf4"
+    EETQ = "eetq"
+    FP8 = "fp8"
+    DENSE = "dense"
+
 
 _QUANTIZE_OPTIONS = {
     Format.EXL2: "--format exl2 --bits 4.25",
@@ -32,9 +51,50 @@ _QUANTIZE_OPTIONS = {
     Format.EXL2_NARROW: "--format exl2 --bits 3.0",
     Format.EXL2_WIDE: "--format exl2 --bits 6.0",
 }
+_EXL3_CODEBOOKS: dict[Format, Literal["mul1", "mcg"]] = {
+    Format.EXL3: "mul1",
+    Format.EXL3_MCG: "mcg",
+}
+_RANDOM_BITS = 4
+
+CONVERTED_FORMATS = tuple(_QUANTIZE_OPTIONS)
+"""What `text-generation-server quantize` writes."""
+FOUR_BIT_FORMATS = (Format.EXL2, Format.GPTQ, Format.AWQ)
+FOUR_BIT_GGUF_FORMATS = (Format.Q4_0, Format.Q4_K_M, Format.IQ4_XS)
+GGUF_FORMATS = (*FOUR_BIT_GGUF_FORMATS, Format.Q5_K_M, Format.Q8_0, Format.IQ3_M)
+RANDOM_FORMATS = (*_EXL3_CODEBOOKS, Format.EXL2_RANDOM)
+"""These are written directly with random values, and only in the shape of `Model.LARGE`."""
+LOAD_TIME_FORMATS = (Format.NF4, Format.EETQ, Format.FP8)
+"""Values of the launcher's `--quantize`, which it applies to the dense checkpoint."""
+
+
+class Baseline(NamedTuple):
+    """The server that a format's speed is divided by: llama.cpp, the peer, or Shardline itself."""
+
+    format: Format
+    is_peer: bool
+
+    def __str__(self) -> str:
+        return f"llama.cpp {self.format}" if self.is_peer else self.format.value
+
+
+def baseline_of(format_: Format) -> Baseline:
+    if format_ in _EXL3_CODEBOOKS:
+        return Baseline(Format.EXL2_RANDOM, is_peer=False)
+    if format_ in LOAD_TIME_FORMATS:
+        return Baseline(Format.DENSE, is_peer=False)
+    return Baseline(format_ if format_ in GGUF_FORMATS else Format.Q4_0, is_peer=True)
 
 
 def checkpoint(model: Model, format_: Format) -> Path:
+    """What to pass as `--model-id`: a directory, or a GGUF file."""
+    if format_ in GGUF_FORMATS:
+        return _gguf(model, format_)
+    if format_ in RANDOM_FORMATS:
+        return cached(f"models/{model}-{format_}", partial(_write_random, format_))
+    if format_ not in CONVERTED_FORMATS:
+        return dense_checkpoint(model)
+
     def quantize(output: Path) -> None:
         options = _QUANTIZE_OPTIONS[format_].split()
         server = program("text-generation-server")
@@ -43,16 +103,50 @@ def checkpoint(model: Model, format_: Format) -> Path:
     return cached(f"models/{model}-{format_}", quantize)
 
 
-def gguf(model: Model) -> Path:
-    return cached(
-        f"models/{model}-q4_0.gguf", lambda path: peer.write_q4_0(dense_checkpoint(model), path)
-    )
+def launcher_flags(format_: Format) -> list[str]:
+    return ["--quantize", format_] if format_ in LOAD_TIME_FORMATS else []
 
 
 def dense_checkpoint(model: Model) -> Path:
     def write(directory: Path) -> None:
         from benchmarks import dense  # slow to import, and seldom needed
 
-        {Model.SMALL: dense.write_smollm2, Model.LARGE: dense.write_random_qwen2}[model](directory)
+        if model is Model.LARGE:
+            dense.write_random_qwen2(directory)
+        else:
+            dense.write_smollm2(model.upper(), directory)
 
     return cached(f"models/{model}-dense", write)
+
+
+def weightless_gguf() -> Path:
+    """SmolLM2's tokenizer with 3 MB of weights, which shows what a server takes for the rest."""
+
+    def write(output: Path) -> None:
+        from benchmarks import dense
+
+        source, unquantized = output.with_name("dense"), output.with_name("f16.gguf")
+        dense.write_tiny_llama(source)
+        peer.convert(source, unquantized)
+        peer.quantize(unquantized, Format.Q8_0, output)
+
+    return cached("models/weightless.gguf", write)
+
+
+def _gguf(model: Model, format_: Format) -> Path:
+    def convert(output: Path) -> None:
+        peer.convert(dense_checkpoint(model), output)
+
+    def quantize(output: Path) -> None:
+        peer.quantize(cached(f"models/{model}-f16.gguf", convert), format_, output)
+
+    return cached(f"models/{model}-{format_}.gguf", quantize)
+
+
+def _write_random(format_: Format, directory: Path) -> None:
+    from benchmarks.cuda import checkpoints  # needs torch
+
+    if format_ in _EXL3_CODEBOOKS:
+        checkpoints.write_exl3(QWEN2_1_5B.shape, directory, _RANDOM_BITS, _EXL3_CODEBOOKS[format_])
+    else:
+        checkpoints.write_exl2(QWEN2_1_5B.shape, directory, _RANDOM_BITS)

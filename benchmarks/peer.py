@@ -35,12 +35,15 @@ def binary(name: str) -> Path:
     return tree() / "build" / "bin" / name
 
 
-def write_q4_0(dense: Path, output: Path) -> None:
-    unquantized = output.with_name("f16.gguf")
+def convert(dense: Path, output: Path) -> None:
+    """Writes an F16 GGUF file, with the output's directory as the scratch directory."""
     converter = tree() / "convert_hf_to_gguf.py"
     source = _without_model_type(dense, output.with_name("source"))
-    run(sys.executable, converter, source, "--outtype", "f16", "--outfile", unquantized)
-    run(binary("llama-quantize"), unquantized, output, "Q4_0")
+    run(sys.executable, converter, source, "--outtype", "f16", "--outfile", output)
+
+
+def quantize(unquantized: Path, mix: str, output: Path) -> None:
+    run(binary("llama-quantize"), unquantized, output, mix.upper())
 
 
 def _without_model_type(dense: Path, view: Path) -> Path:

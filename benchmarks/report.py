@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from benchmarks.results import Results
+from benchmarks.commands import BenchmarkError
+from benchmarks.models import Format, Model
+from benchmarks.results import Comparison, Results
 from benchmarks.targets import Verdict
 from benchmarks.workloads import Metric
 
@@ -25,8 +27,10 @@ def show(results: Results, verdicts: Sequence[Verdict]) -> None:
     console.print(f"{results.cpu}, {results.threads} threads")
     if results.comparisons:
         console.print(f"Shardline: {results.kernels}")
+    if results.peer_kernels:
         console.print(f"{results.peer}: {results.peer_kernels}", soft_wrap=True)
-    for table in (_speeds(results), *_traffic(results), _verdicts(verdicts)):
+    memory = _weight_memory(results), _server_memory(results)
+    for table in (_speeds(results), *_traffic(results), *memory, _verdicts(verdicts)):
         if table.rows:
             console.print(table)
     console.print(f"{sum(verdict.met for verdict in verdicts)} of {len(verdicts)} targets met")
@@ -35,17 +39,41 @@ def show(results: Results, verdicts: Sequence[Verdict]) -> None:
 def write_json(results: Results, verdicts: Sequence[Verdict], path: Path) -> None:
     document = asdict(results)
     for entry, comparison in zip(document["comparisons"], results.comparisons, strict=True):
-        entry["ratio"] = comparison.ratio
+        entry.update(baseline=str(comparison.baseline), ratio=comparison.ratio)
+    for entry, usage in zip(document["same_file_memory"], results.same_file_memory, strict=True):
+        entry.update(weights_resident=usage.weights_resident, weights_peak=usage.weights_peak)
     document["targets"] = [asdict(verdict) for verdict in verdicts]
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
+def read_comparisons(path: Path) -> Results:
+    """The machine and the speeds of a file that `write_json` wrote."""
+    try:
+        document = json.loads(path.read_text())
+        comparisons = [
+            Comparison(
+                Model(c["model"]),
+                Format(c["format"]),
+                Metric(c["figure"]),
+                c["rates"],
+                c["peer_rates"],
+            )
+            for c in document["comparisons"]
+        ]
+        machine = document["cpu"], document["threads"], document["peer"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise BenchmarkError(f"{path} is not a file that --json saved ({error!r})") from None
+    return Results(*machine, comparisons=comparisons)
+
+
 def _speeds(results: Results) -> Table:
-    table = _table(["Model", "Workload", "Format"], ["Tokens/s", "llama.cpp", "Ratio", "Spread"])
+    labels = ["Model", "Workload", "Format", "Baseline"]
+    table = _table(labels, ["Tokens/s", "Baseline's", "Ratio", "Spread"])
     for row in results.comparisons:
+        names = row.model, row.figure, row.format, str(row.baseline)
         rates = (f"{median(rates):.1f}" for rates in (row.rates, row.peer_rates))
         spread = f"{min(row.ratios):.2f}-{max(row.ratios):.2f}"
-        table.add_row(row.model, row.figure, row.format, *rates, f"{row.ratio:.2f}x", spread)
+        table.add_row(*names, *rates, f"{row.ratio:.2f}x", spread)
     return table
 
 
@@ -53,7 +81,11 @@ def _traffic(results: Results) -> Iterator[Table]:
     for model, traffic in results.traffic.items():
         bandwidth = f"Share of {traffic.read_bandwidth / 1e9:.1f} GB/s"
         table = _table([f"Decode, {model}"], ["Weights per token", bandwidth])
-        decodes = [c for c in results.comparisons if (c.model, c.figure) == (model, Metric.DECODE)]
+        decodes = [
+            c
+            for c in results.comparisons
+            if (c.model, c.figure) == (model, Metric.DECODE) and c.format in traffic.bytes_per_token
+        ]
         rows = [
             (str(c.format), traffic.bytes_per_token[c.format], traffic.share(c)) for c in decodes
         ]
@@ -61,6 +93,28 @@ def _traffic(results: Results) -> Iterator[Table]:
         for name, size, share in rows:
             table.add_row(name, f"{size / 1e6:.1f} MB", f"{share:.0%}")
         yield table
+
+
+def _weight_memory(results: Results) -> Table:
+    table = _table(["Weights in memory"], ["File", "Resident", "Peak"])
+    for row in results.same_file_memory:
+        sizes = (row.weights_resident, row.weights_peak)
+        cells = (f"{_megabytes(size)}, {size / row.file:.2f}x" for size in sizes)
+        table.add_row(f"{row.model} {row.format}", _megabytes(row.file), *cells)
+    return table
+
+
+def _server_memory(results: Results) -> Table:
+    figures = ["Peak", "KV cache in use", "Without weights", "llama.cpp's peak", "Its KV cache"]
+    table = _table(["Whole server"], figures)
+    for row in results.same_file_memory:
+        sizes = (row.peak, row.kv_in_use, row.weightless, row.peer_peak, row.peer_kv)
+        table.add_row(f"{row.model} {row.format}", *map(_megabytes, sizes))
+    return table
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.0f} MB"
 
 
 def _verdicts(verdicts: Sequence[Verdict]) -> Table:

@@ -4,19 +4,23 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import median
 
-from benchmarks.models import Format, Model
+from benchmarks.models import Baseline, Format, Model, baseline_of
 from benchmarks.workloads import Metric
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Tokens a second in each round, of one checkpoint and of llama.cpp, the peer."""
+    """Tokens a second in each round, of one checkpoint and, as `peer_rates`, of its baseline."""
 
     model: Model
     format: Format
     figure: Metric
     rates: list[float]
     peer_rates: list[float]
+
+    @property
+    def baseline(self) -> Baseline:
+        return baseline_of(self.format)
 
     @property
     def ratios(self) -> list[float]:
@@ -54,6 +58,44 @@ class Footprint:
     kv_tokens: int
     kv_in_use: int
     bare_torch: int
+
+
+@dataclass(frozen=True)
+class SameFileMemory:
+    """The resident bytes of both servers on one GGUF file, over all of their processes."""
+
+    model: Model
+    format: Format
+    file: int
+    loading_peak: int
+    """The peak when the server became ready, before any request used the KV cache."""
+    peak: int
+    resident: int
+    """After the last round."""
+    kv_in_use: int
+    weightless: int
+    """What the same server holds with next to no weights."""
+    peer_peak: int
+    peer_kv: int
+
+    @property
+    def weights_resident(self) -> int:
+        return self.resident - self.kv_in_use - self.weightless
+
+    @property
+    def weights_peak(self) -> int:
+        """The KV cache is not taken off a peak that came while loading, which it would hide."""
+        return max(self.loading_peak, self.peak - self.kv_in_use) - self.weightless
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The mean KL divergence of the default CPU path from float32 on the same weights."""
+
+    model: Model
+    format: Format
+    tokens: int
+    nats: float
 
 
 class Feature(StrEnum):
@@ -101,10 +143,11 @@ class Results:
     comparisons: list[Comparison] = field(default_factory=list)
     traffic: dict[Model, MemoryTraffic] = field(default_factory=dict)
     footprints: list[Footprint] = field(default_factory=list)
+    same_file_memory: list[SameFileMemory] = field(default_factory=list)
     contrasts: list[FeatureSpeedup] = field(default_factory=list)
     shard_speeds: list[ShardSpeed] = field(default_factory=list)
     split: ShardingResult | None = None
-    kl_divergences: dict[Format, float] = field(default_factory=dict)
+    kl_divergences: list[Divergence] = field(default_factory=list)
 
 
 def round_ratios(rates: list[float], others: list[float]) -> list[float]:

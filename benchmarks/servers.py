@@ -30,6 +30,10 @@ class Server:
     ready_seconds: float
 
     @property
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    @property
     def shards(self) -> list[psutil.Process]:
         return [child for child in self.process.children() if "serve" in child.cmdline()]
 
@@ -48,8 +52,7 @@ class Server:
         return last_lines(self.log.read_text(errors="replace"))
 
     def cpu_seconds(self) -> float:
-        family = [self.process, *self.process.children(recursive=True)]
-        return sum(times.user + times.system for times in (p.cpu_times() for p in family))
+        return sum(times.user + times.system for times in (p.cpu_times() for p in self.processes))
 
 
 def shardline(
@@ -122,6 +125,11 @@ def llama_cpp_kernels(server: Server) -> str:
     return server.logged(r"system_info: (.+)")[1].strip(" |")
 
 
+def llama_cpp_kv_bytes(server: Server) -> int:
+    """llama.cpp clears its whole KV cache at start-up, so all of it is resident."""
+    return round(float(server.logged(r"KV buffer size = +([\d.]+) MiB")[1]) * 2**20)
+
+
 @contextmanager
 def running(
     command: Sequence[Argument], variables: Mapping[str, str] | None = None
@@ -163,8 +171,8 @@ def _wait_for_url(name: str, process: subprocess.Popen[bytes], log: Path) -> str
     raise BenchmarkError(f"{name} did not start:\n{last_lines(log.read_text(errors='replace'))}")
 
 
-def _read_into_disk_cache(directory: Path) -> None:
-    for path in directory.iterdir():
+def _read_into_disk_cache(checkpoint: Path) -> None:
+    for path in checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]:
         with path.open("rb") as file:
             while file.read(2**24):
                 pass

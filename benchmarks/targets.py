@@ -1,16 +1,25 @@
 """The performance targets, and whether a run met them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from benchmarks.models import FOUR_BIT_FORMATS, Format, Model
+from benchmarks.models import (
+    CONVERTED_FORMATS,
+    FOUR_BIT_FORMATS,
+    FOUR_BIT_GGUF_FORMATS,
+    GGUF_FORMATS,
+    Format,
+    Model,
+)
 from benchmarks.results import (
     Comparison,
+    Divergence,
     Feature,
     FeatureSpeedup,
     Footprint,
     Results,
+    SameFileMemory,
     ShardingResult,
     ShardSpeed,
     round_ratios,
@@ -23,12 +32,15 @@ _MIN_RATIO = {
     Metric.CLIENTS: 1.7,
     Metric.SHARED_PREFIX: 8,
 }
+_MIN_SAME_FILE_RATIO = {Metric.DECODE: 1.1, Metric.PREFILL: 1.8, Metric.CLIENTS: 2}
+_MIN_EXL3_RATIO = {Metric.DECODE: 0.5}
 _MIN_EXL2_DECODE_RATIO = 1.3
 _SUFFICIENT_BANDWIDTH_SHARE = 0.8
 _MEMORY_PER_WEIGHT_BYTE = 1.2
 _MEMORY_ALLOWANCE = 200e6
 _MAX_READY_SECONDS = 15
 _MAX_KL_DIVERGENCE = 0.004
+_MAX_TWIN_DIVERGENCE = 0.005
 _MIN_SHARDED_RATIO = 0.8
 _MAX_SHARDED_DIFFERENCE = 0.001
 _MAX_SHARD_SHARE = 0.6
@@ -51,22 +63,43 @@ class Verdict:
 
 def check_targets(results: Results) -> list[Verdict]:
     speeds = [_speed(results, comparison) for comparison in results.comparisons]
+    same_files = [each for each in results.same_file_memory if _is_headline(each)]
+    launches = [launch for launch in results.footprints if launch.format in CONVERTED_FORMATS]
     return [
         *filter(None, speeds),
         *_widths(results),
-        *map(_memory, results.footprints),
-        *(_start_up(launch) for launch in results.footprints if launch.model is Model.LARGE),
-        *_accuracy(results),
+        *map(_weight_memory, same_files),
+        *map(_memory, launches),
+        *(_start_up(launch) for launch in launches if launch.model is Model.LARGE),
+        *map(_accuracy, results.kl_divergences),
         *map(_feature, results.contrasts),
         *map(_shard_speed, results.shard_speeds),
         *(_split(results.split) if results.split else ()),
     ]
 
 
+def _is_headline(figure: Comparison | SameFileMemory) -> bool:
+    return figure.model is Model.SMOLLM2_LARGE and figure.format in FOUR_BIT_GGUF_FORMATS
+
+
 def _speed(results: Results, comparison: Comparison) -> Verdict | None:
-    model, format_, metric = comparison.model, comparison.format, comparison.figure
-    if format_ not in FOUR_BIT_FORMATS:
+    if _is_headline(comparison):
+        return _at_least(comparison, _MIN_SAME_FILE_RATIO)
+    if comparison.format is Format.EXL3:
+        return _at_least(comparison, _MIN_EXL3_RATIO)
+    return _converted_speed(results, comparison) if comparison.format in FOUR_BIT_FORMATS else None
+
+
+def _at_least(comparison: Comparison, minima: Mapping[Metric, float]) -> Verdict | None:
+    metric, ratio = comparison.figure, comparison.ratio
+    if metric not in minima:
         return None
+    subject = f"{comparison.model} {comparison.format} {metric} against {comparison.baseline}"
+    return Verdict(subject, f"{ratio:.2f}x", f">= {minima[metric]}x", ratio >= minima[metric])
+
+
+def _converted_speed(results: Results, comparison: Comparison) -> Verdict:
+    model, format_, metric = comparison.model, comparison.format, comparison.figure
     subject, ratio = f"{model} {format_} {metric}", comparison.ratio
     if metric not in _MIN_RATIO:
         return Verdict(subject, f"{ratio:.2f}x", "> 1x", ratio > 1)
@@ -112,6 +145,12 @@ def _memory(launch: Footprint) -> Verdict:
     )
 
 
+def _weight_memory(usage: SameFileMemory) -> Verdict:
+    subject = f"{usage.model} {usage.format} peak memory of the weights against the file"
+    share = usage.weights_peak / usage.file
+    return _at_most(subject, share, _MEMORY_PER_WEIGHT_BYTE, digits=2, unit="x")
+
+
 def _at_most(subject: str, value: float, limit: float, digits: int, unit: str = "") -> Verdict:
     return Verdict(subject, f"{value:.{digits}f}{unit}", f"<= {limit}{unit}", value <= limit)
 
@@ -121,10 +160,12 @@ def _start_up(launch: Footprint) -> Verdict:
     return _at_most(subject, launch.ready_seconds, _MAX_READY_SECONDS, digits=1, unit=" s")
 
 
-def _accuracy(results: Results) -> Iterator[Verdict]:
-    for format_, divergence in results.kl_divergences.items():
-        subject = f"{Model.SMALL} {format_} KL from float32"
-        yield _at_most(subject, divergence, _MAX_KL_DIVERGENCE, digits=4)
+def _accuracy(divergence: Divergence) -> Verdict:
+    has_twin = divergence.format in GGUF_FORMATS
+    reference = "its float32 twin" if has_twin else "float32"
+    subject = f"{divergence.model} {divergence.format} KL from {reference}"
+    limit = _MAX_TWIN_DIVERGENCE if has_twin else _MAX_KL_DIVERGENCE
+    return _at_most(f"{subject}, {divergence.tokens} tokens", divergence.nats, limit, digits=4)
 
 
 def _shard_speed(speed: ShardSpeed) -> Verdict:

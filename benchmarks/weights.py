@@ -13,7 +13,8 @@ _ROUNDED_HEAD_SHARE = 8.5 / 16
 
 
 def file_bytes(checkpoint: Path) -> int:
-    return sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
+    paths = checkpoint.glob("*.safetensors") if checkpoint.is_dir() else [checkpoint]
+    return sum(path.stat().st_size for path in paths)
 
 
 def checkpoint_bytes_per_token(checkpoint: Path) -> int:

@@ -1,4 +1,4 @@
-"""Qwen2 checkpoints with random weights, in EXL2 and in float16, made without a network.
+"""Qwen2 checkpoints with random weights, in EXL2, EXL3 and float16, made without a network.
 
 Generating billions of numbers would take minutes, so matrices are cut at random offsets from small
 pools. Each has a mean of 0 and a variance near 1 / inputs, which keeps activations near 1.
@@ -24,12 +24,14 @@ from text_generation_server.quantize.output import write_json, write_weights
 from text_generation_server.quantize.source import Projection, Role
 from text_generation_server.weights import BLOCK_ROWS, Group
 from text_generation_server.weights.bits import pack, pack_columns
+from text_generation_server.weights.trellis_codes import MULTIPLIERS, TILE, Codebook
 
 BITS = 4.25
 
 _POOL_LENGTH = 2**19
 """Well above the longest side of any matrix."""
 _LARGE_SCALE_CODES = (13, 16)
+_CODEBOOK_RMS = {"mul1": 1.0, "mcg": 1.244}
 
 Tensors = Iterator[tuple[str, Tensor]]
 Encoder = Callable[[Sequence[Projection]], Tensors]
@@ -44,10 +46,10 @@ def dense(setup: Setup) -> Path:
     return cached(f"models/{setup.name}-float16", lambda path: write_dense(setup.shape, path))
 
 
-def write_exl2(shape: Shape, directory: Path) -> None:
+def write_exl2(shape: Shape, directory: Path, target_bits: float = BITS) -> None:
     """With the mix of widths and group sizes that `text-generation-server quantize` would pick."""
     *decoder, head = (projection for stage in projections(shape) for projection in stage)
-    groups, bits = allocate(decoder, BITS)
+    groups, bits = allocate(decoder, target_bits)
     groups[head] = groups_of(HEADS[HEAD_BITS], head.in_features)
 
     def encode(stage: Sequence[Projection]) -> Tensors:
@@ -58,6 +60,25 @@ def write_exl2(shape: Shape, directory: Path) -> None:
             yield from _packed_matrix(projection, groups[projection])
 
     settings = {"quant_method": "exl2", "bits": round(bits, 2), "head_bits": HEAD_BITS}
+    _write(shape, directory, encode, {"quantization_config": settings})
+
+
+def write_exl3(shape: Shape, directory: Path, bits: int, codebook: Codebook) -> None:
+    """Any bits are a valid trellis. Nothing is padded, so every size must be a multiple of 128."""
+    multiplier, rms = MULTIPLIERS[codebook], _CODEBOOK_RMS[codebook]
+
+    def encode(stage: Sequence[Projection]) -> Tensors:
+        for each in stage:
+            inputs, outputs = each.in_features, each.out_features
+            words = TILE * (HEAD_BITS if each.role is Role.HEAD else bits)
+            size = (inputs // TILE, outputs // TILE, words)
+            yield f"{each.module}.trellis", torch.randint(-(2**15), 2**15, size, dtype=torch.int16)
+            yield f"{each.module}.suh", torch.randn(inputs).sign().half()
+            # The Hadamard transforms keep lengths, so these scales alone set the variance.
+            yield f"{each.module}.svh", (torch.randn(outputs).sign() / rms / inputs**0.5).half()
+            yield f"{each.module}.{codebook}", torch.tensor(multiplier).int()
+
+    settings = {"quant_method": "exl3", "bits": bits, "head_bits": HEAD_BITS, "codebook": codebook}
     _write(shape, directory, encode, {"quantization_config": settings})
 
 

@@ -49,11 +49,22 @@ BLOCK_KINDS = {
     "NF4": (4, 64, torch.float32, torch.linspace(-0.97, 0.98, 16).erfinv()),
     "FP8": (8, 128, torch.float32, E4M3),
 }
+# These differ from the above in less, so only tests of every decoder need them.
+MORE_BLOCK_KINDS = {
+    "Q5_1": (5, 32, torch.float16, "offsets"),
+    "Q8_0": (8, 32, torch.float16, None),
+    "IQ1_S": (2, 32, (torch.int8, torch.float16, 256), torch.tensor([-1.125, -0.1, 0.875, 3])),
+    "W8A8": (8, 1 << 20, torch.bfloat16, None),
+    "FP8 by channel": (8, 1 << 20, torch.float32, E4M3),
+    "FP8 with bfloat16 scales": (8, 128, torch.bfloat16, E4M3),
+    "MXFP4 with exponents": (4, 32, torch.float8_e8m0fnu, E2M1),
+}
+ALL_BLOCK_KINDS = BLOCK_KINDS | MORE_BLOCK_KINDS
 
 
 def block_matrix(kind, rows, columns):
-    """A random matrix of one of `BLOCK_KINDS`, and its weights worked out apart from it."""
-    bits, size, storage, extra = BLOCK_KINDS[kind]
+    """A random matrix of one of `ALL_BLOCK_KINDS`, and its weights worked out apart from it."""
+    bits, size, storage, extra = ALL_BLOCK_KINDS[kind]
     shape, of_row = (-(-rows // size), columns), torch.arange(rows) // size
     codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8)
     codebook = extra if isinstance(extra, torch.Tensor) else None
@@ -66,6 +77,7 @@ def block_matrix(kind, rows, columns):
     def table(largest):
         if isinstance(storage, torch.dtype):
             plain = ((2 * torch.rand(shape) - 1) * largest).to(storage)
+            plain = plain.float() if storage.itemsize == 1 else plain
             return plain, plain.float()[of_row]
         code_type, unit_type, super_rows = storage
         small = torch.randint(-63, 64, shape).float().to(code_type)

@@ -299,9 +299,9 @@ def test_the_grid_is_one_wave_with_no_empty_stripe(dtype, tokens, steps, residen
         ([(128, 4)] * 32, torch.float16, True, 4 + 20 / 128),
     ],
 )
-def test_weights_stay_near_their_size_on_disk(device, groups, scales, zeros, bits_on_disk):
-    weights = layout.to_device(random_matrix(groups, 128, scales, zeros), device)
-    tensors = [it for it in vars(weights).values() if isinstance(it, torch.Tensor)]
+def test_weights_stay_near_their_size_on_disk(make_target, groups, scales, zeros, bits_on_disk):
+    weights = layout.to_device(random_matrix(groups, 128, scales, zeros), make_target())
+    tensors = [it for it in (weights.words, *weights.tables) if it is not None]
     held = 8 * sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     assert held / (4096 * 128) < 1.06 * bits_on_disk
 

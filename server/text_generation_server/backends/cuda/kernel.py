@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from text_generation_server.weights import DenseWeight
+from text_generation_server.weights import DenseWeight, Weight
 
 Case = TypeVar("Case")
 OptionalTensor = TypeVar("OptionalTensor", bound=Tensor | None)
@@ -25,6 +25,10 @@ class Target:
     multiprocessors: int
     shared_memory: int = 0
     """The bytes that the programs on one multiprocessor share. Only compiled kernels need them."""
+    embedding_tables: WeakKeyDictionary[Weight, object] = field(
+        default_factory=WeakKeyDictionary, init=False
+    )
+    """The device's copy of each quantized table, which a tied head uses too."""
     _uploaded: WeakKeyDictionary[DenseWeight, Tensor] = field(
         default_factory=WeakKeyDictionary, init=False
     )

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.weights import BLOCK_ROWS, CodedScales, Group, PackedWeight
+from text_generation_server.weights import (
+    BLOCK_ROWS,
+    CodedScales,
+    Group,
+    NestedScales,
+    PackedWeight,
+)
 from text_generation_server.weights.bits import pack, pack_columns
 
 COLUMN_MULTIPLE = 32
@@ -43,6 +49,14 @@ class Tensors(NamedTuple):
 def refusal(matrix: PackedWeight) -> str | None:
     if matrix.stored_rows > MAX_ROWS:
         return f"it numbers rows in 16 bits, and there are {matrix.stored_rows}"
+    if matrix.codebook is not None:
+        return "it has no codebooks"
+    if matrix.offsets is not None:
+        return "it has no offsets"
+    if isinstance(matrix.scales, NestedScales):
+        return "it has no nested scales"
+    if matrix.scales_per_group > 1:
+        return f"it needs groups of at least {BLOCK_ROWS} rows"
     if isinstance(matrix.scales, CodedScales):
         return _coded_refusal(matrix)
     return _plain_refusal(matrix, matrix.scales)
@@ -89,7 +103,7 @@ def prepare(matrix: PackedWeight, device: torch.device) -> Tensors:
     else:
         zeros = torch.full(matrix.scales.shape, 8) if matrix.zeros is None else matrix.zeros
         parts["gptq_qzeros"] = pack_columns(padded(zeros, 8) - 1, 4)
-        parts["gptq_scales"] = padded(matrix.scales)
+        parts["gptq_scales"] = padded(matrix.scales.float().half())
     layout = torch.contiguous_format
     return Tensors(
         **{name: part.to(device, copy=True, memory_format=layout) for name, part in parts.items()}

@@ -1,6 +1,6 @@
 """The Triton kernels of the GEMM of packed weights.
 
-A `Stack` arrives as the arguments from `words` to `SCALE_BITS`, with its `table` of tiles.
+A `Stack` arrives as the arguments from `words` to `FORMAT`, with its `table` of tiles.
 
 Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer's alignment
 changes. `do_not_specialize` prevents that for whatever depends on the tokens or on the matrix.
@@ -11,22 +11,16 @@ changes. `do_not_specialize` prevents that for whatever depends on the tokens or
 import triton
 import triton.language as tl
 
-from text_generation_server.backends.cuda.gemm.decode_jit import (
-    LINE_WORDS,
-    TILE_COLUMNS,
-    decode_scales,
-    decode_values,
-    group_of,
-)
+from text_generation_server.backends.cuda.gemm.decode_jit import LINE_WORDS, TILE_COLUMNS
 from text_generation_server.backends.cuda.gemm.tile_jit import (
-    FIRST_GROUP,
     FIRST_LINE,
-    GROUP_SHIFT,
     STEP_ROWS,
     STEPS,
+    dequantize_step,
     multiply_tile,
     output_columns,
     store_output,
+    times_factors,
 )
 from text_generation_server.backends.cuda.operand_jit import gather_row
 
@@ -49,8 +43,8 @@ def gemm(
     scales,
     units,
     zeros,
-    WIDTHS: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
+    factors,
+    FORMAT: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
@@ -64,7 +58,7 @@ def gemm(
     stripe, stripes, all_steps = tl.program_id(0), tl.num_programs(0), tiles * steps
     start, stop = stripe * all_steps // stripes, (stripe + 1) * all_steps // stripes
     for tile in tl.range(start // steps, tl.cdiv(stop, steps), num_stages=1, disable_licm=True):
-        entry, first_step = table + tile * (STEPS + len(WIDTHS)), tile * steps
+        entry, first_step = table + tile * (STEPS + len(FORMAT.widths)), tile * steps
         total = multiply_tile(
             x + tl.minimum(token, tokens - 1) * steps * STEP_ROWS,
             is_token,
@@ -75,8 +69,7 @@ def gemm(
             scales,
             units,
             zeros,
-            WIDTHS,
-            SCALE_BITS,
+            FORMAT,
             STAGES,
         )
         first_stripe = ((first_step + 1) * stripes - 1) // all_steps
@@ -88,6 +81,7 @@ def gemm(
             )
         if is_whole:
             column, is_column = output_columns(entry)
+            total = times_factors(total, factors, entry)
             if x_scales is not None:
                 total *= tl.load(x_scales + token, is_token, other=0.0)[:, None]
             total += tl.load(bias + column, is_column, other=0.0)
@@ -140,32 +134,32 @@ def dequantize(
     scales,
     units,
     zeros,
-    WIDTHS: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
+    factors,
+    FORMAT: tl.constexpr,
 ):
     """The tiles from `first_tile` on as [columns, rows], with the rows in the operand's order.
 
     The grid is (steps, tiles). Each weight is rounded once.
     """
     step, tile = tl.program_id(0), tl.program_id(1)
-    entry = table + (first_tile + tile) * (STEPS + len(WIDTHS))
-    group = group_of(step, tl.load(entry + FIRST_GROUP), tl.load(entry + GROUP_SHIFT))
-    scale = decode_scales(scales, units, group, SCALE_BITS).to(tl.float32)
+    entry = table + (first_tile + tile) * (STEPS + len(FORMAT.widths))
     column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[:, None]
     places = dense + (column * tl.num_programs(0) + step) * STEP_ROWS
     places += tl.arange(0, STEP_ROWS)[None, :]
 
-    line = tl.load(entry + FIRST_LINE)
-    for i in tl.static_range(len(WIDTHS)):
+    line, own_step = tl.load(entry + FIRST_LINE), step
+    for i in tl.static_range(len(FORMAT.widths)):
         count = tl.load(entry + STEPS + i)
-        if (step >= 0) & (step < count):
-            lines = words + (line + step * WIDTHS[i]).to(tl.int64) * LINE_WORDS
-            values = decode_values(lines, zeros, group, WIDTHS[i]).to(tl.float32)
-            weights = (values * scale[:, :, None]).to(dense.dtype.element_ty)
+        if (own_step >= 0) & (own_step < count):
+            lines = words + (line + own_step * FORMAT.widths[i]).to(tl.int64) * LINE_WORDS
+            weights = dequantize_step(
+                entry, step, lines, scales, units, zeros, factors, FORMAT, FORMAT.widths[i]
+            )
+            weights = weights.to(dense.dtype.element_ty)
             weights = weights.reshape(32, 4, 4, 16, 2).permute(0, 2, 3, 1, 4)
             tl.store(places, weights.reshape(TILE_COLUMNS, STEP_ROWS))
-        line += count * WIDTHS[i]
-        step -= count
+        line += count * FORMAT.widths[i]
+        own_step -= count
 
 
 @triton.jit(do_not_specialize=["x", "x_stride", "width"])

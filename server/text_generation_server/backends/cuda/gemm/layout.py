@@ -2,7 +2,7 @@
 
 A matrix is cut into *tiles* of 128 columns, and a tile into *steps* of 128 rows, both padded. Each
 of a program's 128 threads takes one block of 32 rows in four columns of a step. All its weights in
-a column then share one scale, so the size of the groups does not change the code.
+a column then share one scale, or two, so the size of the groups does not change the code.
 
 A step has one width, and the widths never rise from one step to the next. A narrower block is
 widened to fit, which in an EXL2 matrix happens only in a step where the width changes.
@@ -17,13 +17,22 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.weights import BLOCK_ROWS, CodedScales, Group, PackedWeight
+from text_generation_server.backends.cuda.gemm.format import Format
+from text_generation_server.backends.cuda.gemm.tables import (
+    RowMap,
+    Tables,
+    build_tables,
+    pair_columns,
+    row_maps,
+)
+from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.weights import BLOCK_ROWS, Group, PackedWeight
 from text_generation_server.weights.bits import unpack
 
 TILE_COLUMNS = 128
@@ -32,8 +41,6 @@ STEP_BLOCKS = STEP_ROWS // BLOCK_ROWS
 THREAD_COLUMNS = 4
 LINE_WORDS = STEP_BLOCKS * TILE_COLUMNS
 THREADS = LINE_WORDS // THREAD_COLUMNS
-UNIT_COLUMNS = 32
-"""Coded scales keep one unit for this many columns."""
 CHUNK_VALUES = 1 << 24
 """How many values torch holds unpacked at a time."""
 
@@ -57,19 +64,17 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DeviceMatrix:
-    """Block b uses row `b >> group_shift` of the tables. Uneven groups repeat their rows."""
+    """Block b uses row `b >> group_shift` of the scales, and `b >> unit_shift` of the units."""
 
+    format: Format
     segments: tuple[Segment, ...]
     group_shift: int
+    unit_shift: int
     out_features: int
     words: Tensor
     """int32 [tiles, lines, LINE_WORDS]."""
-    scales: Tensor
-    """[tiles, groups, 128] of float16 or float32; with `units`, uint8 that hold two codes each."""
-    units: Tensor | None
-    """float32 [tiles, groups, 128 / UNIT_COLUMNS], each a float16 value."""
-    zeros: Tensor | None
-    """uint8 [tiles, groups, 128]."""
+    tables: Tables
+    """Each is [tiles, rows, entries, 128]."""
 
 
 def padded_rows(matrix: PackedWeight) -> int:
@@ -98,15 +103,6 @@ def input_order(matrix: PackedWeight) -> Tensor:
     return padded.view(-1, STEP_BLOCKS, BLOCK_ROWS // 2, 2).transpose(1, 2).flatten()
 
 
-def scale_bits(matrix: PackedWeight) -> int:
-    """The fewest bits that hold a scale exactly: 4 for a code, or else 16 or 32."""
-    scales = matrix.scales
-    if isinstance(scales, CodedScales):
-        return 4 if _units_are_shared(scales.units) else 16
-    is_narrow = scales.dtype == torch.float16 or torch.equal(scales.half().float(), scales.float())
-    return 16 if is_narrow else 32
-
-
 def segments_of(groups: Sequence[Group]) -> tuple[Segment, ...]:
     blocks = [group.bits for group in groups for _ in range(group.rows // BLOCK_ROWS)]
     widest_from = list(accumulate(reversed(blocks), max))[::-1]
@@ -114,38 +110,43 @@ def segments_of(groups: Sequence[Group]) -> tuple[Segment, ...]:
     return tuple(Segment(len(list(run)), bits) for bits, run in steps)
 
 
-def to_device(matrix: PackedWeight, device: torch.device) -> DeviceMatrix:
+def to_device(matrix: PackedWeight, target: Target) -> DeviceMatrix:
     """Only packed data crosses the bus. The device does the repacking."""
-    segments, (group_shift, sources) = segments_of(matrix.groups), _table_rows(matrix)
-    sources = sources.to(device)
+    if matrix in target.embedding_tables:
+        return cast(DeviceMatrix, target.embedding_tables[matrix])
+    form, device, segments = Format.of(matrix), target.device, segments_of(matrix.groups)
+    groups, units = row_maps(matrix, padded_rows(matrix) // BLOCK_ROWS)
 
-    def table(values: Tensor) -> Tensor:
-        return _as_tiles(values.to(device)[sources]).transpose(0, 1).contiguous()
+    def tiled(table: Tensor | None, rows: RowMap | None) -> Tensor | None:
+        if table is None:
+            return None
+        table = table if rows is None else table[rows.sources.to(device)]
+        return _as_tiles(table).permute(2, 0, 1, 3).contiguous()
 
-    scales, units, bits = matrix.scales, None, scale_bits(matrix)
-    if isinstance(scales, CodedScales) and bits == 4:
-        codes = table(scales.codes)
-        units = table(scales.units)[..., ::UNIT_COLUMNS].float().contiguous()
-        scales = codes[..., 0::2] | codes[..., 1::2] << 4
-    else:
-        scales = table(scales.float().to(torch.float16 if bits == 16 else torch.float32))
-    zeros = None if matrix.zeros is None else table(matrix.zeros)
-    words = _repack(matrix, segments, device)
-    return DeviceMatrix(segments, group_shift, matrix.out_features, words, scales, units, zeros)
+    tables = Tables(*map(tiled, build_tables(matrix, device), (groups, units, groups, None)))
+    tables = pair_columns(tables) if form.scales == "coded" else tables
+    words, columns = _repack(matrix, segments, device), matrix.out_features
+    return DeviceMatrix(form, segments, groups.shift, units.shift, columns, words, tables)
 
 
-def field_shifts(bits: int, device: torch.device) -> Tensor:
+def field_shifts(bits: int, form: Format, device: torch.device) -> Tensor:
     """int32 [32 / bits]: where a plane's word holds its rows, which are consecutive.
 
     Neighbouring rows lie 16 bits apart, so that one mask extracts the pair that a register of a
     tensor core's operand holds. The next pair is a nibble higher, where another mask finds it
     without a shift. Narrower fields fill the nibbles, and then the next byte follows.
+
+    Codes that index a table instead take the nibbles in turn, since a byte permute reads its four
+    indices from neighbouring nibbles.
     """
 
     def offsets(stop: int, step: int) -> Tensor:
         return torch.arange(0, stop, step, dtype=torch.int32, device=device)
 
-    axes = offsets(16, 8), offsets(4, bits), offsets(8, max(bits, 4)), offsets(32, 16)
+    if form.decoder.table:
+        axes = [offsets(4, bits), offsets(32, 4)]
+    else:
+        axes = [offsets(16, 8), offsets(4, bits), offsets(8, max(bits, 4)), offsets(32, 16)]
     return torch.stack(torch.meshgrid(*axes, indexing="ij")).sum(0, dtype=torch.int32).flatten()
 
 
@@ -159,7 +160,7 @@ def _repack(matrix: PackedWeight, segments: Sequence[Segment], device: torch.dev
         parts = torch.split(values, [segment.steps * STEP_ROWS for segment in segments])
         places = torch.split(words[chunk], [segment.lines for segment in segments], dim=1)
         for segment, part, place in zip(segments, parts, places, strict=True):
-            planes = [_plane(part, *plane) for plane in segment.planes]
+            planes = [_plane(part, *plane, Format.of(matrix)) for plane in segment.planes]
             place.copy_(torch.cat(planes, dim=2).flatten(1, 2))
     return words
 
@@ -174,7 +175,7 @@ def _unpacked(matrix: PackedWeight, columns: slice, device: torch.device) -> Ten
 
 def _widening_offsets(matrix: PackedWeight, segments: Sequence[Segment]) -> Tensor:
     """uint8 [stored rows]: how far widening moves a row's zero point, where that is implied."""
-    if matrix.zeros is not None:
+    if matrix.zeros is not None or matrix.offsets is not None:
         return torch.zeros(matrix.stored_rows, dtype=torch.uint8)
 
     def middles(runs: Sequence[tuple[int, int]]) -> Tensor:
@@ -185,31 +186,16 @@ def _widening_offsets(matrix: PackedWeight, segments: Sequence[Segment]) -> Tens
     return (widened - middles(matrix.groups)).byte()
 
 
-def _plane(values: Tensor, bits: int, lowest_bit: int) -> Tensor:
+def _plane(values: Tensor, bits: int, lowest_bit: int, form: Format) -> Tensor:
     """uint8 [rows, tiles, 128] to int32 [tiles, steps, bits, LINE_WORDS]."""
     fields = (values >> lowest_bit & (1 << bits) - 1).int()
     fields = torch.unflatten(fields, 0, (-1, STEP_BLOCKS, bits, BLOCK_ROWS // bits))
-    words = (fields << field_shifts(bits, values.device)[:, None, None]).sum(3, dtype=torch.int32)
+    shifts = field_shifts(bits, form, values.device)
+    words = (fields << shifts[:, None, None]).sum(3, dtype=torch.int32)
     return torch.unflatten(words, 4, (-1, THREAD_COLUMNS)).permute(3, 0, 2, 4, 1, 5).flatten(3)
 
 
-def _table_rows(matrix: PackedWeight) -> tuple[int, Tensor]:
-    """The `group_shift`, and the group that each row of the tables copies."""
-    ends = list(accumulate(group.rows // BLOCK_ROWS for group in matrix.groups))
-    blocks = padded_rows(matrix) // BLOCK_ROWS
-    size = math.gcd(1 << blocks.bit_length(), *ends[:-1])
-    firsts = torch.arange(0, blocks, size).clamp_(max=ends[-1] - 1)
-    return size.bit_length() - 1, torch.searchsorted(torch.tensor(ends), firsts, right=True)
-
-
-def _units_are_shared(units: Tensor) -> bool:
-    if units.stride(1) == 0:
-        return True
-    shared = units[:, ::UNIT_COLUMNS].repeat_interleave(UNIT_COLUMNS, dim=1)
-    return torch.equal(units, shared[:, : units.shape[1]])
-
-
 def _as_tiles(table: Tensor) -> Tensor:
-    """[rows, columns] to [rows, tiles, 128]."""
-    padded = functional.pad(table, (0, -table.shape[1] % TILE_COLUMNS))
-    return torch.unflatten(padded, 1, (-1, TILE_COLUMNS))
+    """[..., columns] to [..., tiles, 128]."""
+    padded = functional.pad(table, (0, -table.shape[-1] % TILE_COLUMNS))
+    return torch.unflatten(padded, -1, (-1, TILE_COLUMNS))

@@ -17,8 +17,6 @@ MAX_OCCUPANCY = 4
 MAX_REGISTERS = 255
 """The most that a thread can have."""
 
-_TABLE_BYTES = 1024
-"""What a step's scales and zeros take in shared memory."""
 _MAX_PREFETCHED_STEPS = 4
 
 
@@ -33,19 +31,20 @@ class Tile(NamedTuple):
     """The shared memory for steps that are on their way."""
     max_registers: int | None = None
 
-    def launch_options(self) -> dict[str, object]:
+    def launch_options(self, table_words: int = 2) -> dict[str, object]:
+        """`table_words` is how many words of scales and the like a thread loads in a step."""
         return {
             "TOKENS": self.tokens,
-            "STAGES": _stages(self),
+            "STAGES": _stages(self, table_words),
             "num_warps": THREADS // 32,
             "maxnreg": self.max_registers,
         }
 
 
 @cache  # Every launch outside a graph asks for these.
-def _stages(tile: Tile) -> tuple[int, ...]:
+def _stages(tile: Tile, table_words: int) -> tuple[int, ...]:
     """By width, the depth of the pipeline: the current step, and those that are prefetched."""
-    besides_weights = 2 * STEP_ROWS * tile.tokens + _TABLE_BYTES
+    besides_weights = 2 * STEP_ROWS * tile.tokens + 4 * THREADS * table_words
     step_bytes = (4 * LINE_WORDS * bits + besides_weights for bits in range(max(WIDTHS) + 1))
     return tuple(1 + min(tile.prefetch_bytes // it, _MAX_PREFETCHED_STEPS) for it in step_bytes)
 

@@ -7,18 +7,20 @@ from torch import Tensor
 
 from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel
 from text_generation_server.backends.cuda.gemm.cublas import dense_gemm
+from text_generation_server.backends.cuda.gemm.format import UNIT_COLUMNS
 from text_generation_server.backends.cuda.gemm.layout import (
     CHUNK_VALUES,
     STEP_BLOCKS,
     THREAD_COLUMNS,
-    UNIT_COLUMNS,
+    TILE_COLUMNS,
     DeviceMatrix,
-    Segment,
     columns_of,
     field_shifts,
     tile_chunks,
     to_device,
 )
+from text_generation_server.backends.cuda.gemm.tables import widened
+from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.weights import CodedScales, PackedWeight
 
 
@@ -26,56 +28,78 @@ class TorchGemm(GemmKernel[PackedWeight]):
     name = "torch"
 
     def bind(self, matrix: PackedWeight, bias: Tensor | None) -> Gemm:
-        device = self.target.device
-        order = None if matrix.permutation is None else matrix.permutation.to(device)
-        return partial(_gemm, to_device(matrix, device), order, self.target.floats(bias))
+        return partial(_gemm, Columns(matrix, self.target), self.target.floats(bias))
 
 
-def _gemm(
-    matrix: DeviceMatrix, order: Tensor | None, bias: Tensor | None, x: Tensor, output: Tensor
-) -> None:
-    if order is not None:
-        x = x.index_select(1, order)
-    rows = x.shape[1]
-    for tiles in tile_chunks(len(matrix.words), rows, CHUNK_VALUES):
-        part = output[:, columns_of(tiles)]
-        dense_gemm(x, _dequantize(matrix, tiles)[: part.shape[1], :rows].to(x.dtype), part)
+class Columns:
+    """Dequantizes any columns of a matrix on the device, without waiting for it."""
+
+    def __init__(self, matrix: PackedWeight, target: Target) -> None:
+        self.matrix, self._rows = to_device(matrix, target), matrix.stored_rows
+        self.order = None if matrix.permutation is None else matrix.permutation.to(target.device)
+        codebook, gain = matrix.codebook, self.matrix.format.decoder.gain
+        self._codebook = None if codebook is None else target.floats(codebook * gain)
+
+    def __call__(self, columns: Tensor) -> Tensor:
+        """float32 [columns, stored rows]."""
+        matrix, tile, column = self.matrix, columns // TILE_COLUMNS, columns % TILE_COLUMNS
+        form, (_, _, zeros, factors) = matrix.format, matrix.tables
+        codes = _codes(matrix, tile, column)
+        blocks = torch.arange(codes.shape[1], device=codes.device)
+        weights = codes.float() if self._codebook is None else self._codebook[codes]
+        if zeros is not None:
+            weights -= zeros[tile, :, :, column].index_select(1, blocks >> matrix.group_shift)
+        terms = _scales_and_offsets(matrix, tile, column, blocks)[..., None]
+        if factors is not None:
+            terms = terms * factors[tile, :, :, column, None, None]
+        weights = weights.unflatten(2, (form.scales_per_block, -1)) * terms[:, :, 0]
+        if form.has_offsets:
+            weights += terms[:, :, 1]
+        return weights.flatten(1)[:, : self._rows]
+
+
+def _gemm(weights: Columns, bias: Tensor | None, x: Tensor, output: Tensor) -> None:
+    if weights.order is not None:
+        x = x.index_select(1, weights.order)
+    columns = torch.arange(output.shape[1], device=x.device)
+    for tiles in tile_chunks(len(weights.matrix.words), x.shape[1], CHUNK_VALUES):
+        own = columns_of(tiles)
+        dense_gemm(x, weights(columns[own]).to(x.dtype), output[:, own])
     if bias is not None:
         output += bias
 
 
-def _dequantize(matrix: DeviceMatrix, tiles: slice) -> Tensor:
-    """float32 [columns, rows], both padded."""
-    parts = []
-    lines = torch.split(matrix.words[tiles], [it.lines for it in matrix.segments], dim=1)
-    for segment, words in zip(matrix.segments, lines, strict=True):
-        implied_zero = 1 << (segment.bits - 1) if matrix.zeros is None else 0
-        parts.append(_values(words, segment) - implied_zero)
-    values = torch.cat(parts, dim=2).float()
-    groups = torch.arange(values.shape[2], device=values.device) >> matrix.group_shift
-    if matrix.zeros is not None:
-        values -= matrix.zeros[tiles].index_select(1, groups).mT[..., None]
-    values *= _scales(matrix, tiles).index_select(1, groups).mT[..., None]
-    return values.flatten(2).flatten(0, 1)
+def _codes(matrix: DeviceMatrix, tile: Tensor, column: Tensor) -> Tensor:
+    """int32 [columns, blocks, rows of a block], less their zero point where that is implied."""
+    form, parts = matrix.format, []
+    implies_zero = form.decoder.method == "integer" and not (form.has_zeros or form.has_offsets)
+    words = matrix.words.unflatten(2, (-1, STEP_BLOCKS, THREAD_COLUMNS))
+    words = words[tile, :, column // THREAD_COLUMNS, :, column % THREAD_COLUMNS]
+    lines = torch.split(words, [segment.lines for segment in matrix.segments], dim=1)
+    for segment, own in zip(matrix.segments, lines, strict=True):
+        blocks, planes = own.unflatten(1, (segment.steps, segment.bits)).mT.flatten(1, 2), []
+        for bits, lowest_bit in segment.planes:
+            shifts = field_shifts(bits, form, words.device)
+            fields = blocks[..., lowest_bit : lowest_bit + bits, None] >> shifts
+            planes.append((fields & (1 << bits) - 1).flatten(2) << lowest_bit)
+        parts.append(sum(planes[1:], planes[0]) - (implies_zero << (segment.bits - 1)))
+    return torch.cat(parts, dim=1)
 
 
-def _values(words: Tensor, segment: Segment) -> Tensor:
-    """int32 [tiles, columns, blocks, rows of a block]."""
-    shape = (len(words), segment.steps, segment.bits, -1, STEP_BLOCKS, THREAD_COLUMNS)
-    blocks = words.reshape(shape).permute(0, 3, 5, 1, 4, 2).flatten(3, 4).flatten(1, 2)
-    planes = []
-    for bits, lowest_bit in segment.planes:
-        fields = blocks[..., lowest_bit : lowest_bit + bits, None] >> field_shifts(
-            bits, words.device
-        )
-        planes.append((fields & (1 << bits) - 1).flatten(3) << lowest_bit)
-    return sum(planes[1:], planes[0])
-
-
-def _scales(matrix: DeviceMatrix, tiles: slice) -> Tensor:
-    """[tiles, groups, columns]."""
-    scales = matrix.scales[tiles]
-    if matrix.units is None:
-        return scales
-    codes = torch.stack([scales & 15, scales >> 4], dim=3).view(*scales.shape[:2], -1, UNIT_COLUMNS)
-    return CodedScales(codes, matrix.units[tiles, ..., None]).float().flatten(2)
+def _scales_and_offsets(
+    matrix: DeviceMatrix, tile: Tensor, column: Tensor, blocks: Tensor
+) -> Tensor:
+    """float32 [columns, blocks, 2 with offsets and otherwise 1, scales of a block]."""
+    form, (scales, units, _, _) = matrix.format, matrix.tables
+    if scales is None or form.scales is None:
+        return torch.ones(1, 1, 1, 1, device=tile.device)
+    if form.scales == "coded" and units is not None:
+        codes = scales[tile, :, :, column // 2] >> (column % 2 * 4)[:, None, None] & 15
+        terms = CodedScales(codes, units[tile, :, :, column // UNIT_COLUMNS]).float()
+    else:
+        terms = widened(scales[tile, :, :, column], form.scales)
+    terms = terms.index_select(1, blocks >> matrix.group_shift)
+    terms = terms.unflatten(2, (-1, form.scales_per_block))
+    if form.units is None or units is None:
+        return terms
+    return terms * units[tile, :, :, column, None].index_select(1, blocks >> matrix.unit_shift)

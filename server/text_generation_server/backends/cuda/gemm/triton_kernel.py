@@ -43,7 +43,7 @@ from text_generation_server.weights import PackedWeight
 OPERAND_OPTIONS = {"TILE": 4096, "num_warps": 8}
 """How a kernel that calls `gather_row` is launched."""
 # Left to itself, the assembler would rather spill a float32 step than take more registers.
-_DEQUANTIZE_OPTIONS = {"maxnreg": MAX_REGISTERS}
+DEQUANTIZE_OPTIONS = {"maxnreg": MAX_REGISTERS}
 
 
 class _Scratch(NamedTuple):
@@ -99,9 +99,10 @@ class _PackedGemm(OperandGemm):
     ) -> None:
         self._target, self._scratch, self._tiling = target, scratch, tiling_for(target)
         self._columns = side_by_side(matrices)
-        weights, tables = stack(matrices, [it.start for it in self._columns], target.device)
+        weights, tables = stack(matrices, [it.start for it in self._columns], target)
         self._weights, self._table = weights.arguments(), torch.cat(tables).to(target.device)
-        self._tile_counts = list(map(len, tables))
+        self._tile_counts, words = list(map(len, tables)), weights.format.table_words
+        self._options = {tile: tile.launch_options(words) for tile in self._tiling.tiles}
         self._order = input_order(matrices[0]).to(target.device)
         self._steps = len(self._order) // STEP_ROWS
         self._has_bias = bias is not None
@@ -130,7 +131,7 @@ class _PackedGemm(OperandGemm):
             self._through_cublas(operand.values, output)
             return
         programs = grid(tile, tokens, len(self._table) * self._steps, self._resident[tile])
-        gemm_jit.gemm[programs](*self._gemm_arguments(operand, output), **tile.launch_options())
+        gemm_jit.gemm[programs](*self._gemm_arguments(operand, output), **self._options[tile])
 
     def _gemm_arguments(self, operand: Operand, output: Tensor) -> tuple[object, ...]:
         return (
@@ -148,7 +149,7 @@ class _PackedGemm(OperandGemm):
             for chunk in tile_chunks(tiles, rows, len(dense)):
                 arguments = self._dequantize_arguments(first_tile + chunk.start)
                 gemm_jit.dequantize[self._steps, chunk.stop - chunk.start](
-                    *arguments, **_DEQUANTIZE_OPTIONS
+                    *arguments, **DEQUANTIZE_OPTIONS
                 )
                 part = output[:, columns][:, columns_of(chunk)]
                 dense_gemm(x, dense[: part.shape[1] * rows].view(-1, rows), part)
@@ -163,7 +164,7 @@ class _PackedGemm(OperandGemm):
             return dict.fromkeys(tiles, target.multiprocessors)
         arguments = self._gemm_arguments(self.operand_format(1).empty(1), self._bias[None])
         warm_ups = [
-            partial(gemm_jit.gemm.warmup, *arguments, grid=(1,), **tile.launch_options())
+            partial(gemm_jit.gemm.warmup, *arguments, grid=(1,), **self._options[tile])
             for tile in tiles
         ]
         warm_ups += [
@@ -171,7 +172,7 @@ class _PackedGemm(OperandGemm):
                 gemm_jit.dequantize.warmup,
                 *self._dequantize_arguments(0),
                 grid=(1,),
-                **_DEQUANTIZE_OPTIONS,
+                **DEQUANTIZE_OPTIONS,
             )
         ]
         *binaries, _ = compile_in_parallel("Compiling the matrix kernels", warm_ups)

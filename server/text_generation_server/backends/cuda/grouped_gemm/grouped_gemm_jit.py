@@ -33,8 +33,8 @@ def grouped_gemm_packed(
     scales,
     units,
     zeros,
-    WIDTHS: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
+    factors,
+    FORMAT: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACCUMULATES: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -42,7 +42,7 @@ def grouped_gemm_packed(
 ):
     """The grid's second axis counts an expert's tiles of columns. `x` is [orders, pairs, rows]."""
     expert, ranks, is_pair, has_pairs = _find_pairs(starts, EXPERTS, TOKENS)
-    ORDER: tl.constexpr = tile_jit.STEPS + len(WIDTHS)
+    ORDER: tl.constexpr = tile_jit.STEPS + len(FORMAT.widths)
     entry = table + (tl.program_id(1) * EXPERTS + expert) * (ORDER + 1)
     if has_pairs & (tl.load(entry + tile_jit.COLUMNS) > 0):
         first_row = tl.load(entry + ORDER) * pairs
@@ -56,13 +56,13 @@ def grouped_gemm_packed(
             scales,
             units,
             zeros,
-            WIDTHS,
-            SCALE_BITS,
+            FORMAT,
             STAGES,
         )
         # Unless the pairs are found again, their addresses take registers throughout the loop.
         _, ranks, is_pair, _ = _find_pairs(starts, EXPERTS, TOKENS, AGAIN=True)
         pair = tl.load(order + ranks, is_pair, other=0)
+        total = tile_jit.times_factors(total, factors, entry)
         if x_scales is not None:
             total *= tl.load(x_scales + first_row + pair)[:, None]
         column, is_column = tile_jit.output_columns(entry)

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from text_generation_server.backends.cuda.gemm.format import Format
 from text_generation_server.backends.cuda.gemm.layout import input_order
-from text_generation_server.backends.cuda.gemm.stack import Format, Stack, stack
+from text_generation_server.backends.cuda.gemm.stack import Stack, stack
 from text_generation_server.backends.cuda.grouped_gemm.base import ExpertMatrix, GroupedWeights
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.weights import DenseWeight, PackedWeight
@@ -75,7 +76,7 @@ def _stack_packed(owned: _Owned, num_experts: int, target: Target) -> list[Packe
     alike: defaultdict[Format, list[tuple[int, ExpertMatrix]]] = defaultdict(list)
     for expert, matrix in owned:
         alike[Format.of(cast(PackedWeight, matrix.weight))].append((expert, matrix))
-    return [_packed_stack(same, num_experts, target.device) for same in alike.values()]
+    return [_packed_stack(same, num_experts, target) for same in alike.values()]
 
 
 STACKERS: dict[str, Callable[[_Owned, int, Target], Sequence[DenseStack | PackedStack]]] = {
@@ -84,9 +85,9 @@ STACKERS: dict[str, Callable[[_Owned, int, Target], Sequence[DenseStack | Packed
 }
 
 
-def _packed_stack(owned: _Owned, num_experts: int, device: torch.device) -> PackedStack:
+def _packed_stack(owned: _Owned, num_experts: int, target: Target) -> PackedStack:
     matrices = [cast(PackedWeight, matrix.weight) for _, matrix in owned]
-    weights, tables = stack(matrices, [matrix.first_column for _, matrix in owned], device)
+    weights, tables = stack(matrices, [matrix.first_column for _, matrix in owned], target)
     orders: defaultdict[int, list[Tensor]] = defaultdict(list)
     tiles = []
     for (expert, _), order, table in zip(owned, map(input_order, matrices), tables, strict=True):
@@ -100,9 +101,8 @@ def _packed_stack(owned: _Owned, num_experts: int, device: torch.device) -> Pack
         for expert, own in orders.items()
         for order in own
     ]
-    return PackedStack(
-        _table(tiles, num_experts).to(device), _table(padded, num_experts).to(device), weights
-    )
+    table, all_orders = (_table(it, num_experts).to(target.device) for it in (tiles, padded))
+    return PackedStack(table, all_orders, weights)
 
 
 def _table(entries: Sequence[tuple[int, Tensor]], num_experts: int) -> Tensor:

@@ -89,7 +89,7 @@ class TritonGroupedGemm(GroupedGemmKernel):
             tile, token_tiles = _tile_for(self._packed_tiles, pairs)
             grouped_gemm_jit.grouped_gemm_packed[token_tiles, len(stack.table)](
                 *self._packed_arguments(stack, accumulates, operand, pairs, output),
-                **tile.launch_options(),
+                **tile.launch_options(stack.weights.format.table_words),
             )
 
     def _run_dense(
@@ -141,9 +141,9 @@ class TritonGroupedGemm(GroupedGemmKernel):
         for stack in stacks:
             operand = self._empty_operands(stack, 1)
             arguments = self._packed_arguments(stack, weights.accumulates, operand, pairs, output)
-            warm_ups += [
-                partial(warm_up, *arguments, **tile.launch_options()) for tile in self._packed_tiles
-            ]
+            for tile in self._packed_tiles:
+                options = tile.launch_options(stack.weights.format.table_words)
+                warm_ups.append(partial(warm_up, *arguments, **options))
         compile_in_parallel("Compiling the experts' kernels", warm_ups)
 
 

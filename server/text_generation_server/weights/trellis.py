@@ -82,19 +82,16 @@ class TrellisWeight:
         start, stop, step = columns.indices(self.stored_columns)
         if start % TILE or stop % TILE or step != 1 or start >= stop:
             raise ValueError(f"columns {start} to {stop} are not whole tiles of this matrix")
-        tiles = self.trellis[:, start // TILE : stop // TILE]
-        if not tiles.is_cpu:
-            return decode(tiles, self.codebook)
-        pieces = tiles.split(max(1, _TILES_DECODED_AT_ONCE // tiles.shape[1]))
-        return torch.cat([decode(piece, self.codebook) for piece in pieces])
+        return self._decoded(self.trellis[:, start // TILE : stop // TILE])
 
     def dequantize(self) -> Tensor:
         """The codebook's values are float16, and all that follows is done in float32."""
-        stored = hadamard(hadamard(self.inner()), dim=0)
+        stored = self.trellis.new_empty((self.stored_rows, self.out_features), dtype=torch.float32)
+        blocks = zip(self.trellis.split(BLOCK_TILES), stored.split(HADAMARD_SIZE), strict=True)
+        for tiles, rows in blocks:
+            block = hadamard(self._decoded(tiles)) * self.output_scales
+            rows.copy_(hadamard(block if self.columns is None else block[:, self.columns], dim=0))
         stored *= self.input_scales[:, None]
-        stored *= self.output_scales
-        if self.columns is not None:
-            stored = stored[:, self.columns]
         if self.permutation is None:
             return stored
         dense = stored.new_zeros(self.in_features, self.out_features)
@@ -144,6 +141,12 @@ class TrellisWeight:
             refusal = self.concat_refusal(others[0])
             raise ValueError(f"the weights cannot be concatenated: {refusal}")
         return self
+
+    def _decoded(self, tiles: Tensor) -> Tensor:
+        if not tiles.is_cpu:
+            return decode(tiles, self.codebook)
+        pieces = tiles.split(max(1, _TILES_DECODED_AT_ONCE // tiles.shape[1]))
+        return torch.cat([decode(piece, self.codebook) for piece in pieces])
 
 
 def _blocks_of(tensor: Tensor, dim: int, size: int, blocks: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Recognizes the layouts of EXL3 that have no reader, by their tensors' names. It needs no torch."""
+"""Recognizes the layouts of EXL3 that have no reader by their tensors' names, without torch."""
 
 import re
 from collections.abc import Iterable

@@ -11,8 +11,11 @@ from text_generation_server.backends.cuda.gemm.cublas import CublasGemm
 from text_generation_server.backends.cuda.gemm.exllamav2_kernel import Exllamav2Gemm
 from text_generation_server.backends.cuda.gemm.stack import Format
 from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
+from text_generation_server.backends.cuda.gemm.trellis_kernel import TritonTrellisGemm
+from text_generation_server.backends.cuda.gemm.trellis_stack import launch_key
+from text_generation_server.backends.cuda.gemm.trellis_torch_kernel import TorchTrellisGemm
 from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
-from text_generation_server.weights import DenseWeight, PackedWeight, Weight
+from text_generation_server.weights import DenseWeight, PackedWeight, TrellisWeight, Weight
 from text_generation_server.weights.base import shares_permutation
 
 
@@ -48,6 +51,12 @@ GEMM_KERNELS = {
         _packed_variant,
         obeys_flag=True,
         shares_launch=_packed_share_launch,
+    ),
+    TrellisWeight.encoding: EncodingKernels(
+        "trellis matrices",
+        (TritonTrellisGemm, TorchTrellisGemm),
+        launch_key,
+        shares_launch=lambda first, second: launch_key(first) == launch_key(second),
     ),
     DenseWeight.encoding: EncodingKernels("dense matrices", (CublasGemm,)),
 }

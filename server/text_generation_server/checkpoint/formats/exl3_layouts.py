@@ -1,10 +1,15 @@
 """Recognizes the layouts of EXL3 that have no reader by their tensors' names, without torch."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from text_generation_server.checkpoint.config import Config
 from text_generation_server.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from text_generation_server.checkpoint.config import Config
 
 _UNSUPPORTED = {
     re.compile(r"(^|\.)(embed_tokens\.trellis|signs)$"): (

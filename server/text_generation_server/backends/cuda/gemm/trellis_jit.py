@@ -7,7 +7,7 @@ plain GEMM the pairs are the tokens, and `expert_ids` is None.
 Nothing that depends on the tokens or on a matrix's size causes a compilation.
 """
 
-# ruff: noqa: N803, N806 (Triton writes compile-time values in capitals.)
+# ruff: noqa: N803 (Triton writes compile-time values in capitals.)
 
 import triton
 import triton.language as tl

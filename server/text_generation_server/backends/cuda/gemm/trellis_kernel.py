@@ -14,7 +14,7 @@ from text_generation_server.backends.cuda.gemm import trellis_jit
 from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel, side_by_side
 from text_generation_server.backends.cuda.gemm.cublas import DENSE_BYTES, dense_gemm
 from text_generation_server.backends.cuda.gemm.layout import columns_of, tile_chunks
-from text_generation_server.backends.cuda.gemm.tiles import MAX_OCCUPANCY, MAX_REGISTERS, tiling_for
+from text_generation_server.backends.cuda.gemm.tiles import MAX_REGISTERS, tiling_for
 from text_generation_server.backends.cuda.gemm.trellis_stack import (
     THREADS,
     Member,
@@ -30,6 +30,8 @@ from text_generation_server.weights.hadamard import HADAMARD_SIZE
 _INPUT_OPTIONS = {"RUN": 32, "num_warps": 8}
 _OUTPUT_RUN = 4
 _DECODE_OPTIONS = {"num_warps": THREADS // 32, "maxnreg": MAX_REGISTERS}
+_OCCUPANCY = 3
+"""This many programs of 168 registers fit in a multiprocessor. At 128, some rates spill."""
 _MIN_STEPS = 2
 """A shorter split would spend more on its sums than on its weights."""
 
@@ -48,7 +50,7 @@ class TokenTile(NamedTuple):
 
 
 _TENSOR_CORE_TILES = (
-    TokenTile(8, tokens=8, stages=3, max_registers=128),
+    TokenTile(8, tokens=8, stages=3, max_registers=168),
     TokenTile(128, tokens=32, stages=2, max_registers=168),
 )
 _MULTIPLY_ADD_TILES = (TokenTile(1, tokens=1), TokenTile(32, tokens=4))
@@ -119,7 +121,7 @@ def transformed_inputs(
 
 def empty_sums(target: Target, stack: TrellisStack, pairs: int, tiles: int) -> Tensor:
     """[splits, pairs, columns]. The steps are split until `tiles` token tiles fill the GPU."""
-    wanted = MAX_OCCUPANCY * target.multiprocessors // (tiles * stack.widest_expert)
+    wanted = _OCCUPANCY * target.multiprocessors // (tiles * stack.widest_expert)
     splits = max(min(wanted, stack.steps // _MIN_STEPS), 1)
     shape = (splits, pairs, stack.widest_expert * HADAMARD_SIZE)
     return torch.empty(shape, dtype=torch.float32, device=target.device)

@@ -26,6 +26,12 @@ pub fn log(model_id: &str, model: &pb::InfoResponse, limits: &Limits, capacity: 
         summary.bits_per_weight,
         size(summary.weight_bytes)
     );
+    if summary.format == "dense" && model.device_type == "cpu" {
+        info!(
+            "Tip       dense weights are slow on a CPU; --quantize eetq (8 bits) or \
+             --quantize bitsandbytes-nf4 (4 bits) quantizes them while they load"
+        );
+    }
     if !model.adapters.is_empty() {
         info!("Adapters  {}", model.adapters.join(", "));
     }

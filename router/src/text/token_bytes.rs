@@ -28,12 +28,14 @@ impl TokenBytes {
     }
 
     /// What `token` adds to the text before it.
-    pub fn of(&self, token: String) -> Vec<u8> {
+    pub fn of(&self, token: String, is_added: bool) -> Vec<u8> {
         match self {
-            // An added token is plain text, which may lie outside the alphabet.
+            // An added token is plain text, which may lie outside the alphabet. It is never part of
+            // a character either: DeepSeek Coder's `ü` is that letter, and not the byte 0xFC.
             Self::ByteLevel(alphabet) => {
                 (token.chars().map(|symbol| *alphabet.get(symbol as usize)?))
-                    .collect::<Option<_>>()
+                    .collect::<Option<Vec<_>>>()
+                    .filter(|bytes| !is_added || str::from_utf8(bytes).is_ok())
                     .unwrap_or_else(|| token.into_bytes())
             }
             Self::ByteFallback(decoder) => match fallback_byte(&token) {

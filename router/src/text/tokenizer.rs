@@ -133,7 +133,9 @@ impl Tokenizer {
 
     /// What a token adds to the text before it. It need not be whole characters.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        (self.inner.id_to_token(id)).map_or_else(Vec::new, |token| self.token_bytes.of(token))
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let bytes_of = |token| self.token_bytes.of(token, added.contains_key(&id));
+        self.inner.id_to_token(id).map_or_else(Vec::new, bytes_of)
     }
 
     /// Whether both the tokenizer and the model know this id.

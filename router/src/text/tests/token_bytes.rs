@@ -36,3 +36,17 @@ fn every_token_adds_what_the_library_decodes() {
         }
     }
 }
+
+#[test]
+fn an_added_token_is_never_part_of_a_character() {
+    let mut library: tokenizers::Tokenizer = byte_level_json().to_string().parse().unwrap();
+    let added = ["ü", "café"];
+    let tokens = added.map(|text| tokenizers::AddedToken::from(text, false));
+    library.add_tokens(tokens).unwrap();
+    let ours = tokenizer(json!(library));
+    let bytes = |text| ours.bytes(library.token_to_id(text).unwrap());
+    for text in added {
+        assert_eq!(bytes(text), text.as_bytes());
+    }
+    assert_eq!(bytes("ö"), [0xF6]);
+}

@@ -18,11 +18,6 @@ _SPACE = "\u2581"
 _MAX_PIECE_LENGTH = 512
 """SentencePiece's own limit. Deriving a piece's merges takes the square of its length."""
 
-_REMEDY = (
-    "put the tokenizer.json and tokenizer_config.json of the model's source repository in a "
-    "folder with the file"
-)
-
 
 class TokenizerModel(NamedTuple):
     pipeline: Tokenizer
@@ -34,14 +29,14 @@ class TokenizerModel(NamedTuple):
 
 
 def tokenizer_model(vocabulary: Vocabulary) -> TokenizerModel:
-    """Refuses a tokenizer that cannot be rebuilt exactly. It reads none of the arrays."""
+    """Reads none of the arrays. To a refusal, `assets` adds how to use the source's tokenizer."""
     name = vocabulary.value(PREFIX + "model", str, "")
     if name not in _MODELS:
         found = f"a tokenizer of the kind {name!r}, which is not supported"
-        raise UserError(f"{vocabulary.origin} has {found if name else 'no tokenizer'}; {_REMEDY}")
+        raise UserError(f"{vocabulary.origin} has {found if name else 'no tokenizer'}")
     for key in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"):
         if vocabulary.value(PREFIX + key, bool, False):
-            raise UserError(f"`{PREFIX}{key}` in {vocabulary.origin} is not supported; {_REMEDY}")
+            raise UserError(f"`{PREFIX}{key}` in {vocabulary.origin} is not supported")
     return _MODELS[name](vocabulary)
 
 
@@ -62,11 +57,11 @@ def _splitting_rules(vocabulary: Vocabulary) -> PreTokenizer:
     if name == "default":
         raise UserError(
             f"{vocabulary.origin} does not name its pre-tokenizer in `{PREFIX}pre`, so its text "
-            f"cannot be split as the model expects; use a newer conversion, or {_REMEDY}"
+            "cannot be split as the model expects; use a newer conversion"
         )
     if name not in PRE_TOKENIZERS:
         raise UserError(
-            f"{vocabulary.origin} has the pre-tokenizer {name!r}, which is not supported; {_REMEDY}"
+            f"{vocabulary.origin} has the pre-tokenizer {name!r}, which is not supported"
         )
     return PRE_TOKENIZERS[name]
 

@@ -17,8 +17,8 @@ TYPES = scalar_quants.TYPES | iquants.TYPES
 
 _CHUNK_WEIGHTS = 1 << 18
 """Decoding makes many passes over its data, in pieces of this size so that they hit the cache."""
-_MIN_CHUNK_ROWS = 16
-"""The words of this many outputs fill a cache line of the result."""
+_MIN_CHUNK_ROWS = 64
+"""The result is transposed, so fewer outputs would write only short runs of it."""
 
 _NOTABLE_EXPANSION = 1.2
 

@@ -97,8 +97,8 @@ impl ShardFlags {
             let name = &flag.name;
             ensure!(
                 !flag.unsupported.contains(value),
-                "--{name} {value} is not supported. Serve a dense checkpoint or one in {}; \
-                 `text-generation-server quantize` writes the first three",
+                "--{name} {value} is not supported. Leave the flag out, since a checkpoint's \
+                 format is detected, or give one of {}",
                 flag.choices.join(", ")
             );
             if let ValueType::Sizes = flag.r#type {

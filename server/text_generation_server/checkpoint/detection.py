@@ -7,9 +7,11 @@ from typing import NamedTuple
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.formats import (
     FORMATS,
+    LOAD_METHODS,
     SETTINGS_FILES,
     SETTINGS_SECTIONS,
     Format,
+    activations,
     auto_round,
     unsupported,
 )
@@ -18,6 +20,9 @@ from text_generation_server.utils.errors import UserError
 
 _BY_NAME = {each.name: each for each in FORMATS}
 _SUPPORTED = ", ".join(_BY_NAME)
+_REQUESTS = tuple(dict.fromkeys([*_BY_NAME, *LOAD_METHODS]))
+# Some ModelOpt checkpoints have the names that vLLM gives to its kinds.
+_OTHER_NAMES = {"modelopt-fp4": "modelopt", "modelopt-mixed": "modelopt"}
 
 
 class Quantization(NamedTuple):
@@ -35,8 +40,8 @@ class _Source(NamedTuple):
 
 
 def check_request(requested: str | None) -> None:
-    if requested is not None and requested not in _BY_NAME:
-        raise UserError(f"--quantize {requested} is not supported; the formats are {_SUPPORTED}")
+    if requested is not None and requested not in _REQUESTS:
+        raise UserError(f"--quantize {requested} is not supported; give {', '.join(_REQUESTS)}")
 
 
 def declared_quantization(
@@ -66,33 +71,49 @@ def _sources(directory: Path, config: Config) -> Iterator[_Source]:
     ]
     for settings, implied in places:
         if settings is not None and settings.values:
-            method = settings.text("quant_method", settings.text("method", implied or ""))
-            yield _Source(method.lower().replace("_", "-") or None, settings)
+            yield _source(settings, implied)
+
+
+def _source(settings: Config, implied: str | None) -> _Source:
+    # ModelOpt's own file has the settings one level down, beside a note on the producer.
+    settings = settings.section("quantization") or settings
+    by_key = (each.name for each in FORMATS if each.settings_key in settings.values)
+    method = settings.text("quant_method", settings.text("method", implied or next(by_key, "")))
+    method = method.lower().replace("_", "-")
+    return _Source(_OTHER_NAMES.get(method, method) or None, settings)
 
 
 def detect(
     declared: Quantization | None, tensors: TensorFiles, requested: str | None
 ) -> Quantization | None:
     """The format that the weights are in. None means that they are dense."""
-    suffixes = {name.rpartition(".")[2] for name in tensors}
-    candidates = [each for each in FORMATS if each.suffixes[0] in suffixes]
+    names = list(tensors)
+    candidates = [each for each in FORMATS if _is_marked(names, each.markers)]
     if not candidates and (other := unsupported.in_tensors(tensors)):
         raise _unsupported(*other)
     if declared is not None:
         if declared.format not in candidates:
             raise UserError(
                 f"{declared.settings.origin} says {declared.format.name}, but no tensor's name "
-                f"ends in .{declared.format.suffixes[0]}; correct or remove those settings"
+                f"ends in {' or '.join(declared.format.markers)}; correct or remove those settings"
             )
-        return declared
+        if not declared.format.describes_activations:
+            return declared
+        warnings = activations.leave_out(tensors, declared.settings)
+        return declared._replace(warnings=(*declared.warnings, *warnings))
     if candidates:
         return _from_tensors(candidates, tensors, requested)
-    if requested is not None:
+    if requested not in (None, *LOAD_METHODS):
         raise UserError(
             f"--quantize {requested} contradicts the checkpoint, which is not quantized; "
-            "drop the flag, or convert the model with `text-generation-server quantize`"
+            "drop the flag, convert the model with `text-generation-server quantize`, "
+            f"or quantize it while it loads with {', '.join(LOAD_METHODS)}"
         )
     return None
+
+
+def _is_marked(names: Collection[str], markers: tuple[str, ...]) -> bool:
+    return any(name.endswith(markers) for name in names)
 
 
 def _from_tensors(
@@ -120,11 +141,6 @@ def _merge_sources(
     format_ = _BY_NAME.get(name or "")
     if format_ is None:
         raise _unsupported(str(name), settings.origin)
-    if requested not in (None, format_.name):
-        raise UserError(
-            f"--quantize {requested} contradicts the checkpoint, which is {format_.name} "
-            f"according to {settings.origin}; drop the flag, since the format is detected"
-        )
     warnings = _check_keys(format_, settings)
     for method, other in others:
         if method not in (None, first.method, format_.name):
@@ -134,8 +150,16 @@ def _merge_sources(
             continue
         warnings += [*_check_keys(format_, other), *_disagreements(format_, settings, other)]
         settings = settings.with_fallback(other)
+    settings = settings.updated({"quant_method": format_.name})
     if format_.check_settings is not None:
         format_.check_settings(settings)
+    aliases = format_.aliases(settings) if format_.aliases else []
+    if requested not in (None, format_.name, *aliases):
+        raise UserError(
+            f"--quantize {requested} contradicts the checkpoint, which is "
+            f"{' or '.join([format_.name, *aliases])} according to {settings.origin}; "
+            "drop the flag, since the format is detected"
+        )
     return Quantization(format_, settings, tuple(warnings))
 
 
@@ -150,7 +174,7 @@ def _check_keys(format_: Format, settings: Config) -> list[str]:
 
 
 def _disagreements(format_: Format, used: Config, other: Config) -> Iterator[str]:
-    for key in ("bits", "group_size", *format_.layout_keys):
+    for key in ("bits", "group_size", "quant_algo", *format_.layout_keys):
         if key in used and key in other and _lowercase(used, key) != _lowercase(other, key):
             yield (
                 f"`{key}` is {used.values[key]} in {used.origin}, which is used, "

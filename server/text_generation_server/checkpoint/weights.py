@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from loguru import logger
@@ -10,12 +13,14 @@ from torch import Tensor
 
 from text_generation_server.checkpoint import files, model_card, model_keys, rope
 from text_generation_server.checkpoint.formats import FORMATS
+from text_generation_server.checkpoint.formats.on_load import LoadQuantizer
+from text_generation_server.checkpoint.formats.row_range import padded_order
 from text_generation_server.checkpoint.matrix_header import MatrixHeader
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.slicing import WHOLE, WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseWeight, Weight
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
 # Older versions of transformers saved these buffers: rotary tables and causal masks.
 _BUFFERS = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
@@ -25,6 +30,7 @@ RESCALED_KEY = "activations_rescaled"
 """In `config.json`: a quantizer has folded scales into the norms, as AWQ does."""
 
 _ROWS_COMPARED_AT_ONCE = 4096
+_CODE_DTYPES = ("F8_E4M3", "I8", "U8")
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 
@@ -33,10 +39,16 @@ def is_surplus(name: str) -> bool:
     return name.endswith(_SURPLUS_SUFFIXES)
 
 
+def module_of(name: str) -> str:
+    """The module that a tensor belongs to. bitsandbytes' names go on after `.weight`."""
+    return re.sub(r"\.(weight\..+|[^.]+)$", "", name)
+
+
 class Checkpoint:
     """Every call reads from disk and keeps nothing, so memory is freed with its result."""
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, quantize: str | None = None) -> None:
+        """`quantize` is the flag with which `repository` was opened."""
         self.directory = repository.directory
         self.sha = repository.sha
         self.pipeline_tag = model_card.pipeline_tag(self.directory)
@@ -44,12 +56,17 @@ class Checkpoint:
         self.tensors = repository.tensors
         self.recorded_files = repository.tensors.recorded_files
         found = repository.quantization
-        self.quantization_settings = found.settings.values if found else None
-        self.is_quantized = found is not None
-        self.format_name = found.format.name if found else "dense"
+        method = None if found else quantize
+        self._quantizer = LoadQuantizer(self.tensors, method) if method else None
+        self._kept_dense: set[str] = set()
+        self.quantization_settings = found.settings.values if found else method
+        """Shards that differ in this differ in their weights, even with the same files."""
+        self.is_quantized = bool(found or method)
+        self.format_name = found.format.name if found else method or "dense"
         is_usual = found is not None and found.format.rescales_activations
         self.has_rescaled_activations = self.config.flag(RESCALED_KEY, is_usual)
         self._packed_parts = found.format.suffixes if found else ()
+        self._keeps_weight = found is not None and found.format.keeps_weight
         self._has_extras = found is not None and found.format.has_extras
         self._quantizes_embeddings = found is not None and found.format.quantizes_embeddings
         self._padding = found.format.padding if found else 1
@@ -58,6 +75,8 @@ class Checkpoint:
         """One for each quantization setting that is ignored."""
         if repository.is_multimodal:
             logger.info("Only the language model is loaded: the vision weights are left out")
+        if method:
+            logger.info(f"The dense weights are quantized at load, as --quantize {method} asks")
 
     @classmethod
     def open(
@@ -73,7 +92,7 @@ class Checkpoint:
             model_id, revision, quantize, lambda config, _: model_keys.refuse_unsupported(config)
         )
         config = rope.override(repository.config, rope_scaling, rope_factor)
-        checkpoint = cls(replace(repository, config=config))
+        checkpoint = cls(replace(repository, config=config), quantize)
         checkpoint.log_warnings()
         return checkpoint
 
@@ -84,6 +103,15 @@ class Checkpoint:
     @property
     def stored_bytes(self) -> int:
         return sum(self.tensors.header(name).nbytes for name in self.tensors)
+
+    def keep_dense(self, modules: Iterable[str]) -> None:
+        """Exempts modules from quantization at load. Those read with `dense` need no exemption."""
+        self._kept_dense.update(modules)
+
+    def quantized_bytes(self, module: str, in_features: int, out_features: int) -> int | None:
+        """The size of a matrix that is quantized at load. None if it is used as it is stored."""
+        quantizer = self._quantizer_of(module)
+        return quantizer.matrix_bytes(in_features, out_features) if quantizer else None
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -106,7 +134,7 @@ class Checkpoint:
     def has_own_head(self, module: str, embedding: str) -> bool:
         """Whether a dense head is stored that is no copy of the embedding table."""
         names = [f"{module}.weight", f"{embedding}.weight"]
-        if not all(map(self.has, names)):
+        if not all(map(self.has, names)) or any(map(self._weight_is_packed, (module, embedding))):
             return False
         shape = self.tensors.header(names[1]).shape
         for start in range(0, shape[0] if len(shape) == 2 else 0, _ROWS_COMPARED_AT_ONCE):
@@ -122,9 +150,11 @@ class Checkpoint:
     def is_packed(self, module: str) -> bool:
         # With no tensors at all, the error should name the ones that this format would have.
         is_absent = not self.has(f"{module}.weight")
-        return self.has_packed_parts(module) or (self.is_quantized and is_absent)
+        return self.has_packed_parts(module) or (self._reader is not None and is_absent)
 
     def row_alignment(self, module: str) -> int:
+        if self._quantizer_of(module):
+            return PackedWeight.row_alignment
         source = self._reader if self._reader and self.is_packed(module) else DenseWeight
         return source.row_alignment
 
@@ -139,7 +169,9 @@ class Checkpoint:
         """With `transposed`, a dense matrix is stored as [inputs, outputs], as in `Conv1D`."""
         if self._reader and self.is_packed(module):
             return self._reader.matrix(module, in_features, out_features, region)
-        return self.dense(module, in_features, out_features, region, transposed)
+        read = partial(self.dense, module, in_features, out_features, transposed=transposed)
+        quantizer = self._quantizer_of(module)
+        return quantizer.matrix(module, in_features, region, read) if quantizer else read(region)
 
     def table(self, module: str, width: int, count: int, region: WeightSlice = WHOLE) -> Weight:
         """An embedding table, as a matrix with a column for each token."""
@@ -187,7 +219,7 @@ class Checkpoint:
         """The matrix's `permutation`, without reading its values."""
         if self._reader and self.is_packed(module):
             return self._reader.input_order(module, in_features)
-        return None
+        return padded_order(in_features) if self._quantizer_of(module) else None
 
     def bias(self, module: str, out_features: int) -> Tensor | None:
         """None if absent or all zeros, which some quantizers write for layers that have none."""
@@ -216,11 +248,14 @@ class Checkpoint:
     ) -> str:
         """Returns the name of the tensor."""
         name = f"{module}.weight"
-        if self.has_packed_parts(module) and not self.has(name):
+        if self._weight_is_packed(module) or (self.has_packed_parts(module) and not self.has(name)):
             raise UserError(
                 f"{module} is quantized in {self.directory}, but must be dense; "
                 "use a copy of the model in which only projections and the head are quantized"
             )
+        if self._keeps_weight and (dtype := self.tensors.header(name).dtype) in _CODE_DTYPES:
+            scale = f"{module}.{self._packed_parts[0]}"
+            raise self.tensors.invalid(name, f"has type {dtype}, but its scale {scale} is missing")
         shape = (in_features, out_features) if transposed else (out_features, in_features)
         self.tensors.check(name, self._stored_shape(name, shape), FLOATS)
         return name
@@ -229,6 +264,12 @@ class Checkpoint:
         """`shape`, or the padded one if the tensor has that."""
         padded = tuple(size + -size % self._padding for size in shape)
         return padded if self.tensors.header(name).shape == padded else shape
+
+    def _quantizer_of(self, module: str) -> LoadQuantizer | None:
+        return None if module in self._kept_dense else self._quantizer
+
+    def _weight_is_packed(self, module: str) -> bool:
+        return self._keeps_weight and self.has_packed_parts(module)
 
     def _is_packed_table(self, module: str) -> bool:
         return self._quantizes_embeddings and self.has_packed_parts(module)

@@ -15,6 +15,7 @@ from text_generation_server.cli.options import (
     LoggerLevel,
     LogLevel,
     ModelId,
+    Quantize,
     Revision,
     TrustRemoteCode,
     start_logging,
@@ -124,6 +125,7 @@ def evaluate_model(
     length: Length = None,
     device: Device = None,
     revision: Revision = None,
+    quantize: Quantize = None,
     logger_level: LoggerLevel = LogLevel.INFO,
 ) -> None:
     """Print a model's perplexity, and its KL divergence from and agreement with its original."""
@@ -132,7 +134,7 @@ def evaluate_model(
     from text_generation_server.checkpoint import Checkpoint
     from text_generation_server.quantize.evaluate import evaluate
 
-    model = Checkpoint.open(model_id, revision)
+    model = Checkpoint.open(model_id, revision, quantize)
     original = None if against is None else Checkpoint.open(against)
     for checkpoint in filter(None, (model, original)):
         models.describe(checkpoint.config, logger.warning)

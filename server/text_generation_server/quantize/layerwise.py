@@ -33,6 +33,7 @@ class LayerwiseModel:
     def __init__(self, checkpoint: Checkpoint, length: int | None, device: str | None) -> None:
         self.checkpoint, self.device = checkpoint, _choose_device(device)
         self.decoder = decoder = models.describe(checkpoint.config).fit(checkpoint)
+        checkpoint.keep_dense(moe.router.name for moe in decoder.walk(MoE))
         for rope in decoder.ropes:
             rope_scaling.check(rope)
         self.layer_count, self.vocab_size = len(decoder.blocks), decoder.embedding.count

@@ -95,7 +95,7 @@ def require_same_on_all_nodes(
     names = [adapter.name for adapter in adapters]
     group.require_same("their adapters", names, f"{remedy} --lora-adapters, in one order")
     for part, digest in fingerprints.of_whole_model().items():
-        flags = " and --rope-* flags" if part == "config" else ""
+        flags = ", --quantize and --rope-* flags" if part == "config" else ""
         group.require_same(f"their {part}", digest, f"{remedy} files{flags}")
 
 

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
 
+from text_generation_server.checkpoint.formats import dialects, float_keys
 from text_generation_server.checkpoint.formats.keys import (
     COMPRESSED_TENSORS,
     EXL2,
@@ -18,8 +20,9 @@ from text_generation_server.checkpoint.formats.keys import (
     KeyRules,
 )
 from text_generation_server.checkpoint.formats.schemes import (
+    MIXED_PRECISION,
     awq_schemes,
-    compressed_tensors_schemes,
+    bitsandbytes_type,
     gptq_schemes,
 )
 
@@ -59,9 +62,17 @@ class Format:
     reader: str
     """The `Reader`, as `module:Class` in this package."""
     suffixes: tuple[str, ...]
-    """The tensors that every quantized module has. The first identifies the format."""
+    """The tensors that show a module to be quantized."""
     keys: KeyRules
     """The keys that its settings may have."""
+    marker_count: int = 1
+    """How many of the first `suffixes` identify the format. Every quantized module has one."""
+    keeps_weight: bool = False
+    """Whether a quantized module's values may be named `weight`, as a dense module's are."""
+    describes_activations: bool = False
+    """Whether it may also say how to quantize activations, which `activations.py` leaves out."""
+    aliases: Callable[[Config], list[str]] | None = None
+    """The other values of `--quantize` that a checkpoint with these settings satisfies."""
     needs_settings: bool = True
     """False if the tensors describe themselves, and their names identify the format."""
     has_extras: bool = False
@@ -78,6 +89,8 @@ class Format:
     """The file in which older tools put what is now `quantization_config`."""
     settings_section: str | None = None
     """An earlier name of `quantization_config` in `config.json`."""
+    settings_key: str | None = None
+    """A key that identifies its settings, in which older tools wrote no `quant_method`."""
     settings_tensors: Mapping[str, str] = field(default_factory=dict)
     """Settings that may be stored as scalar tensors instead."""
     layout_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -85,10 +98,25 @@ class Format:
     check_settings: Callable[[Config], object] | None = None
     """Raises for other settings that the reader cannot follow."""
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(f".{suffix}" for suffix in self.suffixes[: self.marker_count])
+
     def open(self, tensors: TensorFiles, settings: Config) -> Reader:
         reader: type[Reader] = resolve_name(f"{__name__}.{self.reader}")
         return reader(tensors, settings)
 
+
+_dialect = partial(
+    Format,
+    reader="scaled:ScaledReader",
+    suffixes=("weight_scale",),
+    keeps_weight=True,
+    describes_activations=True,
+    aliases=dialects.aliases,
+    check_settings=dialects.layouts,
+)
+"""Makes the row of a format in `dialects.py`."""
 
 FORMATS = (
     Format(
@@ -134,14 +162,43 @@ FORMATS = (
         },
         check_settings=awq_schemes,
     ),
-    Format(
+    _dialect(
         name="compressed-tensors",
         reader="compressed_tensors:CompressedTensorsReader",
-        suffixes=("weight_packed", "weight_scale"),
+        suffixes=("weight_scale", "weight_packed"),
         keys=COMPRESSED_TENSORS,
         settings_section="compression_config",
-        layout_keys={"format": ("pack-quantized", "mixed-precision")},
-        check_settings=compressed_tensors_schemes,
+        layout_keys={"format": (*dialects.COMPRESSED_FORMATS, MIXED_PRECISION)},
+    ),
+    _dialect(
+        name="fp8",
+        suffixes=("weight_scale_inv", "weight_scale"),
+        marker_count=2,
+        keys=float_keys.FP8,
+        layout_keys={"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",)},
+    ),
+    _dialect(name="fbgemm-fp8", keys=float_keys.FBGEMM_FP8),
+    _dialect(
+        name="modelopt",
+        keys=float_keys.MODELOPT,
+        settings_file="hf_quant_config.json",
+        settings_key="quant_algo",
+    ),
+    _dialect(
+        name="mxfp4",
+        suffixes=("weight_blocks", "weight_scales"),
+        keys=float_keys.MXFP4,
+        keeps_weight=False,
+    ),
+    Format(
+        name="bitsandbytes",
+        reader="bitsandbytes:BitsandbytesReader",
+        suffixes=("weight.absmax", "weight.quant_map"),
+        keys=float_keys.BITSANDBYTES,
+        keeps_weight=True,
+        aliases=lambda settings: [f"bitsandbytes-{bitsandbytes_type(settings)}"],
+        settings_key="load_in_4bit",
+        check_settings=bitsandbytes_type,
     ),
     Format(
         name="exl3",
@@ -160,6 +217,9 @@ FORMATS = (
         quantizes_embeddings=True,
     ),
 )
+
+LOAD_METHODS = ("eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "fp8")
+"""The values of `--quantize` that quantize a dense checkpoint while it loads: see `on_load.py`."""
 
 # Where settings may be, in order of precedence, and the format that is implied if they name none.
 SETTINGS_SECTIONS: dict[str, str | None] = {

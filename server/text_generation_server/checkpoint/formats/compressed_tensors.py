@@ -16,16 +16,45 @@ from text_generation_server.checkpoint.formats.grouped_reader import (
     StoredRegion,
     TensorSpecs,
 )
-from text_generation_server.checkpoint.formats.schemes import Scheme, compressed_tensors_schemes
+from text_generation_server.checkpoint.formats.scaled import ScaledReader
+from text_generation_server.checkpoint.formats.schemes import Scheme, pack_quantized_schemes
+from text_generation_server.checkpoint.matrix_header import MatrixHeader
+from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS, INT32, INTEGERS, TensorFiles
+from text_generation_server.weights import PackedWeight
 from text_generation_server.weights.bits import unpack, word_count
 
 
-class CompressedTensorsReader(GroupedReader):
-    g_idx_suffix = "weight_g_idx"
+class CompressedTensorsReader:
+    """Config groups may mix this layout, which alone has int32 words, with `scaled.py`'s."""
+
+    row_alignment = GroupedReader.row_alignment
 
     def __init__(self, tensors: TensorFiles, settings: Config) -> None:
-        super().__init__(tensors, compressed_tensors_schemes(settings))
+        self._tensors, self._schemes = tensors, pack_quantized_schemes(settings)
+        self._packed = _PackQuantized(tensors, self._schemes)
+        self._scaled = ScaledReader(tensors, settings)
+
+    def input_order(self, module: str, in_features: int) -> Tensor | None:
+        return self._reader(module).input_order(module, in_features)
+
+    def header(self, module: str, in_features: int, out_features: int) -> MatrixHeader:
+        return self._reader(module).header(module, in_features, out_features)
+
+    def matrix(
+        self, module: str, in_features: int, out_features: int, region: WeightSlice
+    ) -> PackedWeight:
+        return self._reader(module).matrix(module, in_features, out_features, region)
+
+    def _reader(self, module: str) -> GroupedReader | ScaledReader:
+        name = f"{module}.weight_packed"
+        has_words = name in self._tensors and self._tensors.header(name).dtype in INT32
+        is_packed = self._schemes and (has_words or not self._scaled.layouts)
+        return self._packed if is_packed else self._scaled
+
+
+class _PackQuantized(GroupedReader):
+    g_idx_suffix = "weight_g_idx"
 
     def tensor_specs(self, scheme: Scheme, inputs: int, outputs: int | None) -> TensorSpecs:
         count = scheme.grouping.count(inputs)

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from text_generation_server.checkpoint.formats.schemes import FLOAT_DTYPES
+
 if TYPE_CHECKING:
     from text_generation_server.checkpoint.config import Config
 
@@ -63,7 +65,7 @@ class KeyRules:
                 yield from ((keys, entry) for entry in map(table.section, names) if entry)
 
 
-def _names(*lines: str) -> frozenset[str]:
+def key_names(*lines: str) -> frozenset[str]:
     return frozenset(name for line in lines for name in line.split())
 
 
@@ -74,16 +76,12 @@ _ROTATED = Restriction(
 _DOUBLE_QUANTIZED = Restriction("quantized scales are not supported, so use a GPTQ or AWQ copy")
 _FLOAT_SCALES = Restriction(
     "scales must be floats of 16 or 32 bits, so use a W4A16 or W8A16 copy of the model",
-    tuple(
-        f"{prefix}{name}"
-        for prefix in ("torch.", "")
-        for name in ("float16", "bfloat16", "float32")
-    ),
+    FLOAT_DTYPES,
 )
 
 # GPTQ, AWQ and AutoRound share one list, since their tools write each other's formats and keys.
 _MODULE = KeyRules(
-    _names(
+    key_names(
         "bits group_size sym w_bit q_group_size zero_point",
         # The tensors show the order of the inputs, and which modules are quantized.
         "desc_act static_groups act_group_aware lm_head modules_to_not_convert",
@@ -126,7 +124,7 @@ _OVERRIDE = replace(
 )
 GPTQ_AND_AWQ = KeyRules(
     _MODULE.known
-    | _names(
+    | key_names(
         "quant_method method format checkpoint_format version packing_format pack_dtype",
         "is_marlin_format data_type",
         # These record which tool wrote the files, and under which names.
@@ -147,45 +145,41 @@ GPTQ_AND_AWQ = KeyRules(
 )
 
 EXL2 = KeyRules(
-    _names("quant_method version bits head_bits"),
+    key_names("quant_method version bits head_bits"),
     sections={"calibration": KeyRules(frozenset(), is_open=True)},
 )
 
 EXL3 = KeyRules(
-    _names(
+    key_names(
         "quant_method version bits head_bits vision_bits mtp_bits out_scales codebook",
         "calibration original_quantization_config tensor_storage",
     )
 )
 
 _COMPRESSED_WEIGHTS = KeyRules(
-    _names(
-        "num_bits type symmetric group_size strategy actorder zp_dtype observer observer_kwargs"
+    key_names(
+        "num_bits type symmetric group_size strategy block_structure actorder scale_dtype zp_dtype",
+        "observer observer_kwargs",
     ),
-    {
-        "scale_dtype": _FLOAT_SCALES,
-        **dict.fromkeys(
-            ("dynamic", "block_structure", "sub_block_structure"),
-            Restriction("scales must be stored by group or channel, so use a W4A16 or W8A16 copy"),
-        ),
-    },
+    dict.fromkeys(
+        ("dynamic", "sub_block_structure"),
+        Restriction("scales must be stored, one for each block, so use another copy of the model"),
+    ),
 )
 _COMPRESSED_GROUP = KeyRules(
-    _names("targets format"),
-    dict.fromkeys(("input_activations", "output_activations"), Restriction(_WEIGHTS_ONLY)),
+    key_names("targets format input_activations output_activations"),
     sections={"weights": _COMPRESSED_WEIGHTS},
 )
 _SPARSITY = KeyRules(
-    _names("targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
+    key_names("targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
     {"format": Restriction("sparse storage is not supported, so use a dense copy", ("dense",))},
 )
 COMPRESSED_TENSORS = KeyRules(
-    _names(
+    key_names(
         "quant_method format version provider ignore quantization_status global_compression_ratio",
-        "run_compressed dequantize",
+        "run_compressed dequantize kv_cache_scheme",
     ),
     {
-        "kv_cache_scheme": Restriction(_WEIGHTS_ONLY),
         "transform_config": _ROTATED,
         "moe_sparsity_config": Restriction("pruned experts are not supported, so use a full copy"),
     },

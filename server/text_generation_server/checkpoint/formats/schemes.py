@@ -11,6 +11,13 @@ if TYPE_CHECKING:
 ALL_INPUTS = -1
 AWQ_BITS = 4
 GPTQ_WIDTHS = (2, 3, 4, 8)
+FLOAT_DTYPES = tuple(
+    f"{prefix}{name}" for prefix in ("torch.", "") for name in ("float16", "bfloat16", "float32")
+)
+
+# These are compressed-tensors' words.
+PACK_QUANTIZED, MIXED_PRECISION = "pack-quantized", "mixed-precision"
+ACTIVATION_KEYS = ("input_activations", "output_activations")
 
 _DENSE_BITS = (16, 32)
 
@@ -78,21 +85,44 @@ def _with_overrides(settings: Config) -> list[Config]:
     return variants
 
 
-def compressed_tensors_schemes(settings: Config) -> list[Scheme]:
-    """One scheme for each entry of `config_groups`."""
-    groups = settings.section("config_groups")
-    if groups is None or not groups.values:
+class ConfigGroup(NamedTuple):
+    """An entry of compressed-tensors' `config_groups`."""
+
+    settings: Config
+    weights: Config
+    format: str
+
+    @property
+    def needs_g_idx(self) -> bool:
+        return self.weights.values.get("actorder") in ("group", "dynamic", True)
+
+
+def config_groups(settings: Config) -> list[ConfigGroup]:
+    """The groups that quantize weights. One for attention quantizes only activations."""
+    table, groups = settings.section("config_groups"), []
+    shared = settings.text("format", PACK_QUANTIZED).lower()
+    default = PACK_QUANTIZED if shared == MIXED_PRECISION else shared
+    if table is not None:
+        for name in table.values:
+            group = table.section(name)
+            if group and (weights := group.section("weights")):
+                groups.append(ConfigGroup(group, weights, group.text("format", default)))
+            elif not (group and any(key in group for key in ACTIVATION_KEYS)):
+                raise table.invalid(name, "an object with `weights`")
+    if not groups:
         raise settings.invalid("config_groups", "an object with a group of modules or more")
-    return list(dict.fromkeys(_config_group(groups, name) for name in groups.values))
+    return groups
 
 
-def _config_group(groups: Config, name: str) -> Scheme:
-    group = groups.section(name)
-    weights = group and group.section("weights")
-    if group is None or weights is None:
-        raise groups.invalid(name, "an object with `weights`")
-    if group.text("format", "pack-quantized") != "pack-quantized":
-        raise group.invalid("format", "pack-quantized")
+def pack_quantized_schemes(settings: Config) -> list[Scheme]:
+    groups = (group for group in config_groups(settings) if group.format == PACK_QUANTIZED)
+    return list(dict.fromkeys(map(_pack_quantized_scheme, groups)))
+
+
+def _pack_quantized_scheme(group: ConfigGroup) -> Scheme:
+    weights = group.weights
+    if weights.text("scale_dtype", "float32") not in FLOAT_DTYPES:
+        raise weights.invalid("scale_dtype", "a float of 16 or 32 bits; use a W4A16 or W8A16 copy")
     if weights.text("type", "int") != "int":
         raise weights.invalid("type", "int; use a W4A16 or W8A16 copy of the model")
     strategy = weights.text("strategy", "group")
@@ -102,8 +132,22 @@ def _config_group(groups: Config, name: str) -> Scheme:
         _bits(weights, "num_bits", (4, 8)),
         _grouping(weights, "group_size") if strategy == "group" else Grouping(ALL_INPUTS),
         is_symmetric=weights.flag("symmetric", True),
-        needs_g_idx=weights.values.get("actorder") in ("group", "dynamic", True),
+        needs_g_idx=group.needs_g_idx,
     )
+
+
+def bitsandbytes_type(settings: Config) -> str:
+    """nf4 or fp4. Everything else that a reader needs is stored with each module."""
+    if settings.flag("load_in_8bit", False):
+        raise settings.invalid(
+            "load_in_8bit",
+            "false: only 4-bit bitsandbytes checkpoints are read, so serve the dense original "
+            "with --quantize bitsandbytes",
+        )
+    kind = settings.text("bnb_4bit_quant_type", "fp4")
+    if kind not in ("nf4", "fp4"):
+        raise settings.invalid("bnb_4bit_quant_type", "nf4 or fp4")
+    return kind
 
 
 def _bits(settings: Config, key: str, widths: tuple[int, ...]) -> int:

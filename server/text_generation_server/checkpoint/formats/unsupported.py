@@ -9,22 +9,17 @@ if TYPE_CHECKING:
     from text_generation_server.checkpoint.config import Config
     from text_generation_server.checkpoint.tensors import TensorFiles
 
-MARKER_FILES = {"hf_quant_config.json": "ModelOpt", "quanto_qmap.json": "Quanto"}
+MARKER_FILES = {"quanto_qmap.json": "Quanto"}
 
 # Each entry is a section of config.json, and a key in it that only one format writes.
 _MARKER_KEYS = {
-    ("quantization", "quant_algo"): "ModelOpt",
+    ("quantization", "quant_algo"): "ModelOpt for TensorRT-LLM",
     ("quantization", "bits"): "MLX",
-    ("quantization_config", "quant_algo"): "ModelOpt",
-    ("quantization_config", "load_in_4bit"): "bitsandbytes",
-    ("quantization_config", "load_in_8bit"): "bitsandbytes",
     ("quip_params", "codebook"): "QuIP#",
 }
 _MARKER_SUFFIXES = {
     "biases": "MLX",
-    "weight_scale_2": "ModelOpt",
-    "absmax": "bitsandbytes",
-    "SCB": "bitsandbytes",
+    "SCB": "8-bit bitsandbytes",
     "codebooks": "AQLM",
     "W_q": "HQQ",
     "_data": "Quanto",
@@ -58,6 +53,6 @@ def in_tensors(tensors: TensorFiles) -> Unsupported | None:
     for header in headers:
         is_matrix = header.stored_name.endswith(".weight") and len(header.shape) == 2
         if is_matrix and header.dtype.startswith(("F8", "F4", "I", "U")):
-            name = "FP8" if header.dtype.startswith("F8") else f"{header.dtype} weights"
+            name = f"{header.dtype} weights that have no known scales"
             return Unsupported(name, f"{header.stored_name} in {header.path}")
     return None

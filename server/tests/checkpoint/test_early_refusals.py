@@ -32,7 +32,7 @@ MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP
         (UNDECLARED | GEMMA3 | {"quantization": MLX}, {}, "quantized with MLX"),
         ({"quantization_config": {"load_in_8bit": True}}, {}, "quantized with bitsandbytes"),
         (UNDECLARED, {"quanto_qmap.json": {}}, "quantized with Quanto"),
-        (UNDECLARED, {"quantization_config.json": {"quant_method": "exl3"}}, "quantized with exl3"),
+        (UNDECLARED, {"quantization_config.json": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"quantization_config": ROTATED}, {}, "`rotation` in"),
         (UNDECLARED, {"quantize_config.json": ROTATED}, "`rotation` in"),
         ({"is_causal": False}, {}, "`is_causal` in"),
@@ -62,7 +62,6 @@ def test_no_weights_are_fetched(changes, extra_files, cause, tmp_path, monkeypat
         ({"weight": torch.float8_e4m3fn, "weight_scale": torch.float}, "FP8"),
         ({"weight": torch.uint8, "weight.absmax": torch.float}, "bitsandbytes"),
         ({"weight": torch.int8}, "I8 weights"),
-        ({"trellis": torch.int16}, "EXL3"),
     ],
 )
 def test_a_format_whose_settings_are_lost_is_named_from_its_tensors(parts, name, tmp_path):

@@ -13,7 +13,7 @@ class MatrixHeader(NamedTuple):
     """It holds meta tensors, so it shows only what the matrix could be concatenated with."""
     stored_bytes: int
     """This counts scales, zero points and tables, but not the bias."""
-    widths: list[int]
+    widths: list[float]
     """The bit widths of its values."""
 
 

@@ -69,7 +69,8 @@ class Checkpoint:
         self._keeps_weight = found is not None and found.format.keeps_weight
         self._has_extras = found is not None and found.format.has_extras
         self._quantizes_embeddings = found is not None and found.format.quantizes_embeddings
-        self._padding = found.format.padding if found else 1
+        self.padding = found.format.padding if found else 1
+        """Matrices are stored and multiplied in whole blocks of this many rows and columns."""
         self._reader = found.format.open(self.tensors, found.settings) if found else None
         self.warnings = found.warnings if found else ()
         """One for each quantization setting that is ignored."""
@@ -262,7 +263,7 @@ class Checkpoint:
 
     def _stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """`shape`, or the padded one if the tensor has that."""
-        padded = tuple(size + -size % self._padding for size in shape)
+        padded = tuple(size + -size % self.padding for size in shape)
         return padded if self.tensors.header(name).shape == padded else shape
 
     def _quantizer_of(self, module: str) -> LoadQuantizer | None:

@@ -107,6 +107,13 @@ class Format:
         return reader(tensors, settings)
 
 
+def _check_exl3(settings: Config) -> None:
+    # That module imports `config.py`, which imports this one.
+    from text_generation_server.checkpoint.formats.exl3_layouts import check_listed_tensors
+
+    check_listed_tensors(settings)
+
+
 _dialect = partial(
     Format,
     reader="scaled:ScaledReader",
@@ -207,6 +214,7 @@ FORMATS = (
         keys=EXL3,
         needs_settings=False,
         padding=128,
+        check_settings=_check_exl3,
     ),
     Format(
         name="gguf",

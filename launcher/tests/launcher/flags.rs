@@ -210,11 +210,7 @@ fn each_ignored_setting_gets_one_line() {
 
 #[test]
 fn unsupported_flags_are_refused_by_name_and_value() {
-    for flags in [
-        "--quantize bitsandbytes-nf4",
-        "--quantize marlin",
-        "--ngrok",
-    ] {
+    for flags in ["--quantize marlin", "--ngrok"] {
         assert_has(
             &Setup::new(flags).refusal(),
             &format!("{flags} is not supported. "),
@@ -266,7 +262,7 @@ fn missing_paths_are_refused() {
 fn what_does_not_parse_exits_with_2() {
     for (setup, flag) in [
         (Setup::new("--no-such-flag"), "--no-such-flag"),
-        (Setup::new("--quantize gguf"), "--quantize"),
+        (Setup::new("--quantize hqq"), "--quantize"),
         (Setup::new("--max-batch-size 0"), "--max-batch-size"),
         (Setup::new("--max-best-of 0"), "--max-best-of"),
         (Setup::new("--payload-limit 0"), "--payload-limit"),

@@ -113,7 +113,7 @@ def test_settings_are_found_among_the_tensors_last(tmp_path):
         ({"quant_method": "gptq", "bits": 4, "group_size": 0}, "`group_size` .* is 0"),
         ({"quant_method": "awq", "version": "GEMV_FAST"}, '"GEMV_FAST"'),
         ({"quant_method": "awq", "bits": 8}, "`bits` .* is 8"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes .* not supported"),
+        ({"quant_method": "eetq"}, "eetq .* not supported"),
         ({"quant_method": "exl2"}, r"says exl2, but no tensor's name ends in \.q_weight"),
     ],
 )
@@ -129,7 +129,8 @@ def test_other_layouts_are_refused_by_name(settings, message, tmp_path):
     [
         ("llama-exl2", "gptq", "--quantize gptq contradicts .* is exl2"),
         ("llama-awq", "gptq", "--quantize gptq contradicts .* is awq"),
-        ("qwen2-gptq", "eetq", "--quantize eetq is not supported"),
+        ("qwen2-gptq", "eetq", "--quantize eetq contradicts .* is gptq"),
+        ("qwen2-gptq", "marlin", "--quantize marlin is not supported"),
     ],
 )
 def test_a_contradicting_flag_names_both_formats(name, requested, message):

@@ -19,18 +19,18 @@ ROTATED = read_json(FIXTURES / "writers/gptqmodel/rotation/quantize_config.json"
 UNDECLARED = {"quantization_config": None}
 GEMMA3 = {"model_type": "gemma3", "text_config": {}}
 MLX = {"group_size": 64, "bits": 4}
-MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A16_AWQ"}}
 
 
 @pytest.mark.parametrize(
     ("changes", "extra_files", "cause"),
     [
-        (UNDECLARED, {"hf_quant_config.json": MODELOPT}, "quantized with ModelOpt"),
-        ({"quantization_config": {"quant_algo": "NVFP4"}}, {}, "quantized with ModelOpt"),
+        (UNDECLARED, {"hf_quant_config.json": MODELOPT}, 'is "W4A16_AWQ"'),
+        ({"quantization_config": {"quant_algo": "NVFP4_SVD"}}, {}, 'is "NVFP4_SVD"'),
         (UNDECLARED | {"quantization": MLX}, {}, "quantized with MLX"),
         ({"quantization": MLX, "quantization_config": MLX}, {}, "quantized with MLX"),
         (UNDECLARED | GEMMA3 | {"quantization": MLX}, {}, "quantized with MLX"),
-        ({"quantization_config": {"load_in_8bit": True}}, {}, "quantized with bitsandbytes"),
+        ({"quantization_config": {"load_in_8bit": True}}, {}, "quantized with 8-bit bitsandbytes"),
         (UNDECLARED, {"quanto_qmap.json": {}}, "quantized with Quanto"),
         (UNDECLARED, {"quantization_config.json": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"quantization_config": ROTATED}, {}, "`rotation` in"),
@@ -58,10 +58,9 @@ def test_no_weights_are_fetched(changes, extra_files, cause, tmp_path, monkeypat
     ("parts", "name"),
     [
         ({"weight": torch.uint32, "scales": torch.half, "biases": torch.half}, "MLX"),
-        ({"weight": torch.uint8, "weight_scale_2": torch.float}, "ModelOpt"),
-        ({"weight": torch.float8_e4m3fn, "weight_scale": torch.float}, "FP8"),
-        ({"weight": torch.uint8, "weight.absmax": torch.float}, "bitsandbytes"),
-        ({"weight": torch.int8}, "I8 weights"),
+        ({"weight": torch.int8, "SCB": torch.float}, "8-bit bitsandbytes"),
+        ({"weight": torch.float8_e4m3fn}, "F8_E4M3 weights that have no known scales"),
+        ({"weight": torch.int8}, "I8 weights that have no known scales"),
     ],
 )
 def test_a_format_whose_settings_are_lost_is_named_from_its_tensors(parts, name, tmp_path):

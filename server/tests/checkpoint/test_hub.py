@@ -109,9 +109,9 @@ def test_wrong_names_are_explained(hub, model_id, revision, message):
 
 
 def test_unusable_settings_are_refused_before_the_weights_are_fetched(hub):
-    config = {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}
     hub.branches["4.0bpw"]["config.json"] = json.dumps(config).encode()
-    with pytest.raises(UserError, match="quantized with fp8"):
+    with pytest.raises(UserError, match="quantized with hqq"):
         Checkpoint.open(MODEL, "4.0bpw")
     assert not hub.sent.keys() & WEIGHTS
 

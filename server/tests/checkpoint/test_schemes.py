@@ -144,13 +144,12 @@ def test_the_slices_of_compressed_tensors_are_parts_of_the_decoded_matrix(name, 
 @pytest.mark.parametrize(
     ("settings", "group", "weights", "message"),
     [
-        ({"format": "float-quantized"}, {}, {}, '`format` .* is "float-quantized"'),
+        ({"format": "marlin-24"}, {}, {}, '`format` .* is "marlin-24"'),
+        ({"format": "float-quantized"}, {}, {}, '`type` .* is "int"'),
         ({"format": "mixed-precision"}, {"format": "nvfp4"}, {}, '`format` in `group_0` .*"nvfp4"'),
-        ({"kv_cache_scheme": {"num_bits": 8}}, {}, {}, "`kv_cache_scheme` .* only weights"),
         ({"transform_config": {"config_groups": {}}}, {}, {}, "rotated weights"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, {}, "sparse storage"),
         ({"config_groups": {}}, {}, {}, "`config_groups`"),
-        ({}, {"input_activations": {"num_bits": 8}}, {}, "`input_activations` .* W4A16 or W8A16"),
         ({}, {}, {"type": "float"}, '`type` .* is "float"'),
         ({}, {}, {"num_bits": 2}, "`num_bits` .* is 2"),
         ({}, {}, {"strategy": "block"}, '`strategy` .* is "block"'),
@@ -166,6 +165,14 @@ def test_other_compressed_tensors_are_refused_by_name(settings, group, weights, 
     edit_settings(directory, **{"config_groups": {"group_0": own}} | settings)
     with pytest.raises(UserError, match=message):
         logprobs(directory)
+
+
+def test_w4a8_is_served_as_w4a16(tmp_path):
+    directory = copy_fixture("llama-w4a16", tmp_path)
+    expected, activations = logprobs(directory), {"input_activations": {"num_bits": 8}}
+    groups = {"group_0": settings_of(directory)["config_groups"]["group_0"] | activations}
+    edit_settings(directory, config_groups=groups | {"attention": activations})
+    assert logprobs(directory).equal(expected)
 
 
 def test_a_quantized_embedding_table_is_refused_by_name(tmp_path):

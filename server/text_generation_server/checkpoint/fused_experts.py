@@ -4,6 +4,9 @@ With E experts, hidden size H and intermediate size I, a layer has two tensors:
 
 experts.gate_up_proj  [E, 2 I, H]  each expert's gate projection, then its up projection
 experts.down_proj     [E, H, I]
+
+In FP8 each has its scales beside it, named with `_scale_inv`. In MXFP4 each is replaced by a pair
+named with `_blocks` and `_scales`, in which the gate's and the up projection's rows alternate.
 """
 
 from __future__ import annotations
@@ -17,7 +20,11 @@ from text_generation_server.checkpoint.storage import Header
 if TYPE_CHECKING:
     from text_generation_server.checkpoint.slicing import Index
 
-_FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<name>gate_up_proj|down_proj)")
+_FUSED = re.compile(
+    r"(?P<experts>.+\.experts)\.(?P<name>gate_up_proj|down_proj)"
+    r"(?P<part>|_scale_inv|_blocks|_scales)"
+)
+_INTERLEAVED = ("_blocks", "_scales")
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -28,7 +35,7 @@ def locate(expert: tuple[int, range], part: Sequence[Index]) -> list[Index]:
         own = own_rows[rows]
         rows = slice(own.start, own.stop, own.step)
     else:
-        rows = rows + own_rows.start
+        rows = rows * own_rows.step + own_rows.start
     return [slice(number, number + 1), rows, *columns]
 
 
@@ -36,15 +43,23 @@ def split(header: Header) -> list[tuple[str, Header]]:
     """The matrices in a fused tensor, under the names they have apart. Others stay whole."""
     match = _FUSED.fullmatch(header.stored_name)
     names = _PROJECTIONS[match["name"]] if match else ()
+    axes = 4 if match and match["part"] == "_blocks" else 3
     # An empty tensor could claim any number of experts.
-    if not match or len(header.shape) != 3 or not header.nbytes or header.shape[1] % len(names):
+    if not match or len(header.shape) != axes or not header.nbytes or header.shape[1] % len(names):
         return [(header.stored_name, header)]
-    count, rows, columns = header.shape[0], header.shape[1] // len(names), header.shape[2]
-    matrix = header._replace(shape=(rows, columns))
+    count, all_rows, *columns = header.shape
+    rows = all_rows // len(names)
+    matrix = header._replace(shape=(rows, *columns))
+
+    def own_rows(index: int) -> range:
+        if match["part"] in _INTERLEAVED:
+            return range(index, all_rows, len(names))
+        return range(index * rows, (index + 1) * rows)
+
     return [
         (
-            f"{match['experts']}.{expert}.{name}.weight",
-            matrix._replace(expert=(expert, range(index * rows, (index + 1) * rows))),
+            f"{match['experts']}.{expert}.{name}.weight{match['part']}",
+            matrix._replace(expert=(expert, own_rows(index))),
         )
         for expert in range(count)
         for index, name in enumerate(names)

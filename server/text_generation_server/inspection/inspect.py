@@ -9,6 +9,7 @@ from pathlib import Path
 from text_generation_server import models
 from text_generation_server.checkpoint import Checkpoint, Config, files, multimodal, tokenizer
 from text_generation_server.checkpoint.repository import Repository
+from text_generation_server.checkpoint.weights import module_of
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.inspection.report import LayerReport, Report, average_bits
 from text_generation_server.inspection.sizes import weight_sizes
@@ -105,7 +106,7 @@ def _check_weights(repository: Repository, report: Report) -> None:
     report.bits_per_weight = average_bits(m for layer in report.layers for m in layer.matrices)
     report.problems += problems.values()
     # A faulty module's other tensors must not be reported again, as unused.
-    checkpoint.tensors.skip(t for t in tensors if t in problems or t.rpartition(".")[0] in problems)
+    checkpoint.tensors.skip(t for t in tensors if t in problems or module_of(t) in problems)
     if not problems:
         report.weight_bytes = weight_sizes(checkpoint).stored_bytes
     report.complete = True

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from text_generation_server import models
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.checkpoint.weights import is_surplus
+from text_generation_server.checkpoint.weights import is_surplus, module_of
 from text_generation_server.inspection.tensors import stored_modules
 from text_generation_server.layers import Embedding, Linear, Vector
 
@@ -23,11 +23,15 @@ def weight_sizes(checkpoint: Checkpoint) -> WeightSizes:
     matrix_bytes: Counter[str] = Counter()
     for name, size in sizes.items():
         if not name.endswith(".bias") and not is_surplus(name):
-            matrix_bytes[name.rpartition(".")[0]] += size
+            matrix_bytes[module_of(name)] += size
 
     linears = (linear for block in decoder.blocks for linear in block.walk(Linear))
     modules = stored_modules(linears, checkpoint)
-    block_bytes = sum(matrix_bytes[module.name] for module in modules)
+    block_bytes = sum(
+        checkpoint.quantized_bytes(module.name, module.in_features, module.out_features)
+        or matrix_bytes[module.name]
+        for module in modules
+    )
     weights = sum(module.in_features * module.out_features for module in modules)
 
     outside = [table.name for table in decoder.walk(Embedding)]

@@ -15,6 +15,7 @@ MARKER_FILES = {"quanto_qmap.json": "Quanto"}
 _MARKER_KEYS = {
     ("quantization", "quant_algo"): "ModelOpt for TensorRT-LLM",
     ("quantization", "bits"): "MLX",
+    ("quantization_config", "load_in_8bit"): "8-bit bitsandbytes",
     ("quip_params", "codebook"): "QuIP#",
 }
 _MARKER_SUFFIXES = {

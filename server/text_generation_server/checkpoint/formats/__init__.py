@@ -11,7 +11,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
 
-from text_generation_server.checkpoint.formats import dialects, float_keys
+from text_generation_server.checkpoint.formats import dialects, exl3_layouts, float_keys
 from text_generation_server.checkpoint.formats.keys import (
     COMPRESSED_TENSORS,
     EXL2,
@@ -105,13 +105,6 @@ class Format:
     def open(self, tensors: TensorFiles, settings: Config) -> Reader:
         reader: type[Reader] = resolve_name(f"{__name__}.{self.reader}")
         return reader(tensors, settings)
-
-
-def _check_exl3(settings: Config) -> None:
-    # That module imports `config.py`, which imports this one.
-    from text_generation_server.checkpoint.formats.exl3_layouts import check_listed_tensors
-
-    check_listed_tensors(settings)
 
 
 _dialect = partial(
@@ -214,7 +207,7 @@ FORMATS = (
         keys=EXL3,
         needs_settings=False,
         padding=128,
-        check_settings=_check_exl3,
+        check_settings=exl3_layouts.check_listed_tensors,
     ),
     Format(
         name="gguf",

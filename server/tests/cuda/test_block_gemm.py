@@ -7,7 +7,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from cuda_steps import logged
+from cuda_steps import torch_elementwise as torch_elementwise
+from moe_and_lora import moe
 from packed_matrices import ALL_BLOCK_KINDS, block_matrix, random_matrix
+from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.cuda.gemm import (
     exllamav2_tensors,
     launch_groups,
@@ -17,6 +21,9 @@ from text_generation_server.backends.cuda.gemm import (
 from text_generation_server.backends.cuda.gemm.format import Format
 from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
 from text_generation_server.backends.cuda.gemm.triton_kernel import TritonGemm
+from text_generation_server.backends.cuda.grouped_gemm.stacked_weights import STACKERS
+from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.backends.specs import Activation, LinearWeights, MlpWeights
 from text_generation_server.weights import NestedScales
 
 every_kind = pytest.mark.parametrize("kind", ALL_BLOCK_KINDS)
@@ -161,3 +168,43 @@ def test_exllamav2_refuses_what_it_would_misread(kind, reason):
 def test_exllamav2_refuses_a_scale_for_each_16_rows():
     matrix = replace(random_matrix([(32, 4)] * 2, 32), scales=torch.ones(4, 32).half())
     assert exllamav2_tensors.refusal(matrix) == "it needs groups of at least 32 rows"
+
+
+def cuda(kernel=None, dtype="float32"):
+    return create_backend(BackendOptions("cuda", dtype, threads=1, matrix_kernel=kernel))
+
+
+def assert_mixes_as_the_reference(backend, mlps, share):
+    mix, device = moe(backend, mlps, 2, True), backend.target.device
+    x, logits = torch.randn(len(mlps), 128), torch.eye(len(mlps)) + torch.rand(len(mlps), len(mlps))
+    expected = moe(ReferenceBackend(), mlps, 2, True)(x, logits)
+    actual = mix(x.to(device), logits.to(device)).cpu()
+    torch.testing.assert_close(actual, expected, atol=share * expected.abs().max(), rtol=0)
+
+
+def expert(gate, up, down):
+    return MlpWeights(LinearWeights([gate, up]), Activation("silu", True), LinearWeights([down]))
+
+
+@pytest.mark.usefixtures("torch_elementwise")
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "share"),
+    [("triton", "float32", 1e-5), ("triton", "float16", 4e-3), ("torch", "float32", 1e-5)],
+)
+def test_experts_whose_matrices_differ_in_kind(kernel, dtype, share):
+    """Two experts share each stack, so the second's tables begin after the first's."""
+    kinds = [("Q4_K", "IQ4_XS", "Q6_K"), ("IQ4_XS", "Q4_K", "NVFP4"), ("Q4_K", "Q4_K", "NVFP4")]
+    mlps = [expert(*(block_matrix(kind, 128, 128)[0] for kind in own)) for own in kinds]
+    assert_mixes_as_the_reference(cuda(kernel, dtype), mlps, share)
+
+
+@pytest.mark.usefixtures("torch_elementwise")
+def test_experts_that_cannot_be_stacked_run_in_the_best_gemm_of_their_encoding(monkeypatch):
+    monkeypatch.delitem(STACKERS, "packed")
+    backend = cuda()
+    mlps = [expert(*(block_matrix("FP8", 128, 128)[0] for _ in range(3))) for _ in range(2)]
+    with logged() as lines:
+        assert_mixes_as_the_reference(backend, mlps, 1e-5)
+    assert lines[0] == "Not using triton for experts of 128 by 256: it cannot stack packed weights"
+    backend.finish_loading([])
+    assert "triton for quantized matrices, torch for experts" in backend.description

@@ -62,7 +62,7 @@ from text_generation_server.backends.specs import (
 )
 from text_generation_server.distributed.group import ALONE, Group
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseWeight
+from text_generation_server.weights import DenseWeight, PackedWeight, Weight
 
 
 class CudaBackend(DeviceBackend):
@@ -99,17 +99,16 @@ class CudaBackend(DeviceBackend):
         if options.threads is not None:
             torch.set_num_threads(options.threads)
 
-    def embedding(
-        self, table: DenseWeight, scale: float, first_id: int | None = None
-    ) -> BatchOperation:
-        weight = self.target.dense(table)
+    def embedding(self, table: Weight, scale: float, first_id: int | None = None) -> BatchOperation:
+        if isinstance(table, PackedWeight):
+            rows_of = self._kernels.embedding(table)
+        else:
+            weight = self.target.dense(_as_dense(table))
+            rows_of = partial(_select_rows if first_id is None else look_up, weight)
 
         def embed(batch: Batch) -> Tensor:
             ids = _staged(batch).token_ids
-            if first_id is None:
-                rows = weight.index_select(0, ids).float()
-            else:
-                rows = look_up(weight, ids - first_id)
+            rows = rows_of(ids - first_id if first_id else ids)
             return rows if scale == 1 else rows.mul_(scale)
 
         return embed
@@ -253,6 +252,17 @@ class CudaBackend(DeviceBackend):
         if self._graph_sizes != ():
             logger.info(f"Decoding without CUDA graphs: {reason}")
         self._graph_sizes = ()
+
+
+def _as_dense(table: Weight) -> DenseWeight:
+    if isinstance(table, DenseWeight):
+        return table
+    logger.warning(f"No cuda kernel looks up {table.encoding} embeddings, so they are dequantized")
+    return DenseWeight(table.dequantize().T.contiguous())
+
+
+def _select_rows(table: Tensor, ids: Tensor) -> Tensor:
+    return table.index_select(0, ids).float()
 
 
 def _staged(batch: Batch) -> DeviceBatch:

@@ -14,6 +14,8 @@ from text_generation_server.backends.cuda.choice import Chooser
 from text_generation_server.backends.cuda.deferred import BoundActivation, BoundNorm
 from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
+from text_generation_server.backends.cuda.embedding import EMBEDDING_KERNELS
+from text_generation_server.backends.cuda.embedding.kernels import LookUp
 from text_generation_server.backends.cuda.gemm import GEMM_KERNELS
 from text_generation_server.backends.cuda.gemm.base import Gemm
 from text_generation_server.backends.cuda.grouped_gemm import GROUPED_GEMM_KERNELS
@@ -25,7 +27,7 @@ from text_generation_server.backends.cuda.self_check import Placement, SelfCheck
 from text_generation_server.backends.device import Device
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.backends.specs import Activation, AttentionSpec
-from text_generation_server.weights import Weight
+from text_generation_server.weights import PackedWeight, Weight
 
 SMALLEST_BLOCK = 16
 _COMPARED_VARIANTS = 6
@@ -40,19 +42,20 @@ class KernelSet:
             encoding: Chooser(target, device, it.job, it.kernels, *matrix if it.obeys_flag else ())
             for encoding, it in GEMM_KERNELS.items()
         }
-        # exllamav2 has no grouped GEMM, so forcing it leaves that choice open.
+        # exllamav2 has no grouped GEMM or look-up, so forcing it leaves those choices open.
         if all(kernel.name != options.matrix_kernel for kernel in GROUPED_GEMM_KERNELS):
             matrix = ("--matrix-kernel", None)
         self._grouped = {
             job: Chooser(target, device, job, GROUPED_GEMM_KERNELS, *matrix)
             for job in ("experts", "adapters")
         }
+        self._embedding = Chooser(target, device, "embeddings", EMBEDDING_KERNELS, *matrix)
         attention = ("--attention-kernel", options.attention_kernel)
         self._attention = Chooser(target, device, "attention", ATTENTION_KERNELS, *attention)
         self._rest = Chooser(target, device, "the rest", ELEMENTWISE_KERNELS)
         self._sampling = Chooser(target, device, "sampling", TRUNCATION_KERNELS)
         self._all: list[Chooser[Any]] = [*self._gemms.values(), *self._grouped.values()]
-        self._all += [self._attention, self._sampling, self._rest]
+        self._all += [self._embedding, self._attention, self._sampling, self._rest]
 
     def report(self) -> str:
         """Names the kernels in use, once all have been chosen."""
@@ -85,12 +88,26 @@ class KernelSet:
         # The self-check compares the first expert, and the last expert of each variant.
         last_of_variant = {variant: index for index, variant in enumerate(variants)}
         compared = sorted({0, *sorted(last_of_variant.values())[-_COMPARED_VARIANTS:]})
+
+        def bind_plain(matrix: Weight) -> Gemm:
+            placement = Placement(0, matrix.out_features, weights.output_dtype)
+            return self.gemm([matrix], None, placement)
+
         return self._grouped[job].bind(
             f"{job} of {weights.inputs} by {weights.width}",
             (variants, weights.output_dtype, weights.accumulates),
             [weights],
-            lambda kernel: kernel.bind(weights),
+            lambda kernel: kernel.bind(weights._replace(bind_plain=bind_plain)),
             lambda kernel, gemm: self._check.grouped_gemm(kernel, gemm, weights, compared),
+        )
+
+    def embedding(self, table: PackedWeight) -> LookUp:
+        return self._embedding.bind(
+            "the embedding table",
+            _variant(table),
+            [table],
+            lambda kernel: kernel.bind(table),
+            lambda _, look_up: self._check.embedding(look_up, table),
         )
 
     def norm(self, norm: Norm) -> BoundNorm:

@@ -14,6 +14,7 @@ from torch import Tensor
 from text_generation_server.backends import reference
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
+from text_generation_server.backends.cuda.embedding.kernels import LookUp
 from text_generation_server.backends.cuda.gemm.base import Gemm, GemmKernel, side_by_side
 from text_generation_server.backends.cuda.gemm.layout import STEP_ROWS
 from text_generation_server.backends.cuda.gemm.tiles import tiling_for
@@ -122,6 +123,15 @@ class SelfCheck:
             for row, columns, expected in samples:
                 actual = output[rows == row][:, columns]
                 require_close(actual, expected.expand_as(actual), self._target.dtype)
+
+    def embedding(self, look_up: LookUp, table: Weight) -> None:
+        """A shard is also asked for the ids on either side of its own, and gives zeros."""
+        count = table.out_features
+        some = torch.randint(count, (0 if self._brief else 32,), generator=self._generator)
+        ids = torch.cat([torch.tensor([-1, count, 0, count - 1]), some])
+        expected = table.select_columns(ids.clamp(0, count - 1)).dequantize().T
+        expected[:2] = 0
+        require_close(look_up(self._put(ids.int())), expected, torch.float32)
 
     def norm(self, norm: Norm, on_device: Norm, kernel: ElementwiseKernel) -> None:
         dtype, width = self._target.dtype, len(norm.weight)

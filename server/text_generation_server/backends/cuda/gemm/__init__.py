@@ -9,7 +9,7 @@ from torch import Tensor
 from text_generation_server.backends.cuda.gemm.base import GemmKernel
 from text_generation_server.backends.cuda.gemm.cublas import CublasGemm
 from text_generation_server.backends.cuda.gemm.exllamav2_kernel import Exllamav2Gemm
-from text_generation_server.backends.cuda.gemm.stack import Format
+from text_generation_server.backends.cuda.gemm.format import Format
 from text_generation_server.backends.cuda.gemm.torch_kernel import TorchGemm
 from text_generation_server.backends.cuda.gemm.trellis_kernel import TritonTrellisGemm
 from text_generation_server.backends.cuda.gemm.trellis_stack import launch_key

@@ -112,7 +112,7 @@ def _look_up(codes, TABLE: tl.constexpr, BITS: tl.constexpr):
     indices, sides = _interleave(indices, indices >> 16), _interleave(sides, sides >> 16)
     low = _table_bytes(indices, sides, TABLE, 0, WORDS)
     if len(TABLE) == WORDS:
-        high = (BASE_1024 >> 8) * 0x01010101
+        high = _in_register((BASE_1024 >> 8) * 0x01010101)
     else:
         high = _table_bytes(indices, sides, TABLE, WORDS, WORDS)
     values = _halves(tl.join(_permute(low, high, 0x5140), _permute(low, high, 0x7362)))
@@ -123,10 +123,24 @@ def _look_up(codes, TABLE: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit
 def _table_bytes(indices, sides, TABLE: tl.constexpr, FIRST: tl.constexpr, WORDS: tl.constexpr):
-    found = _permute(TABLE[FIRST], TABLE[FIRST + (WORDS > 1)], indices)
+    found = _permute(_in_register(TABLE[FIRST]), TABLE[FIRST + (WORDS > 1)], indices)
     if WORDS == 4:
-        found = _permute(found, _permute(TABLE[FIRST + 2], TABLE[FIRST + 3], indices), sides)
+        upper = _permute(_in_register(TABLE[FIRST + 2]), TABLE[FIRST + 3], indices)
+        found = _permute(found, upper, sides)
     return found
+
+
+@triton.jit
+def _in_register(WORD: tl.constexpr):
+    """A permute takes one constant. The assembler would copy a second anew for each permute."""
+    word = tl.full((), WORD, tl.int32)
+    if not INTERPRETED:  # This adds a zero that seems to depend on the thread.
+        CODE: tl.constexpr = (
+            "{ .reg .b32 lower, higher; mov.b32 lower, %lanemask_lt; mov.b32 higher, %lanemask_gt;"
+            "lop3.b32 $0, lower, higher, $1, 0xEA; }"
+        )
+        word = tl.inline_asm_elementwise(CODE, "=r,r", [word], tl.int32, True, 1)
+    return word
 
 
 @triton.jit

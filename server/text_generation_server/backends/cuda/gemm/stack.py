@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.cuda.gemm.format import Format as Format
+from text_generation_server.backends.cuda.gemm.format import Format
 from text_generation_server.backends.cuda.gemm.layout import TILE_COLUMNS, DeviceMatrix, to_device
 from text_generation_server.backends.cuda.gemm.tables import Tables
 from text_generation_server.backends.cuda.kernel import Target

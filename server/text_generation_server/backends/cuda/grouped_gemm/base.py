@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from text_generation_server.backends.cuda.gemm.base import Gemm
 from text_generation_server.backends.cuda.kernel import Kernel
 from text_generation_server.weights import Weight
 
@@ -39,6 +40,8 @@ class GroupedWeights(NamedTuple):
     output_dtype: torch.dtype
     accumulates: bool = False
     """Whether the result is added to the output, which must then be float32."""
+    bind_plain: Callable[[Weight], Gemm] | None = None
+    """Gives one matrix the best GEMM of its encoding, for a kernel that runs experts in turn."""
 
     @property
     def matrices(self) -> list[ExpertMatrix]:

@@ -20,9 +20,9 @@ class TorchGroupedGemm(GroupedGemmKernel):
     capturable = False
 
     def bind(self, weights: GroupedWeights) -> GroupedGemm:
-        accumulates = weights.accumulates
+        accumulates, plain = weights.accumulates, weights.bind_plain or self._last_resort
         experts = [
-            [(self._gemm(matrix.weight), matrix.inputs, matrix.columns) for matrix in expert]
+            [(plain(matrix.weight), matrix.inputs, matrix.columns) for matrix in expert]
             for expert in weights.experts
         ]
 
@@ -39,6 +39,6 @@ class TorchGroupedGemm(GroupedGemmKernel):
 
         return grouped_gemm
 
-    def _gemm(self, weight: Weight) -> Gemm:
+    def _last_resort(self, weight: Weight) -> Gemm:
         last_resort = GEMM_KERNELS[weight.encoding].kernels[-1]
         return last_resort(self.target).bind(weight, None)

@@ -61,7 +61,7 @@ class Contents:
             raise UserError(f"{place} lacks {some_of(missing)}; fetch the whole checkpoint")
         if weights:
             return weights
-        others = sorted(name for name in names if name.endswith((".pt", ".pth", ".gguf")))
+        others = sorted(name for name in names if name.endswith((".pt", ".pth")))
         if others:
             remedy = f"{others[0]} cannot be loaded, so use a copy in safetensors"
         raise UserError(f"{place} has no weights in {self.weights_description}; {remedy}")

@@ -13,7 +13,7 @@ from xxhash import xxh3_64
 
 from text_generation_server.checkpoint import files, tokenizer
 from text_generation_server.checkpoint.lora.adapter import Adapter
-from text_generation_server.checkpoint.storage.recorded import RecordedFile
+from text_generation_server.checkpoint.storage import RecordedFile, WeightsFile
 from text_generation_server.checkpoint.weights import Checkpoint
 from text_generation_server.utils.errors import UserError
 
@@ -70,7 +70,7 @@ def _of_json(values: object) -> str:
     return xxh3_64(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def _of_tensors(recorded: Iterable[RecordedFile]) -> str:
+def _of_tensors(recorded: Iterable[RecordedFile[WeightsFile]]) -> str:
     """The digest depends neither on the order of reads nor on which file holds a tensor."""
     digests = sorted(digest for file in recorded for digest in file.digests)
     return xxh3_64(b"".join(digests)).hexdigest()

@@ -4,6 +4,8 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.rope import ORIGINAL_LENGTH
 
 DUAL_CHUNK = "dual_chunk_attention_config"
+IGNORED = "ignored_settings"
+"""In a config that was translated from another format: the settings that nothing follows."""
 
 _REFUSED = {
     "use_bidirectional_attention": "false to generate text",

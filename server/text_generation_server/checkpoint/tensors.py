@@ -28,16 +28,21 @@ class TensorFiles:
     """Finds tensors by name, checks them as they are read, and remembers which were not."""
 
     def __init__(
-        self, files: Sequence[Path | WeightsFile], rename: Callable[[str], str | None] = str
+        self,
+        files: Sequence[Path | WeightsFile],
+        rename: Callable[[str], str | None] = str,
+        split: Callable[[Header], list[tuple[str, Header]]] = fused_experts.split,
     ) -> None:
+        """`split` gives the tensors that a stored one holds, with their names."""
         opened = [open_file(file) if isinstance(file, Path) else file for file in files]
         self._files = {file.path: file for file in opened}
         self.recorded_files = [file for file in opened if isinstance(file, RecordedFile)]
         """All the files but those that stay on the Hub."""
         first = opened[0].path
+        self.folder = first.parent
         self._location = first if len(opened) == 1 else first.with_name(f"*{first.suffix}")
         stored = (header for file in opened for header in file.headers())
-        self._headers = _by_name(chain.from_iterable(map(fused_experts.split, stored)), rename)
+        self._headers = _by_name(chain.from_iterable(map(split, stored)), rename)
         self._unread = set(self._headers)
 
     def rename(self, rename: Callable[[str], str | None]) -> None:
@@ -57,10 +62,10 @@ class TensorFiles:
 
     def header(self, name: str) -> Header:
         if name not in self._headers:
-            raise UserError(
-                f"Tensor {name} is missing from {self._location}; "
-                "check that the weights are complete and belong to this config.json"
-            )
+            remedy = "check that the weights are complete and belong to this config.json"
+            if any(header.view for header in self._headers.values()):
+                remedy = "the file does not match its own settings, so fetch it again"
+            raise UserError(f"Tensor {name} is missing from {self._location}; {remedy}")
         return self._headers[name]
 
     def check(self, name: str, shape: Shape, dtypes: Sequence[str]) -> None:
@@ -88,6 +93,8 @@ class TensorFiles:
         )
         self._unread.discard(name)
         file = self._files[header.path]
+        if header.view:
+            return header.view.load(file, header.stored_name, part)
         if header.expert:
             return file.load(header.stored_name, fused_experts.locate(header.expert, part))[0]
         return file.load(header.stored_name, () if is_whole else part)
@@ -123,6 +130,8 @@ class TensorFiles:
         header = self._headers[name]
         if header.expert:
             name = f"{name}, a part of {header.stored_name},"
+        elif header.view:
+            name = f"{header.stored_name}, read as {name},"
         return UserError(
             f"Tensor {name} in {header.path} {problem}; "
             "the file is damaged or does not match the model's settings, so fetch both again"

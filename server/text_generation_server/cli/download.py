@@ -60,6 +60,6 @@ def download_weights(
         commits.record(location, wanted, adapter.sha)
     repository = Repository.open(model_id, commits.pinned(model_id, revision), quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.
-    logger.info(f"The files of {model_id} are in {repository.directory}")
+    logger.info(f"The files of {model_id} are in {repository.tensors.folder}")
     commits.record(model_id, revision, repository.sha)
     commits.report()

@@ -5,6 +5,7 @@ transformers ignores them too. Other unknown keys pass silently, since tools lea
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from text_generation_server.checkpoint import Config, model_keys, rope
 from text_generation_server.checkpoint.defaults import DEFAULT_ROPE
@@ -58,6 +59,10 @@ def warnings(given: Config, used: Config, decoder: Decoder) -> Iterator[str]:
     ignored = [(given, key) for key in _top_level(given, used, main)]
     if main:
         ignored += _in_rope_sections(given, main, rope.is_by_layer_type(used.section(DEFAULT_ROPE)))
+    if untranslated := given.section(model_keys.IGNORED):
+        ignored += [
+            (replace(untranslated, origin=given.origin), key) for key in untranslated.values
+        ]
     for place, key in ignored:
         yield (
             f"`{key}` in {place.origin} is {json.dumps(place.values[key])}, but is ignored in a "

@@ -24,12 +24,13 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from text_generation_server.checkpoint.gguf import types
+from text_generation_server.checkpoint.gguf.selection import MAGIC
 from text_generation_server.utils.errors import UserError
 
 ReadRange = Callable[[int, int], bytes]
 """Returns a file's bytes from a start to a stop."""
 
-_MAGIC = b"GGUF"
+
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
 _FIRST_CHUNK_BYTES = 1 << 20
@@ -189,7 +190,7 @@ class _Cursor:
 
 
 def _check_version(cursor: _Cursor, path: Path) -> None:
-    if cursor.take(len(_MAGIC)) != _MAGIC:
+    if cursor.take(len(MAGIC)) != MAGIC:
         raise DamagedError("it does not start as a GGUF file does")
     version = cursor.take(4)
     if int.from_bytes(version, "big") in _VERSIONS:

@@ -12,6 +12,11 @@ class TensorType(NamedTuple):
     def is_dense(self) -> bool:
         return self.block_values == 1
 
+    @property
+    def bits(self) -> int:
+        """The width that its name gives, which leaves out the scales."""
+        return int("".join(filter(str.isdigit, self.name.partition("_")[0])))
+
     def row_bytes(self, values: int) -> int:
         return values // self.block_values * self.block_bytes
 

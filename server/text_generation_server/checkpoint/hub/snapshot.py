@@ -19,11 +19,16 @@ from huggingface_hub import (
 from loguru import logger
 
 from text_generation_server.checkpoint import files, index
+from text_generation_server.checkpoint.gguf import selection
 from text_generation_server.checkpoint.hub import download, retries
 from text_generation_server.checkpoint.hub.access import explained, require_connection, token
 from text_generation_server.checkpoint.hub.progress_bar import silent_bar
 from text_generation_server.checkpoint.hub.remote import RemoteFile
 from text_generation_server.utils.errors import UserError
+
+
+class OnlyGgufError(Exception):
+    """The repository's only models are GGUF files."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,10 @@ def _fetch_small_files(
     if any(entry.path == files.NAMED_TEMPLATES for entry in entries):
         entries += api.list_repo_tree(model_id, files.NAMED_TEMPLATES, revision=revision)
     listed = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+    if contents is files.MODEL and not selection.has_other_model(listed):
+        everything = api.list_repo_tree(model_id, revision=revision, recursive=True)
+        if selection.has_only_gguf({entry.path for entry in everything}):
+            raise OnlyGgufError
     place = f"Revision {revision} of {model_id}"
     needs_weights = with_weights and not contents.is_mistaken_adapter(listed)
     if needs_weights and not contents.weight_files(listed):
@@ -168,7 +177,9 @@ def _suggest_revisions(api: HfApi, model_id: str, revision: str, contents: files
 
     def if_it_has_weights(name: str) -> str | None:
         entries = api.list_repo_tree(model_id, revision=name)
-        return name if contents.weight_files(entry.path for entry in entries) else None
+        names = {entry.path for entry in entries}
+        is_gguf = contents is files.MODEL and selection.has_only_gguf(names)
+        return name if is_gguf or contents.weight_files(names) else None
 
     try:
         refs = api.list_repo_refs(model_id)

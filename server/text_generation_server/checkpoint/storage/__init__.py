@@ -10,7 +10,7 @@ from text_generation_server.checkpoint.storage.safe import SafetensorsFile
 __all__ = ["Header", "RecordedFile", "WeightsFile", "open_file"]
 
 
-def open_file(path: Path) -> RecordedFile:
+def open_file(path: Path) -> RecordedFile[WeightsFile]:
     return RecordedFile(path, _open_by_suffix)
 
 

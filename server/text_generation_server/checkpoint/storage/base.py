@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from text_generation_server.checkpoint.files import refuse_lfs_pointer
+from text_generation_server.checkpoint.gguf import types
+from text_generation_server.checkpoint.storage.views import View
 from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,13 +24,17 @@ class Header(NamedTuple):
     path: Path
     stored_name: str
     dtype: str
-    """The safetensors name of the type, such as BF16."""
+    """The safetensors name of the type, such as BF16, or GGUF's name of a block type."""
     shape: tuple[int, ...]
     expert: tuple[int, range] | None = None
     """For a matrix in a stack of experts: its expert, and its rows among that expert's."""
+    view: View | None = None
+    """How to read it, if it is stored in another form. `shape` is then that of the result."""
 
     @property
     def nbytes(self) -> int:
+        if kind := types.BY_NAME.get(self.dtype):
+            return kind.row_bytes(math.prod(self.shape))
         bits = re.search(r"\d+", self.dtype)
         return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 

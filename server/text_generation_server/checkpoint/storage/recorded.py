@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from xxhash import xxh3_128
 
@@ -17,37 +17,39 @@ if TYPE_CHECKING:
 
     from text_generation_server.checkpoint.slicing import Index
 
+File = TypeVar("File", bound=WeightsFile, covariant=True)
 
-class RecordedFile(WeightsFile):
+
+class RecordedFile(WeightsFile, Generic[File]):
     """Hashes each tensor as it is returned, so fingerprinting reads nothing a second time."""
 
-    def __init__(self, path: Path, opener: Callable[[Path], WeightsFile]) -> None:
+    def __init__(self, path: Path, opener: Callable[[Path], File]) -> None:
         super().__init__(path)
         self.digests: set[bytes] = set()
         """Each distinct read adds a digest of the tensor's name, slice, dtype, shape and values."""
         self._opener = opener
         self._identity = _identity(path)
-        self._file = opener(path)
+        self.file = opener(path)
         # Maps a digest to a function that repeats that read on another file and hashes it.
         self._unchecked: dict[bytes, Callable[[WeightsFile], bytes]] = {}
 
     def headers(self) -> list[Header]:
-        return self._file.headers()
+        return self.file.headers()
 
     def load(self, name: str, part: Sequence[Index] = ()) -> Tensor:
-        tensor = self._file.load(name, part)
+        tensor = self.file.load(name, part)
         self._record(_tensor_digest(name, part, tensor), partial(_load_digest, name, part))
         return tensor
 
     def integer(self, name: str) -> int:
-        value = self._file.integer(name)
+        value = self.file.integer(name)
         self._record(
             _integer_digest(name, value), lambda file: _integer_digest(name, file.integer(name))
         )
         return value
 
     def release(self) -> None:
-        self._file.release()
+        self.file.release()
 
     def has_changed(self) -> bool:
         """Whether the file now differs from anything that was read since the last call.

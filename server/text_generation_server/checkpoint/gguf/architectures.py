@@ -1,0 +1,128 @@
+"""What differs between llama.cpp's architectures: their tensors' names and their rows' order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from text_generation_server.utils.errors import UserError
+
+QKV = ("attn_q", "attn_k", "attn_v")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    class_name: str
+    """transformers' class for the model."""
+    modules: Mapping[str, str]
+    """The name in transformers of each module outside the layers."""
+    layers: str
+    """What stands for `blk` in transformers."""
+    layer_modules: Mapping[str, str]
+    pairs_rotated_rows: bool = False
+    """Whether the converter moved rows j and j + size / 2 of each Q and K head to 2j and 2j + 1."""
+    separates_qkv: bool = False
+    """Whether it turned the query, key and value of each head in turn into all Q, K, then V."""
+    transposes: bool = False
+    """Whether it transposed the layers' matrices, which are `Conv1D`s in transformers."""
+    norm_shift: float = 0.0
+    """What it added to the weight of every norm."""
+
+
+_LLAMA = Architecture(
+    "llama",
+    "LlamaForCausalLM",
+    {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"},
+    "model.layers",
+    {
+        "attn_norm": "input_layernorm",
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_output": "self_attn.o_proj",
+        "ffn_norm": "post_attention_layernorm",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
+    },
+)
+_ROUTER = {"ffn_gate_inp": "mlp.gate"}
+_QK_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_POST_NORMS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_MERGED = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+
+
+def _like_llama(model_type: str, name: str, *changes: Mapping[str, str]) -> Architecture:
+    modules = dict(_LLAMA.layer_modules)
+    for change in changes:
+        modules |= change
+    class_name = f"{name}ForCausalLM"
+    return replace(_LLAMA, model_type=model_type, class_name=class_name, layer_modules=modules)
+
+
+ARCHITECTURES = {
+    "gemma": replace(_like_llama("gemma", "Gemma"), norm_shift=1),
+    "gemma2": replace(_like_llama("gemma2", "Gemma2", _POST_NORMS), norm_shift=1),
+    "gemma3": replace(_like_llama("gemma3_text", "Gemma3", _POST_NORMS, _QK_NORMS), norm_shift=1),
+    "gpt2": Architecture(
+        "gpt2",
+        "GPT2LMHeadModel",
+        {
+            "token_embd": "transformer.wte",
+            "position_embd": "transformer.wpe",
+            "output_norm": "transformer.ln_f",
+            "output": "lm_head",
+        },
+        "transformer.h",
+        {
+            "attn_norm": "ln_1",
+            "attn_qkv": "attn.c_attn",
+            "attn_output": "attn.c_proj",
+            "ffn_norm": "ln_2",
+            "ffn_up": "mlp.c_fc",
+            "ffn_down": "mlp.c_proj",
+        },
+        transposes=True,
+    ),
+    "gptneox": Architecture(
+        "gpt_neox",
+        "GPTNeoXForCausalLM",
+        {
+            "token_embd": "gpt_neox.embed_in",
+            "output_norm": "gpt_neox.final_layer_norm",
+            "output": "embed_out",
+        },
+        "gpt_neox.layers",
+        {
+            "attn_norm": "input_layernorm",
+            "attn_qkv": "attention.query_key_value",
+            "attn_output": "attention.dense",
+            "ffn_norm": "post_attention_layernorm",
+            "ffn_up": "mlp.dense_h_to_4h",
+            "ffn_down": "mlp.dense_4h_to_h",
+        },
+        separates_qkv=True,
+    ),
+    "llama": replace(_LLAMA, pairs_rotated_rows=True),
+    "phi3": _like_llama("phi3", "Phi3", _MERGED),
+    "qwen2": _like_llama("qwen2", "Qwen2"),
+    "qwen3": _like_llama("qwen3", "Qwen3", _QK_NORMS),
+    "qwen3moe": _like_llama("qwen3_moe", "Qwen3Moe", _QK_NORMS, _ROUTER),
+    "smollm3": replace(_like_llama("smollm3", "SmolLM3"), pairs_rotated_rows=True),
+}
+"""By `general.architecture`."""
+
+MIXTRAL = replace(_like_llama("mixtral", "Mixtral", _ROUTER), pairs_rotated_rows=True)
+"""A `llama` that has experts."""
+
+
+def find(name: str, origin: str) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise UserError(
+            f"The architecture {name!r} of {origin} is not supported; "
+            f"use a GGUF model of type {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[name]

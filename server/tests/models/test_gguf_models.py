@@ -1,0 +1,119 @@
+"""Files that llama.cpp's converter wrote, against transformers' logits for the source models."""
+
+import numpy as np
+import pytest
+import torch
+
+from gguf_files import (
+    GGUF,
+    NAMES,
+    SPLIT,
+    changed_copy,
+    expected_values,
+    floats,
+    gguf_path,
+    read_model,
+    write_gguf,
+)
+from passes import all_logits, load
+from shard_threads import run_shards
+from text_generation_server.backends import BackendOptions, create_backend
+from text_generation_server.backends.specs import Batch, Span
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.lora.adapter import Adapter
+from text_generation_server.inspection.inspect import inspect_checkpoint
+from text_generation_server.models import FAMILIES
+
+TOLERANCE = 2e-4
+
+
+def float32(backend, *group):
+    return create_backend(BackendOptions(backend, "float32", 1), *group)
+
+
+def assert_gives_the_logits_of(name, model):
+    expected = expected_values(name)
+    logits = all_logits(model, expected["input_ids"].tolist())[-len(expected["logits"]) :]
+    torch.testing.assert_close(logits, expected["logits"], atol=TOLERANCE, rtol=0)
+
+
+def test_there_is_a_fixture_for_every_family():
+    found = {Checkpoint.open(str(gguf_path(name))).config.model_type for name in NAMES}
+    assert found == set(FAMILIES) - {"mistral", "ministral"}  # llama.cpp calls those `llama`.
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", NAMES)
+def test_float32_logits(name, backend):
+    assert_gives_the_logits_of(name, load(gguf_path(name), float32(backend)))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [(SPLIT, 2), (SPLIT, 3), ("llama", 3), ("llama-fused", 2), ("qwen3-moe-nvfp4", 2), ("gpt2", 2)],
+)
+def test_several_shards(name, count):
+    """The K-quants' rows are single super-blocks, which the shards therefore cut."""
+
+    def work(group):
+        assert_gives_the_logits_of(name, load(gguf_path(name), float32("cpu", group)))
+
+    run_shards(count, work)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_adapter_for_the_source_model_fits_the_unpermuted_weights(count):
+    expected = expected_values("llama-fused")
+    token_ids, logits = expected["input_ids"].tolist(), expected["lora_logits"]
+
+    def work(group):
+        adapter = Adapter.open("tuned", str(GGUF / "llama-fused-lora"))
+        model = load(gguf_path("llama-fused"), float32("reference", group), [adapter])
+        model.set_context_length(len(token_ids))
+        blocks = list(range(len(token_ids) // model.backend.block_size + 1))
+        rows = list(range(len(token_ids)))[-len(logits) :]
+        batch = Batch(token_ids, [Span(0, len(token_ids), blocks, lora_id=1)], rows)
+        return model.forward(model.caches.allocate(len(blocks)), batch)
+
+    assert (logits - expected["logits"]).abs().max() > 0.1
+    for found in run_shards(count, work):
+        torch.testing.assert_close(found, logits, atol=TOLERANCE, rtol=0)
+
+
+def test_experts_may_each_have_tensors_of_their_own(tmp_path):
+    metadata, tensors = read_model("mixtral")
+    for name in [name for name in tensors if "_exps" in name]:
+        stack, kind = tensors.pop(name)
+        tensors |= {name.replace("_exps", f".{i}"): (each, kind) for i, each in enumerate(stack)}
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    assert_gives_the_logits_of("mixtral", load(path, float32("reference")))
+
+
+def test_the_experts_gate_and_up_may_be_one_stack(tmp_path):
+    metadata, tensors = read_model("qwen3-moe")
+    for name in [name for name in tensors if "gate_exps" in name]:
+        (gate, kind), (up, _) = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+        tensors[name.replace("gate", "gate_up")] = np.concatenate([gate, up], axis=1), kind
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    assert_gives_the_logits_of("qwen3-moe", load(path, float32("reference")))
+
+
+def test_a_scale_multiplies_the_offsets_of_a_k_quant_too(tmp_path):
+    """`llama-quantize` keeps the scales of an NVFP4 model that it requantizes."""
+    path = changed_copy(SPLIT, tmp_path / "a.gguf", {}, {"blk.0.attn_q.scale": floats(4)})
+    plain, scaled = (
+        Checkpoint.open(str(each)).matrix("model.layers.0.self_attn.q_proj", 256, 256)
+        for each in (gguf_path(SPLIT), path)
+    )
+    assert scaled.offsets is not None
+    assert scaled.dequantize().equal(4 * plain.dequantize())
+
+
+@pytest.mark.parametrize("name", [SPLIT, "qwen3-moe-nvfp4", "gpt2"])
+def test_inspect_finds_no_problem(name):
+    report = inspect_checkpoint(str(gguf_path(name)))
+    assert (report.problems, report.warnings, report.complete) == ([], [], True)
+    assert report.format == ("dense" if name == "gpt2" else "gguf")
+    if name == SPLIT:
+        assert report.weight_bytes == sum(data.nbytes for data, _ in read_model(name)[1].values())
+        assert report.embedding.widths == [6]

@@ -135,9 +135,9 @@ def test_the_table_may_have_fewer_rows_than_there_are_tokens(changed):
     assert (decoder.embedding.count, decoder.is_tied) == (470, True)
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
-def test_quantize_asserts_the_format(name):
-    Repository.open(str(gguf_path(name)), quantize="gguf")
+@pytest.mark.parametrize(("name", "format_name"), [("llama", "dense"), ("mixtral", "gguf")])
+def test_quantize_asserts_the_format(name, format_name):
+    assert Checkpoint.open(str(gguf_path(name)), quantize="gguf").format_name == format_name
     with pytest.raises(UserError, match="--quantize gptq contradicts the checkpoint"):
         Repository.open(str(gguf_path(name)), quantize="gptq")
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 
 from gguf_files import (
     GGUF,
@@ -23,18 +24,23 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.inspection.inspect import inspect_checkpoint
 from text_generation_server.models import FAMILIES
+from text_generation_server.quantize.convert import convert
+from text_generation_server.quantize.evaluate import evaluate
+from text_generation_server.quantize.options import FormatName, Options
+from text_generation_server.runner.model import Model
 
 TOLERANCE = 2e-4
+EIGHT_BIT_TOLERANCE = 0.1
 
 
 def float32(backend, *group):
     return create_backend(BackendOptions(backend, "float32", 1), *group)
 
 
-def assert_gives_the_logits_of(name, model):
+def assert_gives_the_logits_of(name, model, tolerance=TOLERANCE):
     expected = expected_values(name)
     logits = all_logits(model, expected["input_ids"].tolist())[-len(expected["logits"]) :]
-    torch.testing.assert_close(logits, expected["logits"], atol=TOLERANCE, rtol=0)
+    torch.testing.assert_close(logits, expected["logits"], atol=tolerance, rtol=0)
 
 
 def test_there_is_a_fixture_for_every_family():
@@ -117,3 +123,24 @@ def test_inspect_finds_no_problem(name):
     if name == SPLIT:
         assert report.weight_bytes == sum(data.nbytes for data, _ in read_model(name)[1].values())
         assert report.embedding.widths == [6]
+
+
+def test_evaluate_gives_the_perplexity_of_the_expected_logits(tmp_path):
+    with safe_open(GGUF / f"{SPLIT}.expected.safetensors", "pt") as file:
+        (text := tmp_path / "text").write_text("<s>" + file.metadata()["prompt"])
+        token_ids, logits = map(file.get_tensor, ("input_ids", "logits"))
+    loss = torch.nn.functional.cross_entropy(logits[:-1], token_ids[1:])
+    scores = evaluate(Checkpoint.open(str(gguf_path(SPLIT))), None, text, 1, len(token_ids))
+    assert scores.perplexity == pytest.approx(loss.exp().item(), rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+def test_a_dense_file_can_be_quantized_at_load_or_into_a_checkpoint(name, tmp_path):
+    source = str(gguf_path(name))
+    model = Model(Checkpoint.open(source, quantize="eetq"), float32("reference"))
+    assert model.checkpoint.is_quantized
+    assert_gives_the_logits_of(name, model, EIGHT_BIT_TOLERANCE)
+
+    convert(source, None, tmp_path / "out", Options(FormatName.GPTQ, 8, 32, False, None, None))
+    model = load(tmp_path / "out", float32("reference"))
+    assert_gives_the_logits_of(name, model, EIGHT_BIT_TOLERANCE)

@@ -12,7 +12,7 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.checkpoint import files, model_card, model_keys, rope
-from text_generation_server.checkpoint.formats import FORMATS
+from text_generation_server.checkpoint.formats import FORMATS, LOAD_METHODS
 from text_generation_server.checkpoint.formats.on_load import LoadQuantizer
 from text_generation_server.checkpoint.formats.row_range import padded_order
 from text_generation_server.checkpoint.matrix_header import MatrixHeader
@@ -56,7 +56,7 @@ class Checkpoint:
         self.tensors = repository.tensors
         self.recorded_files = repository.tensors.recorded_files
         found = repository.quantization
-        method = None if found else quantize
+        method = quantize if not found and quantize in LOAD_METHODS else None
         self._quantizer = LoadQuantizer(self.tensors, method) if method else None
         self._kept_dense: set[str] = set()
         self.quantization_settings = found.settings.values if found else method

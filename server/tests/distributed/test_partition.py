@@ -135,6 +135,11 @@ def test_the_231_groups_of_qwen2_72b_stay_whole():
     assert {len(part) / 128 for part in partition_features(29_568, 8)} == {28, 29}
 
 
+def test_stored_runs_stay_whole_while_each_shard_can_have_one():
+    assert partition_features(320, 2, stored_unit=128) == [range(128), range(128, 320)]
+    assert partition_features(320, 4, stored_unit=128) == partition_features(320, 4)
+
+
 def test_a_count_that_cannot_work_is_refused_with_those_that_can():
     sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
     sizes |= {"model_type": "llama", "intermediate_size": 1536}

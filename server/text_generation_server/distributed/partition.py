@@ -26,8 +26,14 @@ def partition(total: int, count: int, unit: int = 1) -> list[range]:
     return [range(*pair) for pair in pairwise(bounds)]
 
 
-def partition_features(total: int, count: int) -> list[range]:
-    """Partitions rows or columns in whole groups if that is nearly even, or else in blocks."""
+def partition_features(total: int, count: int, stored_unit: int = 1) -> list[range]:
+    """Partitions rows or columns in whole groups if that is nearly even, or else in blocks.
+
+    A matrix may be stored in runs of `stored_unit`, of which a shard must keep and multiply each
+    that it touches. Whole runs are then never slower than an even partition, and take less memory.
+    """
+    if stored_unit > 1 and total >= count * stored_unit:
+        return partition(total, count, stored_unit)
     if total >= count * _GROUP * _GROUPS_FOR_BALANCE:
         return partition(total, count, _GROUP)
     return partition(total, count, BLOCK if total >= count * BLOCK else 1)

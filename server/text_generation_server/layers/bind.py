@@ -70,9 +70,13 @@ class Loader:
         )
         return Projection(weight, bias if rows.start == 0 else None, loras)
 
+    def partition(self, features: int) -> list[range]:
+        """Each shard's rows or columns of a matrix that may be divided anywhere."""
+        return partition_features(features, self.shard.world_size, self.checkpoint.padding)
+
     def vocabulary(self, size: int) -> list[range]:
         """The token ids of each shard."""
-        return partition_features(size, self.shard.world_size)
+        return self.partition(size)
 
     def read_table(self, embedding: Embedding) -> Weight:
         own = WeightSlice(columns=_slice(self.vocabulary(embedding.count)[self.shard.rank]))
@@ -132,7 +136,7 @@ class Loader:
 
         # The stored rows cannot be sliced where the runs end, so each shard gathers all inputs.
         order = torch.arange(linear.in_features) if order is None else order
-        rows = partition_features(len(order), shard.world_size)[shard.rank]
+        rows = self.partition(len(order))[shard.rank]
         weight, bias, loras = self.read_rows(linear, rows)
         inputs = order[_slice(rows)]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from text_generation_server.backends.specs import ActFn, Activation, MlpWeights
-from text_generation_server.distributed.partition import partition_features
 from text_generation_server.layers.base import Forward, Layer, Vector
 from text_generation_server.layers.linear import Linear
 
@@ -50,9 +49,9 @@ class Mlp(Layer):
         return MlpWeights(loader.weights(*ups), activation, loader.weights(down))
 
     def _read(self, loader: Loader) -> tuple[list[Projection], Activation, Projection]:
-        order, shard = loader.permutation(self.out_proj), loader.shard
+        order = loader.permutation(self.out_proj)
         stored_rows = self.out_proj.in_features if order is None else len(order)
-        rows = partition_features(stored_rows, shard.world_size)[shard.rank]
+        rows = loader.partition(stored_rows)[loader.shard.rank]
         # The activation is elementwise, so the down projection's permutation can be applied once,
         # to the columns that feed it, and not to every token.
         columns = slice(rows.start, rows.stop) if order is None else order[rows.start : rows.stop]

@@ -35,6 +35,7 @@ MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4
         (UNDECLARED, {"quantization_config.json": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"quantization_config": ROTATED}, {}, "`rotation` in"),
         (UNDECLARED, {"quantize_config.json": ROTATED}, "`rotation` in"),
+        ({"quantization_config": {"quant_method": "exl3", "codebook": "e8"}}, {}, "`codebook` in"),
         ({"is_causal": False}, {}, "`is_causal` in"),
         ({"use_bidirectional_attention": True}, {}, "`use_bidirectional_attention` in"),
         ({"per_layer_config": {"0": {"skip": ["mlp"]}}}, {}, "`per_layer_config` in"),

@@ -207,6 +207,7 @@ FORMATS = (
         keys=EXL3,
         needs_settings=False,
         padding=128,
+        layout_keys={"codebook": ("3inst", "mcg", "mul1")},
         check_settings=exl3_layouts.check_listed_tensors,
     ),
     Format(

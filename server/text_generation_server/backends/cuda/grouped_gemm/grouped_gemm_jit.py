@@ -41,7 +41,7 @@ def grouped_gemm_packed(
     STAGES: tl.constexpr,
 ):
     """The grid's second axis counts an expert's tiles of columns. `x` is [orders, pairs, rows]."""
-    expert, ranks, is_pair, has_pairs = _find_pairs(starts, EXPERTS, TOKENS)
+    expert, ranks, is_pair, has_pairs = find_pairs(starts, EXPERTS, TOKENS)
     ORDER: tl.constexpr = tile_jit.STEPS + len(FORMAT.widths)
     entry = table + (tl.program_id(1) * EXPERTS + expert) * (ORDER + 1)
     if has_pairs & (tl.load(entry + tile_jit.COLUMNS) > 0):
@@ -60,7 +60,7 @@ def grouped_gemm_packed(
             STAGES,
         )
         # Unless the pairs are found again, their addresses take registers throughout the loop.
-        _, ranks, is_pair, _ = _find_pairs(starts, EXPERTS, TOKENS, AGAIN=True)
+        _, ranks, is_pair, _ = find_pairs(starts, EXPERTS, TOKENS, AGAIN=True)
         pair = tl.load(order + ranks, is_pair, other=0)
         total = tile_jit.times_factors(total, factors, entry)
         if x_scales is not None:
@@ -91,7 +91,7 @@ def grouped_gemm_dense(
     COLUMNS: tl.constexpr,
 ):
     """The grid's other axes count tiles of columns, and an expert's matrices."""
-    expert, ranks, is_pair, has_pairs = _find_pairs(starts, EXPERTS, TOKENS)
+    expert, ranks, is_pair, has_pairs = find_pairs(starts, EXPERTS, TOKENS)
     pair, is_pair = tl.load(order + ranks, is_pair, other=0)[None, :], is_pair[None, :]
     entry = table + (tl.program_id(2) * EXPERTS + expert) * 5
     first_column, columns = tl.program_id(1) * COLUMNS, tl.load(entry + 1)
@@ -118,7 +118,7 @@ def grouped_gemm_dense(
 
 
 @triton.jit
-def _find_pairs(starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr, AGAIN: tl.constexpr = False):
+def find_pairs(starts, EXPERTS: tl.constexpr, TOKENS: tl.constexpr, AGAIN: tl.constexpr = False):
     """This program's expert, its pairs' places in `order`, which are real, and whether any is.
 
     The experts' pairs are cut into tiles in turn, and the grid's first axis counts those. `AGAIN`

@@ -17,8 +17,12 @@ from text_generation_server.backends.cuda.gemm.format import Format
 from text_generation_server.backends.cuda.gemm.layout import input_order
 from text_generation_server.backends.cuda.gemm.stack import Stack, stack
 from text_generation_server.backends.cuda.grouped_gemm.base import ExpertMatrix, GroupedWeights
+from text_generation_server.backends.cuda.grouped_gemm.trellis_experts import (
+    TrellisExperts,
+    stack_trellis_experts,
+)
 from text_generation_server.backends.cuda.kernel import Target
-from text_generation_server.weights import DenseWeight, PackedWeight
+from text_generation_server.weights import DenseWeight, PackedWeight, TrellisWeight
 
 _WIDEST_LOAD = 16
 
@@ -45,12 +49,14 @@ class PackedStack(NamedTuple):
     weights: Stack
 
 
+AnyStack = DenseStack | PackedStack | TrellisExperts
+
 _Owned = Sequence[tuple[int, ExpertMatrix]]
 """Matrices of one encoding, each with the index of its expert."""
 
 
-def stack_weights(weights: GroupedWeights, target: Target) -> list[DenseStack | PackedStack]:
-    stacks: list[DenseStack | PackedStack] = []
+def stack_weights(weights: GroupedWeights, target: Target) -> list[AnyStack]:
+    stacks: list[AnyStack] = []
     owned = [(expert, matrix) for expert, own in enumerate(weights.experts) for matrix in own]
     for encoding, stacker in STACKERS.items():
         if alike := [(expert, it) for expert, it in owned if it.weight.encoding == encoding]:
@@ -79,8 +85,9 @@ def _stack_packed(owned: _Owned, num_experts: int, target: Target) -> list[Packe
     return [_packed_stack(same, num_experts, target) for same in alike.values()]
 
 
-STACKERS: dict[str, Callable[[_Owned, int, Target], Sequence[DenseStack | PackedStack]]] = {
+STACKERS: dict[str, Callable[[_Owned, int, Target], Sequence[AnyStack]]] = {
     PackedWeight.encoding: _stack_packed,
+    TrellisWeight.encoding: stack_trellis_experts,
     DenseWeight.encoding: _stack_dense,
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from text_generation_server.backends.cuda.compilation import INTERPRETED, compile_in_parallel
 from text_generation_server.backends.cuda.gemm.tiles import MAX_REGISTERS, Tile, tiling_for
+from text_generation_server.backends.cuda.gemm.trellis_kernel import TokenTile
 from text_generation_server.backends.cuda.gemm.triton_kernel import (
     OPERAND_OPTIONS,
     TritonGemm,
@@ -23,10 +24,12 @@ from text_generation_server.backends.cuda.grouped_gemm.base import (
 )
 from text_generation_server.backends.cuda.grouped_gemm.stacked_weights import (
     STACKERS,
+    AnyStack,
     DenseStack,
     PackedStack,
     stack_weights,
 )
+from text_generation_server.backends.cuda.grouped_gemm.trellis_experts import TrellisExperts
 from text_generation_server.backends.cuda.kernel import Target
 from text_generation_server.backends.cuda.operand import Operand, OperandFormat
 from text_generation_server.weights import PackedWeight
@@ -42,7 +45,7 @@ class _DenseTile(NamedTuple):
 _TENSOR_CORE_TILES = (_DenseTile(16, 64, warps=4, stages=4), _DenseTile(64, 128, warps=8, stages=3))
 _MULTIPLY_ADD_TILES = (_DenseTile(16, 32, warps=4, stages=2),)
 
-_AnyTile = TypeVar("_AnyTile", Tile, _DenseTile)
+_AnyTile = TypeVar("_AnyTile", Tile, TokenTile, _DenseTile)
 
 
 class TritonGroupedGemm(GroupedGemmKernel):
@@ -75,7 +78,7 @@ class TritonGroupedGemm(GroupedGemmKernel):
 
     def _run(
         self,
-        stacks: Sequence[DenseStack | PackedStack],
+        stacks: Sequence[AnyStack],
         accumulates: bool,
         x: Tensor,
         pairs: SortedPairs,
@@ -84,6 +87,9 @@ class TritonGroupedGemm(GroupedGemmKernel):
         for stack in stacks:
             if isinstance(stack, DenseStack):
                 self._run_dense(stack, accumulates, x, pairs, output)
+                continue
+            if isinstance(stack, TrellisExperts):
+                stack.multiply(x, pairs, output, *_tile_for(stack.tiles, pairs))
                 continue
             operand = self._operands(stack, x, pairs)
             tile, token_tiles = _tile_for(self._packed_tiles, pairs)

@@ -8,7 +8,13 @@ from tokenizers import Tokenizer
 from harness import FIXTURES, token_ids
 
 # EXL2's expected values come from weights rounded to fp16; the others' from exact ones.
-MAX_FLOAT32_ERROR = {"exl2": 0.06, "gptq": 0.004, "awq": 0.004, "compressed-tensors": 0.004}
+MAX_FLOAT32_ERROR = {
+    "exl2": 0.06,
+    "gptq": 0.004,
+    "awq": 0.004,
+    "compressed-tensors": 0.004,
+    "exl3": 0.002,
+}
 MAX_MEAN_DEFAULT_ERROR = 0.1
 
 CHECKPOINTS = sorted(

@@ -15,11 +15,13 @@ from text_generation_server.backends.cuda.self_check import SelfCheck
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 # The interpreter takes seconds over each, so it gets one of every format and kind of block.
-SAMPLE = [fixture_path(name) for name in ("qwen2-exl2", "gemma2-gptq", "gpt-neox-awq")]
+SAMPLE = [
+    fixture_path(name) for name in ("qwen2-exl2", "gemma2-gptq", "gpt-neox-awq", "qwen2-exl3")
+]
 IN_TRITON = CHECKPOINTS if torch.cuda.is_available() else SAMPLE
 
 # EXL2's expected values come from weights rounded to float16; ours are not rounded.
-TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002, "compressed-tensors": 0.002}
+TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002, "compressed-tensors": 0.002, "exl3": 0.001}
 TRITON = {"matrix_kernel": "triton", "attention_kernel": "triton"}
 
 

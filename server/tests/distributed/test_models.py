@@ -14,7 +14,7 @@ from text_generation_server.utils.errors import UserError
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 
 # EXL2's expected values come from weights rounded to float16; ours are not rounded.
-TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002, "compressed-tensors": 0.002}
+TOLERANCES = {"exl2": 0.03, "gptq": 0.002, "awq": 0.002, "compressed-tensors": 0.002, "exl3": 0.001}
 
 
 def sharded_logits(directory, count, token_ids, backend="cpu", dtype="float32", chunk=None):

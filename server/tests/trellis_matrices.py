@@ -83,3 +83,16 @@ def _parts(module, weight, config):
     else:
         return {module: weight}
     return {f"{parent}.{part}_proj": rows for part, rows in parts}
+
+
+def assert_expands_exactly(bits, codebook, device):
+    """Triton's decoder against torch's. It is imported late, since that fixes how Triton runs."""
+    from text_generation_server.backends.cuda.gemm import trellis_jit
+    from text_generation_server.backends.cuda.gemm.trellis_stack import Member, stack_trellises
+
+    matrix = random_trellis(128, 128, bits, codebook)
+    stack = stack_trellises([Member(matrix, 0)], 1, device)
+    columns = torch.empty(128, 128, dtype=torch.float16, device=device)
+    trellis_jit.expand_trellis[1, 1](columns, stack.words, **stack.constants)
+    operand_order = torch.arange(128).view(4, 16, 2).transpose(0, 1).flatten()
+    assert columns.cpu().T.equal(matrix.inner()[operand_order])

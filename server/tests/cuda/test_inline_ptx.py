@@ -12,7 +12,8 @@ import torch
 from packed_matrices import block_matrix
 from text_generation_server.backends.cuda.compilation import INTERPRETED
 from text_generation_server.backends.cuda.embedding.kernels import TritonEmbedding
-from text_generation_server.backends.cuda.gemm import decode_jit
+from text_generation_server.backends.cuda.gemm import decode_jit, trellis_decode_jit
+from trellis_matrices import assert_expands_exactly
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="a GPU runs the instructions themselves")
 
@@ -33,20 +34,25 @@ def prmt(a, b, c):
     return result
 
 
+def dp4a(a, b, c):
+    return c + sum((a >> 8 * i & 0xFF) * (b >> 8 * i & 0xFF) for i in range(4))
+
+
+INSTRUCTIONS = {"mov": lambda it: it, "lop3": lop3, "prmt": prmt, "dp4a": dp4a}
+
+
 def evaluate(text, outputs, inputs):
     registers = {f"${outputs + index}": value for index, value in enumerate(inputs)}
     # These are the masks of lane 5.
     registers |= {"%lanemask_lt": np.uint32(0x1F), "%lanemask_gt": np.uint32(0xFFFFFFC0)}
-    for opcode, operands in re.findall(r"(?<![.\w])(\w+)\.b32 ([^;]+);", text):
+    for opcode, operands in re.findall(r"(?<![.\w])(\w+)\.(?:b32|u32\.u32) ([^;]+);", text):
         *targets, source = names = re.findall(r"[$%\w]+", operands)
         if opcode == "mov" and len(targets) == 2:
             halves = (registers[source] & 0xFFFF, registers[source] >> 16)
             registers |= dict(zip(targets, (it.astype(np.uint16) for it in halves), strict=True))
         else:
             values = [int(it, 16) if it.startswith("0x") else registers[it] for it in names[1:]]
-            registers[names[0]] = {"mov": lambda it: it, "lop3": lop3, "prmt": prmt}[opcode](
-                *values
-            )
+            registers[names[0]] = INSTRUCTIONS[opcode](*values)
     return [registers[f"${index}"] for index in range(outputs)]
 
 
@@ -60,7 +66,7 @@ def opcodes(monkeypatch):
 
     def inline_asm(text, constraints, args, dtype, is_pure, pack):
         text, types = getattr(text, "value", text), dtype if isinstance(dtype, tuple) else (dtype,)
-        seen.update(re.findall(r"(\w+)\.b32", text))
+        seen.update(re.findall(r"(\w+)\.[bu]32", text))
         shape = max((it.shape for it in args), key=len)
         inputs = np.broadcast_arrays(*(it.handle.data.view(np.uint32) for it in args))
         results = [
@@ -72,7 +78,8 @@ def opcodes(monkeypatch):
         ]
         return results if isinstance(dtype, tuple) else results[0]
 
-    monkeypatch.setattr(decode_jit, "INTERPRETED", tl.constexpr(False))
+    for module in (decode_jit, trellis_decode_jit):
+        monkeypatch.setattr(module, "INTERPRETED", tl.constexpr(False))
     monkeypatch.setattr(tl, "inline_asm_elementwise", inline_asm)
     return seen
 
@@ -93,3 +100,9 @@ def test_every_code_decodes_to_its_value(make_target, opcodes, kind):
     torch.testing.assert_close(actual, weights.T, rtol=2**-21, atol=0)
     assert {"lop3", "mov"} <= opcodes
     assert ("prmt" in opcodes) == kind.startswith(("IQ", "NF"))
+
+
+@pytest.mark.parametrize(("codebook", "opcode"), [("mul1", "dp4a"), ("mcg", "lop3")])
+def test_a_trellis_decodes_to_its_values(device, opcodes, codebook, opcode):
+    assert_expands_exactly(4, codebook, device)
+    assert opcode in opcodes

@@ -137,19 +137,19 @@ def _bits_before(ring, END: tl.constexpr):
 
 @triton.jit
 def _sum_of_bytes(hashes):
-    if INTERPRETED:  # Its float16 multiply-add would round twice.
+    # As float16, 0x6400 + n is 1024 + n.
+    if INTERPRETED:
         total = (hashes & 255) + (hashes >> 8 & 255) + (hashes >> 16 & 255) + (hashes >> 24)
-        values = ((total + 1024).to(tl.float32) * _BYTES_STEP + _BYTES_OFFSET).to(tl.float16)
-    else:  # As float16, 0x6400 + n is 1024 + n.
+        total += 0x6400
+    else:
         total = tl.inline_asm_elementwise(
             "dp4a.u32.u32 $0, $1, 0x01010101, 0x6400;", "=r,r", [hashes], tl.int32, True, 1
         )
-        values = tl.fma(
-            _as_float16(total),
-            tl.full(total.shape, _BYTES_STEP, tl.float16),
-            tl.full(total.shape, _BYTES_OFFSET, tl.float16),
-        )
-    return values
+    return tl.fma(
+        _as_float16(total),
+        tl.full(total.shape, _BYTES_STEP, tl.float16),
+        tl.full(total.shape, _BYTES_OFFSET, tl.float16),
+    )
 
 
 @triton.jit
@@ -159,8 +159,7 @@ def _sum_of_halves(hashes):
         low, high = _as_float16(pairs), _as_float16(pairs >> 16)
     else:  # The same in one instruction, which the assembler does not find with two constants.
         low, high = tl.inline_asm_elementwise(
-            "{ .reg .b32 pair; lop3.b32 pair, $2, $3, $4, (0xF0 & 0xCC) ^ 0xAA; "
-            "mov.b32 {$0, $1}, pair; }",
+            "{ .reg .b32 pair; lop3.b32 pair, $2, $3, $4, 0x6A; mov.b32 {$0, $1}, pair; }",
             "=h,=h,r,r,r",
             [hashes, tl.full((), _HALVES_MASK, tl.uint32), tl.full((), _HALVES_FLIPS, tl.uint32)],
             (tl.float16, tl.float16),

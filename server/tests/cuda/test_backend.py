@@ -174,7 +174,7 @@ def test_the_full_check_finds_faults_that_only_large_cases_have(monkeypatch):
 def test_a_forced_kernel_with_nothing_to_do_is_reported():
     with logged() as lines:
         create_backend(BackendOptions("cuda", matrix_kernel="triton")).finish_loading([])
-    assert "--matrix-kernel has no effect: the model has no quantized matrices" in lines
+    assert "--matrix-kernel has no effect: the model has no quantized matrices for triton" in lines
 
 
 def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
@@ -213,7 +213,7 @@ def test_the_residual_stream_may_exceed_float16():
 
 def test_the_encodings_follow_from_the_table_of_kernels(monkeypatch):
     backend = create_backend(BackendOptions("cuda"))
-    assert set(backend.encodings) == {"dense", "packed"}
+    assert set(backend.encodings) == {"dense", "packed", "trellis"}
     monkeypatch.delitem(GEMM_KERNELS, "packed")
     model = cuda_model()
     assert "quantized" not in model.backend.description

@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from cuda_steps import NoWaiting
+from cuda_steps import NoWaiting, logged
 from cuda_steps import torch_elementwise as torch_elementwise
 from moe_and_lora import FEATURES, dense, moe
 from text_generation_server.backends import BackendOptions, create_backend
-from text_generation_server.backends.cuda.gemm import launch_groups, trellis_jit, trellis_kernel
+from text_generation_server.backends.cuda.gemm import launch_groups, trellis_kernel
 from text_generation_server.backends.cuda.gemm.trellis_kernel import TritonTrellisGemm
 from text_generation_server.backends.cuda.gemm.trellis_stack import Member, stack_trellises
 from text_generation_server.backends.cuda.gemm.trellis_torch_kernel import TorchTrellisGemm
@@ -22,7 +22,7 @@ from text_generation_server.backends.cuda.grouped_gemm.base import (
 from text_generation_server.backends.cuda.grouped_gemm.triton_kernel import TritonGroupedGemm
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.backends.specs import Activation, LinearWeights, MlpWeights
-from trellis_matrices import RATES, random_trellis
+from trellis_matrices import RATES, assert_expands_exactly, random_trellis
 
 # Each has a dtype, and a number of tokens that selects it.
 PATHS = {
@@ -60,12 +60,7 @@ def assert_multiplies(kernel, matrices, x):
 
 @pytest.mark.parametrize(("bits", "codebook"), RATES)
 def test_every_rate_decodes_to_the_bit(device, bits, codebook):
-    matrix = random_trellis(128, 128, bits, codebook)
-    stack = stack_trellises([Member(matrix, 0)], 1, device)
-    columns = torch.empty(128, 128, dtype=torch.float16, device=device)
-    trellis_jit.expand_trellis[1, 1](columns, stack.words, **stack.constants)
-    operand_order = torch.arange(128).view(4, 16, 2).transpose(0, 1).flatten()
-    assert columns.cpu().T.equal(matrix.inner()[operand_order])
+    assert_expands_exactly(bits, codebook, device)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -113,6 +108,16 @@ def test_weights_keep_their_size_on_disk(device):
     stack = stack_trellises([Member(matrix, 0)], 1, device)
     held = sum(it.untyped_storage().nbytes() for it in stack if isinstance(it, torch.Tensor))
     assert held < 1.04 * matrix.trellis.nbytes
+
+
+@pytest.mark.parametrize(("flag", "used"), [("torch", "torch"), ("exllamav2", "triton")])
+def test_the_flag_forces_a_kernel_or_is_said_to_have_no_effect(flag, used):
+    backend = create_backend(BackendOptions("cuda", "float16", threads=1, matrix_kernel=flag))
+    with logged() as lines:
+        backend.linear(LinearWeights([random_trellis(128, 128)]))
+        backend.finish_loading([])
+    assert f"{used} for trellis matrices" in backend.description
+    assert any("--matrix-kernel has no effect" in line for line in lines) == (flag != used)
 
 
 def trellis_expert(index):

@@ -98,9 +98,13 @@ class Chooser(Generic[K]):
     def is_capturable(self) -> bool:
         return all(kernel.capturable for kernel in self.uses)
 
-    def warn_if_forced_in_vain(self) -> None:
-        if self._forced is not None and not self.uses:
-            logger.warning(f"{self._flag} has no effect: the model has no {self.job}")
+    @property
+    def is_forced(self) -> bool:
+        return self._forced is not None
+
+    def warn_of_no_effect(self) -> None:
+        lack = f"the model has no {self.job} for {self._forced}"
+        logger.warning(f"{self._flag} has no effect: {lack}")
 
     def summary(self) -> str:
         return f"{' and '.join(it.name for it, _ in self.uses.most_common())} for {self.job}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from text_generation_server.backends.base import Operation
 from text_generation_server.backends.cuda.attention import ATTENTION_KERNELS
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
-from text_generation_server.backends.cuda.choice import Chooser
+from text_generation_server.backends.cuda.choice import Chooser, K
 from text_generation_server.backends.cuda.deferred import BoundActivation, BoundNorm
 from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
 from text_generation_server.backends.cuda.elementwise.base import ElementwiseKernel, Norm
@@ -37,19 +37,27 @@ class KernelSet:
     def __init__(self, target: Target, device: Device, options: BackendOptions) -> None:
         self.target = target
         self._check = SelfCheck(target, brief=device.is_simulated)
-        matrix = ("--matrix-kernel", options.matrix_kernel)
+        names = {
+            kernel.name for it in GEMM_KERNELS.values() if it.obeys_flag for kernel in it.kernels
+        }
+
+        def by_matrix_flag(job: str, kernels: Sequence[type[K]]) -> Chooser[K]:
+            """exllamav2 has only a GEMM of packed weights, so it leaves the other choices open."""
+            forced = options.matrix_kernel
+            if forced in names - {kernel.name for kernel in kernels}:
+                forced = None
+            return Chooser(target, device, job, kernels, "--matrix-kernel", forced)
+
         self._gemms = {
-            encoding: Chooser(target, device, it.job, it.kernels, *matrix if it.obeys_flag else ())
+            encoding: by_matrix_flag(it.job, it.kernels)
+            if it.obeys_flag
+            else Chooser(target, device, it.job, it.kernels)
             for encoding, it in GEMM_KERNELS.items()
         }
-        # exllamav2 has no grouped GEMM or look-up, so forcing it leaves those choices open.
-        if all(kernel.name != options.matrix_kernel for kernel in GROUPED_GEMM_KERNELS):
-            matrix = ("--matrix-kernel", None)
         self._grouped = {
-            job: Chooser(target, device, job, GROUPED_GEMM_KERNELS, *matrix)
-            for job in ("experts", "adapters")
+            job: by_matrix_flag(job, GROUPED_GEMM_KERNELS) for job in ("experts", "adapters")
         }
-        self._embedding = Chooser(target, device, "embeddings", EMBEDDING_KERNELS, *matrix)
+        self._embedding = by_matrix_flag("embeddings", EMBEDDING_KERNELS)
         attention = ("--attention-kernel", options.attention_kernel)
         self._attention = Chooser(target, device, "attention", ATTENTION_KERNELS, *attention)
         self._rest = Chooser(target, device, "the rest", ELEMENTWISE_KERNELS)
@@ -59,9 +67,9 @@ class KernelSet:
 
     def report(self) -> str:
         """Names the kernels in use, once all have been chosen."""
-        if not any(chooser.uses for chooser in self._grouped.values()):
-            for chooser in self._gemms.values():
-                chooser.warn_if_forced_in_vain()
+        forced = [it for it in (*self._gemms.values(), *self._grouped.values()) if it.is_forced]
+        if forced and not any(chooser.uses for chooser in forced):
+            forced[0].warn_of_no_effect()
         return ", ".join(chooser.summary() for chooser in self._all if chooser.uses)
 
     def uncapturable_jobs(self) -> list[str]:

@@ -56,6 +56,7 @@ GEMM_KERNELS = {
         "trellis matrices",
         (TritonTrellisGemm, TorchTrellisGemm),
         launch_key,
+        obeys_flag=True,
         shares_launch=lambda first, second: launch_key(first) == launch_key(second),
     ),
     DenseWeight.encoding: EncodingKernels("dense matrices", (CublasGemm,)),

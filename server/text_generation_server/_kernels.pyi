@@ -15,7 +15,14 @@ _Floats = NDArray[np.float32]
 _Heads = tuple[int, int, int]
 _Activation = tuple[str, bool, _Floats | None]
 _Gemms = Sequence[tuple[Matrix, Buffer | Q8Buffer]]
-_Projection = tuple[Sequence[tuple[Matrix, NDArray[np.uint32] | None]], _Floats | None]
+_Indices = NDArray[np.uint32]
+_InputTransform = tuple[_Indices | None, _Floats | None]
+_OutputTransform = tuple[Sequence[tuple[int, _Floats | None, _Indices | None]], _Floats | None]
+_Projection = tuple[
+    Sequence[tuple[Matrix, _InputTransform | None]], _Floats | None, _OutputTransform | None
+]
+_Table = tuple[_Bytes, str, tuple[_Bytes, str, int] | None]
+_Values = tuple[_Bytes | None, _Table | None, tuple[list[float], float] | None, bool]
 
 BLOCK_TOKENS: int
 
@@ -34,13 +41,16 @@ class Matrix:
     def packed(
         words: _Bytes,
         groups: Sequence[tuple[int, int]],
-        scales: _Bytes,
-        scale_dtype: str,
-        codes: _Bytes | None,
-        zeros: _Bytes | None,
+        scales: _Table,
+        has_half_blocks: bool,
+        values: _Values,
     ) -> Matrix: ...
     @staticmethod
+    def trellis(trellis: _Bytes, rows: int, columns: int, codebook: str) -> Matrix: ...
+    @staticmethod
     def dense(weight: _Bytes, weight_dtype: str) -> Matrix: ...
+    @property
+    def takes_q8(self) -> bool: ...
 
 class Expert:
     def __init__(
@@ -119,7 +129,9 @@ class Op:
     @staticmethod
     def soft_cap(cap: float, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
-    def permute(order: NDArray[np.uint32], input: Buffer, output: Buffer) -> Op: ...
+    def transform_input(fields: _InputTransform, input: Buffer, output: Buffer) -> Op: ...
+    @staticmethod
+    def transform_output(fields: _OutputTransform, input: Buffer, output: Buffer) -> Op: ...
     @staticmethod
     def quantize(input: Buffer, output: Q8Buffer) -> Op: ...
     @staticmethod
@@ -162,6 +174,7 @@ class Engine:
         spans: Sequence[tuple[int, int, list[int], int]],
         logits_indices: Sequence[int],
     ) -> None: ...
+    def round_to_bytes(self, matrix: Matrix) -> Matrix: ...
     def read(self, buffer: Buffer, array: _Floats) -> None: ...
     def write(self, buffer: Buffer, array: _Floats) -> None: ...
     def sample(

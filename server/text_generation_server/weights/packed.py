@@ -214,6 +214,8 @@ class PackedWeight:
             raise ValueError("zero points and coded scales need whole blocks")
         if self.offsets is not None and storage_of(self.offsets) != storage_of(self.scales):
             raise ValueError("offsets must be stored as the scales are")
+        if self.offsets is not None and any(group.bits == 8 for group in self.groups):
+            raise ValueError("offsets need codes of fewer than 8 bits")
         if self.codebook is not None:
             if any(len(self.codebook) != 1 << group.bits for group in self.groups):
                 raise ValueError("a codebook needs one value for each code")

@@ -4,6 +4,8 @@
 //! and byte j of a word belongs to input 4 * step + j. Within the bytes, each step's weight is one
 //! to three [`BitField`]s, placed so that most steps unpack with a single mask.
 
+use std::array::from_fn;
+
 use super::TILE;
 use crate::simd::{STEPS, Simd};
 
@@ -83,6 +85,16 @@ pub fn arrange<const BITS: usize>(streams: &[Line; BITS]) -> [Line; BITS] {
                 lines[field.line][column] |= bits << (field.from - field.to);
             }
         }
+    }
+    lines
+}
+
+/// Rearranges a block of 8-bit streams into rows of one byte for each column, for FP8's loads.
+pub fn arrange_by_row<const BITS: usize>(streams: &[Line; BITS]) -> [Line; BITS] {
+    let mut lines = [[0; TILE]; BITS];
+    for (line, words) in lines.iter_mut().zip(streams) {
+        let rows: [[u8; TILE]; 4] = from_fn(|byte| words.map(|word| (word >> (8 * byte)) as u8));
+        *line = bytemuck::cast(rows);
     }
     lines
 }

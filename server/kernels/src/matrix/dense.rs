@@ -64,8 +64,7 @@ impl DenseMatrix {
         prefetch(self.bytes.as_ptr().wrapping_add(bytes.start), bytes.len());
     }
 
-    /// Copies out one column. An embedding table is a matrix with a column for each token.
-    pub fn read_column(&self, column: usize, to: &mut [f32]) {
+    pub(super) fn read_column(&self, column: usize, to: &mut [f32]) {
         with_element!(self.dtype, |E| {
             let rows = self.tile::<E>(column / TILE).iter();
             let values: Vec<E> = rows.map(|row| row[column % TILE]).collect();

@@ -1,13 +1,12 @@
-//! GEMMs with float32 activations, for dense weights, attention and dequantized packed weights.
+//! GEMMs with float32 activations, for dense weights, attention and dequantized weights.
 //!
 //! Each output adds its products one by one, in the order of the inputs.
 
-use super::bit_layout::{Line, unpack, with_width};
-use super::packed::{GroupValues, MAX_VECTORS};
-use super::{PackedMatrix, QUANT_BLOCK, TILE};
+use super::TILE;
+use super::scales::MAX_VECTORS;
 use crate::element::Element;
 use crate::memory::prefetch;
-use crate::simd::{STEPS, Simd, vectorized};
+use crate::simd::{Simd, vectorized};
 
 /// The most rows that share one load of weights.
 const MAX_ROWS: usize = 6;
@@ -116,57 +115,6 @@ fn kernel<S: Simd, E: Element, const ROWS: usize>(
             for vector in 0..vectors {
                 let at = first_column + vector * S::LANES;
                 s.store(&mut stored[at..], totals[row][vector]);
-            }
-        }
-    }
-}
-
-/// Adds one tile of the product to `sums`, [`TILE`] to a row, dequantizing a block at a time.
-#[inline(always)]
-pub fn gemm_packed<S: Simd>(
-    s: S,
-    matrix: &PackedMatrix,
-    tile: usize,
-    inputs: Strided<&[f32]>,
-    sums: &mut [f32],
-) {
-    let mut weights = [[0.0; TILE]; QUANT_BLOCK];
-    for run in &matrix.runs {
-        let mut block = 0;
-        for group in run.groups.clone() {
-            let values = matrix.decode_group(s, tile, group, run.bits);
-            for _ in 0..matrix.group_blocks[group] {
-                with_width!(run.bits, |BITS| {
-                    let lines = &matrix.blocks_of::<BITS>(tile, run)[block];
-                    vectorized!(s, dequantize(s, lines, &values, &mut weights));
-                });
-                let inputs = inputs.skip((run.blocks.start + block) * QUANT_BLOCK);
-                let rows = sums.len() / TILE;
-                let sums = Strided::new(&mut *sums, TILE);
-                accumulate(s, rows, inputs, &weights, sums, weights.as_ptr());
-                block += 1;
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn dequantize<S: Simd, const BITS: usize>(
-    s: S,
-    lines: &[Line; BITS],
-    group: &GroupValues<S>,
-    weights: &mut [[f32; TILE]; QUANT_BLOCK],
-) {
-    for vector in 0..TILE / S::LANES {
-        let column = vector * S::LANES;
-        let steps = unpack(s, lines, column);
-        let zero = s.float(group.zeros[vector]);
-        for step in 0..STEPS {
-            for byte in 0..4 {
-                let shifted = s.shift_right(steps[step], 8 * byte as u32);
-                let level = s.float(s.and(shifted, s.splat_int(0xff)));
-                let weight = s.mul(s.sub(level, zero), group.scales[vector]);
-                s.store(&mut weights[4 * step + byte][column..], weight);
             }
         }
     }

@@ -1,73 +1,27 @@
 //! The integer GEMM: packed weights times 8-bit activations.
 //!
 //! For each block in turn, `sum += dot * (weight scale * input scale)`, where
-//! `dot = Σ (weight - zero) * input` is an exact integer. One kernel serves any number of tokens:
-//! it unpacks a block into registers once, and sweeps the tokens past it.
+//! `dot = Σ (byte - zero) * input` is an exact integer. A block has one or two *parts*, each with
+//! its own scale. One kernel serves any number of tokens: it unpacks a block into registers once,
+//! and sweeps the tokens past it.
 
-use bytemuck::{Pod, Zeroable};
+use std::marker::PhantomData;
 
 use super::bit_layout::{Line, unpack, with_width};
-use super::packed::{GroupValues, Run};
-use super::{PREFETCH_BYTES, PackedMatrix, QUANT_BLOCK, Sums, TILE};
+use super::codebook::NARROW_BITS;
+use super::decoding::{Decoding, Lookup, Offsets, ShiftedZeroPoints, Symmetric, ZeroPoints};
+use super::packed::{Run, Values};
+use super::q8::{COMMON_ZERO, Q8Block, Q8Inputs};
+use super::scales::{MAX_VECTORS, Vectors, Zeros};
+use super::{PREFETCH_BYTES, PackedMatrix, Sums, TILE};
 use crate::memory::prefetch;
-use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, math, vectorized};
+use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, vectorized};
 
-/// Integer multiplies are the bottleneck, and `zero * minus_sum` is one in eleven of them. So with
-/// many tokens, unpacking adds an offset that gives every column this zero point, whose correction
-/// is precomputed. The dot product is the same integer either way.
-const COMMON_ZERO: i32 = 128;
 const MIN_TOKENS_TO_SHIFT_ZERO: usize = 6;
-
-/// A block of one token's activations, quantized to 8 bits: `value = values[i] * scale`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Q8Block {
-    values: [i8; QUANT_BLOCK],
-    scale: f32,
-    /// Minus the sum of `values`, which takes the zero points out of the inner loop.
-    minus_sum: i32,
-    /// `minus_sum` times [`COMMON_ZERO`].
-    correction: i32,
-}
-
-impl Q8Block {
-    /// Rounds to the nearest of 255 levels. A NaN or an infinity ends up in the scale.
-    #[inline(always)]
-    pub fn quantize<S: Simd>(s: S, from: &[f32; QUANT_BLOCK], to: &mut Self) {
-        // Absolute values are compared by their bits, where NaN is the largest.
-        let mut largest = s.splat_int(0);
-        for vector in 0..QUANT_BLOCK / S::LANES {
-            let magnitude = math::abs(s, s.load(&from[vector * S::LANES..]));
-            largest = s.max_int(largest, s.as_bits(magnitude));
-        }
-        to.scale = f32::from_bits(s.max_int_lane(largest) as u32) / 127.0;
-        let inverse = if to.scale.is_normal() {
-            to.scale.recip()
-        } else {
-            0.0
-        };
-        let mut sum = s.splat_int(0);
-        for vector in 0..QUANT_BLOCK / S::LANES {
-            let at = vector * S::LANES;
-            let levels = s.round(s.mul(s.load(&from[at..]), s.splat(inverse)));
-            s.store_bytes(&mut to.values[at..], levels);
-            sum = s.add_int(sum, levels);
-        }
-        to.minus_sum = s.sum_int_lanes(sum).wrapping_neg();
-        to.correction = to.minus_sum.wrapping_mul(COMMON_ZERO);
-    }
-}
-
-/// Block b of token t is `blocks[b * stride + t]`, so that a sweep over tokens is sequential.
-#[derive(Clone, Copy)]
-pub struct Q8Inputs<'a> {
-    pub blocks: &'a [Q8Block],
-    pub stride: usize,
-}
 
 /// Adds one tile of the product to `sums`, which has an entry for each token.
 #[inline(always)]
-pub fn gemm<S: Simd>(
+pub(super) fn gemm<S: Simd>(
     s: S,
     matrix: &PackedMatrix,
     tile: usize,
@@ -75,101 +29,182 @@ pub fn gemm<S: Simd>(
     sums: &mut [Sums],
 ) {
     for run in &matrix.runs {
-        let shift_zero = !S::SIGNED_BYTES
-            && sums.len() >= MIN_TOKENS_TO_SHIFT_ZERO
-            && (run.bits < 8 || matrix.is_symmetric());
-        let tile_run = TileRun { matrix, tile, run };
-        with_width!(run.bits, |BITS| match sums {
-            // GEMV runs the same code, but a local array of known length stays in registers.
-            [only] => vectorized!(s, {
-                let mut local = [*only];
-                tile_run.gemm::<_, BITS, false>(s, inputs, &mut local);
-                [*only] = local;
-            }),
-            _ if shift_zero => vectorized!(s, tile_run.gemm::<_, BITS, true>(s, inputs, sums)),
-            _ => vectorized!(s, tile_run.gemm::<_, BITS, false>(s, inputs, sums)),
-        });
+        let run = TileRun {
+            matrix,
+            tile,
+            run,
+            inputs,
+        };
+        match &matrix.values {
+            Values::Zeros(_) if matrix.has_half_blocks => {
+                run.by_width::<_, _, 2>(s, Symmetric, sums)
+            }
+            Values::Zeros(zeros) => run.with_zero_points(s, zeros, sums),
+            Values::Offsets(offsets) => run.by_parts(s, Offsets(offsets), sums),
+            Values::Codebook(codebook) if S::SIGNED_BYTES && codebook.is_narrow() => {
+                run.by_parts(s, Lookup::<NARROW_BITS>::new::<S>(codebook), sums);
+            }
+            Values::Codebook(codebook) => run.by_parts(s, Lookup::<8>::new::<S>(codebook), sums),
+            Values::E4m3 => unreachable!("refused by `takes_q8`"),
+        }
     }
 }
 
-/// The groups of one bit width in one tile.
+/// The groups of one bit width in one tile. Its methods choose their kernel, a constant at a time.
+#[derive(Clone, Copy)]
 struct TileRun<'a> {
     matrix: &'a PackedMatrix,
     tile: usize,
     run: &'a Run,
+    inputs: Q8Inputs<'a>,
 }
 
 impl TileRun<'_> {
-    #[inline(always)]
-    fn gemm<S: Simd, const BITS: usize, const SHIFT_ZERO: bool>(
-        &self,
+    fn with_zero_points<S: Simd>(self, s: S, zeros: &Zeros, sums: &mut [Sums]) {
+        let fits_a_byte = self.run.bits < 8 || matches!(zeros, Zeros::Midpoint);
+        if !S::SIGNED_BYTES && fits_a_byte && sums.len() >= MIN_TOKENS_TO_SHIFT_ZERO {
+            with_width!(self.run.bits, |BITS| vectorized!(
+                s,
+                self.gemm::<_, _, BITS, 1>(s, ShiftedZeroPoints(zeros), sums)
+            ));
+        } else {
+            self.by_width::<_, _, 1>(s, ZeroPoints(zeros), sums);
+        }
+    }
+
+    fn by_parts<S: Simd>(self, s: S, decoding: impl Decoding, sums: &mut [Sums]) {
+        if self.matrix.has_half_blocks {
+            self.by_width::<_, _, 2>(s, decoding, sums);
+        } else {
+            self.by_width::<_, _, 1>(s, decoding, sums);
+        }
+    }
+
+    fn by_width<S: Simd, D: Decoding, const PARTS: usize>(
+        self,
         s: S,
-        inputs: Q8Inputs,
+        decoding: D,
         sums: &mut [Sums],
     ) {
-        let Self { matrix, tile, run } = *self;
-        let mut blocks = matrix.blocks_of::<BITS>(tile, run).iter();
-        let mut first_input = run.blocks.start * inputs.stride;
-        for group in run.groups.clone() {
-            let values = matrix.decode_group(s, tile, group, BITS);
+        with_width!(self.run.bits, |BITS| if const { BITS > D::MAX_BITS } {
+            unreachable!("widths are checked when a matrix is packed");
+        } else if let [only] = sums {
+            // GEMV runs the same code, but a local array of known length stays in registers.
+            vectorized!(s, {
+                let mut local = [*only];
+                self.gemm::<_, _, BITS, PARTS>(s, decoding, &mut local);
+                [*only] = local;
+            });
+        } else {
+            vectorized!(s, self.gemm::<_, _, BITS, PARTS>(s, decoding, sums));
+        });
+    }
+
+    #[inline(always)]
+    fn gemm<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize>(
+        self,
+        s: S,
+        decoding: D,
+        sums: &mut [Sums],
+    ) {
+        let (matrix, inputs) = (self.matrix, self.inputs);
+        let mut blocks = matrix.blocks_of::<BITS>(self.tile, self.run).iter();
+        let mut first_input = self.run.blocks.start * inputs.stride;
+        for group in self.run.groups.clone() {
+            let tables = self.tables::<S, BITS, PARTS>(s, decoding, group);
             for lines in blocks.by_ref().take(matrix.group_blocks[group]) {
                 prefetch(lines.as_ptr().wrapping_byte_add(PREFETCH_BYTES), BITS);
                 let tokens = &inputs.blocks[first_input..][..sums.len()];
                 first_input += inputs.stride;
                 for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
                     let first = pass * S::DOT_VECTORS;
-                    UnpackedBlock::<S, BITS, SHIFT_ZERO>::unpack(s, lines, &values, first)
+                    UnpackedBlock::unpack(s, decoding, lines, &tables, first)
                         .sweep(s, tokens, sums);
                 }
             }
         }
     }
+
+    #[inline(always)]
+    fn tables<S: Simd, const BITS: usize, const PARTS: usize>(
+        self,
+        s: S,
+        decoding: impl Decoding,
+        group: usize,
+    ) -> GroupTables<S, PARTS> {
+        let mut tables = GroupTables {
+            scales: [[s.splat(0.0); MAX_VECTORS]; PARTS],
+            offsets: [[s.splat(0.0); MAX_VECTORS]; PARTS],
+            zeros: decoding.zeros().load(s, self.tile, group, BITS),
+        };
+        for part in 0..PARTS {
+            let row = group * PARTS + part;
+            tables.scales[part] = self.matrix.scales.load(s, self.tile, row);
+            if let Some(step) = decoding.step() {
+                for scale in &mut tables.scales[part][..TILE / S::LANES] {
+                    *scale = s.mul(*scale, s.splat(step));
+                }
+            }
+            if let Some(offsets) = decoding.offsets() {
+                tables.offsets[part] = offsets.load(s, self.tile, row);
+            }
+        }
+        tables
+    }
+}
+
+/// What one group has for each column of a tile.
+struct GroupTables<S: Simd, const PARTS: usize> {
+    scales: [Vectors<S::Floats>; PARTS],
+    offsets: [Vectors<S::Floats>; PARTS],
+    zeros: Vectors<S::Ints>,
 }
 
 /// One unpacked block of weights, for as many columns as fit in the registers.
-struct UnpackedBlock<S: Simd, const BITS: usize, const SHIFT_ZERO: bool> {
+struct UnpackedBlock<S: Simd, D, const BITS: usize, const PARTS: usize> {
     first_vector: usize,
     weights: [[S::Ints; STEPS]; MAX_DOT_VECTORS],
-    scales: [S::Floats; MAX_DOT_VECTORS],
+    scales: [[S::Floats; PARTS]; MAX_DOT_VECTORS],
+    minus_offsets: [[S::Floats; PARTS]; MAX_DOT_VECTORS],
     zeros: [S::Ints; MAX_DOT_VECTORS],
+    decoding: PhantomData<D>,
 }
 
-impl<S: Simd, const BITS: usize, const SHIFT_ZERO: bool> UnpackedBlock<S, BITS, SHIFT_ZERO> {
+impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<S, D, BITS, PARTS> {
     #[inline(always)]
-    fn unpack(s: S, lines: &[Line; BITS], group: &GroupValues<S>, first_vector: usize) -> Self {
-        let mut columns = Self {
+    fn unpack(
+        s: S,
+        decoding: D,
+        lines: &[Line; BITS],
+        tables: &GroupTables<S, PARTS>,
+        first_vector: usize,
+    ) -> Self {
+        let mut block = Self {
             first_vector,
             weights: [[s.splat_int(0); STEPS]; MAX_DOT_VECTORS],
-            scales: [s.splat(0.0); MAX_DOT_VECTORS],
+            scales: [[s.splat(0.0); PARTS]; MAX_DOT_VECTORS],
+            minus_offsets: [[s.splat(0.0); PARTS]; MAX_DOT_VECTORS],
             zeros: [s.splat_int(0); MAX_DOT_VECTORS],
+            decoding: PhantomData,
         };
         for index in 0..S::DOT_VECTORS {
             let vector = first_vector + index;
-            columns.weights[index] = unpack(s, lines, vector * S::LANES);
-            columns.scales[index] = group.scales[vector];
-            columns.zeros[index] = group.zeros[vector];
-            if SHIFT_ZERO {
-                // Each weight becomes `weight - zero + 128`, which fits, so no byte carries.
-                let minus_zero_less_1 = s.xor(columns.zeros[index], s.splat_int(-1));
-                let one = s.add_int(minus_zero_less_1, s.splat_int(COMMON_ZERO + 1));
-                let two = s.xor(one, s.shift_left(one, 8));
-                let four = s.xor(two, s.shift_left(two, 16));
-                for step in &mut columns.weights[index] {
-                    *step = s.add_int(*step, four);
-                }
-            } else if BITS == 8 && S::SIGNED_BYTES {
-                for step in &mut columns.weights[index] {
-                    *step = s.xor(*step, s.splat_int(0x8080_8080_u32 as i32));
-                }
-                columns.zeros[index] = s.add_int(columns.zeros[index], s.splat_int(-128));
+            block.weights[index] = unpack(s, lines, vector * S::LANES);
+            block.zeros[index] = tables.zeros[vector];
+            decoding.decode(s, BITS, &mut block.weights[index], &mut block.zeros[index]);
+            for part in 0..PARTS {
+                block.scales[index][part] = tables.scales[part][vector];
+                block.minus_offsets[index][part] =
+                    s.mul(tables.offsets[part][vector], s.splat(-1.0));
             }
         }
-        columns
+        block
     }
 
     #[inline(always)]
     fn sweep(&self, s: S, mut tokens: &[Q8Block], mut sums: &mut [Sums]) {
-        if S::DOT_TOKENS == 2 {
+        // Two parts already give twice as many independent sums.
+        if S::DOT_TOKENS == 2 && PARTS == 1 {
             let (token_pairs, sum_pairs);
             (token_pairs, tokens) = tokens.as_chunks::<2>();
             (sum_pairs, sums) = sums.as_chunks_mut::<2>();
@@ -189,28 +224,62 @@ impl<S: Simd, const BITS: usize, const SHIFT_ZERO: bool> UnpackedBlock<S, BITS, 
         tokens: &[Q8Block; TOKENS],
         sums: &mut [Sums; TOKENS],
     ) {
-        let mut dots = [self.zeros; TOKENS];
+        let mut dots = [[self.zeros; PARTS]; TOKENS];
         let mut inputs = [&tokens[0].values; TOKENS];
         for token in 0..TOKENS {
             inputs[token] = &tokens[token].values;
-            let minus_sum = s.splat_int(tokens[token].minus_sum);
-            for index in 0..S::DOT_VECTORS {
-                dots[token][index] = if SHIFT_ZERO {
-                    s.splat_int(tokens[token].correction)
-                } else {
-                    s.mul_short(self.zeros[index], minus_sum)
-                };
+            for part in 0..PARTS {
+                for index in 0..S::DOT_VECTORS {
+                    dots[token][part][index] = self.correction(s, &tokens[token], part, index);
+                }
             }
         }
-        s.dot::<BITS, TOKENS>(&mut dots, &self.weights, inputs);
+        s.dot(D::byte_bits(BITS), &mut dots, &self.weights, inputs);
         for token in 0..TOKENS {
-            let input_scale = s.splat(tokens[token].scale);
             for index in 0..S::DOT_VECTORS {
                 let sum = &mut sums[token].0[(self.first_vector + index) * S::LANES..];
-                let scale = s.mul(self.scales[index], input_scale);
-                let total = s.mul_add(s.float(dots[token][index]), scale, s.load(sum));
+                let total = self.add_block(s, &tokens[token], &dots[token], index, s.load(sum));
                 s.store(sum, total);
             }
         }
+    }
+
+    /// `-Σ zero * input`, from which a dot product starts.
+    #[inline(always)]
+    fn correction(&self, s: S, token: &Q8Block, part: usize, index: usize) -> S::Ints {
+        let minus_sum = token.minus_sum_of::<S, PARTS>(s, part);
+        match D::common_zero::<S>(BITS) {
+            None => s.mul_short(self.zeros[index], minus_sum),
+            Some(0) => s.splat_int(0),
+            Some(COMMON_ZERO) if PARTS == 1 => s.splat_int(token.correction),
+            Some(power_of_two) => s.shift_left(minus_sum, power_of_two.ilog2()),
+        }
+    }
+
+    /// `sum`, plus the block's product for one vector of columns.
+    #[inline(always)]
+    fn add_block(
+        &self,
+        s: S,
+        token: &Q8Block,
+        dots: &[[S::Ints; MAX_DOT_VECTORS]; PARTS],
+        index: usize,
+        sum: S::Floats,
+    ) -> S::Floats {
+        let (scales, input_scale) = (self.scales[index], s.splat(token.scale));
+        if PARTS == 1 && !D::HAS_OFFSETS {
+            return s.mul_add(s.float(dots[0][index]), s.mul(scales[0], input_scale), sum);
+        }
+        let mut product = s.mul(s.float(dots[0][index]), scales[0]);
+        for part in 1..PARTS {
+            product = s.mul_add(s.float(dots[part][index]), scales[part], product);
+        }
+        if D::HAS_OFFSETS {
+            for part in 0..PARTS {
+                let minus_sum = s.float(token.minus_sum_of::<S, PARTS>(s, part));
+                product = s.mul_add(minus_sum, self.minus_offsets[index][part], product);
+            }
+        }
+        s.mul_add(product, input_scale, sum)
     }
 }

@@ -4,17 +4,26 @@
 //! inputs. A vector's lanes are columns, so no GEMM needs a horizontal sum.
 
 mod bit_layout;
+mod codebook;
+mod decoding;
 mod dense;
+mod dequantize;
 pub mod float;
-pub mod integer;
+mod integer;
 mod packed;
+pub mod q8;
+mod scales;
+mod trellis;
 
 use std::ops::Range;
 
 pub use dense::DenseMatrix;
-pub use packed::{Group, PackedMatrix, PackedSource, ScaleSource};
+pub use packed::{Group, PackedMatrix, PackedSource, ValueSource};
+pub use scales::{PlainSource, ScaleSource};
+pub use trellis::{TrellisCodebook, TrellisMatrix};
 
-use self::float::Strided;
+use self::float::{Strided, accumulate};
+use self::q8::Q8Inputs;
 use crate::simd::Simd;
 
 /// Columns in a tile.
@@ -35,8 +44,17 @@ const PREFETCH_PART_BYTES: usize = 4096;
 #[repr(C, align(64))]
 pub struct Sums(pub [f32; TILE]);
 
+/// The dequantized weights of one block of a tile.
+#[repr(C, align(64))]
+struct FloatBlock([[f32; TILE]; QUANT_BLOCK]);
+
+impl FloatBlock {
+    const ZERO: Self = Self([[0.0; TILE]; QUANT_BLOCK]);
+}
+
 pub enum Matrix {
     Packed(PackedMatrix),
+    Trellis(TrellisMatrix),
     Dense(DenseMatrix),
 }
 
@@ -45,23 +63,71 @@ impl Matrix {
     pub fn inputs(&self) -> usize {
         match self {
             Self::Packed(matrix) => matrix.blocks() * QUANT_BLOCK,
+            Self::Trellis(matrix) => matrix.blocks() * QUANT_BLOCK,
             Self::Dense(matrix) => matrix.inputs(),
+        }
+    }
+
+    pub fn columns(&self) -> usize {
+        match self {
+            Self::Packed(matrix) => matrix.columns(),
+            Self::Trellis(matrix) => matrix.columns(),
+            Self::Dense(matrix) => matrix.columns(),
+        }
+    }
+
+    /// Whether [`Self::gemm_q8`] has a kernel for this matrix.
+    pub fn takes_q8(&self) -> bool {
+        match self {
+            Self::Packed(matrix) => matrix.takes_q8(),
+            Self::Trellis(matrix) => matrix.takes_q8(),
+            Self::Dense(_) => false,
+        }
+    }
+
+    /// Adds one tile of the product with 8-bit inputs to `sums`, which has an entry for each token.
+    #[inline(always)]
+    pub fn gemm_q8<S: Simd>(&self, s: S, tile: usize, inputs: Q8Inputs, sums: &mut [Sums]) {
+        match self {
+            Self::Packed(matrix) => integer::gemm(s, matrix, tile, inputs, sums),
+            Self::Trellis(matrix) => matrix.gemm_q8(s, tile, inputs, sums),
+            Self::Dense(_) => unreachable!("refused by `takes_q8`"),
         }
     }
 
     /// Adds one tile of the product with float32 inputs to `sums`, [`TILE`] to a row.
     #[inline(always)]
     pub fn gemm_f32<S: Simd>(&self, s: S, tile: usize, inputs: Strided<&[f32]>, sums: &mut [f32]) {
-        match self {
-            Self::Packed(matrix) => float::gemm_packed(s, matrix, tile, inputs, sums),
-            Self::Dense(matrix) => matrix.gemm(s, tile, inputs, sums),
+        if let Self::Dense(matrix) = self {
+            return matrix.gemm(s, tile, inputs, sums);
         }
+        let rows = sums.len() / TILE;
+        self.for_each_block(s, tile, |block, FloatBlock(weights)| {
+            let (inputs, sums) = (
+                inputs.skip(block * QUANT_BLOCK),
+                Strided::new(&mut *sums, TILE),
+            );
+            accumulate(s, rows, inputs, weights, sums, weights.as_ptr());
+        });
+    }
+
+    /// Copies out one column. An embedding table is a matrix with a column for each token.
+    pub fn read_column<S: Simd>(&self, s: S, column: usize, to: &mut [f32]) {
+        if let Self::Dense(matrix) = self {
+            return matrix.read_column(column, to);
+        }
+        self.for_each_block(s, column / TILE, |block, FloatBlock(weights)| {
+            for (value, row) in to[block * QUANT_BLOCK..].iter_mut().zip(weights) {
+                *value = row[column % TILE];
+            }
+        });
     }
 
     /// Prefetches the `part`-th few kilobytes of `tiles`, or returns false past their end.
     pub fn prefetch(&self, tiles: Range<usize>, part: usize) -> bool {
         let tile_bytes = match self {
             Self::Packed(matrix) => matrix.tile_bytes(),
+            Self::Trellis(matrix) => matrix.tile_bytes(),
             Self::Dense(matrix) => matrix.tile_bytes(),
         };
         let start = tiles.start * tile_bytes + part * PREFETCH_PART_BYTES;
@@ -70,15 +136,18 @@ impl Matrix {
         match self {
             _ if bytes.is_empty() => return false,
             Self::Packed(matrix) => matrix.prefetch(bytes),
+            Self::Trellis(matrix) => matrix.prefetch(bytes),
             Self::Dense(matrix) => matrix.prefetch(bytes),
         }
         true
     }
 
-    pub fn columns(&self) -> usize {
+    #[inline(always)]
+    fn for_each_block<S: Simd>(&self, s: S, tile: usize, visit: impl FnMut(usize, &FloatBlock)) {
         match self {
-            Self::Packed(matrix) => matrix.columns(),
-            Self::Dense(matrix) => matrix.columns(),
+            Self::Packed(matrix) => matrix.for_each_block(s, tile, visit),
+            Self::Trellis(matrix) => matrix.for_each_block(s, tile, visit),
+            Self::Dense(_) => unreachable!("dense weights are read as they are stored"),
         }
     }
 }

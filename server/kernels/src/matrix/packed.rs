@@ -1,19 +1,14 @@
-//! A quantized matrix, repacked once into tiles. Every integer, scale and zero stays as stored.
+//! A quantized matrix, repacked once into tiles. Every code, scale and zero stays as stored.
 
 use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-use half::f16;
-
-use super::bit_layout::{Line, WIDTHS, arrange, with_width};
+use super::bit_layout::{Line, WIDTHS, arrange, arrange_by_row, with_width};
+use super::codebook::Codebook;
+use super::scales::{ScaleSource, Scales, TableShape, Zeros, cut, fit};
 use super::{QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
-use crate::simd::Simd;
 use crate::{Result, ensure};
-
-/// How many groups ahead scales and zero points are prefetched.
-const ENTRIES_AHEAD: usize = 16;
 
 /// Consecutive stored rows with one bit width, and one scale and zero point in each column.
 #[derive(Clone, Copy)]
@@ -29,42 +24,30 @@ pub struct PackedSource<'a> {
     /// Each column is a little-endian bit stream, group after group.
     pub words: &'a [u32],
     pub scales: ScaleSource<'a>,
-    /// `None` means 2^(bits - 1) throughout.
-    pub zeros: Option<&'a [u8]>,
+    /// Whether every group is one block, with a scale for each half.
+    pub has_half_blocks: bool,
+    pub values: ValueSource<'a>,
 }
 
-pub enum ScaleSource<'a> {
-    /// EXL2's 4-bit scales: scale = f16((code + 1)^2 * unit)
-    Coded {
-        codes: &'a [u8],
-        units: &'a [f16],
-    },
-    Half(&'a [f16]),
-    Float(&'a [f32]),
+/// How a code and its scale make a weight.
+#[derive(Clone, Copy)]
+pub enum ValueSource<'a> {
+    /// `(code - zero) * scale`. `None` means 2^(bits - 1) throughout.
+    Zeros(Option<&'a [u8]>),
+    /// `code * scale + offset`
+    Offsets(ScaleSource<'a>),
+    /// `values[code] * scale`. The integer GEMM rounds the values to multiples of `step`.
+    Codebook { values: &'a [f32], step: f32 },
+    /// `code * scale`, where the code is an FP8 number. The integer GEMM cannot take these.
+    E4m3,
 }
 
-/// Four bits for each column of a tile: byte j has column j low, and column j + 16 high.
-type Nibbles = [u8; TILE / 2];
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Codes {
-    codes: Nibbles,
-    unit: f32,
-}
-
-/// One entry for each tile and group, tile-major.
-enum Scales {
-    Coded(Weights<Codes>),
-    Half(Weights<[f16; TILE]>),
-    Float(Weights<[f32; TILE]>),
-}
-
-/// One entry for each tile and group, tile-major.
-enum Zeros {
-    Midpoint,
-    Nibbles(Weights<Nibbles>),
-    Bytes(Weights<[u8; TILE]>),
+/// As [`ValueSource`].
+pub(super) enum Values {
+    Zeros(Zeros),
+    Offsets(Scales),
+    Codebook(Codebook),
+    E4m3,
 }
 
 /// Consecutive groups of one bit width, which one call of a kernel covers.
@@ -84,29 +67,42 @@ pub struct PackedMatrix {
     lines_per_tile: usize,
     /// The packed weights, as [tiles, blocks, lines of a block].
     lines: Weights<Line>,
-    scales: Scales,
-    zeros: Zeros,
+    /// A row for each group, or two with half blocks. Offsets have the same rows.
+    pub(super) scales: Scales,
+    pub(super) has_half_blocks: bool,
+    pub(super) values: Values,
 }
 
 impl PackedMatrix {
     pub fn new(source: &PackedSource) -> Result<Self> {
         let runs = runs(source.groups)?;
         let lines_per_tile = runs.last().map_or(0, |run| run.lines.end);
-        let columns = source.columns;
+        let (columns, has_half_blocks) = (source.columns, source.has_half_blocks);
         ensure(
             !source.words.is_empty() && source.words.len() == lines_per_tile * columns,
             "the groups must cover the packed words",
         )?;
+        ensure(
+            !has_half_blocks || source.groups.iter().all(|group| group.rows == QUANT_BLOCK),
+            "only groups of one block can have two scales",
+        )?;
+        let rows = source.groups.len() * (1 + usize::from(has_half_blocks));
+        let shape = TableShape { rows, columns };
+        let values = Values::new(source, shape)?;
 
         let tiles = columns.div_ceil(TILE);
         let mut lines = Weights::zeroed(tiles * lines_per_tile)?;
         for run in &runs {
             with_width!(run.bits, |BITS| {
+                let arrange = match values {
+                    Values::E4m3 => arrange_by_row::<BITS>,
+                    _ => arrange::<BITS>,
+                };
                 for first in run.lines.clone().step_by(BITS) {
                     for tile in 0..tiles {
                         let streams = from_fn(|i| cut(source.words, columns, first + i, tile));
                         let block = &mut lines[tile * lines_per_tile + first..][..BITS];
-                        block.copy_from_slice(&arrange::<BITS>(&streams));
+                        block.copy_from_slice(&arrange(&streams));
                     }
                 }
             });
@@ -117,8 +113,9 @@ impl PackedMatrix {
             group_blocks: source.groups.iter().map(|g| g.rows / QUANT_BLOCK).collect(),
             lines_per_tile,
             lines,
-            scales: Scales::new(source)?,
-            zeros: Zeros::new(source)?,
+            scales: Scales::new(source.scales, shape)?,
+            has_half_blocks,
+            values,
         })
     }
 
@@ -126,13 +123,12 @@ impl PackedMatrix {
         self.columns
     }
 
-    /// Whether every zero point is 2^(bits - 1).
-    pub(super) fn is_symmetric(&self) -> bool {
-        matches!(self.zeros, Zeros::Midpoint)
-    }
-
     pub fn blocks(&self) -> usize {
         self.runs.last().map_or(0, |run| run.blocks.end)
+    }
+
+    pub(super) fn takes_q8(&self) -> bool {
+        !matches!(self.values, Values::E4m3)
     }
 
     #[inline(always)]
@@ -151,106 +147,43 @@ impl PackedMatrix {
             self.lines.as_ptr().cast::<u8>().wrapping_add(bytes.start),
             bytes.len(),
         );
-        let entry = |byte| byte * self.group_blocks.len() / self.tile_bytes();
-        let entries = entry(bytes.start)..entry(bytes.end) + 1;
-        match &self.scales {
-            Scales::Coded(table) => prefetch_entries(table, &entries),
-            Scales::Half(table) => prefetch_entries(table, &entries),
-            Scales::Float(table) => prefetch_entries(table, &entries),
-        }
-        match &self.zeros {
-            Zeros::Midpoint => {}
-            Zeros::Nibbles(table) => prefetch_entries(table, &entries),
-            Zeros::Bytes(table) => prefetch_entries(table, &entries),
+        self.scales.prefetch(&bytes, self.tile_bytes());
+        match &self.values {
+            Values::Zeros(zeros) => zeros.prefetch(&bytes, self.tile_bytes()),
+            Values::Offsets(offsets) => offsets.prefetch(&bytes, self.tile_bytes()),
+            Values::Codebook(_) | Values::E4m3 => {}
         }
     }
+}
 
-    /// The scales and zero points of one group in one tile.
-    #[inline(always)]
-    pub(super) fn decode_group<S: Simd>(
-        &self,
-        s: S,
-        tile: usize,
-        group: usize,
-        bits: usize,
-    ) -> GroupValues<S> {
-        let entry = tile * self.group_blocks.len() + group;
-        let vectors = TILE / S::LANES;
-        let mut scales = [s.splat(0.0); MAX_VECTORS];
-        match &self.scales {
-            Scales::Coded(table) => {
-                let Codes { codes, unit } = read_ahead(table, entry);
-                for vector in 0..vectors {
-                    let root = s.add(s.float(nibbles(s, codes, vector)), s.splat(1.0));
-                    scales[vector] = s.round_to_f16(s.mul(s.mul(root, root), s.splat(*unit)));
-                }
+impl Values {
+    fn new(source: &PackedSource, shape: TableShape) -> Result<Self> {
+        let mut widths = source.groups.iter().map(|group| group.bits);
+        match source.values {
+            ValueSource::Zeros(None) => Ok(Self::Zeros(Zeros::Midpoint)),
+            ValueSource::Zeros(Some(table)) => {
+                ensure(!source.has_half_blocks, "zero points need whole blocks")?;
+                let mut rows = table.chunks(shape.columns).zip(widths);
+                let in_range = rows.all(|(row, bits)| fit(row, bits));
+                ensure(in_range, "zero points must fit their group's width")?;
+                Zeros::new(table, shape).map(Self::Zeros)
             }
-            Scales::Half(table) => {
-                let halves = read_ahead(table, entry);
-                for vector in 0..vectors {
-                    scales[vector] = s.load_f16(&halves[vector * S::LANES..]);
-                }
+            ValueSource::Offsets(table) => {
+                let is_narrow = widths.all(|bits| bits < 8);
+                ensure(is_narrow, "offsets need codes of fewer than 8 bits")?;
+                Scales::new(table, shape).map(Self::Offsets)
             }
-            Scales::Float(table) => {
-                let floats = read_ahead(table, entry);
-                for vector in 0..vectors {
-                    scales[vector] = s.load(&floats[vector * S::LANES..]);
-                }
+            ValueSource::Codebook { values, step } => {
+                let covers = widths.all(|bits| values.len() == 1 << bits);
+                ensure(covers, "a codebook needs one value for each code")?;
+                Codebook::new(values, step).map(Self::Codebook)
+            }
+            ValueSource::E4m3 => {
+                ensure(widths.all(|bits| bits == 8), "FP8 codes have 8 bits")?;
+                Ok(Self::E4m3)
             }
         }
-        let mut zeros = [s.splat_int(1 << (bits - 1)); MAX_VECTORS];
-        match &self.zeros {
-            Zeros::Midpoint => {}
-            Zeros::Nibbles(table) => {
-                let packed = read_ahead(table, entry);
-                for vector in 0..vectors {
-                    zeros[vector] = nibbles(s, packed, vector);
-                }
-            }
-            Zeros::Bytes(table) => {
-                let bytes = read_ahead(table, entry);
-                for vector in 0..vectors {
-                    zeros[vector] = s.load_bytes(&bytes[vector * S::LANES..]);
-                }
-            }
-        }
-        GroupValues { scales, zeros }
     }
-}
-
-/// Vectors in a tile at the narrowest vector width.
-pub(super) const MAX_VECTORS: usize = TILE / 4;
-
-/// One vector for each `LANES` columns of a tile.
-pub(super) struct GroupValues<S: Simd> {
-    pub scales: [S::Floats; MAX_VECTORS],
-    pub zeros: [S::Ints; MAX_VECTORS],
-}
-
-#[inline(always)]
-fn read_ahead<T>(table: &[T], entry: usize) -> &T {
-    prefetch(table.as_ptr().wrapping_add(entry + ENTRIES_AHEAD), 1);
-    &table[entry]
-}
-
-#[inline(always)]
-fn prefetch_entries<T>(table: &[T], entries: &Range<usize>) {
-    prefetch(table.as_ptr().wrapping_add(entries.start), entries.len());
-}
-
-#[inline(always)]
-fn nibbles<S: Simd>(s: S, packed: &Nibbles, vector: usize) -> S::Ints {
-    let column = vector * S::LANES;
-    let bytes = s.load_bytes(&packed[column % packed.len()..]);
-    if column < packed.len() {
-        s.and(bytes, s.splat_int(0xf))
-    } else {
-        s.shift_right(bytes, 4)
-    }
-}
-
-fn pack_nibbles(values: [u8; TILE]) -> Nibbles {
-    from_fn(|column| values[column] | values[column + TILE / 2] << 4)
 }
 
 fn runs(groups: &[Group]) -> Result<Vec<Run>> {
@@ -275,74 +208,4 @@ fn runs(groups: &[Group]) -> Result<Vec<Run>> {
         }
     });
     Ok(runs.collect())
-}
-
-/// A tile's part of one row of a table. Columns past the end repeat the last one.
-#[inline]
-fn cut<T: Copy>(table: &[T], columns: usize, row: usize, tile: usize) -> [T; TILE] {
-    let rest = &table[row * columns..][tile * TILE..columns];
-    match rest.first_chunk() {
-        Some(whole) => *whole,
-        None => from_fn(|column| rest[column.min(rest.len() - 1)]),
-    }
-}
-
-impl PackedSource<'_> {
-    /// A [groups, columns] table's entries in tile-major order.
-    fn entries<T: Copy>(&self, table: &[T]) -> Result<impl Iterator<Item = [T; TILE]>> {
-        let (groups, columns) = (self.groups.len(), self.columns);
-        let fits = table.len() == groups * columns;
-        ensure(fits, "scales and zeros must be [groups, columns]")?;
-        let entries = 0..columns.div_ceil(TILE) * groups;
-        Ok(entries.map(move |entry| cut(table, columns, entry % groups, entry / groups)))
-    }
-}
-
-fn store<T: Pod>(entries: impl Iterator<Item = T>) -> Result<Weights<T>> {
-    Weights::copied(&entries.collect::<Vec<_>>())
-}
-
-impl Scales {
-    fn new(source: &PackedSource) -> Result<Self> {
-        let (codes, units) = match source.scales {
-            ScaleSource::Half(table) => return store(source.entries(table)?).map(Self::Half),
-            ScaleSource::Float(table) => return store(source.entries(table)?).map(Self::Float),
-            ScaleSource::Coded { codes, units } => (codes, units),
-        };
-        ensure(fit(codes, 4), "scale codes must be below 16")?;
-        let entries = source.entries(codes)?.zip(source.entries(units)?);
-        let uniform = |units: [f16; TILE]| units.map(f16::to_bits) == [units[0].to_bits(); TILE];
-        if source.entries(units)?.all(uniform) {
-            let coded = entries.map(|(codes, units)| Codes {
-                codes: pack_nibbles(codes),
-                unit: units[0].to_f32(),
-            });
-            return store(coded).map(Self::Coded);
-        }
-        // Concatenated matrices meet inside a tile, which then has no single unit.
-        let scale = |code: u8, unit: f16| f32::from(code + 1).powi(2) * unit.to_f32();
-        let halves = entries.map(|(c, u)| from_fn(|i| f16::from_f32(scale(c[i], u[i]))));
-        store(halves).map(Self::Half)
-    }
-}
-
-impl Zeros {
-    fn new(source: &PackedSource) -> Result<Self> {
-        let Some(table) = source.zeros else {
-            return Ok(Self::Midpoint);
-        };
-        let entries = source.entries(table)?;
-        let mut rows = table.chunks(source.columns).zip(source.groups);
-        let in_range = rows.all(|(row, group)| fit(row, group.bits));
-        ensure(in_range, "zero points must fit their group's width")?;
-        if fit(table, 4) {
-            store(entries.map(pack_nibbles)).map(Self::Nibbles)
-        } else {
-            store(entries).map(Self::Bytes)
-        }
-    }
-}
-
-fn fit(values: &[u8], bits: usize) -> bool {
-    u32::from(values.iter().fold(0, |all, value| all | value)) < 1 << bits
 }

@@ -220,20 +220,3 @@ impl RowFunction<1> for SoftCap {
         }
     }
 }
-
-/// `output[i] = input[order[i]]`.
-#[derive(PartialEq)]
-pub struct Permute(pub Vec<u32>);
-
-impl RowFunction<1> for Permute {
-    fn fits(&self, [input]: [usize; 1], output: usize) -> bool {
-        self.0.len() == output && self.0.iter().all(|&index| (index as usize) < input)
-    }
-
-    #[inline(always)]
-    fn apply<S: Simd>(&self, _: S, [input]: [&[f32]; 1], output: &mut [f32]) {
-        for (value, &index) in output.iter_mut().zip(&self.0) {
-            *value = input[index as usize];
-        }
-    }
-}

@@ -6,6 +6,7 @@ use super::{Checked, Op, RowOp, Step};
 use crate::batch::{Batch, Rows, Token};
 use crate::buffer::{Buffer, Shape};
 use crate::matrix::Matrix;
+use crate::simd::with_simd;
 use crate::{Result, ensure};
 
 /// What selects a token's column in an embedding table.
@@ -21,10 +22,8 @@ pub enum EmbeddingIndex {
 /// Looks up a column of `table` for each token, and multiplies it by `scale`.
 pub fn embed(table: Arc<Matrix>, scale: f32, index: EmbeddingIndex, output: Buffer) -> Result<Op> {
     ensure(
-        matches!(*table, Matrix::Dense(_))
-            && output.shape().rows == Rows::Tokens
-            && output.width() == table.inputs(),
-        "an embedding needs a dense table, and an output row for each token",
+        output.shape().rows == Rows::Tokens && output.width() == table.inputs(),
+        "an embedding needs an output row for each token, as wide as its table",
     )?;
     Ok(Op::Row(Arc::new(Embed {
         table,
@@ -70,13 +69,10 @@ impl Checked for Embed {
 
 impl RowOp for Embed {
     unsafe fn run(&self, step: &Step, row: usize) {
-        let Matrix::Dense(table) = &*self.table else {
-            unreachable!("checked when the operation was built");
-        };
         // SAFETY: the row is this thread's alone.
         let output = unsafe { self.output.row_mut(row) };
         match self.column(&step.batch.tokens()[row]) {
-            Some(column) => table.read_column(column, output),
+            Some(column) => with_simd!(step.isa, |s| self.table.read_column(s, column, output)),
             None => output.fill(0.0),
         }
         for value in output {

@@ -9,7 +9,7 @@ use super::elementwise::{Activation, RowFunction};
 use super::{Checked, Op, Step, TaskOp, even_part, with_scratch};
 use crate::buffer::{Buffer, Shape};
 use crate::matrix::float::Strided;
-use crate::matrix::integer::{self, Q8Block, Q8Inputs};
+use crate::matrix::q8::{Q8Block, Q8Inputs};
 use crate::matrix::{Matrix, QUANT_BLOCK, TILE};
 use crate::simd::{Simd, vectors, with_simd};
 use crate::{Result, ensure};
@@ -35,7 +35,7 @@ impl Gemm {
                 output.can_be_output_for(input) && input.width() == matrix.inputs()
             }
             Self::Q8(matrix, input) => {
-                matches!(**matrix, Matrix::Packed(_))
+                matrix.takes_q8()
                     && output.can_be_output_for(input)
                     && input.width() * QUANT_BLOCK == matrix.inputs()
             }
@@ -55,17 +55,16 @@ impl Gemm {
         count: usize,
         sums: &mut [f32],
     ) {
-        match (self, self.matrix()) {
-            (Self::Q8(_, input), Matrix::Packed(matrix)) => {
+        match self {
+            Self::Q8(matrix, input) => {
                 let inputs = Q8Inputs {
                     // SAFETY: passed on to the caller.
                     blocks: unsafe { input.values(tokens.start..input.width() * count) },
                     stride: count,
                 };
-                integer::gemm(s, matrix, tile, inputs, cast_slice_mut(sums));
+                matrix.gemm_q8(s, tile, inputs, cast_slice_mut(sums));
             }
-            (Self::Q8(..), Matrix::Dense(_)) => unreachable!("refused by `fits`"),
-            (Self::Floats(_, input), matrix) => {
+            Self::Floats(matrix, input) => {
                 let stride = input.width();
                 // SAFETY: passed on to the caller.
                 let values = unsafe { input.values(tokens.start * stride..tokens.end * stride) };

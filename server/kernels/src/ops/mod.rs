@@ -9,6 +9,7 @@ pub mod linear;
 pub mod lora;
 pub mod moe;
 pub mod quantize;
+pub mod transform;
 
 use std::cell::RefCell;
 use std::ops::Range;

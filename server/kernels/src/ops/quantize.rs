@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Checked, Op, RowOp, Step};
 use crate::buffer::{Buffer, Shape};
 use crate::matrix::QUANT_BLOCK;
-use crate::matrix::integer::Q8Block;
+use crate::matrix::q8::Q8Block;
 use crate::simd::with_simd;
 use crate::{Result, ensure};
 

@@ -1,21 +1,17 @@
-//! Buffers, matrices, caches, and the memory that shards share.
+//! Buffers, caches, and the memory that shards share.
 
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::{Pod, try_cast_slice};
-use numpy::{PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use crate::batch::Rows;
 use crate::buffer::{self, Shape};
 use crate::communicator::{self, CommunicatorOptions};
 use crate::element::Dtype;
-use crate::matrix::integer::Q8Block;
-use crate::matrix::{
-    self, DenseMatrix, Group, PackedMatrix, PackedSource, QUANT_BLOCK, ScaleSource,
-};
+use crate::matrix::QUANT_BLOCK;
+use crate::matrix::q8::Q8Block;
 use crate::ops::kv_cache::{self, Heads};
 use crate::{Error, Result};
 
@@ -59,58 +55,6 @@ impl Q8Buffer {
     #[new]
     fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
         buffer::Buffer::zeroed(shape(capacity, width / QUANT_BLOCK, for_outputs)).map(Self)
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Matrix(pub Arc<matrix::Matrix>);
-
-/// NumPy has no bfloat16, so arrays of any float type cross as their bytes.
-type Bytes<'py> = PyReadonlyArray2<'py, u8>;
-
-fn elements<'a, T: Pod>(array: &'a Bytes) -> Result<&'a [T]> {
-    let bytes = array.as_slice().ok().filter(|_| array.is_c_contiguous());
-    let elements = bytes.and_then(|bytes| try_cast_slice(bytes).ok());
-    elements.ok_or(Error::Invalid("arrays must be contiguous and aligned"))
-}
-
-#[pymethods]
-impl Matrix {
-    #[staticmethod]
-    fn packed(
-        words: Bytes,
-        groups: Vec<(usize, usize)>,
-        scales: Bytes,
-        scale_dtype: &str,
-        codes: Option<Bytes>,
-        zeros: Option<Bytes>,
-    ) -> Result<Self> {
-        let groups: Vec<_> = (groups.into_iter())
-            .map(|(rows, bits)| Group { rows, bits })
-            .collect();
-        let matrix = PackedMatrix::new(&PackedSource {
-            columns: words.shape()[1] / size_of::<u32>(),
-            groups: &groups,
-            words: elements(&words)?,
-            scales: match (dtype(scale_dtype)?, &codes) {
-                (Dtype::Float16, Some(codes)) => ScaleSource::Coded {
-                    codes: elements(codes)?,
-                    units: elements(&scales)?,
-                },
-                (Dtype::Float16, None) => ScaleSource::Half(elements(&scales)?),
-                (Dtype::Float32, None) => ScaleSource::Float(elements(&scales)?),
-                _ => return Err(Error::Invalid("scales must be float16 or plain float32")),
-            },
-            zeros: zeros.as_ref().map(elements).transpose()?,
-        })?;
-        Ok(Self(Arc::new(matrix::Matrix::Packed(matrix))))
-    }
-
-    #[staticmethod]
-    fn dense(weight: Bytes, weight_dtype: &str) -> Result<Self> {
-        let dtype = dtype(weight_dtype)?;
-        let matrix = DenseMatrix::new(elements(&weight)?, dtype, weight.shape()[1] / dtype.size())?;
-        Ok(Self(Arc::new(matrix::Matrix::Dense(matrix))))
     }
 }
 
@@ -165,7 +109,7 @@ impl ShmCommunicator {
     }
 }
 
-fn dtype(name: &str) -> Result<Dtype> {
+pub(super) fn dtype(name: &str) -> Result<Dtype> {
     match name {
         "float32" => Ok(Dtype::Float32),
         "float16" => Ok(Dtype::Float16),

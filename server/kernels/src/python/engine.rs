@@ -1,19 +1,20 @@
 //! Programs, and the thread pool that runs them, copies their results and samples.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use numpy::{PyArray2, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
 use super::data::Buffer;
+use super::matrix::Matrix;
 use super::ops::Op;
 use crate::batch::{Batch, Span};
 use crate::buffer::BUFFER_LOCK;
 use crate::pool::{Pool, lock};
 use crate::sampling::{SamplingParams, sample};
-use crate::simd::Isa;
-use crate::{Error, Result, ensure, program, self_check};
+use crate::simd::{Isa, with_simd};
+use crate::{Error, Result, ensure, matrix, program, self_check};
 
 /// Values that one task copies. A single row of logits fits, and so wakes no worker.
 const COPY_TASK_VALUES: usize = 1 << 18;
@@ -99,6 +100,15 @@ impl Engine {
             });
         let batch = Batch::new(&token_ids, spans.collect(), logits_indices)?;
         py.detach(|| program.0.run(self.isa, &mut lock(&self.pool), &batch))
+    }
+
+    /// A trellis matrix with each weight rounded to 8 bits.
+    fn round_to_bytes(&self, matrix: &Matrix) -> Result<Matrix> {
+        let matrix::Matrix::Trellis(trellis) = &*matrix.0 else {
+            return Err(Error::Invalid("only a trellis matrix can be rounded"));
+        };
+        let rounded = with_simd!(self.isa, |s| trellis.round_to_bytes(s))?;
+        Ok(Matrix(Arc::new(matrix::Matrix::Packed(rounded))))
     }
 
     /// Copies the first rows of `buffer` into `array`, as many as that has.

@@ -7,6 +7,7 @@
 
 mod data;
 mod engine;
+mod matrix;
 mod ops;
 mod weights;
 
@@ -28,9 +29,11 @@ impl From<Error> for PyErr {
 #[pymodule(gil_used = true)]
 mod _kernels {
     #[pymodule_export]
-    use super::data::{Buffer, KvCache, Matrix, Q8Buffer, ShmCommunicator};
+    use super::data::{Buffer, KvCache, Q8Buffer, ShmCommunicator};
     #[pymodule_export]
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
+    #[pymodule_export]
+    use super::matrix::Matrix;
     #[pymodule_export]
     use super::ops::Op;
     #[pymodule_export]

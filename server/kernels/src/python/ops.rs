@@ -3,14 +3,14 @@
 use numpy::{Element, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::data::{KvCache, Matrix, Q8Buffer, ShmCommunicator, heads};
+use super::data::{KvCache, Q8Buffer, ShmCommunicator, heads};
+use super::matrix::Matrix;
 use super::weights::{Lora, MoeWeights, MoeWorkspace};
 use crate::buffer::Buffer;
-use crate::ops::elementwise::{
-    ActFn, Activation, Add, Norm, Permute, QkNorm, RowFunction, SoftCap,
-};
+use crate::ops::elementwise::{ActFn, Activation, Add, Norm, QkNorm, RowFunction, SoftCap};
 use crate::ops::inputs::EmbeddingIndex;
 use crate::ops::linear::{self, Gemm, Output};
+use crate::ops::transform::{InputTransform, OutputPart, OutputTransform};
 use crate::ops::{self, attention, collective, inputs, kv_cache, lora, moe, quantize};
 use crate::{Error, Result};
 
@@ -58,6 +58,33 @@ pub(super) fn activation((act_fn, gated, factors): ActivationFields) -> Result<A
         factors: factors.map(owned),
     })
 }
+
+/// The order of the inputs, and the scales that come before a Hadamard transform.
+pub(super) type InputFields<'py> = (Option<Indices<'py>>, Option<Floats<'py>>);
+
+pub(super) fn input_transform((order, scales): InputFields) -> InputTransform {
+    InputTransform {
+        order: order.map(owned),
+        hadamard_scales: scales.map(owned),
+    }
+}
+
+/// Each matrix's stored columns, Hadamard scales and kept columns, and then the bias.
+pub(super) type OutputFields<'py> = (
+    Vec<(usize, Option<Floats<'py>>, Option<Indices<'py>>)>,
+    Option<Floats<'py>>,
+);
+
+pub(super) fn output_transform((parts, bias): OutputFields) -> Result<OutputTransform> {
+    let parts = (parts.into_iter()).map(|(stored_columns, scales, columns)| OutputPart {
+        stored_columns,
+        hadamard_scales: scales.map(owned),
+        columns: columns.map(owned),
+    });
+    OutputTransform::new(parts.collect(), bias.map(owned))
+}
+
+type Indices<'py> = PyReadonlyArray1<'py, u32>;
 
 pub(super) type Floats<'py> = PyReadonlyArray1<'py, f32>;
 
@@ -173,8 +200,13 @@ impl Op {
     }
 
     #[staticmethod]
-    fn permute(order: PyReadonlyArray1<u32>, input: Buffer, output: Buffer) -> Result<Self> {
-        Self::elementwise(Permute(owned(order)), input, output)
+    fn transform_input(fields: InputFields, input: Buffer, output: Buffer) -> Result<Self> {
+        Self::elementwise(input_transform(fields), input, output)
+    }
+
+    #[staticmethod]
+    fn transform_output(fields: OutputFields, input: Buffer, output: Buffer) -> Result<Self> {
+        Self::elementwise(output_transform(fields)?, input, output)
     }
 
     #[staticmethod]

@@ -2,26 +2,34 @@
 
 use std::sync::Arc;
 
-use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyUntypedArrayMethods};
+use numpy::{PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-use super::data::{Buffer, Matrix};
-use super::ops::{ActivationFields, Floats, activation, owned};
-use crate::ops::elementwise::Permute;
+use super::data::Buffer;
+use super::matrix::Matrix;
+use super::ops::{
+    ActivationFields, Floats, InputFields, OutputFields, activation, input_transform,
+    output_transform, owned,
+};
 use crate::ops::lora::{self, LoraWeights};
-use crate::ops::moe::{self, PermutedMatrix};
+use crate::ops::moe::{self, ProjectionSource};
 use crate::{Error, Result};
 
-/// Each matrix with its permutation, and the bias.
+/// Each matrix with the transform of its input, the bias, and the transform of the output.
 type ProjectionFields<'py> = (
-    Vec<(PyRef<'py, Matrix>, Option<PyReadonlyArray1<'py, u32>>)>,
+    Vec<(PyRef<'py, Matrix>, Option<InputFields<'py>>)>,
     Option<Floats<'py>>,
+    Option<OutputFields<'py>>,
 );
 
-fn projection((matrices, bias): ProjectionFields) -> (Vec<PermutedMatrix>, Option<Vec<f32>>) {
-    let parts = (matrices.into_iter())
-        .map(|(matrix, order)| (matrix.0.clone(), order.map(owned).map(Permute)));
-    (parts.collect(), bias.map(owned))
+fn projection((matrices, bias, output): ProjectionFields) -> Result<ProjectionSource> {
+    let matrices = (matrices.into_iter())
+        .map(|(matrix, input)| (matrix.0.clone(), input.map(input_transform)));
+    Ok(ProjectionSource {
+        matrices: matrices.collect(),
+        bias: bias.map(owned),
+        output: output.map(output_transform).transpose()?,
+    })
 }
 
 #[pyclass(frozen)]
@@ -37,7 +45,7 @@ impl Expert {
         down: ProjectionFields,
         quantize_inputs: bool,
     ) -> Result<Self> {
-        let (up, down) = (projection(up), projection(down));
+        let (up, down) = (projection(up)?, projection(down)?);
         let expert = moe::Expert::new(hidden_size, up, activation(fields)?, down, quantize_inputs)?;
         Ok(Self(Arc::new(expert)))
     }

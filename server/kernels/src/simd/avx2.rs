@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{
-    MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs, store_methods,
+    E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs,
+    store_methods,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,12 +73,18 @@ impl Simd for Avx2 {
             let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened))
         };
+        load_e4m3(from: u8) -> __m256 = {
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(E4M3_MASK)))
+        };
+        load_signed_bytes(from: i8) -> __m256i = _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()));
         load_words(from: u32) -> __m256i = _mm256_loadu_si256(from.cast());
         load_bytes(from: u8) -> __m256i = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
     }
 
     store_methods! {
         store(to: f32, value: __m256) = _mm256_storeu_ps(to, value);
+        store_words(to: u32, value: __m256i) = _mm256_storeu_si256(to.cast(), value);
         store_bytes(to: i8, value: __m256i) = {
             let high = _mm256_extracti128_si256::<1>(value);
             let shorts = _mm_packs_epi32(_mm256_castsi256_si128(value), high);
@@ -96,6 +103,11 @@ impl Simd for Avx2 {
         min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         where_at_least(a: __m256, b: __m256, value: __m256) -> __m256 =
             _mm256_and_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(a, b), value);
+        deinterleave(a: __m256, b: __m256) -> (__m256, __m256) = {
+            let low = _mm256_permute2f128_ps::<0x20>(a, b);
+            let high = _mm256_permute2f128_ps::<0x31>(a, b);
+            (_mm256_shuffle_ps::<0x88>(low, high), _mm256_shuffle_ps::<0xdd>(low, high))
+        };
         sum_lanes(value: __m256) -> f32 = fold_lanes!(value, _mm_add_ps);
         max_lane(value: __m256) -> f32 = fold_lanes!(value, _mm_max_ps);
         round_to_f16(value: __m256) -> __m256 =
@@ -107,6 +119,7 @@ impl Simd for Avx2 {
 
         splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
         add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        mul_int(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
         mul_short(a: __m256i, b: __m256i) -> __m256i =
             _mm256_madd_epi16(_mm256_and_si256(a, _mm256_set1_epi32(0xffff)), b);
         and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
@@ -118,18 +131,29 @@ impl Simd for Avx2 {
         max_int(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
         sum_int_lanes(value: __m256i) -> i32 = fold_int_lanes!(value, _mm_add_epi32);
         max_int_lane(value: __m256i) -> i32 = fold_int_lanes!(value, _mm_max_epi32);
+
+        look_up_bytes(table: &[u8; 16], indices: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), indices);
+        // The factors multiply sums of two bytes. Multiplying the bytes themselves would saturate.
+        byte_factors(factors: __m256i) -> __m256i =
+            _mm256_blend_epi16::<0xaa>(factors, _mm256_slli_epi32::<16>(factors));
+        add_byte_sums(sums: __m256i, bytes: __m256i, factors: __m256i) -> __m256i = {
+            let pairs = _mm256_maddubs_epi16(bytes, _mm256_set1_epi8(1));
+            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, factors))
+        };
     }
 
     #[inline(always)]
-    fn dot<const BITS: usize, const TOKENS: usize>(
+    fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
-        sums: &mut [[__m256i; MAX_DOT_VECTORS]; TOKENS],
+        bits: usize,
+        sums: &mut [[[__m256i; MAX_DOT_VECTORS]; PARTS]; TOKENS],
         weights: &[[__m256i; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
-        // A step adds up to 2 * 127 * (2^BITS - 1) to a 16-bit lane; this many cannot overflow it.
-        let steps_in_16_bits = match BITS {
-            ..=4 => 8,
+        // A step adds up to 2 * 127 * (2^bits - 1) to a 16-bit lane; this many cannot overflow it.
+        let steps_in_16_bits = match bits {
+            ..=4 => STEPS / PARTS,
             5 => 4,
             6 => 2,
             _ => 1,
@@ -142,7 +166,7 @@ impl Simd for Avx2 {
                 // SAFETY: `self` proves that the processor has AVX2.
                 unsafe {
                     // Unsigned 8-bit weights would saturate, so their signs move to the inputs.
-                    let pairs = if BITS == 8 {
+                    let pairs = if bits == 8 {
                         let signed = _mm256_sign_epi8(four, weight);
                         _mm256_maddubs_epi16(_mm256_abs_epi8(weight), signed)
                     } else {
@@ -151,7 +175,8 @@ impl Simd for Avx2 {
                     shorts = _mm256_add_epi16(shorts, pairs);
                     if (step + 1) % steps_in_16_bits == 0 {
                         let widened = _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
-                        sums[token][0] = self.add_int(sums[token][0], widened);
+                        let sum = &mut sums[token][step * PARTS / STEPS][0];
+                        *sum = self.add_int(*sum, widened);
                         shorts = self.splat_int(0);
                     }
                 }

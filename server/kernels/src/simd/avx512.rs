@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{
-    MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs, store_methods,
+    E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs,
+    store_methods,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,12 +50,18 @@ impl Simd for Avx512Vnni {
             let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened))
         };
+        load_e4m3(from: u8) -> __m512 = {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_MASK)))
+        };
+        load_signed_bytes(from: i8) -> __m512i = _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()));
         load_words(from: u32) -> __m512i = _mm512_loadu_si512(from.cast());
         load_bytes(from: u8) -> __m512i = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
     }
 
     store_methods! {
         store(to: f32, value: __m512) = _mm512_storeu_ps(to, value);
+        store_words(to: u32, value: __m512i) = _mm512_storeu_si512(to.cast(), value);
         store_bytes(to: i8, value: __m512i) =
             _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(value));
     }
@@ -70,6 +77,11 @@ impl Simd for Avx512Vnni {
         min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         where_at_least(a: __m512, b: __m512, value: __m512) -> __m512 =
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b), value);
+        deinterleave(a: __m512, b: __m512) -> (__m512, __m512) = {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            (_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+        };
         sum_lanes(value: __m512) -> f32 = _mm512_reduce_add_ps(value);
         max_lane(value: __m512) -> f32 = _mm512_reduce_max_ps(value);
         round_to_f16(value: __m512) -> __m512 =
@@ -81,6 +93,7 @@ impl Simd for Avx512Vnni {
 
         splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        mul_int(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
         mul_short(a: __m512i, b: __m512i) -> __m512i =
             _mm512_madd_epi16(_mm512_and_si512(a, _mm512_set1_epi32(0xffff)), b);
         and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
@@ -92,12 +105,22 @@ impl Simd for Avx512Vnni {
         max_int(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
         sum_int_lanes(value: __m512i) -> i32 = _mm512_reduce_add_epi32(value);
         max_int_lane(value: __m512i) -> i32 = _mm512_reduce_max_epi32(value);
+
+        look_up_bytes(table: &[u8; 16], indices: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), indices);
+        byte_factors(factors: __m512i) -> __m512i = {
+            let low_bytes = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
+            _mm512_shuffle_epi8(factors, low_bytes)
+        };
+        add_byte_sums(sums: __m512i, bytes: __m512i, factors: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(sums, bytes, factors);
     }
 
     #[inline(always)]
-    fn dot<const BITS: usize, const TOKENS: usize>(
+    fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
-        sums: &mut [[__m512i; MAX_DOT_VECTORS]; TOKENS],
+        _: usize,
+        sums: &mut [[[__m512i; MAX_DOT_VECTORS]; PARTS]; TOKENS],
         weights: &[[__m512i; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
@@ -105,7 +128,7 @@ impl Simd for Avx512Vnni {
             for token in 0..TOKENS {
                 let four = self.splat_int(step_inputs(inputs[token], step));
                 for vector in 0..Self::DOT_VECTORS {
-                    let sum = &mut sums[token][vector];
+                    let sum = &mut sums[token][step * PARTS / STEPS][vector];
                     // SAFETY: `self` proves that the processor has VNNI.
                     *sum = unsafe { _mm512_dpbusd_epi32(*sum, weights[vector][step], four) };
                 }

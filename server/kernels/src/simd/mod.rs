@@ -20,6 +20,13 @@ pub const STEPS: usize = 8;
 /// The most vectors of weights that [`Simd::dot`] is given.
 pub const MAX_DOT_VECTORS: usize = 2;
 
+/// What [`Simd::load_e4m3`] leaves to multiply by, since a caller can fold it into a scale.
+pub const E4M3_GAIN: f32 = 256.0;
+
+/// An FP8 byte, sign-extended and shifted left by 7, is a float16 once this mask drops the second
+/// copy of its sign. That number is [`E4M3_GAIN`] times too small, subnormals included.
+const E4M3_MASK: i16 = !0x4000;
+
 /// One instruction set. Holding a value proves that this processor has it.
 ///
 /// Loads and stores use the first [`Self::LANES`] elements of a slice, and panic on a shorter one.
@@ -33,7 +40,7 @@ pub trait Simd: Copy {
     /// Tokens that must be multiplied at once to hide the latency of [`Self::dot`].
     const DOT_TOKENS: usize;
     /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, `weight - 128`. If not, it
-    /// takes any unsigned byte whatever its `BITS`.
+    /// takes any unsigned byte whatever its `bits`.
     const SIGNED_BYTES: bool;
 
     type Floats: Copy;
@@ -46,6 +53,8 @@ pub trait Simd: Copy {
     fn load(self, from: &[f32]) -> Self::Floats;
     fn load_f16(self, from: &[f16]) -> Self::Floats;
     fn load_bf16(self, from: &[bf16]) -> Self::Floats;
+    /// Loads FP8 numbers, divided by [`E4M3_GAIN`]. The two NaN codes give finite values.
+    fn load_e4m3(self, from: &[u8]) -> Self::Floats;
     fn store(self, to: &mut [f32], value: Self::Floats);
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -59,6 +68,8 @@ pub trait Simd: Copy {
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `value` in the lanes where `a >= b`, and 0 in the others.
     fn where_at_least(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
+    /// The even lanes of `a` and then of `b`, and likewise their odd lanes.
+    fn deinterleave(self, a: Self::Floats, b: Self::Floats) -> (Self::Floats, Self::Floats);
     fn sum_lanes(self, value: Self::Floats) -> f32;
     fn max_lane(self, value: Self::Floats) -> f32;
     fn round_to_f16(self, value: Self::Floats) -> Self::Floats;
@@ -72,9 +83,13 @@ pub trait Simd: Copy {
     fn load_words(self, from: &[u32]) -> Self::Ints;
     /// Zero-extends one byte into each lane.
     fn load_bytes(self, from: &[u8]) -> Self::Ints;
+    fn load_signed_bytes(self, from: &[i8]) -> Self::Ints;
+    fn store_words(self, to: &mut [u32], value: Self::Ints);
     /// Narrows each lane to a byte. The values must fit.
     fn store_bytes(self, to: &mut [i8], value: Self::Ints);
     fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The low 32 bits of each product.
+    fn mul_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// The product of lanes that each fit in an `i16`.
     fn mul_short(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -86,13 +101,23 @@ pub trait Simd: Copy {
     fn sum_int_lanes(self, value: Self::Ints) -> i32;
     fn max_int_lane(self, value: Self::Ints) -> i32;
 
-    /// Adds to `sums[t][v]` the exact products of token `t`'s block with the columns of vector `v`.
+    /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
+    fn look_up_bytes(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
+    /// Puts factors within ±127 in the form that [`Self::add_byte_sums`] takes.
+    fn byte_factors(self, factors: Self::Ints) -> Self::Ints;
+    /// Adds to each lane of `sums` its factor times the sum of its four unsigned `bytes`.
+    fn add_byte_sums(self, sums: Self::Ints, bytes: Self::Ints, factors: Self::Ints) -> Self::Ints;
+
+    /// Adds to `sums[t][p][v]` the exact products of part `p` of token `t`'s block with the columns
+    /// of vector `v`. The block is cut into `PARTS` equal parts, which is 1 or 2.
     ///
-    /// A lane of `weights[v][step]` holds four `BITS`-bit weights of one column, one to a byte.
-    /// Inputs lie within ±127. Only the first [`Self::DOT_VECTORS`] vectors are used.
-    fn dot<const BITS: usize, const TOKENS: usize>(
+    /// A lane of `weights[v][step]` holds four weights of one column, one to a byte. Their width,
+    /// `bits`, must be a constant. Inputs lie within ±127. Only the first [`Self::DOT_VECTORS`]
+    /// vectors are used.
+    fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
-        sums: &mut [[Self::Ints; MAX_DOT_VECTORS]; TOKENS],
+        bits: usize,
+        sums: &mut [[[Self::Ints; MAX_DOT_VECTORS]; PARTS]; TOKENS],
         weights: &[[Self::Ints; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     );

@@ -5,7 +5,9 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use half::{bf16, f16};
 
-use super::{MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, store_methods};
+use super::{
+    E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, store_methods,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NeonDot(());
@@ -42,6 +44,15 @@ impl Simd for NeonDot {
         load_f16(from: f16) -> float32x4_t = widen_f16(vld1_u16(from.cast()));
         load_bf16(from: bf16) -> float32x4_t =
             vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast())));
+        load_e4m3(from: u8) -> float32x4_t = {
+            let bytes = vcreate_s8(from.cast::<u32>().read_unaligned().into());
+            let shifted = vget_low_s16(vshll_n_s8::<7>(bytes));
+            widen_f16(vreinterpret_u16_s16(vand_s16(shifted, vdup_n_s16(E4M3_MASK))))
+        };
+        load_signed_bytes(from: i8) -> int32x4_t = {
+            let bytes = vcreate_s8(from.cast::<u32>().read_unaligned().into());
+            vmovl_s16(vget_low_s16(vmovl_s8(bytes)))
+        };
         load_words(from: u32) -> int32x4_t = vld1q_s32(from.cast());
         load_bytes(from: u8) -> int32x4_t = {
             let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
@@ -51,6 +62,7 @@ impl Simd for NeonDot {
 
     store_methods! {
         store(to: f32, value: float32x4_t) = vst1q_f32(to, value);
+        store_words(to: u32, value: int32x4_t) = vst1q_s32(to.cast(), value);
         store_bytes(to: i8, value: int32x4_t) = {
             let shorts = vmovn_s32(value);
             let bytes = vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts)));
@@ -69,6 +81,8 @@ impl Simd for NeonDot {
         min(a: float32x4_t, b: float32x4_t) -> float32x4_t = vminq_f32(a, b);
         where_at_least(a: float32x4_t, b: float32x4_t, value: float32x4_t) -> float32x4_t =
             vbslq_f32(vcgeq_f32(a, b), value, vdupq_n_f32(0.0));
+        deinterleave(a: float32x4_t, b: float32x4_t) -> (float32x4_t, float32x4_t) =
+            (vuzp1q_f32(a, b), vuzp2q_f32(a, b));
         sum_lanes(value: float32x4_t) -> f32 = vaddvq_f32(value);
         max_lane(value: float32x4_t) -> f32 = vmaxvq_f32(value);
         round(value: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(value);
@@ -78,6 +92,7 @@ impl Simd for NeonDot {
 
         splat_int(value: i32) -> int32x4_t = vdupq_n_s32(value);
         add_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
+        mul_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
         mul_short(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
         and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
         xor(a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);
@@ -90,6 +105,18 @@ impl Simd for NeonDot {
         max_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmaxq_s32(a, b);
         sum_int_lanes(value: int32x4_t) -> i32 = vaddvq_s32(value);
         max_int_lane(value: int32x4_t) -> i32 = vmaxvq_s32(value);
+
+        look_up_bytes(table: &[u8; 16], indices: int32x4_t) -> int32x4_t =
+            vreinterpretq_s32_u8(vqtbl1q_u8(bytemuck::cast(*table), vreinterpretq_u8_s32(indices)));
+        add_byte_sums(sums: int32x4_t, bytes: int32x4_t, factors: int32x4_t) -> int32x4_t = {
+            let byte_sums = vpaddlq_u16(vpaddlq_u8(vreinterpretq_u8_s32(bytes)));
+            vmlaq_s32(sums, vreinterpretq_s32_u32(byte_sums), factors)
+        };
+    }
+
+    #[inline(always)]
+    fn byte_factors(self, factors: int32x4_t) -> int32x4_t {
+        factors
     }
 
     #[inline(always)]
@@ -98,9 +125,10 @@ impl Simd for NeonDot {
     }
 
     #[inline(always)]
-    fn dot<const BITS: usize, const TOKENS: usize>(
+    fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
-        sums: &mut [[int32x4_t; MAX_DOT_VECTORS]; TOKENS],
+        _: usize,
+        sums: &mut [[[int32x4_t; MAX_DOT_VECTORS]; PARTS]; TOKENS],
         weights: &[[int32x4_t; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
@@ -108,7 +136,7 @@ impl Simd for NeonDot {
             for token in 0..TOKENS {
                 let sixteen = inputs[token][4 * first_step..][..16].as_ptr();
                 for vector in 0..Self::DOT_VECTORS {
-                    let sum = &mut sums[token][vector];
+                    let sum = &mut sums[token][first_step * PARTS / STEPS][vector];
                     let weights = &weights[vector][first_step..];
                     // SAFETY: `self` proves that the processor has `sdot`, and the slice above has
                     // the 16 bytes that are loaded.

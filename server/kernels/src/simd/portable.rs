@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MAX_DOT_VECTORS, STEPS, Simd};
+use super::{E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd};
 
 const LANES: usize = 4;
 type Floats = [f32; LANES];
@@ -42,6 +42,8 @@ impl Simd for Portable {
         load(from: &[f32]) -> Floats = from[i];
         load_f16(from: &[f16]) -> Floats = from[i].to_f32_const();
         load_bf16(from: &[bf16]) -> Floats = from[i].to_f32();
+        load_e4m3(from: &[u8]) -> Floats =
+            f16::from_bits((i16::from(from[i] as i8) << 7 & E4M3_MASK) as u16).to_f32_const();
         add(a: Floats, b: Floats) -> Floats = a[i] + b[i];
         sub(a: Floats, b: Floats) -> Floats = a[i] - b[i];
         mul(a: Floats, b: Floats) -> Floats = a[i] * b[i];
@@ -59,13 +61,21 @@ impl Simd for Portable {
 
         load_words(from: &[u32]) -> Ints = from[i] as i32;
         load_bytes(from: &[u8]) -> Ints = from[i].into();
+        load_signed_bytes(from: &[i8]) -> Ints = from[i].into();
         add_int(a: Ints, b: Ints) -> Ints = a[i].wrapping_add(b[i]);
+        mul_int(a: Ints, b: Ints) -> Ints = a[i].wrapping_mul(b[i]);
         mul_short(a: Ints, b: Ints) -> Ints = a[i].wrapping_mul(b[i]);
         and(a: Ints, b: Ints) -> Ints = a[i] & b[i];
         xor(a: Ints, b: Ints) -> Ints = a[i] ^ b[i];
         shift_left(value: Ints, count: u32) -> Ints = value[i] << count;
         shift_right(value: Ints, count: u32) -> Ints = (value[i] as u32 >> count) as i32;
         max_int(a: Ints, b: Ints) -> Ints = a[i].max(b[i]);
+
+        look_up_bytes(table: &[u8; 16], indices: Ints) -> Ints =
+            i32::from_le_bytes(indices[i].to_le_bytes().map(|index| table[usize::from(index % 16)]));
+        byte_factors(factors: Ints) -> Ints = factors[i];
+        add_byte_sums(sums: Ints, bytes: Ints, factors: Ints) -> Ints =
+            sums[i] + bytes[i].to_le_bytes().map(i32::from).iter().sum::<i32>() * factors[i];
     }
 
     #[inline(always)]
@@ -81,6 +91,16 @@ impl Simd for Portable {
     #[inline(always)]
     fn store(self, to: &mut [f32], value: Floats) {
         to[..LANES].copy_from_slice(&value);
+    }
+
+    #[inline(always)]
+    fn store_words(self, to: &mut [u32], value: Ints) {
+        to[..LANES].copy_from_slice(&value.map(|lane| lane as u32));
+    }
+
+    #[inline(always)]
+    fn deinterleave(self, a: Floats, b: Floats) -> (Floats, Floats) {
+        ([a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]])
     }
 
     #[inline(always)]
@@ -109,18 +129,24 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot<const BITS: usize, const TOKENS: usize>(
+    fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
-        sums: &mut [[Ints; MAX_DOT_VECTORS]; TOKENS],
+        _: usize,
+        sums: &mut [[[Ints; MAX_DOT_VECTORS]; PARTS]; TOKENS],
         weights: &[[Ints; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
         for lane in 0..LANES {
             let column: [[u8; 4]; STEPS] = from_fn(|step| weights[0][step][lane].to_le_bytes());
             for token in 0..TOKENS {
-                let pairs = column.as_flattened().iter().zip(inputs[token]);
-                let products = pairs.map(|(&weight, &input)| i32::from(weight) * i32::from(input));
-                sums[token][0][lane] += products.sum::<i32>();
+                for part in 0..PARTS {
+                    let rows = part * 4 * STEPS / PARTS..(part + 1) * 4 * STEPS / PARTS;
+                    let pairs = column.as_flattened()[rows.clone()]
+                        .iter()
+                        .zip(&inputs[token][rows]);
+                    let products = pairs.map(|(&a, &b)| i32::from(a) * i32::from(b));
+                    sums[token][part][0][lane] += products.sum::<i32>();
+                }
             }
         }
     }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import torch
 from loguru import logger
@@ -20,20 +19,21 @@ from text_generation_server.backends.base import (
     Routing,
 )
 from text_generation_server.backends.cache import Cache, CacheSpec
+from text_generation_server.backends.cpu.arrays import Floats, floats, optional_floats
 from text_generation_server.backends.cpu.communicator import open_communicator
 from text_generation_server.backends.cpu.instruction_set import (
     OVERRIDE_VARIABLE,
     choose_instruction_set,
 )
+from text_generation_server.backends.cpu.matrices import KERNELS, Repacker
 from text_generation_server.backends.cpu.recorder import Recorder, Shape
+from text_generation_server.backends.cpu.transforms import (
+    input_transform,
+    shares_input_transform,
+    split_output,
+)
 from text_generation_server.backends.cpu.weights import (
-    KERNELS,
-    Floats,
     activation_fields,
-    floats,
-    input_order,
-    optional_floats,
-    repack,
     repack_expert,
     repack_lora,
     round_to_bytes,
@@ -52,7 +52,6 @@ from text_generation_server.backends.specs import (
 from text_generation_server.distributed.group import ALONE, Group
 from text_generation_server.distributed.numa import claim_cores
 from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Weight
-from text_generation_server.weights.base import shares_permutation
 
 _Operands = list[tuple[_kernels.Matrix, Tensor | Q8Buffer]]
 
@@ -60,7 +59,7 @@ _Operands = list[tuple[_kernels.Matrix, Tensor | Q8Buffer]]
 class CpuBackend(HostBackend):
     """Activations are float32, and `dtype` is the type of the KV cache.
 
-    Unless that is float32 too, the inputs of packed matrices are rounded to 8 bits.
+    Unless that is float32 too, the inputs of quantized matrices, except FP8, are rounded to 8 bits.
     """
 
     encodings = KERNELS.keys()
@@ -84,22 +83,20 @@ class CpuBackend(HostBackend):
         remedy = f"set {OVERRIDE_VARIABLE} to kernels that every machine runs"
         group.require_same("their CPU kernels", instruction_set, remedy)
         self.dtype, self.group = dtype, group
-        self._quantizes_inputs = dtype != "float32"
         self._communicator = open_communicator(group, spins=has_own_cores)
         self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
         self._engine = _kernels.Engine(instruction_set, threads)
-        # A tied embedding table is repacked once, for both its uses.
-        self._repacked: WeakKeyDictionary[Weight, _kernels.Matrix] = WeakKeyDictionary()
+        self._repacker = Repacker(self._engine, quantizes_inputs=dtype != "float32")
         torch.set_num_threads(threads)
 
     def embedding(self, table: Weight, scale: float, first_id: int | None = None) -> BatchOperation:
-        make_op = partial(Op.embed, self._repack(table), scale)
+        make_op = partial(Op.embed, self._repacker.repack(table), scale)
         if first_id is not None:
-            make_op = partial(Op.embed_part, self._repack(table), scale, first_id)
+            make_op = partial(Op.embed_part, self._repacker.repack(table), scale, first_id)
         return self._from_batch(make_op, table.in_features)
 
     def position_embedding(self, table: DenseWeight) -> BatchOperation:
-        make_op = partial(Op.embed_positions, self._repack(table))
+        make_op = partial(Op.embed_positions, self._repacker.repack(table))
         return self._from_batch(make_op, table.in_features)
 
     def cos_sin(self, inv_freq: Tensor, mscale: float = 1.0) -> BatchOperation:
@@ -107,19 +104,23 @@ class CpuBackend(HostBackend):
         return self._from_batch(make_op, 2 * len(inv_freq))
 
     def linear(self, weights: LinearWeights) -> Operation:
-        operands, bias = self._operands(weights.matrices), optional_floats(weights.bias)
+        operands, (bias, transform) = self._operands(weights.matrices), split_output(weights)
         width = sum(matrix.out_features for matrix in weights.matrices)
-        return lambda x: self._gemm(operands(x), bias, x, width)
+        if transform is None:
+            return lambda x: self._gemm(operands(x), bias, x, width)
+        stored_columns = sum(part.stored_columns for part in transform.parts)
+        finish = partial(self._map, partial(Op.transform_output, transform), width=width)
+        return lambda x: finish(self._gemm(operands(x), bias, x, stored_columns))
 
     def mlp(self, up: LinearWeights, activation: Activation, down: LinearWeights) -> Operation:
-        last, *others = down.matrices
+        (last, *others), (up_bias, up_transform) = down.matrices, split_output(up)
         whole_blocks = all(matrix.out_features % BLOCK_ROWS == 0 for matrix in up.matrices)
-        takes_blocks = KERNELS[last.encoding].takes_int8 and last.permutation is None
-        if others or not (self._quantizes_inputs and whole_blocks and takes_blocks):
+        takes_blocks = self._repacker.takes_q8(last) and input_transform(last) is None
+        if others or up_transform or not (whole_blocks and takes_blocks):
             return super().mlp(up, activation, down)
         operands, fields = self._operands(up.matrices), activation_fields(activation)
-        up_bias, down_bias = optional_floats(up.bias), optional_floats(down.bias)
-        repacked, intermediate_size, width = self._repack(last), last.in_features, last.out_features
+        repacked, down_bias = self._repacker.repack(last), optional_floats(down.bias)
+        intermediate_size, width = last.in_features, last.out_features
 
         def feed_forward(x: Tensor) -> Tensor:
             shape = self._recorder.shape(x)._replace(width=intermediate_size)
@@ -134,7 +135,7 @@ class CpuBackend(HostBackend):
         return logits  # The experts' kernel fuses the routing.
 
     def experts(self, mlps: Iterable[MlpWeights], spec: RoutingSpec) -> Experts:
-        repacked = [repack_expert(mlp, self._quantizes_inputs) for mlp in mlps]
+        repacked = [repack_expert(mlp, self._repacker) for mlp in mlps]
         experts = _kernels.MoeWeights(repacked, *spec)
         widths = experts.widths()
 
@@ -166,7 +167,8 @@ class CpuBackend(HostBackend):
     def compact_head(self, head: Weight) -> Weight:
         # Left in 16 bits, a head can be half of all that a step reads.
         has_whole_blocks = head.in_features % BLOCK_ROWS == 0
-        if not (self._quantizes_inputs and isinstance(head, DenseWeight) and has_whole_blocks):
+        can_round = self._repacker.quantizes_inputs and has_whole_blocks
+        if not (can_round and isinstance(head, DenseWeight)):
             return head
         logger.info("Rounding the unquantized head to 8 bits; --dtype float32 keeps it as stored")
         return round_to_bytes(head)
@@ -230,6 +232,9 @@ class CpuBackend(HostBackend):
         make_op = partial(Op.attend, cache, spec.scale, spec.window, spec.soft_cap)
         return self._map(make_op, queries)
 
+    def finish_loading(self, specs: Sequence[AttentionSpec]) -> None:
+        self._repacker.log_rounding()
+
     def cache_block_bytes(self, spec: CacheSpec) -> int:
         return _kernels.KvCache.block_bytes(_heads(spec.attention), self.dtype)
 
@@ -248,17 +253,15 @@ class CpuBackend(HostBackend):
     def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         return self._engine.sample(logits, params)
 
-    def _repack(self, matrix: Weight) -> _kernels.Matrix:
-        if matrix not in self._repacked:
-            self._repacked[matrix] = repack(matrix)
-        return self._repacked[matrix]
-
     def _operands(self, matrices: Sequence[Weight]) -> Callable[[Tensor], _Operands]:
-        """Matrices that read their input alike share one permuted and quantized copy of it."""
-        readers = [next(m for m in matrices if _read_alike(m, matrix)) for matrix in matrices]
+        """Matrices that read their input alike share one transformed and quantized copy of it."""
+        readers = [next(m for m in matrices if self._read_alike(m, matrix)) for matrix in matrices]
         distinct = list(dict.fromkeys(readers))
         preparations = [self._preparation(reader, index) for index, reader in enumerate(distinct)]
-        repacked, indices = list(map(self._repack, matrices)), list(map(distinct.index, readers))
+        repacked, indices = (
+            list(map(self._repacker.repack, matrices)),
+            list(map(distinct.index, readers)),
+        )
 
         def pair_with_inputs(x: Tensor) -> _Operands:
             inputs = [prepare(x) for prepare in preparations]
@@ -267,6 +270,10 @@ class CpuBackend(HostBackend):
             ]
 
         return pair_with_inputs
+
+    def _read_alike(self, first: Weight, second: Weight) -> bool:
+        takes_q8 = self._repacker.takes_q8
+        return takes_q8(first) == takes_q8(second) and shares_input_transform(first, second)
 
     def _native(self, operands: _Operands) -> list[tuple[_kernels.Matrix, Buffer | Q8Buffer]]:
         return [(m, self._recorder.buffer(x) if isinstance(x, Tensor) else x) for m, x in operands]
@@ -277,12 +284,12 @@ class CpuBackend(HostBackend):
 
     def _preparation(self, matrix: Weight, index: int) -> Callable[[Tensor], Tensor | Q8Buffer]:
         """What turns an input into the form that `matrix` multiplies."""
-        order = input_order(matrix)
-        quantizes = KERNELS[matrix.encoding].takes_int8 and self._quantizes_inputs
+        transform, quantizes = input_transform(matrix), self._repacker.takes_q8(matrix)
+        stored_rows = None if matrix.permutation is None else len(matrix.permutation)
 
         def prepare(x: Tensor) -> Tensor | Q8Buffer:
-            if order is not None:
-                x = self._map(partial(Op.permute, order), x, width=len(order))
+            if transform is not None:
+                x = self._map(partial(Op.transform_input, transform), x, width=stored_rows)
             if not quantizes:
                 return x
             shape = self._recorder.shape(x)
@@ -306,10 +313,6 @@ class CpuBackend(HostBackend):
         output = self._recorder.allocate(shape)
         self._recorder.submit(make_op(*map(self._recorder.buffer, (*inputs, output))))
         return output
-
-
-def _read_alike(first: Weight, second: Weight) -> bool:
-    return first.encoding == second.encoding and shares_permutation(first, second)
 
 
 def _heads(spec: AttentionSpec) -> tuple[int, int, int]:

@@ -1,70 +1,32 @@
-"""Hands weights to the kernels, which copy them into their own layout."""
+"""Weights that are more than one matrix, in the form that the kernels take, and the 8-bit head."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from text_generation_server import _kernels
-from text_generation_server.backends.specs import Activation, LinearWeights, LoraWeights, MlpWeights
-from text_generation_server.weights import (
-    BLOCK_ROWS,
-    CodedScales,
-    DenseWeight,
-    Group,
-    PackedWeight,
-    Weight,
+from text_generation_server.backends.cpu.arrays import Floats, floats, optional_floats
+from text_generation_server.backends.cpu.matrices import Repacker
+from text_generation_server.backends.cpu.transforms import (
+    InputTransform,
+    OutputTransform,
+    input_transform,
+    split_output,
 )
-
-Floats = NDArray[np.float32]
-Order = NDArray[np.uint32]
+from text_generation_server.backends.specs import Activation, LinearWeights, LoraWeights, MlpWeights
+from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Group, PackedWeight
 
 _COLUMNS_AT_ONCE = 256
 
-
-class Kernel(NamedTuple):
-    """How the CPU multiplies by one weight encoding."""
-
-    repack: Callable[[Any], _kernels.Matrix]
-    takes_int8: bool
-    """Whether its inputs are quantized to 8 bits, unless the dtype is float32."""
+_Projection = tuple[
+    list[tuple[_kernels.Matrix, InputTransform | None]], Floats | None, OutputTransform | None
+]
 
 
-def _repack_dense(matrix: DenseWeight) -> _kernels.Matrix:
-    weight = _widened_unless(matrix.weight, torch.float16, torch.bfloat16)
-    return _kernels.Matrix.dense(_bytes(weight), _dtype_name(weight))
-
-
-def _repack_packed(matrix: PackedWeight) -> _kernels.Matrix:
-    if isinstance(matrix.scales, CodedScales):
-        scales, codes = matrix.scales.units, _bytes(matrix.scales.codes)
-    else:
-        scales, codes = _widened_unless(matrix.scales, torch.float16), None
-    zeros = None if matrix.zeros is None else _bytes(matrix.zeros)
-    return _kernels.Matrix.packed(
-        _bytes(matrix.words), matrix.groups, _bytes(scales), _dtype_name(scales), codes, zeros
-    )
-
-
-KERNELS = {
-    DenseWeight.encoding: Kernel(_repack_dense, takes_int8=False),
-    PackedWeight.encoding: Kernel(_repack_packed, takes_int8=True),
-}
-
-
-def repack(matrix: Weight) -> _kernels.Matrix:
-    return KERNELS[matrix.encoding].repack(matrix)
-
-
-def repack_expert(mlp: MlpWeights, quantizes_inputs: bool) -> _kernels.Expert:
-    """With `quantizes_inputs`, the inputs of its packed matrices are rounded to 8 bits."""
+def repack_expert(mlp: MlpWeights, repacker: Repacker) -> _kernels.Expert:
     features, fields = mlp.up.matrices[0].in_features, activation_fields(mlp.activation)
-    return _kernels.Expert(
-        features, _projection(mlp.up), fields, _projection(mlp.down), quantizes_inputs
-    )
+    up, down = _projection(mlp.up, repacker), _projection(mlp.down, repacker)
+    return _kernels.Expert(features, up, fields, down, repacker.quantizes_inputs)
 
 
 def repack_lora(updates: Sequence[LoraWeights]) -> _kernels.Lora:
@@ -74,10 +36,6 @@ def repack_lora(updates: Sequence[LoraWeights]) -> _kernels.Lora:
             for lora_id, first_column, a, b in updates
         ]
     )
-
-
-def input_order(matrix: Weight) -> Order | None:
-    return None if matrix.permutation is None else matrix.permutation.numpy().astype(np.uint32)
 
 
 def activation_fields(activation: Activation) -> tuple[str, bool, Floats | None]:
@@ -99,28 +57,6 @@ def round_to_bytes(matrix: DenseWeight) -> PackedWeight:
     return PackedWeight(words, (Group(BLOCK_ROWS, 8),) * len(scales), scales, None, None, rows)
 
 
-def floats(vector: Tensor) -> Floats:
-    return vector.float().numpy()
-
-
-def optional_floats(vector: Tensor | None) -> Floats | None:
-    return None if vector is None else floats(vector)
-
-
-def _projection(
-    weights: LinearWeights,
-) -> tuple[list[tuple[_kernels.Matrix, Order | None]], Floats | None]:
-    parts = [(repack(matrix), input_order(matrix)) for matrix in weights.matrices]
-    return parts, optional_floats(weights.bias)
-
-
-def _widened_unless(tensor: Tensor, *native: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype in native else tensor.float()
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def _bytes(table: Tensor) -> NDArray[np.uint8]:
-    return table.contiguous().flatten().view(torch.uint8).view(len(table), -1).numpy()
+def _projection(weights: LinearWeights, repacker: Repacker) -> _Projection:
+    parts = [(repacker.repack(matrix), input_transform(matrix)) for matrix in weights.matrices]
+    return parts, *split_output(weights)

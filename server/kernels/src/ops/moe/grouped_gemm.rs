@@ -8,9 +8,9 @@ use bytemuck::cast_slice_mut;
 use super::sort::Chunk;
 use super::weights::{InputFormat, Projection};
 use super::{MoeLayer, MoeWorkspace};
+use crate::matrix::TILE;
 use crate::matrix::float::Strided;
-use crate::matrix::integer::{self, Q8Block, Q8Inputs};
-use crate::matrix::{Matrix, TILE};
+use crate::matrix::q8::{Q8Block, Q8Inputs};
 use crate::ops::elementwise::RowFunction;
 use crate::ops::{Step, TaskOp, even_part, with_scratch};
 use crate::simd::{Simd, vectors, with_simd};
@@ -47,7 +47,7 @@ fn input_range(workspace: &MoeWorkspace, chunk: &Chunk, format: &InputFormat) ->
     start..start + format.width * chunk.pairs.len()
 }
 
-/// Gives each pair its input, permuted and quantized as its expert reads it.
+/// Gives each pair its input, transformed and quantized as its expert reads it.
 pub struct Gather(pub Arc<MoeLayer>, pub Stage);
 
 impl Gather {
@@ -64,14 +64,16 @@ impl Gather {
     ) {
         let Self(layer, stage) = self;
         let (workspace, projection) = (&*layer.workspace, stage.of(layer, chunk));
-        let (activated, permuted) = spare.split_at_mut(projection.inputs);
+        let (activated, spare) = spare.split_at_mut(projection.inputs);
         let input = match stage {
             // SAFETY: passed on to the caller.
             Stage::Up => unsafe { layer.input.row(row) },
             Stage::Down => {
                 let expert = &layer.weights.experts[chunk.expert];
                 // SAFETY: passed on to the caller.
-                let expanded = unsafe { &workspace.outputs.row(pair)[..expert.up.columns] };
+                let expanded = expert
+                    .up
+                    .finish(s, unsafe { workspace.outputs.row(pair) }, spare);
                 expert.activation.apply(s, [expanded], activated);
                 activated
             }
@@ -79,9 +81,10 @@ impl Gather {
         let index = pair - chunk.pairs.start;
         for format in &projection.formats {
             let mut values = input;
-            if let Some(order) = &format.order {
-                order.apply(s, [input], &mut permuted[..order.0.len()]);
-                values = &permuted[..order.0.len()];
+            if let Some(transform) = &format.transform {
+                let transformed = &mut spare[..format.stored_rows];
+                transform.apply(s, [input], transformed);
+                values = transformed;
             }
             let start = input_range(workspace, chunk, format).start;
             if format.quantized {
@@ -113,8 +116,10 @@ impl TaskOp for Gather {
             let chunk = &sorted.chunks[chunk];
             let projection = self.1.of(&self.0, chunk);
             let stored_rows = projection.matrices.iter().map(|(it, _)| it.inputs());
+            // After the activation's output, the space holds first the gate's and up's finished
+            // outputs, and then a transformed input.
             with_scratch(
-                projection.inputs + stored_rows.fold(0, usize::max),
+                projection.inputs + stored_rows.fold(2 * projection.inputs, usize::max),
                 |spare| {
                     // SAFETY: no other task has this pair, and all write nothing but their inputs.
                     with_simd!(step.isa, |s| unsafe {
@@ -152,20 +157,17 @@ impl GroupedGemm {
             for tile in tiles.start.max(first_tile)..tiles.end.min(end_tile) {
                 let tile = tile - first_tile;
                 sums.fill(0.0);
-                match &**matrix {
-                    Matrix::Packed(matrix) if format.quantized => {
-                        let inputs = Q8Inputs {
-                            // SAFETY: passed on to the caller.
-                            blocks: unsafe { workspace.blocks.values(inputs.clone()) },
-                            stride: chunk.pairs.len(),
-                        };
-                        integer::gemm(s, matrix, tile, inputs, cast_slice_mut(sums));
-                    }
-                    matrix => {
+                if format.quantized {
+                    let inputs = Q8Inputs {
                         // SAFETY: passed on to the caller.
-                        let values = unsafe { workspace.floats.values(inputs.clone()) };
-                        matrix.gemm_f32(s, tile, Strided::new(values, format.width), sums);
-                    }
+                        blocks: unsafe { workspace.blocks.values(inputs.clone()) },
+                        stride: chunk.pairs.len(),
+                    };
+                    matrix.gemm_q8(s, tile, inputs, cast_slice_mut(sums));
+                } else {
+                    // SAFETY: passed on to the caller.
+                    let values = unsafe { workspace.floats.values(inputs.clone()) };
+                    matrix.gemm_f32(s, tile, Strided::new(values, format.width), sums);
                 }
                 let start = first_column + tile * TILE;
                 // SAFETY: passed on to the caller.

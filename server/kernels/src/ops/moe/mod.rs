@@ -14,10 +14,10 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use self::grouped_gemm::{Gather, GroupedGemm, Stage};
 use self::routing::{Combine, Route, TopkEntry};
 use self::sort::{Sort, SortedPairs};
-pub use self::weights::{Expert, MoeWeights, MoeWidths, PermutedMatrix};
+pub use self::weights::{Expert, MoeWeights, MoeWidths, ProjectionSource};
 use super::{Checked, Op, Step};
 use crate::buffer::{Buffer, Shape};
-use crate::matrix::integer::Q8Block;
+use crate::matrix::q8::Q8Block;
 use crate::{Result, ensure};
 
 /// Returns the operations, to run in order, that give the weighted sum of the top-k experts.

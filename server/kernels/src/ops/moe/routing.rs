@@ -66,15 +66,16 @@ impl RowOp for Combine {
         let (selected, output) = unsafe { (workspace.selected.row(row), output.row_mut(row)) };
         let sorted = workspace.sorted();
         output.fill(0.0);
-        with_simd!(step.isa, |s| {
-            for (entry, &pair) in selected
-                .iter()
-                .zip(&sorted.pairs_by_row[row * selected.len()..])
-            {
-                // SAFETY: no row operation writes the GEMM's outputs.
-                let term = unsafe { &workspace.outputs.row(pair)[..output.len()] };
-                math::add_scaled(s, term, entry.weight, output);
-            }
+        let pairs = &sorted.pairs_by_row[row * selected.len()..];
+        with_scratch(output.len(), |spare| {
+            with_simd!(step.isa, |s| {
+                for (entry, &pair) in selected.iter().zip(pairs) {
+                    let down = &self.0.weights.experts[entry.expert as usize].down;
+                    // SAFETY: no row operation writes the GEMM's outputs.
+                    let term = down.finish(s, unsafe { workspace.outputs.row(pair) }, spare);
+                    math::add_scaled(s, term, entry.weight, output);
+                }
+            });
         });
     }
 }

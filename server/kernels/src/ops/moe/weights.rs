@@ -1,17 +1,27 @@
-//! The experts of a layer. Each has its own permutations, groups and padding.
+//! The experts of a layer. Each has its own transforms, groups and padding.
 
 use std::sync::Arc;
 
 use crate::matrix::{Matrix, QUANT_BLOCK, TILE};
-use crate::ops::elementwise::{Activation, Permute, RowFunction};
+use crate::ops::elementwise::{Activation, RowFunction};
+use crate::ops::transform::{InputTransform, OutputTransform};
+use crate::simd::Simd;
 use crate::{Result, ensure};
 
-/// A matrix, and the permutation that puts its input in the order of its stored rows.
-pub type PermutedMatrix = (Arc<Matrix>, Option<Permute>);
+/// One projection of an expert, as the loaders deliver it.
+pub struct ProjectionSource {
+    /// Each matrix, and what turns the input into its stored rows.
+    pub matrices: Vec<(Arc<Matrix>, Option<InputTransform>)>,
+    /// This is added to the matrices' stored columns.
+    pub bias: Option<Vec<f32>>,
+    /// What turns those columns into the outputs, if they are not the outputs already.
+    pub output: Option<OutputTransform>,
+}
 
-/// How a matrix needs its input permuted and quantized. Matrices that agree share one copy.
+/// How a matrix needs its input transformed and quantized. Matrices that agree share one copy.
 pub(super) struct InputFormat {
-    pub order: Option<Permute>,
+    pub transform: Option<InputTransform>,
+    pub stored_rows: usize,
     pub quantized: bool,
     /// The width is in blocks if the input is quantized, and otherwise in floats.
     pub width: usize,
@@ -25,31 +35,31 @@ pub(super) struct Projection {
     /// Each matrix, with the index of its input's format.
     pub matrices: Vec<(Arc<Matrix>, usize)>,
     pub bias: Option<Vec<f32>>,
+    output: Option<OutputTransform>,
     pub inputs: usize,
+    /// The stored columns of all the matrices.
     pub columns: usize,
     pub tiles: usize,
 }
 
 impl Projection {
-    fn new(
-        (parts, bias): (Vec<PermutedMatrix>, Option<Vec<f32>>),
-        inputs: usize,
-        quantize_inputs: bool,
-    ) -> Result<Self> {
+    fn new(source: ProjectionSource, inputs: usize, quantize_inputs: bool) -> Result<Self> {
         let mut projection = Self {
             formats: Vec::new(),
             matrices: Vec::new(),
-            bias,
+            bias: source.bias,
+            output: source.output,
             inputs,
             columns: 0,
             tiles: 0,
         };
-        for (matrix, order) in parts {
+        for (matrix, transform) in source.matrices {
             let stored = matrix.inputs();
-            let fits = (order.as_ref()).map_or(stored == inputs, |o| o.fits([inputs], stored));
+            let fits =
+                (transform.as_ref()).map_or(stored == inputs, |it| it.fits([inputs], stored));
             ensure(fits, "an expert's matrix does not fit its input")?;
-            let quantized = quantize_inputs && matches!(*matrix, Matrix::Packed(_));
-            let format = projection.format(order, quantized, stored);
+            let quantized = quantize_inputs && matrix.takes_q8();
+            let format = projection.format(transform, quantized, stored);
             projection.columns += matrix.columns();
             projection.tiles += matrix.columns().div_ceil(TILE);
             projection.matrices.push((matrix, format));
@@ -59,16 +69,43 @@ impl Projection {
             projection.columns > 0 && biases == projection.columns,
             "an expert's projection needs columns, and any bias a value for each",
         )?;
+        let fits = |it: &OutputTransform| it.fits([projection.columns], it.outputs());
+        let is_fitting = projection.output.as_ref().is_none_or(fits);
+        ensure(
+            is_fitting,
+            "an expert's transform does not fit its matrices",
+        )?;
         Ok(projection)
     }
 
+    pub fn outputs(&self) -> usize {
+        (self.output.as_ref()).map_or(self.columns, OutputTransform::outputs)
+    }
+
+    /// The outputs in a row that the GEMM wrote. `spare` must have room for them.
+    #[inline(always)]
+    pub fn finish<'a, S: Simd>(&self, s: S, row: &'a [f32], spare: &'a mut [f32]) -> &'a [f32] {
+        let (columns, outputs) = (&row[..self.columns], &mut spare[..self.outputs()]);
+        let Some(transform) = &self.output else {
+            return columns;
+        };
+        transform.apply(s, [columns], outputs);
+        outputs
+    }
+
     /// Returns the index of that format, adding it if it is new.
-    fn format(&mut self, order: Option<Permute>, quantized: bool, stored_rows: usize) -> usize {
-        let known =
-            (self.formats.iter()).position(|f| f.quantized == quantized && f.order == order);
+    fn format(
+        &mut self,
+        transform: Option<InputTransform>,
+        quantized: bool,
+        stored_rows: usize,
+    ) -> usize {
+        let known = (self.formats.iter())
+            .position(|f| f.quantized == quantized && f.transform == transform);
         known.unwrap_or_else(|| {
             self.formats.push(InputFormat {
-                order,
+                transform,
+                stored_rows,
                 quantized,
                 width: stored_rows / if quantized { QUANT_BLOCK } else { 1 },
                 offset: self.width(quantized),
@@ -90,19 +127,19 @@ pub struct Expert {
 }
 
 impl Expert {
-    /// `up` and `down` are matrices and a bias. Only packed ones can get 8-bit inputs.
+    /// With `quantize_inputs`, the matrices that can take 8-bit inputs get them.
     pub fn new(
         hidden_size: usize,
-        up: (Vec<PermutedMatrix>, Option<Vec<f32>>),
+        up: ProjectionSource,
         activation: Activation,
-        down: (Vec<PermutedMatrix>, Option<Vec<f32>>),
+        down: ProjectionSource,
         quantize_inputs: bool,
     ) -> Result<Self> {
         let up = Projection::new(up, hidden_size, quantize_inputs)?;
-        let intermediate_size = up.columns / (1 + usize::from(activation.gated));
+        let intermediate_size = up.outputs() / (1 + usize::from(activation.gated));
         let down = Projection::new(down, intermediate_size, quantize_inputs)?;
         ensure(
-            activation.fits([up.columns], intermediate_size) && down.columns == hidden_size,
+            activation.fits([up.outputs()], intermediate_size) && down.outputs() == hidden_size,
             "an expert's parts do not fit each other",
         )?;
         Ok(Self {

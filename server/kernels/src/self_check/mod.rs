@@ -1,22 +1,23 @@
 //! Compares an instruction set's kernels with the portable ones, quickly enough for every start-up.
 
+mod matrices;
+mod random;
+
 use std::sync::Arc;
 
-use half::{bf16, f16};
-
+use self::random::Random;
 use crate::Result;
 use crate::batch::{Batch, Rows, Span};
 use crate::buffer::{Buffer, Shape};
 use crate::element::Dtype;
-use crate::matrix::{
-    DenseMatrix, Group, Matrix, PackedMatrix, PackedSource, QUANT_BLOCK, ScaleSource,
-};
+use crate::matrix::QUANT_BLOCK;
 use crate::ops::Op;
 use crate::ops::attention::{AttentionParams, attend};
 use crate::ops::elementwise::{ActFn, Activation, Norm, RowFunction};
 use crate::ops::kv_cache::{Heads, KvCache, rotate_and_cache};
 use crate::ops::linear::{Gemm, Output, linear};
 use crate::ops::quantize::quantize;
+use crate::ops::transform::{HADAMARD, InputTransform};
 use crate::pool::Pool;
 use crate::program::Program;
 use crate::sampling::{SamplingParams, sample};
@@ -46,33 +47,45 @@ pub fn find_mismatch(isa: Isa, tokens: usize, seed: u64) -> Result<Option<&'stat
 struct KernelRun {
     isa: Isa,
     tokens: usize,
-    state: u64,
+    random: Random,
 }
 
 impl KernelRun {
-    fn new(isa: Isa, tokens: usize, state: u64) -> Self {
-        Self { isa, tokens, state }
+    fn new(isa: Isa, tokens: usize, seed: u64) -> Self {
+        let random = Random(seed);
+        Self {
+            isa,
+            tokens,
+            random,
+        }
     }
 
     fn results(mut self) -> Result<Vec<(&'static str, Vec<f32>)>> {
         let input = self.random_buffer(WIDTH)?;
         let mut results = Vec::new();
-        for coded in [true, false] {
-            let matrix = self.packed_matrix(coded)?;
-            let blocks = Buffer::zeroed(self.shape(WIDTH / QUANT_BLOCK))?;
-            let quantization = quantize(input.clone(), blocks.clone())?;
-            let integer = Gemm::Q8(matrix.clone(), blocks);
-            results.push(("the integer GEMM", self.gemm(vec![quantization], integer)?));
+        for matrix in matrices::every_kind(&mut self.random)?
+            .into_iter()
+            .map(Arc::new)
+        {
+            let columns = matrix.columns();
+            if matrix.takes_q8() {
+                let blocks = Buffer::zeroed(self.shape(WIDTH / QUANT_BLOCK))?;
+                let ops = vec![quantize(input.clone(), blocks.clone())?];
+                let integer = Gemm::Q8(matrix.clone(), blocks);
+                results.push(("the integer GEMM", self.gemm(ops, integer, columns)?));
+            }
             let exact = Gemm::Floats(matrix, input.clone());
-            results.push(("the dequantizing GEMM", self.gemm(Vec::new(), exact)?));
+            results.push(("the float GEMM", self.gemm(Vec::new(), exact, columns)?));
         }
-        let weight = self.many(COLUMNS * WIDTH, |run| bf16::from_f32(run.float()));
-        let dense = DenseMatrix::new(bytemuck::cast_slice(&weight), Dtype::Bfloat16, WIDTH)?;
-        let dense = Gemm::Floats(Arc::new(Matrix::Dense(dense)), input.clone());
-        results.push(("the dense GEMM", self.gemm(Vec::new(), dense)?));
+        let transform = InputTransform {
+            order: None,
+            hadamard_scales: Some(self.random.many(HADAMARD, Random::float)),
+        };
+        let block = self.random_buffer(HADAMARD)?;
+        results.push(("the Hadamard transform", self.mapped(transform, &block)?));
 
         let norm = Norm {
-            weight: self.many(WIDTH, Self::float),
+            weight: self.random.many(WIDTH, Random::float),
             bias: None,
             epsilon: 1e-5,
             layer_norm: true,
@@ -91,35 +104,8 @@ impl KernelRun {
         Ok(results)
     }
 
-    /// A matrix with every bit width, and either coded scales, or plain scales and zero points.
-    fn packed_matrix(&mut self, coded: bool) -> Result<Arc<Matrix>> {
-        let groups = [(32, 8), (32, 6), (32, 5), (64, 4), (32, 3), (32, 2)];
-        let groups = groups.map(|(rows, bits)| Group { rows, bits });
-        let packed_rows: usize = groups.iter().map(|g| g.rows / QUANT_BLOCK * g.bits).sum();
-        let words = self.many(packed_rows * COLUMNS, Self::word);
-        let entries = groups.len() * COLUMNS;
-        let codes = self.many(entries, |run| run.word() as u8 % 16);
-        let scales = self.many(entries, |run| f16::from_f32(run.float()));
-        let zeros = groups.map(|g| self.many(COLUMNS, |run| run.word() as u8 >> (8 - g.bits)));
-        let zeros = zeros.concat();
-        let units = vec![scales[0]; entries];
-        let matrix = PackedMatrix::new(&PackedSource {
-            columns: COLUMNS,
-            groups: &groups,
-            words: &words,
-            scales: if coded {
-                let (codes, units) = (&codes, &units);
-                ScaleSource::Coded { codes, units }
-            } else {
-                ScaleSource::Half(&scales)
-            },
-            zeros: (!coded).then_some(&zeros),
-        })?;
-        Ok(Arc::new(Matrix::Packed(matrix)))
-    }
-
-    fn gemm(&self, mut ops: Vec<Op>, gemm: Gemm) -> Result<Vec<f32>> {
-        let output = Buffer::zeroed(self.shape(COLUMNS))?;
+    fn gemm(&self, mut ops: Vec<Op>, gemm: Gemm, columns: usize) -> Result<Vec<f32>> {
+        let output = Buffer::zeroed(self.shape(columns))?;
         ops.push(linear(vec![gemm], None, Output::Floats(output.clone()))?);
         self.run(ops, &output)
     }
@@ -161,7 +147,7 @@ impl KernelRun {
             top_k: Some(40),
             ..SamplingParams::default()
         };
-        let mut logits = self.many(WIDTH + 3, Self::float);
+        let mut logits = self.random.many(WIDTH + 3, Random::float);
         let (token, logprob) = sample(self.isa, &mut logits, params);
         let relative = logits.iter().map(|logit| logit.exp());
         relative.chain([logits[token], logprob]).collect()
@@ -190,23 +176,8 @@ impl KernelRun {
     fn random_buffer(&mut self, width: usize) -> Result<Buffer> {
         let buffer = Buffer::zeroed(self.shape(width))?;
         // SAFETY: nothing else has the new buffer.
-        unsafe { buffer.values_mut(0..self.tokens * width) }.fill_with(|| self.float());
+        unsafe { buffer.values_mut(0..self.tokens * width) }.fill_with(|| self.random.float());
         Ok(buffer)
-    }
-
-    fn many<T>(&mut self, count: usize, make: impl Fn(&mut Self) -> T) -> Vec<T> {
-        (0..count).map(|_| make(self)).collect()
-    }
-
-    /// The high half of a linear congruential generator.
-    fn word(&mut self) -> u32 {
-        self.state = (self.state.wrapping_mul(6_364_136_223_846_793_005)).wrapping_add(1);
-        (self.state >> 32) as u32
-    }
-
-    /// A uniform number from -2 to 2.
-    fn float(&mut self) -> f32 {
-        self.word() as i32 as f32 / (1 << 30) as f32
     }
 }
 

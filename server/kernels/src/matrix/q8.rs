@@ -1,0 +1,69 @@
+//! Activations in blocks of 8-bit integers, which the integer GEMMs multiply.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::QUANT_BLOCK;
+use crate::simd::{Simd, math};
+
+/// The zero point whose correction every block holds ready.
+pub(super) const COMMON_ZERO: i32 = 128;
+
+/// A block of one token's activations, quantized to 8 bits: `value = values[i] * scale`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Q8Block {
+    pub(super) values: [i8; QUANT_BLOCK],
+    pub(super) scale: f32,
+    /// Minus the sum of `values`, which takes zero points and offsets out of the inner loop.
+    pub(super) minus_sum: i32,
+    /// The first half's part of `minus_sum`.
+    first_minus_sum: i32,
+    /// `minus_sum` times [`COMMON_ZERO`].
+    pub(super) correction: i32,
+}
+
+impl Q8Block {
+    /// Rounds to the nearest of 255 levels. A NaN or an infinity ends up in the scale.
+    #[inline(always)]
+    pub fn quantize<S: Simd>(s: S, from: &[f32; QUANT_BLOCK], to: &mut Self) {
+        // Absolute values are compared by their bits, where NaN is the largest.
+        let mut largest = s.splat_int(0);
+        for vector in 0..QUANT_BLOCK / S::LANES {
+            let magnitude = math::abs(s, s.load(&from[vector * S::LANES..]));
+            largest = s.max_int(largest, s.as_bits(magnitude));
+        }
+        to.scale = f32::from_bits(s.max_int_lane(largest) as u32) / 127.0;
+        let inverse = if to.scale.is_normal() {
+            to.scale.recip()
+        } else {
+            0.0
+        };
+        let mut sums = [s.splat_int(0); 2];
+        for vector in 0..QUANT_BLOCK / S::LANES {
+            let at = vector * S::LANES;
+            let levels = s.round(s.mul(s.load(&from[at..]), s.splat(inverse)));
+            s.store_bytes(&mut to.values[at..], levels);
+            sums[2 * at / QUANT_BLOCK] = s.add_int(sums[2 * at / QUANT_BLOCK], levels);
+        }
+        to.first_minus_sum = s.sum_int_lanes(sums[0]).wrapping_neg();
+        to.minus_sum = to.first_minus_sum.wrapping_sub(s.sum_int_lanes(sums[1]));
+        to.correction = to.minus_sum.wrapping_mul(COMMON_ZERO);
+    }
+
+    /// Minus the sum of the values in one of `PARTS` parts, which is 1 or 2, in every lane.
+    #[inline(always)]
+    pub(super) fn minus_sum_of<S: Simd, const PARTS: usize>(&self, s: S, part: usize) -> S::Ints {
+        s.splat_int(match (PARTS, part) {
+            (1, _) => self.minus_sum,
+            (_, 0) => self.first_minus_sum,
+            _ => self.minus_sum.wrapping_sub(self.first_minus_sum),
+        })
+    }
+}
+
+/// Block b of token t is `blocks[b * stride + t]`, so that a sweep over tokens is sequential.
+#[derive(Clone, Copy)]
+pub struct Q8Inputs<'a> {
+    pub blocks: &'a [Q8Block],
+    pub stride: usize,
+}

@@ -1,0 +1,251 @@
+//! EXL3's trellis-coded matrix, without the Hadamard transforms that surround it.
+//!
+//! The format has squares of 16 x 16 weights. Each is a ring of bits, and a weight is a function of
+//! its *state*: 16 bits of the ring, most of which it shares with its neighbours. The ring falls
+//! into eight *strands* of 32 weights, and strand c has columns c and c + 8.
+//!
+//! Here a lane is a strand. A block of a tile is two squares wide, so it has 16 strands, and two
+//! squares deep. Its line i has the i-th 16 bits of each strand: those of the upper square in the
+//! high half of a word, and those of the lower square in the low half. No bit is added or changed.
+
+mod codebook;
+mod integer;
+
+use std::array::from_fn;
+use std::ops::Range;
+
+pub use self::codebook::TrellisCodebook;
+use super::{
+    FloatBlock, Group, PREFETCH_BYTES, PackedMatrix, PackedSource, PlainSource, QUANT_BLOCK,
+    ScaleSource, TILE, ValueSource,
+};
+use crate::memory::{Weights, prefetch};
+use crate::simd::{Simd, vectorized};
+use crate::{Result, ensure};
+
+/// Rows and columns in a square.
+const SQUARE: usize = 16;
+
+/// Strands in a square.
+const RING: usize = 8;
+
+/// Strands in a line.
+const STRANDS: usize = TILE / 2;
+
+/// A block has two lines for each bit of a weight, which has at most 8.
+const MAX_LINES: usize = 16;
+
+type Line = [u32; STRANDS];
+
+/// For each line, the 32 bits that end with it: first in the upper square, then in the lower.
+type Windows<S> = [<S as Simd>::Ints; 2 * MAX_LINES];
+
+/// Where a state lies in the [`Windows`].
+#[derive(Clone, Copy)]
+struct StatePosition {
+    window: u32,
+    shift: u32,
+}
+
+pub struct TrellisMatrix {
+    codebook: TrellisCodebook,
+    columns: usize,
+    blocks: usize,
+    lines_per_block: usize,
+    /// [tiles, blocks, lines of a block].
+    lines: Weights<Line>,
+    /// For each row of a block, and each of a strand's two columns.
+    positions: Box<[[StatePosition; 2]; QUANT_BLOCK]>,
+}
+
+impl TrellisMatrix {
+    /// `trellis` is [rows / 16, columns / 16, 16 * bits], as in the file.
+    pub fn new(
+        trellis: &[u16],
+        rows: usize,
+        columns: usize,
+        codebook: TrellisCodebook,
+    ) -> Result<Self> {
+        let (blocks, tiles) = (rows / QUANT_BLOCK, columns / TILE);
+        let lines_per_block = trellis.len() / (2 * STRANDS * blocks * tiles).max(1);
+        ensure(
+            (blocks * QUANT_BLOCK, tiles * TILE) == (rows, columns)
+                && (2..=MAX_LINES).contains(&lines_per_block)
+                && trellis.len() == 2 * STRANDS * blocks * tiles * lines_per_block,
+            "a trellis must be whole blocks and tiles, at 1 to 8 bits",
+        )?;
+        let mut lines = Weights::<Line>::zeroed(tiles * blocks * lines_per_block)?;
+        let ring_length = RING * lines_per_block;
+        let rings: Vec<_> = trellis.chunks(columns / SQUARE * ring_length).collect();
+        for (block, squares) in rings.as_chunks::<2>().0.iter().enumerate() {
+            for tile in 0..tiles {
+                let [upper, lower] = squares.map(|row| &row[2 * tile * ring_length..]);
+                let first = (tile * blocks + block) * lines_per_block;
+                for (index, line) in lines[first..][..lines_per_block].iter_mut().enumerate() {
+                    *line = from_fn(|strand| {
+                        // The ring runs through little-endian words from their high ends.
+                        let at = (strand * lines_per_block + index) ^ 1;
+                        u32::from(upper[at]) << 16 | u32::from(lower[at])
+                    });
+                }
+            }
+        }
+        Ok(Self {
+            codebook,
+            columns,
+            blocks,
+            lines_per_block,
+            lines,
+            positions: Box::new(state_positions(lines_per_block)),
+        })
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.blocks
+    }
+
+    pub(super) fn takes_q8(&self) -> bool {
+        self.codebook == TrellisCodebook::Mul1
+    }
+
+    pub(super) fn tile_bytes(&self) -> usize {
+        self.blocks * self.lines_per_block * size_of::<Line>()
+    }
+
+    pub(super) fn prefetch(&self, bytes: Range<usize>) {
+        let start = self.lines.as_ptr().wrapping_byte_add(bytes.start);
+        prefetch(start.cast::<u8>(), bytes.len());
+    }
+
+    /// Calls `visit` with the index and the weights of each block of a tile, in order.
+    #[inline(always)]
+    pub(super) fn for_each_block<S: Simd>(
+        &self,
+        s: S,
+        tile: usize,
+        mut visit: impl FnMut(usize, &FloatBlock),
+    ) {
+        let mut weights = FloatBlock::ZERO;
+        for (block, lines) in self.blocks_of(tile).enumerate() {
+            vectorized!(s, self.dequantize(s, lines, &mut weights));
+            visit(block, &weights);
+        }
+    }
+
+    #[inline(always)]
+    fn blocks_of(&self, tile: usize) -> impl Iterator<Item = &[Line]> {
+        let length = self.blocks * self.lines_per_block;
+        let blocks = self.lines[tile * length..][..length].chunks_exact(self.lines_per_block);
+        blocks.inspect(|lines| {
+            let upcoming = lines.as_ptr().wrapping_byte_add(PREFETCH_BYTES);
+            prefetch(upcoming, lines.len());
+        })
+    }
+
+    #[inline(always)]
+    fn dequantize<S: Simd>(&self, s: S, lines: &[Line], FloatBlock(weights): &mut FloatBlock) {
+        let mut windows = [s.splat_int(0); 2 * MAX_LINES];
+        for first in (0..STRANDS).step_by(S::LANES) {
+            load_windows(s, lines, first, &mut windows);
+            for (row, positions) in weights.iter_mut().zip(&*self.positions) {
+                for side in 0..2 {
+                    let values = self.codebook.values(s, positions[side].read(s, &windows));
+                    s.store(&mut row[side * STRANDS + first..], values);
+                }
+            }
+        }
+        weights.iter_mut().for_each(swap_lane_order);
+    }
+
+    /// The same matrix with each weight rounded to 8 bits, which the packed kernels multiply.
+    pub fn round_to_bytes<S: Simd>(&self, s: S) -> Result<PackedMatrix> {
+        let (rows, columns) = (self.blocks * QUANT_BLOCK, self.columns);
+        let step = TrellisCodebook::LIMIT / 127.0;
+        let mut words = vec![0; rows / 4 * columns];
+        for tile in 0..columns / TILE {
+            self.for_each_block(s, tile, |block, FloatBlock(weights)| {
+                for (index, four) in weights.as_chunks().0.iter().enumerate() {
+                    let first = (block * QUANT_BLOCK / 4 + index) * columns + tile * TILE;
+                    vectorized!(s, pack_bytes(s, four, step, &mut words[first..][..TILE]));
+                }
+            });
+        }
+        PackedMatrix::new(&PackedSource {
+            columns,
+            groups: &[Group { rows, bits: 8 }],
+            words: &words,
+            scales: ScaleSource::Plain(PlainSource::Float(&vec![step; columns])),
+            has_half_blocks: false,
+            values: ValueSource::Zeros(None),
+        })
+    }
+}
+
+impl StatePosition {
+    #[inline(always)]
+    fn read<S: Simd>(self, s: S, windows: &Windows<S>) -> S::Ints {
+        let window = windows[self.window as usize % windows.len()];
+        s.and(s.shift_right(window, self.shift), s.splat_int(0xffff))
+    }
+}
+
+/// A strand's weight p ends at its bit `floor((p + 1) * bits)`. With p's bits named p4 to p0, it is
+/// in row `8 p1 + 4 p4 + 2 p3 + p0` of the square, and p2 chooses between the two columns.
+fn state_positions(lines: usize) -> [[StatePosition; 2]; QUANT_BLOCK] {
+    from_fn(|row| {
+        from_fn(|side| {
+            let weight = (row & 0b110) << 2 | side << 2 | (row & 0b1000) >> 2 | row & 1;
+            let end = (weight + 1) * lines / 2;
+            let line = (end - 1) / 16;
+            StatePosition {
+                window: (row / SQUARE * MAX_LINES + line) as u32,
+                shift: (16 * (line + 1) - end) as u32,
+            }
+        })
+    })
+}
+
+/// Fills the windows of a vector of strands, from strand `first` on.
+#[inline(always)]
+fn load_windows<S: Simd>(s: S, lines: &[Line], first: usize, windows: &mut Windows<S>) {
+    // A strand's first states begin in the last bits of the strand before it in the ring.
+    let last = &lines[lines.len() - 1];
+    let mut ends = [0; STRANDS];
+    for strand in 0..STRANDS {
+        ends[strand] = last[strand / RING * RING + (strand + RING - 1) % RING];
+    }
+    let mut previous = s.load_words(&ends[first..]);
+    let (low, high) = (s.splat_int(0xffff), s.splat_int(!0xffff));
+    let (upper, lower) = windows.split_at_mut(MAX_LINES);
+    for ((line, upper), lower) in lines.iter().zip(upper).zip(lower) {
+        let words = s.load_words(&line[first..]);
+        *upper = s.xor(s.and(previous, high), s.shift_right(words, 16));
+        *lower = s.xor(s.shift_left(previous, 16), s.and(words, low));
+        previous = words;
+    }
+}
+
+/// Converts between the order of a tile's columns and that of the lanes, in which every strand's
+/// first column comes before any second one.
+#[inline(always)]
+fn swap_lane_order(values: &mut [f32; TILE]) {
+    values.as_chunks_mut::<RING>().0.swap(1, 2);
+}
+
+/// Rounds four rows to multiples of `step`, and packs each column's four bytes into its word.
+#[inline(always)]
+fn pack_bytes<S: Simd>(s: S, rows: &[[f32; TILE]; 4], step: f32, words: &mut [u32]) {
+    for column in (0..TILE).step_by(S::LANES) {
+        let mut packed = s.splat_int(0);
+        for byte in 0..4 {
+            let levels = s.round(s.mul(s.load(&rows[byte][column..]), s.splat(step.recip())));
+            let codes = s.add_int(levels, s.splat_int(128));
+            packed = s.xor(packed, s.shift_left(codes, 8 * byte as u32));
+        }
+        s.store_words(&mut words[column..], packed);
+    }
+}

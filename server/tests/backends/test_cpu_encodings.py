@@ -1,0 +1,210 @@
+"""The kernels of the block, float and trellis encodings, on every instruction set here."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from eager_cpu import EagerCpuBackend
+from logged import logged_from
+from moe_and_lora import FEATURES, dense, moe
+from packed_matrices import BLOCK_KINDS, block_matrix
+from text_generation_server import _kernels
+from text_generation_server.backends.base import Backend
+from text_generation_server.backends.reference import mix_experts, route
+from text_generation_server.backends.specs import Activation, Batch, LinearWeights, MlpWeights, Span
+from text_generation_server.weights.hadamard import hadamard
+from trellis_matrices import RATES, random_blocks, random_trellis
+
+every_isa = pytest.mark.parametrize("isa", _kernels.instruction_sets())
+every_kind = pytest.mark.parametrize("kind", BLOCK_KINDS)
+
+# The kernels change at 2, 5 and 6 tokens, and take tokens in pairs.
+TOKEN_COUNTS = (1, 2, 3, 4, 5, 6, 7)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@cache
+def cpu(isa, dtype="float16"):
+    return EagerCpuBackend(dtype, threads=2, instruction_set=isa)
+
+
+def gemm(backend, *matrices, bias=None):
+    return backend.linear(LinearWeights(matrices, bias))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance * expected.abs().max(), rtol=0)
+
+
+def exact_in_8_bits(tokens, width):
+    """Inputs that rounding to 8 bits leaves as they are."""
+    levels = torch.randint(-127, 128, (tokens, width // 32, 32)).float()
+    levels[:, :, 5] = 127
+    return (levels * 2.0 ** torch.randint(-9, -5, (tokens, width // 32, 1))).flatten(1)
+
+
+def assert_independent_of_the_batch(operation, x):
+    whole = operation(x)
+    for count in TOKEN_COUNTS:
+        assert operation(x[-count:]).equal(whole[-count:])
+
+
+@every_isa
+@every_kind
+def test_repacking_keeps_every_weight_to_the_bit(isa, kind):
+    matrix, weights = block_matrix(kind, 512, 45)
+    assert gemm(cpu(isa, "float32"), matrix)(torch.eye(512)).equal(weights)
+
+
+@every_isa
+@pytest.mark.parametrize("kind", [kind for kind in BLOCK_KINDS if kind != "NF4"])
+def test_the_integer_gemm_takes_the_weights_exactly(isa, kind):
+    (matrix, weights), x = block_matrix(kind, 512, 77), exact_in_8_bits(131, 512)
+    assert_close(gemm(cpu(isa), matrix)(x), x @ weights)
+
+
+@every_isa
+@every_kind
+def test_a_token_does_not_depend_on_its_batch(isa, kind):
+    matrix, _ = block_matrix(kind, 256, 40)
+    assert_independent_of_the_batch(gemm(cpu(isa), matrix), torch.randn(131, 256))
+
+
+@every_isa
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "IQ4_XS", "MXFP4"])
+@pytest.mark.parametrize("byte", [0x00, 0x77, 0xFF])
+def test_extreme_integers_do_not_saturate(isa, kind, byte):
+    matrix, _ = block_matrix(kind, 256, 8)
+    matrix.words.view(torch.uint8).fill_(byte)
+    x = torch.tensor([[127.0], [-127.0]]).expand(2, 256)
+    assert_close(gemm(cpu(isa), matrix)(x), x @ matrix.dequantize())
+
+
+@every_isa
+@every_kind
+def test_an_embedding_table_gives_its_columns(isa, kind):
+    (table, weights), ids = block_matrix(kind, 256, 70), [69, 0, 33, 31]
+    batch = Batch(ids, [Span(0, len(ids), [0])], [])
+    assert cpu(isa).embedding(table, 1.0)(batch).equal(weights.T[ids])
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "NVFP4"])
+@pytest.mark.parametrize(("start", "stop"), [(0, 96), (96, 512), (160, 256), (256, 768)])
+def test_rows_may_be_cut_inside_a_super_block(kind, start, stop):
+    (matrix, weights), x = block_matrix(kind, 768, 40), exact_in_8_bits(3, 768)
+    part = gemm(cpu(None), matrix.slice_rows(start, stop))
+    assert_close(part(x), x[:, start:stop] @ weights[start:stop])
+
+
+def test_fp8_inputs_are_not_rounded_beside_inputs_that_are():
+    (fp8, fp8_weights), (q4, _) = (block_matrix(kind, 256, 32) for kind in ("FP8", "Q4_K"))
+    x = torch.randn(3, 256)
+    first, second = gemm(cpu(None), q4, fp8)(x).chunk(2, dim=1)
+    assert first.equal(gemm(cpu(None), q4)(x))
+    assert_close(second, x @ fp8_weights)
+
+
+def load_and_log(matrix, dtype="float16"):
+    backend = EagerCpuBackend(dtype, threads=1)
+    with logged_from("INFO") as lines:
+        operation = gemm(backend, matrix)
+        backend.finish_loading([])
+    return operation, lines
+
+
+@every_kind
+def test_only_nf4_is_said_to_be_rounded(kind):
+    matrix, _ = block_matrix(kind, 256, 8)
+    assert len(load_and_log(matrix)[1]) == (kind == "NF4")
+    assert not load_and_log(matrix, "float32")[1]
+
+
+def test_nf4_moves_no_further_than_the_log_says():
+    matrix, weights = block_matrix("NF4", 64, 40)
+    operation, (line,) = load_and_log(matrix)
+    stated = float(line.partition("%")[0].split()[-1]) / 100
+    largest = matrix.scales.abs() * matrix.codebook.abs().max()
+    error = ((operation(torch.eye(64)) - weights).abs() / largest).max()
+    assert stated <= 0.5 / 127 and error == pytest.approx(stated, abs=1e-4)
+
+
+@every_isa
+@pytest.mark.parametrize(("bits", "codebook"), RATES)
+def test_a_trellis_in_float32(isa, bits, codebook):
+    matrix, x, bias = (
+        random_trellis(200, 150, bits, codebook),
+        torch.randn(9, 200),
+        torch.randn(150),
+    )
+    assert_close(gemm(cpu(isa, "float32"), matrix, bias=bias)(x), x @ matrix.dequantize() + bias)
+
+
+@every_isa
+@pytest.mark.parametrize(("bits", "codebook"), RATES)
+def test_a_trellis_in_integers(isa, bits, codebook):
+    """`mul1` skips the codebook's rounding to float16, and the others are rounded to 8 bits."""
+    matrix = random_blocks(256, 128, bits, codebook)
+    matrix = replace(matrix, input_scales=torch.ones(256).half())
+    transformed, inner = exact_in_8_bits(13, 256), matrix.inner().float()
+    if codebook != "mul1":
+        inner = (inner * (127 / 4)).round() * (4 / 127)
+    x, operation = hadamard(transformed), gemm(cpu(isa), matrix)
+    expected = hadamard(transformed @ inner) * matrix.output_scales
+    assert_close(operation(x), expected, 2**-11 if codebook == "mul1" else 1e-5)
+    assert_independent_of_the_batch(operation, x)
+
+
+@pytest.mark.parametrize(("codebook", "lines"), [("mul1", 0), ("mcg", 1), ("3inst", 1)])
+def test_the_older_codebooks_log_their_memory(codebook, lines):
+    matrix = random_blocks(1024, 2048, 2, codebook)
+    _, logged = load_and_log(matrix)
+    assert ["2.1 MB in place of 0.5 MB" in line for line in logged] == [True] * lines
+    assert not load_and_log(matrix, "float32")[1]
+
+
+def test_trellis_matrices_share_a_gemm_but_no_input():
+    matrices = [random_trellis(96, 64, seed=1), dense(96, 5), random_trellis(96, 200, 3, seed=2)]
+    x, bias = torch.randn(4, 96), torch.randn(269)
+    expected = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=1) + bias
+    assert_close(gemm(cpu(None, "float32"), *matrices, bias=bias)(x), expected)
+
+
+def block_mlp(up_kind, down_kind):
+    up, down = block_matrix(up_kind, FEATURES, 512)[0], block_matrix(down_kind, 256, FEATURES)[0]
+    return MlpWeights(LinearWeights([up]), Activation("silu", True), LinearWeights([down]))
+
+
+def trellis_mlp(codebook, seed):
+    gate, up = (random_trellis(FEATURES, 160, 3, codebook, seed + part) for part in (10, 20))
+    down = LinearWeights([random_trellis(160, FEATURES, 4, codebook, seed)], torch.randn(FEATURES))
+    return MlpWeights(LinearWeights([gate, up], torch.randn(320)), Activation("silu", True), down)
+
+
+def mlps_of_every_kind():
+    pairs = [("Q4_1", "Q6_K"), ("NVFP4", "FP8"), ("FP8", "IQ4_XS")]
+    trellises = [trellis_mlp("mul1", 1), trellis_mlp("mcg", 2)]
+    mixed = trellises[0]._replace(down=LinearWeights([block_matrix("Q4_1", 160, FEATURES)[0]]))
+    return [*(block_mlp(*pair) for pair in pairs), *trellises, mixed]
+
+
+def test_a_fused_mlp_equals_its_parts():
+    backend, x = cpu(None), torch.randn(7, FEATURES)
+    for mlp in mlps_of_every_kind():
+        assert backend.mlp(*mlp)(x).equal(Backend.mlp(backend, *mlp)(x))
+
+
+@every_isa
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_experts_compute_what_plain_mlps_do(isa, dtype):
+    backend, mlps = cpu(isa, dtype), mlps_of_every_kind()
+    x, logits = torch.randn(50, FEATURES), torch.randn(50, len(mlps))
+    expected = mix_experts([backend.mlp(*mlp) for mlp in mlps], x, *route(logits, 2, True))
+    mix = moe(backend, mlps, 2, True)
+    assert_close(mix(x, logits), expected)
+    assert mix(x[:1], logits[:1]).equal(mix(x, logits)[:1])

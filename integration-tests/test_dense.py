@@ -24,6 +24,7 @@ def test_float32_gives_the_greedy_tokens_of_transformers(model_id):
             launch.client().generate, max_new_tokens=NEW_TOKENS, decoder_input_details=True
         )
         answers = list(pool.map(ask, PROMPTS))
+    assert any("dense weights are slow on a CPU; --quantize" in line for line in launch.log)
 
     tokenizer = AutoTokenizer.from_pretrained(model_id)
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)

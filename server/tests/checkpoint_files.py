@@ -13,7 +13,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def fixture_path(name):
     """The directory of a fixture checkpoint such as `qwen2-exl2`."""
-    return next(FIXTURES.glob(f"*/{name}"))
+    return next(FIXTURES.glob(f"*/{name}"), None) or next(FIXTURES.glob(f"*/models/{name}"))
 
 
 def copy_fixture(name, parent):

@@ -1,7 +1,5 @@
 """The matrices and checkpoints in `fixtures/floats`."""
 
-import shutil
-
 import torch
 from safetensors.torch import load_file
 
@@ -25,10 +23,6 @@ def open_layer(directory, parts, settings, quantize=None):
     tensors = {f"layer.{suffix}": tensor for suffix, tensor in parts.items()}
     path = write_checkpoint(directory, tensors, quantization_config=settings)
     return Checkpoint.open(path, quantize=quantize)
-
-
-def copy_model(name, parent):
-    return shutil.copytree(FLOATS / "models" / name, parent / name)
 
 
 def regions(inputs, outputs):

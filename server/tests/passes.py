@@ -10,8 +10,8 @@ from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.runner.model import Model
 
 
-def load(directory, backend, adapters=()):
-    return Model(Checkpoint.open(str(directory)), backend, adapters)
+def load(directory, backend, adapters=(), quantize=None):
+    return Model(Checkpoint.open(str(directory), quantize=quantize), backend, adapters)
 
 
 def eager_forward(model, num_blocks):

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from checkpoint_files import copy_fixture, edit_json, fixture_path
 from text_generation_server import cli
 from text_generation_server.backends import BackendOptions
-from text_generation_server.checkpoint.formats import FORMATS
+from text_generation_server.checkpoint.formats import FORMATS, LOAD_METHODS
 from text_generation_server.models import describe
 from text_generation_server.service import server
 from text_generation_server.utils import logs
@@ -192,7 +192,7 @@ def test_a_value_that_does_not_parse_exits_with_2(flag, value):
 
 
 def test_the_choices_of_quantize_are_the_formats_that_can_be_read():
-    assert set(FLAGS["quantize"].choices) == {row.name for row in FORMATS}
+    assert set(FLAGS["quantize"].choices) == {*(row.name for row in FORMATS), *LOAD_METHODS}
 
 
 @pytest.mark.parametrize(

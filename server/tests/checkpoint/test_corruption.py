@@ -31,6 +31,7 @@ from text_generation_server.utils.errors import UserError
 
 SEEDS = range(int(os.environ.get("CORRUPTION_SEEDS", "6")))
 FIXTURES = ["gemma2-exl2", "qwen2-gptq", "gpt-neox-awq", "llama-w4a16", "qwen2-exl3", "qwen3-exl3"]
+FIXTURES += ["qwen3-moe-fp8", "llama-mixed", "llama-nvfp4", "llama-nf4"]
 GGUF_FIXTURES = [SPLIT, "qwen3-moe-nvfp4", "gemma3", "phi3"]
 PROMPT, NEW_TOKENS = [5, 17, 200, 33, 9], 3
 SAFE, PICKLED = "model.safetensors", "pytorch_model.bin"

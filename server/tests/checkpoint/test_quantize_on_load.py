@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from float_fixtures import FLOATS, open_layer, part_of, regions
 from logged import logged_from
-from passes import all_logits
+from passes import all_logits, load
 from random_models import save_random_model
 from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
@@ -18,7 +18,6 @@ from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.checkpoint.formats import LOAD_METHODS, on_load
 from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.inspection.sizes import weight_sizes
-from text_generation_server.runner.model import Model
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights.bits import unpack
 
@@ -119,9 +118,8 @@ def test_a_model_has_rounded_projections_at_any_number_of_shards(case, method, b
     expected = twin(torch.tensor([token_ids])).logits[0].detach()
 
     def run(group):
-        checkpoint = Checkpoint.open(str(directory), quantize=method)
-        options = BackendOptions(backend, "float32", 1)
-        return all_logits(Model(checkpoint, create_backend(options, group)), token_ids)
+        own = create_backend(BackendOptions(backend, "float32", 1), group)
+        return all_logits(load(directory, own, quantize=method), token_ids)
 
     for shards in (1, 2):
         torch.testing.assert_close(run_shards(shards, run)[0], expected, atol=2e-4, rtol=0)

@@ -19,6 +19,7 @@ ROTATION = WRITERS / "gptqmodel" / "rotation"
 AUTO_ROUND = WRITERS / "auto-round" / "default"
 COMPRESSED = fixture_path("llama-w4a16")
 LOADABLE = sorted({path.parent for path in FIXTURES.rglob("config.json")} - {ROTATION})
+WITH_QUANTIZED_ACTIVATIONS = ("llama-mixed", "llama-nvfp4", "phi3-w8a8", "qwen3-moe-fp8")
 
 
 def changed(source, path, value):
@@ -61,6 +62,8 @@ def test_a_default_output_equals_its_plain_spelling(source, key, value, format_n
 def test_what_the_tools_write_opens_without_a_warning(directory):
     with logged_warnings() as warnings:
         Checkpoint.open(str(directory))
+    if directory.name in WITH_QUANTIZED_ACTIVATIONS:
+        assert warnings.pop().startswith("Activations and the KV cache are not quantized")
     assert warnings == []
 
 

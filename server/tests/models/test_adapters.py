@@ -36,7 +36,9 @@ def train(base, directory, targets, rank):
 
 
 @torch.no_grad()
-def assert_matches(base, directory, scratch, backend, shards, targets="all-linear", atol=2e-4):
+def assert_matches(
+    base, directory, scratch, backend, shards, targets="all-linear", atol=2e-4, quantize=None
+):
     models = [
         base,
         train(base, scratch / "1", targets, 8),
@@ -49,7 +51,7 @@ def assert_matches(base, directory, scratch, backend, shards, targets="all-linea
     def work(group):
         adapters = [Adapter.open(name, str(scratch / name)) for name in "12"]
         options = BackendOptions(backend, "float32", 1)
-        model = load(directory, create_backend(options, group), adapters)
+        model = load(directory, create_backend(options, group), adapters, quantize)
         forward = model.backend.compile(eager_forward(model, 3), PROMPTS.numel(), len(rows))
         spans = [Span(0, len(ids), [index], lora_id=index) for index, ids in enumerate(PROMPTS)]
         return forward(Batch(PROMPTS.flatten().tolist(), spans, rows)).clone()
@@ -70,6 +72,20 @@ def test_over_a_quantized_base(tmp_path, name, backend, shards):
     directory = fixture_path(name)
     base = load_into_transformers(Checkpoint.open(str(directory)), exactly=True)
     assert_matches(base, directory, tmp_path, backend, shards, atol=0.002)
+
+
+@pytest.mark.parametrize(
+    ("name", "shards"), [("llama-mixed", 1), ("llama-nvfp4", 2), ("phi3-w8a8", 2), ("gpt2-fp4", 2)]
+)
+def test_over_fp8_w8a8_and_fp4(tmp_path, name, shards):
+    base = load_into_transformers(Checkpoint.open(str(fixture_path(name))))
+    assert_matches(base, fixture_path(name), tmp_path, "cpu", shards, atol=0.002)
+
+
+def test_over_a_base_that_is_quantized_at_load(tmp_path):
+    save_random_model(tmp_path, "llama", hidden_size=80, tie_word_embeddings=True)
+    base = load_into_transformers(Checkpoint.open(str(tmp_path), quantize="bitsandbytes-nf4"))
+    assert_matches(base, tmp_path, tmp_path, "cpu", 2, quantize="bitsandbytes-nf4")
 
 
 def test_on_the_attention_of_an_moe(tmp_path):

@@ -4,10 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
-from checkpoint_files import edit_json, edit_tensors, read_tensors
-from float_fixtures import FLOATS, MODELS, copy_model
+from checkpoint_files import copy_fixture, edit_json, edit_tensors, fixture_path, read_tensors
+from float_fixtures import FLOATS, MODELS
 from passes import all_logits, load
+from random_models import CASES, save_random_model
 from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.checkpoint import Checkpoint
@@ -17,6 +19,7 @@ from text_generation_server.utils.errors import UserError
 
 TOLERANCE = 0.002
 MAX_MEAN_DEFAULT_ERROR = 0.1
+FIRST_CASES = {family: case for case, (family, _) in reversed(CASES.items())}
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
@@ -34,24 +37,58 @@ def errors(directory, backend="reference", dtype="float32", shards=1):
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("name", MODELS)
 def test_float32_logits(name, backend, shards):
-    assert errors(FLOATS / "models" / name, backend, shards=shards).max() < TOLERANCE
+    assert errors(fixture_path(name), backend, shards=shards).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_default_dtype_of_the_cpu_stays_close(name):
-    assert errors(FLOATS / "models" / name, "cpu", None).mean() < MAX_MEAN_DEFAULT_ERROR
+    assert errors(fixture_path(name), "cpu", None).mean() < MAX_MEAN_DEFAULT_ERROR
+
+
+def store_in_fp8(directory, block):
+    """Rounds every projection. Returns transformers' model over the rounded weights."""
+    rounded, stored = {}, {}
+    for name, tensor in read_tensors(directory).items():
+        is_in_block = ".layers." in name or ".h." in name
+        if tensor.dim() != 2 or not is_in_block or name.endswith(".gate.weight"):
+            continue
+        matrix = tensor.T if ".h." in name else tensor  # GPT-2's dense matrices are transposed.
+        largest = torch.nn.functional.max_pool2d(matrix.abs()[None], block, ceil_mode=True)[0]
+        scales = (largest / 448).kron(torch.ones(block))[: len(matrix), : matrix.shape[1]]
+        values = (matrix / scales).to(torch.float8_e4m3fn)
+        stored |= {name: values, f"{name}_scale_inv": largest / 448}
+        rounded[name] = (values.float() * scales).T if ".h." in name else values.float() * scales
+    edit_tensors(directory, rounded)
+    model = AutoModelForCausalLM.from_pretrained(directory, attn_implementation="eager")
+    edit_tensors(directory, stored)
+    settings = {"quant_method": "fp8", "weight_block_size": block}
+    edit_json(directory / "config.json", quantization_config=settings)
+    return model
+
+
+@pytest.mark.parametrize("case", FIRST_CASES.values())
+def test_every_family_over_two_shards_with_partial_blocks(case, tmp_path):
+    save_random_model(tmp_path, case, hidden_size=96)
+    token_ids = list(range(3, 30))
+    expected = store_in_fp8(tmp_path, [20, 64])(torch.tensor([token_ids])).logits[0].detach()
+
+    def run(group):
+        backend = create_backend(BackendOptions("cpu", "float32", 1), group)
+        return all_logits(load(tmp_path, backend), token_ids)
+
+    torch.testing.assert_close(run_shards(2, run)[0], expected, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_inspect_accounts_for_every_weight(name):
-    report = inspect_checkpoint(str(FLOATS / "models" / name))
+    report = inspect_checkpoint(str(fixture_path(name)))
     assert (report.problems, report.complete) == ([], True)
     assert not [warning for warning in report.warnings if "are not quantized" not in warning]
     ignored = ("input_scale", "input_global_scale", "k_scale", "v_scale")
-    tensors = read_tensors(FLOATS / "models" / name)
+    tensors = read_tensors(fixture_path(name))
     used = [tensor for key, tensor in tensors.items() if not key.endswith(ignored)]
     assert report.weight_bytes == sum(tensor.nbytes for tensor in used)
-    model = load(FLOATS / "models" / name, create_backend(BackendOptions("reference")))
+    model = load(fixture_path(name), create_backend(BackendOptions("reference")))
     assert [layer.qkv_fused for layer in report.layers] == model.fused_qkv
 
 
@@ -60,7 +97,7 @@ def test_evaluate_gives_the_perplexity_of_the_expected_logits(name, tmp_path):
     path = FLOATS / "models" / f"{name}.expected.safetensors"
     expected = load_file(path)
     # Windows get no special tokens, so the prompt's first one is spelt out.
-    directory, token_ids = FLOATS / "models" / name, expected["input_ids"]
+    directory, token_ids = fixture_path(name), expected["input_ids"]
     text = Tokenizer.from_file(str(directory / "tokenizer.json")).decode(token_ids.tolist(), False)
     (tmp_path / "text").write_text(text)
     scores = evaluate(Checkpoint.open(str(directory)), None, tmp_path / "text", 1, len(token_ids))
@@ -69,7 +106,7 @@ def test_evaluate_gives_the_perplexity_of_the_expected_logits(name, tmp_path):
 
 
 def test_experts_may_be_stored_apart(tmp_path):
-    directory, changes = copy_model("qwen3-moe-fp8", tmp_path), {}
+    directory, changes = copy_fixture("qwen3-moe-fp8", tmp_path), {}
     for key, stack in read_tensors(directory).items():
         parent, _, name = key.rpartition(".")
         if parent.endswith(".experts"):
@@ -85,7 +122,7 @@ def test_experts_may_be_stored_apart(tmp_path):
 
 @pytest.mark.parametrize("lost", ["config.json", "hf_quant_config.json", "both"])
 def test_modelopt_needs_one_of_its_two_settings(lost, tmp_path):
-    directory = copy_model("llama-nvfp4", tmp_path)
+    directory = copy_fixture("llama-nvfp4", tmp_path)
     if lost != "config.json":
         (directory / "hf_quant_config.json").unlink()
     if lost != "hf_quant_config.json":
@@ -98,7 +135,7 @@ def test_modelopt_needs_one_of_its_two_settings(lost, tmp_path):
 
 
 def test_a_quantized_head_is_used_where_the_config_ties_it(tmp_path):
-    directory = copy_model("llama-mixed", tmp_path)
+    directory = copy_fixture("llama-mixed", tmp_path)
     edit_json(directory / "config.json", tie_word_embeddings=True)
     assert errors(directory).max() < TOLERANCE
 
@@ -114,7 +151,7 @@ def test_a_quantized_head_is_used_where_the_config_ties_it(tmp_path):
     ],
 )
 def test_a_weight_is_never_loaded_without_its_scale(name, module, scale, tmp_path):
-    directory = copy_model(name, tmp_path)
+    directory = copy_fixture(name, tmp_path)
     edit_tensors(directory, {f"{module}.{scale}": None})
     with pytest.raises(UserError, match=f"{module}.{scale} is missing"):
         errors(directory)
@@ -123,7 +160,7 @@ def test_a_weight_is_never_loaded_without_its_scale(name, module, scale, tmp_pat
 
 
 def test_a_quantized_embedding_table_is_refused(tmp_path):
-    directory = copy_model("qwen3-moe-fp8", tmp_path)
+    directory = copy_fixture("qwen3-moe-fp8", tmp_path)
     table = {
         "weight": torch.zeros(512, 64).to(torch.float8_e4m3fn),
         "weight_scale_inv": torch.ones(16, 2),

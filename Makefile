@@ -54,7 +54,8 @@ test: install
 	@# Threads that wait for each other waste the cores that the other worker needs.
 	THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		-m "not cuda$(if $(EXHAUSTIVE),, and not exhaustive)"
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile server/tests/cuda
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile server/tests/cuda \
+		$(if $(EXHAUSTIVE),,-m "not exhaustive")
 
 # On the GPU if there is one, and otherwise in Triton's interpreter.
 check-cuda: $(INSTALL)

@@ -50,8 +50,10 @@ _CUDA_TESTS = "server/tests/cuda"
 _LEFT_TO_CI = (
     "test_attention_binaries.py",
     "test_binaries.py",
+    "test_block_binaries.py",
     "test_compilation.py",
     "test_mocked_gpu.py",
+    "test_trellis_binaries.py",
 )
 """These take long, and launch nothing, so a GPU adds nothing to them."""
 # Other plugins that the machine happens to have would slow each worker's start, or change a test.
@@ -81,9 +83,8 @@ class Plan:
 
     def _checks(self) -> list[Stage]:
         ignored = [f"--ignore={_CUDA_TESTS}/{file}" for file in _LEFT_TO_CI]
-        tests = self._pytest(
-            Name.TESTS, _CUDA_TESTS, *ignored, "--numprocesses", self._cores(1 / 2)
-        )
+        usual = [_CUDA_TESTS, *ignored, "-m", "not exhaustive"]
+        tests = self._pytest(Name.TESTS, *usual, "--numprocesses", self._cores(1 / 2))
         http = ["integration-tests", "-m", "cuda and not exhaustive", "--deselect", _SMOKE_TEST]
         return [
             replace(self._pytest(Name.SMOKE, _SMOKE_TEST, "--capture=no"), seconds=_SMOKE_SECONDS),

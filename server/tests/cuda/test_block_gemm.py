@@ -90,6 +90,14 @@ def test_tiles_and_matrices_side_by_side_find_their_own_tables(make_target, kind
     assert_multiplies(make_target, path, matrices, torch.cat(weights, dim=1))
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "IQ4_XS", "NVFP4", "FP8"])
+def test_a_row_has_the_same_bits_in_any_batch_of_one_tile(make_target, kind):
+    """Larger batches take another tile, which cuts the sums at other steps."""
+    kernel, matrices = TritonGemm(make_target(torch.bfloat16)), [block_matrix(kind, 512, 8)[0]]
+    x = (torch.randn(8, 512) * torch.logspace(-9, 9, 8)[:, None]).bfloat16()
+    assert product(kernel, matrices, x)[5:6].equal(product(kernel, matrices, x[5:6]))
+
+
 @pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "NVFP4", "MXFP4 with exponents", "FP8", "W8A8"])
 def test_columns_far_outside_the_range_of_float16(make_target, kind):
     matrix, weights = block_matrix(kind, 256, 8)
@@ -172,6 +180,26 @@ def test_exllamav2_refuses_a_scale_for_each_16_rows():
 
 def cuda(kernel=None, dtype="float32"):
     return create_backend(BackendOptions("cuda", dtype, threads=1, matrix_kernel=kernel))
+
+
+@pytest.mark.usefixtures("torch_elementwise")
+@pytest.mark.parametrize(
+    ("kind", "misread"),
+    [
+        ("Q4_K", lambda it: replace(it, offsets=rescaled(it.offsets, 0))),
+        ("IQ4_XS", lambda it: replace(it, codebook=it.codebook.roll(1))),
+        ("NVFP4", lambda it: replace(it, scales=it.scales.float()[[1, 0, 3, 2]])),
+    ],
+    ids=["no offsets", "another codebook", "a block's two scales swapped"],
+)
+def test_the_self_check_replaces_a_kernel_that_misreads_a_table(monkeypatch, kind, misread):
+    stack = triton_kernel.stack
+    monkeypatch.setattr(triton_kernel, "stack", lambda own, *it: stack([misread(*own)], *it))
+    backend, (matrix, weights) = cuda(), block_matrix(kind, 64, 8)
+    with logged() as lines:
+        linear = backend.linear(LinearWeights([matrix]))
+    assert lines[0].startswith("Not using triton for a matrix") and "disagrees" in lines[0]
+    assert linear(torch.eye(64, device=backend.target.device)).cpu().equal(weights)
 
 
 def assert_mixes_as_the_reference(backend, mlps, share):

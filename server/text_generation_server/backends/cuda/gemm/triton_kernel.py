@@ -20,6 +20,7 @@ from text_generation_server.backends.cuda.gemm.base import (
     side_by_side,
 )
 from text_generation_server.backends.cuda.gemm.cublas import DENSE_BYTES, dense_gemm
+from text_generation_server.backends.cuda.gemm.format import Format
 from text_generation_server.backends.cuda.gemm.layout import (
     STEP_ROWS,
     TILE_COLUMNS,
@@ -101,8 +102,8 @@ class _PackedGemm(OperandGemm):
         self._columns = side_by_side(matrices)
         weights, tables = stack(matrices, [it.start for it in self._columns], target)
         self._weights, self._table = weights.arguments(), torch.cat(tables).to(target.device)
-        self._tile_counts, words = list(map(len, tables)), weights.format.table_words
-        self._options = {tile: tile.launch_options(words) for tile in self._tiling.tiles}
+        self._tile_counts = list(map(len, tables))
+        self._options = {tile: _launch_options(tile, weights.format) for tile in self._tiling.tiles}
         self._order = input_order(matrices[0]).to(target.device)
         self._steps = len(self._order) // STEP_ROWS
         self._has_bias = bias is not None
@@ -180,6 +181,13 @@ class _PackedGemm(OperandGemm):
             tile: min(occupancy(binary, target), MAX_OCCUPANCY) * target.multiprocessors
             for tile, binary in zip(tiles, binaries, strict=True)
         }
+
+
+def _launch_options(tile: Tile, form: Format) -> dict[str, object]:
+    if form.has_factors and tile.max_registers is None:
+        # Without a limit, the assembler spills a few of these to stay within 128 registers.
+        tile = tile._replace(max_registers=MAX_REGISTERS)
+    return tile.launch_options(form.table_words)
 
 
 def output_arguments(output: Tensor, target: Target) -> tuple[Tensor, int, int]:

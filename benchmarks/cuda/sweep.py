@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.commands import BenchmarkError, progress, run_app
-from benchmarks.cuda import checkpoints, cli, top_p
+from benchmarks.cuda import checkpoints, cli, formats, top_p
 from benchmarks.cuda.setups import QWEN2_7B, TINY, Setup
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.base import Backend
@@ -70,7 +70,7 @@ def sweep(tiny: cli.Tiny = False, json: cli.JsonFile = None, prepare: cli.Prepar
         del kernels[1]
         notes.append("exllamav2 was not measured: it must be installed, and needs a GPU")
     token_counts = _SUMMARY_TOKEN_COUNTS if tiny else TOKEN_COUNTS
-    matrices = list(read_matrices(setup))
+    matrices, other_formats = list(read_matrices(setup)), list(down_in_other_formats(setup))
 
     timings: list[Timing] = []
     failures: list[str] = []
@@ -84,7 +84,8 @@ def sweep(tiny: cli.Tiny = False, json: cli.JsonFile = None, prepare: cli.Prepar
     for kernel, dtype in kernels:
         backend = create_backend(BackendOptions("cuda", matrix_kernel=kernel, dtype=dtype))
         label = f"{kernel} {backend.dtype}"
-        for matrix in matrices:
+        # Each format has binaries of its own, so the others run in the default dtype alone.
+        for matrix in matrices if dtype else matrices + other_formats:
             progress.print(f"{'Compiling' if prepare else 'Timing'} {matrix.name} with {label}")
             try:
                 for tokens, microseconds in measure(backend, matrix, token_counts, prepare):
@@ -120,6 +121,12 @@ def read_matrices(setup: Setup) -> Iterator[Matrix]:
         tensors = checkpoint.tensors
         size = sum(tensors.header(key).nbytes for key in tensors if key.startswith(prefixes))
         yield Matrix(name, LinearWeights(weights), size)
+
+
+def down_in_other_formats(setup: Setup) -> Iterator[Matrix]:
+    shape = setup.shape
+    for name, weight, size in formats.random_matrices(shape.intermediate_size, shape.hidden_size):
+        yield Matrix(f"down in {name}", LinearWeights([weight]), size)
 
 
 def layer_totals(timings: Sequence[Timing]) -> Iterator[Timing]:

@@ -20,8 +20,8 @@ from text_generation_server import _kernels
 MAX_BYTES = 50 * 10**6
 
 _PROGRAMS = ("text-generation-launcher", "text-generation-router", "text-generation-benchmark")
-_WHEELS = ("grpcio", "loguru", "protobuf")
-"""A GPU machine seldom has loguru, or a gRPC that is as recent as the generated code needs."""
+_WHEELS = ("gguf", "grpcio", "loguru", "protobuf")
+"""A GPU machine seldom has gguf, loguru, or a gRPC as recent as the generated code needs."""
 _PACKAGE = Path("server/text_generation_server")
 _SERVER_SCRIPT = """#!/bin/sh
 exec "${PYTHON:-python3}" -P -c 'from text_generation_server.cli import main; main()' "$@"

@@ -94,7 +94,8 @@ def tensor_values(random, tensors, _):
         noise = bytearray(random.randbytes(values.nbytes))
         flat.copy_(torch.frombuffer(noise, dtype=torch.uint8).view(values.dtype))
     else:
-        flat[start : start + random.choice([1, 1, 5, len(flat)])] = random.choice(extremes)
+        extreme = torch.tensor(random.choice(extremes)).to(values.dtype)  # E4M3 has no infinity.
+        flat[start : start + random.choice([1, 1, 5, len(flat)])] = extreme
     return SAFE, save(tensors | {name: values})
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from checkpoint_files import shards_up_to
 from dequantized import load_into_transformers
 from expected import MAX_FLOAT32_ERROR, Expected, every_checkpoint
 from harness import COUNTING, FIXTURES, Launch, token_ids
@@ -33,9 +34,9 @@ def assert_listens_only_on_loopback(launch):
 # `test_fixture_answers.py` splits every fixture over 2 and 4 shards in-process.
 @pytest.mark.parametrize("checkpoint", every_checkpoint("exl2/qwen2-exl2"))
 def test_fixtures_at_2_and_4_shards_side_by_side(checkpoint):
-    expected = Expected(checkpoint)
+    expected, counts = Expected(checkpoint), {2, shards_up_to(4, FIXTURES / checkpoint)}
     with ExitStack() as stack:
-        launches = {n: stack.enter_context(sharded(FIXTURES / checkpoint, n)) for n in (2, 4)}
+        launches = {n: stack.enter_context(sharded(FIXTURES / checkpoint, n)) for n in counts}
         for count, launch in launches.items():
             details = expected.ask(launch.client())
             assert len(launch.shards()) == count

@@ -24,6 +24,11 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+def shards_up_to(count, directory):
+    """A shard needs a head of its own, and `qwen3-exl3` has only two."""
+    return min(count, read_json(directory / "config.json")["num_attention_heads"])
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(read_json(path) | changes))
 

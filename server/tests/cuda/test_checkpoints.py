@@ -12,6 +12,7 @@ from random_models import save_random_model
 from text_generation_server.backends.cuda import kernel_set
 from text_generation_server.backends.cuda.elementwise import ELEMENTWISE_KERNELS
 from text_generation_server.backends.cuda.self_check import SelfCheck
+from trellis_matrices import save_random_exl3
 
 CHECKPOINTS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json"))
 # The interpreter takes seconds over each, so it gets one of every format and kind of block.
@@ -57,6 +58,15 @@ def test_other_families_past_their_windows(tmp_path, case, options):
     expected = save_random_model(tmp_path, case)(token_ids[None]).logits[0]
     logits = all_logits(cuda_model(tmp_path, **options), token_ids.tolist())
     torch.testing.assert_close(logits.cpu(), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("torch_elementwise")
+@torch.no_grad()
+def test_an_exl3_moe_of_mixed_rates(tmp_path):
+    token_ids = torch.arange(3, 15)
+    twin = save_random_exl3(tmp_path, "qwen3-moe", [(2.5, "mul1"), (4, "mcg")], num_hidden_layers=1)
+    logits = all_logits(cuda_model(tmp_path), token_ids.tolist())
+    torch.testing.assert_close(logits.cpu(), twin(token_ids[None]).logits[0], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("case", "rotary_dims"), [("gpt2", {0}), ("smollm3", {0, 12})])

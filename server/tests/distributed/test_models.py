@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from checkpoint_files import FIXTURES, fixture_path
+from checkpoint_files import FIXTURES, fixture_path, shards_up_to
 from passes import all_logits, load
 from random_models import SIZES, save_random_model
 from shard_threads import run_shards
@@ -31,6 +31,7 @@ def sharded_logits(directory, count, token_ids, backend="cpu", dtype="float32", 
 @pytest.mark.parametrize("directory", CHECKPOINTS, ids=lambda path: path.name)
 def test_fixture_checkpoints(directory, backend, count):
     expected = load_file(f"{directory}.expected.safetensors")
+    count = shards_up_to(count, directory)
     logits = sharded_logits(directory, count, expected["input_ids"].tolist(), backend)
     assert (logits - expected["logits"]).abs().max() < TOLERANCES[directory.parent.name]
 

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from checkpoint_files import fixture_path, read_tensors
 from dense_twins import write_text
 from dequantized import load_into_transformers
+from logged import logged_from
 from passes import all_logits, eager_forward, load
 from random_adapters import save_random_adapter
 from shard_threads import run_shards
@@ -47,10 +48,10 @@ FAMILIES = {
 }
 
 
-def sharded(directory, shards, backend, run, adapter=None):
+def sharded(directory, shards, backend, run, adapter=None, dtype="float32"):
     def work(group):
         adapters = [Adapter.open("poet", str(adapter))] if adapter else []
-        backend_ = create_backend(BackendOptions(backend, "float32", 1), group)
+        backend_ = create_backend(BackendOptions(backend, dtype, 1), group)
         return run(load(directory, backend_, adapters))
 
     return run_shards(shards, work)
@@ -75,6 +76,33 @@ def test_every_family_matches_its_dense_twin(tmp_path, case):
     for backend, shards in (("reference", 3), ("cpu", 2)):
         for logits in sharded(tmp_path, shards, backend, lambda it: all_logits(it, TOKEN_IDS)):
             torch.testing.assert_close(logits, expected, atol=0.002, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["llama-tied-biased", "qwen3-moe", "neox-parallel"])
+@torch.no_grad()
+def test_the_integer_kernels_stay_close_however_the_prompt_is_chunked(tmp_path, case):
+    """Each rounding to 8 bits adds about 0.7% of error, and a dozen lie on a token's path."""
+    twin = save_random_exl3(tmp_path, case, MIXED, **SIZES | FAMILIES[case])
+    expected = twin(torch.tensor([TOKEN_IDS])).logits[0]
+
+    def run(model):
+        return [all_logits(model, TOKEN_IDS, chunk) for chunk in (None, 1, 3)]
+
+    whole, *chunked = sharded(tmp_path, 2, "cpu", run, dtype=None)[0]
+    assert all(map(whole.equal, chunked))
+    errors = (whole - expected).norm(dim=1) / expected.norm(dim=1)
+    assert 0 < errors.median() < 0.03  # An MoE may route the odd token to another expert.
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "is_rounded"),
+    [("qwen2-exl3", None, True), ("qwen2-exl3", "float32", False), ("qwen3-exl3", None, False)],
+)
+def test_the_log_says_when_the_cpu_rounds_a_codebook(name, dtype, is_rounded):
+    with logged_from("INFO") as lines:
+        load(fixture_path(name), create_backend(BackendOptions("cpu", dtype, 1)))
+    rounding = [line for line in lines if line.startswith("Rounding")]
+    assert ["mcg and 3inst" in line for line in rounding] == [True] * is_rounded
 
 
 @pytest.mark.parametrize("case", ["llama-tied-biased", "phi3", "neox-parallel"])

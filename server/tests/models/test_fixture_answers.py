@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from checkpoint_files import FIXTURES
+from checkpoint_files import FIXTURES, shards_up_to
 from expected import CHECKPOINTS, MAX_FLOAT32_ERROR, MAX_MEAN_DEFAULT_ERROR, Expected
 from passes import all_logits, load
 from shard_threads import run_shards
@@ -25,7 +25,7 @@ def compare(checkpoint, expected, dtype, shards=1):
         model = load(directory, create_backend(BackendOptions("cpu", dtype, 1), group))
         return all_logits(model, prompt + greedy[:-1], chunk=len(prompt))
 
-    logits = run_shards(shards, run)[0]
+    logits = run_shards(shards_up_to(shards, directory), run)[0]
     logprobs = logits[:, : tokenizer.load(directory).get_vocab_size()].log_softmax(dim=1).numpy()
     generated = logprobs[len(prompt) - 1 :]
     errors = np.abs(logprobs[: len(prompt)] - expected.logprobs[:, : logprobs.shape[1]])

@@ -57,6 +57,8 @@ def hub(tmp_path, monkeypatch):
         (["m-IQ4_XS.gguf", "m-UD-Q4_K_XL.gguf"], "Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         (["a-Q8_0.gguf", "b-Q8_0.gguf"], "b-Q8_0.gguf", "b-Q8_0.gguf"),
         (["m-F16.gguf", "m-Q8_0.gguf", "z-q4_k_m.gguf"], None, "z-q4_k_m.gguf"),
+        (["m-Q8_0.gguf", "m-imatrix-Q8_0.gguf"], "m-imatrix-Q8_0.gguf", "m-imatrix-Q8_0.gguf"),
+        (["m-MTP-Q8_0.gguf", "z-Q8_0.gguf"], "Q8_0", "m-MTP-Q8_0.gguf"),
         (["m-F16.gguf", "m-Q8_0.gguf"], None, "m-Q8_0.gguf"),
         (["imatrix.gguf", "mtp-m-Q8_0.gguf", "z-Q5_0.gguf", "z-Q6_K.gguf"], None, "z-Q5_0.gguf"),
         (

@@ -17,7 +17,8 @@ MAGIC = b"GGUF"
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # Vision towers, importance matrices and draft models carry the same tags as the model.
-_NOT_THE_MODEL = re.compile(r"^\.|mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-", re.IGNORECASE)
+# Case matters, as in llama.cpp: `Model-MTP-Q4_K_M.gguf` is a model.
+_NOT_THE_MODEL = re.compile(r"^\.|mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
 _SPLIT = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _PIECE = re.compile(r".+\.gguf(-split-[a-z]+|\.part\d+of\d+)")
 
@@ -61,6 +62,8 @@ def has_only_gguf(names: Collection[str]) -> bool:
 
 def choose(names: Collection[str], tag: str | None, place: str) -> list[str]:
     """The files of the model that `tag` names, in order. `place` is where `names` are."""
+    if tag is not None and tag in names and tag.endswith(SUFFIX):
+        return series(tag, names, place)
     models = _models(names)
     if tag is None:
         matches = next(filter(None, (_tagged(models, each) for each in _DEFAULT_TAGS)), models)
@@ -93,9 +96,9 @@ def _models(names: Collection[str]) -> list[str]:
 
 
 def _tagged(names: list[str], tag: str) -> list[str]:
-    """A tag is a whole word of the path, so F16 is not BF16. A file's name is a tag too."""
+    """A tag is a whole word of the path, so F16 is not BF16."""
     word = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
-    return [tag] if tag in names else list(filter(word.search, names))
+    return list(filter(word.search, names))
 
 
 def _members(name: str) -> list[str]:

@@ -12,8 +12,10 @@ from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.layers import MoE, Step, rope_scaling
+from text_generation_server.layers.base import Forward
 from text_generation_server.layers.bind import Loader
 from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.utils.heap import release_free_memory
 from text_generation_server.utils.progress import track
 
 
@@ -48,7 +50,10 @@ class Model:
         del table
         blocks = [*decoder.blocks[:-1], decoder.blocks[-1].with_logits_rows_only()]
         tracked = track("Loading the weights", blocks, quiet=backend.group.rank > 0)
-        self._blocks = [block.bind(loader) for block in tracked]
+        self._blocks: list[Forward] = []
+        for block in tracked:
+            self._blocks.append(block.bind(loader))
+            release_free_memory()
         self._norm = decoder.norm.bind(loader)
         self.fused_qkv = loader.fused_qkv
         checkpoint.check_all_read()

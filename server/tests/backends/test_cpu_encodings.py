@@ -20,8 +20,10 @@ from trellis_matrices import RATES, random_blocks, random_trellis
 every_isa = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 every_kind = pytest.mark.parametrize("kind", BLOCK_KINDS)
 
-# The kernels change at 2, 5 and 6 tokens, and take tokens in pairs.
-TOKEN_COUNTS = (1, 2, 3, 4, 5, 6, 7)
+ROUNDED = ("NF4", "FP8")
+
+# The kernels change at 2 and 6 tokens, and take tokens in pairs.
+TOKEN_COUNTS = (1, 2, 3, 6, 7)
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +65,7 @@ def test_repacking_keeps_every_weight_to_the_bit(isa, kind):
 
 
 @every_isa
-@pytest.mark.parametrize("kind", [kind for kind in BLOCK_KINDS if kind != "NF4"])
+@pytest.mark.parametrize("kind", [kind for kind in BLOCK_KINDS if kind not in ROUNDED])
 def test_the_integer_gemm_takes_the_weights_exactly(isa, kind):
     (matrix, weights), x = block_matrix(kind, 512, 77), exact_in_8_bits(131, 512)
     assert_close(gemm(cpu(isa), matrix)(x), x @ weights)
@@ -102,12 +104,20 @@ def test_rows_may_be_cut_inside_a_super_block(kind, start, stop):
     assert_close(part(x), x[:, start:stop] @ weights[start:stop])
 
 
-def test_fp8_inputs_are_not_rounded_beside_inputs_that_are():
-    (fp8, fp8_weights), (q4, _) = (block_matrix(kind, 256, 32) for kind in ("FP8", "Q4_K"))
-    x = torch.randn(3, 256)
-    first, second = gemm(cpu(None), q4, fp8)(x).chunk(2, dim=1)
-    assert first.equal(gemm(cpu(None), q4)(x))
-    assert_close(second, x @ fp8_weights)
+def assert_within_half_a_step(rounded, weights):
+    """A step is a 127th of a block's largest weight, plus a 127² of its super-block's."""
+    peaks = weights.abs().unflatten(0, (-1, 8, 32)).amax(dim=2, keepdim=True)
+    steps = peaks / 127 + peaks.amax(dim=1, keepdim=True) / 127**2
+    assert ((rounded - weights).abs().unflatten(0, (-1, 8, 32)) <= 0.501 * steps).all()
+
+
+@every_isa
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_fp8_is_rounded_to_8_bit_integers_at_any_magnitude(isa, size):
+    matrix, weights = block_matrix("FP8", 512, 45)
+    matrix.scales[:, 7] = weights[:, 7] = 0
+    rounded = gemm(cpu(isa), replace(matrix, scales=matrix.scales * size))(torch.eye(512))
+    assert_within_half_a_step(rounded, weights * size)
 
 
 def load_and_log(matrix, dtype="float16"):
@@ -119,9 +129,9 @@ def load_and_log(matrix, dtype="float16"):
 
 
 @every_kind
-def test_only_nf4_is_said_to_be_rounded(kind):
+def test_the_log_says_which_weights_are_rounded(kind):
     matrix, _ = block_matrix(kind, 256, 8)
-    assert len(load_and_log(matrix)[1]) == (kind == "NF4")
+    assert len(load_and_log(matrix)[1]) == (kind in ROUNDED)
     assert not load_and_log(matrix, "float32")[1]
 
 
@@ -145,26 +155,34 @@ def test_a_trellis_in_float32(isa, bits, codebook):
     assert_close(gemm(cpu(isa, "float32"), matrix, bias=bias)(x), x @ matrix.dequantize() + bias)
 
 
+def without_scales(matrix):
+    rows, columns = torch.ones(matrix.stored_rows), torch.ones(matrix.stored_columns)
+    return replace(matrix, input_scales=rows.half(), output_scales=columns.half())
+
+
 @every_isa
-@pytest.mark.parametrize(("bits", "codebook"), RATES)
-def test_a_trellis_in_integers(isa, bits, codebook):
-    """`mul1` skips the codebook's rounding to float16, and the others are rounded to 8 bits."""
-    matrix = random_blocks(256, 128, bits, codebook)
-    matrix = replace(matrix, input_scales=torch.ones(256).half())
-    transformed, inner = exact_in_8_bits(13, 256), matrix.inner().float()
-    if codebook != "mul1":
-        inner = (inner * (127 / 4)).round() * (4 / 127)
-    x, operation = hadamard(transformed), gemm(cpu(isa), matrix)
-    expected = hadamard(transformed @ inner) * matrix.output_scales
-    assert_close(operation(x), expected, 2**-11 if codebook == "mul1" else 1e-5)
+@pytest.mark.parametrize("bits", [bits for bits, codebook in RATES if codebook == "mul1"])
+def test_mul1_in_integers(isa, bits):
+    """The integer kernel skips the codebook's last rounding, to float16."""
+    matrix, x = without_scales(random_blocks(256, 128, bits)), hadamard(exact_in_8_bits(13, 256))
+    operation = gemm(cpu(isa), matrix)
+    assert_close(operation(x), x @ matrix.dequantize(), 2**-11)
     assert_independent_of_the_batch(operation, x)
+
+
+@every_isa
+@pytest.mark.parametrize("codebook", ["mcg", "3inst"])
+def test_the_older_codebooks_are_rounded_to_8_bits(isa, codebook):
+    matrix = without_scales(random_blocks(256, 128, 3, codebook))
+    inner = hadamard(gemm(cpu(isa), matrix)(hadamard(torch.eye(256))))
+    assert_within_half_a_step(inner, matrix.inner().float())
 
 
 @pytest.mark.parametrize(("codebook", "lines"), [("mul1", 0), ("mcg", 1), ("3inst", 1)])
 def test_the_older_codebooks_log_their_memory(codebook, lines):
     matrix = random_blocks(1024, 2048, 2, codebook)
     _, logged = load_and_log(matrix)
-    assert ["2.1 MB in place of 0.5 MB" in line for line in logged] == [True] * lines
+    assert ["2.2 MB in place of 0.5 MB" in line for line in logged] == [True] * lines
     assert not load_and_log(matrix, "float32")[1]
 
 

@@ -12,6 +12,7 @@ pub mod float;
 mod integer;
 mod packed;
 pub mod q8;
+mod rounding;
 mod scales;
 mod trellis;
 

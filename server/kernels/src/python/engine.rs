@@ -102,12 +102,9 @@ impl Engine {
         py.detach(|| program.0.run(self.isa, &mut lock(&self.pool), &batch))
     }
 
-    /// A trellis matrix with each weight rounded to 8 bits.
+    /// A quantized matrix with each weight rounded to 8 bits.
     fn round_to_bytes(&self, matrix: &Matrix) -> Result<Matrix> {
-        let matrix::Matrix::Trellis(trellis) = &*matrix.0 else {
-            return Err(Error::Invalid("only a trellis matrix can be rounded"));
-        };
-        let rounded = with_simd!(self.isa, |s| trellis.round_to_bytes(s))?;
+        let rounded = with_simd!(self.isa, |s| matrix.0.round_to_bytes(s))?;
         Ok(Matrix(Arc::new(matrix::Matrix::Packed(rounded))))
     }
 

@@ -134,13 +134,17 @@ impl Simd for Avx2 {
 
         look_up_bytes(table: &[u8; 16], indices: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), indices);
-        // The factors multiply sums of two bytes. Multiplying the bytes themselves would saturate.
-        byte_factors(factors: __m256i) -> __m256i =
-            _mm256_blend_epi16::<0xaa>(factors, _mm256_slli_epi32::<16>(factors));
-        add_byte_sums(sums: __m256i, bytes: __m256i, factors: __m256i) -> __m256i = {
-            let pairs = _mm256_maddubs_epi16(bytes, _mm256_set1_epi8(1));
-            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, factors))
-        };
+
+        funnel_shift_u16(high: __m256i, low: __m256i, count: u32) -> __m256i = _mm256_or_si256(
+            _mm256_sll_epi16(high, _mm_cvtsi32_si128(16 - count as i32)),
+            _mm256_srl_epi16(low, _mm_cvtsi32_si128(count as i32)),
+        );
+        add_u16(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
+        mul_low_u16(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi16(a, b);
+        mul_high_u16(a: __m256i, b: __m256i) -> __m256i = _mm256_mulhi_epu16(a, b);
+        sum_byte_pairs(bytes: __m256i) -> __m256i = _mm256_maddubs_epi16(bytes, _mm256_set1_epi8(1));
+        dot_i16(sums: __m256i, a: __m256i, b: __m256i) -> __m256i =
+            _mm256_add_epi32(sums, _mm256_madd_epi16(a, b));
     }
 
     #[inline(always)]

@@ -108,12 +108,17 @@ impl Simd for Avx512Vnni {
 
         look_up_bytes(table: &[u8; 16], indices: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), indices);
-        byte_factors(factors: __m512i) -> __m512i = {
-            let low_bytes = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
-            _mm512_shuffle_epi8(factors, low_bytes)
-        };
-        add_byte_sums(sums: __m512i, bytes: __m512i, factors: __m512i) -> __m512i =
-            _mm512_dpbusd_epi32(sums, bytes, factors);
+
+        funnel_shift_u16(high: __m512i, low: __m512i, count: u32) -> __m512i = _mm512_or_si512(
+            _mm512_sll_epi16(high, _mm_cvtsi32_si128(16 - count as i32)),
+            _mm512_srl_epi16(low, _mm_cvtsi32_si128(count as i32)),
+        );
+        add_u16(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
+        mul_low_u16(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi16(a, b);
+        mul_high_u16(a: __m512i, b: __m512i) -> __m512i = _mm512_mulhi_epu16(a, b);
+        sum_byte_pairs(bytes: __m512i) -> __m512i = _mm512_maddubs_epi16(bytes, _mm512_set1_epi8(1));
+        dot_i16(sums: __m512i, a: __m512i, b: __m512i) -> __m512i =
+            _mm512_dpwssd_epi32(sums, a, b);
     }
 
     #[inline(always)]

@@ -103,10 +103,22 @@ pub trait Simd: Copy {
 
     /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
     fn look_up_bytes(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
-    /// Puts factors within ±127 in the form that [`Self::add_byte_sums`] takes.
-    fn byte_factors(self, factors: Self::Ints) -> Self::Ints;
-    /// Adds to each lane of `sums` its factor times the sum of its four unsigned `bytes`.
-    fn add_byte_sums(self, sums: Self::Ints, bytes: Self::Ints, factors: Self::Ints) -> Self::Ints;
+
+    // These take each lane as two 16-bit halves.
+
+    /// Joins each half of `high` to that of `low`, and gives bits `count..count + 16` of the 32.
+    /// `count` must be below 16.
+    fn funnel_shift_u16(self, high: Self::Ints, low: Self::Ints, count: u32) -> Self::Ints;
+    /// Wraps on overflow.
+    fn add_u16(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The low 16 bits of each product.
+    fn mul_low_u16(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The high 16 bits of each unsigned product.
+    fn mul_high_u16(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Replaces each half with the sum of its two unsigned bytes.
+    fn sum_byte_pairs(self, bytes: Self::Ints) -> Self::Ints;
+    /// Adds to each lane of `sums` the two products of its signed halves in `a` and `b`.
+    fn dot_i16(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
     /// Adds to `sums[t][p][v]` the exact products of part `p` of token `t`'s block with the columns
     /// of vector `v`. The block is cut into `PARTS` equal parts, which is 1 or 2.

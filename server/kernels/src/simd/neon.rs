@@ -3,6 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
+use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::{
@@ -107,16 +108,23 @@ impl Simd for NeonDot {
         max_int_lane(value: int32x4_t) -> i32 = vmaxvq_s32(value);
 
         look_up_bytes(table: &[u8; 16], indices: int32x4_t) -> int32x4_t =
-            vreinterpretq_s32_u8(vqtbl1q_u8(bytemuck::cast(*table), vreinterpretq_u8_s32(indices)));
-        add_byte_sums(sums: int32x4_t, bytes: int32x4_t, factors: int32x4_t) -> int32x4_t = {
-            let byte_sums = vpaddlq_u16(vpaddlq_u8(vreinterpretq_u8_s32(bytes)));
-            vmlaq_s32(sums, vreinterpretq_s32_u32(byte_sums), factors)
-        };
-    }
+            vreinterpretq_s32_u8(vqtbl1q_u8(cast(*table), vreinterpretq_u8_s32(indices)));
 
-    #[inline(always)]
-    fn byte_factors(self, factors: int32x4_t) -> int32x4_t {
-        factors
+        funnel_shift_u16(high: int32x4_t, low: int32x4_t, count: u32) -> int32x4_t = {
+            let high = vshlq_u16(cast(high), vdupq_n_s16(16 - count as i16));
+            cast(vorrq_u16(high, vshlq_u16(cast(low), vdupq_n_s16(-(count as i16)))))
+        };
+        add_u16(a: int32x4_t, b: int32x4_t) -> int32x4_t = cast(vaddq_u16(cast(a), cast(b)));
+        mul_low_u16(a: int32x4_t, b: int32x4_t) -> int32x4_t = cast(vmulq_u16(cast(a), cast(b)));
+        mul_high_u16(a: int32x4_t, b: int32x4_t) -> int32x4_t = {
+            let first = vmull_u16(vget_low_u16(cast(a)), vget_low_u16(cast(b)));
+            cast(vuzp2q_u16(cast(first), cast(vmull_high_u16(cast(a), cast(b)))))
+        };
+        sum_byte_pairs(bytes: int32x4_t) -> int32x4_t = cast(vpaddlq_u8(cast(bytes)));
+        dot_i16(sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t = {
+            let first = vmull_s16(vget_low_s16(cast(a)), vget_low_s16(cast(b)));
+            vaddq_s32(sums, vpaddq_s32(first, vmull_high_s16(cast(a), cast(b))))
+        };
     }
 
     #[inline(always)]

@@ -73,9 +73,16 @@ impl Simd for Portable {
 
         look_up_bytes(table: &[u8; 16], indices: Ints) -> Ints =
             i32::from_le_bytes(indices[i].to_le_bytes().map(|index| table[usize::from(index % 16)]));
-        byte_factors(factors: Ints) -> Ints = factors[i];
-        add_byte_sums(sums: Ints, bytes: Ints, factors: Ints) -> Ints =
-            sums[i] + bytes[i].to_le_bytes().map(i32::from).iter().sum::<i32>() * factors[i];
+
+        funnel_shift_u16(high: Ints, low: Ints, count: u32) -> Ints =
+            zip_halves(high[i], low[i], |high, low| (high << 16 | low) >> count);
+        add_u16(a: Ints, b: Ints) -> Ints = zip_halves(a[i], b[i], |a, b| a + b);
+        mul_low_u16(a: Ints, b: Ints) -> Ints = zip_halves(a[i], b[i], |a, b| a * b);
+        mul_high_u16(a: Ints, b: Ints) -> Ints = zip_halves(a[i], b[i], |a, b| (a * b) >> 16);
+        sum_byte_pairs(bytes: Ints) -> Ints =
+            (bytes[i] & 0x00ff_00ff) + (bytes[i] >> 8 & 0x00ff_00ff);
+        dot_i16(sums: Ints, a: Ints, b: Ints) -> Ints =
+            sums[i] + (a[i] >> 16) * (b[i] >> 16) + (a[i] << 16 >> 16) * (b[i] << 16 >> 16);
     }
 
     #[inline(always)]
@@ -150,4 +157,11 @@ impl Simd for Portable {
             }
         }
     }
+}
+
+/// Combines the high halves of two lanes and their low halves, and keeps 16 bits of each result.
+#[inline(always)]
+fn zip_halves(a: i32, b: i32, combine: impl Fn(u32, u32) -> u32) -> i32 {
+    let (a, b) = (a as u32, b as u32);
+    (combine(a >> 16, b >> 16) << 16 | combine(a & 0xffff, b & 0xffff) & 0xffff) as i32
 }

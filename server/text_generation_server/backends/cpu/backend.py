@@ -59,7 +59,7 @@ _Operands = list[tuple[_kernels.Matrix, Tensor | Q8Buffer]]
 class CpuBackend(HostBackend):
     """Activations are float32, and `dtype` is the type of the KV cache.
 
-    Unless that is float32 too, the inputs of quantized matrices, except FP8, are rounded to 8 bits.
+    Unless that is float32 too, the inputs of quantized matrices are rounded to 8 bits.
     """
 
     encodings = KERNELS.keys()

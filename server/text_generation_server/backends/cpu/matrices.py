@@ -1,5 +1,6 @@
 """Hands each encoding's matrices to the kernels, which copy them into their own layout."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,6 +22,8 @@ from text_generation_server.weights import (
 from text_generation_server.weights.scales import Scales
 
 _LARGEST_LEVEL = 127
+_ROUNDED_BITS = 8 + 8 / 32 + 32 / 256
+"""What a rounded weight takes, with its shares of a block's scale and a super-block's unit."""
 
 _KEEP_EXACT = "--dtype float32 keeps them as stored, at a cost in speed"
 
@@ -79,7 +82,8 @@ class Repacker:
         self._engine = engine
         self._repacked: WeakKeyDictionary[Weight, Matrix] = WeakKeyDictionary()
         self._codebook_error = 0.0
-        self._trellis_bytes = self._rounded_bytes = 0
+        self._rounded_weights: Counter[str] = Counter()
+        self._stored_bytes: Counter[str] = Counter()
 
     def repack(self, weight: Weight) -> Matrix:
         if weight not in self._repacked:
@@ -100,21 +104,26 @@ class Repacker:
                 f"Rounding the codebook's values to 8 bits, which moves none by more than "
                 f"{self._codebook_error:.2%} of the largest; {_KEEP_EXACT}"
             )
-        if self._rounded_bytes:
+        for name, count in self._rounded_weights.items():
             logger.info(
-                f"Rounding the mcg and 3inst weights to 8 bits, since only mul1 has an integer "
-                f"kernel: they take {self._rounded_bytes / 1e6:,.1f} MB in place of "
-                f"{self._trellis_bytes / 1e6:,.1f} MB; {_KEEP_EXACT}"
+                f"Rounding the {name} weights to 8-bit integers, which take "
+                f"{count * _ROUNDED_BITS / 8e6:,.1f} MB in place of "
+                f"{self._stored_bytes[name] / 1e6:,.1f} MB; {_KEEP_EXACT}"
             )
 
     def _for_q8(self, weight: Weight, matrix: Matrix) -> Matrix:
         if isinstance(weight, TrellisWeight) and not matrix.takes_q8:
-            self._trellis_bytes += weight.trellis.nbytes
-            self._rounded_bytes += weight.stored_rows * weight.stored_columns
-            return self._engine.round_to_bytes(matrix)
-        if isinstance(weight, PackedWeight) and weight.codebook is not None and matrix.takes_q8:
+            return self._round(matrix, weight.codebook, weight.trellis, weight.bits)
+        if isinstance(weight, PackedWeight) and weight.is_fp8:
+            return self._round(matrix, "FP8", weight.words, 8)
+        if isinstance(weight, PackedWeight) and weight.codebook is not None:
             self._codebook_error = max(self._codebook_error, _integer_step(weight.codebook)[1])
         return matrix
+
+    def _round(self, matrix: Matrix, name: str, codes: Tensor, bits: float) -> Matrix:
+        self._stored_bytes[name] += codes.nbytes
+        self._rounded_weights[name] += int(8 * codes.nbytes / bits)
+        return self._engine.round_to_bytes(matrix)
 
 
 def _integer_step(codebook: Tensor) -> tuple[float, float]:

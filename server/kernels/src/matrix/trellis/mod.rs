@@ -15,10 +15,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 pub use self::codebook::TrellisCodebook;
-use super::{
-    FloatBlock, Group, PREFETCH_BYTES, PackedMatrix, PackedSource, PlainSource, QUANT_BLOCK,
-    ScaleSource, TILE, ValueSource,
-};
+use super::{FloatBlock, PREFETCH_BYTES, QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::simd::{Simd, vectorized};
 use crate::{Result, ensure};
@@ -37,13 +34,10 @@ const MAX_LINES: usize = 16;
 
 type Line = [u32; STRANDS];
 
-/// For each line, the 32 bits that end with it: first in the upper square, then in the lower.
-type Windows<S> = [<S as Simd>::Ints; 2 * MAX_LINES];
-
-/// Where a state lies in the [`Windows`].
+/// A state is the 16 bits that end `shift` bits before the end of a line.
 #[derive(Clone, Copy)]
 struct StatePosition {
-    window: u32,
+    line: u32,
     shift: u32,
 }
 
@@ -54,8 +48,8 @@ pub struct TrellisMatrix {
     lines_per_block: usize,
     /// [tiles, blocks, lines of a block].
     lines: Weights<Line>,
-    /// For each row of a block, and each of a strand's two columns.
-    positions: Box<[[StatePosition; 2]; QUANT_BLOCK]>,
+    /// For each row of a square, and each of a strand's two columns.
+    positions: Box<[[StatePosition; 2]; SQUARE]>,
 }
 
 impl TrellisMatrix {
@@ -148,85 +142,66 @@ impl TrellisMatrix {
 
     #[inline(always)]
     fn dequantize<S: Simd>(&self, s: S, lines: &[Line], FloatBlock(weights): &mut FloatBlock) {
-        let mut windows = [s.splat_int(0); 2 * MAX_LINES];
-        for first in (0..STRANDS).step_by(S::LANES) {
-            load_windows(s, lines, first, &mut windows);
-            for (row, positions) in weights.iter_mut().zip(&*self.positions) {
-                for side in 0..2 {
-                    let values = self.codebook.values(s, positions[side].read(s, &windows));
-                    s.store(&mut row[side * STRANDS + first..], values);
-                }
-            }
-        }
+        self.for_each_state(
+            s,
+            lines,
+            #[inline(always)]
+            |row, lane, states| {
+                let upper = self.codebook.values(s, s.shift_right(states, 16));
+                let lower = self.codebook.values(s, s.and(states, s.splat_int(0xffff)));
+                s.store(&mut weights[row][lane..], upper);
+                s.store(&mut weights[SQUARE + row][lane..], lower);
+            },
+        );
         weights.iter_mut().for_each(swap_lane_order);
     }
 
-    /// The same matrix with each weight rounded to 8 bits, which the packed kernels multiply.
-    pub fn round_to_bytes<S: Simd>(&self, s: S) -> Result<PackedMatrix> {
-        let (rows, columns) = (self.blocks * QUANT_BLOCK, self.columns);
-        let step = TrellisCodebook::LIMIT / 127.0;
-        let mut words = vec![0; rows / 4 * columns];
-        for tile in 0..columns / TILE {
-            self.for_each_block(s, tile, |block, FloatBlock(weights)| {
-                for (index, four) in weights.as_chunks().0.iter().enumerate() {
-                    let first = (block * QUANT_BLOCK / 4 + index) * columns + tile * TILE;
-                    vectorized!(s, pack_bytes(s, four, step, &mut words[first..][..TILE]));
-                }
-            });
-        }
-        PackedMatrix::new(&PackedSource {
-            columns,
-            groups: &[Group { rows, bits: 8 }],
-            words: &words,
-            scales: ScaleSource::Plain(PlainSource::Float(&vec![step; columns])),
-            has_half_blocks: false,
-            values: ValueSource::Zeros(None),
-        })
-    }
-}
-
-impl StatePosition {
+    /// Calls `visit` with each row of the upper square, a first lane, and a vector of states. A
+    /// lane's high half is the state of that row, and its low half that of the lower square's.
     #[inline(always)]
-    fn read<S: Simd>(self, s: S, windows: &Windows<S>) -> S::Ints {
-        let window = windows[self.window as usize % windows.len()];
-        s.and(s.shift_right(window, self.shift), s.splat_int(0xffff))
+    fn for_each_state<S: Simd>(
+        &self,
+        s: S,
+        lines: &[Line],
+        mut visit: impl FnMut(usize, usize, S::Ints),
+    ) {
+        // A strand's first states begin in the last bits of the strand before it in the ring.
+        let (last, mut before_first) = (&lines[lines.len() - 1], [0; STRANDS]);
+        for strand in 0..STRANDS {
+            before_first[strand] = last[strand / RING * RING + (strand + RING - 1) % RING];
+        }
+        for row in 0..SQUARE {
+            for side in 0..2 {
+                let StatePosition { line, shift } = self.positions[row][side];
+                let previous = lines.get((line as usize).wrapping_sub(1));
+                let (high, low) = (previous.unwrap_or(&before_first), &lines[line as usize]);
+                for first in (0..STRANDS).step_by(S::LANES) {
+                    let (high, low) = (s.load_words(&high[first..]), s.load_words(&low[first..]));
+                    visit(
+                        row,
+                        side * STRANDS + first,
+                        s.funnel_shift_u16(high, low, shift),
+                    );
+                }
+            }
+        }
     }
 }
 
 /// A strand's weight p ends at its bit `floor((p + 1) * bits)`. With p's bits named p4 to p0, it is
 /// in row `8 p1 + 4 p4 + 2 p3 + p0` of the square, and p2 chooses between the two columns.
-fn state_positions(lines: usize) -> [[StatePosition; 2]; QUANT_BLOCK] {
+fn state_positions(lines: usize) -> [[StatePosition; 2]; SQUARE] {
     from_fn(|row| {
         from_fn(|side| {
             let weight = (row & 0b110) << 2 | side << 2 | (row & 0b1000) >> 2 | row & 1;
             let end = (weight + 1) * lines / 2;
             let line = (end - 1) / 16;
             StatePosition {
-                window: (row / SQUARE * MAX_LINES + line) as u32,
+                line: line as u32,
                 shift: (16 * (line + 1) - end) as u32,
             }
         })
     })
-}
-
-/// Fills the windows of a vector of strands, from strand `first` on.
-#[inline(always)]
-fn load_windows<S: Simd>(s: S, lines: &[Line], first: usize, windows: &mut Windows<S>) {
-    // A strand's first states begin in the last bits of the strand before it in the ring.
-    let last = &lines[lines.len() - 1];
-    let mut ends = [0; STRANDS];
-    for strand in 0..STRANDS {
-        ends[strand] = last[strand / RING * RING + (strand + RING - 1) % RING];
-    }
-    let mut previous = s.load_words(&ends[first..]);
-    let (low, high) = (s.splat_int(0xffff), s.splat_int(!0xffff));
-    let (upper, lower) = windows.split_at_mut(MAX_LINES);
-    for ((line, upper), lower) in lines.iter().zip(upper).zip(lower) {
-        let words = s.load_words(&line[first..]);
-        *upper = s.xor(s.and(previous, high), s.shift_right(words, 16));
-        *lower = s.xor(s.shift_left(previous, 16), s.and(words, low));
-        previous = words;
-    }
 }
 
 /// Converts between the order of a tile's columns and that of the lanes, in which every strand's
@@ -234,18 +209,4 @@ fn load_windows<S: Simd>(s: S, lines: &[Line], first: usize, windows: &mut Windo
 #[inline(always)]
 fn swap_lane_order(values: &mut [f32; TILE]) {
     values.as_chunks_mut::<RING>().0.swap(1, 2);
-}
-
-/// Rounds four rows to multiples of `step`, and packs each column's four bytes into its word.
-#[inline(always)]
-fn pack_bytes<S: Simd>(s: S, rows: &[[f32; TILE]; 4], step: f32, words: &mut [u32]) {
-    for column in (0..TILE).step_by(S::LANES) {
-        let mut packed = s.splat_int(0);
-        for byte in 0..4 {
-            let levels = s.round(s.mul(s.load(&rows[byte][column..]), s.splat(step.recip())));
-            let codes = s.add_int(levels, s.splat_int(128));
-            packed = s.xor(packed, s.shift_left(codes, 8 * byte as u32));
-        }
-        s.store_words(&mut words[column..], packed);
-    }
 }

@@ -93,7 +93,7 @@ def test_extreme_integers_do_not_saturate(isa, kind, byte):
 def test_an_embedding_table_gives_its_columns(isa, kind):
     (table, weights), ids = block_matrix(kind, 256, 70), [69, 0, 33, 31]
     batch = Batch(ids, [Span(0, len(ids), [0])], [])
-    assert cpu(isa).embedding(table, 1.0)(batch).equal(weights.T[ids])
+    assert cpu(isa, "float32").embedding(table, 1.0)(batch).equal(weights.T[ids])
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "NVFP4"])

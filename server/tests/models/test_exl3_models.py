@@ -102,7 +102,7 @@ def test_the_log_says_when_the_cpu_rounds_a_codebook(name, dtype, is_rounded):
     with logged_from("INFO") as lines:
         load(fixture_path(name), create_backend(BackendOptions("cpu", dtype, 1)))
     rounding = [line for line in lines if line.startswith("Rounding")]
-    assert ["mcg and 3inst" in line for line in rounding] == [True] * is_rounded
+    assert ["3inst weights" in line for line in rounding] == [True] * is_rounded
 
 
 @pytest.mark.parametrize("case", ["llama-tied-biased", "phi3", "neox-parallel"])

@@ -69,7 +69,7 @@ impl Decoding for ZeroPoints<'_> {
     }
 }
 
-/// Integer multiplies are the bottleneck, and `zero * minus_sum` is one in eleven of them. So with
+/// Multiplies are the bottleneck, and `zero * minus_sum` is one in eleven of them. So with
 /// many tokens, unpacking adds an offset that gives every column one zero point, whose correction
 /// is precomputed. The dot product is the same integer either way.
 #[derive(Clone, Copy)]

@@ -166,7 +166,7 @@ struct UnpackedBlock<S: Simd, D, const BITS: usize, const PARTS: usize> {
     weights: [[S::Ints; STEPS]; MAX_DOT_VECTORS],
     scales: [[S::Floats; PARTS]; MAX_DOT_VECTORS],
     minus_offsets: [[S::Floats; PARTS]; MAX_DOT_VECTORS],
-    zeros: [S::Ints; MAX_DOT_VECTORS],
+    zeros: [S::Floats; MAX_DOT_VECTORS],
     decoding: PhantomData<D>,
 }
 
@@ -184,14 +184,15 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
             weights: [[s.splat_int(0); STEPS]; MAX_DOT_VECTORS],
             scales: [[s.splat(0.0); PARTS]; MAX_DOT_VECTORS],
             minus_offsets: [[s.splat(0.0); PARTS]; MAX_DOT_VECTORS],
-            zeros: [s.splat_int(0); MAX_DOT_VECTORS],
+            zeros: [s.splat(0.0); MAX_DOT_VECTORS],
             decoding: PhantomData,
         };
         for index in 0..S::DOT_VECTORS {
             let vector = first_vector + index;
             block.weights[index] = unpack(s, lines, vector * S::LANES);
-            block.zeros[index] = tables.zeros[vector];
-            decoding.decode(s, BITS, &mut block.weights[index], &mut block.zeros[index]);
+            let mut zeros = tables.zeros[vector];
+            decoding.decode(s, BITS, &mut block.weights[index], &mut zeros);
+            block.zeros[index] = s.float(zeros);
             for part in 0..PARTS {
                 block.scales[index][part] = tables.scales[part][vector];
                 block.minus_offsets[index][part] =
@@ -224,14 +225,12 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
         tokens: &[Q8Block; TOKENS],
         sums: &mut [Sums; TOKENS],
     ) {
-        let mut dots = [[self.zeros; PARTS]; TOKENS];
+        let mut dots = [[[s.splat_int(0); MAX_DOT_VECTORS]; PARTS]; TOKENS];
         let mut inputs = [&tokens[0].values; TOKENS];
         for token in 0..TOKENS {
             inputs[token] = &tokens[token].values;
-            for part in 0..PARTS {
-                for index in 0..S::DOT_VECTORS {
-                    dots[token][part][index] = self.correction(s, &tokens[token], part, index);
-                }
+            if Self::starts_from_correction() {
+                dots[token][0] = [s.splat_int(tokens[token].correction); MAX_DOT_VECTORS];
             }
         }
         s.dot(D::byte_bits(BITS), &mut dots, &self.weights, inputs);
@@ -244,16 +243,21 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
         }
     }
 
-    /// `-Σ zero * input`, from which a dot product starts.
+    /// Whether a dot product starts from the correction that each token holds ready.
     #[inline(always)]
-    fn correction(&self, s: S, token: &Q8Block, part: usize, index: usize) -> S::Ints {
-        let minus_sum = token.minus_sum_of::<S, PARTS>(s, part);
-        match D::common_zero::<S>(BITS) {
-            None => s.mul_short(self.zeros[index], minus_sum),
-            Some(0) => s.splat_int(0),
-            Some(COMMON_ZERO) if PARTS == 1 => s.splat_int(token.correction),
-            Some(power_of_two) => s.shift_left(minus_sum, power_of_two.ilog2()),
-        }
+    fn starts_from_correction() -> bool {
+        PARTS == 1 && D::common_zero::<S>(BITS) == Some(COMMON_ZERO)
+    }
+
+    /// `Σ (byte - zero) * input` over one part. Every term is below 2^24, so floats are exact.
+    #[inline(always)]
+    fn without_zero(&self, s: S, dot: S::Ints, minus_sum: f32, index: usize) -> S::Floats {
+        let zero = match D::common_zero::<S>(BITS) {
+            Some(zero) if zero == 0 || Self::starts_from_correction() => return s.float(dot),
+            Some(zero) => s.splat(zero as f32),
+            None => self.zeros[index],
+        };
+        s.mul_add(zero, s.splat(minus_sum), s.float(dot))
     }
 
     /// `sum`, plus the block's product for one vector of columns.
@@ -267,16 +271,21 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
         sum: S::Floats,
     ) -> S::Floats {
         let (scales, input_scale) = (self.scales[index], s.splat(token.scale));
-        if PARTS == 1 && !D::HAS_OFFSETS {
-            return s.mul_add(s.float(dots[0][index]), s.mul(scales[0], input_scale), sum);
+        let mut levels = [s.splat(0.0); PARTS];
+        for part in 0..PARTS {
+            let minus_sum = token.minus_sum_of::<PARTS>(part);
+            levels[part] = self.without_zero(s, dots[part][index], minus_sum, index);
         }
-        let mut product = s.mul(s.float(dots[0][index]), scales[0]);
+        if PARTS == 1 && !D::HAS_OFFSETS {
+            return s.mul_add(levels[0], s.mul(scales[0], input_scale), sum);
+        }
+        let mut product = s.mul(levels[0], scales[0]);
         for part in 1..PARTS {
-            product = s.mul_add(s.float(dots[part][index]), scales[part], product);
+            product = s.mul_add(levels[part], scales[part], product);
         }
         if D::HAS_OFFSETS {
             for part in 0..PARTS {
-                let minus_sum = s.float(token.minus_sum_of::<S, PARTS>(s, part));
+                let minus_sum = s.splat(token.minus_sum_of::<PARTS>(part));
                 product = s.mul_add(minus_sum, self.minus_offsets[index][part], product);
             }
         }

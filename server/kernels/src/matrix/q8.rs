@@ -15,9 +15,9 @@ pub struct Q8Block {
     pub(super) values: [i8; QUANT_BLOCK],
     pub(super) scale: f32,
     /// Minus the sum of `values`, which takes zero points and offsets out of the inner loop.
-    pub(super) minus_sum: i32,
-    /// The first half's part of `minus_sum`.
-    first_minus_sum: i32,
+    pub(super) minus_sum: f32,
+    /// The same for each half of the block.
+    minus_half_sums: [f32; 2],
     /// `minus_sum` times [`COMMON_ZERO`].
     pub(super) correction: i32,
 }
@@ -45,19 +45,20 @@ impl Q8Block {
             s.store_bytes(&mut to.values[at..], levels);
             sums[2 * at / QUANT_BLOCK] = s.add_int(sums[2 * at / QUANT_BLOCK], levels);
         }
-        to.first_minus_sum = s.sum_int_lanes(sums[0]).wrapping_neg();
-        to.minus_sum = to.first_minus_sum.wrapping_sub(s.sum_int_lanes(sums[1]));
-        to.correction = to.minus_sum.wrapping_mul(COMMON_ZERO);
+        let first = s.sum_int_lanes(sums[0]).wrapping_neg();
+        let second = s.sum_int_lanes(sums[1]).wrapping_neg();
+        to.minus_half_sums = [first as f32, second as f32];
+        to.minus_sum = first as f32 + second as f32;
+        to.correction = first.wrapping_add(second).wrapping_mul(COMMON_ZERO);
     }
 
-    /// Minus the sum of the values in one of `PARTS` parts, which is 1 or 2, in every lane.
+    /// Minus the sum of the values in one of `PARTS` parts, which is 1 or 2.
     #[inline(always)]
-    pub(super) fn minus_sum_of<S: Simd, const PARTS: usize>(&self, s: S, part: usize) -> S::Ints {
-        s.splat_int(match (PARTS, part) {
-            (1, _) => self.minus_sum,
-            (_, 0) => self.first_minus_sum,
-            _ => self.minus_sum.wrapping_sub(self.first_minus_sum),
-        })
+    pub(super) fn minus_sum_of<const PARTS: usize>(&self, part: usize) -> f32 {
+        match PARTS {
+            1 => self.minus_sum,
+            _ => self.minus_half_sums[part],
+        }
     }
 }
 

@@ -120,8 +120,6 @@ impl Simd for Avx2 {
         splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
         add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         mul_int(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
-        mul_short(a: __m256i, b: __m256i) -> __m256i =
-            _mm256_madd_epi16(_mm256_and_si256(a, _mm256_set1_epi32(0xffff)), b);
         and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
         shift_left(value: __m256i, count: u32) -> __m256i =

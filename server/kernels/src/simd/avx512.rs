@@ -94,8 +94,6 @@ impl Simd for Avx512Vnni {
         splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         mul_int(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
-        mul_short(a: __m512i, b: __m512i) -> __m512i =
-            _mm512_madd_epi16(_mm512_and_si512(a, _mm512_set1_epi32(0xffff)), b);
         and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         shift_left(value: __m512i, count: u32) -> __m512i =

@@ -90,8 +90,6 @@ pub trait Simd: Copy {
     fn add_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// The low 32 bits of each product.
     fn mul_int(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// The product of lanes that each fit in an `i16`.
-    fn mul_short(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, value: Self::Ints, count: u32) -> Self::Ints;

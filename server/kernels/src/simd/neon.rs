@@ -94,7 +94,6 @@ impl Simd for NeonDot {
         splat_int(value: i32) -> int32x4_t = vdupq_n_s32(value);
         add_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
         mul_int(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
-        mul_short(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
         and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
         xor(a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);
         shift_left(value: int32x4_t, count: u32) -> int32x4_t =

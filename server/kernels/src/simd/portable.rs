@@ -64,7 +64,6 @@ impl Simd for Portable {
         load_signed_bytes(from: &[i8]) -> Ints = from[i].into();
         add_int(a: Ints, b: Ints) -> Ints = a[i].wrapping_add(b[i]);
         mul_int(a: Ints, b: Ints) -> Ints = a[i].wrapping_mul(b[i]);
-        mul_short(a: Ints, b: Ints) -> Ints = a[i].wrapping_mul(b[i]);
         and(a: Ints, b: Ints) -> Ints = a[i] & b[i];
         xor(a: Ints, b: Ints) -> Ints = a[i] ^ b[i];
         shift_left(value: Ints, count: u32) -> Ints = value[i] << count;

@@ -70,7 +70,7 @@ impl ByteSums {
             }
         }
         for token in 0..TOKENS {
-            let minus_sum = s.float(s.splat_int(tokens[token].minus_sum));
+            let minus_sum = s.splat(tokens[token].minus_sum);
             let scale = s.mul(s.splat(tokens[token].scale), s.splat(MUL1_STEP));
             for vector in 0..TILE / S::LANES {
                 let sum = &mut sums[token].0[vector * S::LANES..];

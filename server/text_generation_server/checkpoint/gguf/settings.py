@@ -61,7 +61,10 @@ def translate(
         architecture = architectures.MIXTRAL
     keys.require("attention.causal", True, "to generate text")
     keys.require("nextn_predict_layers", 0, "since layers for drafting are not supported")
-    config = {"model_type": architecture.model_type, "architectures": [architecture.class_name]}
+    config: Values = {
+        "model_type": architecture.model_type,
+        "architectures": [architecture.class_name],
+    }
     if keys.architecture == "gpt2":
         config |= _gpt2(keys, sizes)
     else:

@@ -87,8 +87,8 @@ class TrellisWeight:
     def dequantize(self) -> Tensor:
         """The codebook's values are float16, and all that follows is done in float32."""
         stored = self.trellis.new_empty((self.stored_rows, self.out_features), dtype=torch.float32)
-        blocks = zip(self.trellis.split(BLOCK_TILES), stored.split(HADAMARD_SIZE), strict=True)
-        for tiles, rows in blocks:
+        blocks = torch.split(self.trellis, BLOCK_TILES)
+        for tiles, rows in zip(blocks, torch.split(stored, HADAMARD_SIZE), strict=True):
             block = hadamard(self._decoded(tiles)) * self.output_scales
             rows.copy_(hadamard(block if self.columns is None else block[:, self.columns], dim=0))
         stored *= self.input_scales[:, None]
@@ -99,7 +99,7 @@ class TrellisWeight:
 
     def select_columns(self, columns: slice | Tensor) -> TrellisWeight:
         stored = torch.arange(self.stored_columns) if self.columns is None else self.columns
-        blocks, places = (stored[columns] // HADAMARD_SIZE).unique(return_inverse=True)
+        blocks, places = torch.unique(stored[columns] // HADAMARD_SIZE, return_inverse=True)
         kept = places * HADAMARD_SIZE + stored[columns] % HADAMARD_SIZE
         is_all = kept.equal(torch.arange(len(blocks) * HADAMARD_SIZE))
         return replace(
@@ -145,7 +145,7 @@ class TrellisWeight:
     def _decoded(self, tiles: Tensor) -> Tensor:
         if not tiles.is_cpu:
             return decode(tiles, self.codebook)
-        pieces = tiles.split(max(1, _TILES_DECODED_AT_ONCE // tiles.shape[1]))
+        pieces = torch.split(tiles, max(1, _TILES_DECODED_AT_ONCE // tiles.shape[1]))
         return torch.cat([decode(piece, self.codebook) for piece in pieces])
 
 
@@ -153,4 +153,5 @@ def _blocks_of(tensor: Tensor, dim: int, size: int, blocks: Tensor) -> Tensor:
     """Some runs of `size` entries along `dim`, in rising order. It copies nothing to keep all."""
     if len(blocks) * size == tensor.shape[dim]:
         return tensor
-    return tensor.unflatten(dim, (-1, size)).index_select(dim, blocks).flatten(dim, dim + 1)
+    runs = torch.unflatten(tensor, dim, (-1, size))
+    return runs.index_select(dim, blocks).flatten(dim, dim + 1)

@@ -40,7 +40,8 @@ def decode(tiles: Tensor, codebook: Codebook) -> Tensor:
     """int16 [A, B, 16 K] to float16 [16 A, 16 B]."""
     tile_rows, tile_columns, length = tiles.shape
     # Tiles go along the last axis, so that every pass below runs over contiguous memory.
-    halves = tiles.flatten(0, 1).T.int().unflatten(0, (-1, 2)).flip(1).flatten(0, 1).contiguous()
+    pairs = torch.unflatten(tiles.flatten(0, 1).T.int(), 0, (-1, 2))
+    halves = pairs.flip(1).flatten(0, 1).contiguous()
     windows = (halves.roll(1, 0) << STATE_BITS) | (halves & 0xFFFF)
     last_halves, shifts = _places(length, tiles.device)
     states = windows.index_select(0, last_halves)

@@ -67,7 +67,8 @@ class KernelSet:
 
     def report(self) -> str:
         """Names the kernels in use, once all have been chosen."""
-        forced = [it for it in (*self._gemms.values(), *self._grouped.values()) if it.is_forced]
+        choosers: list[Chooser[Any]] = [*self._gemms.values(), *self._grouped.values()]
+        forced = [chooser for chooser in choosers if chooser.is_forced]
         if forced and not any(chooser.uses for chooser in forced):
             forced[0].warn_of_no_effect()
         return ", ".join(chooser.summary() for chooser in self._all if chooser.uses)

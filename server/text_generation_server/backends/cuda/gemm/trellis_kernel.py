@@ -45,8 +45,8 @@ class TokenTile(NamedTuple):
     max_registers: int = MAX_REGISTERS
 
     def launch_options(self) -> dict[str, object]:
-        registers = {"maxnreg": self.max_registers}
-        return {"TOKENS": self.tokens, "STAGES": self.stages} | _DECODE_OPTIONS | registers
+        own = {"TOKENS": self.tokens, "STAGES": self.stages, "maxnreg": self.max_registers}
+        return {**_DECODE_OPTIONS, **own}
 
 
 _TENSOR_CORE_TILES = (
@@ -155,8 +155,9 @@ def _through_cublas(stack: TrellisStack, widths: Sequence[int], operand: Tensor)
     """The sums, as one split. `widths` has the blocks of each part."""
     _, tokens, rows = operand.shape
     sums = operand.new_empty((tokens, sum(widths) * HADAMARD_SIZE), dtype=torch.float32)
-    own_sums = sums.split([width * HADAMARD_SIZE for width in widths], dim=1)
-    for x, words, output in zip(operand, stack.words.split(widths), own_sums, strict=True):
+    own_sums = torch.split(sums, [width * HADAMARD_SIZE for width in widths], dim=1)
+    own_words = torch.split(stack.words, list(widths))
+    for x, words, output in zip(operand, own_words, own_sums, strict=True):
         for chunk in tile_chunks(len(words), rows, DENSE_BYTES // x.dtype.itemsize):
             blocks = words[chunk]
             dense = x.new_empty((len(blocks) * HADAMARD_SIZE, rows))

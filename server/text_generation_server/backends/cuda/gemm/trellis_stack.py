@@ -108,8 +108,11 @@ def stack_trellises(members: Sequence[Member], experts: int, device: torch.devic
     return TrellisStack(
         words,
         like.codebook,
-        *(each.to(device) for each in (table, sources, input_scales)),
-        *(each.view(-1, HADAMARD_SIZE).to(device) for each in (destinations, output_scales)),
+        table.to(device),
+        sources.to(device),
+        input_scales.to(device),
+        destinations.view(-1, HADAMARD_SIZE).to(device),
+        output_scales.view(-1, HADAMARD_SIZE).to(device),
         widest_part=max(widths),
         widest_expert=max(blocks_so_far),
     )
@@ -127,6 +130,6 @@ def _destinations(member: Member) -> Tensor:
     outputs = torch.arange(first_column, first_column + weight.out_features, dtype=torch.int32)
     if weight.columns is None:
         return outputs
-    if len(weight.columns.unique()) < weight.out_features:
+    if len(torch.unique(weight.columns)) < weight.out_features:
         raise ValueError("a stored column can go to only one output")
     return outputs.new_full((weight.stored_columns,), -1).index_put_((weight.columns,), outputs)

@@ -42,9 +42,10 @@ class Expected:
         self.greedy_logprobs = tensors.get("greedy_logprobs", [])
 
         # A head can have rows that the tokenizer lacks, and those are dropped before the softmax.
-        vocabulary = Tokenizer.from_file(str(FIXTURES / checkpoint / "tokenizer.json")).get_vocab()
-        logits = tensors["logits"].astype(np.float64)
-        known_logits = logits[:, list(vocabulary.values())]
+        known_logits = logits = tensors["logits"].astype(np.float64)
+        if not checkpoint.startswith("gguf/"):  # A GGUF file has a token for every row.
+            tokenizer = Tokenizer.from_file(str(FIXTURES / checkpoint / "tokenizer.json"))
+            known_logits = logits[:, list(tokenizer.get_vocab().values())]
         self.logprobs = logits - np.logaddexp.reduce(known_logits, axis=1, keepdims=True)
 
     def ask(self, client, new_tokens=None):

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.cuda
 
 NEW_TOKENS = 2
 FLAGS = ["--matrix-kernel", "triton", "--attention-kernel", "triton", "--dtype", "float32"]
+MODEL_IDS = {"gguf/llama-q4-k-m": "gguf:q4-k-m"}
+MAX_ERRORS = MAX_FLOAT32_ERROR | {"gguf": 0.004, "floats": 0.004}
 
 
 def test_the_default_flags_capture_graphs_and_generate():
@@ -41,13 +43,18 @@ def test_the_default_flags_capture_graphs_and_generate():
         ("awq/gpt-neox-awq", 1),
         ("exl2/gemma2-exl2", 1),
         ("exl2/gemma2-exl2", 2),
+        ("gguf/llama-q4-k-m", 1),
+        pytest.param("gguf/llama-q4-k-m", 2, marks=pytest.mark.exhaustive),
+        ("floats/models/qwen3-moe-fp8", 1),
+        ("floats/models/llama-nvfp4", 1),
     ],
 )
 def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint, shards):
     if 0 < torch.cuda.device_count() < shards:
         pytest.skip(f"needs {shards} GPUs")
     expected = Expected(checkpoint)
-    with Launch(FIXTURES / checkpoint, *FLAGS, "--num-shard", shards, backend="cuda") as launch:
+    model_id = FIXTURES / MODEL_IDS.get(checkpoint, checkpoint)
+    with Launch(model_id, *FLAGS, "--num-shard", shards, backend="cuda") as launch:
         details = expected.ask(launch.client(), NEW_TOKENS)
 
     # Plain torch would give the right answer too, and hide a kernel that it had replaced.
@@ -56,4 +63,4 @@ def test_triton_gives_the_expected_tokens_and_logprobs(checkpoint, shards):
     assert "torch" not in kernels
     assert token_ids(details["tokens"]) == expected.greedy_ids[:NEW_TOKENS]
     error = np.max(expected.prompt_errors(details) + expected.generated_errors(details))
-    assert error <= MAX_FLOAT32_ERROR[checkpoint.split("/")[0]]
+    assert error <= MAX_ERRORS[checkpoint.split("/")[0]]

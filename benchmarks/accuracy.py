@@ -23,7 +23,7 @@ from text_generation_server.runner.model import Model as LoadedModel
 
 _WINDOW_TOKENS = 512
 _WINDOWS = 4
-_LARGE_MODEL_WINDOWS = 2
+_LARGE_MODEL_WINDOWS = 1
 
 _OPENINGS = [
     "The history of the printing press begins",

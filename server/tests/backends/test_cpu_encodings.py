@@ -22,7 +22,7 @@ every_kind = pytest.mark.parametrize("kind", BLOCK_KINDS)
 
 ROUNDED = ("NF4", "FP8")
 
-# The kernels change at 2 and 6 tokens, and take tokens in pairs.
+# The kernels change at 2, 3 and 6 tokens, and take tokens in fours and pairs.
 TOKEN_COUNTS = (1, 2, 3, 6, 7)
 
 

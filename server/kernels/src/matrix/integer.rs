@@ -2,7 +2,7 @@
 //!
 //! For each block in turn, `sum += dot * (weight scale * input scale)`, where
 //! `dot = Σ (byte - zero) * input` is an exact integer. A block has one or two *parts*, each with
-//! its own scale. One kernel serves any number of tokens: it unpacks a block into registers once,
+//! its own scale. One kernel serves any number of tokens: it unpacks a block once,
 //! and sweeps the tokens past it.
 
 use std::marker::PhantomData;
@@ -88,15 +88,26 @@ impl TileRun<'_> {
     ) {
         with_width!(self.run.bits, |BITS| if const { BITS > D::MAX_BITS } {
             unreachable!("widths are checked when a matrix is packed");
-        } else if let [only] = sums {
-            // GEMV runs the same code, but a local array of known length stays in registers.
-            vectorized!(s, {
-                let mut local = [*only];
-                self.gemm::<_, _, BITS, PARTS>(s, decoding, &mut local);
-                [*only] = local;
-            });
+        } else if let Ok(one) = sums.try_into() {
+            self.gemm_of::<_, _, BITS, PARTS, 1>(s, decoding, one);
+        } else if let Ok(two) = sums.try_into() {
+            self.gemm_of::<_, _, BITS, PARTS, 2>(s, decoding, two);
         } else {
             vectorized!(s, self.gemm::<_, _, BITS, PARTS>(s, decoding, sums));
+        });
+    }
+
+    /// This runs the same code, but a local array of known length stays in registers.
+    fn gemm_of<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize, const TOKENS: usize>(
+        self,
+        s: S,
+        decoding: D,
+        sums: &mut [Sums; TOKENS],
+    ) {
+        vectorized!(s, {
+            let mut local = *sums;
+            self.gemm::<_, _, BITS, PARTS>(s, decoding, &mut local);
+            *sums = local;
         });
     }
 
@@ -160,7 +171,7 @@ struct GroupTables<S: Simd, const PARTS: usize> {
     zeros: Vectors<S::Ints>,
 }
 
-/// One unpacked block of weights, for as many columns as fit in the registers.
+/// One unpacked block of weights, for as many columns as a dot product takes.
 struct UnpackedBlock<S: Simd, D, const BITS: usize, const PARTS: usize> {
     first_vector: usize,
     weights: [[S::Ints; STEPS]; MAX_DOT_VECTORS],
@@ -203,19 +214,31 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
     }
 
     #[inline(always)]
-    fn sweep(&self, s: S, mut tokens: &[Q8Block], mut sums: &mut [Sums]) {
+    fn sweep(&self, s: S, tokens: &[Q8Block], sums: &mut [Sums]) {
+        let mut rest = (tokens, sums);
+        if S::DOT_TOKENS >= 4 {
+            rest = self.sweep_by::<4>(s, rest);
+        }
         // Two parts already give twice as many independent sums.
-        if S::DOT_TOKENS == 2 && PARTS == 1 {
-            let (token_pairs, sum_pairs);
-            (token_pairs, tokens) = tokens.as_chunks::<2>();
-            (sum_pairs, sums) = sums.as_chunks_mut::<2>();
-            for (tokens, sums) in token_pairs.iter().zip(sum_pairs) {
-                self.accumulate(s, tokens, sums);
-            }
+        if S::DOT_TOKENS >= 2 * PARTS {
+            rest = self.sweep_by::<2>(s, rest);
         }
-        for (token, sum) in tokens.iter().zip(sums) {
-            self.accumulate(s, std::array::from_ref(token), std::array::from_mut(sum));
+        self.sweep_by::<1>(s, rest);
+    }
+
+    /// Takes the tokens `TOKENS` at a time, and returns those that are left over, with their sums.
+    #[inline(always)]
+    fn sweep_by<'a, const TOKENS: usize>(
+        &self,
+        s: S,
+        (tokens, sums): (&'a [Q8Block], &'a mut [Sums]),
+    ) -> (&'a [Q8Block], &'a mut [Sums]) {
+        let (tokens, other_tokens) = tokens.as_chunks::<TOKENS>();
+        let (sums, other_sums) = sums.as_chunks_mut::<TOKENS>();
+        for (tokens, sums) in tokens.iter().zip(sums) {
+            self.accumulate(s, tokens, sums);
         }
+        (other_tokens, other_sums)
     }
 
     #[inline(always)]
@@ -235,10 +258,15 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
         }
         s.dot(D::byte_bits(BITS), &mut dots, &self.weights, inputs);
         for token in 0..TOKENS {
+            // All loads come before the stores, so that the token's scalars are loaded only once.
+            let sums = &mut sums[token].0[self.first_vector * S::LANES..];
+            let mut totals = [s.splat(0.0); MAX_DOT_VECTORS];
             for index in 0..S::DOT_VECTORS {
-                let sum = &mut sums[token].0[(self.first_vector + index) * S::LANES..];
-                let total = self.add_block(s, &tokens[token], &dots[token], index, s.load(sum));
-                s.store(sum, total);
+                let sum = s.load(&sums[index * S::LANES..]);
+                totals[index] = self.add_block(s, &tokens[token], &dots[token], index, sum);
+            }
+            for index in 0..S::DOT_VECTORS {
+                s.store(&mut sums[index * S::LANES..], totals[index]);
             }
         }
     }

@@ -39,7 +39,7 @@ fn isa(name: &str) -> Result<Isa> {
 
 #[pyfunction]
 pub fn find_mismatch(instruction_set: &str) -> Result<Option<&'static str>> {
-    // One token takes the GEMV kernel. Eleven leave a remainder in kernels that take two or six.
+    // One token takes the GEMV kernel. Eleven leave a remainder in kernels that take more.
     let isa = isa(instruction_set)?;
     let single = self_check::find_mismatch(isa, 1, 1)?;
     Ok(single.or(self_check::find_mismatch(isa, 11, 2)?))

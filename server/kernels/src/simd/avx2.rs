@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: Intel from Haswell, every AMD Zen.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::{bf16, f16};
@@ -45,11 +46,22 @@ macro_rules! fold_int_lanes {
     }};
 }
 
+/// Repeats `$body` for each step. LLVM would not unroll a loop of that size.
+macro_rules! for_each_step {
+    (|$step:ident| $body:expr) => {
+        for_each_step!(@repeat $step, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@repeat $step:ident, $body:expr, $($index:literal)*) => {$(
+        let $step: usize = $index;
+        $body;
+    )*};
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const ACCUMULATORS: usize = 12;
-    const DOT_VECTORS: usize = 1;
-    const DOT_TOKENS: usize = 1;
+    const DOT_VECTORS: usize = 2;
+    const DOT_TOKENS: usize = 4;
     const SIGNED_BYTES: bool = true;
 
     type Floats = __m256;
@@ -160,28 +172,59 @@ impl Simd for Avx2 {
             6 => 2,
             _ => 1,
         };
-        for token in 0..TOKENS {
-            let mut shorts = self.splat_int(0);
-            for step in 0..STEPS {
-                let weight = weights[0][step];
+        // Loads are the bottleneck, so each weight serves all tokens, and each input both vectors.
+        let mut shorts = [[self.splat_int(0); MAX_DOT_VECTORS]; TOKENS];
+        for_each_step!(|step| {
+            for token in 0..TOKENS {
                 let four = self.splat_int(step_inputs(inputs[token], step));
-                // SAFETY: `self` proves that the processor has AVX2.
-                unsafe {
-                    // Unsigned 8-bit weights would saturate, so their signs move to the inputs.
-                    let pairs = if bits == 8 {
-                        let signed = _mm256_sign_epi8(four, weight);
-                        _mm256_maddubs_epi16(_mm256_abs_epi8(weight), signed)
+                for vector in 0..Self::DOT_VECTORS {
+                    let pairs = self.pair_products(bits, weights[vector][step], four);
+                    let short = &mut shorts[token][vector];
+                    *short = self.add_u16(*short, pairs);
+                    if (step + 1).is_multiple_of(steps_in_16_bits) {
+                        let sum = &mut sums[token][step * PARTS / STEPS][vector];
+                        let widened = self.dot_i16(*sum, *short, self.splat_int(0x0001_0001));
+                        (*sum, *short) = (self.in_order::<TOKENS>(widened), self.splat_int(0));
                     } else {
-                        _mm256_maddubs_epi16(weight, four)
-                    };
-                    shorts = _mm256_add_epi16(shorts, pairs);
-                    if (step + 1) % steps_in_16_bits == 0 {
-                        let widened = _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
-                        let sum = &mut sums[token][step * PARTS / STEPS][0];
-                        *sum = self.add_int(*sum, widened);
-                        shorts = self.splat_int(0);
+                        *short = self.in_order::<TOKENS>(*short);
                     }
                 }
+            }
+        });
+    }
+}
+
+impl Avx2 {
+    /// Returns `value` in no instructions, but keeps LLVM from turning a chain of sums into a tree.
+    /// The trees of several tokens would not fit in the registers.
+    #[inline(always)]
+    fn in_order<const TOKENS: usize>(self, value: __m256i) -> __m256i {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn hide(mut value: __m256i) -> __m256i {
+            // SAFETY: the assembly is only a comment.
+            unsafe {
+                asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags))
+            };
+            value
+        }
+        if TOKENS == 1 {
+            return value;
+        }
+        // SAFETY: `self` proves that the processor has AVX2.
+        unsafe { hide(value) }
+    }
+
+    /// The sum of each two neighbouring bytes' products, in 16 bits.
+    #[inline(always)]
+    fn pair_products(self, bits: usize, weights: __m256i, inputs: __m256i) -> __m256i {
+        // SAFETY: `self` proves that the processor has AVX2.
+        unsafe {
+            // Unsigned 8-bit weights would saturate, so their signs move to the inputs.
+            if bits == 8 {
+                _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))
+            } else {
+                _mm256_maddubs_epi16(weights, inputs)
             }
         }
     }

@@ -35,9 +35,9 @@ pub trait Simd: Copy {
     const LANES: usize;
     /// Registers that a kernel can spare for float accumulators.
     const ACCUMULATORS: usize;
-    /// Vectors of columns whose unpacked block of weights fits in the registers.
+    /// Vectors of columns that [`Self::dot`] multiplies at once.
     const DOT_VECTORS: usize;
-    /// Tokens that must be multiplied at once to hide the latency of [`Self::dot`].
+    /// Tokens that it should multiply at once, to hide its latency or to share loads: 1, 2 or 4.
     const DOT_TOKENS: usize;
     /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, `weight - 128`. If not, it
     /// takes any unsigned byte whatever its `bits`.

@@ -20,7 +20,8 @@ NATIVE_SOURCES := $(shell find common launcher router server/kernels benchmarks/
 	server/text_generation_server/utils/flags.json
 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
-	gpu-kit dist check-installs image check-image check-deploy check-templates check-agents
+	gpu-kit dist check-installs image check-image check-deploy check-templates check-agents \
+	check-vocabularies
 
 # Named after Cargo's profile, so that an unoptimized build is never taken for the real one.
 INSTALLED := .venv/.installed-$(or $(SETUPTOOLS_RUST_CARGO_PROFILE),release)
@@ -65,6 +66,10 @@ check-cuda: $(INSTALL)
 # Real chat templates, each behind the router with a scripted model.
 check-templates: $(INSTALL)
 	PYTHONPATH="integration-tests:$$PYTHONPATH" $(PYTHON_BIN) -m corpus $(ARGS)
+
+# llama.cpp's vocabularies, each against its test texts.
+check-vocabularies: $(INSTALL)
+	$(PYTHON_BIN) -m pytest $(RELEASE_TESTS)/test_gguf_vocabularies.py $(ARGS)
 
 # The examples of docs/connect.md, with a real model.
 check-agents: $(INSTALL)

@@ -8,6 +8,8 @@ import pytest
 from benchmarks import peer
 from benchmarks.cache import cached
 
+from harness import Launch, token_ids
+from random_models import save_random_model
 from text_generation_server.checkpoint import tokenizer
 from text_generation_server.checkpoint.gguf.header import read_header
 from text_generation_server.checkpoint.gguf.tokenizer import write_files
@@ -83,6 +85,26 @@ def test_texts_get_the_listed_ids_and_come_back(vocabularies, tmp_path, name):
         assert decoded in (text, unicodedata.normalize("NFC", text))
     end_ids = json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"]
     assert set(map(built.id_to_token, end_ids)) == ACCEPTED[name]
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_the_router_tokenizes_constrains_and_streams(vocabularies, tmp_path, name):
+    path = vocabularies / f"{name}.gguf"
+    metadata, listed = read_header(path).metadata, cases(path)
+    size = len(metadata["tokenizer.ggml.tokens"])
+    save_random_model(tmp_path, "llama", vocab_size=size, max_position_embeddings=2048)
+    write_files({**metadata, "tokenizer.ggml.add_bos_token": False}, path.name, tmp_path)
+    # The longest text has most of the others in it, and DeepSeek adds these letters as tokens.
+    phrase = max((text for text, _ in listed), key=len) + " \u00fcber \u00f6l"
+    grammar = {"type": "regex", "value": "".join(rf"\x{{{ord(it):x}}}" for it in phrase)}
+    with Launch(tmp_path) as launch:
+        server = launch.client()
+        for text, ids in filter(all, listed):
+            assert token_ids(server.reply("/tokenize", {"inputs": text})) == ids, text
+        events = list(server.stream("Say", grammar=grammar, max_new_tokens=1024))
+    streamed = "".join(it["token"]["text"] for it in events if not it["token"]["special"])
+    assert streamed == events[-1]["generated_text"] == phrase
+    assert events[-1]["token"]["text"] in ACCEPTED[name]
 
 
 @pytest.mark.parametrize("name", WITHOUT_TEXTS)

@@ -75,7 +75,7 @@ def storage_of(table: Scales | None) -> Hashable:
     """Tables can be concatenated if this is equal. Plain ones widen to a common type."""
     if isinstance(table, NestedScales):
         return table.codes.dtype, table.span
-    return "plain" if isinstance(table, Tensor) else type(table)
+    return "plain" if isinstance(table, Tensor) else type(table).__name__
 
 
 def concat_scales(tables: Sequence[Scales]) -> Scales:

@@ -35,8 +35,9 @@ class EncodingKernels(NamedTuple):
 
 
 def _packed_variant(matrix: PackedWeight) -> Hashable:
-    scales = matrix.scales.dtype if isinstance(matrix.scales, Tensor) else type(matrix.scales)
-    return matrix.groups, scales, Format.of(matrix), matrix.permutation is None
+    scales = matrix.scales
+    storage = scales.dtype if isinstance(scales, Tensor) else type(scales).__name__
+    return matrix.groups, storage, Format.of(matrix), matrix.permutation is None
 
 
 def _packed_share_launch(first: PackedWeight, second: PackedWeight) -> bool:

@@ -54,7 +54,7 @@ def stack(
     """The matrices must have one `Format`. Each gets a table on the host, [tiles, fields]."""
     parts = [to_device(matrix, target) for matrix in matrices]
     sizes = torch.cat([_tile_sizes(part) for part in parts])
-    firsts = (sizes.cumsum(0) - sizes).split([len(part.words) for part in parts])
+    firsts = torch.split(sizes.cumsum(0) - sizes, [len(part.words) for part in parts])
     tables = list(map(_table, parts, firsts, first_columns))
     alike = zip(*(part.tables for part in parts), strict=True)
     joined = Tables(*(None if same[0] is None else _joined(same) for same in alike))

@@ -137,7 +137,7 @@ def _normalized(
     largest_value = 2.0 ** max(group.bits for group in matrix.groups)
     if matrix.codebook is not None:  # The scale itself must fit, however small the values are.
         largest_value = max(form.decoder.gain * matrix.codebook.nan_to_num().abs().max().item(), 1)
-    terms = table.abs().amax(dim=0).unflatten(0, (1 + form.has_offsets, -1)).amax(dim=1)
+    terms = torch.unflatten(table.abs().amax(dim=0), 0, (1 + form.has_offsets, -1)).amax(dim=1)
     bounds = (terms[0] * largest_value + terms[1:].sum(dim=0)) * largest_code
     binades = LARGEST_EXPONENT + 1 - bounds.nan_to_num().frexp().exponent
     # The powers are made from exponent fields, so they are exact.

@@ -52,7 +52,7 @@ class Columns:
         terms = _scales_and_offsets(matrix, tile, column, blocks)[..., None]
         if factors is not None:
             terms = terms * factors[tile, :, :, column, None, None]
-        weights = weights.unflatten(2, (form.scales_per_block, -1)) * terms[:, :, 0]
+        weights = torch.unflatten(weights, 2, (form.scales_per_block, -1)) * terms[:, :, 0]
         if form.has_offsets:
             weights += terms[:, :, 1]
         return weights.flatten(1)[:, : self._rows]
@@ -73,11 +73,12 @@ def _codes(matrix: DeviceMatrix, tile: Tensor, column: Tensor) -> Tensor:
     """int32 [columns, blocks, rows of a block], less their zero point where that is implied."""
     form, parts = matrix.format, []
     implies_zero = form.decoder.method == "integer" and not (form.has_zeros or form.has_offsets)
-    words = matrix.words.unflatten(2, (-1, STEP_BLOCKS, THREAD_COLUMNS))
+    words = torch.unflatten(matrix.words, 2, (-1, STEP_BLOCKS, THREAD_COLUMNS))
     words = words[tile, :, column // THREAD_COLUMNS, :, column % THREAD_COLUMNS]
     lines = torch.split(words, [segment.lines for segment in matrix.segments], dim=1)
     for segment, own in zip(matrix.segments, lines, strict=True):
-        blocks, planes = own.unflatten(1, (segment.steps, segment.bits)).mT.flatten(1, 2), []
+        blocks = torch.unflatten(own, 1, (segment.steps, segment.bits)).mT.flatten(1, 2)
+        planes = []
         for bits, lowest_bit in segment.planes:
             shifts = field_shifts(bits, form, words.device)
             fields = blocks[..., lowest_bit : lowest_bit + bits, None] >> shifts
@@ -99,7 +100,7 @@ def _scales_and_offsets(
     else:
         terms = widened(scales[tile, :, :, column], form.scales)
     terms = terms.index_select(1, blocks >> matrix.group_shift)
-    terms = terms.unflatten(2, (-1, form.scales_per_block))
+    terms = torch.unflatten(terms, 2, (-1, form.scales_per_block))
     if form.units is None or units is None:
         return terms
     return terms * units[tile, :, :, column, None].index_select(1, blocks >> matrix.unit_shift)

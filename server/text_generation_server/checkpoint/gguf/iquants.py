@@ -57,7 +57,7 @@ def iq4_xs(d: Array, scales_h: Array, scales_l: Array, qs: Array) -> Decoded:
 def _grid(type_name: str) -> Array:
     """Each vector as one integer, in whose bytes are its values' positions in `grid_map`."""
     tables = _tables(type_name)
-    positions = np.searchsorted(tables.grid_map, tables.grid.ravel()).astype(np.uint8)
+    positions: Array = np.searchsorted(tables.grid_map, tables.grid.ravel()).astype(np.uint8)
     return positions.view(f"u{tables.grid_shape[1]}")
 
 

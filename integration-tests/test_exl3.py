@@ -1,4 +1,4 @@
-"""The checkpoints that exllamav3 wrote, over HTTP. `test_checkpoints.py` can launch the rest."""
+"""The checkpoints that exllamav3 wrote, over HTTP."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,15 @@ def ask(checkpoint, *flags):
     return token_ids(details["tokens"]), errors, "\n".join(launch.log)
 
 
-@pytest.mark.parametrize(("name", "shards"), [("qwen3-exl3", 1), ("qwen2-exl3", 2)])
+@pytest.mark.parametrize(
+    ("name", "shards"),
+    [
+        ("qwen3-exl3", 1),
+        ("qwen2-exl3", 2),
+        pytest.param("qwen3-exl3", 2, marks=pytest.mark.exhaustive),
+        pytest.param("qwen2-exl3", 1, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_float32_gives_the_expected_tokens_and_logprobs(name, shards):
     checkpoint = f"exl3/{name}"
     tokens, errors, _ = ask(checkpoint, "--dtype", "float32", "--num-shard", shards)

@@ -23,7 +23,7 @@ def test_ranges_that_arrive_together_each_land_in_their_own_place(tmp_path, monk
     with serving_hub(tmp_path, monkeypatch) as hub:
         hub.branches["main"] = {"model.safetensors": data}
         file = RemoteFile(MODEL, commit_of("main"), "model.safetensors", len(data))
-    monkeypatch.setattr(file, "_request", arrive_together)
+    monkeypatch.setattr(file._reader, "_request", arrive_together)
     with ThreadPoolExecutor(NUM_THREADS) as pool:
         loaded = list(pool.map(file.load, tensors))
     assert torch.equal(torch.stack(loaded), torch.stack(list(tensors.values())))

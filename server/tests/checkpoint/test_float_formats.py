@@ -166,6 +166,7 @@ def test_impossible_values_are_refused_by_name(name, suffix, value, problem, tmp
         ("nf4-nested", "weight", lambda it: it[1:], "has shape"),
         ("nf4-nested", "weight.absmax", lambda it: it.float(), "F32, not U8"),
         ("nf4-nested", "weight.quant_map", lambda it: it + 0.01, "has no zero"),
+        ("nf4-nested", "weight.quant_map", torch.zeros_like, "has only zeros"),
         ("nf4-nested", STATE, lambda _: None, "is missing"),
     ],
 )

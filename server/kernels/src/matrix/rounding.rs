@@ -17,6 +17,7 @@ const SPAN: usize = 8;
 const LARGEST: f32 = 127.0;
 
 impl Matrix {
+    /// Every weight must be finite, as the readers ensure: a NaN would come out as a number.
     pub fn round_to_bytes<S: Simd>(&self, s: S) -> Result<PackedMatrix> {
         let is_quantized = !matches!(self, Self::Dense(_));
         ensure(is_quantized, "only a quantized matrix can be rounded")?;

@@ -132,4 +132,6 @@ class BitsandbytesReader:
         codebook = self._tensors.load_finite(name).float()
         if codebook.all():  # Padding needs a code for it.
             raise self._tensors.invalid(name, "has no zero")
+        if not codebook.any():
+            raise self._tensors.invalid(name, "has only zeros")
         return codebook

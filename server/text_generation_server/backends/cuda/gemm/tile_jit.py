@@ -93,7 +93,7 @@ def multiply_tile(
                 x = inputs + step * STEP_ROWS
                 if ON_TENSOR_CORES:
                     weights = _weights(values, scale, offset, FORMAT, DTYPE)
-                    total = _tensor_core_step(total, weights, x, is_token)
+                    total = tensor_core_step(total, weights, x, is_token)
                 else:
                     total = _multiply_add_step(total, values, scale, offset, x, FORMAT)
         line += counts[i] * WIDTHS[i]
@@ -133,7 +133,7 @@ def _weights(values, scale, offset, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _tensor_core_step(total, weights, x, is_token):
+def tensor_core_step(total, weights, x, is_token):
     """The weights are arranged so that none of them leaves its thread.
 
     Of a warp's left operand, thread `4 * g + t` holds rows g, g + 8, g + 16 and g + 24, which are
@@ -157,20 +157,24 @@ def _tensor_core_step(total, weights, x, is_token):
 
 @triton.jit
 def _multiply_add_step(total, values, scale, offset, x, FORMAT: tl.constexpr):
-    """Each thread sums its own block, and scales the sum. An offset multiplies the inputs' sum.
-
-    The load is flat, as [tokens, 16 pairs, THREADS, 2], so that each thread reads its own pairs.
-    """
-    TOKENS: tl.constexpr = x.shape[0]
-    place = tl.arange(0, 32 * THREADS)
-    rows = tl.max_contiguous(place // (2 * THREADS) * 8 + place % 8, 2)
-    block = tl.load(x[:, None] + rows[None, :])
-    block = block.reshape(TOKENS, 16, THREADS, 2).permute(0, 2, 1, 3)
-    block = block.reshape(TOKENS, THREADS, 1, values.shape[2], values.shape[3])
+    """Each thread sums its own block, and scales the sum. An offset multiplies the inputs' sum."""
+    block = load_own_inputs(x).reshape(x.shape[0], THREADS, 1, values.shape[2], values.shape[3])
     terms = tl.sum(values.to(tl.float32)[None] * block, axis=4) * scale.to(tl.float32)[None]
     if FORMAT.has_offsets:
         terms += tl.sum(block, axis=4) * offset[None]
     return total + tl.sum(terms, axis=3)
+
+
+@triton.jit
+def load_own_inputs(x):
+    """[tokens, THREADS, 16 pairs, 2]: the inputs of each thread's block in one step.
+
+    The load is flat, as [tokens, 16 pairs, THREADS, 2], so that each thread reads its own pairs.
+    """
+    place = tl.arange(0, 32 * THREADS)
+    rows = tl.max_contiguous(place // (2 * THREADS) * 8 + place % 8, 2)
+    block = tl.load(x[:, None] + rows[None, :])
+    return block.reshape(x.shape[0], 16, THREADS, 2).permute(0, 2, 1, 3)
 
 
 @triton.jit

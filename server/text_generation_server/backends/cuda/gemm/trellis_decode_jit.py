@@ -11,6 +11,7 @@ import triton.language as tl
 
 from text_generation_server.backends.cuda.gemm import trellis_stack
 from text_generation_server.backends.cuda.gemm.decode_jit import INTERPRETED
+from text_generation_server.backends.cuda.gemm.tile_jit import load_own_inputs, tensor_core_step
 from text_generation_server.weights import hadamard, trellis_codes
 
 BLOCK = tl.constexpr(hadamard.HADAMARD_SIZE)
@@ -55,37 +56,14 @@ def multiply_block(
         if ON_TENSOR_CORES:
             total = tensor_core_step(total, values, inputs + step * BLOCK, is_token)
         else:
-            total += block_sums(values, inputs + step * BLOCK)
+            block = load_own_inputs(inputs + step * BLOCK).reshape(TOKENS, THREADS, 1, 32)
+            total += tl.sum(values.to(tl.float32)[None] * block, axis=3)
     if ON_TENSOR_CORES:
         by_thread = total.reshape(WARPS, 4, 8, TOKENS).permute(3, 0, 2, 1)
     else:
         by_thread = tl.sum(total.reshape(TOKENS, 32, 4, 4), axis=2)
     # Run r of a tile has its columns 2r and 2r + 1, and the two that lie 8 further on.
     return by_thread.reshape(TOKENS, 8, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(TOKENS, BLOCK)
-
-
-@triton.jit
-def tensor_core_step(total, weights, x, is_token):
-    if not INTERPRETED:
-        weights = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [weights], tl.float16, False, 2
-        )
-    weights = weights.reshape(WARPS, 8, 4, 4, 16, 2).permute(0, 3, 1, 4, 2, 5)
-    block = tl.load(x[None, :] + tl.arange(0, BLOCK)[:, None], is_token[None, :], other=0.0)
-    block = block[None].broadcast_to(WARPS, BLOCK, x.shape[0])
-    return tl.dot(weights.reshape(WARPS, 32, BLOCK), block, total)
-
-
-@triton.jit
-def block_sums(values, x):
-    TOKENS: tl.constexpr = x.shape[0]
-    place = tl.arange(0, 32 * THREADS)
-    rows = tl.max_contiguous(place // (2 * THREADS) * 8 + place % 8, 2)
-    block = tl.load(x[:, None] + rows[None, :])
-    block = (
-        block.reshape(TOKENS, 16, THREADS, 2).permute(0, 2, 1, 3).reshape(TOKENS, THREADS, 1, 32)
-    )
-    return tl.sum(values.to(tl.float32)[None] * block, axis=3)
 
 
 @triton.jit

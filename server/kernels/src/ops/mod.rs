@@ -24,6 +24,12 @@ use crate::buffer::Shape;
 use crate::matrix::{Sums, TILE};
 use crate::simd::Isa;
 
+/// A phase should have this many tasks for each thread, so that uneven shares even out.
+const TASKS_PER_THREAD: usize = 4;
+
+/// Rows are not divided into chunks smaller than this, since each chunk reads the weights again.
+const MIN_CHUNK_ROWS: usize = 16;
+
 /// One run of a program.
 pub struct Step<'a> {
     pub isa: Isa,
@@ -44,6 +50,21 @@ impl<'a> Step<'a> {
             attention_plan: OnceLock::new(),
             batch_hash: OnceLock::new(),
         }
+    }
+
+    /// Into how many pieces each of `tasks` would have to be cut to keep every thread busy.
+    pub fn pieces_wanted(&self, tasks: usize) -> usize {
+        match self.threads {
+            1 => 1,
+            threads => (TASKS_PER_THREAD * threads).div_ceil(tasks.max(1)),
+        }
+    }
+
+    /// Into how many chunks a GEMM divides `rows`, if each chunk gives `tasks` tasks. No chunk has
+    /// more than `max_rows`, and a narrow matrix gets smaller ones.
+    pub fn row_chunks(&self, rows: usize, max_rows: usize, tasks: usize) -> usize {
+        let wanted = self.pieces_wanted(tasks).min(rows / MIN_CHUNK_ROWS);
+        rows.div_ceil(max_rows).max(wanted)
     }
 }
 

@@ -1,0 +1,142 @@
+"""A private folder of cache files with a limit on their size, which processes may share.
+
+Files appear atomically, and those with the oldest modification time are evicted first. Nothing is
+synced to the disk, so after a power cut a file may hold anything: its reader must check it.
+"""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from errno import EFBIG, EPERM
+from pathlib import Path
+from typing import BinaryIO
+from uuid import uuid4
+
+# The folder may hold other files, which are neither counted nor removed.
+_SUFFIX = ".cache"
+_UNFINISHED_SUFFIX = ".unfinished-cache"
+# This file is the writers' lock. It holds an upper bound of the size, so that few writes must scan.
+_USAGE = ".usage"
+# An eviction frees this much more of the limit than it must, so that the next writes need none.
+EVICTION_SLACK = 1 / 16
+
+
+class CacheFolder:
+    """Every method may raise `OSError`, and may be called from any thread."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        """Creates the folder, or takes away the access that others have to it."""
+        self.path, self.max_bytes = path.absolute(), max_bytes
+        self._has_scanned = False
+        self._make_private()
+
+    def open(self, name: str) -> BinaryIO:
+        """Opens a file for reading, unless another user may have written it."""
+        with ExitStack() as on_error:
+            file = on_error.enter_context(open(self._path_of(name), "rb", 0, opener=_open_private))
+            status = os.fstat(file.fileno())
+            is_own = stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+            if not is_own or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                raise PermissionError(EPERM, "another user may have written it", file.name)
+            on_error.pop_all()
+        return file
+
+    def contains(self, name: str) -> bool:
+        return os.access(self._path_of(name), os.F_OK)
+
+    def touch(self, name: str, time_ns: int | None = None) -> None:
+        """Marks a file as used, now or at the given time."""
+        if time_ns is None:
+            os.utime(self._path_of(name))
+        else:
+            os.utime(self._path_of(name), ns=(time_ns, time_ns))
+
+    def remove(self, name: str) -> None:
+        Path(self._path_of(name)).unlink(missing_ok=True)
+
+    @contextmanager
+    def create(self, name: str, size: int) -> Iterator[BinaryIO]:
+        """Makes room for a file of `size` bytes, which gets its name if the block succeeds.
+
+        The file starts as that many zeros. It may be truncated, but must not grow.
+        """
+        if size > self.max_bytes:
+            raise OSError(EFBIG, f"{size} bytes are more than the limit of {self.max_bytes}")
+        unfinished = self.path / f"{uuid4().hex}{_UNFINISHED_SUFFIX}"
+        with ExitStack() as stack:
+            with self._reserve(size):
+                file = stack.enter_context(open(unfinished, "xb+", opener=_open_private))
+                stack.callback(unfinished.unlink, missing_ok=True)
+                # The lock tells a file that is being written from one whose writer was killed.
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.truncate(size)
+            yield file
+            file.flush()
+            unfinished.replace(self._path_of(name))
+
+    def _path_of(self, name: str) -> str:
+        return f"{self.path}/{name}{_SUFFIX}"  # A `Path` would cost more than the system call.
+
+    def _make_private(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = self.path.stat()
+        # A sticky folder such as /tmp is meant to be shared, even if root runs the server.
+        if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+            raise PermissionError(EPERM, "it is shared, or belongs to another user", str(self.path))
+        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            self.path.chmod(status.st_mode & stat.S_IRWXU)
+
+    @contextmanager
+    def _reserve(self, size: int) -> Iterator[None]:
+        """Counts `size` more bytes. No other writer scans the folder until the block ends."""
+        if not self.path.exists():
+            self._make_private()
+        with open(self.path / _USAGE, "rb+", 0, opener=_open_or_create) as usage:
+            fcntl.flock(usage, fcntl.LOCK_EX)
+            used = int.from_bytes(usage.read(8))
+            if not (self._has_scanned and 0 < used <= self.max_bytes - size):
+                used, self._has_scanned = self._evict_for(size), True
+            os.pwrite(usage.fileno(), (used + size).to_bytes(8), 0)
+            yield
+
+    def _evict_for(self, size: int) -> int:
+        """Makes room for `size` more bytes, and returns how many are left in the folder."""
+        used, finished = 0, []
+        # A file that is renamed during the scan may be missed, so the unfinished ones go first.
+        for suffix in (_UNFINISHED_SUFFIX, _SUFFIX):
+            for path in self.path.glob(f"*{suffix}"):
+                with suppress(FileNotFoundError):
+                    status = path.lstat()
+                    if suffix == _SUFFIX:
+                        finished.append((status.st_mtime_ns, status.st_size, path))
+                    elif _remove_if_abandoned(path):
+                        continue
+                    used += status.st_size
+        if used + size > self.max_bytes:
+            for _, freed, path in sorted(finished):
+                path.unlink(missing_ok=True)
+                used -= freed
+                if used + size <= self.max_bytes * (1 - EVICTION_SLACK):
+                    break
+        return used
+
+
+def _open_private(path: str, flags: int) -> int:
+    """Follows no link, and does not wait if the name is a pipe's."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def _open_or_create(path: str, flags: int) -> int:
+    return _open_private(path, flags | os.O_CREAT)
+
+
+def _remove_if_abandoned(path: Path) -> bool:
+    with open(path, "rb+", 0, opener=_open_private) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        path.unlink()
+    return True

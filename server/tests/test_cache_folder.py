@@ -67,7 +67,7 @@ def test_an_unfinished_file_counts_until_its_writer_has_failed_or_died(tmp_path)
     folder = CacheFolder(tmp_path, 100)
     (tmp_path / "killed.unfinished-cache").write_text("x" * 50)
     put(folder, "a", 40)
-    with pytest.raises(ZeroDivisionError), folder.create("b", 40):  # noqa: PT012
+    with pytest.raises(ZeroDivisionError), folder.create("b", 40):
         put(CacheFolder(tmp_path, 100), "c", 40)
         assert (len(names(folder)), folder.contains("a"), folder.contains("b")) == (2, False, False)
         raise ZeroDivisionError

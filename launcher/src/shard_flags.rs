@@ -30,6 +30,7 @@ pub struct Flag {
     unsupported: Vec<String>,
     pub download: bool,
     needs_cuda: bool,
+    cuda_choices: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -85,10 +86,15 @@ impl Flag {
 pub struct ShardFlags(pub Vec<(&'static Flag, String)>);
 
 impl ShardFlags {
+    /// The backend that was asked for.
+    fn backend(&self) -> Option<&str> {
+        let (_, backend) = self.0.iter().find(|(flag, _)| flag.name == "backend")?;
+        Some(backend)
+    }
+
     /// The backend that was asked for, unless it is `cuda`.
     pub fn non_cuda_backend(&self) -> Option<&str> {
-        let (_, backend) = self.0.iter().find(|(flag, _)| flag.name == "backend")?;
-        (backend != "cuda").then_some(backend)
+        self.backend().filter(|&backend| backend != "cuda")
     }
 
     /// Refuses now what the shard would refuse only after the download.
@@ -108,7 +114,13 @@ impl ShardFlags {
                      Give 0 alone, or leave it out"
                 );
             }
-            if let Some(backend) = self.non_cuda_backend().filter(|_| flag.needs_cuda) {
+            let needs_cuda = flag.needs_cuda || flag.cuda_choices.contains(value);
+            ensure!(
+                needs_cuda || flag.cuda_choices.is_empty() || self.backend() != Some("cuda"),
+                "--{name} {value} needs --backend cpu, not --backend cuda. On a GPU give {}",
+                flag.cuda_choices.join(" or ")
+            );
+            if let Some(backend) = self.non_cuda_backend().filter(|_| needs_cuda) {
                 bail!(
                     "--{name} {value} needs --backend cuda, not --backend {backend}. \
                      Leave one of them out"

@@ -58,13 +58,23 @@ fn another_backend_refuses_what_it_cannot_honour() {
 }
 
 #[test]
+fn an_integer_kv_cache_needs_a_cpu() {
+    assert_has(
+        &Setup::new("--backend cuda --kv-cache-dtype int8").refusal(),
+        "--kv-cache-dtype int8 needs --backend cpu, not --backend cuda. On a GPU give fp8_e4m3fn or",
+    );
+    let launch = Setup::new("--backend cpu --kv-cache-dtype int4").serve();
+    assert_eq!(launch.child("shard").option("--kv-cache-dtype"), Some("int4"));
+}
+
+#[test]
 fn a_bad_value_exits_with_2() {
     for (flag, value) in [
         ("--cuda-memory-fraction", "0"),
         ("--cuda-memory-fraction", "90"),
         ("--cuda-memory-fraction", "nan"),
         ("--cuda-graphs", "1,many"),
-        ("--kv-cache-dtype", "int8"),
+        ("--kv-cache-dtype", "int2"),
         ("--matrix-kernel", "flash-attn"),
         ("--attention-kernel", "exllamav2"),
     ] {

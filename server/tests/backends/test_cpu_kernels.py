@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from eager_cpu import EagerCpuBackend
 from packed_matrices import packed_matrices
+from paged_attention import paged_attention
 from text_generation_server import _kernels
 from text_generation_server.backends.base import Backend
-from text_generation_server.backends.cache import CacheSpec
 from text_generation_server.backends.reference import ReferenceBackend
 from text_generation_server.backends.specs import (
     ActFn,
@@ -21,7 +21,6 @@ from text_generation_server.backends.specs import (
     AttentionSpec,
     Batch,
     LinearWeights,
-    Qkv,
     Span,
     Temperature,
 )
@@ -223,17 +222,6 @@ def attention_cases(draw):
     lengths = st.sampled_from([1, 1, 2, 31, 33, 270])
     sequences = draw(st.lists(st.tuples(lengths, lengths, lengths), min_size=1, max_size=4))
     return spec, size // draw(st.sampled_from([2, 8])), sequences
-
-
-def paged_attention(backend, spec, num_blocks, sinks=None):
-    cache = backend.allocate_cache(CacheSpec(spec), num_blocks)
-    sinks = None if sinks is None else backend.constant(sinks)
-
-    def attend(qkv, cos_sin, batch):
-        queries = backend.write_cache(spec, backend.rope(spec, Qkv(qkv), cos_sin), cache, batch)
-        return backend.attention(spec, queries, cache, batch, sinks=sinks)
-
-    return attend
 
 
 @settings(examples, max_examples=30)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from text_generation_server.backends.cache import QUANTIZED_BITS
 from text_generation_server.backends.options import BackendOptions
 from text_generation_server.utils.errors import UserError
 
@@ -33,14 +34,21 @@ def create_backend(options: BackendOptions, group: Group | None = None) -> Backe
             from text_generation_server.backends.cpu import CpuBackend
 
             _refuse_cuda_options(name, options)
-            return CpuBackend(options.dtype or "float16", options.threads, group=group)
+            return CpuBackend(
+                options.dtype or "float16",
+                options.threads,
+                group=group,
+                kv_cache_dtype=options.kv_cache_dtype,
+            )
         case "reference":
             from text_generation_server.backends.reference import ReferenceBackend
             from text_generation_server.distributed.numa import claim_cores
 
             _refuse_cuda_options(name, options)
             threads = claim_cores(group.info, options.threads).threads
-            return ReferenceBackend(options.dtype or "float32", threads, group)
+            return ReferenceBackend(
+                options.dtype or "float32", threads, group, options.kv_cache_dtype
+            )
         case _:
             raise UserError(f"There is no backend named {name!r}; use cuda, cpu or reference")
 
@@ -59,8 +67,12 @@ def _default_name() -> str:
 
 
 def _refuse_cuda_options(name: str, options: BackendOptions) -> None:
+    if options.kv_cache_dtype not in (None, *QUANTIZED_BITS):
+        raise UserError(
+            f"--kv-cache-dtype {options.kv_cache_dtype} needs the cuda backend, but this is the "
+            f"{name} one; use {' or '.join(QUANTIZED_BITS)}, or serve on a GPU"
+        )
     for flag, value in (
-        ("--kv-cache-dtype", options.kv_cache_dtype),
         ("--matrix-kernel", options.matrix_kernel),
         ("--attention-kernel", options.attention_kernel),
     ):

@@ -66,6 +66,8 @@ class Backend(ABC):
 
     device_type: str
     dtype: str
+    kv_cache_dtype: str | None = None
+    """On a host backend, the quantized type that the KV cache has in place of `dtype`."""
     description: str
     """This names the device and the kernels in the log."""
     encodings: Collection[str]
@@ -288,11 +290,12 @@ class HostBackend(Backend):
     @contextmanager
     def in_float32(self) -> Iterator[None]:
         """The operations and caches that are made meanwhile are those of `--dtype float32`."""
-        dtype, self.dtype = self.dtype, "float32"
+        dtypes = self.dtype, self.kv_cache_dtype
+        self.dtype, self.kv_cache_dtype = "float32", None
         try:
             yield
         finally:
-            self.dtype = dtype
+            self.dtype, self.kv_cache_dtype = dtypes
 
     @abstractmethod
     def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:

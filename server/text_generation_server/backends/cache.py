@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from text_generation_server.backends.specs import AttentionSpec, StateSpec
+from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
     from text_generation_server.backends.base import Backend
 
 Cache: TypeAlias = Any
 """One layer's cache, in a layout that only the backend which allocated it knows."""
+
+QUANTIZED_BITS = {"int8": (8, 8), "int4": (5, 4)}
+"""The bits of a key's and of a value's elements, for each `--kv-cache-dtype` of the CPU."""
+
+_SCALE_BYTES = 3
+"""Of a quantized key and its value together."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,27 @@ class CacheSpec:
     def values_per_token(self) -> int:
         spec = self.attention
         return (1 if spec.latent_size else 2) * spec.kv_heads * spec.head_size
+
+    @property
+    def can_be_quantized(self) -> bool:
+        return not self.attention.latent_size
+
+    def quantized_bytes_per_token(self, kv_cache_dtype: str) -> int:
+        bits = sum(QUANTIZED_BITS[kv_cache_dtype]) * padded_head_size(self.attention.head_size)
+        return self.attention.kv_heads * (bits // 8 + _SCALE_BYTES)
+
+
+def padded_head_size(size: int) -> int:
+    """A quantized cache pads a head with zeros, to whole blocks of the integer dot product."""
+    return -(-size // 32) * 32
+
+
+def check_cache_dtype(kv_cache_dtype: str | None, specs: Iterable[CacheSpec]) -> None:
+    if kv_cache_dtype in QUANTIZED_BITS and not all(spec.can_be_quantized for spec in specs):
+        raise UserError(
+            f"--kv-cache-dtype {kv_cache_dtype} does not support this model's latent attention "
+            "(MLA), whose cache is already compressed; leave the flag out"
+        )
 
 
 class CacheSizes(NamedTuple):

@@ -20,7 +20,8 @@ from text_generation_server.backends.base import (
     Operation,
     Routing,
 )
-from text_generation_server.backends.cache import Cache, CacheSpec
+from text_generation_server.backends.cache import QUANTIZED_BITS, Cache, CacheSpec
+from text_generation_server.backends.reference_cache import round_trip
 from text_generation_server.backends.specs import (
     SWIGLU_OAI_ALPHA,
     ActFn,
@@ -53,7 +54,10 @@ ACT_FNS: dict[ActFn, Operation] = {
 
 
 class ReferenceBackend(HostBackend):
-    """`dtype` is the type of the KV cache. Every operation is differentiable."""
+    """`dtype` is the type of the KV cache. Every operation is differentiable.
+
+    With `kv_cache_dtype` the cache holds what a quantized one would stand for, in float32.
+    """
 
     description = "plain torch"
     encodings = (DenseWeight.encoding, PackedWeight.encoding, TrellisWeight.encoding)
@@ -61,9 +65,13 @@ class ReferenceBackend(HostBackend):
     preferred_step_tokens = 512
 
     def __init__(
-        self, dtype: str = "float32", threads: int | None = None, group: Group = ALONE
+        self,
+        dtype: str = "float32",
+        threads: int | None = None,
+        group: Group = ALONE,
+        kv_cache_dtype: str | None = None,
     ) -> None:
-        self.dtype, self.group = dtype, group
+        self.dtype, self.kv_cache_dtype, self.group = dtype, kv_cache_dtype, group
         if threads is not None:
             torch.set_num_threads(threads)
 
@@ -144,6 +152,8 @@ class ReferenceBackend(HostBackend):
     def write_cache(self, spec: AttentionSpec, qkv: Qkv, cache: Cache, batch: Batch) -> Tensor:
         queries, keys, values = split_heads(spec, qkv.heads)
         slot_mapping = torch.cat([self._slots(spec, span, span.start) for span in batch.spans])
+        if self.kv_cache_dtype:
+            keys, values = map(round_trip, (keys, values), QUANTIZED_BITS[self.kv_cache_dtype])
         stored = keys[None] if spec.latent_size else torch.stack([keys, values])
         cache[:, slot_mapping] = stored.to(cache.dtype)
         return queries
@@ -219,7 +229,7 @@ class ReferenceBackend(HostBackend):
 
     @property
     def _cache_dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.dtype)
+        dtype: torch.dtype = getattr(torch, "float32" if self.kv_cache_dtype else self.dtype)
         return dtype
 
     def _slots(self, spec: AttentionSpec, span: Span, first: int) -> Tensor:

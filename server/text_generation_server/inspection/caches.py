@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from text_generation_server.backends.cache import CacheSpec
+from text_generation_server.backends.cache import QUANTIZED_BITS, CacheSpec
 from text_generation_server.backends.specs import StateSpec
 from text_generation_server.inspection.report import Report
 
@@ -15,6 +15,11 @@ def report_caches(
 ) -> None:
     sliding = [spec for spec in specs if spec.attention.window]
     report.cache_bytes_per_token = _CACHE_VALUE_BYTES * sum(s.values_per_token for s in specs)
+    if specs and all(spec.can_be_quantized for spec in specs):
+        report.quantized_cache_bytes_per_token = {
+            dtype: sum(spec.quantized_bytes_per_token(dtype) for spec in specs)
+            for dtype in QUANTIZED_BITS
+        }
     report.window_bytes_per_token = _CACHE_VALUE_BYTES * sum(s.values_per_token for s in sliding)
     report.window = max((spec.attention.window or 0 for spec in sliding), default=None)
     report.state_bytes = _STATE_VALUE_BYTES * sum(spec.state_values for spec in states)

@@ -50,6 +50,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         total = per_token * longest - sliding * behind
         whole = f", and {_size(total)} for all {longest:,}" if longest else ""
         yield "KV cache", f"{_size(per_token)} a token in 16 bits{whole}"
+        if quantized := report.quantized_cache_bytes_per_token:
+            yield "", ", ".join(f"{_size(size)} in {dtype}" for dtype, size in quantized.items())
         if behind:
             yield (
                 "Window",

@@ -47,8 +47,10 @@ class Report:
     per_layer_embedding: StoredMatrix | None = None
     weight_bytes: int | None = None
     cache_bytes_per_token: int | None = None
+    quantized_cache_bytes_per_token: dict[str, int] | None = None
+    """For each `--kv-cache-dtype` of the CPU, if the model can use them."""
     window_bytes_per_token: int | None = None
-    """The part of that which a request needs for its last `window` tokens only."""
+    """The part of `cache_bytes_per_token` that is needed for the last `window` tokens only."""
     window: int | None = None
     state_bytes: int | None = None
     """One request's recurrent state, or one checkpoint of it."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from text_generation_server import generic, models
 from text_generation_server.backends.base import Backend, BatchOperation, HostBackend
-from text_generation_server.backends.cache import Cache, CacheConfig
+from text_generation_server.backends.cache import Cache, CacheConfig, check_cache_dtype
 from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.lora.adapter import Adapter
@@ -75,6 +75,7 @@ class Model:
         self.decoder = decoder = models.describe(checkpoint.config, logger.warning).fit(checkpoint)
         checkpoint.keep_dense(decoder.dense_modules)
         ShardCounts(decoder, checkpoint.is_quantized).require(backend.group.size)
+        check_cache_dtype(backend.kv_cache_dtype, decoder.cache_specs(backend.group.info).values())
         for rope in decoder.ropes:
             rope_scaling.check(rope)
         self.vocab_size = decoder.embedding.count

@@ -32,6 +32,8 @@ class Flag:
     download: bool = False
     """Whether the launcher passes the flag to `download-weights` too."""
     needs_cuda: bool = False
+    cuda_choices: Sequence[str] = ()
+    """If any, the cuda backend takes only these choices, and the other backends only the rest."""
     launcher_only_variable: bool = False
     """Whether `text-generation-server` ignores the variable."""
 

@@ -12,10 +12,10 @@ pub(super) const COMMON_ZERO: i32 = 128;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q8Block {
-    pub(super) values: [i8; QUANT_BLOCK],
-    pub(super) scale: f32,
+    pub(crate) values: [i8; QUANT_BLOCK],
+    pub(crate) scale: f32,
     /// Minus the sum of `values`, which takes zero points and offsets out of the inner loop.
-    pub(super) minus_sum: f32,
+    pub(crate) minus_sum: f32,
     /// The same for each half of the block.
     minus_half_sums: [f32; 2],
     /// `minus_sum` times [`COMMON_ZERO`].

@@ -35,7 +35,7 @@ pub struct Step<'a> {
     pub isa: Isa,
     pub threads: usize,
     pub batch: &'a Batch,
-    /// The plan depends only on the batch, so the first layer computes it for all.
+    /// A plan is correct for any layer, so the first computes it for all.
     attention_plan: OnceLock<attention::AttentionPlan>,
     /// Computed by the first collective that needs it.
     batch_hash: OnceLock<u64>,

@@ -167,12 +167,19 @@ fn multiply<S: Simd>(s: S, values: &mut [f32; HADAMARD], factors: &[f32; HADAMAR
 fn hadamard<S: Simd>(s: S, values: &mut [f32; HADAMARD]) {
     for _ in 0..HADAMARD.ilog2() {
         let pairs = *values;
-        for at in (0..HADAMARD / 2).step_by(S::LANES) {
-            let second = 2 * at + S::LANES;
-            let (even, odd) = s.deinterleave(s.load(&pairs[2 * at..]), s.load(&pairs[second..]));
-            s.store(&mut values[at..], s.add(even, odd));
-            s.store(&mut values[HADAMARD / 2 + at..], s.sub(even, odd));
-        }
+        butterflies(s, &pairs, values);
     }
     multiply(s, values, &[NORMALIZER; HADAMARD]);
+}
+
+/// One stage of [`hadamard`], on a whole number of pairs of vectors.
+#[inline(always)]
+pub(super) fn butterflies<S: Simd>(s: S, pairs: &[f32], output: &mut [f32]) {
+    let (sums, differences) = output.split_at_mut(pairs.len() / 2);
+    let outputs = (sums.chunks_exact_mut(S::LANES)).zip(differences.chunks_exact_mut(S::LANES));
+    for (pairs, (sums, differences)) in pairs.chunks_exact(2 * S::LANES).zip(outputs) {
+        let (even, odd) = s.deinterleave(s.load(pairs), s.load(&pairs[S::LANES..]));
+        s.store(sums, s.add(even, odd));
+        s.store(differences, s.sub(even, odd));
+    }
 }

@@ -13,7 +13,7 @@ use crate::communicator::{self, CommunicatorOptions};
 use crate::element::Dtype;
 use crate::matrix::QUANT_BLOCK;
 use crate::matrix::q8::Q8Block;
-use crate::ops::kv_cache::{self, Heads};
+use crate::ops::kv_cache::{self, CacheDtype, Heads, Width};
 use crate::ops::recurrent::{self, CausalConv, StateLayout};
 use crate::{Error, Result};
 
@@ -84,13 +84,14 @@ impl KvCache {
         } else {
             BlockPool::Full
         };
-        let cache = kv_cache::KvCache::new(heads(shape), dtype(cache_dtype)?, pool, blocks)?;
+        let cache =
+            kv_cache::KvCache::new(heads(shape), parse_cache_dtype(cache_dtype)?, pool, blocks)?;
         Ok(Self(Arc::new(cache)))
     }
 
     #[staticmethod]
     fn block_bytes(shape: HeadFields, cache_dtype: &str) -> Result<usize> {
-        Ok(heads(shape).block_bytes(dtype(cache_dtype)?))
+        Ok(heads(shape).block_bytes(parse_cache_dtype(cache_dtype)?))
     }
 }
 
@@ -150,6 +151,14 @@ impl ShmCommunicator {
         Ok(Self(Arc::new(communicator::ShmCommunicator::open(
             &file, options,
         )?)))
+    }
+}
+
+fn parse_cache_dtype(name: &str) -> Result<CacheDtype> {
+    match name {
+        "int8" => Ok(CacheDtype::Quantized(Width::Int8)),
+        "int4" => Ok(CacheDtype::Quantized(Width::Int4)),
+        _ => dtype(name).map(CacheDtype::Float),
     }
 }
 

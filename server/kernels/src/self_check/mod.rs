@@ -14,7 +14,7 @@ use crate::matrix::QUANT_BLOCK;
 use crate::ops::Op;
 use crate::ops::attention::{AttentionParams, attend};
 use crate::ops::elementwise::{ActFn, Activation, RowFunction};
-use crate::ops::kv_cache::{Heads, KvCache, rotate_and_cache};
+use crate::ops::kv_cache::{CacheDtype, Heads, KvCache, Width, rotate_and_cache};
 use crate::ops::linear::{Gemm, Output, linear};
 use crate::ops::norm::Norm;
 use crate::ops::quantize::quantize;
@@ -29,6 +29,11 @@ use crate::simd::Isa;
 /// multiply-adds and the order of sums.
 const TOLERANCE: f32 = 1e-5;
 
+/// Over a quantized cache the softmax's weights are rounded to 127 levels, so a difference in their
+/// last bit can move one by a level.
+const QUANTIZED_ATTENTION_TOLERANCE: f32 = 1.0 / 127.0;
+const QUANTIZED_ATTENTION: &str = "attention over a quantized cache";
+
 const WIDTH: usize = 224;
 const COLUMNS: usize = 40;
 
@@ -38,8 +43,12 @@ const COLUMNS: usize = 40;
 pub fn find_mismatch(isa: Isa, tokens: usize, seed: u64) -> Result<Option<&'static str>> {
     let ours = KernelRun::new(isa, tokens, seed).results()?;
     let portable = KernelRun::new(Isa::PORTABLE, tokens, seed).results()?;
-    let differing = (ours.iter().zip(&portable)).find(|((_, ours), (_, expected))| {
-        let allowed = TOLERANCE * expected.iter().fold(0.0, |max, value| value.abs().max(max));
+    let differing = (ours.iter().zip(&portable)).find(|((name, ours), (_, expected))| {
+        let tolerance = match *name {
+            QUANTIZED_ATTENTION => QUANTIZED_ATTENTION_TOLERANCE,
+            _ => TOLERANCE,
+        };
+        let allowed = tolerance * expected.iter().fold(0.0, |max, value| value.abs().max(max));
         !(ours.iter().zip(expected)).all(|(a, b)| (a - b).abs() <= allowed)
     });
     Ok(differing.map(|((name, _), _)| *name))
@@ -102,8 +111,25 @@ impl KernelRun {
             };
             results.push(("an activation", self.mapped(activation, &input)?));
         }
-        results.push(("attention", self.attention(input.clone(), 2, 0)?));
-        results.push(("latent attention", self.attention(input.clone(), 3, 40)?));
+        let float16 = CacheDtype::Float(Dtype::Float16);
+        for (name, query, latent, dtype) in [
+            ("attention", 2, 0, float16),
+            ("latent attention", 3, 40, float16),
+            (
+                QUANTIZED_ATTENTION,
+                2,
+                0,
+                CacheDtype::Quantized(Width::Int8),
+            ),
+            (
+                QUANTIZED_ATTENTION,
+                2,
+                0,
+                CacheDtype::Quantized(Width::Int4),
+            ),
+        ] {
+            results.push((name, self.attention(input.clone(), query, latent, dtype)?));
+        }
         results.push(("the convolution", self.convolution(input.clone())?));
         results.push(("the gated delta rule", self.delta_rule(input)?));
         results.push(("sampling", self.sampling()));
@@ -122,7 +148,13 @@ impl KernelRun {
         self.run(vec![op], &output)
     }
 
-    fn attention(&mut self, qkv: Buffer, query: usize, latent: usize) -> Result<Vec<f32>> {
+    fn attention(
+        &mut self,
+        qkv: Buffer,
+        query: usize,
+        latent: usize,
+        dtype: CacheDtype,
+    ) -> Result<Vec<f32>> {
         let heads = Heads {
             query,
             latent,
@@ -136,12 +168,7 @@ impl KernelRun {
             temperature: None,
             sinks: Some(self.random.many(query, Random::float)),
         };
-        let cache = Arc::new(KvCache::new(
-            heads,
-            Dtype::Float16,
-            BlockPool::Full,
-            self.tokens,
-        )?);
+        let cache = Arc::new(KvCache::new(heads, dtype, BlockPool::Full, self.tokens)?);
         let queries = Buffer::zeroed(self.shape(query * heads.size))?;
         let output = Buffer::zeroed(self.shape(query * heads.value_size()))?;
         let cos_sin = self.random_buffer(heads.size)?;

@@ -96,6 +96,17 @@ pub fn largest<S: Simd>(s: S, values: &[f32]) -> f32 {
     s.max_lane(lanes)
 }
 
+/// The largest absolute value in whole vectors of `values`, or NaN if there is one.
+#[inline(always)]
+pub fn largest_magnitude<S: Simd>(s: S, values: &[f32]) -> f32 {
+    // Absolute values are compared by their bits, where NaN is the largest.
+    let mut largest = s.splat_int(0);
+    for values in values.chunks_exact(S::LANES) {
+        largest = s.max_int(largest, s.as_bits(abs(s, s.load(values))));
+    }
+    f32::from_bits(s.max_int_lane(largest) as u32)
+}
+
 /// Replaces each value by `exp(value - shift)`, and returns their sum.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(s: S, values: &mut [f32], shift: f32) -> f32 {

@@ -63,9 +63,9 @@ from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Weight
 
 
 class CpuBackend(HostBackend):
-    """Activations are float32, and `dtype` is the type of the KV cache.
+    """Activations are float32, and `dtype` is the type of the KV cache unless that is quantized.
 
-    Unless that is float32 too, the inputs of quantized matrices are rounded to 8 bits.
+    Unless `dtype` is float32 too, the inputs of quantized matrices are rounded to 8 bits.
     """
 
     encodings = KERNELS.keys()
@@ -81,6 +81,7 @@ class CpuBackend(HostBackend):
         threads: int | None = None,
         instruction_set: str | None = None,
         group: Group = ALONE,
+        kv_cache_dtype: str | None = None,
     ) -> None:
         threads, has_own_cores = claim_cores(group.info, threads)
         threads = threads or _kernels.usable_cores()
@@ -88,9 +89,11 @@ class CpuBackend(HostBackend):
         # Each shard samples for itself, so all must round alike.
         remedy = f"set {OVERRIDE_VARIABLE} to kernels that every machine runs"
         group.require_same("their CPU kernels", instruction_set, remedy)
-        self.dtype, self.group = dtype, group
+        self.dtype, self.kv_cache_dtype, self.group = dtype, kv_cache_dtype, group
         self._communicator = open_communicator(group, spins=has_own_cores)
         self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
+        if kv_cache_dtype:
+            self.description += f", with an {kv_cache_dtype} KV cache"
         self._engine = _kernels.Engine(instruction_set, threads)
         self._repacker = Repacker(self._engine, quantizes_inputs=dtype != "float32")
         self._constants = WeakIdKeyDictionary()
@@ -275,11 +278,11 @@ class CpuBackend(HostBackend):
         self._repacker.log_rounding()
 
     def cache_block_bytes(self, spec: CacheSpec) -> int:
-        return _kernels.KvCache.block_bytes(_heads(spec.attention), self.dtype)
+        return _kernels.KvCache.block_bytes(_heads(spec.attention), self._cache_dtype)
 
     def allocate_cache(self, spec: CacheSpec, num_blocks: int) -> Cache:
         is_windowed = spec.attention.window is not None
-        return _kernels.KvCache(_heads(spec.attention), self.dtype, is_windowed, num_blocks)
+        return _kernels.KvCache(_heads(spec.attention), self._cache_dtype, is_windowed, num_blocks)
 
     def state_bytes(self, spec: StateSpec, ring_size: int) -> int:
         return _kernels.States.state_bytes(astuple(spec), ring_size)
@@ -309,6 +312,10 @@ class CpuBackend(HostBackend):
 
     def sample(self, logits: Logits, params: Sequence[SamplingParams]) -> list[tuple[int, float]]:
         return self._engine.sample(logits, params)
+
+    @property
+    def _cache_dtype(self) -> str:
+        return self.kv_cache_dtype or self.dtype
 
     @cached_property
     def _eager_programs(self) -> EagerPrograms:

@@ -44,7 +44,8 @@ def choose_cache_dtype(options: BackendOptions) -> torch.dtype | None:
         return None
     if options.kv_cache_dtype not in _CACHE_DTYPES:
         raise UserError(
-            f"--kv-cache-dtype is {options.kv_cache_dtype!r}; use {' or '.join(_CACHE_DTYPES)}"
+            f"--kv-cache-dtype is {options.kv_cache_dtype!r}, which the cuda backend lacks; "
+            f"use {' or '.join(_CACHE_DTYPES)}, or --backend cpu"
         )
     return _CACHE_DTYPES[options.kv_cache_dtype]
 

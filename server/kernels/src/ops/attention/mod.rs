@@ -5,25 +5,27 @@
 //! same whether one task walks them all or each is a task of its own (split-KV), as when decoding
 //! a long context.
 
+mod float;
 mod latent;
 mod partial;
 mod plan;
+mod quantized;
+mod segment;
 mod task;
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::partial::{clear, finish, merge, partial_width};
+use self::partial::{clear, merge, partial_width, split_mut};
 pub(super) use self::plan::AttentionPlan;
 use self::plan::{MAX_SPLIT_SEGMENTS, SEGMENT};
 use self::task::AttentionTask;
-use super::kv_cache::KvCache;
-use super::{Checked, Op, RowOp, Step, TaskOp, with_scratch};
+use super::kv_cache::{CacheDtype, KvCache};
+use super::{Checked, Op, Step, TaskOp, with_scratch};
 use crate::batch::{Batch, Rows};
 use crate::buffer::{Buffer, Shape};
-use crate::element::with_element;
-use crate::simd::with_simd;
+use crate::simd::{Simd, math, with_simd};
 use crate::{Result, ensure};
 
 pub struct AttentionParams {
@@ -66,7 +68,8 @@ pub fn attend(
         partials,
         output,
     });
-    Ok([Op::Tasks(attention.clone()), Op::Row(attention)])
+    let merge = Arc::new(MergePartials(attention.clone()));
+    Ok([Op::Tasks(attention), Op::Tasks(merge)])
 }
 
 struct Attention {
@@ -90,7 +93,7 @@ impl Checked for Attention {
 
 impl TaskOp for Attention {
     fn task_count(&self, step: &Step) -> usize {
-        self.cache.heads.key_value * AttentionPlan::of(step).query_tiles.len()
+        self.cache.heads.key_value * self.plan(step).query_tiles.len()
     }
 
     fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool {
@@ -106,33 +109,46 @@ impl TaskOp for Attention {
     unsafe fn run(&self, step: &Step, task: usize) {
         let task = AttentionTask::new(self, step, task);
         with_scratch(task.scratch_len(), |scratch| {
-            with_element!(self.cache.dtype, |E| {
-                // SAFETY: only other tasks of this operation run meanwhile.
-                with_simd!(step.isa, |s| unsafe { task.run::<_, E>(s, scratch) });
-            });
+            // SAFETY: only other tasks of this operation run meanwhile.
+            with_simd!(step.isa, |s| unsafe { task.run(s, scratch) });
         });
     }
 }
 
-impl RowOp for Attention {
-    unsafe fn run(&self, step: &Step, row: usize) {
-        let Some(first_partial) = AttentionPlan::of(step).first_partials[row] else {
-            return;
-        };
-        let heads = self.cache.heads;
-        let seen = self.seen_from(step.batch.tokens()[row].position);
-        // SAFETY: the row is this thread's alone.
-        let output = unsafe { self.output.row_mut(row) };
-        with_scratch(partial_width(heads), |total| {
+/// A task is one token that uses split-KV, for the query heads of one KV head.
+struct MergePartials(Arc<Attention>);
+
+impl Checked for MergePartials {
+    fn shape(&self) -> Shape {
+        self.0.shape()
+    }
+}
+
+impl TaskOp for MergePartials {
+    fn task_count(&self, step: &Step) -> usize {
+        self.0.cache.heads.key_value * self.0.plan(step).split_tokens.len()
+    }
+
+    unsafe fn run(&self, step: &Step, task: usize) {
+        let (attention, heads) = (&self.0, self.0.cache.heads);
+        let tokens = &attention.plan(step).split_tokens;
+        let (kv_head, (row, first_partial)) = (task / tokens.len(), tokens[task % tokens.len()]);
+        let seen = attention.seen_from(step.batch.tokens()[row].position);
+        let (width, size) = (partial_width(heads), heads.value_size());
+        with_scratch(2 * width, |scratch| {
+            let (total, spare) = scratch.split_at_mut(width);
             with_simd!(step.isa, |s| {
-                for (head, output) in output.chunks_mut(heads.value_size()).enumerate() {
-                    clear(total, self.sink(head));
+                for head in kv_head * heads.group()..(kv_head + 1) * heads.group() {
+                    clear(total, attention.sink(head));
                     for segment in seen.start / SEGMENT..seen.end.div_ceil(SEGMENT) {
                         let index = (first_partial + segment) * heads.query + head;
-                        // SAFETY: no row operation writes partials.
-                        merge(s, total, unsafe { self.partials.row(index) });
+                        // SAFETY: this operation does not write partials.
+                        merge(s, total, unsafe { attention.partials.row(index) });
                     }
-                    finish(s, total, output);
+                    let start = (row * heads.query + head) * size;
+                    // SAFETY: no other task has both this token and this head.
+                    let output = unsafe { attention.output.values_mut(start..start + size) };
+                    attention.finish(s, total, spare, output);
                 }
             });
         });
@@ -140,6 +156,20 @@ impl RowOp for Attention {
 }
 
 impl Attention {
+    fn plan<'a>(&self, step: &'a Step) -> &'a AttentionPlan {
+        (step.attention_plan).get_or_init(|| AttentionPlan::new(step, self.cache.heads))
+    }
+
+    /// Turns the merged partials into a head's output. `spare` has room for another partial.
+    #[inline(always)]
+    fn finish<S: Simd>(&self, s: S, total: &mut [f32], spare: &mut [f32], output: &mut [f32]) {
+        let (values, [_, weight]) = split_mut(total);
+        if let CacheDtype::Quantized(_) = self.cache.dtype {
+            self.cache.hadamard.invert(s, values, spare);
+        }
+        math::scale(s, values, weight.recip(), output);
+    }
+
     #[inline(always)]
     fn sink(&self, head: usize) -> Option<f32> {
         self.params.sinks.as_ref().map(|sinks| sinks[head])

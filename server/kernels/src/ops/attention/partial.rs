@@ -69,9 +69,3 @@ pub fn merge<S: Simd>(s: S, total: &mut [f32], partial: &[f32]) {
     *weight = *weight * keep + other_weight * take;
     *max = max.max(other_max);
 }
-
-#[inline(always)]
-pub fn finish<S: Simd>(s: S, total: &[f32], output: &mut [f32]) {
-    let (values, [_, weight]) = split(total);
-    math::scale(s, values, weight.recip(), output);
-}

@@ -2,67 +2,87 @@
 
 use std::ops::Range;
 
-use crate::batch::Batch;
 use crate::ops::Step;
+use crate::ops::kv_cache::Heads;
 
 /// Positions in a segment.
 pub const SEGMENT: usize = 256;
 
-/// The most tokens in a query tile. They share one pass over the keys and values.
-const QUERY_TILE_TOKENS: usize = 6;
+/// The queries that should share one pass over a KV head's keys and values. Their scores for a
+/// segment about fill the L1 cache.
+const QUERY_TILE_QUERIES: usize = 24;
 
-/// The most segments in a step that split-KV can make tasks of their own.
+/// A query tile has at least this many tokens, however many query heads share a KV head.
+const MIN_QUERY_TILE_TOKENS: usize = 6;
+
+/// The most segments of tokens in a step that split-KV can keep a partial for.
 pub const MAX_SPLIT_SEGMENTS: usize = 1024;
 
 /// How a step's tokens are divided. A task is one query tile for one KV head.
 pub struct AttentionPlan {
     pub query_tiles: Vec<QueryTile>,
-    /// For each token that uses split-KV, the index of its first segment among the partials.
-    pub first_partials: Vec<Option<usize>>,
+    /// The row of each token that uses split-KV, and the index of its first segment's partial.
+    pub split_tokens: Vec<(usize, usize)>,
 }
 
 /// Consecutive tokens of one span, and the segments of its context that they attend to.
+#[derive(Clone)]
 pub struct QueryTile {
     pub span: usize,
+    pub is_whole_span: bool,
     pub first_row: usize,
     pub positions: Range<usize>,
     pub segments: Range<usize>,
+    /// With split-KV, where the partials start. They are [tokens, all segments of the context].
+    pub first_partial: Option<usize>,
+}
+
+impl QueryTile {
+    #[inline(always)]
+    pub fn first_partial_of(&self, token: usize) -> Option<usize> {
+        Some(self.first_partial? + token * self.positions.end.div_ceil(SEGMENT))
+    }
 }
 
 impl AttentionPlan {
-    fn new(batch: &Batch, threads: usize) -> Self {
-        let few_tasks = threads > 1 && batch.spans().len() < 2 * threads;
-        let mut query_tiles = Vec::new();
-        let mut first_partials = vec![None; batch.tokens().len()];
-        let (mut first_row, mut partials) = (0, 0);
-        for (span, whole) in batch.spans().iter().map(|s| &s.positions).enumerate() {
-            for start in whole.clone().step_by(QUERY_TILE_TOKENS) {
-                let positions = start..whole.end.min(start + QUERY_TILE_TOKENS);
-                let count = positions.end.div_ceil(SEGMENT);
-                let query_tile = |segments| QueryTile {
+    /// The plan suits `heads`, and is correct for any.
+    pub fn new(step: &Step, heads: Heads) -> Self {
+        let tokens = (QUERY_TILE_QUERIES / heads.group()).max(MIN_QUERY_TILE_TOKENS);
+        let (mut whole_tiles, mut first_row) = (Vec::new(), 0);
+        for (span, whole) in step.batch.spans().iter().map(|s| &s.positions).enumerate() {
+            for start in whole.clone().step_by(tokens) {
+                let positions = start..whole.end.min(start + tokens);
+                whole_tiles.push(QueryTile {
                     span,
-                    first_row,
-                    positions: positions.clone(),
-                    segments,
-                };
-                let long_decode = whole.len() == 1 && count > 1;
-                if few_tasks && long_decode && partials + count <= MAX_SPLIT_SEGMENTS {
-                    first_partials[first_row] = Some(partials);
-                    partials += count;
-                    query_tiles.extend((0..count).map(|segment| query_tile(segment..segment + 1)));
-                } else {
-                    query_tiles.push(query_tile(0..count));
-                }
-                first_row += positions.len();
+                    is_whole_span: positions == *whole,
+                    first_row: first_row + start - whole.start,
+                    segments: 0..positions.end.div_ceil(SEGMENT),
+                    positions,
+                    first_partial: None,
+                });
             }
+            first_row += whole.len();
+        }
+
+        let few_tasks = step.pieces_wanted(heads.key_value * whole_tiles.len()) > 1;
+        let (mut query_tiles, mut split_tokens, mut partials) = (Vec::new(), Vec::new(), 0);
+        for mut tile in whole_tiles {
+            let (tokens, segments) = (tile.positions.len(), tile.segments.len());
+            if !few_tasks || segments == 1 || partials + tokens * segments > MAX_SPLIT_SEGMENTS {
+                query_tiles.push(tile);
+                continue;
+            }
+            tile.first_partial = Some(partials);
+            split_tokens.extend((0..tokens).map(|i| (tile.first_row + i, partials + i * segments)));
+            query_tiles.extend((0..segments).map(|segment| QueryTile {
+                segments: segment..segment + 1,
+                ..tile.clone()
+            }));
+            partials += tokens * segments;
         }
         Self {
             query_tiles,
-            first_partials,
+            split_tokens,
         }
-    }
-
-    pub fn of<'a>(step: &'a Step) -> &'a Self {
-        (step.attention_plan).get_or_init(|| Self::new(step.batch, step.threads))
     }
 }

@@ -1,18 +1,22 @@
 //! Attention for a few tokens and one KV head, whose keys and values are read once for them all.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Attention;
-use super::latent::ValueTile;
-use super::partial::{clear, finish, merge, partial_width, softmax, split_mut};
-use super::plan::{AttentionPlan, QueryTile, SEGMENT};
+use super::float::Floats;
+use super::partial::{clear, merge, partial_width, softmax, split_mut};
+use super::plan::{QueryTile, SEGMENT};
+use super::quantized::Quantized;
+use super::segment::{MAX_STRIDE, Products, Segment};
 use crate::batch::BLOCK_TOKENS;
-use crate::element::Element;
+use crate::element::with_element;
 use crate::matrix::TILE;
-use crate::matrix::float::{Strided, accumulate};
+use crate::matrix::q8::Q8Block;
 use crate::ops::Step;
-use crate::ops::kv_cache::Page;
-use crate::simd::{Simd, math};
+use crate::ops::kv_cache::CacheDtype;
+use crate::ops::kv_cache::codes::with_codes;
+use crate::simd::{Simd, math, vectorized};
 
 /// A task's queries are [tokens of the query tile, `group`]: the query heads that share a KV head.
 pub struct AttentionTask<'a> {
@@ -21,20 +25,18 @@ pub struct AttentionTask<'a> {
     block_table: &'a [u32],
     pub head: usize,
     group: usize,
-    first_partial: Option<usize>,
 }
 
 impl<'a> AttentionTask<'a> {
     pub fn new(attention: &'a Attention, step: &'a Step, number: usize) -> Self {
-        let (plan, heads) = (AttentionPlan::of(step), attention.cache.heads);
+        let (plan, heads) = (attention.plan(step), attention.cache.heads);
         let q_tile = &plan.query_tiles[number % plan.query_tiles.len()];
         Self {
             attention,
             q_tile,
             block_table: step.batch.spans()[q_tile.span].table(attention.cache.pool),
             head: number / plan.query_tiles.len(),
-            group: heads.query / heads.key_value,
-            first_partial: plan.first_partials[q_tile.first_row],
+            group: heads.group(),
         }
     }
 
@@ -48,7 +50,18 @@ impl<'a> AttentionTask<'a> {
 
     pub fn scratch_len(&self) -> usize {
         let heads = self.attention.cache.heads;
-        self.query_count() * (SEGMENT + 2 * partial_width(heads) + heads.size)
+        let queries = match self.attention.cache.dtype {
+            CacheDtype::Float(_) => heads.size,
+            CacheDtype::Quantized(_) => {
+                (heads.value_tiles() + SEGMENT / BLOCK_TOKENS) * size_of::<Q8Block>() / 4
+            }
+        };
+        self.softmax_len() + self.query_count() * queries
+    }
+
+    /// The part of the scratch space that [`Self::attend`] needs.
+    fn softmax_len(&self) -> usize {
+        self.query_count() * (MAX_STRIDE + 2 * partial_width(self.attention.cache.heads))
     }
 
     fn query_count(&self) -> usize {
@@ -81,144 +94,134 @@ impl<'a> AttentionTask<'a> {
     }
 
     #[inline(always)]
-    fn seen_by(&self, query: usize, segment: usize) -> Range<usize> {
-        let position = self.position(query);
+    fn seen_by(&self, token: usize, segment: usize) -> Range<usize> {
+        let position = self.q_tile.positions.start + token;
         self.seen(position..position + 1, segment)
+    }
+
+    /// Multiplies a query by the softmax's scale.
+    #[inline(always)]
+    fn scale_query<S: Simd>(&self, s: S, query: usize, scaled: &mut [f32]) {
+        let attention = self.attention;
+        let range = self.query_range(query, scaled.len());
+        // SAFETY: this operation does not write to its queries.
+        let values = unsafe { attention.queries.values(range) };
+        math::scale(s, values, attention.scale_at(self.position(query)), scaled);
     }
 
     /// # Safety
     /// As for [`TaskOp::run`](crate::ops::TaskOp::run).
     #[inline(always)]
-    pub unsafe fn run<S: Simd, E: Element>(&self, s: S, scratch: &mut [f32]) {
-        let (attention, count) = (self.attention, self.query_count());
-        let heads = attention.cache.heads;
-        let width = partial_width(heads);
-        let (scores, scratch) = scratch.split_at_mut(count * SEGMENT);
-        let (partials, scratch) = scratch.split_at_mut(count * width);
-        let (totals, queries) = scratch.split_at_mut(count * width);
-
-        // Only a decode's first segment is cold. In a prefill the keys were just read, and each
-        // segment prefetches the next.
-        if self.q_tile.positions.len() == 1 && self.q_tile.segments.start == 0 {
+    pub unsafe fn run<S: Simd>(&self, s: S, scratch: &mut [f32]) {
+        let (cache, count) = (&self.attention.cache, self.query_count());
+        let (scratch, queries) = scratch.split_at_mut(self.softmax_len());
+        // The first segment of a tile with few tokens is cold. In a prefill the keys were just
+        // read, and each segment prefetches the next.
+        if self.q_tile.is_whole_span && self.q_tile.segments.start == 0 {
             for &block in self.first_blocks() {
-                attention.cache.prefetch(self.head, block as usize, false);
+                cache.prefetch(self.head, block as usize, false);
             }
         }
-        for (query, scaled) in queries.chunks_mut(heads.size).enumerate() {
-            // SAFETY: this operation does not write to its queries.
-            let values = unsafe {
-                attention
-                    .queries
-                    .values(self.query_range(query, heads.size))
-            };
-            math::scale(s, values, attention.scale_at(self.position(query)), scaled);
+        macro_rules! attend {
+            ($products:expr) => {{
+                let products = $products;
+                // SAFETY: passed on to the caller.
+                vectorized!(s, unsafe { self.attend(s, products, scratch) })
+            }};
         }
-        for (query, total) in totals.chunks_mut(width).enumerate() {
-            clear(total, attention.sink(self.query_head(query)));
-        }
-        for segment in self.q_tile.segments.clone() {
-            // SAFETY: this operation does not write to the cache.
-            unsafe { self.attend_segment::<S, E>(s, segment, queries, scores, partials) };
-            if let Some(first_partial) = self.first_partial {
-                let start =
-                    ((first_partial + segment) * heads.query + self.head * self.group) * width;
-                // SAFETY: no other task has both this segment and these heads.
-                let shared = unsafe { attention.partials.values_mut(start..start + count * width) };
-                return shared.copy_from_slice(partials);
-            }
-            for query in 0..count {
-                if !self.seen_by(query, segment).is_empty() {
-                    let at = query * width..(query + 1) * width;
-                    merge(s, &mut totals[at.clone()], &partials[at]);
+        match cache.dtype {
+            CacheDtype::Float(dtype) => {
+                for (query, scaled) in queries.chunks_mut(cache.heads.size).enumerate() {
+                    self.scale_query(s, query, scaled);
                 }
+                with_element!(dtype, |E| attend!(Floats {
+                    queries,
+                    element: PhantomData::<E>,
+                }));
             }
-        }
-        for (query, total) in totals.chunks(width).enumerate() {
-            let range = self.query_range(query, heads.value_size());
-            // SAFETY: no other task has both this token and this head.
-            let output = unsafe { attention.output.values_mut(range) };
-            finish(s, total, output);
+            CacheDtype::Quantized(width) => {
+                let blocks = bytemuck::cast_slice_mut(queries);
+                let (queries, weights) = blocks.split_at_mut(cache.heads.value_tiles() * count);
+                let (scaled, spare) = scratch.split_at_mut(cache.heads.size);
+                for query in 0..count {
+                    self.scale_query(s, query, scaled);
+                    let rotated = cache.hadamard.apply(s, scaled, spare);
+                    for (tile, values) in rotated.as_chunks::<TILE>().0.iter().enumerate() {
+                        Q8Block::quantize(s, values, &mut queries[tile * count + query]);
+                    }
+                }
+                with_codes!(width, |K, V| attend!(Quantized {
+                    queries,
+                    weights,
+                    codes: PhantomData::<(K, V)>,
+                }));
+            }
         }
     }
 
-    /// Fills in the partial of each query that sees any of `segment`.
-    ///
     /// # Safety
-    /// Nothing may write to the cache meanwhile.
+    /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn attend_segment<S: Simd, E: Element>(
-        &self,
-        s: S,
-        segment: usize,
-        queries: &[f32],
-        scores: &mut [f32],
-        partials: &mut [f32],
-    ) {
-        let seen = self.seen(self.q_tile.positions.clone(), segment);
-        if seen.is_empty() {
-            return;
+    unsafe fn attend<S: Simd>(&self, s: S, mut products: impl Products, scratch: &mut [f32]) {
+        let (attention, count) = (self.attention, self.query_count());
+        let heads = attention.cache.heads;
+        let width = partial_width(heads);
+        let (partials, scratch) = scratch.split_at_mut(count * width);
+        let (totals, scores) = scratch.split_at_mut(count * width);
+        for (query, total) in totals.chunks_mut(width).enumerate() {
+            clear(total, attention.sink(self.query_head(query)));
         }
-        let (cache, count) = (&self.attention.cache, self.query_count());
-        let width = partial_width(cache.heads);
-        let entries = seen.start / BLOCK_TOKENS..seen.end.div_ceil(BLOCK_TOKENS);
-        // Scores are kept for whole blocks, from position `origin` on.
-        let (origin, columns) = (entries.start * BLOCK_TOKENS, entries.len() * BLOCK_TOKENS);
-        let page = |entry: usize| -> Page<E> {
-            let block = self.block_table[entry.min(self.block_table.len() - 1)];
-            // SAFETY: passed on to the caller.
-            unsafe { cache.page(self.head, block as usize) }
-        };
+        for index in self.q_tile.segments.clone() {
+            let seen = self.seen(self.q_tile.positions.clone(), index);
+            if seen.is_empty() {
+                continue;
+            }
+            // SAFETY: this operation does not write to the cache.
+            let segment =
+                unsafe { Segment::new(&attention.cache, self.head, self.block_table, seen, count) };
+            let scores = &mut scores[..count * segment.stride];
+            products.score(s, &segment, scores);
+            self.softmax(s, &segment, scores, partials);
+            products.mix(s, &segment, scores, partials);
 
-        // While keys are read their values are prefetched, and then the next segment's keys. Latent
-        // keys are their own values, so the next block is prefetched instead.
-        let is_latent = cache.heads.latent > 0;
-        let scores = &mut scores[..count * columns];
-        scores.fill(0.0);
-        for entry in entries.clone() {
-            let queries = Strided::new(queries, cache.heads.size);
-            let sums = Strided::new(&mut scores[entry * BLOCK_TOKENS - origin..], columns);
-            let Page { keys, values } = page(entry);
-            let upcoming = if is_latent {
-                page(entry + 1).keys
-            } else {
-                values
-            };
-            accumulate(s, count, queries, keys, sums, upcoming.as_ptr());
+            let len = self.group * width;
+            let tokens = partials.chunks(len).zip(totals.chunks_mut(len));
+            for (token, (partials, totals)) in tokens.enumerate() {
+                if let Some(first) = self.q_tile.first_partial_of(token) {
+                    let start = (first + index) * heads.query * width + self.head * len;
+                    // SAFETY: no other task has this token, this segment and these heads.
+                    unsafe { attention.partials.values_mut(start..start + len) }
+                        .copy_from_slice(partials);
+                } else if !self.seen_by(token, index).is_empty() {
+                    for (total, partial) in totals.chunks_mut(width).zip(partials.chunks(width)) {
+                        merge(s, total, partial);
+                    }
+                }
+            }
         }
+        if self.q_tile.first_partial.is_none() {
+            for (query, total) in totals.chunks_mut(width).enumerate() {
+                let range = self.query_range(query, heads.value_size());
+                // SAFETY: no other task has both this token and this head.
+                let output = unsafe { attention.output.values_mut(range) };
+                attention.finish(s, total, partials, output);
+            }
+        }
+    }
 
-        partials.fill(0.0);
-        let rows = scores.chunks_mut(columns).zip(partials.chunks_mut(width));
-        for (query, (scores, partial)) in rows.enumerate() {
-            let own = self.seen_by(query, segment);
+    /// Turns scores into weights, and notes each query's max and sum in its partial.
+    #[inline(always)]
+    fn softmax<S: Simd>(&self, s: S, segment: &Segment, scores: &mut [f32], partials: &mut [f32]) {
+        let (origin, width) = (segment.origin, partial_width(segment.heads()));
+        let rows = scores.chunks_mut(segment.stride);
+        for (query, (scores, partial)) in rows.zip(partials.chunks_mut(width)).enumerate() {
+            let scores = &mut scores[..segment.blocks * BLOCK_TOKENS];
+            let own = self.seen_by(query / self.group, origin / SEGMENT);
             if own.is_empty() {
                 scores.fill(0.0);
             } else {
                 let own = own.start - origin..own.end - origin;
                 *split_mut(partial).1 = softmax(s, scores, own, self.attention.params.soft_cap);
-            }
-        }
-
-        // Other positions of a block can hold another request's infinities, so they are not read.
-        for entry in entries.clone() {
-            let first = entry * BLOCK_TOKENS;
-            let offsets = seen.start.saturating_sub(first)..BLOCK_TOKENS.min(seen.end - first);
-            let weights = Strided::new(&scores[first + offsets.start - origin..], columns);
-            if is_latent {
-                let latents = &page(entry).keys[cache.heads.size - cache.heads.latent..];
-                let mut values = ValueTile::ZERO;
-                for (tile, keys) in latents.chunks(TILE).enumerate() {
-                    values.transpose(s, keys);
-                    let sums = Strided::new(&mut partials[tile * TILE..], width);
-                    let values = &values.0[offsets.clone()];
-                    accumulate(s, count, weights, values, sums, values.as_ptr());
-                }
-                continue;
-            }
-            let upcoming = page(entry + SEGMENT / BLOCK_TOKENS).keys;
-            for (tile, values) in page(entry).values.chunks(BLOCK_TOKENS).enumerate() {
-                let sums = Strided::new(&mut partials[tile * TILE..], width);
-                let upcoming = upcoming.as_ptr().wrapping_add(tile * BLOCK_TOKENS);
-                accumulate(s, count, weights, &values[offsets.clone()], sums, upcoming);
             }
         }
     }

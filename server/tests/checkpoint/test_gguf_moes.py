@@ -42,11 +42,12 @@ def test_an_older_gpt_oss_does_not_say_that_yarn_is_untruncated(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["glm4-moe", "glm4-moe-lite"])
-def test_the_block_for_multi_token_prediction_is_left_out(name):
+def test_the_block_for_multi_token_prediction_is_no_layer_of_the_model(name):
     assert "blk.2.nextn.eh_proj.weight" in read_model(name)[1]
     repository = Repository.open(str(gguf_path(name)))
     assert repository.config.size("num_hidden_layers") == 2
-    assert not [tensor for tensor in repository.tensors if ".layers.2." in tensor]
+    assert "model.layers.2.eh_proj.gguf_blocks" in repository.tensors
+    assert not [tensor for tensor in repository.tensors if ".layers.2.embed_tokens" in tensor]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from loguru import logger
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from text_generation_server.backends import host_memory
 from text_generation_server.backends.cache import Cache, CacheSpec
@@ -37,6 +37,9 @@ from text_generation_server.weights import DenseWeight, Weight
 
 Logits = NDArray[np.float32]
 """Logits on the host: one row of them, or several."""
+
+HostRows = NDArray[np.float32]
+"""Activations that are kept on the host between passes."""
 
 Operation = Callable[[Tensor], Tensor]
 BatchOperation = Callable[[Batch], Tensor]
@@ -282,6 +285,14 @@ class HostBackend(Backend):
     @abstractmethod
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         """Returns a faster `forward`, whose float32 result is valid until the next call."""
+
+    def from_host(self, rows: HostRows, batch: Batch) -> Tensor:
+        """An input of a compiled pass: the first of `rows` as they then are, one for each token."""
+        return from_numpy(rows[: len(batch.token_ids)].copy())
+
+    def to_host(self, x: Tensor, rows: HostRows) -> None:
+        """A further output of a compiled pass, which copies `x` into the first of `rows`."""
+        rows[: len(x)] = x.numpy()
 
     def eager(self, operation: StepOperation) -> EagerOperation:
         """`operation` for ordinary float32 tensors, to be called outside `compile`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -108,6 +109,12 @@ class Checkpoint:
     def keep_dense(self, modules: Iterable[str]) -> None:
         """Exempts modules from quantization at load. Those read with `dense` need no exemption."""
         self._kept_dense.update(modules)
+
+    def quantized_at_load(self, method: str) -> Checkpoint:
+        """The same tensors, of which the dense matrices are read as with `--quantize METHOD`."""
+        view = copy(self)
+        view._quantizer = self._quantizer or LoadQuantizer(self.tensors, method)
+        return view
 
     def quantized_bytes(self, module: str, in_features: int, out_features: int) -> int | None:
         """The size of a matrix that is quantized at load. None if it is used as it is stored."""
@@ -232,7 +239,12 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         """Refuses a checkpoint with weights that the model left out: its answers would be wrong."""
-        unused = [name for name in self.tensors.unread if not self._is_harmless(name)]
+        self.check_read(self.tensors)
+
+    def check_read(self, names: Iterable[str]) -> None:
+        """`check_all_read` for some of the tensors."""
+        unread = set(self.tensors.unread).intersection(names)
+        unused = [name for name in sorted(unread) if not self._is_harmless(name)]
         self.tensors.release()
         if unused and self._has_extras and not any(map(self._is_parameter, unused)):
             logger.warning(f"Ignoring {files.some_of(unused)}, which no layer has")
@@ -267,7 +279,8 @@ class Checkpoint:
         return padded if self.tensors.header(name).shape == padded else shape
 
     def _quantizer_of(self, module: str) -> LoadQuantizer | None:
-        return None if module in self._kept_dense else self._quantizer
+        is_exempt = module in self._kept_dense or self.is_packed(module)
+        return None if is_exempt else self._quantizer
 
     def _weight_is_packed(self, module: str) -> bool:
         return self._keeps_weight and self.has_packed_parts(module)

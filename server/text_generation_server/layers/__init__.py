@@ -16,6 +16,7 @@ from text_generation_server.layers.linear import Linear
 from text_generation_server.layers.mixer import Mixer
 from text_generation_server.layers.mlp import Mlp
 from text_generation_server.layers.moe import MoE
+from text_generation_server.layers.mtp import MtpHead
 from text_generation_server.layers.norm import Norm
 from text_generation_server.layers.rotary import Rope
 from text_generation_server.layers.short_conv import ConvKernel, ShortConv
@@ -34,6 +35,7 @@ __all__ = [
     "Mixer",
     "Mlp",
     "MoE",
+    "MtpHead",
     "Norm",
     "Residual",
     "Rope",

@@ -60,6 +60,8 @@ class Attention(Mixer):
 
         def mix(x: Tensor, step: Step) -> Tensor:
             heads = attend(backend.columns(x, gates, width), step)
+            if step.writes_cache_only:
+                return heads
             return backend.gate("sigmoid", backend.columns(x, 0, gates), heads)
 
         return mix
@@ -82,6 +84,8 @@ class Attention(Mixer):
             if self.rope:
                 qkv = backend.rope(spec, qkv, step.cos_sin[self.rope])
             queries = backend.write_cache(spec, qkv, cache, step.batch)
+            if step.writes_cache_only:
+                return queries
             return attention(spec, queries, cache, step.batch)
 
         return attend

@@ -32,6 +32,8 @@ class Step:
     per_layer_inputs: Tensor | None = None
     """Each row's per-layer embeddings, in a model that has them."""
     logits_per_layer_inputs: Tensor | None = None
+    writes_cache_only: bool = False
+    """Whether attention stops once it has stored the keys and values. Its output is then void."""
 
     def at_logits(self) -> Step:
         """The step for inputs that have only the rows of `batch.logits_indices`."""

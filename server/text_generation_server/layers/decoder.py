@@ -14,6 +14,7 @@ from text_generation_server.layers.block import Block
 from text_generation_server.layers.embedding import Embedding
 from text_generation_server.layers.linear import Linear
 from text_generation_server.layers.moe import MoE
+from text_generation_server.layers.mtp import MtpHead
 from text_generation_server.layers.norm import Norm
 from text_generation_server.layers.per_layer_embedding import PerLayerEmbedding
 from text_generation_server.layers.rotary import Rope
@@ -43,6 +44,8 @@ class Decoder(Layer):
     """A shorter context than `positions` allows, where the config asks for what we lack."""
     rename: Callable[[str], str | None] = str
     """From a tensor's stored name to its name in this tree, or to None if it has no effect."""
+    mtp: MtpHead | None = None
+    """The head that the checkpoint may have for drafting. `rename` leaves its tensors out."""
 
     @property
     def ropes(self) -> list[Rope]:
@@ -69,13 +72,20 @@ class Decoder(Layer):
             return min(self.positions.default_positions, self.max_positions)
         return self.max_positions
 
-    def fit(self, checkpoint: Checkpoint, compare_head: bool = True) -> Decoder:
+    def fit(
+        self, checkpoint: Checkpoint, compare_head: bool = True, with_mtp: bool = False
+    ) -> Decoder:
         """Gives the checkpoint's tensors this tree's names, and returns the tree as they tie it.
 
         As in transformers, the tensors have the last word on what is tied. Seeing that a stored
-        head is no copy of the embeddings means reading both, which `compare_head` allows.
+        head is no copy of the embeddings means reading both, which `compare_head` allows. The MTP
+        head and its tensors stay only `with_mtp`.
         """
-        checkpoint.tensors.rename(self.rename)
+        mtp = self.mtp if with_mtp else None
+        checkpoint.tensors.rename(lambda name: (mtp and mtp.rename(name)) or self.rename(name))
+        return replace(self, mtp=mtp)._tie(checkpoint, compare_head)
+
+    def _tie(self, checkpoint: Checkpoint, compare_head: bool) -> Decoder:
         head, embedding = self.head.name, self.embedding.name
         if not self.is_tied or not checkpoint.has(f"{head}.weight"):
             return self

@@ -122,6 +122,8 @@ class LatentAttention(Mixer):
             qkv = Qkv(backend.concat([queries, rope_key, latent]))
             qkv, cache = backend.rope(spec, qkv, step.cos_sin[self.rope]), step.caches[self.name]
             queries = backend.write_cache(spec, qkv, cache, step.batch)
+            if step.writes_cache_only:
+                return queries
             return value_up(backend.attention(spec, queries, cache, step.batch), step)
 
         return mix

@@ -36,6 +36,8 @@ class Mixer(Layer, ABC):
 
         def forward(x: Tensor, step: Step) -> Tensor:
             mixed = mix(in_proj(x, step), step)
+            if step.writes_cache_only:
+                return mixed
             if self.logits_rows_only:
                 mixed, step = backend.select_outputs(mixed, step.batch), step.at_logits()
             return out_proj(mixed, step)

@@ -16,6 +16,7 @@ from text_generation_server.layers import (
     Linear,
     Mixer,
     MoE,
+    MtpHead,
     Norm,
     Rope,
     Vector,
@@ -38,14 +39,31 @@ def deepseek_v3(config: Config) -> Decoder:
 
 
 def decoder(config: Config, rope: Rope, attention: Callable[[int], Mixer]) -> Decoder:
-    def layer(index: int) -> Block:
-        mlp = _moe(config, index) if _is_sparse(config, index) else llama.mlp(config, index)
+    def block(index: int, is_sparse: bool) -> Block:
+        mlp = _moe(config, index) if is_sparse else llama.mlp(config, index)
         return llama.block(config, index, attention(index), mlp)
 
-    tree = llama.decoder(config, rope, layer)
+    tree = llama.decoder(config, rope, lambda index: block(index, _is_sparse(config, index)))
     mtp_layers = config.integer("num_nextn_predict_layers", config.integer("num_mtp_layers", 0))
     first = len(tree.blocks)
-    return replace(tree, rename=_WithoutLayers(range(first, first + mtp_layers)))
+    if mtp_layers <= 0:
+        return tree
+    head = _mtp_head(config, first, block(first, _is_sparse(config, first - 1)))
+    return replace(tree, rename=_WithoutLayers(range(first, first + mtp_layers)), mtp=head)
+
+
+def _mtp_head(config: Config, index: int, block: Block) -> MtpHead:
+    """The layer after the model's last. Its copies of the embeddings and LM head are not read."""
+    name, hidden = f"model.layers.{index}", config.size("hidden_size")
+    return MtpHead(
+        name,
+        embedding_norm=llama.rms_norm(config, f"{name}.enorm"),
+        hidden_norm=llama.rms_norm(config, f"{name}.hnorm"),
+        projection=Linear(f"{name}.eh_proj", 2 * hidden, hidden),
+        block=block,
+        norm=llama.rms_norm(config, f"{name}.shared_head.norm"),
+        tensor_pattern=rf"(?P<name>{re.escape(name)}\.(?!embed_tokens\.|shared_head\.head\.).+)",
+    )
 
 
 def _latent_attention(config: Config, index: int, rope: Rope) -> LatentAttention:
@@ -134,7 +152,7 @@ def _routing(config: Config, experts: int) -> RoutingSpec:
 
 @dataclass(frozen=True)
 class _WithoutLayers:
-    """Leaves out the layers for multi-token prediction, which follow the model's and only draft."""
+    """Leaves out the MTP layers, which follow the model's. The head names its own tensors."""
 
     layers: range
 

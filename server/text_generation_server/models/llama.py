@@ -19,6 +19,8 @@ from text_generation_server.layers import (
 )
 from text_generation_server.models import settings
 
+LAYERS = "model.layers"
+
 
 def llama(config: Config) -> Decoder:
     rope = settings.rotary(config)
@@ -52,9 +54,9 @@ def block(config: Config, index: int, attention: Mixer, mlp: Mlp | MoE) -> Block
 
 
 def attention(
-    config: Config, index: int, rope: Rope | None, window: int | None = None
+    config: Config, index: int, rope: Rope | None, window: int | None = None, layers: str = LAYERS
 ) -> Attention:
-    name, hidden = f"model.layers.{index}.self_attn", config.size("hidden_size")
+    name, hidden = f"{layers}.{index}.self_attn", config.size("hidden_size")
     heads, size = config.size("num_attention_heads"), settings.head_size(config)
     kv_heads = config.size("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -72,8 +74,8 @@ def attention(
     )
 
 
-def mlp(config: Config, index: int, act_fn: ActFn | None = None) -> Mlp:
-    name = f"model.layers.{index}.mlp"
+def mlp(config: Config, index: int, act_fn: ActFn | None = None, layers: str = LAYERS) -> Mlp:
+    name = f"{layers}.{index}.mlp"
     return gated_mlp(config, name, config.size("intermediate_size"), act_fn)
 
 

@@ -47,8 +47,8 @@ def is_sparse(config: Config, index: int) -> bool:
     return index not in dense and (index + 1) % config.size("decoder_sparse_step") == 0
 
 
-def moe(config: Config, index: int, renormalize: bool) -> MoE:
-    name, size = f"model.layers.{index}.mlp", config.size("moe_intermediate_size")
+def moe(config: Config, index: int, renormalize: bool, layers: str = llama.LAYERS) -> MoE:
+    name, size = f"{layers}.{index}.mlp", config.size("moe_intermediate_size")
     # transformers 5 saves `num_experts` as `num_local_experts`.
     key = "num_local_experts" if "num_local_experts" in config else "num_experts"
     count = config.size(key, maximum=settings.MAX_EXPERTS)

@@ -17,8 +17,10 @@ from text_generation_server.layers import (
     Decoder,
     GatedDeltaNet,
     Linear,
+    Mixer,
     Mlp,
     MoE,
+    MtpHead,
     Norm,
     Residual,
     Rope,
@@ -30,6 +32,7 @@ from text_generation_server.models import llama, qwen, settings
 _NORM_OFFSET = 1.0
 _LINEAR = "linear_attention"
 _MAX_HEAD_SIZE = 1024
+_MTP_LAYERS = "mtp.layers"
 
 
 def qwen3_5(config: Config) -> Decoder:
@@ -58,18 +61,41 @@ def _decoder(
 ) -> Decoder:
     rope = settings.rotary(config, fraction_key=FRACTION)
 
-    def norm(name: str) -> Norm:
-        return replace(llama.rms_norm(config, name), offset=_NORM_OFFSET)
-
     def layer(index: int) -> Block:
-        name, is_linear = f"model.layers.{index}", _is_linear(config, index)
+        is_linear = _is_linear(config, index)
         mixer = delta_net(config, index) if is_linear else _gated_attention(config, index, rope)
-        return Block(
-            Residual(norm(f"{name}.input_layernorm"), mixer),
-            Residual(norm(f"{name}.post_attention_layernorm"), mlp(config, index)),
-        )
+        return _block(config, f"{llama.LAYERS}.{index}", mixer, mlp(config, index))
 
-    return replace(llama.decoder(config, rope, layer, norm("model.norm")), rename=_rename)
+    tree = llama.decoder(config, rope, layer, _norm(config, "model.norm"))
+    return replace(tree, rename=_rename, mtp=_mtp_head(config, rope, any(tree.walk(MoE))))
+
+
+def _mtp_head(config: Config, rope: Rope, is_sparse: bool) -> MtpHead:
+    """Of several layers only the first is used. Qwen3-Next's config does not mention its head."""
+    hidden = config.size("hidden_size")
+    attention = _gated_attention(config, 0, rope, _MTP_LAYERS)
+    mlp = _moe(config, 0, _MTP_LAYERS) if is_sparse else llama.mlp(config, 0, layers=_MTP_LAYERS)
+    return MtpHead(
+        "mtp",
+        embedding_norm=_norm(config, "mtp.pre_fc_norm_embedding"),
+        hidden_norm=_norm(config, "mtp.pre_fc_norm_hidden"),
+        projection=Linear("mtp.fc", 2 * hidden, hidden),
+        block=_block(config, f"{_MTP_LAYERS}.0", attention, mlp),
+        norm=_norm(config, "mtp.norm"),
+        tensor_pattern=r"(model\.)?(?P<name>mtp\.(?!layers\.[1-9]).+)",
+        is_declared=bool(config.values.get("mtp_num_hidden_layers")),
+    )
+
+
+def _block(config: Config, name: str, mixer: Mixer, mlp: Mlp | MoE) -> Block:
+    return Block(
+        Residual(_norm(config, f"{name}.input_layernorm"), mixer),
+        Residual(_norm(config, f"{name}.post_attention_layernorm"), mlp),
+    )
+
+
+def _norm(config: Config, name: str) -> Norm:
+    return replace(llama.rms_norm(config, name), offset=_NORM_OFFSET)
 
 
 def _is_linear(config: Config, index: int) -> bool:
@@ -78,10 +104,12 @@ def _is_linear(config: Config, index: int) -> bool:
     return settings.layer_type(config, index, (FULL, _LINEAR), default) == _LINEAR
 
 
-def _gated_attention(config: Config, index: int, rope: Rope) -> Attention:
+def _gated_attention(
+    config: Config, index: int, rope: Rope, layers: str = llama.LAYERS
+) -> Attention:
     if not config.flag("attn_output_gate", True):
         raise config.invalid("attn_output_gate", "true, since attention is always gated")
-    attention = llama.attention(config, index, rope)
+    attention = llama.attention(config, index, rope, layers=layers)
     query, *key_and_value = attention.in_proj
     in_proj = (replace(query, out_features=2 * query.out_features), *key_and_value)
     gated = replace(attention, in_proj=in_proj, is_gated=True)
@@ -135,18 +163,18 @@ def _fused_delta_net(config: Config, index: int) -> GatedDeltaNet:
     return replace(net, in_proj=parts)
 
 
-def _moe(config: Config, index: int) -> MoE:
-    name, size = f"model.layers.{index}.mlp", config.size("shared_expert_intermediate_size")
+def _moe(config: Config, index: int, layers: str = llama.LAYERS) -> MoE:
+    name, size = f"{layers}.{index}.mlp", config.size("shared_expert_intermediate_size")
     hidden = config.size("hidden_size")
     return replace(
-        qwen.moe(config, index, config.flag("norm_topk_prob", True)),
+        qwen.moe(config, index, config.flag("norm_topk_prob", True), layers),
         shared_expert=llama.gated_mlp(config, f"{name}.shared_expert", size),
         shared_gate=Linear(f"{name}.shared_expert_gate", hidden, 1, stays_dense=True),
     )
 
 
 def _rename(stored: str) -> str | None:
-    """Leaves out the layer for multi-token prediction.
+    """Leaves out the MTP head, which names its own tensors.
 
     transformers saves a language model that it took from a multimodal one under the old names.
     """

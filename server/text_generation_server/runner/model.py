@@ -1,14 +1,16 @@
 """A model's tree, bound to one shard's weights and backend."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 from loguru import logger
 from torch import Tensor
 
 from text_generation_server import generic, models
-from text_generation_server.backends.base import Backend, BatchOperation, HostBackend
+from text_generation_server.backends.base import Backend, BatchOperation, HostBackend, HostRows
 from text_generation_server.backends.cache import Cache, CacheConfig, check_cache_dtype
 from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint
@@ -17,6 +19,7 @@ from text_generation_server.layers import Step, rope_scaling
 from text_generation_server.layers.base import Forward
 from text_generation_server.layers.bind import Loader
 from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.runner import mtp
 from text_generation_server.utils.heap import release_free_memory
 from text_generation_server.utils.progress import track
 
@@ -54,9 +57,10 @@ def load_model(
     backend: Backend,
     adapters: Sequence[Adapter] = (),
     model_impl: str | None = None,
+    with_mtp: bool = False,
 ) -> ServedModel:
     if not generic.is_chosen(checkpoint.config, model_impl):
-        return Model(checkpoint, backend, adapters)
+        return Model(checkpoint, backend, adapters, with_mtp)
     generic.require_tested_transformers(checkpoint.config)
     from text_generation_server.generic.model import GenericModel  # It imports transformers.
 
@@ -67,12 +71,20 @@ class Model:
     """A native model. Constructing one loads the weights."""
 
     weight_sizes: tuple[float, int] | None = None
+    hidden_states: HostRows
+    """With an MTP head, a compiled pass leaves the normed hidden state of every row here."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter] = ()
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        adapters: Sequence[Adapter] = (),
+        with_mtp: bool = False,
     ) -> None:
+        """`with_mtp` loads the checkpoint's MTP head too, if it has one that can be used."""
         self.checkpoint, self.backend, self.adapters = checkpoint, backend, adapters
-        self.decoder = decoder = models.describe(checkpoint.config, logger.warning).fit(checkpoint)
+        decoder = models.describe(checkpoint.config, logger.warning)
+        self.decoder = decoder = decoder.fit(checkpoint, with_mtp=with_mtp)
         checkpoint.keep_dense(decoder.dense_modules)
         ShardCounts(decoder, checkpoint.is_quantized).require(backend.group.size)
         check_cache_dtype(backend.kv_cache_dtype, decoder.cache_specs(backend.group.info).values())
@@ -96,7 +108,11 @@ class Model:
         self.embed = decoder.bind_embedding(loader, table)
         self.logits = decoder.bind_head(loader, table)
         del table
-        blocks = [*decoder.blocks[:-1], decoder.blocks[-1].with_logits_rows_only()]
+        blocks = list(decoder.blocks)
+        self.mtp = mtp.try_bind(decoder.mtp, loader) if decoder.mtp else None
+        if self.mtp is None:  # An MTP head needs the last block's output in every row.
+            self.decoder = decoder = replace(decoder, mtp=None)
+            blocks[-1] = blocks[-1].with_logits_rows_only()
         tracked = track("Loading the weights", blocks, quiet=backend.group.rank > 0)
         self._blocks: list[Forward] = []
         for block in tracked:
@@ -139,7 +155,12 @@ class Model:
         step = self._add_per_layer_inputs(x, step)
         for block in self._blocks:
             x = block(x, step)
-        return self._norm(x)
+        x = self._norm(x)
+        if self.mtp is None:
+            return x
+        assert isinstance(self.backend, HostBackend)
+        self.backend.to_host(x, self.hidden_states)
+        return self.backend.select_outputs(x, step.batch)
 
     def forward(self, caches: Mapping[str, Cache], batch: Batch) -> Tensor:
         """The logits of the batch's `logits_indices`."""
@@ -153,4 +174,6 @@ class Model:
         self, caches: Mapping[str, Cache], max_tokens: int, max_outputs: int
     ) -> BatchOperation:
         assert isinstance(self.backend, HostBackend)
+        if self.mtp is not None:
+            self.hidden_states = np.zeros((max_tokens, self.decoder.embedding.width), np.float32)
         return self.backend.compile(self.bind_caches(caches), max_tokens, max_outputs)

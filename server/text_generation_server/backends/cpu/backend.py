@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import astuple
 from functools import cached_property, partial, reduce
 
+import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor
@@ -19,6 +20,7 @@ from text_generation_server.backends.base import (
     Experts,
     GatedDelta,
     HostBackend,
+    HostRows,
     Logits,
     LoraUpdate,
     Operation,
@@ -296,6 +298,14 @@ class CpuBackend(HostBackend):
         recorder = Recorder(self._engine, max_tokens, max_outputs)
         with self._recording(recorder):
             return recorder.record(forward)
+
+    def from_host(self, rows: HostRows, batch: Batch) -> Tensor:
+        x = self._recorder.allocate(self._recorder.batch_shape(rows.shape[1]))
+        self._recorder.submit_to_host(lambda own: np.copyto(own.numpy(), rows[: len(own)]), x)
+        return x
+
+    def to_host(self, x: Tensor, rows: HostRows) -> None:
+        self._recorder.submit_to_host(partial(super().to_host, rows=rows), x)
 
     def eager(self, operation: StepOperation) -> EagerOperation:
         return self._eager_programs.wrap(operation)

@@ -70,6 +70,7 @@ def _shared(keys: Keys, shapes: Shapes, head_size: int) -> tuple[Sizes, Values]:
     config = {
         "hidden_size": hidden,
         "num_hidden_layers": layers,
+        "num_nextn_predict_layers": draft_layers,
         "num_attention_heads": heads,
         "intermediate_size": keys.size("feed_forward_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),

@@ -9,7 +9,13 @@ import numpy as np
 from loguru import logger
 
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.gguf import naming, recurrent_naming, rope, settings
+from text_generation_server.checkpoint.gguf import (
+    mtp_naming,
+    naming,
+    recurrent_naming,
+    rope,
+    settings,
+)
 from text_generation_server.checkpoint.gguf.file import GgufFile
 from text_generation_server.checkpoint.gguf.header import TensorInfo
 from text_generation_server.checkpoint.gguf.selection import FORMAT
@@ -42,7 +48,9 @@ class GgufModel:
         shapes = {name: info.shape for name, info in stored.items()}
         found = settings.translate(files[0].header.metadata, factors, shapes, origin)
         names = recurrent_naming if found.architecture.is_recurrent else naming
-        self.tensors = TensorFiles(opened, split=partial(names.translate, found))
+        self.tensors = TensorFiles(
+            opened, split=partial(mtp_naming.translate, names.translate, found)
+        )
         self.config = Config(found.config | _from_tensors(stored, origin), origin)
         if any(name.endswith(naming.CALIBRATION_SCALES) for name in stored):
             logger.info(f"The scales for activations in {origin} are not needed, and are left out")

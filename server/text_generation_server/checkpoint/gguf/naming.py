@@ -23,7 +23,7 @@ CALIBRATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 """These are for quantizing activations and the KV cache, and say nothing about the weights."""
 
 _NAME = re.compile(
-    r"(blk\.(?P<layer>\d{1,4})\.)?(?P<module>(shortconv\.)?[a-z][a-z0-9_]*)"
+    r"(blk\.(?P<layer>\d{1,4})\.)?(?P<module>((shortconv|nextn)\.)?[a-z][a-z0-9_]*)"
     r"(\.(?P<expert>\d{1,4}))?\.(?P<kind>weight|bias|scale)"
 )
 _IN_LAYER = re.compile(r"blk\.(?P<layer>\d{1,4})\.(?P<rest>.+)")
@@ -74,10 +74,8 @@ def translate(settings: Settings, header: Header) -> list[tuple[str, Header]]:
 def _is_left_out(settings: Settings, stored: str) -> bool:
     if stored in rope.FACTOR_TENSORS or stored.endswith(CALIBRATION_SCALES):
         return True
-    if stored.endswith(".attn_kv_b.weight") and settings.config.get(SPLIT_KV_B):
-        return True  # Some files have both its halves and the whole.
-    match, sizes = _IN_LAYER.fullmatch(stored), settings.sizes
-    return match is not None and 0 <= int(match["layer"]) - sizes.layers < sizes.draft_layers
+    # Some files have both its halves and the whole.
+    return stored.endswith(".attn_kv_b.weight") and bool(settings.config.get(SPLIT_KV_B))
 
 
 def _whole_name(architecture: Architecture, stored: str) -> str | None:

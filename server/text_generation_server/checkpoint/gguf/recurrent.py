@@ -43,6 +43,8 @@ def qwen35(keys: Keys, factors: Factors, _: Shapes) -> tuple[Sizes, Values]:
         "linear_key_head_dim": keys.size("ssm.state_size", None, _MAX_DELTA_SIZE),
         "linear_value_head_dim": values // value_heads,
     }
+    if draft_layers:
+        config["mtp_num_hidden_layers"] = draft_layers
     if sizes.experts:
         keys.skip("feed_forward_length")
         config["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")

@@ -42,10 +42,11 @@ class _Order(NamedTuple):
 def translate(settings: Settings, header: Header) -> Named:
     """The tensors that a stored one holds, each with the view that reads it."""
     match = _IN_LAYER.fullmatch(header.stored_name)
-    if match is None or (layer := int(match["layer"])) >= settings.sizes.layers:
+    if match is None:
         return naming.translate(settings, header)
+    layer, layer_types = int(match["layer"]), settings.config["layer_types"]
     found = _of_any_layer(settings, match["module"], match["kind"], header)
-    if not found and settings.config["layer_types"][layer] == "linear_attention":
+    if not found and layer < len(layer_types) and layer_types[layer] == "linear_attention":
         found = _of_delta_net(settings, match["module"], match["kind"], header)
     named = [(f"{settings.architecture.layers}.{layer}.{name}", own) for name, own in found]
     return named or naming.translate(settings, header)

@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
     layer_heads: Sequence[tuple[int, int]] = ()
     """Each layer's `kv_heads` and `head_size`, where the layers differ."""
     draft_layers: int = 0
-    """How many blocks for multi-token prediction follow the `layers`. They are left out."""
+    """How many blocks for multi-token prediction follow the `layers`. Only the first is used."""
 
     def of_layer(self, layer: int) -> "Sizes":
         if layer >= len(self.layer_heads):

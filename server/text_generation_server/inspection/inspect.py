@@ -12,6 +12,7 @@ from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.weights import module_of
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.inspection.caches import report_caches
+from text_generation_server.inspection.mtp import report_mtp
 from text_generation_server.inspection.report import LayerReport, Report, average_bits
 from text_generation_server.inspection.sizes import weight_sizes
 from text_generation_server.inspection.tensors import TensorChecks
@@ -101,8 +102,10 @@ def _check_weights(repository: Repository, report: Report) -> None:
         return
     warnings = list(checkpoint.warnings)
     decoder = models.describe(checkpoint.config, warnings.append)
-    decoder = decoder.fit(checkpoint, compare_head=False)
     report.warnings = warnings  # Set only once the family is known to be supported.
+    if head := decoder.fit(checkpoint, compare_head=False, with_mtp=True).mtp:
+        report_mtp(head, checkpoint, report)
+    decoder = decoder.fit(checkpoint, compare_head=False)
     with _noting(report.problems):
         for rope in decoder.ropes:
             rope_scaling.check(rope)

@@ -59,6 +59,9 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
             )
     if report.state_bytes:
         yield "State", f"{_size(report.state_bytes)} for each request, and for each checkpoint"
+    if mtp := report.mtp_head:
+        weights, cache = _size(mtp.stored_bytes), _size(mtp.cache_bytes_per_token)
+        yield "MTP head", f"{weights} more, and {cache} a token, when it drafts"
     if counts := report.shard_counts:
         even = ", ".join(map(str, report.even_shard_counts))
         yield "Shards", f"{_span(counts[0], counts[-1])}; the heads divide evenly among {even}"

@@ -32,6 +32,14 @@ class LayerReport:
     """The kind of attention, or of the recurrent layer in its place."""
 
 
+@dataclass(frozen=True)
+class MtpReport:
+    """What an MTP head adds to the model's sizes when it drafts."""
+
+    stored_bytes: int
+    cache_bytes_per_token: int
+
+
 @dataclass
 class Report:
     """A field is None, or empty, when a problem stopped `inspect` from reading it."""
@@ -54,6 +62,7 @@ class Report:
     window: int | None = None
     state_bytes: int | None = None
     """One request's recurrent state, or one checkpoint of it."""
+    mtp_head: MtpReport | None = None
     max_positions: int | None = None
     tokens: int | None = None
     shard_counts: list[int] = field(default_factory=list)

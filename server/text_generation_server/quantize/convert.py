@@ -48,6 +48,8 @@ def convert(
         else:
             logger.info(f"Rounding {model_id} to {writer.description}")
             replaced, quantized = set(), rtn_tensors(source, writer)
+        if source.mtp_module:
+            logger.info("The MTP head is copied as it is stored")
         directory = workspace.checkpoint
         write_json(directory / files.CONFIG, _config(source, writer, calibration))
         if writer.settings_file is not None:
@@ -81,4 +83,5 @@ def _dense_tensors(source: SourceModel, writer: Writer, replaced: Collection[str
             yield name, tensor
         else:
             yield name, tensor.to(torch.half if name in biases else writer.dense_type(tensor.dtype))
+    yield from source.mtp_tensors()
     yield from (item for item in writer.placeholders().items() if item[0] not in replaced)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
@@ -61,7 +62,12 @@ class SourceModel:
         self.config = repository.config
         self.checkpoint = Checkpoint(repository)
         self.checkpoint.log_warnings()
-        self.decoder = decoder = models.describe(self.config, logger.warning).fit(self.checkpoint)
+        decoder = models.describe(self.config, logger.warning)
+        self._mtp = copy(repository.tensors)  # `fit` leaves the MTP head's out of the original.
+        self._mtp.rename(decoder.mtp.rename if decoder.mtp else lambda _: None)
+        self.mtp_module = decoder.mtp.name if decoder.mtp and any(self._mtp) else None
+        """The MTP head, if there is one. No calibration reaches it, so it is not quantized."""
+        self.decoder = decoder = decoder.fit(self.checkpoint)
         for rope in decoder.ropes:
             rope_scaling.check(rope)
         self._tensors = repository.tensors
@@ -72,7 +78,7 @@ class SourceModel:
         ]
         self.projections = [each for shared in self.shared_inputs for each in shared.projections]
         self.routers = [moe.router.name for moe in decoder.walk(MoE)]
-        self.dense_modules = decoder.dense_modules
+        self.dense_modules = [*decoder.dense_modules, *filter(None, [self.mtp_module])]
         stored = replace(decoder.head, name=decoder.embedding.name) if decoder.is_tied else None
         head = self._projection(len(decoder.blocks), stored or decoder.head, Role.HEAD)
         head = replace(head, module=decoder.head.name)
@@ -132,6 +138,9 @@ class SourceModel:
         for name in sorted(self._tensors):
             if not (name in dropped or is_surplus(name)):
                 yield name, self.read(name)
+
+    def mtp_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._mtp.load(name)) for name in sorted(self._mtp))
 
     def input_order(self, shared: SharedInput) -> Tensor:
         """Ranks the inputs by how much each adds to the outputs, the largest first.

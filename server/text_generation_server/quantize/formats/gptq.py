@@ -53,7 +53,8 @@ class GptqWriter(SingleWidthWriter):
         }
         if dense := self._unusual_dense_modules:
             # GPTQModel's and vLLM's form: "-:" and a pattern for the modules to leave alone.
-            self.settings["dynamic"] = {f"-:{re.escape(module)}$": {} for module in dense}
+            ends = {module: r"\..*" if module == source.mtp_module else "$" for module in dense}
+            self.settings["dynamic"] = {f"-:{re.escape(it)}{end}": {} for it, end in ends.items()}
 
     def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:
         scales, zeros = scales_and_zeros(rounded)

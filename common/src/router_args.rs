@@ -94,9 +94,9 @@ pub struct RouterArgs {
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     #[arg(hide_possible_values = true)]
     pub prefix_caching: bool,
-    /// Propose up to N draft tokens by n-gram look-up; it changes only the speed
-    #[arg(long, env, help_heading = GENERATION, value_name = "N", default_value_t = 0)]
-    pub speculate: usize,
+    /// Propose up to N draft tokens where that pays; it changes only the speed [default: 7 with a draft model or an MTP head, else 0]
+    #[arg(long, env, help_heading = GENERATION, value_name = "N")]
+    pub speculate: Option<usize>,
     /// The share of the vocabulary that a watermark favours
     #[arg(long, env, help_heading = GENERATION, value_name = "GAMMA", default_value = "0.5")]
     #[arg(value_parser = parse_gamma)]

@@ -43,6 +43,11 @@ pub async fn check(args: &Args) -> Result<LaunchConfig> {
         bail!("{} is not supported. {}", flag.name, flag.help);
     }
     args.shard_flags.check()?;
+    let has_draft_model = (args.shard_flags.0.iter()).any(|(flag, _)| flag.name == "draft-model");
+    ensure!(
+        !(has_draft_model && args.router.speculate == Some(0)),
+        "--speculate 0 leaves --draft-model nothing to do. Leave one of them out"
+    );
     check_paths(args)?;
     check_payload_limits(&args.router)?;
     let topology = Topology::from_args(args).await?;

@@ -55,6 +55,11 @@ impl<'a> Commands<'a> {
         let mut command = self.server("serve", |_| true, commits);
         command
             .option("--uds-path", [self.sockets.prefix()])
+            // How far to draft is the router's business, but a shard need not load an idle proposer.
+            .option(
+                "--speculate",
+                (self.args.router.speculate == Some(0)).then_some("0"),
+            )
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", topology.shards.to_string())
             .env("LOCAL_WORLD_SIZE", topology.shards_per_node().to_string())

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use text_generation_common::ApiDialect;
 
-use crate::scheduler::{Capacity, PoolSize, Window};
+use crate::scheduler::{Capacity, PoolSize, ProposerInfo, Window};
 use crate::text::Tokenizer;
 use crate::{Args, pb};
 
 /// Each draft token costs a row of logits, and in a step this large speculation saves little.
 const MAX_STEP_DRAFT_TOKENS: usize = 128;
+
+/// The default of `--speculate` where the shards have a proposer. Few drafts are worth going further.
+const PROPOSER_DRAFT_TOKENS: usize = 7;
 
 /// With recurrent states, a request computes fewer than this many tokens of a cached prefix again.
 const CHECKPOINT_GRID_TOKENS: usize = 128;
@@ -143,7 +146,13 @@ impl CapacityPlan {
             .min(or(args.max_batch_total_tokens, usize::MAX));
         let preferred = model.preferred_step_tokens as usize;
         let step_tokens = or(args.max_batch_prefill_tokens, preferred).min(cache_tokens);
-        let step_draft_tokens = (args.speculate.saturating_mul(num_slots))
+        let proposer = model.proposer.as_ref().map(|proposer| ProposerInfo {
+            max_positions: proposer.max_positions as usize,
+            relative_cost: proposer.relative_cost.into(),
+            catches_up: proposer.catches_up,
+        });
+        let speculate = (args.speculate).unwrap_or(proposer.map_or(0, |_| PROPOSER_DRAFT_TOKENS));
+        let step_draft_tokens = (speculate.saturating_mul(num_slots))
             .min(MAX_STEP_DRAFT_TOKENS)
             .min(step_tokens - 1);
         let step_milliseconds = model.preferred_step_milliseconds;
@@ -161,7 +170,7 @@ impl CapacityPlan {
                 unused_token_ids: tokenizer.unused_ids(),
                 max_step_draft_tokens: step_draft_tokens as u32,
                 max_total_tokens: Some(total.min(cache_tokens) as u32),
-                max_row_draft_tokens: args.speculate.min(step_draft_tokens) as u32,
+                max_row_draft_tokens: speculate.min(step_draft_tokens) as u32,
                 min_cache_tokens: promised as u64,
                 prefix_caching: args.prefix_caching,
                 allows_window_pool: true,
@@ -171,8 +180,9 @@ impl CapacityPlan {
                 step_tokens,
                 step_time: step_milliseconds.map(|time| Duration::from_millis(time.into())),
                 steps_in_flight: model.max_steps_in_flight as usize,
-                row_draft_tokens: args.speculate,
+                row_draft_tokens: speculate,
                 step_draft_tokens,
+                proposer,
                 num_slots,
                 num_blocks: cache_tokens.div_ceil(block_size),
                 block_size,

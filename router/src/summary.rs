@@ -36,6 +36,14 @@ pub fn log(model_id: &str, model: &pb::InfoResponse, plan: &CapacityPlan, capaci
     if !model.adapters.is_empty() {
         info!("Adapters  {}", model.adapters.join(", "));
     }
+    if capacity.row_draft_tokens > 0 {
+        let proposer = (model.proposer.as_ref()).map(|of| format!("{} and ", of.description));
+        info!(
+            "Drafts    up to {} tokens, from {}n-gram look-up",
+            capacity.row_draft_tokens,
+            proposer.unwrap_or_default()
+        );
+    }
     info!(
         "Device    {}: {}, dtype {}{on_shards}",
         model.device_type, summary.kernels, model.dtype

@@ -115,6 +115,7 @@ fn changed_parts<'a>(
         ("commit", old.model_sha != new.model_sha),
         ("dtype", old.dtype != new.dtype),
         ("list of adapters", old.adapters != new.adapters),
+        ("draft model", old.proposer != new.proposer),
     ];
     let files = (old.fingerprints.keys().chain(new.fingerprints.keys())).map(|part| {
         let differs = old.fingerprints.get(part) != new.fingerprints.get(part);

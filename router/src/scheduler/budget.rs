@@ -1,6 +1,7 @@
 //! How a step's token budget is divided among the running requests.
 
 use super::Scheduler;
+use super::speculation::{Draft, Round, StepSize};
 use super::step::Step;
 
 impl Scheduler {
@@ -19,35 +20,57 @@ impl Scheduler {
             room /= 2;
         }
         room = room.min(self.capacity.step_draft_tokens);
+        let mut round = self.begin_round(&decodes, &prefills, room);
         for index in decodes {
             let longest = self.fit_window(index, 1 + room.min(self.capacity.row_draft_tokens));
             if longest == 0 {
                 // Its last prefill is still in flight, and holds more than a window.
                 continue;
             }
-            let draft_tokens = self.propose(index, longest - 1);
-            room -= draft_tokens.len();
-            step.add_row(&mut self.running[index], 1, draft_tokens, &mut self.cache);
+            let draft = (round.as_mut())
+                .map(|round| self.plan_draft(index, longest - 1, round))
+                .unwrap_or_default();
+            room -= draft.max_tokens();
+            step.add_row(&mut self.running[index], 1, draft, &mut self.cache);
         }
         self.add_prefills(step, prefills);
     }
 
-    fn propose(&self, index: usize, room: usize) -> Vec<u32> {
+    /// `None` if no row of the step can have draft tokens.
+    fn begin_round(&self, decodes: &[usize], prefills: &[usize], room: usize) -> Option<Round> {
+        let sequences = decodes.iter().map(|&index| &self.running[index].sequence);
+        let candidates = sequences.filter(|sequence| !sequence.masked);
+        let pending = prefills.iter().map(|&of| self.running[of].num_pending());
+        let prompt_tokens = pending.sum::<usize>().min(self.chunk_sizer.prompt_tokens());
+        let size = StepSize {
+            requests: decodes.len() + prefills.len(),
+            tokens: self.capacity.step_tokens.min(decodes.len() + prompt_tokens),
+            candidates: candidates.clone().count(),
+        };
+        (room > 0 && size.candidates > 0).then(|| self.speculator.begin_round(size, candidates))
+    }
+
+    fn plan_draft(&mut self, index: usize, room: usize, round: &mut Round) -> Draft {
         let running = &self.running[index];
-        let sequence = &running.sequence;
-        let left_after_row = sequence.max_length - running.length() - 1;
-        let limit = room.min(left_after_row);
-        if limit == 0 || sequence.masked {
-            return Vec::new();
+        let left_after_row = running.sequence.max_length - running.length() - 1;
+        let limit = self.fit_blocks(index, 1 + room.min(left_after_row)) - 1;
+        if limit == 0 || running.sequence.masked {
+            return Draft::default();
         }
-        let draft_tokens =
-            (sequence.proposer).propose(&sequence.tokens, running.num_placeholders, limit);
-        // Draft tokens are not worth a preemption.
-        let extra = running.blocks_needed(1 + draft_tokens.len()) - running.blocks_needed(1);
-        if extra > 0 && self.blocks_needed() + extra > self.cache.blocks.num_free() {
-            return Vec::new();
+        (self.speculator).plan(&mut self.running[index], limit, round, &self.cache.drafts)
+    }
+
+    /// How many of a decode's next `length` positions can have blocks that no other request needs.
+    /// Draft tokens are not worth a preemption.
+    fn fit_blocks(&self, index: usize, length: usize) -> usize {
+        let running = &self.running[index];
+        let own = running.blocks_needed(1);
+        if running.blocks_needed(length) == own {
+            return length;
         }
-        draft_tokens
+        let spare = (self.cache.blocks.num_free()).saturating_sub(self.blocks_needed());
+        let end = (running.block_table.len() + own + spare) * self.capacity.block_size;
+        length.min(end - running.num_scheduled)
     }
 
     /// The shortest prefills go first, so that a long one blocks no other. Half of the budget is
@@ -67,7 +90,12 @@ impl Scheduler {
             let may_be_tiny = index == oldest || step.prompt_tokens == 0;
             let length = self.chunk_length(index, budget - reserved, may_be_tiny);
             if length > 0 && !self.awaits_shared_block(index) {
-                step.add_row(&mut self.running[index], length, vec![], &mut self.cache);
+                step.add_row(
+                    &mut self.running[index],
+                    length,
+                    Draft::default(),
+                    &mut self.cache,
+                );
                 budget -= length;
             }
         }

@@ -4,6 +4,7 @@ use super::Capacity;
 use super::branch_points::Worth;
 use super::pool::{Pool, PoolSize};
 use super::prefix::{PrefixId, PrefixTree};
+use super::speculation::DraftCache;
 use super::window::Window;
 
 /// What a running request keeps idle: the end of its prompt, a fork, and its latest block.
@@ -16,6 +17,7 @@ pub struct Cache {
     pub blocks: Pool,
     pub window_blocks: Pool,
     pub checkpoints: Pool,
+    pub drafts: DraftCache,
     pub window: Option<Window>,
     /// With recurrent states, the number of the first that is a checkpoint.
     pub first_checkpoint: Option<u32>,
@@ -41,6 +43,7 @@ impl Cache {
             }),
             window_blocks: Pool::new(window_blocks.unwrap_or_default()),
             checkpoints: Pool::new(checkpoints.unwrap_or_default()),
+            drafts: DraftCache::new(capacity.block_size),
             window,
             first_checkpoint: capacity.checkpoints.map(|_| capacity.num_slots as u32),
             tree: PrefixTree::default(),
@@ -71,6 +74,7 @@ impl Cache {
     /// There must be a free block.
     pub fn allocate_block(&mut self) -> u32 {
         let (block, evicted) = self.blocks.allocate();
+        self.drafts.clear(block);
         if let Some(prefix) = evicted {
             self.tree.remove(prefix);
             self.window_blocks.forget(prefix);

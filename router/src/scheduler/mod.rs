@@ -15,12 +15,12 @@ mod cache;
 mod checkpoints;
 mod chunk_size;
 mod masking;
-mod ngram;
 mod pool;
 mod prefix;
 mod row;
 mod running;
 mod sequence;
+mod speculation;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -38,6 +38,8 @@ use row::{Row, RowOutput};
 use running::RunningRequest;
 use sequence::Sequence;
 pub use sequence::{CRASHES_BEFORE_ISOLATION, FinishReason, Request, RequestId, Sample};
+pub use speculation::ProposerInfo;
+use speculation::Speculator;
 pub use step::Step;
 pub use window::Window;
 
@@ -51,6 +53,8 @@ pub struct Capacity {
     /// The most draft tokens that one request may have in a step, and that a step may have in all.
     pub row_draft_tokens: usize,
     pub step_draft_tokens: usize,
+    /// The model in the shards that can propose draft tokens, if there is one.
+    pub proposer: Option<ProposerInfo>,
     pub num_slots: usize,
     pub num_blocks: usize,
     pub block_size: usize,
@@ -105,6 +109,7 @@ pub struct Scheduler {
     in_flight: VecDeque<InFlight>,
     cache: Cache,
     chunk_sizer: ChunkSizer,
+    speculator: Speculator,
     free_slots: Vec<u32>,
     /// The slots freed since the last step was sent. The next step reports them to the shards.
     released_slots: Vec<u32>,
@@ -119,6 +124,7 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             cache: Cache::new(&capacity),
             chunk_sizer: ChunkSizer::new(capacity.step_time),
+            speculator: Speculator::new(&capacity),
             free_slots: (0..capacity.num_slots as u32).rev().collect(),
             released_slots: Vec::new(),
         }
@@ -198,6 +204,7 @@ impl Scheduler {
 
         let step = self.in_flight.pop_front().ok_or(UnexpectedResponse)?;
         self.chunk_sizer.record(step.prompt_tokens, took);
+        (self.speculator).record_step(&step.rows, step.prompt_tokens > 0, response, took);
         let mut updates = Vec::with_capacity(step.rows.len());
         for (row, output) in step.rows.iter().zip(outputs) {
             let index = self.owner(row);
@@ -257,6 +264,7 @@ impl Scheduler {
     fn apply(&mut self, index: usize, row: &Row, output: RowOutput, updates: &mut Vec<Update>) {
         let running = &mut self.running[index];
         let failure = output.failure.clone();
+        (self.speculator).record_row(running, row, &output, &mut self.cache.drafts);
         let samples = running.advance(row, output);
         updates.extend(samples.into_iter().map(|sample| (row.request, Ok(sample))));
         match failure {
@@ -275,7 +283,7 @@ impl Scheduler {
         // others wait with it, or they would split into two batches that each read all the weights.
         let holds_back_next = |step: &InFlight| {
             self.chunk_sizer.is_slow(step.prompt_tokens)
-                || step.rows.iter().any(|row| row.num_draft_tokens > 0)
+                || step.rows.iter().any(|row| row.max_draft_tokens > 0)
         };
         self.in_flight.len() < self.capacity.steps_in_flight
             && !self.in_flight.iter().any(holds_back_next)
@@ -320,7 +328,8 @@ impl Scheduler {
     fn release_ended(&mut self) {
         for index in (0..self.running.len()).rev() {
             if self.running[index].ended && self.running[index].rows_in_flight == 0 {
-                self.release(index);
+                let sequence = self.release(index);
+                self.speculator.record_end(&sequence);
             }
         }
     }

@@ -12,7 +12,11 @@ pub struct Row {
     /// One past the row's last position, not counting draft tokens.
     pub end: usize,
     pub samples: bool,
-    pub num_draft_tokens: usize,
+    /// The most draft tokens that it may have, and how many of them the router has sent.
+    pub max_draft_tokens: usize,
+    pub num_ngram_tokens: usize,
+    /// How many of the request's tokens the shards' proposer computes before it drafts.
+    pub num_proposer_tokens: usize,
     pub checkpoints: RowCheckpoints,
 }
 
@@ -25,6 +29,8 @@ pub struct RowOutput {
     pub prompt_logprobs: Vec<f32>,
     pub prompt_top: Vec<TopTokens>,
     pub failure: Option<String>,
+    /// What the shards' proposer drafted.
+    pub draft: Option<pb::Draft>,
 }
 
 impl RowOutput {
@@ -49,6 +55,7 @@ impl RowOutput {
                 prompt_logprobs: scores().flat_map(|of| &of.logprobs).copied().collect(),
                 prompt_top: scores().flat_map(|of| &of.top_tokens).map(pairs).collect(),
                 failure: failure.map(|failure| failure.message.clone()),
+                draft: response.drafts.iter().find(|of| of.slot == slot).cloned(),
             }
         };
         rows.iter().map(output).collect()
@@ -57,7 +64,18 @@ impl RowOutput {
     /// Whether `row` could have produced this number of tokens.
     pub fn fits(&self, row: &Row) -> bool {
         let fewest = usize::from(row.samples && self.failure.is_none());
-        (fewest..=usize::from(row.samples) + row.num_draft_tokens).contains(&self.tokens.len())
+        let most = usize::from(row.samples) + self.num_verified(row);
+        self.num_verified(row) <= row.max_draft_tokens
+            && (fewest..=most).contains(&self.tokens.len())
+    }
+
+    /// How many draft tokens were computed with `row`.
+    pub fn num_verified(&self, row: &Row) -> usize {
+        row.num_ngram_tokens + self.draft.as_ref().map_or(0, |of| of.num_verified as usize)
+    }
+
+    pub fn num_accepted(&self) -> usize {
+        self.tokens.len().saturating_sub(1)
     }
 }
 

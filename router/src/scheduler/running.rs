@@ -156,15 +156,8 @@ impl RunningRequest {
 
     /// Applies the shards' output for one of the request's rows, and returns the new tokens.
     pub fn advance(&mut self, row: &Row, output: RowOutput) -> Vec<Sample> {
-        let num_accepted = output.tokens.len().saturating_sub(1);
-        if row.num_draft_tokens > 0 {
-            self.sequence.proposer.record_accepted(num_accepted);
-            self.num_scheduled += num_accepted;
-            let counter =
-                |outcome| metrics::counter!("shardline_guessed_tokens", "outcome" => outcome);
-            counter("right").increment(num_accepted as u64);
-            counter("wrong").increment((row.num_draft_tokens - num_accepted) as u64);
-        }
+        let num_accepted = output.num_accepted();
+        self.num_scheduled += num_accepted;
         self.next_sample
             .prompt_logprobs
             .extend(output.prompt_logprobs);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Capacity;
 use super::branch_points::BranchPoints;
-use super::ngram::NgramProposer;
 use super::prefix::PrefixId;
+use super::speculation::Speculation;
 use crate::pb;
 
 pub type RequestId = u64;
@@ -68,7 +68,7 @@ pub struct Sequence {
     pub masked: bool,
     /// If set, the number of masks computed so far, which limits the output's length.
     pub masks_ready: Option<usize>,
-    pub proposer: NgramProposer,
+    pub speculation: Speculation,
     prompt_length: usize,
     /// The request, whose prompt has been moved to `tokens`.
     request: Request,
@@ -86,7 +86,7 @@ impl Sequence {
             tokens,
             masked,
             masks_ready: None,
-            proposer: NgramProposer::default(),
+            speculation: Speculation::default(),
             request,
             num_crashes: 0,
             length_at_crash: 0,
@@ -130,6 +130,10 @@ impl Sequence {
 
     pub fn output_length(&self) -> usize {
         self.tokens.len() - self.prompt_length
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.request.sampling.seed.is_some()
     }
 
     pub fn has_output(&self) -> bool {

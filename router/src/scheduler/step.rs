@@ -5,6 +5,7 @@ use super::checkpoints::RowCheckpoints;
 use super::row::Row;
 use super::running::RunningRequest;
 use super::sequence::RequestId;
+use super::speculation::Draft;
 use crate::pb;
 
 #[derive(Default)]
@@ -25,7 +26,7 @@ impl Step {
         &mut self,
         running: &mut RunningRequest,
         length: usize,
-        draft_tokens: Vec<u32>,
+        draft: Draft,
         cache: &mut Cache,
     ) {
         let (request, slot) = (running.sequence.id, running.slot);
@@ -37,7 +38,8 @@ impl Step {
             self.started.push(request);
             message.admissions.push(running.sequence.admission(slot));
         }
-        running.allocate(length + draft_tokens.len(), cache);
+        let max_draft_tokens = draft.max_tokens();
+        running.allocate(length + max_draft_tokens, cache);
         if let Some(table) = &running.window_table {
             let new_blocks = table.starting_at(running.num_blocks_sent);
             (message.new_window_block_counts).push(new_blocks.len() as u32);
@@ -52,8 +54,16 @@ impl Step {
         message.lengths.push(length as u32);
         message.new_block_counts.push(new_blocks.len() as u32);
         message.new_blocks.extend(new_blocks);
-        message.draft_counts.push(draft_tokens.len() as u32);
-        message.draft_tokens.extend(&draft_tokens);
+        message.draft_counts.push(draft.tokens.len() as u32);
+        message.draft_tokens.extend(&draft.tokens);
+        let mut num_proposer_tokens = 0;
+        if let Some(proposal) = draft.proposal {
+            num_proposer_tokens = proposal.length as usize;
+            // A later row of this step, which shares these blocks, then leaves them to this one.
+            let end = proposal.start as usize + num_proposer_tokens;
+            cache.drafts.fill(&running.block_table, end);
+            message.proposals.push(proposal);
+        }
 
         running.num_scheduled += length;
         let samples = running.num_scheduled == running.length();
@@ -73,7 +83,9 @@ impl Step {
             slot,
             end: running.num_scheduled,
             samples,
-            num_draft_tokens: draft_tokens.len(),
+            max_draft_tokens,
+            num_ngram_tokens: draft.tokens.len(),
+            num_proposer_tokens,
             checkpoints,
         });
     }
@@ -90,8 +102,9 @@ impl Step {
         self.message.saves.extend(saves);
     }
 
-    /// How many tokens the step computes, draft tokens included.
+    /// How many tokens the step may compute, draft tokens included.
     pub(super) fn num_tokens(&self) -> usize {
-        self.message.lengths.iter().sum::<u32>() as usize + self.message.draft_tokens.len()
+        let draft_tokens: usize = self.rows.iter().map(|row| row.max_draft_tokens).sum();
+        self.message.lengths.iter().sum::<u32>() as usize + draft_tokens
     }
 }

@@ -180,6 +180,8 @@ const METRICS: &[Metric] = &[
     COUNTER.named("shardline_recoveries", "Times that lost shards came back"),
     COUNTER.named("shardline_guessed_tokens", "Draft tokens that speculation proposed")
         .by("outcome", &["right", "wrong"]),
+    COUNTER.named("shardline_proposer_tokens", "Tokens that a draft model or an MTP head read, drafted, and had accepted")
+        .by("kind", &["read", "drafted", "accepted"]),
 ];
 
 #[cfg(test)]

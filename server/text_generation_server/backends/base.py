@@ -7,8 +7,9 @@ one operation to the next, which lets a backend record the calls instead of runn
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from loguru import logger
@@ -281,6 +282,12 @@ class HostBackend(Backend):
 
     def free_bytes(self) -> int:
         return host_memory.free_bytes(processes=self.group.info.local_world_size)
+
+    def unsharded(self) -> Self:
+        """A backend on the same threads, for a model that each shard computes whole."""
+        backend = copy(self)
+        backend.group = ALONE
+        return backend
 
     @abstractmethod
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:

@@ -77,8 +77,6 @@ class Checkpoint:
         """One for each quantization setting that is ignored."""
         if repository.is_multimodal:
             logger.info("Only the language model is loaded: the vision weights are left out")
-        if method:
-            logger.info(f"The dense weights are quantized at load, as --quantize {method} asks")
 
     @classmethod
     def open(
@@ -95,6 +93,8 @@ class Checkpoint:
         )
         config = rope.override(repository.config, rope_scaling, rope_factor)
         checkpoint = cls(replace(repository, config=config), quantize)
+        if checkpoint._quantizer:
+            logger.info(f"The dense weights are quantized at load, as --quantize {quantize} asks")
         checkpoint.log_warnings()
         return checkpoint
 

@@ -9,6 +9,7 @@ from text_generation_server import generic, models
 from text_generation_server.checkpoint import Config
 from text_generation_server.cli.commits import Commits
 from text_generation_server.cli.options import (
+    DraftModel,
     JsonOutput,
     LoggerLevel,
     LogLevel,
@@ -29,6 +30,7 @@ def download_weights(
     quantize: Quantize = None,
     model_impl: ModelImpl = None,
     lora_adapters: LoraAdapters = None,
+    draft_model: DraftModel = None,
     extension: Annotated[
         Literal[".safetensors", ".bin"],
         typer.Option(help="Accepted: safetensors are read if there are any, else .bin files."),
@@ -51,6 +53,7 @@ def download_weights(
     from text_generation_server.checkpoint.lora import sources
     from text_generation_server.checkpoint.lora.adapter import Adapter
     from text_generation_server.checkpoint.repository import Repository
+    from text_generation_server.cli.draft_model import open_draft, require_same_tokens
 
     traced: list[Config] = []
 
@@ -70,8 +73,12 @@ def download_weights(
     for name, location, wanted in sources.parse(lora_adapters, model_id):
         adapter = Adapter.open(name, location, commits.pinned(location, wanted))
         commits.record(location, wanted, adapter.sha)
+    draft = open_draft(draft_model, commits) if draft_model else None
     repository = Repository.open(model_id, commits.pinned(model_id, revision), quantize, check)
     check(repository.config, repository.quantization)  # Some formats show only in the weights.
     logger.info(f"The files of {model_id} are in {repository.tensors.folder}")
     commits.record(model_id, revision, repository.sha)
+    if draft_model and draft:
+        require_same_tokens(draft_model, draft.directory, repository.directory)
+        commits.record(draft_model, None, draft.sha)
     commits.report()

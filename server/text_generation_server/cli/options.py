@@ -45,6 +45,7 @@ Revision = Annotated[str | None, shared_option("revision")]
 Quantize = Annotated[str | None, shared_option("quantize")]
 ModelImpl = Annotated[str | None, shared_option("model-impl")]
 LoraAdapters = Annotated[str | None, shared_option("lora-adapters")]
+DraftModel = Annotated[str | None, shared_option("draft-model")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Accepted, but repository code is never run.")
 ]

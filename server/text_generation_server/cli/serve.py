@@ -11,6 +11,7 @@ from text_generation_server import generic, models
 from text_generation_server.backends import BackendOptions
 from text_generation_server.cli.commits import Commits
 from text_generation_server.cli.options import (
+    DraftModel,
     JsonOutput,
     LoggerLevel,
     LogLevel,
@@ -38,6 +39,7 @@ def serve(
     quantize: Quantize = None,
     model_impl: ModelImpl = None,
     lora_adapters: LoraAdapters = None,
+    draft_model: DraftModel = None,
     dtype: Annotated[str | None, shared_option("dtype")] = None,
     rope_scaling: Annotated[str | None, shared_option("rope-scaling")] = None,
     rope_factor: Annotated[float | None, shared_option("rope-factor")] = None,
@@ -60,7 +62,7 @@ def serve(
     sharded: Annotated[
         bool, typer.Option("--sharded", help="Fail unless WORLD_SIZE is more than 1.")
     ] = False,
-    speculate: RouterOption = None,
+    speculate: Annotated[int | None, typer.Option(hidden=True)] = None,
     max_input_tokens: RouterOption = None,
     otlp_endpoint: RouterOption = None,
     otlp_service_name: RouterOption = None,
@@ -97,6 +99,7 @@ def serve(
     from text_generation_server.checkpoint import Checkpoint
     from text_generation_server.checkpoint.lora import sources
     from text_generation_server.checkpoint.lora.adapter import Adapter
+    from text_generation_server.cli.draft_model import draft_checkpoint
     from text_generation_server.service import server
 
     gc.freeze()
@@ -113,8 +116,10 @@ def serve(
         generic.refuse_options(checkpoint.config, info.world_size, bool(adapters), scales_rope)
     else:
         models.describe(checkpoint.config)
+    draft = draft_checkpoint(draft_model, commits, checkpoint, info) if draft_model else None
     server.serve(
         checkpoint,
+        draft=draft,
         adapters=adapters,
         info=info,
         endpoints=endpoints,

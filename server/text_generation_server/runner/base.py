@@ -14,6 +14,7 @@ from text_generation_server.backends.specs import Batch
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
 from text_generation_server.runner.logit_processors import LogitProcessors
 from text_generation_server.runner.model import ServedModel
+from text_generation_server.runner.proposers.drafter import Drafter
 from text_generation_server.runner.report import TokenResult, report_prompt, report_samples
 from text_generation_server.runner.slots import SamplingPosition, ScheduledRow, Slot, Slots
 from text_generation_server.runner.vocabulary import Mask, Vocabulary
@@ -33,6 +34,8 @@ class ModelRunner(ABC, Generic[PassResult]):
     """Prompt log-probabilities are computed this many tokens at a time, to bound the logits."""
     _forward: BatchOperation
     _processors: LogitProcessors
+    _drafter: Drafter | None = None
+    """Only a runner whose results are ready at once can have one."""
 
     def __init__(self, model: ServedModel, limits: WarmupRequest, sizes: CacheSizes) -> None:
         self.vocabulary = Vocabulary(model.vocab_size, limits)
@@ -64,8 +67,8 @@ class ModelRunner(ABC, Generic[PassResult]):
             self._processors.penalties.admit(slot)
 
         results: list[PassResult] = []
-        scored, batch, positions = [], Batch([], [], []), []
-        for row in slots.rows(request):
+        scored, batch, batch_slots, positions = [], Batch([], [], []), [], []
+        for row in self._rows(slots, request, response):
             if row.start < (stop := min(row.stop, row.slot.scored_positions)):
                 first = len(results)
                 results += self._score_prompt(row.slot, row.start, stop)
@@ -73,6 +76,7 @@ class ModelRunner(ABC, Generic[PassResult]):
                 row = row._replace(start=stop)
             if row.start < row.stop:
                 positions += _add_row(batch, row)
+                batch_slots.append(row.slot)
         logits = self._forward(batch) if batch.spans else None
         masks: dict[int, Mask] = {}
         if request.awaits_masks:
@@ -94,7 +98,11 @@ class ModelRunner(ABC, Generic[PassResult]):
                 report_samples(positions, passes[-1], masks, self.vocabulary, response)
             return response
 
-        return collect
+        if self._drafter is None or not batch.spans:
+            return collect
+        collect()
+        self._drafter.proposer.observe(batch, batch_slots)
+        return lambda: response
 
     def dummy_run_one_token(self) -> None:
         """Runs the smallest step, so that a model that cannot generate fails at start-up."""
@@ -109,13 +117,32 @@ class ModelRunner(ABC, Generic[PassResult]):
         for failure in self.step(Slots(), step, read_masks).failures:
             raise UserError(failure.message)
 
+    def _rows(
+        self, slots: Slots, request: StepRequest, response: StepResponse
+    ) -> list[ScheduledRow]:
+        """The step's rows, with the draft tokens that its proposals give."""
+        rows = list(slots.rows(request))
+        if not request.proposals:
+            return rows
+        if self._drafter is None:
+            raise ValueError("the step has proposals, but there is no proposer")
+        drafts = self._drafter.draft(request.proposals, slots, response)
+        return [
+            row._replace(draft_tokens=drafts.get(row.slot.number) or row.draft_tokens)
+            for row in rows
+        ]
+
     def _score_prompt(self, slot: Slot, first: int, end: int) -> Iterator[PassResult]:
         for start in range(first, end, self.scoring_tokens):
             stop = min(start + self.scoring_tokens, end)
             spans, logits_indices = [slot.span(start, stop)], list(range(stop - start))
-            logits = self._forward(Batch(slot.token_ids[start:stop], spans, logits_indices))
+            logits = self._forward(
+                batch := Batch(slot.token_ids[start:stop], spans, logits_indices)
+            )
             targets = slot.token_ids[start + 1 : stop + 1]
             yield self._score(logits, targets, slot.prompt_top_n_tokens)
+            if self._drafter:
+                self._drafter.proposer.observe(batch, [slot])
 
     def _validate(self, request: StepRequest) -> None:
         """Raises if the step names something that this runner does not have."""
@@ -132,7 +159,8 @@ class ModelRunner(ABC, Generic[PassResult]):
         for checkpoint in (*request.restores, *request.saves):
             if checkpoint.state >= self.sizes.num_states:
                 raise ValueError(f"state {checkpoint.state} is not in the cache")
-        if self.is_recurrent and max(request.draft_counts, default=0) > self.sizes.ring_size:
+        proposed = [len(proposal.min_chance_to_draft) for proposal in request.proposals]
+        if self.is_recurrent and max([0, *request.draft_counts, *proposed]) > self.sizes.ring_size:
             raise ValueError(f"a row has more than {self.sizes.ring_size} draft tokens")
 
     @abstractmethod

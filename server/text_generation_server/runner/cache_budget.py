@@ -2,6 +2,7 @@
 
 from text_generation_server.backends.cache import CacheConfig, CacheSizes
 from text_generation_server.pb.shard_pb2 import Pool, WarmupRequest, WarmupResponse
+from text_generation_server.runner.proposers import Proposer
 
 # The router saves a checkpoint at every so many tokens, and a few more for each request.
 _TOKENS_PER_CHECKPOINT = 128
@@ -15,7 +16,9 @@ _IDLE_SHARE_OF_STATES = 0.75
 
 
 class CacheBudget:
-    def __init__(self, caches: CacheConfig, limits: WarmupRequest) -> None:
+    def __init__(
+        self, caches: CacheConfig, limits: WarmupRequest, proposer: Proposer | None = None
+    ) -> None:
         self._limits, self._blocks_for = limits, caches.blocks_for
         self._context = limits.max_total_tokens or limits.max_cache_tokens
         # Memory plays no part in this choice, so that every shard makes the same one.
@@ -24,6 +27,8 @@ class CacheBudget:
         self._ring_size = max(limits.max_row_draft_tokens, 1)
         self._window_bytes = caches.window_block_bytes if self._window else 0
         self._block_bytes = caches.block_bytes - self._window_bytes
+        if proposer and limits.max_row_draft_tokens:
+            self._block_bytes += proposer.block_bytes
         self._state_bytes = caches.state_bytes(self._ring_size)
 
     def sizes(self, num_blocks: int, num_states: int) -> CacheSizes:

@@ -15,6 +15,8 @@ from text_generation_server.runner.cache_budget import CacheBudget
 from text_generation_server.runner.logit_processors import LogitProcessors
 from text_generation_server.runner.model import ServedModel
 from text_generation_server.runner.penalties import LARGEST_LOGIT, HostPenalties
+from text_generation_server.runner.proposers import Proposer
+from text_generation_server.runner.proposers.drafter import Drafter
 from text_generation_server.runner.report import TokenResult
 from text_generation_server.runner.slots import SamplingPosition
 from text_generation_server.runner.vocabulary import Mask
@@ -31,8 +33,10 @@ _TOP_N_CHUNK = 128
 class CpuModelRunner(ModelRunner[list[TokenResult]]):
     scoring_tokens = 64
 
-    def __init__(self, model: ServedModel, limits: WarmupRequest) -> None:
-        budget, free = CacheBudget(model.caches, limits), model.backend.free_bytes()
+    def __init__(
+        self, model: ServedModel, limits: WarmupRequest, proposer: Proposer | None = None
+    ) -> None:
+        budget, free = CacheBudget(model.caches, limits, proposer), model.backend.free_bytes()
         if (memory := int(free * _CACHE_SHARE_OF_FREE_MEMORY)) < budget.least_bytes:
             raise UserError(
                 f"The KV cache needs at least {budget.least_bytes} bytes, but {free} are free; "
@@ -47,6 +51,9 @@ class CpuModelRunner(ModelRunner[list[TokenResult]]):
         max_tokens = limits.max_step_tokens + limits.max_step_draft_tokens
         max_outputs = max(limits.num_slots + limits.max_step_draft_tokens, self.scoring_tokens)
         self._forward = model.compile(caches, max_tokens, max_outputs)
+        if proposer and limits.max_row_draft_tokens:
+            compiled = proposer.compile(caches, self.sizes.num_blocks, max_tokens, max_outputs)
+            self._drafter = Drafter(compiled, self._sample_drafts)
         self._view: tuple[Tensor | None, Logits] = None, np.empty(0, np.float32)
         self.dummy_run_one_token()
 
@@ -62,14 +69,28 @@ class CpuModelRunner(ModelRunner[list[TokenResult]]):
         self, logits: Tensor, positions: Sequence[SamplingPosition], masks: Mapping[int, Mask]
     ) -> list[TokenResult]:
         rows = self._vocabulary_logits(logits)
-        self._processors.apply(rows, positions, masks)
-        params = [slot.sampler.params_at(position) for slot, position, _ in positions]
-        results = [TokenResult(*choice) for choice in self._backend.sample(rows, params)]
+        results = [TokenResult(*choice) for choice in self._choose(rows, positions, masks)]
         for index, position in enumerate(positions):
             if top_n := position.slot.top_n_tokens:
                 chosen = results[index]
                 results[index] = _token_result(rows[index], chosen.token_id, chosen[:2], top_n)
         return results
+
+    def _sample_drafts(
+        self, logits: Tensor, positions: Sequence[SamplingPosition]
+    ) -> list[tuple[int, float]]:
+        rows = logits.numpy()[:, : self.vocabulary.size]
+        if missing := self.vocabulary.size - rows.shape[1]:
+            rows = np.pad(rows, ((0, 0), (0, missing)), constant_values=-np.inf)
+        self._processors.ban_unused_ids(rows)
+        return self._choose(rows, positions, {})
+
+    def _choose(
+        self, rows: Logits, positions: Sequence[SamplingPosition], masks: Mapping[int, Mask]
+    ) -> list[tuple[int, float]]:
+        self._processors.apply(rows, positions, masks)
+        params = [slot.sampler.params_at(position) for slot, position, _ in positions]
+        return self._backend.sample(rows, params)
 
     def _fetch(self, results: list[list[TokenResult]]) -> Callable[[], list[list[TokenResult]]]:
         return lambda: results

@@ -80,6 +80,9 @@ class Slots:
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
 
+    def __getitem__(self, number: int) -> Slot:
+        return self._slots[number]
+
     def update(
         self, step: StepRequest, num_token_ids: int, is_recurrent: bool, response: StepResponse
     ) -> list[Slot]:

@@ -22,6 +22,8 @@ from text_generation_server.distributed import DistributedInfo
 from text_generation_server.distributed.rendezvous import join
 from text_generation_server.pb import shard_pb2_grpc as pb_grpc
 from text_generation_server.runner.model import ServedModel, load_model
+from text_generation_server.runner.proposers import Proposer, load_proposer
+from text_generation_server.runner.proposers.draft_model import require_usable_draft
 from text_generation_server.service import heartbeat
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.service.guards import ExitOnReconnect, RequireSecret, exit_now
@@ -52,6 +54,7 @@ def serve(
     endpoints: Endpoints,
     options: BackendOptions,
     model_impl: str | None = None,
+    draft: Checkpoint | None = None,
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
@@ -63,7 +66,9 @@ def serve(
     backend = create_backend(options, group)
     if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
+    require_usable_draft(draft, backend)
     model = _load(checkpoint, backend, adapters, model_impl)
+    proposer = load_proposer(model, draft)
     loaded = fingerprints.of_loaded()
     seconds = time.monotonic() - started
     logger.info(f"Loaded {checkpoint.config.model_type} in {seconds:.1f} s, {model.load_note}")
@@ -74,7 +79,9 @@ def serve(
         logger.info(f"The KV cache must fit within a limit: {limit}")
     heartbeat.start()
 
-    server = start_server(model, endpoints.socket(info.rank), endpoints.tcp, tokenizer_path, loaded)
+    server = start_server(
+        model, endpoints.socket(info.rank), endpoints.tcp, tokenizer_path, loaded, proposer
+    )
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -121,12 +128,13 @@ def start_server(
     tcp: TcpEndpoint | None = None,
     tokenizer_path: Path | None = None,
     fingerprints: Mapping[str, str] | None = None,
+    proposer: Proposer | None = None,
 ) -> grpc.Server:
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
     if model.backend.group.size > 1:
         guards.append(ExitOnReconnect())
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
-    servicer = ShardServicer(model, tokenizer_path, fingerprints)
+    servicer = ShardServicer(model, tokenizer_path, fingerprints, proposer)
     pb_grpc.add_ShardServicer_to_server(servicer, server)  # type: ignore[no-untyped-call]
     if tcp:
         try:

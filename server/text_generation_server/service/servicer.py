@@ -20,6 +20,7 @@ from text_generation_server.runner import ModelRunner, create_runner
 from text_generation_server.runner.base import PendingStep
 from text_generation_server.runner.cache_budget import CacheBudget
 from text_generation_server.runner.model import ServedModel
+from text_generation_server.runner.proposers import Proposer
 from text_generation_server.runner.slots import Slots
 from text_generation_server.service.guards import exit_now
 from text_generation_server.service.watchdog import Watchdog
@@ -38,8 +39,10 @@ class ShardServicer(pb_grpc.ShardServicer):
         model: ServedModel,
         tokenizer_path: Path | None,
         fingerprints: Mapping[str, str] | None,
+        proposer: Proposer | None = None,
     ) -> None:
         self._model, self._tokenizer_path, self._fingerprints = model, tokenizer_path, fingerprints
+        self._proposer = proposer
         self._runner: ModelRunner[Any] | None = None
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
@@ -76,6 +79,12 @@ class ShardServicer(pb_grpc.ShardServicer):
         )
         if backend.group.size > 1:
             info.num_shards = backend.group.size
+        if proposer := self._proposer:
+            info.proposer.description = proposer.description
+            info.proposer.max_positions = proposer.max_positions
+            info.proposer.relative_cost = proposer.relative_cost
+            info.proposer.catches_up = proposer.catches_up
+            info.summary.kv_block_bytes += proposer.block_bytes
         return info
 
     def Warmup(self, limits: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
@@ -92,13 +101,13 @@ class ShardServicer(pb_grpc.ShardServicer):
             started = time.monotonic()
             self._runner.dummy_run_one_token()
             self._watchdog.seconds_per_token = time.monotonic() - started
-            budget = CacheBudget(self._model.caches, limits)
+            budget = CacheBudget(self._model.caches, limits, self._proposer)
             return budget.describe(self._runner.sizes, self._runner.idle_bytes)
 
     @process_limits.explained()
     def _create_runner(self, limits: pb.WarmupRequest) -> ModelRunner[Any]:
         process_limits.require_room(MIN_BYTES_TO_SERVE, "the KV cache")
-        runner = create_runner(self._model, limits)
+        runner = create_runner(self._model, limits, self._proposer)
         process_limits.require_room(THREAD_STACK_BYTES // 2, "requests")
         return runner
 
@@ -146,6 +155,7 @@ class ShardServicer(pb_grpc.ShardServicer):
             return _require(message, "masks").masks
 
         tokens = sum(request.lengths) + len(request.draft_tokens)
+        tokens += sum(each.length + len(each.min_chance_to_draft) for each in request.proposals)
         with self._computing:
             self._require_newest(slots)
             pending = self._watchdog.run(tokens, partial(runner.launch, slots, request, read_masks))

@@ -1,11 +1,13 @@
 mod properties;
+mod proposer;
 mod recurrent;
 mod resuming;
 mod shard;
 mod simulation;
+mod speculation;
 
 use super::*;
-use shard::{COUNTING, POISON};
+use shard::{COUNTING, INVENTING, POISON};
 use simulation::{Answer, Simulation};
 
 impl Capacity {
@@ -15,6 +17,7 @@ impl Capacity {
         steps_in_flight: 1,
         row_draft_tokens: 0,
         step_draft_tokens: 0,
+        proposer: None,
         num_slots: 4,
         num_blocks: 64,
         block_size: 4,
@@ -168,10 +171,10 @@ fn accepted_draft_tokens_save_steps() {
         step_draft_tokens: 4,
         ..PIPELINED
     };
-    // Seven steps before the router has seen the cycle twice, then five tokens in each.
+    // Six steps before the router has seen two tokens repeat, then five tokens in each.
     assert_eq!(
         run(speculating, &counting).num_steps,
-        7 + 53_usize.div_ceil(5)
+        6 + 54_usize.div_ceil(5)
     );
 }
 

@@ -23,6 +23,7 @@ prop_compose! {
         (step_tokens, steps_in_flight, num_slots) in (1..20_usize, 1..=2_usize, 1..6_usize),
         (spare_blocks, block_size, max_idle_blocks) in (0..12_usize, 1..6_usize, 0..20_usize),
         (row_draft_tokens, step_draft_tokens) in (0..5_usize, 0..8_usize),
+        proposer in prop::option::weighted(0.7, any_proposer()),
         prefix_caching in prop::bool::weighted(0.8),
         window in prop::option::of((1..12_usize, any_pool())),
         checkpoints in prop::option::of(any_pool()),
@@ -38,6 +39,7 @@ prop_compose! {
             steps_in_flight,
             row_draft_tokens,
             step_draft_tokens,
+            proposer,
             num_slots,
             num_blocks: MAX_LENGTH.div_ceil(block_size) + spare_blocks,
             block_size,
@@ -48,6 +50,16 @@ prop_compose! {
             checkpoints,
             grid_tokens,
         }
+    }
+}
+
+prop_compose! {
+    fn any_proposer()(
+        max_positions in 1..2 * MAX_LENGTH,
+        relative_cost in 0.001..0.3,
+        catches_up in prop::bool::weighted(0.8),
+    ) -> ProposerInfo {
+        ProposerInfo { max_positions, relative_cost, catches_up }
     }
 }
 
@@ -95,8 +107,10 @@ proptest! {
     fn every_request_gets_its_solo_answer_and_nothing_leaks(
         capacity in any_capacity(),
         actions in prop::collection::vec(any_action(), 0..300),
+        misses in 0..12_u64,
     ) {
         let mut simulation = Simulation::new(capacity);
+        simulation.set_misses(misses);
         let mut expected = Vec::new();
         for action in actions {
             match action {

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use super::proposer::Proposer;
 use super::recurrent::States;
 use crate::pb;
 use crate::scheduler::Capacity;
@@ -17,6 +18,8 @@ pub const FAILING: u32 = 99;
 pub const POISON: u32 = 98;
 /// After a prompt with this token the model counts from 1 to 3, over and over.
 pub const COUNTING: u32 = 97;
+/// After a prompt with this token the model hardly ever repeats one.
+pub const INVENTING: u32 = 96;
 
 pub fn mix(hash: u64, token: u32) -> u64 {
     (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -33,6 +36,9 @@ pub fn hash(adapter: u32, context: &[u32]) -> u64 {
 pub fn next_token(adapter: u32, context: &[u32]) -> u32 {
     if context.contains(&COUNTING) {
         return context.len() as u32 % 3 + 1;
+    }
+    if context.contains(&INVENTING) {
+        return 100 + (hash(adapter, context) >> 40) as u32;
     }
     match hash(adapter, context) >> 59 {
         0 => EOS,
@@ -60,7 +66,7 @@ impl Blocks {
         }
     }
 
-    fn access(&mut self, block: u32, offset: usize, value: u64, writes: bool) {
+    pub fn access(&mut self, block: u32, offset: usize, value: u64, writes: bool) {
         let block = self.0.entry(block).or_default();
         if writes {
             block.insert(offset, value);
@@ -77,6 +83,7 @@ pub struct ModelShard {
     pub blocks: Blocks,
     pub window_blocks: Blocks,
     pub states: States,
+    pub proposer: Proposer,
     /// The slots that sample nothing in the next step, because their masks are late.
     pub late_slots: Vec<u32>,
 }
@@ -89,14 +96,17 @@ impl ModelShard {
             blocks: Blocks::default(),
             window_blocks: Blocks::default(),
             states: States::default(),
+            proposer: Proposer::default(),
             late_slots: Vec::new(),
         }
     }
 
     pub fn step(&mut self, step: pb::StepRequest) -> Result<pb::StepResponse, Crashed> {
-        let num_tokens = step.lengths.iter().sum::<u32>() as usize + step.draft_tokens.len();
+        let proposed = step.proposals.iter().map(|of| of.min_chance_to_draft.len());
+        let num_draft_tokens = step.draft_tokens.len() + proposed.sum::<usize>();
+        let num_tokens = step.lengths.iter().sum::<u32>() as usize + num_draft_tokens;
         assert!(num_tokens <= self.capacity.step_tokens);
-        assert!(step.draft_tokens.len() <= self.capacity.step_draft_tokens);
+        assert!(num_draft_tokens <= self.capacity.step_draft_tokens);
         for slot in &step.released_slots {
             assert!(self.slots.remove(slot).is_some(), "released a free slot");
             self.states.poison(*slot);
@@ -126,6 +136,7 @@ impl ModelShard {
         self.extend_window_tables(&step);
 
         let mut response = pb::StepResponse::default();
+        let mut drafts = self.run_proposer(&step, &mut response);
         let mut draft_tokens = step.draft_tokens.iter().copied();
         for (row, &slot) in step.slots.iter().enumerate() {
             assert!(!step.slots[..row].contains(&slot), "two rows for one slot");
@@ -133,14 +144,37 @@ impl ModelShard {
                 .draft_counts
                 .get(row)
                 .map_or(0, |&count| count as usize);
-            assert!(num_draft_tokens <= self.capacity.row_draft_tokens);
-            let draft_tokens: Vec<_> = draft_tokens.by_ref().take(num_draft_tokens).collect();
+            let mut of_row = drafts.remove(&slot).unwrap_or_default();
+            assert!(of_row.is_empty() || num_draft_tokens == 0, "two drafts");
+            of_row.extend(draft_tokens.by_ref().take(num_draft_tokens));
+            assert!(of_row.len() <= self.capacity.row_draft_tokens);
             let start = step.starts[row] as usize;
             let positions = start..start + step.lengths[row] as usize;
-            self.run_row(slot, positions, &draft_tokens, &step, &mut response)?;
+            self.run_row(slot, positions, &of_row, &step, &mut response)?;
         }
+        assert!(drafts.is_empty(), "a proposal without a row");
         self.late_slots.clear();
         Ok(response)
+    }
+
+    fn run_proposer(
+        &mut self,
+        step: &pb::StepRequest,
+        out: &mut pb::StepResponse,
+    ) -> HashMap<u32, Vec<u32>> {
+        self.proposer.passes.clear();
+        let drafts = step.proposals.iter().map(|proposal| {
+            let Slot {
+                admission,
+                block_table,
+                ..
+            } = &self.slots[&proposal.slot];
+            let draft = (self.proposer).run(proposal, admission, block_table, &self.capacity, out);
+            (proposal.slot, draft)
+        });
+        let drafts = drafts.collect();
+        assert!((self.proposer.passes.iter()).all(|&of| of <= self.capacity.step_tokens));
+        drafts
     }
 
     fn extend_window_tables(&mut self, step: &pb::StepRequest) {

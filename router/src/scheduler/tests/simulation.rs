@@ -47,6 +47,13 @@ impl Answer {
     }
 }
 
+/// How long a step of the model and a pass of the proposer take, by their tokens.
+#[derive(Clone, Copy)]
+pub struct Costs {
+    pub step: fn(usize) -> Duration,
+    pub pass: fn(usize) -> Duration,
+}
+
 pub struct Simulation {
     pub scheduler: Scheduler,
     shard: ModelShard,
@@ -55,6 +62,11 @@ pub struct Simulation {
     masked: Vec<(RequestId, u32)>,
     /// How long the shard says that it takes for a token.
     pub token_time: Duration,
+    /// This replaces `token_time`, under which draft tokens are free.
+    pub costs: Option<Costs>,
+    pub elapsed: Duration,
+    /// The requests' own tokens that the proposer has computed.
+    pub num_proposer_tokens: usize,
     pub answers: Vec<Answer>,
     pub cached_tokens: Vec<usize>,
     pub started: Vec<RequestId>,
@@ -71,6 +83,9 @@ impl Simulation {
             in_flight: VecDeque::new(),
             masked: Vec::new(),
             token_time: Duration::from_millis(1),
+            costs: None,
+            elapsed: Duration::ZERO,
+            num_proposer_tokens: 0,
             answers: Vec::new(),
             cached_tokens: Vec::new(),
             started: Vec::new(),
@@ -89,6 +104,11 @@ impl Simulation {
         self.scheduler.add(id, request, masked);
         self.answers.push(Answer::default());
         self.cached_tokens.push(0);
+    }
+
+    /// Of every 16 tokens that the proposer drafts, about this many are wrong.
+    pub fn set_misses(&mut self, misses: u64) {
+        self.shard.proposer.misses = misses;
     }
 
     pub fn send(&mut self) -> Option<pb::StepRequest> {
@@ -126,11 +146,21 @@ impl Simulation {
         let Some(step) = self.in_flight.pop_front() else {
             return;
         };
-        let took = self.token_time * step.lengths.iter().sum();
-        let response = match self.shard.step(step) {
+        let (num_tokens, num_ngram_tokens) = (step.lengths.iter().sum(), step.draft_tokens.len());
+        let mut response = match self.shard.step(step) {
             Ok(response) => response,
             Err(Crashed) => return self.crash(),
         };
+        let passes = &self.shard.proposer.passes;
+        self.num_proposer_tokens += passes.first().unwrap_or(&0);
+        let mut took = self.token_time * num_tokens;
+        if let Some(Costs { step, pass }) = self.costs {
+            let passes = passes.iter().copied().map(pass);
+            response.proposer_seconds = passes.clone().map(|of| of.as_secs_f32()).collect();
+            let verified: u32 = response.drafts.iter().map(|of| of.num_verified).sum();
+            took = step((num_tokens + verified) as usize + num_ngram_tokens) + passes.sum();
+        }
+        self.elapsed += took;
         for (id, update) in self.scheduler.complete(&response, took).unwrap() {
             let answer = &mut self.answers[id as usize];
             assert_eq!(answer.end, None, "an update after the end");
@@ -157,7 +187,9 @@ impl Simulation {
     pub fn crash(&mut self) {
         self.num_crashes += 1;
         self.in_flight.clear();
+        let misses = self.shard.proposer.misses;
         self.shard = ModelShard::new(self.scheduler.capacity);
+        self.set_misses(misses);
         for id in self.scheduler.crash() {
             self.answers[id as usize].end = Some(Err("poison request".to_owned()));
         }
@@ -181,6 +213,7 @@ impl Simulation {
     fn poison_emptied(&mut self) {
         let (cache, shard) = (&self.scheduler.cache, &mut self.shard);
         shard.blocks.poison(cache.blocks.emptied());
+        shard.proposer.blocks.poison(cache.blocks.emptied());
         shard.window_blocks.poison(cache.window_blocks.emptied());
         for checkpoint in cache.checkpoints.emptied() {
             shard

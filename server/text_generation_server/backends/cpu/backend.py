@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from functools import cached_property, partial, reduce
+from typing import Self
 
 import numpy as np
 import torch
@@ -291,6 +292,11 @@ class CpuBackend(HostBackend):
 
     def allocate_states(self, spec: StateSpec, count: int, ring_size: int) -> Cache:
         return _kernels.States(astuple(spec), count, ring_size)
+
+    def unsharded(self) -> Self:
+        backend = super().unsharded()
+        backend._communicator = None
+        return backend
 
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         # Loading is over, and from now on torch's threads would only compete with the pool.

@@ -2,3 +2,15 @@
 
 The router decides which rows speculate and how far. `docs/speculation.md` describes the whole.
 """
+
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.runner.model import ServedModel
+from text_generation_server.runner.proposers.base import Proposer
+from text_generation_server.runner.proposers.draft_model import DraftModel
+
+__all__ = ["Proposer", "load_proposer"]
+
+
+def load_proposer(target: ServedModel, draft: Checkpoint | None) -> Proposer | None:
+    """`draft` is the checkpoint of `--draft-model`."""
+    return DraftModel(draft, target) if draft else None

@@ -1,0 +1,176 @@
+//! Decides which requests get draft tokens, from which proposer, and how many.
+//!
+//! A draft token is worth its cost if its chance of being accepted, times what a token costs
+//! otherwise, is greater. Both sides are measured as the steps return. The shards are sent the
+//! result as thresholds, so no decision of theirs depends on a clock.
+
+mod acceptance;
+mod cost;
+mod draft_cache;
+mod ngram;
+mod prices;
+mod proposer;
+
+use std::time::Duration;
+
+use metrics::counter;
+
+use super::Capacity;
+use super::row::{Row, RowOutput};
+use super::running::RunningRequest;
+use super::sequence::Sequence;
+use crate::pb;
+use cost::CostCurve;
+pub use draft_cache::DraftCache;
+use ngram::NgramProposer;
+use prices::Prices;
+pub use prices::StepSize;
+pub use proposer::ProposerInfo;
+use proposer::{ModelProposer, RequestHistory};
+
+/// The number of tokens at which arithmetic is assumed to overtake memory, until that is measured.
+const CPU_BALANCE: f64 = 4.0;
+const GPU_BALANCE: f64 = 64.0;
+
+/// What has been learnt of one request's text.
+#[derive(Default)]
+pub struct Speculation {
+    ngram: NgramProposer,
+    history: Option<RequestHistory>,
+}
+
+/// What a row computes beyond its own token.
+#[derive(Default)]
+pub struct Draft {
+    /// Tokens from the n-gram proposer.
+    pub tokens: Vec<u32>,
+    /// Work for the shards' proposer. It drafts nothing if there are `tokens`.
+    pub proposal: Option<pb::Proposal>,
+}
+
+impl Draft {
+    /// The most draft tokens that the row may turn out to have.
+    pub fn max_tokens(&self) -> usize {
+        let proposal = self.proposal.as_ref();
+        self.tokens.len() + proposal.map_or(0, |proposal| proposal.min_chance_to_draft.len())
+    }
+}
+
+/// The terms on which the rows of one step draft.
+pub struct Round {
+    prices: Prices,
+    /// How many more tokens fit in the proposer's first pass.
+    room: usize,
+}
+
+pub struct Speculator {
+    longest: usize,
+    /// In seconds, without the proposer's passes.
+    step_cost: CostCurve,
+    proposer: Option<ModelProposer>,
+}
+
+impl Speculator {
+    pub fn new(capacity: &Capacity) -> Self {
+        let balance = capacity.step_time.map_or(GPU_BALANCE, |_| CPU_BALANCE);
+        Self {
+            longest: capacity.row_draft_tokens.min(capacity.step_draft_tokens),
+            step_cost: CostCurve::new(None, balance),
+            proposer: (capacity.proposer).map(|info| ModelProposer::new(info, capacity, balance)),
+        }
+    }
+
+    /// `candidates` are the requests of the rows that `size` counts as such.
+    pub fn begin_round<'a>(
+        &self,
+        size: StepSize,
+        candidates: impl Iterator<Item = &'a Sequence>,
+    ) -> Round {
+        let mut prices = Prices::new(&self.step_cost, size, self.longest, 0.0);
+        let Some(proposer) = &self.proposer else {
+            return Round { prices, room: 0 };
+        };
+        // The proposer's passes are shared by the rows for which they pay, and by no others.
+        prices.draft = proposer.pass_share(size.candidates);
+        let pays = |of: &&Sequence| prices.token_cost(proposer.acceptance(of)) < prices.plain;
+        prices.draft = proposer.pass_share(candidates.filter(pays).count().max(1));
+        let room = proposer.pass_tokens(self.step_cost.level());
+        Round { prices, room }
+    }
+
+    /// Plans up to `limit` draft tokens for a request that is about to get a decode row.
+    pub fn plan(
+        &mut self,
+        running: &mut RunningRequest,
+        limit: usize,
+        round: &mut Round,
+        cache: &DraftCache,
+    ) -> Draft {
+        let sequence = &mut running.sequence;
+        let (mut tokens, chances) =
+            (sequence.speculation.ngram).propose(&sequence.tokens, running.num_placeholders, limit);
+        let length_against = |token_cost| round.prices.free_draft_length(&chances, token_cost);
+
+        let plan = (self.proposer.as_ref()).and_then(|of| of.plan(running, round, cache));
+        let token_cost = plan.as_ref().map_or(round.prices.plain, |of| of.token_cost);
+        let mut length = length_against(token_cost);
+        let plan = plan.filter(|_| length == 0);
+        if plan.as_ref().is_some_and(|plan| !plan.reaches_end) {
+            // While the proposer only catches up, a weaker match is better than nothing.
+            length = length_against(round.prices.plain);
+        }
+        tokens.truncate(length);
+        let proposal = (self.proposer.as_mut().zip(plan))
+            .map(|(proposer, plan)| proposer.propose(plan, running, limit, round));
+        Draft { tokens, proposal }
+    }
+
+    /// Learns the costs from a step that has returned.
+    pub fn record_step(
+        &mut self,
+        rows: &[Row],
+        has_prompts: bool,
+        response: &pb::StepResponse,
+        took: Duration,
+    ) {
+        let drafting: f32 = response.proposer_seconds.iter().sum();
+        // Prompt tokens cost less than draft tokens: they have no logits, and share their experts.
+        if !has_prompts {
+            let of_ngrams: usize = rows.iter().map(|row| row.num_ngram_tokens).sum();
+            let of_proposer: u32 = response.drafts.iter().map(|of| of.num_verified).sum();
+            let tokens = rows.len() + of_ngrams + of_proposer as usize;
+            (self.step_cost).record(tokens, took.as_secs_f64() - f64::from(drafting));
+        }
+        if let Some(proposer) = &mut self.proposer {
+            proposer.record_step(rows, response, self.step_cost.level());
+        }
+    }
+
+    /// Learns from a row's output, before the request takes it in.
+    pub fn record_row(
+        &mut self,
+        running: &mut RunningRequest,
+        row: &Row,
+        output: &RowOutput,
+        cache: &mut DraftCache,
+    ) {
+        let (num_verified, num_accepted) = (output.num_verified(row), output.num_accepted());
+        if num_verified > 0 {
+            let counter = |outcome| counter!("shardline_guessed_tokens", "outcome" => outcome);
+            counter("right").increment(num_accepted as u64);
+            counter("wrong").increment((num_verified - num_accepted) as u64);
+        }
+        if let Some((proposer, draft)) = self.proposer.as_mut().zip(output.draft.as_ref()) {
+            proposer.record_draft(&mut running.sequence, draft, output);
+            // The proposer has computed every draft token but its last.
+            let computed = num_accepted.min(draft.token_ids.len().saturating_sub(1));
+            cache.fill(&running.block_table, row.end + computed);
+        }
+    }
+
+    pub fn record_end(&mut self, sequence: &Sequence) {
+        if let Some(proposer) = &mut self.proposer {
+            proposer.record_end(sequence);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! When speculation starts and stops, on a simulated CPU whose clock is the tests' own.
+
+use super::simulation::Costs;
+use super::*;
+
+/// A step is bound by memory up to four tokens. The proposer reads a sixth as much.
+const CPU: Costs = Costs {
+    step: |tokens| Duration::from_millis(8) * tokens.max(4) as u32,
+    pass: |tokens| Duration::from_micros(700) * tokens.max(8) as u32,
+};
+
+const PLAIN: Capacity = Capacity {
+    step_tokens: 256,
+    step_time: Some(Duration::from_millis(150)),
+    num_slots: 16,
+    num_blocks: 400,
+    max_idle_blocks: 400,
+    block_size: 16,
+    ..PIPELINED
+};
+
+const DRAFT_MODEL: ProposerInfo = ProposerInfo {
+    max_positions: usize::MAX / 2,
+    relative_cost: 0.15,
+    catches_up: true,
+};
+
+const DRAFTING: Capacity = Capacity {
+    row_draft_tokens: 7,
+    step_draft_tokens: 112,
+    proposer: Some(DRAFT_MODEL),
+    ..PLAIN
+};
+
+/// Neither the prompt nor the answer repeats itself, so n-gram look-up finds nothing.
+fn fresh(number: u32, prompt_length: u32, max_new_tokens: usize) -> Request {
+    let rest = (1..prompt_length).map(|position| 10_000 * number + position + 100);
+    Request {
+        prompt: [INVENTING].into_iter().chain(rest).collect(),
+        max_new_tokens,
+        ..Request::default()
+    }
+}
+
+fn server(capacity: Capacity, misses: u64) -> Simulation {
+    let mut simulation = Simulation::new(capacity);
+    simulation.costs = Some(CPU);
+    simulation.set_misses(misses);
+    simulation
+}
+
+/// Runs requests that arrive together, and returns how long they took and what the proposer read.
+fn serve(simulation: &mut Simulation, requests: &[Request]) -> (f64, usize) {
+    let (elapsed, num_read) = (simulation.elapsed, simulation.num_proposer_tokens);
+    let first = simulation.answers.len();
+    requests.iter().for_each(|of| simulation.add(of.clone()));
+    simulation.run_until_idle();
+    let solo: Vec<_> = requests.iter().map(Answer::solo).collect();
+    assert_eq!(simulation.answers[first..], solo);
+    let took = (simulation.elapsed - elapsed).as_secs_f64();
+    (took, simulation.num_proposer_tokens - num_read)
+}
+
+fn speedup(simulation: &mut Simulation, requests: &[Request]) -> f64 {
+    serve(&mut server(PLAIN, 0), requests).0 / serve(simulation, requests).0
+}
+
+#[test]
+fn good_drafts_speed_up_a_lone_request() {
+    assert!(speedup(&mut server(DRAFTING, 4), &[fresh(1, 20, 200)]) > 1.5);
+}
+
+#[test]
+fn drafts_that_miss_cost_little_and_are_taken_up_again_once_they_hit() {
+    let mut simulation = server(DRAFTING, 16);
+    for number in 0..10 {
+        let speedup = speedup(&mut simulation, &[fresh(number, 40, 200)]);
+        assert!(speedup > 0.95, "request {number}: {speedup}");
+    }
+    simulation.set_misses(2);
+    serve(&mut simulation, &[fresh(10, 40, 200)]);
+    assert!(speedup(&mut simulation, &[fresh(11, 40, 200)]) > 1.5);
+}
+
+#[test]
+fn under_load_the_proposer_reads_nothing_and_two_steps_stay_in_flight() {
+    let mut simulation = server(DRAFTING, 4);
+    (0..16).for_each(|number| simulation.add(fresh(number, 40, 100)));
+    while simulation.answers.iter().any(|of| of.tokens.len() < 20) {
+        simulation.step();
+    }
+    assert!(simulation.send().is_some() && simulation.send().is_some());
+    assert_eq!(simulation.num_proposer_tokens, 0);
+}
+
+#[test]
+fn a_long_prompt_is_caught_up_only_for_a_long_answer_and_in_short_passes() {
+    assert_eq!(serve(&mut server(DRAFTING, 2), &[fresh(1, 1500, 40)]).1, 0);
+
+    let mut simulation = server(DRAFTING, 2);
+    simulation.add(fresh(1, 1500, 1000));
+    while simulation.num_proposer_tokens < 1500 {
+        let before = simulation.elapsed;
+        let is_decoding = !simulation.answers[0].tokens.is_empty();
+        simulation.step();
+        assert!(!is_decoding || simulation.elapsed - before < Duration::from_millis(250));
+    }
+}
+
+#[test]
+fn a_cached_prefix_is_read_once_and_only_by_a_request_that_drafts() {
+    let mut simulation = server(DRAFTING, 2);
+    assert_eq!(serve(&mut simulation, &[fresh(1, 320, 1)]).1, 0);
+    let together = [fresh(1, 320, 100), fresh(1, 321, 100)];
+    assert!((320..320 + 200).contains(&serve(&mut simulation, &together).1));
+    assert!((1..100).contains(&serve(&mut simulation, &[fresh(1, 322, 100)]).1));
+}
+
+#[test]
+fn drafting_stops_at_the_end_of_the_proposers_context() {
+    let proposer = Some(ProposerInfo {
+        max_positions: 60,
+        ..DRAFT_MODEL
+    });
+    let mut simulation = server(
+        Capacity {
+            proposer,
+            ..DRAFTING
+        },
+        0,
+    );
+    let speedup = speedup(&mut simulation, &[fresh(1, 10, 100)]);
+    assert!((1.2..2.0).contains(&speedup));
+}
+
+#[test]
+fn a_passage_that_repeats_is_left_to_the_free_drafts() {
+    let (_, num_read) = serve(&mut server(DRAFTING, 0), &[request(COUNTING, 4, 300)]);
+    assert!(num_read < 30);
+}
+
+#[test]
+fn free_drafts_stop_too_where_the_step_is_bound_by_arithmetic() {
+    let proposer = None;
+    let ngrams = || {
+        server(
+            Capacity {
+                proposer,
+                ..DRAFTING
+            },
+            0,
+        )
+    };
+    // These answers are random, but have so few distinct tokens that short matches abound.
+    let requests = Vec::from_iter((0..16).map(|number| request(100 + number, 8, 150)));
+    assert!(speedup(&mut ngrams(), &requests) > 0.98);
+    assert!(speedup(&mut ngrams(), &requests[..1]) > 1.2);
+}

@@ -64,7 +64,10 @@ fn an_integer_kv_cache_needs_a_cpu() {
         "--kv-cache-dtype int8 needs --backend cpu, not --backend cuda. On a GPU give fp8_e4m3fn or",
     );
     let launch = Setup::new("--backend cpu --kv-cache-dtype int4").serve();
-    assert_eq!(launch.child("shard").option("--kv-cache-dtype"), Some("int4"));
+    assert_eq!(
+        launch.child("shard").option("--kv-cache-dtype"),
+        Some("int4")
+    );
 }
 
 #[test]

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use crate::Result;
 use crate::batch::Rows;
-use crate::memory::Shared;
+use crate::memory::{Shared, prefetch};
 
 /// Held by whoever touches the contents of any buffer or KV cache. Programs share those freely,
 /// even across thread pools, so there is one lock for the process.
@@ -53,6 +53,11 @@ impl<T: Pod> Buffer<T> {
         !Arc::ptr_eq(&self.memory, &input.memory)
             && self.shape.rows == input.shape.rows
             && self.shape.capacity == input.shape.capacity
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, range: Range<usize>) {
+        prefetch(self.memory.pointer::<T>(&range), range.len());
     }
 
     /// The values at `range`, counted from the start of the buffer.

@@ -4,10 +4,12 @@ use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 
 pub trait Element: Pod + Send + Sync {
     fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats;
+    /// Stores one vector, rounding to nearest.
+    fn store<S: Simd>(s: S, to: &mut [Self], value: S::Floats);
     /// Converts from `f32`, rounding to nearest. The slices must be equally long.
     fn narrow(from: &[f32], to: &mut [Self]);
     /// Converts to `f32`. The slices must be equally long.
@@ -20,6 +22,11 @@ impl Element for f32 {
         s.load(from)
     }
 
+    #[inline(always)]
+    fn store<S: Simd>(s: S, to: &mut [Self], value: S::Floats) {
+        s.store(to, value);
+    }
+
     fn narrow(from: &[f32], to: &mut [Self]) {
         to.copy_from_slice(from);
     }
@@ -30,11 +37,16 @@ impl Element for f32 {
 }
 
 macro_rules! half_element {
-    ($type:ty, $load:ident) => {
+    ($type:ty, $load:ident, $store:path) => {
         impl Element for $type {
             #[inline(always)]
             fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats {
                 s.$load(from)
+            }
+
+            #[inline(always)]
+            fn store<S: Simd>(s: S, to: &mut [Self], value: S::Floats) {
+                $store(s, to, value);
             }
 
             fn narrow(from: &[f32], to: &mut [Self]) {
@@ -48,8 +60,17 @@ macro_rules! half_element {
     };
 }
 
-half_element!(f16, load_f16);
-half_element!(bf16, load_bf16);
+half_element!(f16, load_f16, Simd::store_f16);
+half_element!(bf16, load_bf16, store_bf16);
+
+#[inline(always)]
+fn store_bf16<S: Simd>(s: S, to: &mut [bf16], value: S::Floats) {
+    let mut lanes = [0.0; MAX_LANES];
+    s.store(&mut lanes, value);
+    for lane in 0..S::LANES {
+        to[lane] = bf16::from_f32(lanes[lane]);
+    }
+}
 
 /// An [`Element`] chosen at run time.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -125,6 +125,14 @@ impl Shared {
         map(bytes).map(Self)
     }
 
+    /// On huge pages where the system allows, for memory that is used from its start on.
+    pub fn zeroed_huge(bytes: usize) -> Result<Self> {
+        let mapping = map(bytes)?;
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Ok(Self(mapping))
+    }
+
     /// The first of the elements in `range`, which is checked to lie within the mapping.
     #[inline(always)]
     pub fn pointer<T: Pod>(&self, range: &Range<usize>) -> *mut T {

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::elementwise::RowFunction;
-use crate::simd::Simd;
+use crate::simd::{Simd, vectors};
 use crate::{Result, ensure};
 
 /// A Hadamard transform mixes each run of this many values.
@@ -175,11 +175,11 @@ fn hadamard<S: Simd>(s: S, values: &mut [f32; HADAMARD]) {
 /// One stage of [`hadamard`], on a whole number of pairs of vectors.
 #[inline(always)]
 pub(super) fn butterflies<S: Simd>(s: S, pairs: &[f32], output: &mut [f32]) {
-    let (sums, differences) = output.split_at_mut(pairs.len() / 2);
-    let outputs = (sums.chunks_exact_mut(S::LANES)).zip(differences.chunks_exact_mut(S::LANES));
-    for (pairs, (sums, differences)) in pairs.chunks_exact(2 * S::LANES).zip(outputs) {
-        let (even, odd) = s.deinterleave(s.load(pairs), s.load(&pairs[S::LANES..]));
-        s.store(sums, s.add(even, odd));
-        s.store(differences, s.sub(even, odd));
+    let half = pairs.len() / 2;
+    for at in vectors::<S>(half) {
+        let second = 2 * at + S::LANES;
+        let (even, odd) = s.deinterleave(s.load(&pairs[2 * at..]), s.load(&pairs[second..]));
+        s.store(&mut output[at..], s.add(even, odd));
+        s.store(&mut output[half + at..], s.sub(even, odd));
     }
 }

@@ -96,6 +96,8 @@ impl Simd for Avx2 {
 
     store_methods! {
         store(to: f32, value: __m256) = _mm256_storeu_ps(to, value);
+        store_f16(to: f16, value: __m256) =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
         store_words(to: u32, value: __m256i) = _mm256_storeu_si256(to.cast(), value);
         store_bytes(to: i8, value: __m256i) = {
             let high = _mm256_extracti128_si256::<1>(value);

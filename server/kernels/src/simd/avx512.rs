@@ -61,6 +61,8 @@ impl Simd for Avx512Vnni {
 
     store_methods! {
         store(to: f32, value: __m512) = _mm512_storeu_ps(to, value);
+        store_f16(to: f16, value: __m512) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
         store_words(to: u32, value: __m512i) = _mm512_storeu_si512(to.cast(), value);
         store_bytes(to: i8, value: __m512i) =
             _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(value));

@@ -56,6 +56,8 @@ pub trait Simd: Copy {
     /// Loads FP8 numbers, divided by [`E4M3_GAIN`]. The two NaN codes give finite values.
     fn load_e4m3(self, from: &[u8]) -> Self::Floats;
     fn store(self, to: &mut [f32], value: Self::Floats);
+    /// Rounds to the nearest float16, ties to even.
+    fn store_f16(self, to: &mut [f16], value: Self::Floats);
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;

@@ -63,6 +63,7 @@ impl Simd for NeonDot {
 
     store_methods! {
         store(to: f32, value: float32x4_t) = vst1q_f32(to, value);
+        store_f16(to: f16, value: float32x4_t) = vst1_u16(to.cast(), narrow_to_f16(value));
         store_words(to: u32, value: int32x4_t) = vst1q_s32(to.cast(), value);
         store_bytes(to: i8, value: int32x4_t) = {
             let shorts = vmovn_s32(value);

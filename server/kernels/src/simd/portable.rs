@@ -100,6 +100,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn store_f16(self, to: &mut [f16], value: Floats) {
+        to[..LANES].copy_from_slice(&value.map(f16::from_f32));
+    }
+
+    #[inline(always)]
     fn store_words(self, to: &mut [u32], value: Ints) {
         to[..LANES].copy_from_slice(&value.map(|lane| lane as u32));
     }

@@ -29,12 +29,9 @@ impl<E: Element> Products for Floats<'_, E> {
         for block in 0..segment.blocks {
             let sums = Strided::new(&mut scores[block * BLOCK_TOKENS..], segment.stride);
             let page = segment.page(block);
-            // Latent keys are their own values, so the next block is prefetched instead.
-            let upcoming = match heads.latent {
-                0 => page.values,
-                _ => segment.page(block + 1).keys,
-            };
-            let (keys, upcoming) = (cast_slice(page.keys), upcoming.as_ptr().cast());
+            // Latent keys are their own values, so they prefetch a whole page.
+            let upcoming = segment.after_keys(block << usize::from(heads.latent > 0));
+            let (keys, upcoming) = (cast_slice(page.keys), upcoming.cast());
             accumulate::<S, E>(s, segment.queries, queries, keys, sums, upcoming);
         }
     }
@@ -62,7 +59,7 @@ impl<E: Element> Products for Floats<'_, E> {
                 }
                 continue;
             }
-            let upcoming: *const [E; TILE] = segment.page_in_next(block).keys.as_ptr().cast();
+            let upcoming: *const [E; TILE] = segment.after_values(block).cast();
             for (tile, values) in cast_slice(page.values).chunks(BLOCK_TOKENS).enumerate() {
                 let sums = Strided::new(&mut partials[tile * TILE..], width);
                 let upcoming = upcoming.wrapping_add(tile * BLOCK_TOKENS);

@@ -19,12 +19,13 @@ use std::sync::Arc;
 
 use self::partial::{clear, merge, partial_width, split_mut};
 pub(super) use self::plan::AttentionPlan;
-use self::plan::{MAX_SPLIT_SEGMENTS, SEGMENT};
+use self::plan::{MAX_SPLIT_SEGMENTS, SEGMENT, SEGMENT_BLOCKS};
 use self::task::AttentionTask;
 use super::kv_cache::{CacheDtype, KvCache};
 use super::{Checked, Op, Step, TaskOp, with_scratch};
 use crate::batch::{Batch, Rows};
 use crate::buffer::{Buffer, Shape};
+use crate::memory::prefetch;
 use crate::simd::{Simd, math, with_simd};
 use crate::{Result, ensure};
 
@@ -97,20 +98,22 @@ impl TaskOp for Attention {
     }
 
     fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool {
-        let task = AttentionTask::new(self, step, tasks.start);
-        let Some(&block) = task.first_blocks().get(part / 2) else {
+        let pages = AttentionTask::new(self, step, tasks.start).pages();
+        let Some(&block) = pages.blocks.get(part).filter(|_| part < SEGMENT_BLOCKS) else {
             return false;
         };
-        self.cache
-            .prefetch(task.head, block as usize, part % 2 == 1);
+        let (start, bytes) = self.cache.page_address(pages.head, block as usize);
+        prefetch(start, bytes);
         true
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
+        // A thread mostly runs consecutive tasks, so each prefetches for the next.
+        let next = AttentionTask::new(self, step, (task + 1).min(self.task_count(step) - 1));
         let task = AttentionTask::new(self, step, task);
         with_scratch(task.scratch_len(), |scratch| {
             // SAFETY: only other tasks of this operation run meanwhile.
-            with_simd!(step.isa, |s| unsafe { task.run(s, scratch) });
+            with_simd!(step.isa, |s| unsafe { task.run(s, next.pages(), scratch) });
         });
     }
 }
@@ -135,8 +138,7 @@ impl TaskOp for MergePartials {
         let (kv_head, (row, first_partial)) = (task / tokens.len(), tokens[task % tokens.len()]);
         let seen = attention.seen_from(step.batch.tokens()[row].position);
         let (width, size) = (partial_width(heads), heads.value_size());
-        with_scratch(2 * width, |scratch| {
-            let (total, spare) = scratch.split_at_mut(width);
+        with_scratch(width, |total| {
             with_simd!(step.isa, |s| {
                 for head in kv_head * heads.group()..(kv_head + 1) * heads.group() {
                     clear(total, attention.sink(head));
@@ -148,7 +150,7 @@ impl TaskOp for MergePartials {
                     let start = (row * heads.query + head) * size;
                     // SAFETY: no other task has both this token and this head.
                     let output = unsafe { attention.output.values_mut(start..start + size) };
-                    attention.finish(s, total, spare, output);
+                    attention.finish(s, total, output);
                 }
             });
         });
@@ -160,12 +162,12 @@ impl Attention {
         (step.attention_plan).get_or_init(|| AttentionPlan::new(step, self.cache.heads))
     }
 
-    /// Turns the merged partials into a head's output. `spare` has room for another partial.
+    /// Turns the merged partials into a head's output.
     #[inline(always)]
-    fn finish<S: Simd>(&self, s: S, total: &mut [f32], spare: &mut [f32], output: &mut [f32]) {
+    fn finish<S: Simd>(&self, s: S, total: &mut [f32], output: &mut [f32]) {
         let (values, [_, weight]) = split_mut(total);
         if let CacheDtype::Quantized(_) = self.cache.dtype {
-            self.cache.hadamard.invert(s, values, spare);
+            self.cache.hadamard.invert(s, values);
         }
         math::scale(s, values, weight.recip(), output);
     }

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use crate::batch::BLOCK_TOKENS;
 use crate::ops::Step;
 use crate::ops::kv_cache::Heads;
 
 /// Positions in a segment.
 pub const SEGMENT: usize = 256;
+pub const SEGMENT_BLOCKS: usize = SEGMENT / BLOCK_TOKENS;
 
 /// The queries that should share one pass over a KV head's keys and values. Their scores for a
 /// segment about fill the L1 cache.
@@ -29,7 +31,6 @@ pub struct AttentionPlan {
 #[derive(Clone)]
 pub struct QueryTile {
     pub span: usize,
-    pub is_whole_span: bool,
     pub first_row: usize,
     pub positions: Range<usize>,
     pub segments: Range<usize>,
@@ -54,7 +55,6 @@ impl AttentionPlan {
                 let positions = start..whole.end.min(start + tokens);
                 whole_tiles.push(QueryTile {
                     span,
-                    is_whole_span: positions == *whole,
                     first_row: first_row + start - whole.start,
                     segments: 0..positions.end.div_ceil(SEGMENT),
                     positions,

@@ -33,10 +33,12 @@ impl<K: Codes, V: Codes> Products for Quantized<'_, K, V> {
         }
         for block in 0..segment.blocks {
             let (page, scores) = (segment.page(block), &mut scores[block * BLOCK_TOKENS..]);
+            let upcoming = segment.after_keys(block);
             let tiles = page.keys[SCALE_BYTES..].chunks_exact(K::TILE_BYTES);
-            for (tile, (keys, queries)) in tiles.zip(self.queries.chunks(count)).enumerate() {
-                prefetch(&page.values[tile * V::TILE_BYTES], V::TILE_BYTES);
-                accumulate::<S, K>(s, queries, keys, Strided::new(scores, stride));
+            for (tile, keys) in tiles.enumerate() {
+                let queries = &self.queries[tile * count..][..count];
+                let upcoming = upcoming.wrapping_add(tile * Self::PREFETCH_BYTES);
+                Self::accumulate::<S, K>(s, queries, keys, Strided::new(scores, stride), upcoming);
             }
             for at in vectors::<S>(BLOCK_TOKENS) {
                 let [scale, _] = scales(s, page.keys, at);
@@ -59,13 +61,12 @@ impl<K: Codes, V: Codes> Products for Quantized<'_, K, V> {
             partial[..width - TILE].fill(correction::<S, V>(blocks, count, query));
         }
         for (block, weights) in blocks.chunks(count).enumerate() {
-            let (scales, upcoming) = segment.page_in_next(block).keys.split_at(SCALE_BYTES);
-            prefetch(scales.as_ptr(), SCALE_BYTES);
+            let upcoming = segment.after_values(block);
             let tiles = segment.page(block).values.chunks_exact(V::TILE_BYTES);
             for (tile, values) in tiles.enumerate() {
-                prefetch(&upcoming[tile * K::TILE_BYTES], K::TILE_BYTES);
+                let upcoming = upcoming.wrapping_add(tile * Self::PREFETCH_BYTES);
                 let sums = Strided::new(&mut partials[tile * TILE..], width);
-                accumulate::<S, V>(s, weights, values, sums);
+                Self::accumulate::<S, V>(s, weights, values, sums, upcoming);
             }
         }
     }
@@ -115,64 +116,82 @@ fn correction<S: Simd, C: Codes>(inputs: &[Q8Block], count: usize, query: usize)
     own.fold(0.0, |sum, block| sum + block.minus_sum * block.scale) * zero
 }
 
-/// `sums[r][c] += inputs[r].scale * Σ_k inputs[r].values[k] * code[k][c]` for one tile of codes.
-#[inline(always)]
-fn accumulate<S: Simd, C: Codes>(s: S, inputs: &[Q8Block], tile: &[u8], sums: Strided<&mut [f32]>) {
-    let tile = &bytemuck::cast_slice(tile)[..C::TILE_WORDS];
-    let (groups, rest) = inputs.split_at(inputs.len() / S::DOT_TOKENS * S::DOT_TOKENS);
-    let Strided { values, stride } = sums;
-    macro_rules! sweep {
-        ($rows:literal, $inputs:expr, $first:expr) => {{
-            let sums = Strided::new(&mut values[$first * stride..], stride);
-            vectorized!(s, sweep::<S, C, $rows>(s, $inputs, tile, sums))
-        }};
-    }
-    match S::DOT_TOKENS {
-        _ if groups.is_empty() => {}
-        1 => sweep!(1, groups, 0),
-        2 => sweep!(2, groups, 0),
-        _ => sweep!(4, groups, 0),
-    }
-    match rest.len() {
-        0 => {}
-        1 => sweep!(1, &rest[..1], groups.len()),
-        2 => sweep!(2, &rest[..2], groups.len()),
-        _ => sweep!(3, &rest[..3], groups.len()),
-    }
-}
+impl<K: Codes, V: Codes> Quantized<'_, K, V> {
+    /// What each tile prefetches. Those of a page's keys, or of its values, cover half a page.
+    const PREFETCH_BYTES: usize = (K::TILE_BYTES + V::TILE_BYTES + SCALE_BYTES) / 2;
 
-/// Unpacks a few columns at a time, and multiplies all the inputs by them, `ROWS` at once.
-#[inline(always)]
-fn sweep<S: Simd, C: Codes, const ROWS: usize>(
-    s: S,
-    inputs: &[Q8Block],
-    tile: &[u32],
-    sums: Strided<&mut [f32]>,
-) {
-    let (tile, columns) = (&tile[..C::TILE_WORDS], S::DOT_VECTORS * S::LANES);
-    let flip = s.splat_int(i32::from_ne_bytes([0x80 * is_signed::<S, C>() as u8; 4]));
-    for pass in 0..TILE / columns {
-        let mut codes = [[s.splat_int(0); STEPS]; MAX_DOT_VECTORS];
-        for vector in 0..S::DOT_VECTORS {
-            for step in 0..STEPS {
-                let column = pass * columns + vector * S::LANES;
-                codes[vector][step] = s.xor(C::unpack(s, tile, step, column), flip);
-            }
+    /// `sums[r][c] += inputs[r].scale * Σ_k inputs[r].values[k] * code[k][c]` for one tile of codes.
+    /// Meanwhile it prefetches from `upcoming`.
+    #[inline(always)]
+    fn accumulate<S: Simd, C: Codes>(
+        s: S,
+        inputs: &[Q8Block],
+        tile: &[u8],
+        sums: Strided<&mut [f32]>,
+        upcoming: *const u8,
+    ) {
+        let tile = &bytemuck::cast_slice(tile)[..C::TILE_WORDS];
+        let (groups, rest) = inputs.split_at(inputs.len() / S::DOT_TOKENS * S::DOT_TOKENS);
+        let Strided { values, stride } = sums;
+        macro_rules! sweep {
+            ($rows:literal, $inputs:expr, $first:expr) => {{
+                let sums = Strided::new(&mut values[$first * stride..], stride);
+                vectorized!(
+                    s,
+                    Self::sweep::<S, C, $rows>(s, $inputs, tile, sums, upcoming)
+                )
+            }};
         }
-        for (group, rows) in inputs.as_chunks::<ROWS>().0.iter().enumerate() {
-            let mut dots = [[[s.splat_int(0); MAX_DOT_VECTORS]; 1]; ROWS];
-            s.dot(
-                C::BITS,
-                &mut dots,
-                &codes,
-                rows.each_ref().map(|it| &it.values),
-            );
-            for row in 0..ROWS {
-                let start = (group * ROWS + row) * sums.stride + pass * columns;
-                let (sums, scale) = (&mut sums.values[start..][..columns], rows[row].scale);
-                for vector in 0..S::DOT_VECTORS {
-                    let (sums, dot) = (&mut sums[vector * S::LANES..], dots[row][0][vector]);
-                    s.store(sums, s.mul_add(s.float(dot), s.splat(scale), s.load(sums)));
+        match S::DOT_TOKENS {
+            _ if groups.is_empty() => {}
+            1 => sweep!(1, groups, 0),
+            2 => sweep!(2, groups, 0),
+            _ => sweep!(4, groups, 0),
+        }
+        match rest.len() {
+            0 => {}
+            1 => sweep!(1, &rest[..1], groups.len()),
+            2 => sweep!(2, &rest[..2], groups.len()),
+            _ => sweep!(3, &rest[..3], groups.len()),
+        }
+    }
+
+    /// Unpacks a few columns at a time, and multiplies all the inputs by them, `ROWS` at once.
+    #[inline(always)]
+    fn sweep<S: Simd, C: Codes, const ROWS: usize>(
+        s: S,
+        inputs: &[Q8Block],
+        tile: &[u32],
+        sums: Strided<&mut [f32]>,
+        upcoming: *const u8,
+    ) {
+        let (tile, columns) = (&tile[..C::TILE_WORDS], S::DOT_VECTORS * S::LANES);
+        let flip = s.splat_int(i32::from_ne_bytes([0x80 * is_signed::<S, C>() as u8; 4]));
+        for pass in 0..TILE / columns {
+            let share = Self::PREFETCH_BYTES * columns / TILE;
+            prefetch(upcoming.wrapping_add(pass * share), share);
+            let mut codes = [[s.splat_int(0); STEPS]; MAX_DOT_VECTORS];
+            for vector in 0..S::DOT_VECTORS {
+                for step in 0..STEPS {
+                    let column = pass * columns + vector * S::LANES;
+                    codes[vector][step] = s.xor(C::unpack(s, tile, step, column), flip);
+                }
+            }
+            for (group, rows) in inputs.as_chunks::<ROWS>().0.iter().enumerate() {
+                let mut dots = [[[s.splat_int(0); MAX_DOT_VECTORS]; 1]; ROWS];
+                s.dot(
+                    C::BITS,
+                    &mut dots,
+                    &codes,
+                    rows.each_ref().map(|it| &it.values),
+                );
+                for row in 0..ROWS {
+                    let start = (group * ROWS + row) * sums.stride + pass * columns;
+                    let (sums, scale) = (&mut sums.values[start..][..columns], rows[row].scale);
+                    for vector in 0..S::DOT_VECTORS {
+                        let (sums, dot) = (&mut sums[vector * S::LANES..], dots[row][0][vector]);
+                        s.store(sums, s.mul_add(s.float(dot), s.splat(scale), s.load(sums)));
+                    }
                 }
             }
         }

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use super::plan::SEGMENT;
+use super::plan::{SEGMENT, SEGMENT_BLOCKS};
 use crate::batch::BLOCK_TOKENS;
 use crate::ops::kv_cache::{Heads, KvCache, Page};
 use crate::simd::Simd;
 
 /// The products for one type of cache. An implementation holds the task's queries.
-///
-/// While keys are read their values are prefetched, and then the next segment's keys.
 pub trait Products {
     /// Fills in `scores`, which is [queries, stride], for all positions of the segment's blocks.
     fn score<S: Simd>(&mut self, s: S, segment: &Segment, scores: &mut [f32]);
@@ -18,12 +16,33 @@ pub trait Products {
     fn mix<S: Simd>(&mut self, s: S, segment: &Segment, weights: &[f32], partials: &mut [f32]);
 }
 
+/// Pages in the order in which they are read.
+#[derive(Clone, Copy)]
+pub struct Pages<'a> {
+    pub head: usize,
+    pub blocks: &'a [u32],
+}
+
+/// Prefetching runs `distance` pages ahead of a task, and on into those of the `next`.
+#[derive(Clone, Copy)]
+pub struct Lookahead<'a> {
+    distance: usize,
+    next: Pages<'a>,
+}
+
+impl<'a> Lookahead<'a> {
+    pub fn new(own: Pages, next: Pages<'a>) -> Self {
+        let distance = own.blocks.len().min(SEGMENT_BLOCKS);
+        Self { distance, next }
+    }
+}
+
 /// The blocks of one KV head in which a task's queries see anything.
 pub struct Segment<'a> {
     cache: &'a KvCache,
-    head: usize,
-    /// The block table from the first of those blocks on.
-    block_table: &'a [u32],
+    /// The task's pages from the first of those blocks on.
+    pages: Pages<'a>,
+    lookahead: Lookahead<'a>,
     /// The position at which the first block starts.
     pub origin: usize,
     /// The positions that any query sees, counted from `origin`.
@@ -43,8 +62,8 @@ impl<'a> Segment<'a> {
     #[inline(always)]
     pub unsafe fn new(
         cache: &'a KvCache,
-        head: usize,
-        block_table: &'a [u32],
+        pages: Pages<'a>,
+        lookahead: Lookahead<'a>,
         seen: Range<usize>,
         queries: usize,
     ) -> Self {
@@ -55,8 +74,8 @@ impl<'a> Segment<'a> {
         );
         Self {
             cache,
-            head,
-            block_table: &block_table[first..],
+            pages,
+            lookahead,
             origin,
             seen: seen.start - origin..seen.end - origin,
             blocks,
@@ -70,17 +89,29 @@ impl<'a> Segment<'a> {
         self.cache.heads
     }
 
-    /// Past the end of the sequence this is its last page, which is good for a prefetch.
     #[inline(always)]
     pub fn page(&self, block: usize) -> Page<'a> {
-        let block = self.block_table[block.min(self.block_table.len() - 1)];
         // SAFETY: the caller of `new` excludes writers.
-        unsafe { self.cache.page(self.head, block as usize) }
+        unsafe { (self.cache).page(self.pages.head, self.pages.blocks[block] as usize) }
     }
 
-    /// The page one segment after [`Self::page`].
+    /// The half of a page to prefetch while reading the keys of `block`.
     #[inline(always)]
-    pub fn page_in_next(&self, block: usize) -> Page<'a> {
-        self.page(block + SEGMENT / BLOCK_TOKENS)
+    pub fn after_keys(&self, block: usize) -> *const u8 {
+        let Lookahead { distance, next } = self.lookahead;
+        let (own, index) = (self.pages, block / 2 + distance);
+        let (head, number) = match own.blocks.get(index) {
+            Some(&number) => (own.head, number),
+            None => (next.blocks.get(index - own.blocks.len()))
+                .map_or((own.head, own.blocks[0]), |&number| (next.head, number)),
+        };
+        let (start, bytes) = self.cache.page_address(head, number as usize);
+        start.wrapping_add(block % 2 * bytes / 2)
+    }
+
+    /// Likewise for its values. The halves follow those of the keys, so memory is read in order.
+    #[inline(always)]
+    pub fn after_values(&self, block: usize) -> *const u8 {
+        self.after_keys(self.blocks + block)
     }
 }

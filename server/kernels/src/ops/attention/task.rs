@@ -6,9 +6,9 @@ use std::ops::Range;
 use super::Attention;
 use super::float::Floats;
 use super::partial::{clear, merge, partial_width, softmax, split_mut};
-use super::plan::{QueryTile, SEGMENT};
+use super::plan::{QueryTile, SEGMENT, SEGMENT_BLOCKS};
 use super::quantized::Quantized;
-use super::segment::{MAX_STRIDE, Products, Segment};
+use super::segment::{Lookahead, MAX_STRIDE, Pages, Products, Segment};
 use crate::batch::BLOCK_TOKENS;
 use crate::element::with_element;
 use crate::matrix::TILE;
@@ -23,7 +23,7 @@ pub struct AttentionTask<'a> {
     attention: &'a Attention,
     q_tile: &'a QueryTile,
     block_table: &'a [u32],
-    pub head: usize,
+    head: usize,
     group: usize,
 }
 
@@ -40,12 +40,22 @@ impl<'a> AttentionTask<'a> {
         }
     }
 
-    /// The KV cache blocks of the first segment that the task reads.
-    pub fn first_blocks(&self) -> &[u32] {
-        let segments = self.q_tile.segments.clone();
-        let mut seen = segments.map(|segment| self.seen(self.q_tile.positions.clone(), segment));
-        let first = seen.find(|seen| !seen.is_empty()).unwrap_or_default();
-        &self.block_table[first.start / BLOCK_TOKENS..first.end.div_ceil(BLOCK_TOKENS)]
+    /// All that the task reads.
+    pub fn pages(&self) -> Pages<'a> {
+        self.pages_from(
+            self.seen(self.q_tile.positions.clone(), self.q_tile.segments.start)
+                .start,
+        )
+    }
+
+    #[inline(always)]
+    fn pages_from(&self, position: usize) -> Pages<'a> {
+        let end = (self.q_tile.segments.end * SEGMENT).min(self.q_tile.positions.end);
+        let entries = position / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS);
+        Pages {
+            head: self.head,
+            blocks: self.block_table.get(entries).unwrap_or_default(),
+        }
     }
 
     pub fn scratch_len(&self) -> usize {
@@ -53,7 +63,7 @@ impl<'a> AttentionTask<'a> {
         let queries = match self.attention.cache.dtype {
             CacheDtype::Float(_) => heads.size,
             CacheDtype::Quantized(_) => {
-                (heads.value_tiles() + SEGMENT / BLOCK_TOKENS) * size_of::<Q8Block>() / 4
+                (heads.value_tiles() + SEGMENT_BLOCKS) * size_of::<Q8Block>() / 4
             }
         };
         self.softmax_len() + self.query_count() * queries
@@ -109,24 +119,25 @@ impl<'a> AttentionTask<'a> {
         math::scale(s, values, attention.scale_at(self.position(query)), scaled);
     }
 
+    /// `next` is prefetched as the task ends.
+    ///
     /// # Safety
     /// As for [`TaskOp::run`](crate::ops::TaskOp::run).
     #[inline(always)]
-    pub unsafe fn run<S: Simd>(&self, s: S, scratch: &mut [f32]) {
+    pub unsafe fn run<S: Simd>(&self, s: S, next: Pages, scratch: &mut [f32]) {
         let (cache, count) = (&self.attention.cache, self.query_count());
         let (scratch, queries) = scratch.split_at_mut(self.softmax_len());
-        // The first segment of a tile with few tokens is cold. In a prefill the keys were just
-        // read, and each segment prefetches the next.
-        if self.q_tile.is_whole_span && self.q_tile.segments.start == 0 {
-            for &block in self.first_blocks() {
-                cache.prefetch(self.head, block as usize, false);
-            }
+        for query in 0..count {
+            let [input, output] = [cache.heads.size, cache.heads.value_size()];
+            (self.attention.queries).prefetch(self.query_range(query, input));
+            (self.attention.output).prefetch(self.query_range(query, output));
         }
+        let lookahead = Lookahead::new(self.pages(), next);
         macro_rules! attend {
             ($products:expr) => {{
                 let products = $products;
                 // SAFETY: passed on to the caller.
-                vectorized!(s, unsafe { self.attend(s, products, scratch) })
+                vectorized!(s, unsafe { self.attend(s, products, lookahead, scratch) })
             }};
         }
         match cache.dtype {
@@ -162,7 +173,13 @@ impl<'a> AttentionTask<'a> {
     /// # Safety
     /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn attend<S: Simd>(&self, s: S, mut products: impl Products, scratch: &mut [f32]) {
+    unsafe fn attend<S: Simd>(
+        &self,
+        s: S,
+        mut products: impl Products,
+        lookahead: Lookahead,
+        scratch: &mut [f32],
+    ) {
         let (attention, count) = (self.attention, self.query_count());
         let heads = attention.cache.heads;
         let width = partial_width(heads);
@@ -176,9 +193,9 @@ impl<'a> AttentionTask<'a> {
             if seen.is_empty() {
                 continue;
             }
+            let pages = self.pages_from(seen.start);
             // SAFETY: this operation does not write to the cache.
-            let segment =
-                unsafe { Segment::new(&attention.cache, self.head, self.block_table, seen, count) };
+            let segment = unsafe { Segment::new(&attention.cache, pages, lookahead, seen, count) };
             let scores = &mut scores[..count * segment.stride];
             products.score(s, &segment, scores);
             self.softmax(s, &segment, scores, partials);
@@ -204,7 +221,7 @@ impl<'a> AttentionTask<'a> {
                 let range = self.query_range(query, heads.value_size());
                 // SAFETY: no other task has both this token and this head.
                 let output = unsafe { attention.output.values_mut(range) };
-                attention.finish(s, total, partials, output);
+                attention.finish(s, total, output);
             }
         }
     }

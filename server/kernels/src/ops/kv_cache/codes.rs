@@ -179,7 +179,7 @@ unsafe fn put_input(tile: *mut u8, input: usize, bytes: &[u8]) {
     }
 }
 
-/// Quantizes a key and a value into position `offset`. `scratch` has room for two padded heads.
+/// Quantizes a key and a value into position `offset`. `scratch` has room for a padded head.
 ///
 /// # Safety
 /// `page` must be a page for `hadamard`'s size, whose position `offset` nothing else touches.
@@ -234,7 +234,7 @@ unsafe fn quantize<S: Simd, C: Codes>(s: S, head: &[f32], tiles: *mut u8, offset
             let code = s.round(s.min(s.splat(2.0 * C::ZERO), level));
             s.store_bytes(&mut codes[at..], s.add_int(code, s.splat_int(-128)));
         }
-        let codes = codes.map(|signed| signed as u8 ^ 0x80);
+        let codes = std::array::from_fn(|index| codes[index] as u8 ^ 0x80);
         // SAFETY: passed on to the caller.
         unsafe { C::put(tiles.add(tile * C::TILE_BYTES), offset, &codes) };
     }

@@ -4,6 +4,7 @@
 //! spreads them over all channels. It is orthogonal, so a transformed query and key have the same
 //! dot product, and a weighted sum of transformed values needs only one inverse at the end.
 
+use crate::matrix::TILE;
 use crate::ops::transform::butterflies;
 use crate::simd::{Simd, vectors};
 
@@ -29,27 +30,27 @@ impl Hadamard {
         }
     }
 
-    /// Transforms `head`, padded with zeros, into the first half of `scratch`.
+    /// Transforms `head`, padded with zeros, into the start of `scratch`.
     #[inline(always)]
     pub fn apply<'a, S: Simd>(&self, s: S, head: &[f32], scratch: &'a mut [f32]) -> &'a mut [f32] {
-        let (output, spare) = scratch.split_at_mut(self.size);
+        let output = &mut scratch[..self.size];
         for at in vectors::<S>(self.size) {
             s.store(&mut output[at..], s.load_at(head, at.min(head.len()), 0.0));
         }
         for pass in 0..self.passes() {
             let part = self.part(pass, output);
             self.multiply_by_signs(s, part);
-            transform(s, part, spare);
+            transform(s, part);
         }
         output
     }
 
-    /// Undoes [`Self::apply`] in place. `spare` is as long as `head`.
+    /// Undoes [`Self::apply`] in place.
     #[inline(always)]
-    pub fn invert<S: Simd>(&self, s: S, head: &mut [f32], spare: &mut [f32]) {
+    pub fn invert<S: Simd>(&self, s: S, head: &mut [f32]) {
         for pass in (0..self.passes()).rev() {
             let part = self.part(pass, head);
-            transform(s, part, spare);
+            transform(s, part);
             self.multiply_by_signs(s, part);
         }
     }
@@ -66,23 +67,32 @@ impl Hadamard {
 
     #[inline(always)]
     fn multiply_by_signs<S: Simd>(&self, s: S, values: &mut [f32]) {
-        let signs = self.signs.chunks_exact(S::LANES);
-        for (values, signs) in values.chunks_exact_mut(S::LANES).zip(signs) {
-            s.store(values, s.mul(s.load(values), s.load(signs)));
+        for at in vectors::<S>(values.len()) {
+            let product = s.mul(s.load(&values[at..]), s.load(&self.signs[at..]));
+            s.store(&mut values[at..], product);
         }
     }
 }
 
-/// Multiplies by Sylvester's matrix of ±1. The stages alternate between the two slices.
+/// Multiplies by Sylvester's matrix of ±1. Each tile is transformed in registers, and then the
+/// tiles are combined.
 #[inline(always)]
-fn transform<S: Simd>(s: S, values: &mut [f32], spare: &mut [f32]) {
-    let (stages, spare) = (values.len().ilog2(), &mut spare[..values.len()]);
-    for _ in 0..stages / 2 {
-        butterflies(s, values, spare);
-        butterflies(s, spare, values);
+fn transform<S: Simd>(s: S, values: &mut [f32]) {
+    let tiles = values.as_chunks_mut::<TILE>().0;
+    for tile in tiles.iter_mut() {
+        for _ in 0..TILE.ilog2() {
+            let pairs = *tile;
+            butterflies(s, &pairs, tile);
+        }
     }
-    if stages % 2 == 1 {
-        butterflies(s, values, spare);
-        values.copy_from_slice(spare);
+    for stage in 0..tiles.len().ilog2() {
+        for first in (0..tiles.len()).filter(|tile| tile >> stage & 1 == 0) {
+            let second = first + (1 << stage);
+            for at in vectors::<S>(TILE) {
+                let (a, b) = (s.load(&tiles[first][at..]), s.load(&tiles[second][at..]));
+                s.store(&mut tiles[first][at..], s.add(a, b));
+                s.store(&mut tiles[second][at..], s.sub(a, b));
+            }
+        }
     }
 }

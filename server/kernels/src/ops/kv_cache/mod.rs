@@ -12,8 +12,8 @@ pub use self::rope::{RotateHeads, rotate_and_cache};
 use crate::batch::{BLOCK_TOKENS, Batch, BlockPool};
 use crate::element::{Dtype, Element, with_element};
 use crate::matrix::TILE;
-use crate::memory::{Shared, prefetch};
-use crate::simd::Simd;
+use crate::memory::Shared;
+use crate::simd::{Simd, vectors};
 use crate::{Result, ensure};
 
 /// The numbers of query heads and of KV heads, and the size of a head.
@@ -86,7 +86,11 @@ pub enum Width {
     Int4,
 }
 
-/// The cache is [KV heads, blocks] pages, each with its keys and then its values.
+/// One head's pages of this many blocks are adjacent. Longer runs would spread the first blocks in
+/// use over more huge pages, and shorter ones would crowd a head into a few sets of the L2 cache.
+const RUN_BLOCKS: usize = 16;
+
+/// The cache is [runs, KV heads, [`RUN_BLOCKS`]] pages, each with its keys and then its values.
 ///
 /// Float keys are [head size, positions], and values [value tiles, positions, `TILE`]. So both are
 /// matrix tiles that the float GEMM reads in place. In latent attention a page has only the keys.
@@ -118,8 +122,9 @@ impl KvCache {
             "the cache of latent attention cannot be quantized",
         )?;
         let [key_bytes, value_bytes] = heads.page_parts(dtype);
+        let run_bytes = RUN_BLOCKS * heads.block_bytes(dtype);
         Ok(Self {
-            memory: Shared::zeroed(blocks.saturating_mul(heads.block_bytes(dtype)))?,
+            memory: Shared::zeroed_huge(blocks.div_ceil(RUN_BLOCKS).saturating_mul(run_bytes))?,
             hadamard: Hadamard::new(heads.padded_size()),
             page_bytes: key_bytes + value_bytes,
             key_bytes,
@@ -138,16 +143,16 @@ impl KvCache {
     /// Where one head's keys and values in one block lie, in bytes.
     #[inline(always)]
     fn page_range(&self, head: usize, block: usize) -> Range<usize> {
-        let start = (head * self.blocks + block) * self.page_bytes;
+        let run = block / RUN_BLOCKS * self.heads.key_value + head;
+        let start = (run * RUN_BLOCKS + block % RUN_BLOCKS) * self.page_bytes;
         start..start + self.page_bytes
     }
 
-    /// Prefetches one head's keys in one block, or its values.
-    pub(super) fn prefetch(&self, head: usize, block: usize, values: bool) {
-        let Range { start, end } = self.page_range(head, block);
-        let middle = start + self.key_bytes;
-        let bytes = if values { middle..end } else { start..middle };
-        prefetch(self.memory.pointer::<u8>(&bytes), bytes.len());
+    /// Where a page starts, and its length in bytes. They are good only for a prefetch.
+    #[inline(always)]
+    pub(super) fn page_address(&self, head: usize, block: usize) -> (*const u8, usize) {
+        let start = self.memory.pointer::<u8>(&self.page_range(head, block));
+        (start, self.page_bytes)
     }
 
     /// One head's keys and values in one block.
@@ -162,7 +167,7 @@ impl KvCache {
         Page { keys, values }
     }
 
-    /// `scratch` has room for two padded heads.
+    /// `scratch` has room for a padded head.
     ///
     /// # Safety
     /// Nothing else may read or write that slot of the cache meanwhile.
@@ -183,7 +188,7 @@ impl KvCache {
         unsafe {
             match self.dtype {
                 CacheDtype::Float(dtype) => with_element!(dtype, |E| {
-                    write_floats::<E>(page.cast(), offset, key, value);
+                    write_floats::<S, E>(s, page.cast(), offset, key, value);
                 }),
                 CacheDtype::Quantized(width) => with_codes!(width, |K, V| {
                     codes::write::<S, K, V>(s, &self.hadamard, page, offset, [key, value], scratch);
@@ -202,11 +207,15 @@ pub(super) struct Page<'a> {
 /// # Safety
 /// `page` must be a page for such a key and value, whose position `offset` nothing else touches.
 #[inline(always)]
-unsafe fn write_floats<E: Element>(page: *mut E, offset: usize, key: &[f32], value: &[f32]) {
+unsafe fn write_floats<S: Simd, E: Element>(
+    s: S,
+    page: *mut E,
+    offset: usize,
+    key: &[f32],
+    value: &[f32],
+) {
     for (part, key) in key.chunks(TILE).enumerate() {
-        let narrowed = &mut [E::zeroed(); TILE][..key.len()];
-        E::narrow(key, narrowed);
-        for (index, &element) in narrowed.iter().enumerate() {
+        for (index, &element) in narrow::<S, E>(s, key)[..key.len()].iter().enumerate() {
             let row = part * TILE + index;
             // SAFETY: the page has a row for each element of the key, and column `offset` is ours.
             unsafe { page.add(row * TILE + offset).write(element) };
@@ -215,7 +224,20 @@ unsafe fn write_floats<E: Element>(page: *mut E, offset: usize, key: &[f32], val
     for (tile, value) in value.chunks(TILE).enumerate() {
         let row = key.len() + tile * BLOCK_TOKENS + offset;
         // SAFETY: the page has this tile, and its row `offset` is ours.
-        let stored = unsafe { std::slice::from_raw_parts_mut(page.add(row * TILE), value.len()) };
-        E::narrow(value, stored);
+        unsafe { page.cast::<[E; TILE]>().add(row).write(narrow(s, value)) };
     }
+}
+
+/// Converts up to a tile's width of values, and pads them with zeros.
+#[inline(always)]
+fn narrow<S: Simd, E: Element>(s: S, values: &[f32]) -> [E; TILE] {
+    let mut row = [E::zeroed(); TILE];
+    for at in vectors::<S>(TILE) {
+        E::store(
+            s,
+            &mut row[at..],
+            s.load_at(values, at.min(values.len()), 0.0),
+        );
+    }
+    row
 }

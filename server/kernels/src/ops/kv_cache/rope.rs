@@ -5,12 +5,14 @@ use std::sync::Arc;
 use super::KvCache;
 use crate::batch::{Batch, Rows};
 use crate::buffer::{Buffer, Shape};
+use crate::memory::prefetch;
 use crate::ops::elementwise::RowFunction;
 use crate::ops::{Checked, Op, Step, TaskOp, even_part, with_scratch};
 use crate::simd::{Simd, vectors, with_simd};
 use crate::{Result, ensure};
 
 const MAX_ROWS_PER_TASK: usize = 64;
+const PREFETCH_ROWS: usize = 4;
 
 /// Applies RoPE to the queries and keys of `qkv`. The queries go to `queries`, and the keys and
 /// values to `cache`.
@@ -90,6 +92,15 @@ impl RotateAndCache {
         };
         let (queries, rest) = qkv.split_at(self.queries.width());
         let (keys, values) = rest.split_at(heads.key_value * size);
+        // A head's rows lie too far apart for the processor's own prefetcher.
+        let ahead = PREFETCH_ROWS * qkv.len();
+        prefetch(queries.as_ptr().wrapping_add(ahead + head * group), group);
+        prefetch(keys.as_ptr().wrapping_add(ahead + head * size), size);
+        prefetch(values.as_ptr().wrapping_add(ahead + head * size), size);
+        prefetch(
+            rotated.as_ptr().wrapping_add(PREFETCH_ROWS * queries.len()),
+            group,
+        );
         RotateHeads { size }.apply(s, [&queries[head * group..][..group], cos_sin], rotated);
 
         let (key, scratch) = scratch.split_at_mut(size);
@@ -110,7 +121,7 @@ impl TaskOp for RotateAndCache {
     unsafe fn run(&self, step: &Step, task: usize) {
         let (heads, chunks) = (self.cache.heads, self.row_chunks(step));
         let rows = even_part(step.batch.tokens().len(), task % chunks, chunks);
-        with_scratch(heads.size + 2 * heads.padded_size(), |scratch| {
+        with_scratch(heads.size + heads.padded_size(), |scratch| {
             with_simd!(step.isa, |s| {
                 for row in rows {
                     // SAFETY: no other task has both this head and this row.

@@ -6,6 +6,7 @@
 #[path = "../src/communicator/barrier.rs"]
 mod barrier;
 #[path = "../src/pool/mod.rs"]
+#[expect(dead_code, reason = "loom's threads cannot be pinned")]
 mod pool;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -20,7 +21,7 @@ use self::pool::Pool;
 use self::sync::{AtomicU32, thread};
 
 mod sync {
-    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+    pub use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
     pub use loom::sync::{Condvar, Mutex, MutexGuard};
     pub use loom::{hint, thread};
 }
@@ -109,6 +110,16 @@ fn a_phase_sees_all_that_earlier_phases_wrote() {
 #[test]
 fn three_threads_share_a_phase() {
     explore(1, || run_dependent_phases(&mut Pool::new(3).unwrap(), &[3]));
+}
+
+#[test]
+fn groups_count_their_tasks_apart_and_steal_from_each_other() {
+    for (preemptions, threads, group, counts) in [(1, 2, 1, &[3, 3][..]), (1, 3, 2, &[3])] {
+        explore(preemptions, move || {
+            let mut pool = Pool::new(threads).unwrap().with_group_threads(group);
+            run_dependent_phases(&mut pool, counts)
+        });
+    }
 }
 
 #[test]

@@ -1,17 +1,33 @@
 //! The thread pool. It runs a job's phases in order, and each phase's tasks in parallel.
 
+mod affinity;
 mod job;
+mod mailbox;
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
 
+use self::affinity::Affinity;
 use self::job::Job;
-use crate::sync::{AtomicUsize, Condvar, Mutex, MutexGuard, hint, thread};
+use self::mailbox::Mailbox;
+use crate::sync::{AtomicUsize, Mutex, MutexGuard, hint, thread};
 
 /// After this many spins, a waiting thread yields its core between polls.
 const SPINS_BEFORE_YIELDING: usize = 1 << 10;
+
+/// How many threads share one counter. Eight cores often share a last-level cache.
+const GROUP_THREADS: usize = 8;
+
+/// How many others a thread wakes. The system calls for a large pool are thus made in parallel.
+const WAKE_FAN_OUT: usize = 4;
+
+/// Between jobs, the workers of a pool with at least this many threads stay awake for a while. In a
+/// smaller pool they wake quickly, and the router needs one of their cores at just that time.
+const MIN_LINGERING_THREADS: usize = 4;
+
+/// How often a lingering worker polls before it sleeps, which takes about a millisecond.
+const LINGERING_POLLS: usize = 1 << 12;
 
 pub trait Work: Sync {
     fn run(&self, phase: usize, task: usize);
@@ -29,42 +45,61 @@ impl<F: Fn(usize, usize) + Sync> Work for F {
     }
 }
 
-/// The default pool has no workers, and runs everything on the calling thread.
-#[derive(Default)]
 pub struct Pool {
     mailbox: Arc<Mailbox>,
+    /// Thread 0 is the caller of [`Self::run`], and these are the others, from the last down.
     workers: Vec<thread::JoinHandle<()>>,
-}
-
-/// Where the calling thread posts a job for the workers, who sleep while there is none.
-#[derive(Default)]
-struct Mailbox {
-    state: Mutex<MailboxState>,
-    posted: Condvar,
-    /// Workers that hold a reference to the posted job.
-    active_workers: AtomicUsize,
-}
-
-#[derive(Default)]
-struct MailboxState {
-    /// The lifetime is erased. The job lives while it is posted or `active_workers` is not zero.
-    job: Option<&'static Job<'static>>,
-    /// Counts the posted jobs, so that a worker joins each at most once.
-    generation: u64,
-    shutdown: bool,
+    /// The workers that the caller wakes.
+    children: Vec<thread::Thread>,
+    callers_core: Option<Affinity>,
+    group_threads: usize,
 }
 
 impl Pool {
     /// `threads` counts the caller of [`Self::run`], which works too.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self::default();
-        for index in 1..threads {
-            let mailbox = pool.mailbox.clone();
+        Self::start(threads, &[])
+    }
+
+    /// A pool with a thread for each core, which is given as its logical processors. The caller of
+    /// [`Self::run`] is on the first only during a job, so that threads which it starts are free.
+    pub fn pinned(cores: &[Vec<usize>]) -> io::Result<Self> {
+        let cores = cores.iter().map(|core| Affinity::new(core));
+        let cores = cores.collect::<io::Result<Vec<_>>>()?;
+        Self::start(cores.len(), &cores)
+    }
+
+    fn start(threads: usize, cores: &[Affinity]) -> io::Result<Self> {
+        let polls = usize::from(threads >= MIN_LINGERING_THREADS) * LINGERING_POLLS;
+        let mut pool = Self {
+            mailbox: Arc::default(),
+            workers: Vec::new(),
+            children: Vec::new(),
+            callers_core: cores.first().copied(),
+            group_threads: GROUP_THREADS,
+        };
+        let children = |workers: &[thread::JoinHandle<()>], parent: usize| -> Vec<_> {
+            let numbers = (parent * WAKE_FAN_OUT + 1..threads).take(WAKE_FAN_OUT);
+            let handle = |number: usize| workers[threads - 1 - number].thread().clone();
+            numbers.map(handle).collect()
+        };
+        for index in (1..threads).rev() {
+            let (mailbox, core) = (pool.mailbox.clone(), cores.get(index).copied());
+            let children = children(&pool.workers, index);
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
-            pool.workers
-                .push(builder.spawn(move || mailbox.worker_loop(index))?);
+            pool.workers.push(builder.spawn(move || {
+                let _pinned = core.as_ref().and_then(Affinity::enter);
+                mailbox.serve(index, &children, polls);
+            })?);
         }
+        pool.children = children(&pool.workers, 0);
         Ok(pool)
+    }
+
+    /// Sets how many threads share one counter, so that a small pool can have several groups.
+    pub fn with_group_threads(mut self, threads: usize) -> Self {
+        self.group_threads = threads.max(1);
+        self
     }
 
     pub fn threads(&self) -> usize {
@@ -74,65 +109,48 @@ impl Pool {
     /// Runs each of the `task_counts[phase]` tasks of each phase once. Everything in a phase
     /// happens before anything in the next. A task's panic is resumed here.
     pub fn run(&mut self, task_counts: &[usize], work: &dyn Work) {
-        let job = Job::new(task_counts, work, self.threads());
-        if task_counts.iter().any(|&count| count > 1) {
-            let mut state = lock(&self.mailbox.state);
-            // SAFETY: only the lifetime changes. Below, `job` is withdrawn and its last worker is
-            // awaited. Nothing in between unwinds, since `participate` catches panics.
-            state.job = Some(unsafe { std::mem::transmute::<&Job, &'static Job>(&job) });
-            state.generation += 1;
-            drop(state);
-            self.mailbox.posted.notify_all();
+        let job = Job::new(task_counts, work, self.threads(), self.group_threads);
+        if self.workers.is_empty() || task_counts.iter().all(|&count| count <= 1) {
+            job.participate(0);
+        } else {
+            let _pinned = self.callers_core.as_ref().and_then(Affinity::enter);
+            // SAFETY: the pool is borrowed exclusively, so no other job is being shared.
+            unsafe { self.mailbox.share(&job, &self.children) };
         }
-        job.participate(0);
-        lock(&self.mailbox.state).job = None;
-        wait_until(|| self.mailbox.active_workers.load(Acquire) == 0);
         job.resume_panic();
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        lock(&self.mailbox.state).shutdown = true;
-        self.mailbox.posted.notify_all();
+        self.mailbox.shut_down();
         for worker in self.workers.drain(..) {
+            worker.thread().unpark();
             // Workers catch their tasks' panics, so there is nothing to report.
             let _ = worker.join();
         }
     }
 }
 
-impl Mailbox {
-    fn worker_loop(&self, thread: usize) {
-        let mut seen = 0;
-        loop {
-            let mut state = lock(&self.state);
-            while state.generation == seen && !state.shutdown {
-                state = (self.posted.wait(state)).unwrap_or_else(PoisonError::into_inner);
-            }
-            if state.shutdown {
-                return;
-            }
-            seen = state.generation;
-            if let Some(job) = state.job {
-                self.active_workers.fetch_add(1, Relaxed);
-                drop(state);
-                job.participate(thread);
-                self.active_workers.fetch_sub(1, Release);
-            }
-        }
+/// A counter padded against false sharing. Some processors fetch cache lines in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
+fn wait_until(condition: impl Fn() -> bool) {
+    let mut polls = 0;
+    while !condition() {
+        pause(polls);
+        polls += 1;
     }
 }
 
-fn wait_until(condition: impl Fn() -> bool) {
-    let mut spins = 0;
-    while !condition() {
-        if spins < SPINS_BEFORE_YIELDING {
-            spins += 1;
-            hint::spin_loop();
-        } else {
-            thread::yield_now();
-        }
+/// Waits a moment, after `polls` that found nothing.
+fn pause(polls: usize) {
+    if polls < SPINS_BEFORE_YIELDING {
+        hint::spin_loop();
+    } else {
+        thread::yield_now();
     }
 }
 

@@ -233,7 +233,11 @@ impl KernelRun {
             ..Span::default()
         };
         let batch = Batch::new(&vec![0; self.tokens], vec![span], Vec::new())?;
-        Program::new(ops).run(self.isa, &mut Pool::default(), &batch)?;
+        Program::new(ops).run(
+            self.isa,
+            &mut Pool::new(1).expect("it starts no thread"),
+            &batch,
+        )?;
         // SAFETY: the only program with this buffer has returned.
         Ok(unsafe { output.values(0..self.tokens * output.width()) }.to_vec())
     }

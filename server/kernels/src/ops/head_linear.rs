@@ -34,7 +34,7 @@ pub fn head_linear(
     })))
 }
 
-/// A task computes one head for one chunk of the tokens.
+/// A task computes some tiles of one head, for one chunk of the tokens.
 struct HeadLinear {
     matrices: Vec<Arc<Matrix>>,
     passed: usize,
@@ -43,14 +43,30 @@ struct HeadLinear {
 }
 
 impl HeadLinear {
-    fn tiles(&self) -> Range<usize> {
-        0..self.matrices[0].columns().div_ceil(TILE)
+    fn tiles(&self) -> usize {
+        self.matrices[0].columns().div_ceil(TILE)
+    }
+
+    /// The number of chunks of tokens, and of tasks for each chunk and head.
+    fn grid(&self, step: &Step) -> (usize, usize) {
+        let (count, heads) = (step.batch.count(self.shape().rows), self.matrices.len());
+        let chunks = step.row_chunks(count, MAX_TOKENS_PER_TASK, heads * self.tiles());
+        (chunks, step.pieces_wanted(chunks * heads).min(self.tiles()))
+    }
+
+    /// A task's rows, head and tiles.
+    fn task(&self, step: &Step, task: usize) -> (Range<usize>, usize, Range<usize>) {
+        let ((chunks, pieces), heads) = (self.grid(step), self.matrices.len());
+        let count = step.batch.count(self.shape().rows);
+        let rows = even_part(count, task / (pieces * heads), chunks);
+        let tiles = even_part(self.tiles(), task % pieces, pieces);
+        (rows, task / pieces % heads, tiles)
     }
 
     /// Writes `values` into one head of a row, from element `first` on.
     ///
     /// # Safety
-    /// Nothing else may read or write that head of the row meanwhile.
+    /// Nothing else may read or write those elements meanwhile.
     unsafe fn write(&self, row: usize, head: usize, first: usize, values: &[f32]) {
         let head_width = self.output.width() / self.matrices.len();
         let start = row * self.output.width() + head * head_width + first;
@@ -68,33 +84,35 @@ impl Checked for HeadLinear {
 
 impl TaskOp for HeadLinear {
     fn task_count(&self, step: &Step) -> usize {
-        let count = step.batch.count(self.shape().rows);
-        count.div_ceil(MAX_TOKENS_PER_TASK) * self.matrices.len()
+        let (chunks, pieces) = self.grid(step);
+        chunks * self.matrices.len() * pieces
     }
 
-    fn prefetch(&self, _: &Step, tasks: Range<usize>, part: usize) -> bool {
-        self.matrices[tasks.start % self.matrices.len()].prefetch(self.tiles(), part)
+    fn prefetch(&self, step: &Step, tasks: Range<usize>, part: usize) -> bool {
+        let (_, head, tiles) = self.task(step, tasks.start);
+        self.matrices[head].prefetch(tiles, part)
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
-        let (count, heads) = (step.batch.count(self.shape().rows), self.matrices.len());
-        let rows = even_part(count, task / heads, count.div_ceil(MAX_TOKENS_PER_TASK));
-        let (head, stride) = (task % heads, self.input.width());
+        let (rows, head, tiles) = self.task(step, task);
+        let (heads, stride) = (self.matrices.len(), self.input.width());
         let start = rows.start * stride + head * (stride / heads);
         // SAFETY: this operation writes only its output, which is not its input.
         let input = unsafe { self.input.values(start..rows.end * stride) };
-        for (row, values) in rows.clone().zip(input.chunks(stride)) {
-            // SAFETY: no other task has both this row and this head.
-            unsafe { self.write(row, head, 0, &values[..self.passed]) };
+        if tiles.start == 0 {
+            for (row, values) in rows.clone().zip(input.chunks(stride)) {
+                // SAFETY: no other task has this row, this head and its first tile.
+                unsafe { self.write(row, head, 0, &values[..self.passed]) };
+            }
         }
         with_scratch(rows.len() * TILE, |sums| {
             let (matrix, inputs) = (&self.matrices[head], Strided::new(input, stride));
-            for tile in self.tiles() {
+            for tile in tiles {
                 sums.fill(0.0);
                 let inputs = inputs.skip(self.passed);
                 with_simd!(step.isa, |s| matrix.gemm_f32(s, tile, inputs, sums));
                 for (row, sums) in rows.clone().zip(sums.chunks(TILE)) {
-                    // SAFETY: as above.
+                    // SAFETY: no other task has this row, this head and this tile.
                     unsafe { self.write(row, head, self.passed + tile * TILE, sums) };
                 }
             }

@@ -18,7 +18,7 @@ use crate::simd::{Simd, math, with_simd};
 use crate::{Result, ensure};
 
 const SEGMENT_INPUTS: usize = 512;
-const TILES_PER_TASK: usize = 8;
+const MAX_TILES_PER_TASK: usize = 8;
 const MAX_ROWS_PER_TASK: usize = 48;
 
 /// What one adapter adds to the outputs from `first_column` on.
@@ -151,7 +151,7 @@ pub fn add_lora(
         "the buffers do not fit the adapters",
     )?;
     let segments = weights.inputs.div_ceil(SEGMENT_INPUTS);
-    let tile_groups = (weights.max_of(|adapter| adapter.tiles.len())).div_ceil(TILES_PER_TASK);
+    let tiles = weights.max_of(|adapter| adapter.tiles.len());
     let operands = Arc::new(Operands {
         weights,
         input,
@@ -159,15 +159,12 @@ pub fn add_lora(
         partials,
         output,
     });
-    let stages = [
-        (LoraStage::Shrink, segments),
-        (LoraStage::Expand, tile_groups),
-    ];
-    Ok(stages.map(|(stage, parts)| {
+    let stages = [(LoraStage::Shrink, segments), (LoraStage::Expand, tiles)];
+    Ok(stages.map(|(stage, units)| {
         Op::Tasks(Arc::new(LoraGemm {
             operands: operands.clone(),
             stage,
-            parts,
+            units,
         }))
     }))
 }
@@ -263,12 +260,25 @@ enum LoraStage {
     Expand,
 }
 
-/// Shrink or expand. For one chunk of the rows, a task is one of `parts`: a segment of `a`, or
-/// some tiles of `b`.
+/// Shrink or expand. For one chunk of the rows, a task is a segment of `a`, or some tiles of `b`.
 struct LoraGemm {
     operands: Arc<Operands>,
     stage: LoraStage,
-    parts: usize,
+    /// The number of segments, or the most tiles that an adapter has.
+    units: usize,
+}
+
+impl LoraGemm {
+    /// The number of chunks of rows, and of tasks for each.
+    fn grid(&self, step: &Step) -> (usize, usize) {
+        let count = step.batch.count(self.shape().rows);
+        let chunks = step.row_chunks(count, MAX_ROWS_PER_TASK, self.units);
+        let fewest = match self.stage {
+            LoraStage::Shrink => self.units,
+            LoraStage::Expand => self.units.div_ceil(MAX_TILES_PER_TASK),
+        };
+        (chunks, step.pieces_wanted(chunks).clamp(fewest, self.units))
+    }
 }
 
 impl Checked for LoraGemm {
@@ -279,14 +289,14 @@ impl Checked for LoraGemm {
 
 impl TaskOp for LoraGemm {
     fn task_count(&self, step: &Step) -> usize {
-        let chunks = (step.batch.count(self.shape().rows)).div_ceil(MAX_ROWS_PER_TASK);
-        usize::from(step.batch.has_adapters()) * chunks * self.parts
+        let (chunks, parts) = self.grid(step);
+        usize::from(step.batch.has_adapters()) * chunks * parts
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
-        let (operands, part) = (&*self.operands, task % self.parts);
-        let count = step.batch.count(self.shape().rows);
-        let chunk = even_part(count, task / self.parts, count.div_ceil(MAX_ROWS_PER_TASK));
+        let (chunks, parts) = self.grid(step);
+        let (operands, part) = (&*self.operands, task % parts);
+        let chunk = even_part(step.batch.count(self.shape().rows), task / parts, chunks);
         let mut next = chunk.start;
         // SAFETY: this operation writes only the partials or the output, which are other buffers.
         for run in unsafe { operands.adapters.values(chunk) }.chunk_by(f32::eq) {
@@ -302,7 +312,7 @@ impl TaskOp for LoraGemm {
                     // SAFETY: no other task has both these rows and this segment.
                     LoraStage::Shrink => unsafe { operands.shrink(s, adapter, rows, part, sums) },
                     LoraStage::Expand => {
-                        let tiles = even_part(adapter.tiles.len(), part, self.parts);
+                        let tiles = even_part(adapter.tiles.len(), part, parts);
                         // SAFETY: no other task has both these rows and these tiles, and an
                         // adapter's tiles share no column.
                         unsafe { operands.expand(s, adapter, rows, tiles, (sums, ranks)) };

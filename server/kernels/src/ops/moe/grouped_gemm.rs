@@ -110,7 +110,8 @@ impl TaskOp for Gather {
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
-        let sorted = self.0.workspace.sorted();
+        // SAFETY: only tasks of this operation run meanwhile.
+        let sorted = unsafe { self.0.workspace.sorted() };
         for pair in even_part(sorted.pairs.len(), task, self.task_count(step)) {
             let (row, chunk) = (sorted.pairs[pair].row, sorted.pairs[pair].chunk);
             let chunk = &sorted.chunks[chunk];
@@ -203,7 +204,8 @@ impl TaskOp for GroupedGemm {
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
-        let sorted = self.0.workspace.sorted();
+        // SAFETY: only tasks of this operation run meanwhile.
+        let sorted = unsafe { self.0.workspace.sorted() };
         let tiles = |chunk: &Chunk| self.1.of(&self.0, chunk).tiles;
         for (chunk, tiles) in sorted.share(task, self.task_count(step), tiles) {
             with_scratch(chunk.pairs.len() * TILE, |sums| {

@@ -9,7 +9,8 @@ mod routing;
 mod sort;
 mod weights;
 
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::cell::UnsafeCell;
+use std::sync::Arc;
 
 use self::grouped_gemm::{Gather, GroupedGemm, Stage};
 pub use self::routing::Routing;
@@ -61,12 +62,17 @@ pub struct MoeWorkspace {
     widths: MoeWidths,
     /// The top-k experts of each row, best first.
     selected: Buffer<TopkEntry>,
-    sorted: RwLock<SortedPairs>,
+    /// The barriers guard this, as they do the buffers. A lock would be a counter that every task of
+    /// every thread updates.
+    sorted: UnsafeCell<SortedPairs>,
     /// The inputs of the next grouped GEMM. These and `outputs` have a row for each pair.
     floats: Buffer,
     blocks: Buffer<Q8Block>,
     outputs: Buffer,
 }
+
+// SAFETY: only the one task of `Sort` writes `sorted`, and nothing else runs meanwhile.
+unsafe impl Sync for MoeWorkspace {}
 
 impl MoeWorkspace {
     /// `shape` is that of the layer's input.
@@ -82,16 +88,18 @@ impl MoeWorkspace {
                 width: widths.top_k,
                 ..shape
             })?,
-            sorted: RwLock::default(),
+            sorted: UnsafeCell::default(),
             floats: Buffer::zeroed(pairs(widths.floats))?,
             blocks: Buffer::zeroed(pairs(widths.blocks))?,
             outputs: Buffer::zeroed(pairs(widths.outputs))?,
         })
     }
 
-    fn sorted(&self) -> RwLockReadGuard<'_, SortedPairs> {
-        // Each step sorts anew, so what a panic left behind is never read.
-        self.sorted.read().unwrap_or_else(PoisonError::into_inner)
+    /// # Safety
+    /// [`Sort`] may not run while the reference lives.
+    unsafe fn sorted(&self) -> &SortedPairs {
+        // SAFETY: passed on to the caller.
+        unsafe { &*self.sorted.get() }
     }
 }
 

@@ -145,7 +145,8 @@ impl RowOp for Combine {
         let (output, workspace) = (&self.0.output, &*self.0.workspace);
         // SAFETY: the row is this thread's alone in both buffers.
         let (selected, output) = unsafe { (workspace.selected.row(row), output.row_mut(row)) };
-        let sorted = workspace.sorted();
+        // SAFETY: only row operations run meanwhile.
+        let sorted = unsafe { workspace.sorted() };
         output.fill(0.0);
         let pairs = &sorted.pairs_by_row[row * selected.len()..];
         with_scratch(output.len(), |spare| {

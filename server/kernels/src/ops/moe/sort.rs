@@ -1,7 +1,7 @@
 //! Sorts a step's (token, expert) pairs by expert, and divides the grouped GEMM into tasks.
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use super::MoeLayer;
 use super::routing::TopkEntry;
@@ -103,7 +103,8 @@ impl TaskOp for Sort {
         let (weights, workspace) = (&self.0.weights, &self.0.workspace);
         // SAFETY: this operation writes no buffer.
         let selected = unsafe { workspace.selected.values(0..self.0.pairs(step)) };
-        let mut sorted = (workspace.sorted.write()).unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: this is the operation's only task, so nothing else runs.
+        let sorted = unsafe { &mut *workspace.sorted.get() };
         sorted.sort(selected, weights.routing.top_k, weights.experts.len());
     }
 }

@@ -84,7 +84,7 @@ impl Recurrence<1> for CausalConv {
     fn absorb<S: Simd>(
         &self,
         s: S,
-        part: usize,
+        (part, _): (usize, usize),
         state: &mut [f32],
         records: &[f32],
         outputs: &mut [f32],

@@ -80,6 +80,10 @@ impl Recurrence<2> for GatedDelta {
             && gates == 2 * heads.value_heads
     }
 
+    fn slices(&self) -> usize {
+        self.heads.value_size.div_ceil(TILE)
+    }
+
     fn columns(&self, head: usize) -> Range<usize> {
         head * self.heads.value_size..(head + 1) * self.heads.value_size
     }
@@ -111,14 +115,14 @@ impl Recurrence<2> for GatedDelta {
     fn absorb<S: Simd>(
         &self,
         s: S,
-        _: usize,
+        (_, first_tile): (usize, usize),
         state: &mut [f32],
         records: &[f32],
         outputs: &mut [f32],
     ) {
         let (layout, size) = (self.layout(), self.heads.key_size);
         let tiles = state.as_chunks_mut::<TILE>().0.chunks_mut(size);
-        for (tile, state) in tiles.enumerate() {
+        for (tile, state) in (first_tile..).zip(tiles) {
             let outputs = outputs.chunks_mut(layout.output_len);
             for (record, output) in records.chunks(layout.record_len).zip(outputs) {
                 let [decay, beta, overlap] = [0, 1, 2].map(|index| record[index]);

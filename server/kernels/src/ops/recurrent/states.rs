@@ -26,6 +26,12 @@ impl StateLayout {
     }
 }
 
+/// Some of the values of one part of a state.
+pub(super) struct Piece {
+    pub part: usize,
+    pub values: Range<usize>,
+}
+
 /// The rings lie apart from the states, so that a checkpoint's ring never takes memory.
 pub struct States {
     pub(super) layout: StateLayout,
@@ -62,21 +68,35 @@ impl States {
         start..start + len
     }
 
-    /// # Safety
-    /// Nothing may write to that part of the state meanwhile.
     #[inline(always)]
-    pub(super) unsafe fn state(&self, state: usize, part: usize) -> &[f32] {
-        // SAFETY: passed on to the caller.
-        unsafe { (self.states).slice(self.range(state, part, self.layout.state_len)) }
+    fn locate(&self, state: usize, piece: &Piece) -> Range<usize> {
+        let start = self.range(state, piece.part, self.layout.state_len).start;
+        start + piece.values.start..start + piece.values.end
     }
 
     /// # Safety
-    /// Nothing else may read or write that part of the state meanwhile.
+    /// Nothing may write to that piece of the state meanwhile.
+    #[inline(always)]
+    pub(super) unsafe fn state(&self, state: usize, piece: &Piece) -> &[f32] {
+        // SAFETY: passed on to the caller.
+        unsafe { self.states.slice(self.locate(state, piece)) }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write that piece of the state meanwhile.
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
-    pub(super) unsafe fn state_mut(&self, state: usize, part: usize) -> &mut [f32] {
+    pub(super) unsafe fn state_mut(&self, state: usize, piece: &Piece) -> &mut [f32] {
         // SAFETY: passed on to the caller.
-        unsafe { (self.states).slice_mut(self.range(state, part, self.layout.state_len)) }
+        unsafe { self.states.slice_mut(self.locate(state, piece)) }
+    }
+
+    /// # Safety
+    /// Nothing may write to that part of the ring meanwhile.
+    pub(super) unsafe fn ring(&self, state: usize, part: usize) -> &[f32] {
+        let len = self.ring_size * self.layout.record_len;
+        // SAFETY: passed on to the caller.
+        unsafe { self.rings.slice(self.range(state, part, len)) }
     }
 
     /// # Safety
@@ -88,10 +108,10 @@ impl States {
         unsafe { self.rings.slice_mut(self.range(state, part, len)) }
     }
 
-    /// Prefetches the `piece`-th few kilobytes of a part, or returns false past its end.
-    pub(super) fn prefetch(&self, state: usize, part: usize, piece: usize) -> bool {
-        let whole = self.range(state, part, self.layout.state_len);
-        let start = whole.end.min(whole.start + piece * PREFETCH_VALUES);
+    /// Prefetches the `index`-th few kilobytes of a piece, or returns false past its end.
+    pub(super) fn prefetch(&self, state: usize, piece: &Piece, index: usize) -> bool {
+        let whole = self.locate(state, piece);
+        let start = whole.end.min(whole.start + index * PREFETCH_VALUES);
         let values = start..whole.end.min(start + PREFETCH_VALUES);
         prefetch(self.states.pointer::<f32>(&values), values.len());
         !values.is_empty()

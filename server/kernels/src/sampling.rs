@@ -27,6 +27,14 @@ pub struct SamplingParams {
     pub noise: Option<f64>,
 }
 
+impl SamplingParams {
+    /// Plain greedy sampling needs only the weights' total, and so leaves their memory cold.
+    fn reads_weights(self) -> bool {
+        let filters = [self.top_p, self.min_p, self.typical_p];
+        self.noise.is_some() || self.top_k.is_some() || filters.iter().any(Option::is_some)
+    }
+}
+
 /// Returns the token and its log-probability, which is NaN if the logits have a NaN or no finite
 /// maximum.
 ///
@@ -36,7 +44,7 @@ pub fn sample(isa: Isa, logits: &mut [f32], params: SamplingParams) -> (usize, f
         let (weights, scratch) = scratch.split_at_mut(logits.len());
         let (keys, spare) = scratch.split_at_mut(logits.len());
         with_simd!(isa, |s| {
-            let mut total = exp_logits(s, logits, params.temperature, weights);
+            let mut total = exp_logits(s, logits, params, weights);
             if !total.is_finite() {
                 return (0, f32::NAN);
             }
@@ -72,17 +80,19 @@ pub fn sample(isa: Isa, logits: &mut [f32], params: SamplingParams) -> (usize, f
 fn exp_logits<S: Simd>(
     s: S,
     logits: &mut [f32],
-    temperature: Option<f32>,
+    params: SamplingParams,
     weights: &mut [f32],
 ) -> f32 {
     let max = s.splat(math::largest(s, logits));
-    let gain = s.splat(temperature.map_or(1.0, |t| t.recip().min(f32::MAX)));
-    let mut total = s.splat(0.0);
+    let gain = s.splat(params.temperature.map_or(1.0, |t| t.recip().min(f32::MAX)));
+    let (mut total, keeps_weights) = (s.splat(0.0), params.reads_weights());
     for at in vectors::<S>(logits.len()) {
         let logit = s.mul(s.sub(s.load_at(logits, at, f32::NEG_INFINITY), max), gain);
         let weight = math::exp(s, logit);
         s.store_at(logits, at, logit);
-        s.store_at(weights, at, weight);
+        if keeps_weights {
+            s.store_at(weights, at, weight);
+        }
         total = s.add(total, weight);
     }
     s.sum_lanes(total)

@@ -205,9 +205,18 @@ class Op:
 
 class Program:
     def __init__(self, ops: Sequence[Op]) -> None: ...
+    def task_counts(
+        self,
+        threads: int,
+        token_ids: Sequence[int],
+        spans: Sequence[_Span],
+        logits_indices: Sequence[int],
+    ) -> list[tuple[str, int]]: ...
 
 class Engine:
     def __init__(self, instruction_set: str, threads: int) -> None: ...
+    @staticmethod
+    def pinned(instruction_set: str, cores: Sequence[Sequence[int]]) -> Engine: ...
     def run(
         self,
         program: Program,

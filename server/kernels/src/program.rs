@@ -57,6 +57,20 @@ impl Program {
         pool.run(&task_counts, &replay);
         self.ops.iter().try_for_each(|op| op.as_checked().outcome())
     }
+
+    /// The name of each phase's first operation, and how many tasks `threads` would share in it.
+    pub fn task_counts(&self, threads: usize, batch: &Batch) -> Vec<(&'static str, usize)> {
+        let replay = Replay {
+            phases: &self.phases,
+            step: Step::new(Isa::available()[0], threads, batch),
+        };
+        let name = |phase: &Phase| match phase {
+            Phase::Rows(_, chain) => chain[0].name(),
+            Phase::Tasks(op) => op.name(),
+        };
+        let describe = |phase| (name(phase), replay.task_count(phase));
+        self.phases.iter().map(describe).collect()
+    }
 }
 
 /// One run of a program. It is private, so that it only runs in a pool and under [`BUFFER_LOCK`].

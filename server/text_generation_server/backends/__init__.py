@@ -45,7 +45,9 @@ def create_backend(options: BackendOptions, group: Group | None = None) -> Backe
             from text_generation_server.distributed.numa import claim_cores
 
             _refuse_cuda_options(name, options)
-            threads = claim_cores(group.info, options.threads).threads
+            share = claim_cores(group.info, options.threads)
+            is_alone = group.info.local_world_size == 1
+            threads = options.threads or (None if is_alone else share.most_threads)
             return ReferenceBackend(
                 options.dtype or "float32", threads, group, options.kv_cache_dtype
             )

@@ -18,30 +18,41 @@ Core = list[int]
 
 Node = list[Core]
 
-_SYSFS = Path("/sys/devices/system/cpu")
+SYSFS = Path("/sys/devices/system/cpu")
+HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 
 class Share(NamedTuple):
-    threads: int | None
+    """A shard's part of the machine."""
+
+    most_threads: int
+    """How many threads can run at once, within the affinity mask and any CPU quota."""
     is_exclusive: bool
     """Whether no other shard runs there, so that a barrier may spin."""
+    has_quota: bool
+    """Whether a CPU quota allows less than the affinity mask does."""
 
 
 def claim_cores(info: DistributedInfo, threads: int | None) -> Share:
     """Pins this process to its share of the cores, if there are enough for every shard."""
-    count = info.local_world_size
-    if count == 1:
-        return Share(threads, is_exclusive=True)
+    count, processors = info.local_world_size, allowed_processors()
     usable = _kernels.usable_cores()  # Unlike the affinity mask, this heeds a CPU quota.
-    if hasattr(os, "sched_getaffinity") and (threads or 1) * count <= usable:
-        shares = divide(read_topology(os.sched_getaffinity(0)), count)
+    has_quota = usable < len(processors)
+    if count == 1:
+        return Share(usable, True, has_quota)
+    if HAS_AFFINITY and (threads or 1) * count <= usable:
+        shares = divide(read_topology(processors), count)
         if min(map(len, shares)) >= (threads or 1):
             own = shares[info.local_rank]
             _confine(own)
             logger.info(f"Running on processors {','.join(map(str, sorted(own)))}")
-            return Share(threads or min(len(own), usable // count), is_exclusive=True)
+            return Share(min(len(own), usable // count), True, has_quota)
     logger.info(f"{count} shards share {usable} cores, so they sleep while they wait for another")
-    return Share(threads or max(usable // count, 1), is_exclusive=False)
+    return Share(max(usable // count, 1), False, has_quota)
+
+
+def allowed_processors() -> set[int]:
+    return os.sched_getaffinity(0) if HAS_AFFINITY else set(range(_kernels.usable_cores()))
 
 
 def divide(nodes: Sequence[Node], count: int) -> list[list[int]]:
@@ -57,7 +68,7 @@ def divide(nodes: Sequence[Node], count: int) -> list[list[int]]:
     return shares
 
 
-def read_topology(processors: set[int], sysfs: Path = _SYSFS) -> list[Node]:
+def read_topology(processors: set[int], sysfs: Path = SYSFS) -> list[Node]:
     """Groups the processors by NUMA node and core. Without sysfs, each is a core of one node."""
     nodes: defaultdict[str, defaultdict[str, Core]] = defaultdict(lambda: defaultdict(list))
     for cpu in sorted(processors):

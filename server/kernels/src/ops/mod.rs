@@ -73,6 +73,11 @@ pub trait Checked: Send + Sync {
     /// The shape of the operation's output.
     fn shape(&self) -> Shape;
 
+    /// The operation's type, for diagnostics.
+    fn name(&self) -> &'static str {
+        std::any::type_name::<Self>()
+    }
+
     /// Refuses a batch that the operation cannot run, before anything is written.
     fn check(&self, _batch: &Batch) -> Result<()> {
         Ok(())

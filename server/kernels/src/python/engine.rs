@@ -1,5 +1,6 @@
 //! Programs, and the thread pool that runs them, copies their results and samples.
 
+use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use numpy::{PyArray2, PyArrayMethods, PyUntypedArrayMethods};
@@ -56,6 +57,18 @@ impl Program {
         let ops = ops.iter().flat_map(|op| op.0.iter().cloned());
         Self(program::Program::new(ops.collect()))
     }
+
+    fn task_counts(
+        &self,
+        threads: NonZeroUsize,
+        token_ids: Vec<u32>,
+        spans: Vec<SpanFields>,
+        logits_indices: Vec<usize>,
+    ) -> Result<Vec<(&'static str, usize)>> {
+        let spans = spans.into_iter().map(span);
+        let batch = Batch::new(&token_ids, spans.collect(), logits_indices)?;
+        Ok(self.0.task_counts(threads.get(), &batch))
+    }
 }
 
 /// Temperature, top-k, top-p, min-p, typical-p and noise.
@@ -81,6 +94,15 @@ impl Engine {
         Ok(Self {
             isa: isa(instruction_set)?,
             pool: Mutex::new(Pool::new(threads)?),
+        })
+    }
+
+    /// An engine with a thread on each core, which is given as its logical processors.
+    #[staticmethod]
+    fn pinned(instruction_set: &str, cores: Vec<Vec<usize>>) -> PyResult<Self> {
+        Ok(Self {
+            isa: isa(instruction_set)?,
+            pool: Mutex::new(Pool::pinned(&cores)?),
         })
     }
 

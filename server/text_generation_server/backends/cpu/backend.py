@@ -39,6 +39,7 @@ from text_generation_server.backends.cpu.instruction_set import (
 )
 from text_generation_server.backends.cpu.matrices import KERNELS, Repacker
 from text_generation_server.backends.cpu.recorder import Recorder
+from text_generation_server.backends.cpu.threads import Placement
 from text_generation_server.backends.cpu.weights import (
     activation_fields,
     repack_experts,
@@ -61,7 +62,7 @@ from text_generation_server.backends.specs import (
     StateSpec,
 )
 from text_generation_server.distributed.group import ALONE, Group
-from text_generation_server.distributed.numa import claim_cores
+from text_generation_server.distributed.numa import allowed_processors, claim_cores
 from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Weight
 
 
@@ -86,18 +87,19 @@ class CpuBackend(HostBackend):
         group: Group = ALONE,
         kv_cache_dtype: str | None = None,
     ) -> None:
-        threads, has_own_cores = claim_cores(group.info, threads)
-        threads = threads or _kernels.usable_cores()
+        share = claim_cores(group.info, threads)
+        self._placement = Placement(threads, share, allowed_processors())
+        threads = self._placement.threads
         instruction_set = instruction_set or choose_instruction_set()
         # Each shard samples for itself, so all must round alike.
         remedy = f"set {OVERRIDE_VARIABLE} to kernels that every machine runs"
         group.require_same("their CPU kernels", instruction_set, remedy)
         self.dtype, self.kv_cache_dtype, self.group = dtype, kv_cache_dtype, group
-        self._communicator = open_communicator(group, spins=has_own_cores)
+        self._communicator = open_communicator(group, spins=share.is_exclusive)
         self.description = f"{instruction_set} kernels on {threads} thread{'s' * (threads > 1)}"
         if kv_cache_dtype:
             self.description += f", with an {kv_cache_dtype} KV cache"
-        self._engine = _kernels.Engine(instruction_set, threads)
+        self._engine = self._placement.start_engine(instruction_set)
         self._repacker = Repacker(self._engine, quantizes_inputs=dtype != "float32")
         self._constants = WeakIdKeyDictionary()
         torch.set_num_threads(threads)

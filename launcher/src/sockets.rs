@@ -96,6 +96,7 @@ impl Sockets {
         for rank in self.ranks() {
             // A shard that stopped cleanly has removed its own.
             let _ = fs::remove_file(self.path(rank));
+            let _ = fs::remove_file(socket_path(&self.prefix, format!("{rank}.steps")));
         }
         // This is the shards' rendezvous file, which they remove after a successful rendezvous.
         if self.ranks.len() > 1 {

@@ -1,10 +1,11 @@
 //! The gRPC client. Every call goes to all shards, and rank 0 answers for them.
 
 mod connect;
+mod step_socket;
 mod steps;
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use futures_util::future::try_join_all;
 
@@ -48,6 +49,8 @@ impl From<UnexpectedResponse> for ShardError {
 #[derive(Clone)]
 pub struct Shards {
     clients: Vec<Client>,
+    /// The sockets of the first shards, which are those on this machine.
+    sockets: Vec<PathBuf>,
 }
 
 impl Shards {
@@ -60,12 +63,13 @@ impl Shards {
             let problem = format!("there are {count} shards, so fewer can be a --remote-shard");
             return Err(ShardError::Failed(problem));
         }
-        let mut clients = vec![first];
+        let (mut clients, mut sockets) = (vec![first], vec![master.to_owned()]);
         for rank in 1..count - remote.len() {
-            clients.push(connect::local(&connect::socket_of(rank, master)?).await?);
+            sockets.push(connect::socket_of(rank, master)?);
+            clients.push(connect::local(&sockets[rank]).await?);
         }
         clients.extend(try_join_all(remote.iter().copied().map(connect::remote)).await?);
-        Ok(Self { clients })
+        Ok(Self { clients, sockets })
     }
 
     /// Each shard's description, in rank order.
@@ -127,7 +131,7 @@ impl Shards {
     /// headers, before its first response.
     pub async fn open_steps(&self, first: pb::StepRequest) -> Result<StepStream, ShardError> {
         self.require_all().await?;
-        StepStream::open(&self.clients, first).await
+        StepStream::open(&self.clients, &self.sockets, first).await
     }
 
     /// Work that reached only some of the shards would leave those waiting for the rest.

@@ -1,14 +1,16 @@
 //! The `Step` streams of all shards, seen as one.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll};
+use std::path::PathBuf;
+use std::task::{Context, Poll, ready};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{OptionFuture, try_join_all};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::ShardError;
 use super::connect::Client;
+use super::step_socket::{Responses, StepSocket};
 use crate::pb::step_input::Kind as InputKind;
 use crate::pb::{StepInput, StepRequest, StepResponse};
 
@@ -18,16 +20,22 @@ pub struct StepStream {
 
 struct ShardStream {
     inputs: mpsc::UnboundedSender<InputKind>,
-    responses: tonic::Streaming<StepResponse>,
+    call: tonic::Streaming<StepResponse>,
+    /// While this is open the responses come through it, and the call gives only its status.
+    socket: Option<Responses>,
     /// This shard's response to the oldest step, while others have yet to give theirs.
     response: Option<StepResponse>,
 }
 
 impl StepStream {
-    pub(super) async fn open(clients: &[Client], first: StepRequest) -> Result<Self, ShardError> {
-        let streams = clients
-            .iter()
-            .map(|client| ShardStream::open(client.clone(), first.clone()));
+    pub(super) async fn open(
+        clients: &[Client],
+        sockets: &[PathBuf],
+        first: StepRequest,
+    ) -> Result<Self, ShardError> {
+        let streams = (clients.iter().enumerate()).map(|(rank, client)| {
+            ShardStream::open(client.clone(), sockets.get(rank), first.clone())
+        });
         Ok(Self {
             streams: try_join_all(streams).await?,
         })
@@ -52,8 +60,8 @@ impl StepStream {
             .iter_mut()
             .filter(|shard| shard.response.is_none())
         {
-            if let Poll::Ready(message) = shard.responses.poll_next_unpin(context) {
-                shard.response = Some(message.ok_or(ShardError::Disconnected)??);
+            if let Poll::Ready(message) = shard.poll_response(context) {
+                shard.response = Some(message?);
             }
         }
         if self.streams.iter().any(|shard| shard.response.is_none()) {
@@ -76,16 +84,47 @@ impl StepStream {
 }
 
 impl ShardStream {
-    async fn open(mut client: Client, first: StepRequest) -> tonic::Result<Self> {
+    async fn open(
+        mut client: Client,
+        grpc_socket: Option<&PathBuf>,
+        first: StepRequest,
+    ) -> tonic::Result<Self> {
         let (inputs, mut queue) = mpsc::unbounded_channel();
         let messages = stream::iter([InputKind::Step(first)])
             .chain(stream::poll_fn(move |context| queue.poll_recv(context)))
             .map(|kind| StepInput { kind: Some(kind) });
-        let responses = client.step(messages).await?.into_inner();
+        let connection = OptionFuture::from(grpc_socket.map(|path| StepSocket::connect(path)));
+        let (call, socket) = match connection.await.transpose() {
+            Ok(Some(socket)) => {
+                let (request, responses) = socket.start(messages);
+                (client.step(request).await?, Some(responses))
+            }
+            remote_or_failed => {
+                let call = client.step(messages).await?;
+                if let Err(error) = remote_or_failed {
+                    tracing::info!(
+                        "Steps go through gRPC, which is slower: the shard's step socket gave {error}"
+                    );
+                }
+                (call, None)
+            }
+        };
         Ok(Self {
             inputs,
-            responses,
+            call: call.into_inner(),
+            socket,
             response: None,
         })
+    }
+
+    fn poll_response(&mut self, context: &mut Context) -> Poll<Result<StepResponse, ShardError>> {
+        if let Some(socket) = &mut self.socket {
+            match ready!(socket.poll_next(context))? {
+                Some(response) => return Poll::Ready(Ok(response)),
+                None => self.socket = None,
+            }
+        }
+        let message = ready!(self.call.poll_next_unpin(context));
+        Poll::Ready(Ok(message.ok_or(ShardError::Disconnected)??))
     }
 }

@@ -32,6 +32,7 @@ from text_generation_server.service.servicer import (
     THREAD_STACK_BYTES,
     ShardServicer,
 )
+from text_generation_server.service.step_socket import StepSocket
 from text_generation_server.utils import status
 from text_generation_server.utils.errors import UserError
 
@@ -133,6 +134,10 @@ def start_server(
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
     if model.backend.group.size > 1:
         guards.append(ExitOnReconnect())
+    try:
+        guards.append(StepSocket(socket_path))
+    except OSError as error:
+        logger.info(f"Cannot listen for steps beside {socket_path}, so they use gRPC: {error}")
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
     servicer = ShardServicer(model, tokenizer_path, fingerprints, proposer)
     pb_grpc.add_ShardServicer_to_server(servicer, server)  # type: ignore[no-untyped-call]

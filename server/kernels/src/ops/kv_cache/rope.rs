@@ -65,8 +65,10 @@ impl Checked for RotateAndCache {
 
 impl RotateAndCache {
     fn row_chunks(&self, step: &Step) -> usize {
-        let rows = step.batch.tokens().len();
-        step.row_chunks(rows, MAX_ROWS_PER_TASK, self.cache.heads.key_value)
+        let (rows, heads) = (step.batch.tokens().len(), self.cache.heads.key_value);
+        // Different spans share no page, so even single rows of theirs can be apart.
+        let by_spans = step.pieces_wanted(heads).min(step.batch.spans().len());
+        (step.row_chunks(rows, MAX_ROWS_PER_TASK, heads)).max(by_spans)
     }
 
     /// Does one token's work for one KV head and the query heads that share it.

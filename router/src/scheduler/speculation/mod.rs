@@ -86,14 +86,14 @@ impl Speculator {
         size: StepSize,
         candidates: impl Iterator<Item = &'a Sequence>,
     ) -> Round {
-        let mut prices = Prices::new(&self.step_cost, size, self.longest, 0.0);
+        let mut prices = Prices::new(&self.step_cost, size, self.longest);
         let Some(proposer) = &self.proposer else {
             return Round { prices, room: 0 };
         };
         // The proposer's passes are shared by the rows for which they pay, and by no others.
-        prices.draft = proposer.pass_share(size.candidates);
+        prices.draft = proposer.pass_shares(size.candidates, self.longest);
         let pays = |of: &&Sequence| prices.token_cost(proposer.acceptance(of)) < prices.plain;
-        prices.draft = proposer.pass_share(candidates.filter(pays).count().max(1));
+        prices.draft = proposer.pass_shares(candidates.filter(pays).count(), self.longest);
         let room = proposer.pass_tokens(self.step_cost.level());
         Round { prices, room }
     }

@@ -4,14 +4,17 @@ use std::iter::zip;
 
 use super::cost::CostCurve;
 
+/// The proposer runs only if it is expected to save this share of the time, since estimates err.
+const MARGIN: f64 = 0.05;
+
 /// One request's share of the costs of a step, supposing that the other requests draft as it does.
 pub struct Prices {
     /// A token without speculation.
     pub plain: f64,
     /// What each further draft token adds to the model's pass.
     verify: Vec<f64>,
-    /// A pass of the proposer.
-    pub draft: f64,
+    /// The proposer's pass for each further draft token.
+    pub draft: Vec<f64>,
 }
 
 /// The size of a step before it has any draft token.
@@ -25,26 +28,30 @@ pub struct StepSize {
 }
 
 impl Prices {
-    pub fn new(model: &CostCurve, size: StepSize, longest: usize, draft: f64) -> Self {
+    pub fn new(model: &CostCurve, size: StepSize, longest: usize) -> Self {
         let share = |tokens: usize, rows: usize| model.of(tokens) / model.of(1) / rows as f64;
         let step = |length: usize| share(size.tokens + length * size.candidates, size.candidates);
         Self {
             plain: share(size.requests, size.requests),
             verify: Vec::from_iter((0..longest).map(|length| step(length + 1) - step(length))),
-            draft,
+            draft: Vec::new(),
         }
     }
 
     /// What a token costs if the proposer always drafts the best number of tokens, which may be 0.
     pub fn token_cost(&self, acceptance: f64) -> f64 {
         let (mut cost, mut tokens, mut chance) = (self.plain, 1.0, 1.0);
-        let costs = self.verify.iter().map(|verify| {
+        let costs = zip(&self.draft, &self.verify).map(|(draft, verify)| {
             chance *= acceptance;
-            cost += self.draft + verify;
+            cost += draft + verify;
             tokens += chance;
             cost / tokens
         });
-        costs.fold(self.plain, f64::min)
+        let least = costs.fold(self.plain, f64::min);
+        match least < (1.0 - MARGIN) * self.plain {
+            true => least,
+            false => self.plain,
+        }
     }
 
     /// How much to verify of a draft that cost nothing, whose tokens have these `chances`. It is
@@ -65,11 +72,13 @@ impl Prices {
     /// They end before the first token that could never be worth it, but there is always one.
     pub fn thresholds(&self, acceptance: f64, limit: usize) -> (Vec<f32>, Vec<f32>) {
         let token_cost = self.token_cost(acceptance);
-        let pairs = self.verify.iter().enumerate().map(|(index, verify)| {
-            let to_draft = (self.draft + verify) / (token_cost * acceptance.sqrt());
-            let to_draft = if index == 0 { 0.0 } else { to_draft };
-            (to_draft as f32, (verify / token_cost) as f32)
-        });
+        let pairs = zip(&self.draft, &self.verify)
+            .enumerate()
+            .map(|(index, (draft, verify))| {
+                let to_draft = (draft + verify) / (token_cost * acceptance);
+                let to_draft = if index == 0 { 0.0 } else { to_draft };
+                (to_draft as f32, (verify / token_cost) as f32)
+            });
         let useful = pairs.take_while(|&(to_draft, _)| to_draft < 1.0);
         useful.take(limit).unzip()
     }

@@ -3,6 +3,7 @@
 //! A draft model computes nothing, not even the prompt, until a request is expected to gain more
 //! than it costs to catch up. Where drafts stop paying, probes find out whether they would again.
 
+use std::iter::successors;
 use std::time::Duration;
 
 use metrics::counter;
@@ -83,9 +84,11 @@ impl ModelProposer {
         }
     }
 
-    /// One row's share of a pass that drafts a token for each of `rows`.
-    pub fn pass_share(&self, rows: usize) -> f64 {
-        self.pass_cost.of(rows) / rows as f64
+    /// One row's share of each pass of a draft. About half of the `rows` stop after each pass.
+    pub fn pass_shares(&self, rows: usize, longest: usize) -> Vec<f64> {
+        let sizes = successors(Some(rows.max(1)), |rows| Some(rows.div_ceil(2)));
+        let shares = sizes.map(|rows| self.pass_cost.of(rows) / rows as f64);
+        shares.take(longest).collect()
     }
 
     /// The most tokens in a pass. Catching up stalls the streams no longer than a prefill does.

@@ -46,6 +46,7 @@ COUNTERS = {
     *(f"shardline_prefix_cache_{name}_tokens" for name in ("queried", "hit")),
     *(f"shardline_{name}" for name in ("preemptions", "recoveries", "guessed_tokens")),
     "shardline_late_masks",
+    "shardline_proposer_tokens",
 }
 LOAD_GAUGES = {"tgi_queue_size", "tgi_batch_current_size", "tgi_batch_current_max_tokens"}
 POOLS = ("kv_cache_blocks", "window_cache_blocks", "state_checkpoints")

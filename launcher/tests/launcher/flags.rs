@@ -82,6 +82,19 @@ fn adapters_are_downloaded_and_reach_the_shard_with_the_rope_scaling() {
     assert_eq!(shard.option("--rope-factor"), Some("2.5"));
 }
 
+#[test]
+fn a_draft_model_is_downloaded_and_a_shard_is_told_when_speculation_is_off() {
+    let launch = Setup::new("--draft-model org/small --speculate 3").serve();
+    let (download, shard) = (launch.child("download"), launch.child("shard"));
+    assert_eq!(download.option("--draft-model"), Some("org/small"));
+    assert_eq!(shard.option("--draft-model"), Some("org/small"));
+    assert_eq!(shard.option("--speculate"), None);
+    let shard = Setup::new("--speculate 0").serve().child("shard");
+    assert_eq!(shard.option("--speculate"), Some("0"));
+    let refusal = Setup::new("--draft-model org/small --speculate 0").refusal();
+    assert_has(&refusal, "--speculate 0 leaves --draft-model nothing to do");
+}
+
 /// `test_cli.py` gives the shard the same values.
 #[test]
 fn a_rope_factor_is_any_finite_number_above_0() {

@@ -37,7 +37,7 @@ impl Scheduler {
     }
 
     /// `None` if no row of the step can have draft tokens.
-    fn begin_round(&self, decodes: &[usize], prefills: &[usize], room: usize) -> Option<Round> {
+    fn begin_round(&mut self, decodes: &[usize], prefills: &[usize], room: usize) -> Option<Round> {
         let sequences = decodes.iter().map(|&index| &self.running[index].sequence);
         let candidates = sequences.filter(|sequence| !sequence.masked);
         let pending = prefills.iter().map(|&of| self.running[of].num_pending());

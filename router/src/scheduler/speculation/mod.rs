@@ -11,6 +11,7 @@ mod ngram;
 mod prices;
 mod proposer;
 
+use std::mem::take;
 use std::time::Duration;
 
 use metrics::counter;
@@ -31,6 +32,9 @@ use proposer::{ModelProposer, RequestHistory};
 /// The number of tokens at which arithmetic is assumed to overtake memory, until that is measured.
 const CPU_BALANCE: f64 = 4.0;
 const GPU_BALANCE: f64 = 64.0;
+
+/// A step with drafts is in flight alone, so the shards then wait about this long for the next.
+const STALL: Duration = Duration::from_micros(500);
 
 /// What has been learnt of one request's text.
 #[derive(Default)]
@@ -59,6 +63,8 @@ impl Draft {
 /// The terms on which the rows of one step draft.
 pub struct Round {
     prices: Prices,
+    /// A row's share of [`STALL`], if as many rows draft as would have in the step before.
+    stall: f64,
     /// How many more tokens fit in the proposer's first pass.
     room: usize,
 }
@@ -68,6 +74,8 @@ pub struct Speculator {
     /// In seconds, without the proposer's passes.
     step_cost: CostCurve,
     proposer: Option<ModelProposer>,
+    /// The rows of the latest round whose n-gram drafts would have paid but for the stall.
+    num_matches: usize,
 }
 
 impl Speculator {
@@ -77,25 +85,36 @@ impl Speculator {
             longest: capacity.row_draft_tokens.min(capacity.step_draft_tokens),
             step_cost: CostCurve::new(None, balance),
             proposer: (capacity.proposer).map(|info| ModelProposer::new(info, capacity, balance)),
+            num_matches: 0,
         }
     }
 
     /// `candidates` are the requests of the rows that `size` counts as such.
     pub fn begin_round<'a>(
-        &self,
+        &mut self,
         size: StepSize,
         candidates: impl Iterator<Item = &'a Sequence>,
     ) -> Round {
         let mut prices = Prices::new(&self.step_cost, size, self.longest);
+        let sharers = take(&mut self.num_matches).max(1);
+        let stall = STALL.as_secs_f64() / self.step_cost.of(1) / sharers as f64;
         let Some(proposer) = &self.proposer else {
-            return Round { prices, room: 0 };
+            return Round {
+                prices,
+                stall,
+                room: 0,
+            };
         };
         // The proposer's passes are shared by the rows for which they pay, and by no others.
         prices.draft = proposer.pass_shares(size.candidates, self.longest);
         let pays = |of: &&Sequence| prices.token_cost(proposer.acceptance(of)) < prices.plain;
         prices.draft = proposer.pass_shares(candidates.filter(pays).count(), self.longest);
         let room = proposer.pass_tokens(self.step_cost.level());
-        Round { prices, room }
+        Round {
+            prices,
+            stall,
+            room,
+        }
     }
 
     /// Plans up to `limit` draft tokens for a request that is about to get a decode row.
@@ -109,16 +128,20 @@ impl Speculator {
         let sequence = &mut running.sequence;
         let (mut tokens, chances) =
             (sequence.speculation.ngram).propose(&sequence.tokens, running.num_placeholders, limit);
-        let length_against = |token_cost| round.prices.free_draft_length(&chances, token_cost);
+        let against = |token_cost| round.prices.free_draft(&chances, token_cost);
 
         let plan = (self.proposer.as_ref()).and_then(|of| of.plan(running, round, cache));
-        let token_cost = plan.as_ref().map_or(round.prices.plain, |of| of.token_cost);
-        let mut length = length_against(token_cost);
-        let plan = plan.filter(|_| length == 0);
-        if plan.as_ref().is_some_and(|plan| !plan.reaches_end) {
+        let (length, plan) = match plan.map(|plan| (against(plan.token_cost).0, plan)) {
+            Some((0, plan)) if plan.reaches_end => (0, Some(plan)),
             // While the proposer only catches up, a weaker match is better than nothing.
-            length = length_against(round.prices.plain);
-        }
+            Some((0, plan)) => (against(round.prices.plain).0, Some(plan)),
+            Some((length, _)) => (length, None),
+            None => {
+                let (length, saving) = against(round.prices.plain);
+                self.num_matches += usize::from(length > 0);
+                (if saving > round.stall { length } else { 0 }, None)
+            }
+        };
         tokens.truncate(length);
         let proposal = (self.proposer.as_mut().zip(plan))
             .map(|(proposer, plan)| proposer.propose(plan, running, limit, round));

@@ -54,9 +54,9 @@ impl Prices {
         }
     }
 
-    /// How much to verify of a draft that cost nothing, whose tokens have these `chances`. It is
-    /// 0 unless the step then beats the `token_cost` that the request has otherwise.
-    pub fn free_draft_length(&self, chances: &[f64], token_cost: f64) -> usize {
+    /// How much to verify of a draft that cost nothing, whose tokens have these `chances`, and what
+    /// that saves. Both are 0 unless it beats the `token_cost` that the request has otherwise.
+    pub fn free_draft(&self, chances: &[f64], token_cost: f64) -> (usize, f64) {
         let mut saving = token_cost - self.plain;
         let mut best = (0, 0.0);
         for (index, (chance, verify)) in zip(chances, &self.verify).enumerate() {
@@ -65,7 +65,7 @@ impl Prices {
                 best = (index + 1, saving);
             }
         }
-        best.0
+        best
     }
 
     /// The chances above which each token is worth drafting, and worth verifying once it is drafted.

@@ -171,10 +171,10 @@ fn accepted_draft_tokens_save_steps() {
         step_draft_tokens: 4,
         ..PIPELINED
     };
-    // Six steps before the router has seen two tokens repeat, then five tokens in each.
+    // Seven steps before the router has seen the cycle twice, then five tokens in each.
     assert_eq!(
         run(speculating, &counting).num_steps,
-        6 + 54_usize.div_ceil(5)
+        7 + 53_usize.div_ceil(5)
     );
 }
 

@@ -110,10 +110,12 @@ fn a_long_prompt_is_caught_up_only_for_a_long_answer_and_in_short_passes() {
 #[test]
 fn a_cached_prefix_is_read_once_and_only_by_a_request_that_drafts() {
     let mut simulation = server(DRAFTING, 2);
+    serve(&mut simulation, &[fresh(0, 10, 100)]);
     assert_eq!(serve(&mut simulation, &[fresh(1, 320, 1)]).1, 0);
-    let together = [fresh(1, 320, 100), fresh(1, 321, 100)];
-    assert!((320..320 + 200).contains(&serve(&mut simulation, &together).1));
-    assert!((1..100).contains(&serve(&mut simulation, &[fresh(1, 322, 100)]).1));
+    let (_, num_read) = serve(&mut simulation, &[fresh(1, 320, 120), fresh(1, 321, 120)]);
+    assert!((320..2 * 320).contains(&num_read), "{num_read}");
+    let (_, num_read) = serve(&mut simulation, &[fresh(1, 322, 100)]);
+    assert!((1..100).contains(&num_read), "{num_read}");
 }
 
 #[test]
@@ -137,6 +139,33 @@ fn drafting_stops_at_the_end_of_the_proposers_context() {
 fn a_passage_that_repeats_is_left_to_the_free_drafts() {
     let (_, num_read) = serve(&mut server(DRAFTING, 0), &[request(COUNTING, 4, 300)]);
     assert!(num_read < 30);
+}
+
+#[test]
+fn one_row_among_many_does_not_stall_quick_steps_for_its_drafts() {
+    let has_drafts = |num_counting: u32| {
+        let (proposer, step_time) = (None, None);
+        let mut simulation = server(
+            Capacity {
+                proposer,
+                step_time,
+                ..DRAFTING
+            },
+            0,
+        );
+        let step = |_| Duration::from_micros(500);
+        simulation.costs = Some(Costs { step, ..CPU });
+        for number in 0..16 {
+            simulation.add(match number < num_counting {
+                true => request(COUNTING, 4, 500),
+                false => fresh(number, 4, 500),
+            });
+        }
+        (0..20).for_each(|_| drop(simulation.step()));
+        !simulation.send().unwrap().draft_tokens.is_empty()
+    };
+    assert!(!has_drafts(1));
+    assert!(has_drafts(16));
 }
 
 #[test]

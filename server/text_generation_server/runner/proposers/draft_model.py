@@ -6,6 +6,7 @@ from torch import Tensor
 
 from text_generation_server.backends.base import Backend, BatchOperation, HostBackend
 from text_generation_server.backends.cache import Cache
+from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.fingerprint import Fingerprints
@@ -17,7 +18,7 @@ from text_generation_server.utils.errors import UserError
 
 def require_usable_draft(draft: Checkpoint | None, backend: Backend) -> None:
     """Every shard calls this before it loads anything, with or without a draft model."""
-    if draft and not isinstance(backend, HostBackend):
+    if draft and isinstance(backend, DeviceBackend):
         raise UserError(
             "--draft-model is not supported on the cuda backend; leave it out and set --speculate "
             "for n-gram drafts, or set --backend cpu"

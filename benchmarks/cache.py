@@ -3,7 +3,8 @@
 import fcntl
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.commands import progress
@@ -11,6 +12,14 @@ from benchmarks.commands import progress
 
 def root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardline"
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """An empty directory, removed afterwards. It is on the cache's disk: /tmp may be in memory."""
+    root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=root()) as directory:
+        yield Path(directory)
 
 
 def cached(name: str, make: Callable[[Path], object]) -> Path:
@@ -27,8 +36,8 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not entry.exists():
             progress.print(f"Making {entry}")
-            with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=entry.parent) as scratch:
-                staged = Path(scratch) / entry.name
+            with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=entry.parent) as parent:
+                staged = Path(parent) / entry.name
                 make(staged)
                 staged.rename(entry)
     return entry

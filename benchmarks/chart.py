@@ -13,7 +13,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 
 from benchmarks.commands import BenchmarkError, run_app, writable
-from benchmarks.models import FOUR_BIT_FORMATS, GGUF_FORMATS, Format
+from benchmarks.models import FOUR_BIT_FORMATS, GGUF_FORMATS, LLAMA_CPP_Q4_0, OPENVINO, Format
 from benchmarks.report import read_comparisons
 from benchmarks.results import Comparison, Results
 
@@ -30,7 +30,7 @@ def redraw(
     saved = [read_comparisons(path) for path in runs]
     if len({(run.cpu, run.threads) for run in saved}) > 1:
         raise BenchmarkError("These runs differ in processor or threads; give each its own chart")
-    bars = {(c.model, c.format, c.figure): c for run in saved for c in run.comparisons}
+    bars = {(c.model, c.format, c.figure, c.baseline): c for run in saved for c in run.comparisons}
     if not bars:
         raise BenchmarkError("These runs timed no workload; save one with --speed")
     write_svg(replace(saved[0], comparisons=list(bars.values())), svg)
@@ -56,14 +56,16 @@ def save(chart: Figure, path: Path) -> None:
 
 def _rows(comparisons: Sequence[Comparison]) -> dict[str, list[Comparison]]:
     """The bars of each row, by what they are a multiple of."""
+    converted = [c for c in comparisons if c.format in FOUR_BIT_FORMATS]
     rows = {
         "llama.cpp on the same file": [c for c in comparisons if c.format in GGUF_FORMATS],
-        "llama.cpp's Q4_0": [c for c in comparisons if c.format in FOUR_BIT_FORMATS],
+        "llama.cpp's Q4_0": [c for c in converted if c.baseline == str(LLAMA_CPP_Q4_0)],
+        "OpenVINO GenAI's int4": [c for c in converted if c.baseline == str(OPENVINO)],
     }
-    # The rest are not like for like with llama.cpp, so they appear only when there is nothing else.
+    # The rest are not like for like with a peer, so they appear only when there is nothing else.
     if not any(rows.values()):
         for comparison in comparisons:
-            rows.setdefault(str(comparison.baseline), []).append(comparison)
+            rows.setdefault(comparison.baseline, []).append(comparison)
     return {baseline: row for baseline, row in rows.items() if row}
 
 

@@ -2,12 +2,11 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -17,24 +16,16 @@ def write_smollm2(size: str, directory: Path) -> None:
     copy_from_smollm2(size, directory, [*_CONFIG_FILES, "model.safetensors"])
 
 
-def write_random_qwen2(directory: Path) -> None:
-    """Qwen2-1.5B's layers with SmolLM2's vocabulary. Speed does not depend on the values."""
-    _write_random(
-        directory,
-        "qwen2",
-        architectures=["Qwen2ForCausalLM"],
-        num_hidden_layers=28,
-        hidden_size=1536,
-        intermediate_size=8960,
-        num_attention_heads=12,
-        num_key_value_heads=2,
-    )
+def write_untrained_smollm2(directory: Path) -> None:
+    copy_from_smollm2("135M", directory, _CONFIG_FILES)
+    _write_random_weights(AutoConfig.from_pretrained(directory), directory)
 
 
 def write_tiny_llama(directory: Path) -> None:
     """One narrow layer with SmolLM2's vocabulary."""
-    _write_random(
-        directory,
+    copy_from_smollm2("135M", directory, _CONFIG_FILES)
+    smollm2 = AutoConfig.from_pretrained(directory)
+    config = AutoConfig.for_model(
         "llama",
         architectures=["LlamaForCausalLM"],
         num_hidden_layers=1,
@@ -42,15 +33,6 @@ def write_tiny_llama(directory: Path) -> None:
         intermediate_size=32,
         num_attention_heads=1,
         num_key_value_heads=1,
-    )
-
-
-def _write_random(directory: Path, model_type: str, **settings: Any) -> None:
-    copy_from_smollm2("135M", directory, _CONFIG_FILES)
-    smollm2 = AutoConfig.from_pretrained(directory)
-    config = AutoConfig.for_model(
-        model_type,
-        **settings,
         max_position_embeddings=32768,
         tie_word_embeddings=False,
         vocab_size=smollm2.vocab_size,
@@ -59,10 +41,14 @@ def _write_random(directory: Path, model_type: str, **settings: Any) -> None:
         dtype="bfloat16",
     )
     config.save_pretrained(directory)
+    _write_random_weights(config, directory)
+
+
+def _write_random_weights(config: PreTrainedConfig, directory: Path) -> None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
 
-    shapes = model.state_dict()
+    shapes = dict(model.named_parameters())  # This lists a tied head once.
     generator = torch.Generator().manual_seed(0)
 
     def values(name: str, shape: torch.Size) -> torch.Tensor:

@@ -11,9 +11,10 @@ from typing import Any
 from benchmarks import models, servers
 from benchmarks.commands import Argument, BenchmarkError, progress
 from benchmarks.models import Format, Model
-from benchmarks.results import Feature, FeatureSpeedup
+from benchmarks.parts.drafts import describe_acceptance
+from benchmarks.results import Contrast, Feature
 from benchmarks.servers import Server
-from benchmarks.streams import Stream, read_stream
+from benchmarks.streams import Stream, read_stream, require_same
 from benchmarks.workloads import Capacity
 
 _CAPACITY = Capacity(sequences=2, tokens=8192)
@@ -67,7 +68,7 @@ class _Generation:
         return read_stream(f"{self.server.url}/generate_stream", body)
 
 
-def measure_features(threads: int) -> list[FeatureSpeedup]:
+def measure_features(threads: int) -> list[Contrast]:
     def serve(format_: Format, *flags: Argument) -> AbstractContextManager[Server]:
         flags = ("--backend", "cpu", "--threads", threads, *flags)
         return servers.shardline(models.checkpoint(Model.SMALL, format_), _CAPACITY, flags)
@@ -77,9 +78,7 @@ def measure_features(threads: int) -> list[FeatureSpeedup]:
         contrasts = [
             _cost(Feature.TOP_P, _Generation(plain, _STORY, {"top_p": 0.9}), greedy),
             _cost(Feature.GRAMMAR, _Generation(plain, _STORY, {"grammar": _PEOPLE}), greedy),
-            FeatureSpeedup(
-                Feature.OVERTAKING, [_overtaking(plain) for _ in range(_OVERTAKING_ROUNDS)]
-            ),
+            _overtaking(plain),
         ]
     # Rounded to 4 bits, so small a model falls into a loop instead of retelling the passage.
     wide = Format.EXL2_WIDE
@@ -109,45 +108,40 @@ def _rounds(
     raise BenchmarkError(f"The model ends its text before {_TOKENS} tokens in {feature}")
 
 
-def _cost(feature: Feature, subject: _Generation, baseline: _Generation) -> FeatureSpeedup:
-    rounds = _rounds(feature, subject, baseline)
-    return FeatureSpeedup(
-        feature, [ours.decode_rate / theirs.decode_rate for ours, theirs in rounds]
-    )
+def _cost(feature: Feature, subject: _Generation, baseline: _Generation) -> Contrast:
+    return _contrast(Format.EXL2, feature, list(_rounds(feature, subject, baseline)))
 
 
 def _speculation(
     feature: Feature, speculating: Server, plain: Server, prompt: str, parameters: dict[str, Any]
-) -> FeatureSpeedup:
+) -> Contrast:
     sides = (_Generation(server, prompt, parameters) for server in (speculating, plain))
-    before = _draft_token_counts(speculating)
-    ratios = []
-    for ours, theirs in _rounds(feature, *sides):
-        if ours.events != theirs.events:
-            raise BenchmarkError(f"--speculate changed an answer in {feature}")
-        ratios.append(ours.decode_rate / theirs.decode_rate)
-    accepted, rejected = (
-        now - then for now, then in zip(_draft_token_counts(speculating), before, strict=True)
-    )
-    progress.print(f"  {accepted:.0f} draft tokens were accepted and {rejected:.0f} rejected")
-    return FeatureSpeedup(feature, ratios)
+    before = servers.draft_tokens(speculating)
+    rounds = list(_rounds(feature, *sides))
+    require_same([ours for ours, _ in rounds], [theirs for _, theirs in rounds], feature)
+    note = describe_acceptance(servers.draft_tokens(speculating) - before)
+    return _contrast(Format.EXL2_WIDE, feature, rounds, note)
 
 
-def _draft_token_counts(server: Server) -> list[float]:
-    metrics = servers.metrics(server)
-    names = (f'shardline_guessed_tokens{{outcome="{outcome}"}}' for outcome in ("right", "wrong"))
-    return [metrics.get(name, 0) for name in names]
+def _contrast(
+    format_: Format, feature: Feature, rounds: list[tuple[Stream, Stream]], note: str = ""
+) -> Contrast:
+    ours, theirs = ([stream.decode_rate for stream in side] for side in zip(*rounds, strict=True))
+    return Contrast(Model.SMALL, format_, feature, "tokens/s", ours, theirs, note)
 
 
-def _overtaking(server: Server) -> float:
+def _overtaking(server: Server) -> Contrast:
     def time_to_first_token(length: int) -> float:
         prompt = random.choices(range(32_000), k=length)
         body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": True}
         return read_stream(f"{server.url}/v1/completions", body).arrivals[0]
 
-    with ThreadPoolExecutor() as pool:
-        long = pool.submit(time_to_first_token, _LONG_PROMPT)
-        time.sleep(random.uniform(_MAX_DELAY / 10, _MAX_DELAY))
-        short = time_to_first_token(_SHORT_PROMPT)
-    progress.print(f"  first tokens after {short:.3f} s and {long.result():.3f} s")
-    return long.result() / short
+    longs, shorts = [], []
+    for _ in range(_OVERTAKING_ROUNDS):
+        with ThreadPoolExecutor() as pool:
+            long = pool.submit(time_to_first_token, _LONG_PROMPT)
+            time.sleep(random.uniform(_MAX_DELAY / 10, _MAX_DELAY))
+            shorts.append(time_to_first_token(_SHORT_PROMPT))
+        longs.append(long.result())
+        progress.print(f"  first tokens after {shorts[-1]:.3f} s and {longs[-1]:.3f} s")
+    return Contrast(Model.SMALL, Format.EXL2, Feature.OVERTAKING, "s", longs, shorts)

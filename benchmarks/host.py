@@ -1,20 +1,14 @@
 """Facts about the machine: its processor and its memory."""
 
 import functools
-import hashlib
 import platform
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import psutil
 
-from benchmarks import cache
-from benchmarks.commands import program, run
-
-_CRATE = Path(__file__).parent / "client"
-_PROBE_SOURCE = _CRATE / "examples" / "read-bandwidth.rs"
+from benchmarks.commands import run
 
 
 def cpu_model() -> str:
@@ -23,13 +17,6 @@ def cpu_model() -> str:
 
 def cpu_flags() -> list[str]:
     return sorted((_cpuinfo("flags") or _cpuinfo("Features")).split())
-
-
-def read_bandwidth(threads: int) -> float:
-    """Measures the memory's read bandwidth, in bytes a second."""
-    version = hashlib.sha256(_PROBE_SOURCE.read_bytes()).hexdigest()[:12]
-    probe = cache.cached(f"probe/{platform.machine()}-{version}", _build_probe)
-    return float(run(probe, threads))
 
 
 def peak_memory(process: psutil.Process) -> int:
@@ -45,16 +32,6 @@ def bare_torch_memory() -> int:
 
 def _peak_memory(status: str) -> int:
     return int(_field(status, "VmHWM").removesuffix("kB")) * 1024
-
-
-def _build_probe(output: Path) -> None:
-    """The probe is an example of the client's crate, so that the wheel does not ship it."""
-    target = cache.root() / "target"
-    run(
-        *(program("cargo"), "build", "--release", "--example", _PROBE_SOURCE.stem),
-        *("--manifest-path", _CRATE / "Cargo.toml", "--target-dir", target),
-    )
-    shutil.copy(target / "release" / "examples" / _PROBE_SOURCE.stem, output)
 
 
 def _cpuinfo(name: str) -> str:

@@ -1,5 +1,6 @@
 """The models, in each format, made on first use."""
 
+from collections.abc import Collection
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -9,21 +10,23 @@ from benchmarks import peer
 from benchmarks.cache import cached
 from benchmarks.commands import program, run
 from benchmarks.cuda.setups import QWEN2_1_5B
+from benchmarks.openvino import environment
 
 
 class Model(StrEnum):
-    SMOLLM2_LARGE = "1.7b"
-    """SmolLM2-1.7B-Instruct, whose GGUF files both servers run."""
+    LARGE = "1.7b"
+    """SmolLM2-1.7B-Instruct, where memory bandwidth and the matrix kernels decide."""
     SMALL = "135m"
     """SmolLM2-135M-Instruct, where the overheads of a step decide."""
-    LARGE = "1.5b"
-    """Qwen2-1.5B's shape, where memory bandwidth and the matrix kernels decide."""
+    RANDOM = "1.5b"
+    """Qwen2-1.5B's shape with random weights, for a format that no CPU can quantize to."""
     QWEN3_5 = "qwen3.5-0.8b"
     """Qwen3.5-0.8B's shape: three gated delta nets to each attention layer."""
     QWEN3_5_MOE = "qwen3.5-moe"
     """Qwen3.5-35B-A3B's shape, with fewer layers and experts."""
 
 
+REAL_MODELS = (Model.LARGE, Model.SMALL)
 HYBRID_MODELS = (Model.QWEN3_5, Model.QWEN3_5_MOE)
 
 
@@ -66,6 +69,8 @@ _EXL3_CODEBOOKS: dict[Format, Literal["mul1", "mcg"]] = {
     Format.EXL3_MCG: "mcg",
 }
 _RANDOM_BITS = 4
+# A group must divide the hidden size, which in the small model is 576.
+_OPENVINO_GROUP_SIZES = {Model.LARGE: 128, Model.SMALL: 64}
 
 CONVERTED_FORMATS = tuple(_QUANTIZE_OPTIONS)
 """What `text-generation-server quantize` writes."""
@@ -73,29 +78,46 @@ FOUR_BIT_FORMATS = (Format.EXL2, Format.GPTQ, Format.AWQ)
 FOUR_BIT_GGUF_FORMATS = (Format.Q4_0, Format.Q4_K_M, Format.IQ4_XS)
 GGUF_FORMATS = (*FOUR_BIT_GGUF_FORMATS, Format.Q5_K_M, Format.Q8_0, Format.IQ3_M)
 RANDOM_FORMATS = (*_EXL3_CODEBOOKS, Format.EXL2_RANDOM)
-"""These are written directly with random values, and only in the shape of `Model.LARGE`."""
+"""These are written directly with random values, and only in the shape of `Model.RANDOM`."""
 LOAD_TIME_FORMATS = (Format.NF4, Format.EETQ, Format.FP8)
 """Values of the launcher's `--quantize`, which it applies to the dense checkpoint."""
 
 
-class Baseline(NamedTuple):
-    """The server that a format's speed is divided by: llama.cpp, the peer, or Shardline itself."""
+class Peer(StrEnum):
+    LLAMA_CPP = "llama.cpp"
+    OPENVINO = "openvino"
 
-    format: Format
-    is_peer: bool
+
+class Baseline(NamedTuple):
+    """The server that a format's speed is divided by."""
+
+    peer: Peer | None
+    """None is Shardline itself."""
+    format: Format | None
+    """None is the peer's own format."""
 
     def __str__(self) -> str:
-        return f"llama.cpp {self.format}" if self.is_peer else self.format.value
+        return " ".join(filter(None, self))
 
 
-def baseline_of(format_: Format) -> Baseline:
+LLAMA_CPP_Q4_0 = Baseline(Peer.LLAMA_CPP, Format.Q4_0)
+OPENVINO = Baseline(Peer.OPENVINO, None)
+
+
+def baselines_of(model: Model, format_: Format, peers: Collection[Peer]) -> tuple[Baseline, ...]:
+    """With no peer named, llama.cpp runs every model, and OpenVINO the large one."""
     if format_ in _EXL3_CODEBOOKS:
-        return Baseline(Format.EXL2_RANDOM, is_peer=False)
+        return (Baseline(None, Format.EXL2_RANDOM),)
     if format_ in LOAD_TIME_FORMATS:
-        return Baseline(Format.DENSE, is_peer=False)
+        return (Baseline(None, Format.DENSE),)
     if format_ is Format.GENERIC:
-        return Baseline(Format.GPTQ, is_peer=False)
-    return Baseline(format_ if format_ in GGUF_FORMATS else Format.Q4_0, is_peer=True)
+        return (Baseline(None, Format.GPTQ),)
+    if format_ in GGUF_FORMATS:
+        possible = [Baseline(Peer.LLAMA_CPP, format_)]
+    else:
+        possible = [LLAMA_CPP_Q4_0, OPENVINO] if model in REAL_MODELS else [LLAMA_CPP_Q4_0]
+    peers = peers or ([*Peer] if model is Model.LARGE else [Peer.LLAMA_CPP])
+    return tuple(baseline for baseline in possible if baseline.peer in peers)
 
 
 def checkpoint(model: Model, format_: Format) -> Path:
@@ -115,6 +137,29 @@ def checkpoint(model: Model, format_: Format) -> Path:
         run(server, "quantize", dense_checkpoint(model), output, "--rtn", *options)
 
     return cached(f"models/{model}-{format_}", quantize)
+
+
+def openvino_model(model: Model) -> Path:
+    def export(output: Path) -> None:
+        run(
+            *(*environment.script("export.py"), "export", "openvino", output),
+            *("--model", dense_checkpoint(model), "--task", "text-generation-with-past"),
+            *("--weight-format", "int4", "--ratio", "1.0"),
+            *("--group-size", _OPENVINO_GROUP_SIZES[model]),
+        )
+
+    return cached(f"models/{model}-openvino", export)
+
+
+def untrained_draft() -> Path:
+    """The small model with random weights: its drafts cost as much, and are all but never right."""
+
+    def write(output: Path) -> None:
+        from benchmarks import dense
+
+        dense.write_untrained_smollm2(output)
+
+    return cached(f"models/{Model.SMALL}-untrained", write)
 
 
 def launcher_flags(format_: Format) -> list[str]:
@@ -147,8 +192,6 @@ def _write_dense(model: Model, directory: Path) -> None:
     if model in HYBRID_MODELS:
         shape = qwen3_5.SMALLEST if model is Model.QWEN3_5 else qwen3_5.SMALL_MOE
         qwen3_5.write_random(shape, directory)
-    elif model is Model.LARGE:
-        dense.write_random_qwen2(directory)
     else:
         dense.write_smollm2(model.upper(), directory)
 

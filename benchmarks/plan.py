@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from benchmarks.commands import BenchmarkError
@@ -12,29 +13,31 @@ from benchmarks.models import (
     GGUF_FORMATS,
     HYBRID_MODELS,
     RANDOM_FORMATS,
+    REAL_MODELS,
     Baseline,
     Format,
     Model,
-    baseline_of,
+    Peer,
+    baselines_of,
 )
 from benchmarks.workloads import WORKLOADS, Capacity, Workload, WorkloadName
 
 _BASIC_WORKLOADS = (WorkloadName.DECODE, WorkloadName.PREFILL, WorkloadName.CLIENTS)
 _USUAL_WORKLOADS = {
-    Model.SMOLLM2_LARGE: _BASIC_WORKLOADS,
-    Model.SMALL: tuple(WorkloadName),
     Model.LARGE: (*_BASIC_WORKLOADS, WorkloadName.PREFIX),
+    Model.SMALL: tuple(WorkloadName),
+    Model.RANDOM: _BASIC_WORKLOADS,
     **dict.fromkeys(HYBRID_MODELS, (WorkloadName.DECODE, WorkloadName.PREFILL)),
 }
 _ACCURACY_FORMATS = {
-    Model.SMOLLM2_LARGE: GGUF_FORMATS,
+    Model.LARGE: GGUF_FORMATS,
     Model.SMALL: (*GGUF_FORMATS, *FOUR_BIT_FORMATS),
 }
 
 
 @dataclass(frozen=True)
 class WorkloadRun:
-    """One workload, in which Shardline's formats and their baseline take turns."""
+    """One workload, in which Shardline's formats and their baselines take turns."""
 
     workload: Workload
     formats: list[Format]
@@ -45,19 +48,24 @@ class ServerConfig(NamedTuple):
 
     model: Model
     capacity: Capacity
-    baseline: Baseline
+    baselines: tuple[Baseline, ...]
 
 
 def plan_runs(
     models: Collection[Model],
     formats: Collection[Format],
     workloads: Collection[WorkloadName],
-    rounds: Mapping[WorkloadName, int],
+    rounds: Mapping[str, int],
+    peers: Collection[Peer] = (),
 ) -> dict[ServerConfig, list[WorkloadRun]]:
     """An empty collection selects all that have a target. A named one runs even without one."""
-    random = [format_ for format_ in formats if format_ in RANDOM_FORMATS]
-    if random and set(models) - {Model.LARGE}:
-        raise BenchmarkError(f"{random[0]} exists only for {Model.LARGE}; select no other model")
+    for model, format_ in product(models, formats):
+        if format_ in RANDOM_FORMATS and model is not Model.RANDOM:
+            raise BenchmarkError(f"{format_} exists only for {Model.RANDOM}; select no other model")
+        if model is Model.RANDOM and format_ not in RANDOM_FORMATS:
+            raise BenchmarkError(f"{model} is only for EXL3; run {format_} on {Model.LARGE}")
+    if Format.EXL2_RANDOM in formats:
+        raise BenchmarkError(f"{Format.EXL2_RANDOM} is only a baseline; select {Format.EXL3}")
 
     plan: dict[ServerConfig, list[WorkloadRun]] = {}
     for model in dict.fromkeys(models or Model):
@@ -69,12 +77,21 @@ def plan_runs(
             is_slow = model is not Model.SMALL and name is WorkloadName.PREFIX
             usual_rounds = 1 if is_slow else WORKLOADS[name].rounds
             workload = replace(WORKLOADS[name], rounds=rounds.get(name, usual_rounds))
-            chosen = dict.fromkeys(named if formats else _usual_formats(model, name))
-            for baseline in dict.fromkeys(map(baseline_of, chosen)):
-                run = WorkloadRun(workload, [f for f in chosen if baseline_of(f) == baseline])
-                plan.setdefault(ServerConfig(model, workload.capacity, baseline), []).append(run)
+            groups: dict[tuple[Baseline, ...], list[Format]] = {}
+            for format_ in dict.fromkeys(named if formats else _usual_formats(model, name)):
+                # Only converted formats have a target for it.
+                if is_slow and format_ not in CONVERTED_FORMATS and not (models and workloads):
+                    continue
+                if baselines := baselines_of(model, format_, peers):
+                    groups.setdefault(baselines, []).append(format_)
+            for baselines, chosen in groups.items():
+                config = ServerConfig(model, workload.capacity, baselines)
+                plan.setdefault(config, []).append(WorkloadRun(workload, chosen))
     if not plan:
-        raise BenchmarkError("These formats have no usual model for that workload; add --model")
+        raise BenchmarkError(
+            "These formats have no usual model for that workload, or not that peer; add --model, "
+            "or leave out --peer"
+        )
     return plan
 
 
@@ -93,19 +110,19 @@ def plan_accuracy(
 def _usual_formats(model: Model, workload: WorkloadName) -> tuple[Format, ...]:
     if model in HYBRID_MODELS:
         return (Format.Q4_K_M,)
-    if model is Model.SMOLLM2_LARGE:
-        generic = (Format.GENERIC,) if workload is WorkloadName.DECODE else ()
-        return (*FOUR_BIT_GGUF_FORMATS, *generic)
+    if model is Model.RANDOM:
+        return (Format.EXL3,)
     if model is Model.SMALL or workload not in _BASIC_WORKLOADS:
         return FOUR_BIT_FORMATS
-    every_width = workload is WorkloadName.DECODE
-    return (*(CONVERTED_FORMATS if every_width else FOUR_BIT_FORMATS), Format.EXL3)
+    if workload is WorkloadName.DECODE:
+        return (*CONVERTED_FORMATS, *FOUR_BIT_GGUF_FORMATS, Format.GENERIC)
+    return (*FOUR_BIT_FORMATS, *FOUR_BIT_GGUF_FORMATS)
 
 
 def _usual_models(format_: Format) -> tuple[Model, ...]:
     """Where a format runs if it is named and no model is."""
     if format_ in CONVERTED_FORMATS:
-        return Model.SMALL, Model.LARGE
+        return REAL_MODELS
     if format_ is Format.Q4_K_M:
-        return Model.SMOLLM2_LARGE, *HYBRID_MODELS
-    return (Model.LARGE,) if format_ in RANDOM_FORMATS else (Model.SMOLLM2_LARGE,)
+        return Model.LARGE, *HYBRID_MODELS
+    return (Model.RANDOM,) if format_ in RANDOM_FORMATS else (Model.LARGE,)

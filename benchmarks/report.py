@@ -1,7 +1,7 @@
 """Writes the results as tables and as JSON."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -17,7 +17,7 @@ from benchmarks.results import Comparison, Results
 from benchmarks.targets import Verdict
 from benchmarks.workloads import Metric
 
-_PIPED_WIDTH = 120
+_PIPED_WIDTH = 200
 
 
 def show(results: Results, verdicts: Sequence[Verdict]) -> None:
@@ -29,8 +29,11 @@ def show(results: Results, verdicts: Sequence[Verdict]) -> None:
         console.print(f"Shardline: {results.kernels}")
     if results.peer_kernels:
         console.print(f"{results.peer}: {results.peer_kernels}", soft_wrap=True)
+    if results.openvino:
+        console.print(f"OpenVINO GenAI {results.openvino}")
+    own = _utilizations(results), _contrasts(results)
     memory = _weight_memory(results), _server_memory(results)
-    for table in (_speeds(results), *_traffic(results), *memory, _verdicts(verdicts)):
+    for table in (_speeds(results), *own, *memory, _verdicts(verdicts)):
         if table.rows:
             console.print(table)
     console.print(f"{sum(verdict.met for verdict in verdicts)} of {len(verdicts)} targets met")
@@ -39,7 +42,11 @@ def show(results: Results, verdicts: Sequence[Verdict]) -> None:
 def write_json(results: Results, verdicts: Sequence[Verdict], path: Path) -> None:
     document = asdict(results)
     for entry, comparison in zip(document["comparisons"], results.comparisons, strict=True):
-        entry.update(baseline=str(comparison.baseline), ratio=comparison.ratio)
+        entry.update(ratio=comparison.ratio)
+    for entry, contrast in zip(document["contrasts"], results.contrasts, strict=True):
+        entry.update(ratio=contrast.ratio)
+    for entry, utilization in zip(document["utilizations"], results.utilizations, strict=True):
+        entry.update(share=utilization.share)
     for entry, usage in zip(document["same_file_memory"], results.same_file_memory, strict=True):
         entry.update(weights_resident=usage.weights_resident, weights_peak=usage.weights_peak)
     document["targets"] = [asdict(verdict) for verdict in verdicts]
@@ -55,6 +62,7 @@ def read_comparisons(path: Path) -> Results:
                 Model(c["model"]),
                 Format(c["format"]),
                 Metric(c["figure"]),
+                c["baseline"],
                 c["rates"],
                 c["peer_rates"],
             )
@@ -70,29 +78,32 @@ def _speeds(results: Results) -> Table:
     labels = ["Model", "Workload", "Format", "Baseline"]
     table = _table(labels, ["Tokens/s", "Baseline's", "Ratio", "Spread"])
     for row in results.comparisons:
-        names = row.model, row.figure, row.format, str(row.baseline)
+        names = row.model, row.figure, row.format, row.baseline
         rates = (f"{median(rates):.1f}" for rates in (row.rates, row.peer_rates))
         spread = f"{min(row.ratios):.2f}-{max(row.ratios):.2f}"
         table.add_row(*names, *rates, f"{row.ratio:.2f}x", spread)
     return table
 
 
-def _traffic(results: Results) -> Iterator[Table]:
-    for model, traffic in results.traffic.items():
-        bandwidth = f"Share of {traffic.read_bandwidth / 1e9:.1f} GB/s"
-        table = _table([f"Decode, {model}"], ["Weights per token", bandwidth])
-        decodes = [
-            c
-            for c in results.comparisons
-            if (c.model, c.figure) == (model, Metric.DECODE) and c.format in traffic.bytes_per_token
-        ]
-        rows = [
-            (str(c.format), traffic.bytes_per_token[c.format], traffic.share(c)) for c in decodes
-        ]
-        rows.append(("llama.cpp", traffic.peer_bytes_per_token, traffic.peer_share(decodes[0])))
-        for name, size, share in rows:
-            table.add_row(name, f"{size / 1e6:.1f} MB", f"{share:.0%}")
-        yield table
+def _utilizations(results: Results) -> Table:
+    figures = ["Per token", "Reached", "Ceiling", "Its range", "Share"]
+    table = _table(["Model", "Workload", "Format"], figures)
+    for row in results.utilizations:
+        unit = "B" if row.figure is Metric.DECODE else "MAC"
+        rates = (f"{r / 1e9:.1f} G{unit}/s" for r in (row.work_per_second, median(row.ceilings)))
+        spread = f"{min(row.ceilings) / 1e9:.1f}-{max(row.ceilings) / 1e9:.1f}"
+        work = f"{row.work_per_token / 1e9:.3f} G{unit}"
+        table.add_row(row.model, row.figure, row.format, work, *rates, spread, f"{row.share:.0%}")
+    return table
+
+
+def _contrasts(results: Results) -> Table:
+    table = _table(["Model", "Feature", "Note"], ["Measured", "Against", "Ratio", "Spread"])
+    for row in results.contrasts:
+        values = (f"{median(v):.4g} {row.unit}" for v in (row.values, row.baseline_values))
+        ratios = f"{row.ratio:.2f}x", f"{min(row.ratios):.2f}-{max(row.ratios):.2f}"
+        table.add_row(f"{row.model} {row.format}", row.feature, row.note, *values, *ratios)
+    return table
 
 
 def _weight_memory(results: Results) -> Table:
@@ -118,10 +129,11 @@ def _megabytes(size: int) -> str:
 
 
 def _verdicts(verdicts: Sequence[Verdict]) -> Table:
-    table = _table(["Subject"], ["Measured", "Target", "Result"])
+    table = _table(["Subject"], ["Measured", "Floor", "Goal", "Result"])
     for verdict in verdicts:
-        result = Text("met", "green") if verdict.met else Text("missed", "bold red")
-        table.add_row(verdict.subject, verdict.measured, verdict.target, result)
+        met = Text("goal met" if verdict.goal_met else "met", "green")
+        result = met if verdict.met else Text("missed", "bold red")
+        table.add_row(verdict.subject, verdict.measured, verdict.target, verdict.goal, result)
     return table
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import median
 
-from benchmarks.models import Baseline, Format, Model, baseline_of
+from benchmarks.models import Format, Model
 from benchmarks.workloads import Metric
 
 
@@ -15,12 +15,9 @@ class Comparison:
     model: Model
     format: Format
     figure: Metric
+    baseline: str
     rates: list[float]
     peer_rates: list[float]
-
-    @property
-    def baseline(self) -> Baseline:
-        return baseline_of(self.format)
 
     @property
     def ratios(self) -> list[float]:
@@ -32,18 +29,24 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class MemoryTraffic:
-    """The bytes that decoding reads per token, and the best read bandwidth that was measured."""
+class Utilization:
+    """Decode's bytes or prefill's multiply-accumulates, beside the most that the machine does."""
 
-    bytes_per_token: dict[Format, int]
-    peer_bytes_per_token: int
-    read_bandwidth: float
+    model: Model
+    format: Format
+    figure: Metric
+    work_per_token: int
+    rates: list[float]
+    ceilings: list[float]
+    """The work a second that the probe measured, before and after each round."""
 
-    def share(self, decode: Comparison) -> float:
-        return median(decode.rates) * self.bytes_per_token[decode.format] / self.read_bandwidth
+    @property
+    def work_per_second(self) -> float:
+        return median(self.rates) * self.work_per_token
 
-    def peer_share(self, decode: Comparison) -> float:
-        return median(decode.peer_rates) * self.peer_bytes_per_token / self.read_bandwidth
+    @property
+    def share(self) -> float:
+        return self.work_per_second / median(self.ceilings)
 
 
 @dataclass(frozen=True)
@@ -98,20 +101,59 @@ class Divergence:
     nats: float
 
 
+@dataclass(frozen=True)
+class CacheDivergence:
+    """What a quantized KV cache costs, as mean KL divergences on the default CPU path."""
+
+    model: Model
+    format: Format
+    dtype: str
+    tokens: int
+    added_nats: float
+    """How much further from float32 it is than a float16 cache is."""
+    direct_nats: float
+    """From the float16 cache. It includes the two runs' different rounding of activations."""
+
+
 class Feature(StrEnum):
     TOP_P = "top-p against greedy"
     GRAMMAR = "JSON grammar against greedy"
     DRAFTS_ACCEPTED = "speculation on a copied passage"
     DRAFTS_REJECTED = "speculation on fresh text"
-    OVERTAKING = "first token of a short prompt against a long one"
+    OVERTAKING = "first token of a long prompt against a short one"
+
+    DRAFT_CHAT = "draft model, chat"
+    DRAFT_CODE = "draft model, code"
+    DRAFT_CLIENTS = "draft model, 16 clients"
+    DRAFT_MISSES = "draft model that misses"
+    SECOND_START = "second start against the first"
+    MAPPED_DECODE = "decode on mapped weights against copied"
+    RESUME = "cold first token against after a restart"
+    INT8_DECODE = "decode with an int8 cache against float16"
+    INT4_DECODE = "decode with an int4 cache against float16"
+    INT8_TOKENS = "tokens in an int8 cache against float16"
+    INT4_TOKENS = "tokens in an int4 cache against float16"
 
 
 @dataclass(frozen=True)
-class FeatureSpeedup:
-    """How many times faster Shardline was with a feature than without it, in each round."""
+class Contrast:
+    """Shardline against itself: each round's figure, and that of what it is measured against."""
 
+    model: Model
+    format: Format
     feature: Feature
-    ratios: list[float]
+    unit: str
+    values: list[float]
+    baseline_values: list[float]
+    note: str = ""
+
+    @property
+    def ratios(self) -> list[float]:
+        return round_ratios(self.values, self.baseline_values)
+
+    @property
+    def ratio(self) -> float:
+        return median(self.ratios)
 
 
 @dataclass(frozen=True)
@@ -140,14 +182,16 @@ class Results:
     peer: str
     kernels: str = ""
     peer_kernels: str = ""
+    openvino: str = ""
     comparisons: list[Comparison] = field(default_factory=list)
-    traffic: dict[Model, MemoryTraffic] = field(default_factory=dict)
+    utilizations: list[Utilization] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)
     same_file_memory: list[SameFileMemory] = field(default_factory=list)
-    contrasts: list[FeatureSpeedup] = field(default_factory=list)
+    contrasts: list[Contrast] = field(default_factory=list)
     shard_speeds: list[ShardSpeed] = field(default_factory=list)
     split: ShardingResult | None = None
     kl_divergences: list[Divergence] = field(default_factory=list)
+    cache_divergences: list[CacheDivergence] = field(default_factory=list)
 
 
 def round_ratios(rates: list[float], others: list[float]) -> list[float]:

@@ -1,10 +1,11 @@
-"""The two servers, as child processes on free loopback ports."""
+"""Shardline and its peers, as child processes on free loopback ports."""
 
 import os
 import re
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import psutil
 
 from benchmarks import host, peer
 from benchmarks.commands import Argument, BenchmarkError, last_lines, program
+from benchmarks.openvino import environment
 from benchmarks.workloads import Capacity
 
 _START_SECONDS = 300
@@ -64,13 +66,16 @@ def shardline(
     capacity: Capacity,
     flags: Sequence[Argument],
     variables: Mapping[str, str] | None = None,
+    weight_cache: Path | None = None,
 ) -> AbstractContextManager[Server]:
+    """Without `weight_cache` the weights are copied. The user's own cache is never touched."""
+    cache = {"WEIGHT_CACHE_DIR": str(weight_cache)} if weight_cache else {"WEIGHT_CACHE_SIZE": "0"}
     command: list[Argument] = [
         *(program("text-generation-launcher"), "--model-id", checkpoint, *flags),
         *("--hostname", "127.0.0.1", "--port", 0, "--max-batch-total-tokens", capacity.tokens),
     ]
-    _read_into_disk_cache(checkpoint)
-    return _serve(checkpoint.name, command, variables)
+    read_into_page_cache(checkpoint)
+    return _serve(checkpoint.name, command, {**cache, **(variables or {})})
 
 
 def shardline_kernels(server: Server) -> str:
@@ -89,6 +94,12 @@ def metrics(server: Server) -> dict[str, float]:
         lines = response.read().decode().splitlines()
     samples = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
     return {name: float(value) for name, value in samples}
+
+
+def draft_tokens(server: Server) -> Counter[str]:
+    """How many have been `right` and how many `wrong` since the start."""
+    values, series = metrics(server), 'shardline_guessed_tokens{{outcome="{}"}}'
+    return Counter({each: int(values.get(series.format(each), 0)) for each in ("right", "wrong")})
 
 
 def prefix_cache_tokens(server: Server) -> int:
@@ -134,6 +145,15 @@ def llama_cpp_kv_bytes(server: Server) -> int:
     return round(float(server.logged(r"KV buffer size = +([\d.]+) MiB")[1]) * 2**20)
 
 
+def openvino(model: Path, capacity: Capacity, threads: int) -> AbstractContextManager[Server]:
+    command = [
+        *(*environment.script("server.py"), model, "--threads", threads),
+        *("--cache-tokens", capacity.tokens),
+        *(["--prefix-caching"] if capacity.prompts_recur else []),
+    ]
+    return _serve("OpenVINO", command)
+
+
 @contextmanager
 def running(
     command: Sequence[Argument], variables: Mapping[str, str] | None = None
@@ -166,16 +186,16 @@ def _serve(
 
 
 def _wait_for_url(name: str, process: subprocess.Popen[bytes], log: Path) -> str:
-    """Both servers announce their address only once the model is ready."""
+    """Each server announces its address only once the model is ready."""
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         if match := re.search(r"[Ll]istening on (http://\S+)\s", log.read_text(errors="replace")):
             return match[1]
-        time.sleep(0.05)
+        time.sleep(0.02)
     raise BenchmarkError(f"{name} did not start:\n{last_lines(log.read_text(errors='replace'))}")
 
 
-def _read_into_disk_cache(checkpoint: Path) -> None:
+def read_into_page_cache(checkpoint: Path) -> None:
     for path in checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]:
         with path.open("rb") as file:
             while file.read(2**24):

@@ -1,4 +1,4 @@
-"""Two shards against one: their speed on the 1.5B model, and layers of a 72B model's shape."""
+"""Two shards against one: their speed on the 1.7B model, and layers of a 72B model's shape."""
 
 import secrets
 import socket
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks import models, servers
@@ -17,6 +18,7 @@ from benchmarks.models import Format, Model
 from benchmarks.results import ShardingResult, ShardSpeed
 from benchmarks.servers import Server
 from benchmarks.streams import read_reply
+from benchmarks.turns import in_turns
 from benchmarks.workloads import WORKLOADS, Capacity, WorkloadName
 
 _CAPACITY = Capacity(sequences=1, tokens=1024)
@@ -59,12 +61,10 @@ def measure_speed(threads: int) -> list[ShardSpeed]:
             rates: dict[Server, list[float]] = {server: [] for server in timed}
             for server in timed:
                 workload.warm_up(server.url)
-            for number in range(workload.rounds):
-                first = number % len(timed)
-                for server in timed[first:] + timed[:first]:
-                    rates[server].append(workload.measure(server.url)[metric])
-                line = "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}"
-                progress.print(line.format(metric, *(rates[server][-1] for server in timed)))
+            for _, server in in_turns(timed, workload.rounds):
+                rates[server].append(workload.measure(server.url)[metric])
+            line = "  {}: one shard {:.1f}, two {:.1f}, two through Gloo {:.1f}"
+            progress.print(line.format(metric, *(median(rates[server]) for server in timed)))
             speeds.append(ShardSpeed(metric, rates[one], rates[two], rates[through_gloo]))
     return speeds
 
@@ -86,7 +86,7 @@ class _Answer(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     resident: list[int]
-    """Each shard's anonymous resident bytes after the request."""
+    """Each shard's anonymous resident bytes after the request. Its weights are not mapped."""
 
 
 def _ask(checkpoint: Path, count: int) -> _Answer:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPResponse
@@ -18,6 +18,11 @@ class Stream:
     events: list[dict[str, Any]]
     arrivals: list[float]
     """The seconds from the request to each event."""
+
+    @property
+    def rate(self) -> float:
+        """Events a second, the wait for the first included."""
+        return len(self.arrivals) / self.arrivals[-1]
 
     @property
     def decode_rate(self) -> float:
@@ -41,6 +46,13 @@ def read_stream(url: str, body: dict[str, Any]) -> Stream:
     if "error" in events[-1]:
         raise BenchmarkError(f"{url} ended a stream with {events[-1]}")
     return Stream(events, arrivals)
+
+
+def require_same(first: Sequence[Stream], second: Sequence[Stream], subject: str) -> None:
+    """Compares each token's text and log-probability."""
+    for number, (one, other) in enumerate(zip(first, second, strict=True)):
+        if one.events != other.events:
+            raise BenchmarkError(f"The two sides of '{subject}' differ in answer {number + 1}")
 
 
 @contextmanager

@@ -1,12 +1,9 @@
-"""How many bytes of weights a decode step reads."""
+"""The work that a token takes: the bytes of weights read, and the multiply-accumulates."""
 
-from collections.abc import Mapping
+import json
 from pathlib import Path
 
-from gguf import GGUFReader
 from huggingface_hub import parse_local_safetensors_file_metadata
-
-from benchmarks.cache import cached
 
 # The shard rounds a 16-bit head to 8 bits, with a 16-bit scale for each 32 weights.
 _ROUNDED_HEAD_SHARE = 8.5 / 16
@@ -17,7 +14,8 @@ def file_bytes(checkpoint: Path) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def checkpoint_bytes_per_token(checkpoint: Path) -> int:
+def bytes_per_token(checkpoint: Path) -> int:
+    """Everything but the embedding table, which counts only where it is also the head."""
     sizes = {}
     for path in checkpoint.glob("*.safetensors"):
         for name, tensor in parse_local_safetensors_file_metadata(path).tensors.items():
@@ -26,20 +24,19 @@ def checkpoint_bytes_per_token(checkpoint: Path) -> int:
     embedding = "model.embed_tokens.weight"
     for dense_head in sizes.keys() & {embedding, "lm_head.weight"}:
         sizes[dense_head] = round(sizes[dense_head] * _ROUNDED_HEAD_SHARE)
-    return _read_in_a_step(sizes, embedding, head="lm_head.")
-
-
-def gguf_bytes_per_token(path: Path) -> int:
-    """The result is cached, because GGUFReader takes seconds to parse the vocabulary."""
-
-    def count(output: Path) -> None:
-        sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}
-        output.write_text(str(_read_in_a_step(sizes, "token_embd.weight", head="output.")))
-
-    return int(cached(f"sizes/{path.name}-{path.stat().st_size}", count).read_text())
-
-
-def _read_in_a_step(sizes: Mapping[str, int], embedding: str, head: str) -> int:
-    """Everything but the embedding table, which counts only where it is also the head."""
-    has_head = any(name.startswith(head) for name in sizes)
+    has_head = any(name.startswith("lm_head.") for name in sizes)
     return sum(sizes.values()) - (sizes[embedding] if has_head else 0)
+
+
+def products_per_prompt_token(checkpoint: Path) -> int:
+    """Those of a Llama's linear layers, without attention.
+
+    Only a prompt's last token needs logits, so the last layer counts with its keys and values
+    alone, and the head not at all.
+    """
+    config = json.loads((checkpoint / "config.json").read_text())
+    hidden: int = config["hidden_size"]
+    kv_width = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
+    keys_and_values = 2 * hidden * kv_width
+    layer = keys_and_values + 2 * hidden * hidden + 3 * hidden * config["intermediate_size"]
+    return int((config["num_hidden_layers"] - 1) * layer + keys_and_values)

@@ -14,7 +14,7 @@ pub mod buffer;
 pub mod communicator;
 pub mod element;
 pub mod matrix;
-mod memory;
+pub mod memory;
 pub mod ops;
 pub mod pool;
 pub mod program;

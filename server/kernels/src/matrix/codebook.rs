@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use super::stored::{Reader, Writer};
 use crate::simd::Simd;
 use crate::{Result, ensure};
 
@@ -32,6 +33,18 @@ impl Codebook {
             step,
             planes: from_fn(|plane| values.map(|value| value.to_le_bytes()[plane])),
         })
+    }
+
+    pub fn save(&self, to: &mut Writer) {
+        for code in 0..1 << MAX_CODE_BITS {
+            to.float(f32::from_le_bytes(self.planes.map(|plane| plane[code])));
+        }
+        to.float(self.step);
+    }
+
+    pub fn restore(from: &mut Reader) -> Result<Self> {
+        let values = (0..1 << MAX_CODE_BITS).map(|_| from.float());
+        Self::new(&values.collect::<Result<Vec<_>>>()?, from.float()?)
     }
 
     pub fn is_narrow(&self) -> bool {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::float::{Strided, accumulate};
+use super::stored::{Reader, Writer};
 use super::{PREFETCH_BYTES, TILE};
 use crate::element::{Dtype, Element, with_element};
 use crate::memory::{Weights, prefetch};
@@ -13,6 +14,8 @@ use crate::{Result, ensure};
 
 /// Inputs in a panel, whose weights stay in the L1 cache while every row uses them.
 const PANEL_INPUTS: usize = 64;
+
+const DTYPES: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
 
 pub struct DenseMatrix {
     dtype: Dtype,
@@ -40,6 +43,23 @@ impl DenseMatrix {
                 }
             }
         });
+        Ok(Self {
+            dtype,
+            inputs,
+            columns,
+            bytes,
+        })
+    }
+
+    pub(super) fn save(&self, to: &mut Writer) -> Result<()> {
+        to.choice(&DTYPES, self.dtype)?;
+        to.numbers([self.inputs, self.columns]);
+        to.array(&self.bytes)
+    }
+
+    pub(super) fn restore(from: &mut Reader) -> Result<Self> {
+        let (dtype, inputs, columns) = (from.choice(&DTYPES)?, from.size()?, from.size()?);
+        let bytes = from.array(&[columns.next_multiple_of(TILE), inputs, dtype.size()])?;
         Ok(Self {
             dtype,
             inputs,

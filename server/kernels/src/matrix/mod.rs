@@ -14,6 +14,7 @@ mod packed;
 pub mod q8;
 mod rounding;
 mod scales;
+mod stored;
 mod trellis;
 
 use std::ops::Range;

@@ -4,8 +4,9 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use super::bit_layout::{Line, WIDTHS, arrange, arrange_by_row, with_width};
-use super::codebook::Codebook;
+use super::codebook::{Codebook, MAX_CODE_BITS};
 use super::scales::{ScaleSource, Scales, TableShape, Zeros, cut, fit};
+use super::stored::{Reader, UNKNOWN_KIND, Writer};
 use super::{QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::{Result, ensure};
@@ -82,13 +83,9 @@ impl PackedMatrix {
             !source.words.is_empty() && source.words.len() == lines_per_tile * columns,
             "the groups must cover the packed words",
         )?;
-        ensure(
-            !has_half_blocks || source.groups.iter().all(|group| group.rows == QUANT_BLOCK),
-            "only groups of one block can have two scales",
-        )?;
-        let rows = source.groups.len() * (1 + usize::from(has_half_blocks));
-        let shape = TableShape { rows, columns };
+        let shape = table_shape(source.groups, has_half_blocks, columns)?;
         let values = Values::new(source, shape)?;
+        values.check(source.groups, has_half_blocks)?;
 
         let tiles = columns.div_ceil(TILE);
         let mut lines = Weights::zeroed(tiles * lines_per_tile)?;
@@ -114,6 +111,43 @@ impl PackedMatrix {
             lines_per_tile,
             lines,
             scales: Scales::new(source.scales, shape)?,
+            has_half_blocks,
+            values,
+        })
+    }
+
+    pub(super) fn save(&self, to: &mut Writer) -> Result<()> {
+        let has_half_blocks = usize::from(self.has_half_blocks);
+        to.numbers([self.columns, has_half_blocks, self.group_blocks.len()]);
+        for run in &self.runs {
+            for blocks in &self.group_blocks[run.groups.clone()] {
+                to.numbers([blocks * QUANT_BLOCK, run.bits]);
+            }
+        }
+        self.values.save(to)?;
+        to.array(&self.lines)?;
+        self.scales.save(to)
+    }
+
+    pub(super) fn restore(from: &mut Reader) -> Result<Self> {
+        let (columns, has_half_blocks, count) = (from.size()?, from.flag()?, from.size()?);
+        let groups = (0..count).map(|_| {
+            let (rows, bits) = (from.size()?, from.size()?);
+            Ok(Group { rows, bits })
+        });
+        let groups = groups.collect::<Result<Vec<_>>>()?;
+        let runs = runs(&groups)?;
+        let lines_per_tile = runs.last().map_or(0, |run| run.lines.end);
+        let shape = table_shape(&groups, has_half_blocks, columns)?;
+        let values = Values::restore(from, shape)?;
+        values.check(&groups, has_half_blocks)?;
+        Ok(Self {
+            columns,
+            runs,
+            group_blocks: groups.iter().map(|g| g.rows / QUANT_BLOCK).collect(),
+            lines_per_tile,
+            lines: from.array(&[columns.div_ceil(TILE), lines_per_tile])?,
+            scales: Scales::restore(from, shape)?,
             has_half_blocks,
             values,
         })
@@ -162,28 +196,76 @@ impl Values {
         match source.values {
             ValueSource::Zeros(None) => Ok(Self::Zeros(Zeros::Midpoint)),
             ValueSource::Zeros(Some(table)) => {
-                ensure(!source.has_half_blocks, "zero points need whole blocks")?;
                 let mut rows = table.chunks(shape.columns).zip(widths);
                 let in_range = rows.all(|(row, bits)| fit(row, bits));
                 ensure(in_range, "zero points must fit their group's width")?;
                 Zeros::new(table, shape).map(Self::Zeros)
             }
-            ValueSource::Offsets(table) => {
-                let is_narrow = widths.all(|bits| bits < 8);
-                ensure(is_narrow, "offsets need codes of fewer than 8 bits")?;
-                Scales::new(table, shape).map(Self::Offsets)
-            }
+            ValueSource::Offsets(table) => Scales::new(table, shape).map(Self::Offsets),
             ValueSource::Codebook { values, step } => {
                 let covers = widths.all(|bits| values.len() == 1 << bits);
                 ensure(covers, "a codebook needs one value for each code")?;
                 Codebook::new(values, step).map(Self::Codebook)
             }
-            ValueSource::E4m3 => {
-                ensure(widths.all(|bits| bits == 8), "FP8 codes have 8 bits")?;
-                Ok(Self::E4m3)
-            }
+            ValueSource::E4m3 => Ok(Self::E4m3),
         }
     }
+
+    /// Refuses the groups for which no kernel takes these values.
+    fn check(&self, groups: &[Group], has_half_blocks: bool) -> Result<()> {
+        let mut widths = groups.iter().map(|group| group.bits);
+        match self {
+            Self::Zeros(Zeros::Midpoint) => Ok(()),
+            Self::Zeros(_) => ensure(!has_half_blocks, "zero points need whole blocks"),
+            Self::Offsets(_) => ensure(
+                widths.all(|bits| bits < 8),
+                "offsets need codes of fewer than 8 bits",
+            ),
+            Self::Codebook(_) => ensure(
+                widths.all(|bits| bits <= MAX_CODE_BITS),
+                "a codebook needs one value for each code",
+            ),
+            Self::E4m3 => ensure(widths.all(|bits| bits == 8), "FP8 codes have 8 bits"),
+        }
+    }
+
+    fn save(&self, to: &mut Writer) -> Result<()> {
+        match self {
+            Self::Zeros(zeros) => {
+                to.numbers([0]);
+                zeros.save(to)?;
+            }
+            Self::Offsets(offsets) => {
+                to.numbers([1]);
+                offsets.save(to)?;
+            }
+            Self::Codebook(codebook) => {
+                to.numbers([2]);
+                codebook.save(to);
+            }
+            Self::E4m3 => to.numbers([3]),
+        }
+        Ok(())
+    }
+
+    fn restore(from: &mut Reader, shape: TableShape) -> Result<Self> {
+        match from.number()? {
+            0 => Zeros::restore(from, shape).map(Self::Zeros),
+            1 => Scales::restore(from, shape).map(Self::Offsets),
+            2 => Codebook::restore(from).map(Self::Codebook),
+            3 => Ok(Self::E4m3),
+            _ => Err(UNKNOWN_KIND),
+        }
+    }
+}
+
+fn table_shape(groups: &[Group], has_half_blocks: bool, columns: usize) -> Result<TableShape> {
+    ensure(
+        !has_half_blocks || groups.iter().all(|group| group.rows == QUANT_BLOCK),
+        "only groups of one block can have two scales",
+    )?;
+    let rows = groups.len() * (1 + usize::from(has_half_blocks));
+    Ok(TableShape { rows, columns })
 }
 
 fn runs(groups: &[Group]) -> Result<Vec<Run>> {

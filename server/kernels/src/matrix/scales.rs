@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::TILE;
+use super::stored::{Reader, UNKNOWN_KIND, Writer};
 use crate::memory::{Weights, prefetch};
 use crate::simd::{E4M3_GAIN, Simd};
 use crate::{Result, ensure};
@@ -55,6 +56,17 @@ pub(super) struct Table<T> {
 impl<T: Pod> Table<T> {
     fn new(rows: usize, entries: impl Iterator<Item = T>) -> Result<Self> {
         let entries = Weights::copied(&entries.collect::<Vec<_>>())?;
+        Ok(Self { rows, entries })
+    }
+
+    /// `kind` tells the reader which variant holds this table.
+    fn save(&self, kind: usize, to: &mut Writer) -> Result<()> {
+        to.numbers([kind]);
+        to.array(&self.entries)
+    }
+
+    fn restore(from: &mut Reader, TableShape { rows, columns }: TableShape) -> Result<Self> {
+        let entries = from.array(&[columns.div_ceil(TILE), rows])?;
         Ok(Self { rows, entries })
     }
 
@@ -129,6 +141,21 @@ impl Plain {
         }
     }
 
+    fn save(&self, to: &mut Writer) -> Result<()> {
+        match self {
+            Self::Half(table) => table.save(0, to),
+            Self::Float(table) => table.save(1, to),
+        }
+    }
+
+    fn restore(from: &mut Reader, shape: TableShape) -> Result<Self> {
+        match from.number()? {
+            0 => Table::restore(from, shape).map(Self::Half),
+            1 => Table::restore(from, shape).map(Self::Float),
+            _ => Err(UNKNOWN_KIND),
+        }
+    }
+
     #[inline(always)]
     fn load<S: Simd>(&self, s: S, tile: usize, row: usize) -> Vectors<S::Floats> {
         match self {
@@ -192,6 +219,46 @@ impl Scales {
                     span_shift: span.ilog2(),
                 })
             }
+        }
+    }
+
+    pub fn save(&self, to: &mut Writer) -> Result<()> {
+        match self {
+            Self::Plain(table) => {
+                to.numbers([0]);
+                table.save(to)
+            }
+            Self::Coded(table) => table.save(1, to),
+            Self::Nested {
+                codes,
+                is_e4m3,
+                units,
+                span_shift,
+            } => {
+                codes.save(2, to)?;
+                to.numbers([usize::from(*is_e4m3), 1 << span_shift]);
+                units.save(to)
+            }
+        }
+    }
+
+    pub fn restore(from: &mut Reader, shape: TableShape) -> Result<Self> {
+        match from.number()? {
+            0 => Plain::restore(from, shape).map(Self::Plain),
+            1 => Table::restore(from, shape).map(Self::Coded),
+            2 => {
+                let codes = Table::restore(from, shape)?;
+                let (is_e4m3, span) = (from.flag()?, from.size()?);
+                ensure(span.is_power_of_two(), "a span must be a power of two")?;
+                let rows = shape.rows.div_ceil(span);
+                Ok(Self::Nested {
+                    codes,
+                    is_e4m3,
+                    units: Plain::restore(from, TableShape { rows, ..shape })?,
+                    span_shift: span.ilog2(),
+                })
+            }
+            _ => Err(UNKNOWN_KIND),
         }
     }
 
@@ -268,6 +335,24 @@ impl Zeros {
             Table::new(shape.rows, shape.entries(table)?.map(pack_nibbles)).map(Self::Nibbles)
         } else {
             shape.tiled(table).map(Self::Bytes)
+        }
+    }
+
+    pub fn save(&self, to: &mut Writer) -> Result<()> {
+        match self {
+            Self::Midpoint => to.numbers([0]),
+            Self::Nibbles(table) => table.save(1, to)?,
+            Self::Bytes(table) => table.save(2, to)?,
+        }
+        Ok(())
+    }
+
+    pub fn restore(from: &mut Reader, shape: TableShape) -> Result<Self> {
+        match from.number()? {
+            0 => Ok(Self::Midpoint),
+            1 => Table::restore(from, shape).map(Self::Nibbles),
+            2 => Table::restore(from, shape).map(Self::Bytes),
+            _ => Err(UNKNOWN_KIND),
         }
     }
 

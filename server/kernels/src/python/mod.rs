@@ -5,6 +5,7 @@
 //!   lock that a running program holds, so a program can run without the GIL.
 //! - A NumPy array is only touched while the caller holds the GIL.
 
+mod arena;
 mod data;
 mod engine;
 mod fields;
@@ -29,6 +30,8 @@ impl From<Error> for PyErr {
 
 #[pymodule(gil_used = true)]
 mod _kernels {
+    #[pymodule_export]
+    use super::arena::Arena;
     #[pymodule_export]
     use super::data::{Buffer, KvCache, Q8Buffer, ShmCommunicator, States};
     #[pymodule_export]

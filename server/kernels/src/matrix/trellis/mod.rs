@@ -15,6 +15,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 pub use self::codebook::TrellisCodebook;
+use super::stored::{Reader, Writer};
 use super::{FloatBlock, PREFETCH_BYTES, QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::simd::{Simd, vectorized};
@@ -31,6 +32,12 @@ const STRANDS: usize = TILE / 2;
 
 /// A block has two lines for each bit of a weight, which has at most 8.
 const MAX_LINES: usize = 16;
+
+const CODEBOOKS: [TrellisCodebook; 3] = [
+    TrellisCodebook::ThreeInst,
+    TrellisCodebook::Mcg,
+    TrellisCodebook::Mul1,
+];
 
 type Line = [u32; STRANDS];
 
@@ -90,6 +97,27 @@ impl TrellisMatrix {
             blocks,
             lines_per_block,
             lines,
+            positions: Box::new(state_positions(lines_per_block)),
+        })
+    }
+
+    pub(super) fn save(&self, to: &mut Writer) -> Result<()> {
+        to.choice(&CODEBOOKS, self.codebook)?;
+        to.numbers([self.columns / TILE, self.blocks, self.lines_per_block]);
+        to.array(&self.lines)
+    }
+
+    pub(super) fn restore(from: &mut Reader) -> Result<Self> {
+        let codebook = from.choice(&CODEBOOKS)?;
+        let (tiles, blocks, lines_per_block) = (from.size()?, from.size()?, from.size()?);
+        let has_width = (2..=MAX_LINES).contains(&lines_per_block);
+        ensure(has_width, "a trellis has 1 to 8 bits")?;
+        Ok(Self {
+            codebook,
+            columns: tiles * TILE,
+            blocks,
+            lines_per_block,
+            lines: from.array(&[tiles, blocks, lines_per_block])?,
             positions: Box::new(state_positions(lines_per_block)),
         })
     }

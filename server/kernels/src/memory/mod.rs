@@ -1,18 +1,19 @@
 //! Zeroed memory from `mmap`, whose pages cost nothing until they are touched.
 
-use std::ops::{Deref, DerefMut, Range};
+mod arena;
+mod weights;
+
+use std::ops::Range;
 use std::slice;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
+pub use self::arena::Arena;
+pub use self::weights::Weights;
 use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
-
-/// Weights are carved from regions of this size, so that small matrices share huge pages.
-const REGION_BYTES: usize = 64 << 20;
 
 /// Prefetches `count` values from `start`, which need not be a valid address. They go to the L2
 /// cache, since L1 allows too few outstanding requests to hide the latency of memory.
@@ -41,74 +42,6 @@ fn map(bytes: usize) -> Result<MmapRaw> {
     mapping
         .map(MmapRaw::from)
         .map_err(|source| Error::Memory { bytes, source })
-}
-
-/// An array of weights with one owner, on huge pages where the system allows.
-pub struct Weights<T> {
-    region: Arc<MmapRaw>,
-    offset: usize,
-    len: usize,
-    element: std::marker::PhantomData<T>,
-}
-
-impl<T: Pod> Weights<T> {
-    pub fn zeroed(len: usize) -> Result<Self> {
-        /// The region being filled, and its first free byte.
-        static CURRENT: Mutex<Option<(Arc<MmapRaw>, usize)>> = Mutex::new(None);
-        const { assert!(align_of::<T>() <= CACHE_LINE) };
-
-        let bytes = len.saturating_mul(size_of::<T>());
-        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
-        let (region, offset) = match current.take() {
-            Some((region, free)) if bytes <= region.len().saturating_sub(free) => (region, free),
-            _ => {
-                let region = map(bytes.max(REGION_BYTES))?;
-                // The advice may fail: without huge pages the same memory is somewhat slower.
-                #[cfg(target_os = "linux")]
-                let _ = region.advise(memmap2::Advice::HugePage);
-                (Arc::new(region), 0)
-            }
-        };
-        let free = (offset + bytes).next_multiple_of(CACHE_LINE);
-        *current = (free < region.len()).then(|| (region.clone(), free));
-        Ok(Self {
-            region,
-            offset,
-            len,
-            element: std::marker::PhantomData,
-        })
-    }
-
-    pub fn copied(from: &[T]) -> Result<Self> {
-        let mut weights = Self::zeroed(from.len())?;
-        weights.copy_from_slice(from);
-        Ok(weights)
-    }
-}
-
-impl<T> Weights<T> {
-    #[inline(always)]
-    fn start(&self) -> *mut T {
-        self.region.as_mut_ptr().wrapping_add(self.offset).cast()
-    }
-}
-
-impl<T: Pod> Deref for Weights<T> {
-    type Target = [T];
-
-    #[inline(always)]
-    fn deref(&self) -> &[T] {
-        // SAFETY: `zeroed` gave this aligned range of the region to `self` alone, and any bytes
-        // are a valid `T`.
-        unsafe { slice::from_raw_parts(self.start(), self.len) }
-    }
-}
-
-impl<T: Pod> DerefMut for Weights<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
-    }
 }
 
 /// Memory whose parts are read and written by several threads at once.

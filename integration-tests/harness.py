@@ -113,9 +113,11 @@ class Server:
     def __init__(self, command, env=None):
         self.log = []
         self._scratch = tempfile.TemporaryDirectory()
+        # With a weight cache of its own, a run is a first start whichever tests came before.
+        own = {"TMPDIR": self._scratch.name, "WEIGHT_CACHE_DIR": f"{self._scratch.name}/weights"}
         self.process = subprocess.Popen(
             list(map(str, command)),
-            env={**os.environ, "TMPDIR": self._scratch.name, **(env or {})},
+            env={**os.environ, **own, **(env or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",

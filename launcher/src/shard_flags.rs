@@ -26,6 +26,7 @@ pub struct Flag {
     default: Option<String>,
     r#type: ValueType,
     max: Option<f64>,
+    allows_zero: bool,
     choices: Vec<String>,
     unsupported: Vec<String>,
     pub download: bool,
@@ -74,10 +75,12 @@ impl Flag {
     }
 
     fn parse_number(&self, text: &str) -> Result<String, String> {
+        let zero = if self.allows_zero { "0 or " } else { "" };
         match (text.parse::<f64>(), self.max) {
             (Ok(x), max) if 0.0 < x && x <= max.unwrap_or(f64::MAX) => Ok(x.to_string()),
-            (_, Some(max)) => Err(format!("give a number above 0 and at most {max}")),
-            (_, None) => Err("give a finite number above 0".into()),
+            (Ok(0.0), _) if self.allows_zero => Ok("0".into()),
+            (_, Some(max)) => Err(format!("give {zero}a number above 0 and at most {max}")),
+            (_, None) => Err(format!("give {zero}a finite number above 0")),
         }
     }
 }

@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from text_generation_server.backends import host_memory
@@ -50,3 +53,11 @@ def test_a_limit_on_any_enclosing_group_counts(tmp_path, limited):
 def test_without_a_limit_the_system_decides(tmp_path):
     (tmp_path / "memory.max").write_text("max\n")
     assert free_bytes() > 2**20
+
+
+@pytest.mark.parametrize(("shared_gib", "free_gib"), [(0, 4), (1, 5)])
+def test_mapped_weights_are_not_free(tmp_path, monkeypatch, shared_gib, free_gib):
+    (tmp_path / "meminfo").write_text(f"Mapped: {6 << 20} kB\nShmem: {shared_gib << 20} kB\n")
+    monkeypatch.setattr(host_memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10 << 30))
+    assert free_bytes() == free_gib << 30

@@ -76,6 +76,8 @@ class Backend(ABC):
     """This names the device and the kernels in the log."""
     encodings: Collection[str]
     """The weight encodings in this backend's table of kernels."""
+    weight_layout: str | None = None
+    """What decides its repacked bytes, besides the code. None if it takes no cached weights."""
     block_size: int
     preferred_step_tokens: int
     preferred_step_milliseconds: int | None = None

@@ -8,6 +8,7 @@ import psutil
 from text_generation_server.backends import process_limits
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMINFO = Path("/proc/meminfo")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # By controller, which is "" in version 2 of cgroups: the files with a group's limit and its use.
 _CGROUP_FILES = {
@@ -27,11 +28,24 @@ def free_bytes(processes: int = 1) -> int:
 
     The first two are divided among `processes`, which each have limits of their own.
     """
-    system = int(psutil.virtual_memory().available)
+    system = int(psutil.virtual_memory().available) - _mapped_file_bytes()
     free = min([system, *_free_in_cgroups()]) // processes
     if limit := process_limits.tightest():
         free = min(free, limit.left - process_limits.RESERVE_BYTES)
     return max(free, 0)
+
+
+def _mapped_file_bytes() -> int:
+    """Linux counts these pages as available, but they hold the weights of every replica."""
+    try:
+        lines = map(str.split, _MEMINFO.read_text().splitlines())
+    except OSError:
+        return 0
+    kib = {name: int(value) for name, value, *_ in lines}
+    # Shared memory is not counted as available. Not all of it is mapped, so taking it all off
+    # can leave less than this process's own pages.
+    others = (kib.get("Mapped:", 0) - kib.get("Shmem:", 0)) << 10
+    return max(others, int(psutil.Process().memory_info().shared))
 
 
 def _free_in_cgroups() -> Iterator[int]:

@@ -18,3 +18,10 @@ class BackendOptions:
     cuda_memory_fraction: float = float(FLAGS["cuda-memory-fraction"].default)
     matrix_kernel: str | None = None
     attention_kernel: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightCacheOptions:
+    directory: str | None = None
+    size_gib: float = float(FLAGS["weight-cache-size"].default)
+    """0 turns the cache off."""

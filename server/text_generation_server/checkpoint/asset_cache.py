@@ -29,6 +29,10 @@ class CacheEntry(NamedTuple):
     content: bytes
 
 
+def root() -> Path:
+    return Path(constants.HF_ASSETS_CACHE).absolute() / "shardline"
+
+
 def get_or_create(subject: str, key: str, create: Callable[[], bytes]) -> CacheEntry:
     """`subject` is a noun such as "tokenizer", which names the folder and appears in messages."""
     return _get_or_create(subject, key, create, _find, _write)
@@ -51,7 +55,7 @@ def _get_or_create(
     find: Callable[[Path, str], Entry | None],
     write: Callable[[Path, str, Content], Entry],
 ) -> Entry:
-    usual = Path(constants.HF_ASSETS_CACHE).absolute() / "shardline" / f"{subject}s"
+    usual = root() / f"{subject}s"
     if entry := find(usual, key):
         return entry
     temporary = _temporary_folder(subject)

@@ -2,11 +2,12 @@
 
 The router compares a restarted shard's with those of the first start, and nodes compare theirs with
 each other. They depend on contents alone, never on paths or times. They guard against accidents,
-not forgery, so the hash is a fast one. They are never stored, so any release may change them.
+not forgery, so the hash is a fast one. Any release may change them.
 """
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from xxhash import xxh3_64
@@ -32,11 +33,13 @@ class Fingerprints:
     def of_whole_model(self) -> dict[str, str]:
         """Digests that are equal on all ranks with the same files. Call it before loading.
 
-        This reads every tensor. It leaves out the tokenizer, which only rank 0 needs.
+        This reads every tensor, unless the weight cache has their digests. It leaves out the
+        tokenizer, which only rank 0 needs.
         """
-        for file in self._files:
-            for header in file.headers():
-                file.load(header.stored_name)
+        checkpoint = self._checkpoint
+        checkpoint.fact(("every tensor",), partial(_read_all, checkpoint.recorded_files))
+        for adapter in self._adapters:
+            _read_all(adapter.recorded_files)
         return self._of_reads()
 
     def of_loaded(self) -> dict[str, str]:
@@ -66,13 +69,19 @@ class Fingerprints:
         return found
 
 
+def _read_all(recorded: Iterable[RecordedFile[WeightsFile]]) -> None:
+    for file in recorded:
+        for header in file.headers():
+            file.load(header.stored_name)
+
+
 def _of_json(values: object) -> str:
     return xxh3_64(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def _of_tensors(recorded: Iterable[RecordedFile[WeightsFile]]) -> str:
     """The digest depends neither on the order of reads nor on which file holds a tensor."""
-    digests = sorted(digest for file in recorded for digest in file.digests)
+    digests = sorted({digest for file in recorded for digest in file.digests})
     return xxh3_64(b"".join(digests)).hexdigest()
 
 

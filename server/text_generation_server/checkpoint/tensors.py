@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from text_generation_server.checkpoint import fused_experts
 from text_generation_server.checkpoint.storage import Header, RecordedFile, WeightsFile, open_file
@@ -23,6 +24,14 @@ INTEGERS = ("I32", "I64")
 
 Shape = Sequence[int | None]
 """None stands for any length."""
+
+
+class Reads(NamedTuple):
+    """All that reading some tensors leaves behind, as JSON can hold it."""
+
+    names: list[str]
+    digests: list[tuple[int, str]]
+    """The index of a file among the `recorded_files`, and one of its digests in hexadecimal."""
 
 
 class TensorFiles:
@@ -49,6 +58,7 @@ class TensorFiles:
         split = split or partial(fused_experts.split, {header.stored_name for header in stored})
         self._headers = _by_name(chain.from_iterable(map(split, stored)), rename)
         self._unread = set(self._headers)
+        self._read: list[str] = []
 
     def rename(self, rename: Callable[[str], str | None]) -> None:
         """`rename` gives the name that a tensor goes by from now on, or None to leave it out."""
@@ -109,7 +119,7 @@ class TensorFiles:
             isinstance(index, slice) and index.indices(length) == (0, length, 1)
             for index, length in zip(part, header.shape, strict=False)
         )
-        self._unread.discard(name)
+        self.skip([name])
         file = self._files[header.path]
         if header.view:
             return header.view.load(file, header.stored_name, part)
@@ -127,7 +137,7 @@ class TensorFiles:
         """A tensor of one element, read from safetensors without torch."""
         header = self.header(name)
         self.check(name, [1] * len(header.shape), INTEGERS)
-        self._unread.discard(name)
+        self.skip([name])
         return self._files[header.path].integer(header.stored_name)
 
     def measure(self, names: Sequence[str]) -> int:
@@ -141,7 +151,24 @@ class TensorFiles:
             file.release()
 
     def skip(self, names: Iterable[str]) -> None:
+        self._read += (names := list(names))
         self._unread.difference_update(names)
+
+    @contextmanager
+    def noting_reads(self) -> Iterator[Reads]:
+        """The result is filled in at the end of the block."""
+        reads, first_name = Reads([], []), len(self._read)
+        firsts = [len(file.digests) for file in self.recorded_files]
+        yield reads
+        reads.names.extend(self._read[first_name:])
+        for index, (file, first) in enumerate(zip(self.recorded_files, firsts, strict=True)):
+            reads.digests.extend((index, digest.hex()) for digest in file.digests[first:])
+
+    def count_as_read(self, reads: Reads) -> None:
+        """Has the effect of the reads that `noting_reads` saw, and reads nothing."""
+        self.skip(reads.names)
+        for index, digest in reads.digests:
+            self.recorded_files[index].count_as_read([bytes.fromhex(digest)])
 
     def invalid(self, name: str, problem: str) -> UserError:
         """The error to raise for a tensor that cannot be used."""

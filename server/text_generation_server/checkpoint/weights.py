@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Protocol, TypeVar
 
 import torch
 from loguru import logger
@@ -35,6 +36,17 @@ _CODE_DTYPES = ("F8_E4M3", "I8", "U8")
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 
+Fact = TypeVar("Fact", bound=bool | None)
+
+
+class ReadCache(Protocol):
+    """Keeps what earlier starts made of the large tensors. A request has a read's arguments."""
+
+    def weight(self, request: tuple[object, ...], read: Callable[[], Weight]) -> Weight: ...
+
+    def fact(self, request: tuple[object, ...], find: Callable[[], Fact]) -> Fact: ...
+
+
 def is_surplus(name: str) -> bool:
     """Whether a tensor is known to have no effect on the model's output."""
     return name.endswith(_SURPLUS_SUFFIXES)
@@ -55,6 +67,8 @@ class Checkpoint:
         self.pipeline_tag = model_card.pipeline_tag(self.directory)
         self.config = repository.config
         self.tensors = repository.tensors
+        self.cache: ReadCache | None = None
+        """With one, `matrix`, `table` and `head` may put off reading, and may never need to."""
         self.recorded_files = repository.tensors.recorded_files
         found = repository.quantization
         method = quantize if not found and quantize in LOAD_METHODS else None
@@ -144,13 +158,11 @@ class Checkpoint:
         names = [f"{module}.weight", f"{embedding}.weight"]
         if not all(map(self.has, names)) or any(map(self._weight_is_packed, (module, embedding))):
             return False
-        shape = self.tensors.header(names[1]).shape
-        for start in range(0, shape[0] if len(shape) == 2 else 0, _ROWS_COMPARED_AT_ONCE):
-            part = [slice(start, start + _ROWS_COMPARED_AT_ONCE)]
-            head, table = (self.tensors.read(name, shape, FLOATS, part) for name in names)
-            if not head.float().equal(table.float()):
-                return True
-        return False
+        return self.fact(("differ", names), partial(self._differ, names))
+
+    def fact(self, request: tuple[object, ...], find: Callable[[], Fact]) -> Fact:
+        """`find()`, or what it gave at an earlier start. `request` must say what it finds out."""
+        return self.cache.fact(request, find) if self.cache else find()
 
     def has_matrix(self, module: str) -> bool:
         return self.has_packed_parts(module) or self.has(f"{module}.weight")
@@ -175,16 +187,22 @@ class Checkpoint:
         transposed: bool = False,
     ) -> Weight:
         """With `transposed`, a dense matrix is stored as [inputs, outputs], as in `Conv1D`."""
-        if self._reader and self.is_packed(module):
-            return self._reader.matrix(module, in_features, out_features, region)
-        read = partial(self.dense, module, in_features, out_features, transposed=transposed)
-        quantizer = self._quantizer_of(module)
-        return quantizer.matrix(module, in_features, region, read) if quantizer else read(region)
+        method = quantizer.method if (quantizer := self._quantizer_of(module)) else None
+        return self._cached(
+            self._matrix, module, in_features, out_features, region, transposed, method
+        )
 
     def table(self, module: str, width: int, count: int, region: WeightSlice = WHOLE) -> Weight:
         """An embedding table, as a matrix with a column for each token."""
-        read = self.matrix if self._is_packed_table(module) else self.dense
-        return read(module, width, count, region)
+        if self._is_packed_table(module):
+            return self.matrix(module, width, count, region)
+        return self._cached(self.dense, module, width, count, region)
+
+    def head(self, module: str, width: int, count: int, region: WeightSlice = WHOLE) -> Weight:
+        """The output head, which is never quantized at load."""
+        if self.has_packed_parts(module):
+            return self.matrix(module, width, count, region)
+        return self._cached(self.dense, module, width, count, region)
 
     def table_header(self, module: str, width: int, count: int) -> MatrixHeader:
         read = self.matrix_header if self._is_packed_table(module) else self.dense_header
@@ -255,6 +273,37 @@ class Checkpoint:
                 f"found in {self.tensors.header(unused[0]).path}; "
                 "check that config.json belongs to these weights, or remove the tensors"
             )
+
+    def _cached(self, read: Callable[..., Weight], *arguments: object) -> Weight:
+        if self.cache is None:
+            return read(*arguments)
+        return self.cache.weight((read.__name__, *arguments), partial(read, *arguments))
+
+    def _matrix(
+        self,
+        module: str,
+        in_features: int,
+        out_features: int,
+        region: WeightSlice,
+        transposed: bool,
+        method: str | None,
+    ) -> Weight:
+        """`method` quantizes a dense matrix."""
+        if self._reader and self.is_packed(module):
+            return self._reader.matrix(module, in_features, out_features, region)
+        read = partial(self.dense, module, in_features, out_features, transposed=transposed)
+        if method is None:
+            return read(region)
+        return LoadQuantizer(self.tensors, method).matrix(module, in_features, region, read)
+
+    def _differ(self, names: list[str]) -> bool:
+        shape = self.tensors.header(names[1]).shape
+        for start in range(0, shape[0] if len(shape) == 2 else 0, _ROWS_COMPARED_AT_ONCE):
+            part = [slice(start, start + _ROWS_COMPARED_AT_ONCE)]
+            first, second = (self.tensors.read(name, shape, FLOATS, part) for name in names)
+            if not first.float().equal(second.float()):
+                return True
+        return False
 
     def _check_dense(
         self, module: str, in_features: int, out_features: int, transposed: bool

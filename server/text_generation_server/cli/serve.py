@@ -8,7 +8,7 @@ import typer
 from loguru import logger
 
 from text_generation_server import generic, models
-from text_generation_server.backends import BackendOptions
+from text_generation_server.backends.options import BackendOptions, WeightCacheOptions
 from text_generation_server.cli.commits import Commits
 from text_generation_server.cli.options import (
     DraftModel,
@@ -45,6 +45,10 @@ def serve(
     rope_factor: Annotated[float | None, shared_option("rope-factor")] = None,
     backend: Annotated[str | None, shared_option("backend")] = None,
     threads: Annotated[int | None, shared_option("threads")] = None,
+    weight_cache_dir: Annotated[str | None, shared_option("weight-cache-dir")] = None,
+    weight_cache_size: Annotated[
+        float, shared_option("weight-cache-size")
+    ] = WeightCacheOptions.size_gib,
     kv_cache_dtype: Annotated[str | None, shared_option("kv-cache-dtype")] = None,
     cuda_graphs: Annotated[str | None, shared_option("cuda-graphs")] = None,
     cuda_memory_fraction: Annotated[
@@ -84,6 +88,7 @@ def serve(
     endpoints = Endpoints(uds_path, None if listen is None else TcpEndpoint.at(listen))
     FLAGS["rope-factor"].check_number(rope_factor)
     FLAGS["cuda-memory-fraction"].check_number(cuda_memory_fraction)
+    FLAGS["weight-cache-size"].check_number(weight_cache_size)
     options = BackendOptions(
         name=backend,
         dtype=dtype,
@@ -124,5 +129,6 @@ def serve(
         info=info,
         endpoints=endpoints,
         options=options,
+        cache_options=WeightCacheOptions(weight_cache_dir, weight_cache_size),
         model_impl=model_impl,
     )

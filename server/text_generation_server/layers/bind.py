@@ -103,9 +103,8 @@ class Loader:
 
     def read_head(self, head: Linear, tied: Weight | None) -> Projection:
         checkpoint, own = self.checkpoint, self.vocabulary(head.out_features)[self.shard.rank]
-        read = checkpoint.matrix if checkpoint.has_packed_parts(head.name) else checkpoint.dense
         region = WeightSlice(columns=_slice(own))
-        weight = tied or read(head.name, head.in_features, head.out_features, region)
+        weight = tied or checkpoint.head(head.name, head.in_features, head.out_features, region)
         if checkpoint.is_quantized:
             weight = self.backend.compact_head(weight)
         bias = checkpoint.bias(head.name, head.out_features)

@@ -15,6 +15,8 @@ from loguru import logger
 
 from text_generation_server.backends import BackendOptions, create_backend, process_limits
 from text_generation_server.backends.base import Backend
+from text_generation_server.backends.options import WeightCacheOptions
+from text_generation_server.backends.weight_cache import WeightCache
 from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.checkpoint.lora.adapter import Adapter
@@ -54,6 +56,7 @@ def serve(
     info: DistributedInfo,
     endpoints: Endpoints,
     options: BackendOptions,
+    cache_options: WeightCacheOptions,
     model_impl: str | None = None,
     draft: Checkpoint | None = None,
 ) -> None:
@@ -65,6 +68,8 @@ def serve(
     tokenizer_path = tokenizer.prepare(checkpoint.directory) if info.rank == 0 else None
     group = join(info, endpoints.rendezvous_file)
     backend = create_backend(options, group)
+    weight_cache = WeightCache(backend, cache_options)
+    weight_cache.attach(checkpoint, model_impl)
     if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
     require_usable_draft(draft, backend)
@@ -86,10 +91,12 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
+        weight_cache.save()
         status.ready()
         threading.Event().wait()
     except KeyboardInterrupt:
         server.stop(grace=None).wait()
+        weight_cache.wait()
         if info.world_size > 1:
             exit_now()
         if "triton" in sys.modules:

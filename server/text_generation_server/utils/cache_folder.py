@@ -1,7 +1,8 @@
 """A private folder of cache files with a limit on their size, which processes may share.
 
-Files appear atomically, and those with the oldest modification time are evicted first. Nothing is
-synced to the disk, so after a power cut a file may hold anything: its reader must check it.
+Files appear atomically, and those with the oldest modification time are evicted first, unless a
+reader has locked them. Nothing is synced to the disk, so after a power cut a file may hold
+anything: its reader must check it.
 """
 
 import fcntl
@@ -9,7 +10,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from errno import EFBIG, EPERM
+from errno import EBUSY, EFBIG, EPERM
 from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
@@ -45,6 +46,10 @@ class CacheFolder:
 
     def contains(self, name: str) -> bool:
         return os.access(self._path_of(name), os.F_OK)
+
+    def size(self) -> int:
+        """The bytes of all finished files."""
+        return sum(size for _, size, _ in self._finished())
 
     def touch(self, name: str, time_ns: int | None = None) -> None:
         """Marks a file as used, now or at the given time."""
@@ -103,24 +108,31 @@ class CacheFolder:
 
     def _evict_for(self, size: int) -> int:
         """Makes room for `size` more bytes, and returns how many are left in the folder."""
-        used, finished = 0, []
+        used, is_some_locked = 0, False
         # A file that is renamed during the scan may be missed, so the unfinished ones go first.
-        for suffix in (_UNFINISHED_SUFFIX, _SUFFIX):
-            for path in self.path.glob(f"*{suffix}"):
-                with suppress(FileNotFoundError):
-                    status = path.lstat()
-                    if suffix == _SUFFIX:
-                        finished.append((status.st_mtime_ns, status.st_size, path))
-                    elif _remove_if_abandoned(path):
-                        continue
-                    used += status.st_size
+        for path in self.path.glob(f"*{_UNFINISHED_SUFFIX}"):
+            with suppress(FileNotFoundError):
+                used += 0 if _remove_unless_locked(path) else path.lstat().st_size
+        finished = sorted(self._finished())
+        used += sum(size for _, size, _ in finished)
         if used + size > self.max_bytes:
-            for _, freed, path in sorted(finished):
-                path.unlink(missing_ok=True)
-                used -= freed
+            for _, freed, path in finished:
+                if _remove_unless_locked(path):
+                    used -= freed
+                else:
+                    is_some_locked = True
                 if used + size <= self.max_bytes * (1 - EVICTION_SLACK):
                     break
+        if is_some_locked and used + size > self.max_bytes:
+            raise OSError(EBUSY, f"files in use take {used} of the {self.max_bytes} bytes allowed")
         return used
+
+    def _finished(self) -> Iterator[tuple[int, int, Path]]:
+        """Each file's modification time, size and path."""
+        for path in self.path.glob(f"*{_SUFFIX}"):
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                yield status.st_mtime_ns, status.st_size, path
 
 
 def _open_private(path: str, flags: int) -> int:
@@ -132,11 +144,14 @@ def _open_or_create(path: str, flags: int) -> int:
     return _open_private(path, flags | os.O_CREAT)
 
 
-def _remove_if_abandoned(path: Path) -> bool:
-    with open(path, "rb+", 0, opener=_open_private) as file:
+def _remove_unless_locked(path: Path) -> bool:
+    with ExitStack() as stack:
         try:
+            file = stack.enter_context(open(path, "rb+", 0, opener=_open_private))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        path.unlink()
+        except OSError:
+            pass  # It is gone, or is nothing that `open` would accept.
+        path.unlink(missing_ok=True)
     return True

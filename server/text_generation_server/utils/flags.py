@@ -26,6 +26,8 @@ class Flag:
     type: Literal["string", "count", "number", "sizes"] = "string"
     """A count is an integer above 0, a number is finite and above 0, and sizes list integers."""
     max: float = math.inf
+    allows_zero: bool = False
+    """Whether a number may be 0 too."""
     choices: Sequence[str] = ()
     unsupported: Sequence[str] = ()
     """TGI's other choices. They parse, so that the refusal can say more than "invalid value"."""
@@ -40,8 +42,11 @@ class Flag:
     def check_number(self, value: float | None) -> None:
         if value is None or (math.isfinite(value) and 0 < value <= self.max):
             return
+        if self.allows_zero and value == 0:
+            return
+        zero = "0 or " * self.allows_zero
         limit = f" and at most {self.max:g}" if self.max < math.inf else ""
-        raise UserError(f"--{self.name} is {value:g}; give a finite number above 0{limit}")
+        raise UserError(f"--{self.name} is {value:g}; give {zero}a finite number above 0{limit}")
 
     def parse_sizes(self, text: str) -> tuple[int, ...]:
         """The distinct sizes in ascending order; "0" stands for none."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, Protocol, Self
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -16,11 +16,14 @@ class Weight(Protocol):
     No method changes a stored number. Instances compare and hash by identity.
     """
 
-    encoding: ClassVar[str]
-    """The key of this encoding in each backend's table of kernels."""
-    row_alignment: ClassVar[int]
-    """Readers slice the stored rows only at multiples of this. It must divide the 32 rows in
-    which `partition_features` divides a matrix among shards."""
+    @property
+    def encoding(self) -> str:
+        """The key of this encoding in each backend's table of kernels."""
+
+    @property
+    def row_alignment(self) -> int:
+        """Readers slice the stored rows only at multiples of this. It must divide the 32 rows in
+        which `partition_features` divides a matrix among shards."""
 
     @property
     def in_features(self) -> int: ...

@@ -101,6 +101,7 @@ class CpuBackend(HostBackend):
             self.description += f", with an {kv_cache_dtype} KV cache"
         self._engine = self._placement.start_engine(instruction_set)
         self._repacker = Repacker(self._engine, quantizes_inputs=dtype != "float32")
+        self.weight_layout = f"{instruction_set}, Q8 inputs {self._repacker.quantizes_inputs}"
         self._constants = WeakIdKeyDictionary()
         torch.set_num_threads(threads)
 
@@ -176,7 +177,7 @@ class CpuBackend(HostBackend):
         # Left in 16 bits, a head can be half of all that a step reads.
         has_whole_blocks = head.in_features % BLOCK_ROWS == 0
         can_round = self._repacker.quantizes_inputs and has_whole_blocks
-        if not (can_round and isinstance(head, DenseWeight)):
+        if not (can_round and head.encoding == DenseWeight.encoding):
             return head
         logger.info("Rounding the unquantized head to 8 bits; --dtype float32 keeps it as stored")
         return round_to_bytes(head)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,8 +10,9 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server._kernels import Engine, Matrix
+from text_generation_server._kernels import Arena, Engine, Matrix
 from text_generation_server.backends.cpu.arrays import Bytes, dtype_name, row_bytes
+from text_generation_server.backends.weight_cache import CachedWeight
 from text_generation_server.weights import (
     CodedScales,
     DenseWeight,
@@ -45,6 +47,16 @@ class _Values(NamedTuple):
     codebook: tuple[list[float], float] | None = None
     """The values, and the step to whose multiples the integer GEMM rounds them."""
     is_e4m3: bool = False
+
+
+class _Rounding(NamedTuple):
+    """For the log: which of a matrix's values the kernels do not take exactly."""
+
+    name: str | None = None
+    """The kind of its weights, if each is rounded to 8 bits."""
+    weights: int = 0
+    stored_bytes: int = 0
+    codebook_error: float = 0.0
 
 
 def _repack_dense(matrix: DenseWeight) -> Matrix:
@@ -87,10 +99,12 @@ class Repacker:
 
     def repack(self, weight: Weight) -> Matrix:
         if weight not in self._repacked:
-            matrix = KERNELS[weight.encoding](weight)
-            self._repacked[weight] = (
-                self._for_q8(weight, matrix) if self.quantizes_inputs else matrix
-            )
+            if isinstance(weight, CachedWeight):
+                matrix, rounding = weight.repacked(self.quantizes_inputs, self._repack)
+            else:
+                matrix, rounding = self._repack(weight)
+            self._repacked[weight] = matrix
+            self._count(*rounding)
         return self._repacked[weight]
 
     def takes_q8(self, weight: Weight) -> bool:
@@ -111,19 +125,30 @@ class Repacker:
                 f"{self._stored_bytes[name] / 1e6:,.1f} MB; {_KEEP_EXACT}"
             )
 
-    def _for_q8(self, weight: Weight, matrix: Matrix) -> Matrix:
-        if isinstance(weight, TrellisWeight) and not matrix.takes_q8:
-            return self._round(matrix, weight.codebook, weight.trellis, weight.bits)
-        if isinstance(weight, PackedWeight) and weight.is_fp8:
-            return self._round(matrix, "FP8", weight.words, 8)
-        if isinstance(weight, PackedWeight) and weight.codebook is not None:
-            self._codebook_error = max(self._codebook_error, _integer_step(weight.codebook)[1])
-        return matrix
+    def _repack(self, weight: Weight, arena: Arena | None = None) -> tuple[Matrix, _Rounding]:
+        rounding = _rounding_for_q8(weight) if self.quantizes_inputs else _Rounding()
+        make = partial(KERNELS[weight.encoding], weight)
+        if rounding.name is not None:  # The exact matrix is dropped, so it stays out of the arena.
+            make = partial(self._engine.round_to_bytes, make())
+        return make() if arena is None else arena.build(make), rounding
 
-    def _round(self, matrix: Matrix, name: str, codes: Tensor, bits: float) -> Matrix:
-        self._stored_bytes[name] += codes.nbytes
-        self._rounded_weights[name] += int(8 * codes.nbytes / bits)
-        return self._engine.round_to_bytes(matrix)
+    def _count(self, name: str | None, weights: int, stored_bytes: int, error: float) -> None:
+        self._codebook_error = max(self._codebook_error, error)
+        if name is not None:
+            self._rounded_weights[name] += weights
+            self._stored_bytes[name] += stored_bytes
+
+
+def _rounding_for_q8(weight: Weight) -> _Rounding:
+    """Of the trellis codebooks, only `mul1` has an integer GEMM."""
+    if isinstance(weight, TrellisWeight) and weight.codebook != "mul1":
+        count = weight.stored_rows * weight.stored_columns
+        return _Rounding(weight.codebook, count, weight.trellis.nbytes)
+    if isinstance(weight, PackedWeight) and weight.is_fp8:
+        return _Rounding("FP8", weight.words.nbytes, weight.words.nbytes)
+    if isinstance(weight, PackedWeight) and weight.codebook is not None:
+        return _Rounding(codebook_error=_integer_step(weight.codebook)[1])
+    return _Rounding()
 
 
 def _integer_step(codebook: Tensor) -> tuple[float, float]:

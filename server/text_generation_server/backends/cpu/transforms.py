@@ -10,7 +10,8 @@ from text_generation_server.backends.cpu.arrays import (
     optional_indices,
 )
 from text_generation_server.backends.specs import LinearWeights
-from text_generation_server.weights import TrellisWeight, Weight
+from text_generation_server.backends.weight_cache import hadamard_scales
+from text_generation_server.weights import Weight
 from text_generation_server.weights.base import shares_permutation
 
 
@@ -36,27 +37,27 @@ class OutputTransform(NamedTuple):
 
 def input_transform(matrix: Weight) -> InputTransform | None:
     order = optional_indices(matrix.permutation)
-    if isinstance(matrix, TrellisWeight):
-        return InputTransform(order, floats(matrix.input_scales))
+    if scales := hadamard_scales(matrix):
+        return InputTransform(order, floats(scales.input_scales))
     return None if order is None else InputTransform(order, None)
 
 
 def shares_input_transform(first: Weight, second: Weight) -> bool:
     """A trellis matrix has input scales of its own."""
-    has_scales = isinstance(first, TrellisWeight) or isinstance(second, TrellisWeight)
+    has_scales = hadamard_scales(first) or hadamard_scales(second)
     return first is second or (not has_scales and shares_permutation(first, second))
 
 
 def split_output(weights: LinearWeights) -> tuple[Floats | None, OutputTransform | None]:
     """The bias that the GEMM adds, and the transform after it. One of the two has the bias."""
     bias = optional_floats(weights.bias)
-    if not any(isinstance(matrix, TrellisWeight) for matrix in weights.matrices):
+    if not any(map(hadamard_scales, weights.matrices)):
         return bias, None
     return None, OutputTransform(list(map(_output_part, weights.matrices)), bias)
 
 
 def _output_part(matrix: Weight) -> OutputPart:
-    if not isinstance(matrix, TrellisWeight):
+    if (scales := hadamard_scales(matrix)) is None:
         return OutputPart(matrix.out_features, None, None)
-    scales, columns = floats(matrix.output_scales), optional_indices(matrix.columns)
-    return OutputPart(matrix.stored_columns, scales, columns)
+    factors = floats(scales.output_scales)
+    return OutputPart(len(factors), factors, optional_indices(scales.columns))

@@ -20,7 +20,8 @@ from text_generation_server.backends.specs import (
     MlpWeights,
     RoutingSpec,
 )
-from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Group, PackedWeight
+from text_generation_server.backends.weight_cache import CachedWeight
+from text_generation_server.weights import BLOCK_ROWS, DenseWeight, Group, PackedWeight, Weight
 
 _COLUMNS_AT_ONCE = 256
 
@@ -59,8 +60,11 @@ def activation_fields(activation: Activation) -> tuple[str, bool, Floats | None,
     return act_fn, gated, optional_floats(factors), limit
 
 
-def round_to_bytes(matrix: DenseWeight) -> PackedWeight:
-    """8-bit values, with a scale for each block of rows in each column."""
+def round_to_bytes(matrix: Weight) -> Weight:
+    """A dense matrix as 8-bit values, with a scale for each block of rows in each column."""
+    if isinstance(matrix, CachedWeight):
+        return matrix.derive("rounded to bytes", round_to_bytes)
+    assert isinstance(matrix, DenseWeight)
     rows, columns = matrix.in_features, matrix.out_features
     words = torch.empty(rows // 4, columns, dtype=torch.int32)
     scales = torch.empty(rows // BLOCK_ROWS, columns, dtype=torch.float16)

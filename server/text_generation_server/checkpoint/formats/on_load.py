@@ -22,6 +22,7 @@ _SCALE_BYTES = 4
 
 class LoadQuantizer:
     def __init__(self, tensors: TensorFiles, method: str) -> None:
+        self.method = method
         self._tensors, self._rounding = tensors, ROUNDINGS[method]
 
     def matrix_bytes(self, in_features: int, out_features: int) -> int:

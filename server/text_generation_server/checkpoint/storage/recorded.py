@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from xxhash import xxh3_128
 
@@ -20,15 +20,26 @@ if TYPE_CHECKING:
 File = TypeVar("File", bound=WeightsFile, covariant=True)
 
 
+class Identity(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """The ctime, which every write changes, even one that restores the mtime."""
+
+
 class RecordedFile(WeightsFile, Generic[File]):
     """Hashes each tensor as it is returned, so fingerprinting reads nothing a second time."""
 
     def __init__(self, path: Path, opener: Callable[[Path], File]) -> None:
         super().__init__(path)
-        self.digests: set[bytes] = set()
-        """Each distinct read adds a digest of the tensor's name, slice, dtype, shape and values."""
+        self.digests: list[bytes] = []
+        """Each read adds a digest of the tensor's name, slice, dtype, shape and values."""
         self._opener = opener
-        self._identity = _identity(path)
+        self.identity = _identity(path)
+        """As of just before the file was opened."""
+        self._has_cached_reads = False
         self.file = opener(path)
         # Maps a digest to a function that repeats that read on another file and hashes it.
         self._unchecked: dict[bytes, Callable[[WeightsFile], bytes]] = {}
@@ -51,14 +62,24 @@ class RecordedFile(WeightsFile, Generic[File]):
     def release(self) -> None:
         self.file.release()
 
+    def count_as_read(self, digests: Sequence[bytes]) -> None:
+        """Adds the reads of an earlier start, when the file had the same `identity`."""
+        self.digests.extend(digests)
+        self._has_cached_reads = True
+
+    def is_as_opened(self) -> bool:
+        return _identity(self.path) == self.identity
+
     def has_changed(self) -> bool:
         """Whether the file now differs from anything that was read since the last call.
 
         It is read again only if it has been written, replaced or touched since it was opened.
         """
         reads, self._unchecked = self._unchecked, {}
-        if _identity(self.path) == self._identity:
+        if self.is_as_opened():
             return False
+        if self._has_cached_reads:  # Those cannot be repeated.
+            return True
         current = self._opener(self.path)
         try:
             return any(repeat(current) != digest for digest, repeat in reads.items())
@@ -66,17 +87,18 @@ class RecordedFile(WeightsFile, Generic[File]):
             return True
 
     def _record(self, digest: bytes, repeat: Callable[[WeightsFile], bytes]) -> None:
-        self.digests.add(digest)
+        self.digests.append(digest)
         self._unchecked[digest] = repeat
 
 
-def _identity(path: Path) -> tuple[int, ...] | None:
-    """Includes the ctime, which every write changes, even one that restores the mtime."""
+def _identity(path: Path) -> Identity | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Identity(
+        status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    )
 
 
 def _load_digest(name: str, part: Sequence[Index], file: WeightsFile) -> bytes:

@@ -52,7 +52,7 @@ class Start:
         options = WeightCacheOptions(str(folder), size if folder else 0)
         with logged_from("INFO") as self.opening_log:
             self.cache = WeightCache(self.backend, options)
-            self.cache.attach(self.checkpoint, impl)
+            self.cache.attach(self.checkpoint, group.info, impl)
         self.is_mapped = any(line.startswith("Mapped") for line in self.opening_log)
 
     def load(self):

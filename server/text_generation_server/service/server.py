@@ -69,7 +69,9 @@ def serve(
     group = join(info, endpoints.rendezvous_file)
     backend = create_backend(options, group)
     weight_cache = WeightCache(backend, cache_options)
-    weight_cache.attach(checkpoint, model_impl)
+    weight_cache.attach(checkpoint, info, model_impl)
+    if draft:
+        weight_cache.attach(draft, DistributedInfo())  # Every shard loads all of it.
     if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
     require_usable_draft(draft, backend)

@@ -17,6 +17,7 @@ from text_generation_server.backends.weight_cache.folder import Folder
 from text_generation_server.backends.weight_cache.weight import CachedWeight
 from text_generation_server.checkpoint import Checkpoint, asset_cache
 from text_generation_server.checkpoint.weights import Fact
+from text_generation_server.distributed import DistributedInfo
 from text_generation_server.weights import Weight
 
 _SECONDS_TO_FINISH = 30
@@ -41,11 +42,12 @@ class WeightCache:
             except OSError as error:
                 _warn_of_no_entry(path, error)
 
-    def attach(self, checkpoint: Checkpoint, model_impl: str | None = None) -> None:
+    def attach(
+        self, checkpoint: Checkpoint, shard: DistributedInfo, model_impl: str | None = None
+    ) -> None:
         """From now on, the matrices that `checkpoint` gives are those of its entry."""
         if self._folder is None:
             return
-        shard = self._backend.group.info
         setting = self._backend.weight_layout, shard.rank, shard.world_size, model_impl or "auto"
         try:
             key = keys.of(checkpoint, setting)

@@ -48,6 +48,7 @@ pub async fn check(args: &Args) -> Result<LaunchConfig> {
         !(has_draft_model && args.router.speculate == Some(0)),
         "--speculate 0 leaves --draft-model nothing to do. Leave one of them out"
     );
+    check_prefix_cache(args)?;
     check_paths(args)?;
     check_payload_limits(&args.router)?;
     let topology = Topology::from_args(args).await?;
@@ -61,6 +62,20 @@ pub async fn check(args: &Args) -> Result<LaunchConfig> {
     };
     warn_of_ignored_settings(args);
     Ok(config)
+}
+
+fn check_prefix_cache(args: &Args) -> Result<()> {
+    let is_given = |name| args.shard_flags.0.iter().any(|(flag, _)| flag.name == name);
+    let has_folder = is_given("prefix-cache-dir");
+    ensure!(
+        !has_folder || args.router.prefix_caching,
+        "--prefix-cache-dir needs --prefix-caching, which is off. Leave one of them out"
+    );
+    ensure!(
+        has_folder || !is_given("prefix-cache-size"),
+        "--prefix-cache-size limits the files in --prefix-cache-dir. Give that too, or neither"
+    );
+    Ok(())
 }
 
 fn check_paths(args: &Args) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use text_generation_common::ApiDialect;
 
-use crate::scheduler::{Capacity, PoolSize, ProposerInfo, Window};
+use crate::scheduler::{Capacity, DiskPolicy, PoolSize, ProposerInfo, Window};
 use crate::text::Tokenizer;
 use crate::{Args, pb};
 
@@ -17,6 +17,12 @@ const PROPOSER_DRAFT_TOKENS: usize = 7;
 
 /// With recurrent states, a request computes fewer than this many tokens of a cached prefix again.
 const CHECKPOINT_GRID_TOKENS: usize = 128;
+
+/// A shorter sequence is computed too quickly to be worth its files. They are written in batches of
+/// this size too.
+const MIN_DISK_TOKENS: usize = 256;
+/// A request that lacks fewer tokens computes them without asking the disk.
+const MIN_DISK_MISSING_TOKENS: usize = 32;
 
 /// The longest stop string. Each choice builds a table of eight bytes for each of its bytes.
 pub const MAX_STOP_BYTES: usize = 16 << 10;
@@ -45,6 +51,8 @@ pub enum LimitError {
          to leave room for an answer; lower the first or raise the second"
     )]
     InputOverTotal { input: usize, total: usize },
+    #[error("--prefix-cache-dir needs --prefix-caching, which is off; leave one of them out")]
+    DiskWithoutPrefixCaching,
 }
 
 /// What one request may ask for. `/info` reports those of the native routes.
@@ -138,6 +146,9 @@ impl CapacityPlan {
         if total > context {
             return Err(LimitError::TotalOverContext { total, context });
         }
+        if model.has_disk_cache && !args.prefix_caching {
+            return Err(LimitError::DiskWithoutPrefixCaching);
+        }
         let block_size = model.block_size as usize;
         let num_slots = or(args.max_batch_size, usize::MAX).min(args.max_concurrent_requests.get());
         // Running requests have no use for more than a full context in every slot.
@@ -192,6 +203,11 @@ impl CapacityPlan {
                 all_layers_slide: false,
                 checkpoints: None,
                 grid_tokens: CHECKPOINT_GRID_TOKENS,
+                disk: model.has_disk_cache.then(|| DiskPolicy {
+                    min_blocks: MIN_DISK_TOKENS.div_ceil(block_size),
+                    min_missing_blocks: MIN_DISK_MISSING_TOKENS.div_ceil(block_size),
+                    batch_blocks: MIN_DISK_TOKENS.div_ceil(block_size),
+                }),
             },
             limits: Limits::new(args, total),
             fixed_total: args.max_total_tokens.map(NonZeroUsize::get),

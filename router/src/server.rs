@@ -64,7 +64,7 @@ pub fn run(args: &Args) -> Result<(), Error> {
 
 async fn serve(args: &Args) -> Result<(), Error> {
     let mut stop = pin!(stop_signal()?);
-    let (listener, server, engine_task) = tokio::select! {
+    let (listener, server, engine, engine_task) = tokio::select! {
         started = start(args) => started?,
         () = &mut stop => return Ok(()),
     };
@@ -82,12 +82,13 @@ async fn serve(args: &Args) -> Result<(), Error> {
         }
     };
     server.serve(listener, end).await;
+    engine.flush().await;
     Ok(outcome??)
 }
 
 type EngineTask = JoinHandle<Result<(), ModelChanged>>;
 
-async fn start(args: &Args) -> Result<(TcpListener, http::Server, EngineTask), Error> {
+async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, EngineTask), Error> {
     if args.total_payload_limit() < args.payload_limit {
         return Err(Error::PayloadLimits);
     }
@@ -129,10 +130,11 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, EngineTask), E
     let (engine, engine_task) = Engine::start(recovery, pipeline);
     give_up_on_signal(engine.clone())?;
 
-    let generator = Generator::new(args, engine, tokenizer, limits, model.adapters.clone());
+    let adapters = model.adapters.clone();
+    let generator = Generator::new(args, engine.clone(), tokenizer, limits, adapters);
     let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
     let server = http::Server::new(args, model, generator);
-    Ok((listener, server, engine_task))
+    Ok((listener, server, engine, engine_task))
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {

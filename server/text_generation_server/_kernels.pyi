@@ -6,6 +6,7 @@ them without the GIL. Its `read` and `write` copy rows, and wait for any program
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,6 +104,13 @@ class States:
     def __init__(self, shape: tuple[int, ...], count: int, ring_size: int) -> None: ...
     @staticmethod
     def state_bytes(shape: tuple[int, ...], ring_size: int) -> int: ...
+
+class CachePool:
+    def __init__(self, layers: Sequence[KvCache | States]) -> None: ...
+    @property
+    def file_bytes(self) -> int: ...
+    def write(self, entry: int, key: bytes, file: BinaryIO) -> None: ...
+    def read(self, entry: int, key: bytes, file: BinaryIO) -> None: ...
 
 class ShmCommunicator:
     def __init__(

@@ -135,6 +135,19 @@ fn switches_and_the_collector_reach_the_router() {
 }
 
 #[test]
+fn the_prefix_cache_on_disk_needs_its_folder_and_prefix_caching() {
+    let launch = Setup::new("--prefix-cache-dir p --prefix-cache-size 0.5").serve();
+    let arguments = launch.child("shard").arguments;
+    assert_has(&arguments, "--prefix-cache-dir p --prefix-cache-size 0.5");
+    for (flags, message) in [
+        ("--prefix-cache-dir p --prefix-caching 0", "which is off"),
+        ("--prefix-cache-size 1", "Give that too"),
+    ] {
+        assert_has(&Setup::new(flags).refusal(), message);
+    }
+}
+
+#[test]
 fn a_flag_beats_its_variable_and_an_empty_variable_is_unset() {
     let launch = Setup::new("--model-id flag --max-input-length 7")
         .env("MODEL_ID", "variable")

@@ -6,12 +6,14 @@ mod metrics;
 mod pipeline;
 mod recovery;
 mod task;
+mod transfers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedSender};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
@@ -23,6 +25,8 @@ pub use recovery::{ModelChanged, Recovery};
 use task::EngineLoop;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a stop may be delayed for the prefix cache on disk.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub enum Event {
     /// The request has left the queue for the first time.
@@ -36,6 +40,8 @@ enum Command {
     /// Some [`RequestHandle`] was dropped.
     CancelDropped,
     StopRecovering,
+    /// The sender is dropped once nothing is left to save to disk.
+    Flush(oneshot::Sender<()>),
 }
 
 /// Receives a request's events. Dropping it cancels the request.
@@ -102,6 +108,16 @@ impl Engine {
         self.is_serving.load(Ordering::Relaxed)
             && !self.commands.is_closed()
             && matches!(timeout(PING_TIMEOUT, self.shards.ping()).await, Ok(Ok(())))
+    }
+
+    /// Waits a limited time for the shards to write what the prefix cache on disk lacks.
+    pub async fn flush(&self) {
+        let (flushing, flushed) = oneshot::channel();
+        self.commands.send(Command::Flush(flushing)).ok();
+        if self.is_serving.load(Ordering::Relaxed) && timeout(FLUSH_TIMEOUT, flushed).await.is_err()
+        {
+            tracing::warn!("Stopping before the prefix cache has been written to disk in full");
+        }
     }
 
     /// From now on requests fail when the shards are lost, since nobody will restart them.

@@ -30,6 +30,7 @@ pub enum StartError {
 pub struct Pipeline {
     pub scheduler: Scheduler,
     pub capacity: Capacity,
+    pub stream_id: u64,
     steps: StepStream,
     /// The steps in flight, each with the earliest time at which the shards could start it.
     in_flight: VecDeque<(Method, Instant)>,
@@ -54,13 +55,16 @@ impl Pipeline {
             ..Request::default()
         };
         scheduler.add(PROBE_ID, probe, false);
-        let first = scheduler.schedule().expect("there is room for one token");
+        let mut first = scheduler.schedule().expect("there is room for one token");
+        let stream_id = fastrand::u64(1..);
+        first.message.stream_id = stream_id;
         let sent = Instant::now();
         let mut steps = shards.open_steps(first.message).await?;
         scheduler.complete(&steps.receive().await?, sent.elapsed())?;
         Ok(Self {
             scheduler,
             capacity,
+            stream_id,
             steps,
             in_flight: VecDeque::new(),
             unmasked: Vec::new(),

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, sleep_until};
 
 use super::clients::Clients;
 use super::masks::GrammarMasks;
 use super::pipeline::{PROBE_ID, Pipeline};
 use super::recovery::{ModelChanged, Recovery};
+use super::transfers::Transfers;
 use super::{Command, metrics};
 use crate::scheduler::{CRASHES_BEFORE_ISOLATION, RequestId, Scheduler, Update};
 use crate::shards::ShardError;
@@ -28,6 +29,7 @@ pub struct EngineLoop {
     last_id: RequestId,
     is_serving: Arc<AtomicBool>,
     may_recover: bool,
+    flushing: Option<oneshot::Sender<()>>,
 }
 
 impl EngineLoop {
@@ -44,6 +46,7 @@ impl EngineLoop {
             last_id: PROBE_ID,
             is_serving,
             may_recover: true,
+            flushing: None,
         }
     }
 
@@ -65,6 +68,7 @@ impl EngineLoop {
 
     async fn serve(&mut self, pipeline: &mut Pipeline) -> Result<(), ShardError> {
         metrics::record_capacity(&pipeline.capacity);
+        let mut transfers = Transfers::new(self.recovery.shards.clone(), pipeline.stream_id);
         let mut returned = None;
         loop {
             self.apply_waiting_commands(&mut pipeline.scheduler);
@@ -82,12 +86,15 @@ impl EngineLoop {
                 // No step could be sent before these masks, so one may be ready now.
                 continue;
             }
+            transfers.start(&mut pipeline.scheduler);
+            self.flushing.take_if(|_| !pipeline.scheduler.is_saving());
             metrics::record_load(&pipeline.scheduler.load());
 
             let mask_timeout = pipeline.mask_deadline().map(|at| sleep_until(at.into()));
             let step_time = pipeline.step_time();
             tokio::select! {
                 biased;
+                outcome = transfers.next() => transfers.complete(outcome, &mut pipeline.scheduler)?,
                 received = pipeline.receive() => returned = Some(received?),
                 Some(computed) = self.masks.next_computed() => {
                     let failures = self.masks.store(computed, step_time, &mut pipeline.scheduler);
@@ -127,6 +134,7 @@ impl EngineLoop {
                 }
             }
             Command::StopRecovering => self.may_recover = false,
+            Command::Flush(flushing) => self.flushing = Some(flushing),
         }
     }
 

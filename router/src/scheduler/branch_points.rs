@@ -59,6 +59,17 @@ impl BranchPoints {
         }
     }
 
+    /// Whether the disk should let a request resume at a point. The end of a message counts only
+    /// if the message has at least `min_blocks`, as a long system prompt does.
+    pub fn is_worth_a_file(&self, point: usize, min_blocks: usize) -> bool {
+        let grid = (self.grid_tokens / self.block_size).max(1);
+        let ends_message = |point| self.worth(point) == Some(Worth::MessageEnd);
+        let is_long = || !(point.saturating_sub(min_blocks) + 1..point).any(ends_message);
+        self.worth(point) >= Some(Worth::PromptEnd)
+            || point.is_multiple_of(grid * COARSE_GRID)
+            || (ends_message(point) && is_long())
+    }
+
     /// The points that must outlast the request, however long it runs, and their worth.
     pub fn lasting(&self) -> impl Iterator<Item = (usize, Worth)> {
         let end = self.prompt_length / self.block_size;

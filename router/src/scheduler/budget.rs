@@ -1,14 +1,15 @@
 //! How a step's token budget is divided among the running requests.
 
-use super::Scheduler;
 use super::speculation::{Draft, Round, StepSize};
 use super::step::Step;
+use super::{LoadStage, Scheduler};
 
 impl Scheduler {
     /// Decodes come first, so that no prefill can stall them. Draft tokens get what is left after
     /// every decode has its one token, or half of that if prefills are waiting.
     pub(super) fn fill(&mut self, step: &mut Step, candidates: impl Iterator<Item = usize>) {
         let (mut decodes, prefills): (Vec<_>, Vec<_>) = candidates
+            .filter(|&index| self.running[index].load_stage == LoadStage::Done)
             .filter(|&index| {
                 self.running[index].num_pending() > 0 && !self.running[index].awaits_mask()
             })

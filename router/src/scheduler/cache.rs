@@ -71,6 +71,11 @@ impl Cache {
         }
     }
 
+    /// Whether a request needs neither a checkpoint nor window blocks to take over a prefix.
+    pub fn resumes_at_any_block(&self) -> bool {
+        self.window.is_none() && self.first_checkpoint.is_none()
+    }
+
     /// There must be a free block.
     pub fn allocate_block(&mut self) -> u32 {
         let (block, evicted) = self.blocks.allocate();

@@ -14,6 +14,7 @@ mod budget;
 mod cache;
 mod checkpoints;
 mod chunk_size;
+mod disk;
 mod masking;
 mod pool;
 mod prefix;
@@ -33,6 +34,8 @@ use std::time::Duration;
 use crate::pb;
 use cache::Cache;
 use chunk_size::ChunkSizer;
+pub use disk::DiskPolicy;
+use disk::{LoadStage, Transfers};
 pub use pool::{PoolSize, Usage};
 use row::{Row, RowOutput};
 use running::RunningRequest;
@@ -68,6 +71,8 @@ pub struct Capacity {
     pub checkpoints: Option<PoolSize>,
     /// Checkpoints are at most this far apart, while there is room for them.
     pub grid_tokens: usize,
+    /// If the shards have a prefix cache on disk, what is worth keeping there.
+    pub disk: Option<DiskPolicy>,
 }
 
 impl Capacity {
@@ -113,6 +118,7 @@ pub struct Scheduler {
     free_slots: Vec<u32>,
     /// The slots freed since the last step was sent. The next step reports them to the shards.
     released_slots: Vec<u32>,
+    transfers: Transfers,
 }
 
 impl Scheduler {
@@ -127,6 +133,7 @@ impl Scheduler {
             speculator: Speculator::new(&capacity),
             free_slots: (0..capacity.num_slots as u32).rev().collect(),
             released_slots: Vec::new(),
+            transfers: Transfers::default(),
         }
     }
 
@@ -276,6 +283,7 @@ impl Scheduler {
             _ => {}
         }
         running.slide_window(&mut self.cache);
+        self.queue_save(index, false);
     }
 
     fn may_send(&self) -> bool {
@@ -311,6 +319,7 @@ impl Scheduler {
         let oldest = self.waiting.pop_front().expect("it was just looked at");
         let mut admitted = RunningRequest::new(oldest, slot, &self.capacity);
         admitted.skip_cached(&mut self.cache);
+        admitted.load_stage = self.first_load_stage(&admitted);
         self.running.push(admitted);
         true
     }
@@ -335,6 +344,7 @@ impl Scheduler {
     }
 
     fn release(&mut self, index: usize) -> Sequence {
+        self.queue_save(index, true);
         let running = self.running.remove(index);
         if running.has_started() {
             self.released_slots.push(running.slot);

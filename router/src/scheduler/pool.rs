@@ -102,7 +102,7 @@ impl Pool {
             self.touched.len() as u32 - 1
         } else {
             let ((age, _), number) = self.idle.pop_first().expect("there is a free piece");
-            self.age = age;
+            self.age = self.age.max(age);
             number
         };
         let piece = &mut self.touched[number as usize];
@@ -127,10 +127,16 @@ impl Pool {
 
     pub fn release(&mut self, number: u32) {
         let piece = &mut self.touched[number as usize];
+        self.num_releases += 1;
+        piece.expiry = (self.age + piece.worth as u64, self.num_releases);
+        self.unpin(number);
+    }
+
+    /// A release that does not count as a use, so that the piece keeps its turn to be evicted.
+    pub fn unpin(&mut self, number: u32) {
+        let piece = &mut self.touched[number as usize];
         piece.num_holders -= 1;
         if piece.num_holders == 0 && piece.prefix.is_some() {
-            self.num_releases += 1;
-            piece.expiry = (self.age + piece.worth as u64, self.num_releases);
             self.idle.insert(piece.expiry, number);
         } else if piece.num_holders == 0 {
             self.emptied.push(number);

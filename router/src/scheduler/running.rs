@@ -6,6 +6,7 @@ use super::Capacity;
 use super::branch_points::{BranchPoints, Worth};
 use super::cache::Cache;
 use super::checkpoints::{Checkpointer, RowCheckpoints};
+use super::disk::LoadStage;
 use super::prefix::PrefixId;
 use super::row::{Row, RowOutput};
 use super::sequence::{Sample, Sequence};
@@ -26,11 +27,14 @@ pub struct RunningRequest {
     pub rows_in_flight: usize,
     /// It has finished, failed or been cancelled, and stays only until its rows have returned.
     pub ended: bool,
+    /// The prefix that each of `block_table`'s blocks ends, as far as the prefix cache has them.
+    pub prefixes: Vec<PrefixId>,
+    pub branch_points: BranchPoints,
+    pub load_stage: LoadStage,
+    /// How many of `prefixes` have been queued for the disk.
+    pub num_blocks_queued: usize,
     block_size: usize,
     num_computed: usize,
-    /// The prefix that each of `block_table`'s blocks ends, as far as the prefix cache has them.
-    prefixes: Vec<PrefixId>,
-    branch_points: BranchPoints,
     checkpointer: Option<Checkpointer>,
     /// Collects the prompt's log-probabilities and cache hits, which the next sample reports.
     next_sample: Sample,
@@ -49,6 +53,8 @@ impl RunningRequest {
             num_placeholders: 0,
             rows_in_flight: 0,
             ended: false,
+            load_stage: LoadStage::Done,
+            num_blocks_queued: 0,
             block_size: capacity.block_size,
             num_computed: 0,
             prefixes: Vec::new(),
@@ -89,7 +95,7 @@ impl RunningRequest {
     /// How many more blocks the request needs for `length` more positions.
     pub fn blocks_needed(&self, length: usize) -> usize {
         let needed = (self.num_scheduled + length).div_ceil(self.block_size);
-        needed.saturating_sub(self.block_table.len())
+        needed.saturating_sub(self.block_table.len() + self.load_stage.num_blocks())
     }
 
     /// Takes the blocks for `length` more positions. The pools must have them.
@@ -244,7 +250,7 @@ impl RunningRequest {
         }
     }
 
-    fn prefix(&self) -> PrefixId {
+    pub fn prefix(&self) -> PrefixId {
         (self.prefixes.last().copied()).unwrap_or_else(|| self.sequence.root())
     }
 }

@@ -112,6 +112,10 @@ impl Sequence {
         }
     }
 
+    pub fn adapter(&self) -> u32 {
+        self.request.adapter
+    }
+
     /// The root of the prefix cache's tree for this request's adapter.
     pub fn root(&self) -> PrefixId {
         let adapter = self.request.adapter;

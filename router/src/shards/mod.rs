@@ -134,6 +134,22 @@ impl Shards {
         StepStream::open(&self.clients, &self.sockets, first).await
     }
 
+    /// Returns what all the shards have in common, and the bytes that they moved together.
+    pub async fn transfer(
+        &self,
+        request: &pb::TransferRequest,
+    ) -> Result<pb::TransferResponse, ShardError> {
+        let responses =
+            self.call_all(|mut client| async move { client.transfer(request.clone()).await });
+        let common = responses.await?.into_iter().reduce(|mut common, other| {
+            common.num_blocks = common.num_blocks.min(other.num_blocks);
+            (common.resume_points).retain(|point| other.resume_points.contains(point));
+            common.bytes += other.bytes;
+            common
+        });
+        Ok(common.expect("a model has at least one shard"))
+    }
+
     /// Work that reached only some of the shards would leave those waiting for the rest.
     async fn require_all(&self) -> Result<(), ShardError> {
         if self.clients.len() > 1 {

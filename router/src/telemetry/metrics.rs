@@ -175,6 +175,11 @@ const METRICS: &[Metric] = &[
         .by("state", &["used", "cached", "free"]),
     COUNTER.named("shardline_prefix_cache_queried_tokens", "Tokens looked up in the prefix cache"),
     COUNTER.named("shardline_prefix_cache_hit_tokens", "Tokens found in the prefix cache"),
+    COUNTER.named("shardline_disk_cache_lookups", "Prompts looked up in the prefix cache on disk")
+        .by("outcome", &["hit", "miss"]),
+    COUNTER.named("shardline_disk_cache_hit_tokens", "Tokens loaded from the prefix cache on disk"),
+    COUNTER.named("shardline_disk_cache_bytes", "Bytes moved from and to the prefix cache on disk")
+        .by("direction", &["read", "written"]),
     COUNTER.named("shardline_preemptions", "Times that a request gave up its blocks, to resume later"),
     COUNTER.named("shardline_late_masks", "Times that a request sat out a step because its mask was late"),
     COUNTER.named("shardline_recoveries", "Times that lost shards came back"),

@@ -274,6 +274,13 @@ impl Shard for FakeShard {
         Ok(Response::new(pb::HealthResponse {}))
     }
 
+    async fn transfer(
+        &self,
+        _: Request<pb::TransferRequest>,
+    ) -> Result<Response<pb::TransferResponse>> {
+        panic!("a transfer to a shard without a prefix cache on disk")
+    }
+
     async fn step(
         &self,
         request: Request<Streaming<pb::StepInput>>,

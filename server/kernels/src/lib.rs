@@ -11,6 +11,7 @@
 
 pub mod batch;
 pub mod buffer;
+pub mod cache_file;
 pub mod communicator;
 pub mod element;
 pub mod matrix;

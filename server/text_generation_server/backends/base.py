@@ -72,6 +72,8 @@ class Backend(ABC):
     dtype: str
     kv_cache_dtype: str | None = None
     """On a host backend, the quantized type that the KV cache has in place of `dtype`."""
+    instruction_set: str | None = None
+    """That of the native kernels, which only the cpu backend has."""
     description: str
     """This names the device and the kernels in the log."""
     encodings: Collection[str]

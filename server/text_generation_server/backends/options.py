@@ -25,3 +25,11 @@ class WeightCacheOptions:
     directory: str | None = None
     size_gib: float = float(FLAGS["weight-cache-size"].default)
     """0 turns the cache off."""
+
+
+@dataclass(frozen=True)
+class DiskCacheOptions:
+    """The flags of the prefix cache on disk, which is off without a directory."""
+
+    directory: str | None = None
+    size_gib: float = float(FLAGS["prefix-cache-size"].default)

@@ -8,7 +8,11 @@ import typer
 from loguru import logger
 
 from text_generation_server import generic, models
-from text_generation_server.backends.options import BackendOptions, WeightCacheOptions
+from text_generation_server.backends.options import (
+    BackendOptions,
+    DiskCacheOptions,
+    WeightCacheOptions,
+)
 from text_generation_server.cli.commits import Commits
 from text_generation_server.cli.options import (
     DraftModel,
@@ -56,6 +60,10 @@ def serve(
     ] = BackendOptions.cuda_memory_fraction,
     matrix_kernel: Annotated[str | None, shared_option("matrix-kernel")] = None,
     attention_kernel: Annotated[str | None, shared_option("attention-kernel")] = None,
+    prefix_cache_dir: Annotated[str | None, shared_option("prefix-cache-dir")] = None,
+    prefix_cache_size: Annotated[
+        float, shared_option("prefix-cache-size")
+    ] = DiskCacheOptions.size_gib,
     uds_path: Annotated[
         Path, typer.Option(help="The shard listens on this path followed by -RANK.")
     ] = Path("/tmp/text-generation-server"),
@@ -86,6 +94,7 @@ def serve(
         raise UserError("--sharded needs several shards; set WORLD_SIZE and RANK for each")
     info.claim_gpu()
     endpoints = Endpoints(uds_path, None if listen is None else TcpEndpoint.at(listen))
+    FLAGS["prefix-cache-size"].check_number(prefix_cache_size)
     FLAGS["rope-factor"].check_number(rope_factor)
     FLAGS["cuda-memory-fraction"].check_number(cuda_memory_fraction)
     FLAGS["weight-cache-size"].check_number(weight_cache_size)
@@ -127,6 +136,7 @@ def serve(
         draft=draft,
         adapters=adapters,
         info=info,
+        disk_cache_options=DiskCacheOptions(prefix_cache_dir or None, prefix_cache_size),
         endpoints=endpoints,
         options=options,
         cache_options=WeightCacheOptions(weight_cache_dir, weight_cache_size),

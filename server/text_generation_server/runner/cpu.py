@@ -47,7 +47,7 @@ class CpuModelRunner(ModelRunner[list[TokenResult]]):
         self._processors = LogitProcessors(self.vocabulary, HostArrays(), HostPenalties())
         assert isinstance(model.backend, HostBackend)
         self._backend = model.backend
-        caches = model.caches.allocate(*self.sizes)
+        self.caches = caches = model.caches.allocate(*self.sizes)
         max_tokens = limits.max_step_tokens + limits.max_step_draft_tokens
         max_outputs = max(limits.num_slots + limits.max_step_draft_tokens, self.scoring_tokens)
         self._forward = model.compile(caches, max_tokens, max_outputs)

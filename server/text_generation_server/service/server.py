@@ -15,7 +15,7 @@ from loguru import logger
 
 from text_generation_server.backends import BackendOptions, create_backend, process_limits
 from text_generation_server.backends.base import Backend
-from text_generation_server.backends.options import WeightCacheOptions
+from text_generation_server.backends.options import DiskCacheOptions, WeightCacheOptions
 from text_generation_server.backends.weight_cache import WeightCache
 from text_generation_server.checkpoint import Checkpoint, tokenizer
 from text_generation_server.checkpoint.fingerprint import Fingerprints
@@ -27,6 +27,7 @@ from text_generation_server.runner.model import ServedModel, load_model
 from text_generation_server.runner.proposers import Proposer, load_proposer
 from text_generation_server.runner.proposers.draft_model import require_usable_draft
 from text_generation_server.service import heartbeat
+from text_generation_server.service.disk_cache import DiskCache, create_disk_cache, open_folder
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.service.guards import ExitOnReconnect, RequireSecret, exit_now
 from text_generation_server.service.servicer import (
@@ -39,7 +40,8 @@ from text_generation_server.utils import status
 from text_generation_server.utils.errors import UserError
 
 # Two Step streams can overlap while one replaces the other, and health checks run beside them.
-_HANDLER_THREADS = 4
+# So do transfers of three kinds.
+_HANDLER_THREADS = 7
 
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -54,6 +56,7 @@ def serve(
     *,
     adapters: Sequence[Adapter],
     info: DistributedInfo,
+    disk_cache_options: DiskCacheOptions,
     endpoints: Endpoints,
     options: BackendOptions,
     cache_options: WeightCacheOptions,
@@ -72,12 +75,14 @@ def serve(
     weight_cache.attach(checkpoint, info, model_impl)
     if draft:
         weight_cache.attach(draft, DistributedInfo())  # Every shard loads all of it.
+    prefix_folder = open_folder(disk_cache_options, backend)
     if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
     require_usable_draft(draft, backend)
     model = _load(checkpoint, backend, adapters, model_impl)
     proposer = load_proposer(model, draft)
     loaded = fingerprints.of_loaded()
+    disk_cache = create_disk_cache(prefix_folder, model, loaded)
     seconds = time.monotonic() - started
     logger.info(f"Loaded {checkpoint.config.model_type} in {seconds:.1f} s, {model.load_note}")
     # The model is never freed, and a GC pass over its objects would pause every stream.
@@ -88,7 +93,13 @@ def serve(
     heartbeat.start()
 
     server = start_server(
-        model, endpoints.socket(info.rank), endpoints.tcp, tokenizer_path, loaded, proposer
+        model,
+        endpoints.socket(info.rank),
+        endpoints.tcp,
+        tokenizer_path,
+        loaded,
+        proposer,
+        disk_cache,
     )
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
@@ -139,6 +150,7 @@ def start_server(
     tokenizer_path: Path | None = None,
     fingerprints: Mapping[str, str] | None = None,
     proposer: Proposer | None = None,
+    disk_cache: DiskCache | None = None,
 ) -> grpc.Server:
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
     if model.backend.group.size > 1:
@@ -148,7 +160,7 @@ def start_server(
     except OSError as error:
         logger.info(f"Cannot listen for steps beside {socket_path}, so they use gRPC: {error}")
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
-    servicer = ShardServicer(model, tokenizer_path, fingerprints, proposer)
+    servicer = ShardServicer(model, tokenizer_path, fingerprints, proposer, disk_cache)
     pb_grpc.add_ShardServicer_to_server(servicer, server)  # type: ignore[no-untyped-call]
     if tcp:
         try:

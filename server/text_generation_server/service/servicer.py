@@ -22,6 +22,7 @@ from text_generation_server.runner.cache_budget import CacheBudget
 from text_generation_server.runner.model import ServedModel
 from text_generation_server.runner.proposers import Proposer
 from text_generation_server.runner.slots import Slots
+from text_generation_server.service.disk_cache import DiskCache, StreamReplacedError
 from text_generation_server.service.guards import exit_now
 from text_generation_server.service.watchdog import Watchdog
 from text_generation_server.utils.errors import UserError
@@ -40,7 +41,9 @@ class ShardServicer(pb_grpc.ShardServicer):
         tokenizer_path: Path | None,
         fingerprints: Mapping[str, str] | None,
         proposer: Proposer | None = None,
+        disk_cache: DiskCache | None = None,
     ) -> None:
+        self._disk_cache = disk_cache
         self._model, self._tokenizer_path, self._fingerprints = model, tokenizer_path, fingerprints
         self._proposer = proposer
         self._runner: ModelRunner[Any] | None = None
@@ -76,6 +79,7 @@ class ShardServicer(pb_grpc.ShardServicer):
                 kv_block_bytes=self._model.caches.block_bytes,
             ),
             fingerprints=self._fingerprints,
+            has_disk_cache=self._disk_cache is not None,
         )
         if backend.group.size > 1:
             info.num_shards = backend.group.size
@@ -90,6 +94,8 @@ class ShardServicer(pb_grpc.ShardServicer):
     def Warmup(self, limits: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
         with self._computing:
             self._newest_slots = None
+            if self._disk_cache:
+                self._disk_cache.detach()
             self._runner = None  # Free the old KV cache before free memory is measured.
             try:
                 self._runner = self._create_runner(limits)
@@ -98,6 +104,8 @@ class ShardServicer(pb_grpc.ShardServicer):
             except RuntimeError as error:
                 self._watchdog.require_working_device(error)
                 raise
+            if self._disk_cache:
+                self._disk_cache.attach(self._runner, limits)
             started = time.monotonic()
             self._runner.dummy_run_one_token()
             self._watchdog.seconds_per_token = time.monotonic() - started
@@ -134,6 +142,16 @@ class ShardServicer(pb_grpc.ShardServicer):
                 exit_now(f"{type(error).__name__}: {error}")
             context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
 
+    def Transfer(
+        self, request: pb.TransferRequest, context: grpc.ServicerContext
+    ) -> pb.TransferResponse:
+        if self._disk_cache is None:
+            return pb.TransferResponse()  # This shard's disk was full or read-only at its start.
+        try:
+            return self._disk_cache.transfer(request)
+        except StreamReplacedError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
     def _launch(
         self,
         runner: ModelRunner[Any],
@@ -158,6 +176,8 @@ class ShardServicer(pb_grpc.ShardServicer):
         tokens += sum(each.length + len(each.min_chance_to_draft) for each in request.proposals)
         with self._computing:
             self._require_newest(slots)
+            if self._disk_cache and request.stream_id:
+                self._watchdog.run(0, partial(self._disk_cache.begin_stream, request.stream_id))
             pending = self._watchdog.run(tokens, partial(runner.launch, slots, request, read_masks))
         return partial(self._watchdog.run, tokens, pending)
 

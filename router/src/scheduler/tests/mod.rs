@@ -1,3 +1,5 @@
+mod disk;
+mod on_disk;
 mod properties;
 mod proposer;
 mod recurrent;
@@ -27,6 +29,7 @@ impl Capacity {
         all_layers_slide: false,
         checkpoints: None,
         grid_tokens: 16,
+        disk: None,
     };
 }
 

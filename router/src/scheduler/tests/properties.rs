@@ -1,4 +1,4 @@
-//! Random arrivals, aborts, late masks and crashes, on random small caches.
+//! Random arrivals, aborts, late masks, crashes and faults of the disk, on random small caches.
 
 use proptest::prelude::*;
 
@@ -16,6 +16,11 @@ enum Action {
     Cancel(prop::sample::Index),
     Send,
     Receive,
+    StartTransfers,
+    FinishTransfer(prop::sample::Index),
+    LoseFile(prop::sample::Index),
+    FillDisk(bool),
+    StopWaitingForDisk,
 }
 
 prop_compose! {
@@ -28,6 +33,7 @@ prop_compose! {
         window in prop::option::of((1..12_usize, any_pool())),
         checkpoints in prop::option::of(any_pool()),
         grid_tokens in 1..10_usize,
+        disk in prop::option::of((1..3_usize, 1..3_usize, 1..5_usize)),
     ) -> Capacity {
         let window = window.map(|(tokens, spare)| {
             let window = Window { tokens, block_size };
@@ -49,6 +55,9 @@ prop_compose! {
             all_layers_slide: false,
             checkpoints,
             grid_tokens,
+            disk: disk.map(|(min_blocks, min_missing_blocks, batch_blocks)| {
+                DiskPolicy { min_blocks, min_missing_blocks, batch_blocks }
+            }),
         }
     }
 }
@@ -97,6 +106,13 @@ fn any_action() -> impl Strategy<Value = Action> {
         1 => any::<prop::sample::Index>().prop_map(Action::Cancel),
         10 => Just(Action::Send),
         8 => Just(Action::Receive),
+        4 => Just(Action::StartTransfers),
+        6 => any::<prop::sample::Index>().prop_map(Action::FinishTransfer),
+        1 => prop_oneof![
+            4 => any::<prop::sample::Index>().prop_map(Action::LoseFile),
+            2 => prop::bool::weighted(0.3).prop_map(Action::FillDisk),
+            1 => Just(Action::StopWaitingForDisk),
+        ],
     ]
 }
 
@@ -106,7 +122,7 @@ proptest! {
     #[test]
     fn every_request_gets_its_solo_answer_and_nothing_leaks(
         capacity in any_capacity(),
-        actions in prop::collection::vec(any_action(), 0..300),
+        actions in prop::collection::vec(any_action(), 0..400),
         misses in 0..12_u64,
     ) {
         let mut simulation = Simulation::new(capacity);
@@ -131,6 +147,17 @@ proptest! {
                 Action::FinishMasks(are_slow) => simulation.finish_masks(are_slow),
                 Action::Send => drop(simulation.send()),
                 Action::Receive => simulation.receive(),
+                Action::StartTransfers => simulation.start_transfers(),
+                Action::FinishTransfer(index) if !simulation.transfers.is_empty() => {
+                    simulation.finish_transfer(index.index(simulation.transfers.len()));
+                }
+                Action::LoseFile(index) if !simulation.disk.files.is_empty() => {
+                    let files = &mut simulation.disk.files;
+                    files.remove(index.index(files.len()));
+                }
+                Action::FinishTransfer(_) | Action::LoseFile(_) => {}
+                Action::FillDisk(is_full) => simulation.disk.is_full = is_full,
+                Action::StopWaitingForDisk => simulation.scheduler.stop_waiting_for_disk(),
             }
         }
         simulation.run_until_idle();

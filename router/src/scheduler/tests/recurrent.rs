@@ -22,6 +22,24 @@ impl States {
         self.0.remove(&number);
     }
 
+    /// Asserts that a checkpoint has taken in `context`, or makes it so.
+    pub fn access(&mut self, number: u32, adapter: u32, context: &[u32], writes: bool) {
+        let (hash, position) = (hash(adapter, context), context.len());
+        if writes {
+            let ring = Vec::new();
+            self.0.insert(
+                number,
+                State {
+                    hash,
+                    position,
+                    ring,
+                },
+            );
+        }
+        let found = self.0.get(&number).map(|state| state.hash);
+        assert_eq!(found, Some(hash), "saved a wrong state");
+    }
+
     /// Runs the positions of `context` from `firm.start` on. Those past `firm` stay in the ring.
     pub fn advance(
         &mut self,

@@ -2,6 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
+use super::disk::{Disk, window_blocks_of};
 use super::shard::{Crashed, FAILING, ModelShard, POISON, next_token};
 use super::*;
 
@@ -58,6 +59,8 @@ pub struct Simulation {
     pub scheduler: Scheduler,
     shard: ModelShard,
     in_flight: VecDeque<pb::StepRequest>,
+    pub disk: Disk,
+    pub transfers: Vec<pb::TransferRequest>,
     /// The rows of the newest step that need masks.
     masked: Vec<(RequestId, u32)>,
     /// How long the shard says that it takes for a token.
@@ -81,6 +84,8 @@ impl Simulation {
             scheduler: Scheduler::new(capacity),
             shard: ModelShard::new(capacity),
             in_flight: VecDeque::new(),
+            disk: Disk::new(capacity),
+            transfers: Vec::new(),
             masked: Vec::new(),
             token_time: Duration::from_millis(1),
             costs: None,
@@ -122,6 +127,23 @@ impl Simulation {
         self.in_flight.push_back(step.message.clone());
         self.check();
         Some(step.message)
+    }
+
+    /// Starts the transfers that are due. A load may overwrite its pieces at any time from now on.
+    pub fn start_transfers(&mut self) {
+        while let Some(transfer) = self.scheduler.next_transfer() {
+            assert!(self.transfers.iter().all(|of| of.kind != transfer.kind));
+            Disk::begin(&transfer, &mut self.shard);
+            self.transfers.push(transfer);
+        }
+        self.check();
+    }
+
+    pub fn finish_transfer(&mut self, index: usize) {
+        let transfer = self.transfers.remove(index);
+        let response = self.disk.transfer(&transfer, &mut self.shard);
+        self.scheduler.complete_transfer(transfer.kind(), &response);
+        self.start_transfers();
     }
 
     /// A row of the step that the shard is running gets no mask in time.
@@ -188,6 +210,7 @@ impl Simulation {
         self.num_crashes += 1;
         self.in_flight.clear();
         let misses = self.shard.proposer.misses;
+        self.transfers.clear();
         self.shard = ModelShard::new(self.scheduler.capacity);
         self.set_misses(misses);
         for id in self.scheduler.crash() {
@@ -200,7 +223,10 @@ impl Simulation {
         self.finish_masks(false);
         for _ in 0..100_000 {
             while self.send().is_some() {}
-            if self.in_flight.is_empty() {
+            self.start_transfers();
+            if !self.transfers.is_empty() {
+                self.finish_transfer(0);
+            } else if self.in_flight.is_empty() {
                 assert!(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty());
                 return;
             }
@@ -231,7 +257,8 @@ impl Simulation {
             free_slots,
             ..
         } = &self.scheduler;
-        let held: HashSet<_> = running.iter().flat_map(|of| &of.block_table).collect();
+        let mut held: HashSet<_> = running.iter().flat_map(|of| &of.block_table).collect();
+        held.extend(self.transfers.iter().flat_map(|of| &of.blocks));
         assert_eq!(held.len() + cache.blocks.num_free(), capacity.num_blocks);
         assert_eq!(running.len() + free_slots.len(), capacity.num_slots);
         assert!(self.in_flight.len() <= capacity.steps_in_flight);
@@ -241,7 +268,8 @@ impl Simulation {
         }
 
         let tables = running.iter().flat_map(|of| &of.window_table);
-        let held: HashSet<_> = tables.flat_map(|table| &table.blocks).collect();
+        let mut held: HashSet<_> = tables.flat_map(|table| &table.blocks).collect();
+        held.extend(self.transfers.iter().flat_map(window_blocks_of));
         assert_eq!(held.len(), cache.window_blocks.usage().held);
         for running in running.iter().filter(|of| of.rows_in_flight == 0) {
             if let Some((table, window)) = running.window_table.as_ref().zip(cache.window) {
@@ -253,6 +281,7 @@ impl Simulation {
 
         let restores = self.in_flight.iter().flat_map(|step| &step.restores);
         let mut in_use: HashSet<_> = restores.map(|restore| restore.state).collect();
+        in_use.extend((self.transfers.iter()).filter_map(|of| of.resume_point.as_ref()?.state));
         for save in self.in_flight.iter().flat_map(|step| &step.saves) {
             assert!(in_use.insert(save.state), "overwrote a checkpoint in use");
         }

@@ -2,10 +2,12 @@
 //!
 //! Two rules keep Python threads from racing with the thread pool:
 //! - Python never gets a view of a buffer or a KV cache. It copies values in and out under the
-//!   lock that a running program holds, so a program can run without the GIL.
+//!   lock that a running program holds, so a program can run without the GIL. [`cache_file`] is the
+//!   one exception to the lock.
 //! - A NumPy array is only touched while the caller holds the GIL.
 
 mod arena;
+mod cache_file;
 mod data;
 mod engine;
 mod fields;
@@ -32,6 +34,8 @@ impl From<Error> for PyErr {
 mod _kernels {
     #[pymodule_export]
     use super::arena::Arena;
+    #[pymodule_export]
+    use super::cache_file::CachePool;
     #[pymodule_export]
     use super::data::{Buffer, KvCache, Q8Buffer, ShmCommunicator, States};
     #[pymodule_export]

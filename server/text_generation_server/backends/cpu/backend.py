@@ -100,6 +100,7 @@ class CpuBackend(HostBackend):
         if kv_cache_dtype:
             self.description += f", with an {kv_cache_dtype} KV cache"
         self._engine = self._placement.start_engine(instruction_set)
+        self.instruction_set = instruction_set
         self._repacker = Repacker(self._engine, quantizes_inputs=dtype != "float32")
         self.weight_layout = f"{instruction_set}, Q8 inputs {self._repacker.quantizes_inputs}"
         self._constants = WeakIdKeyDictionary()

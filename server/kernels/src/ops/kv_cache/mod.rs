@@ -10,6 +10,7 @@ use self::codes::{Codes, SCALE_BYTES, with_codes};
 use self::hadamard::Hadamard;
 pub use self::rope::{RotateHeads, rotate_and_cache};
 use crate::batch::{BLOCK_TOKENS, Batch, BlockPool};
+use crate::cache_file::{Paged, Pages};
 use crate::element::{Dtype, Element, with_element};
 use crate::matrix::TILE;
 use crate::memory::Shared;
@@ -108,6 +109,18 @@ pub struct KvCache {
 }
 
 const _: () = assert!(BLOCK_TOKENS == TILE);
+
+impl Paged for KvCache {
+    fn pages(&self) -> Pages<'_> {
+        Pages {
+            memory: &self.memory,
+            parts: self.heads.key_value,
+            entries: self.blocks,
+            run_entries: RUN_BLOCKS,
+            page_bytes: self.page_bytes,
+        }
+    }
+}
 
 impl KvCache {
     pub fn new(heads: Heads, dtype: CacheDtype, pool: BlockPool, blocks: usize) -> Result<Self> {

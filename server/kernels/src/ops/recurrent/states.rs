@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::batch::Batch;
+use crate::cache_file::{Paged, Pages};
 use crate::memory::{Shared, prefetch};
 use crate::{Result, ensure};
 
@@ -115,5 +116,18 @@ impl States {
         let values = start..whole.end.min(start + PREFETCH_VALUES);
         prefetch(self.states.pointer::<f32>(&values), values.len());
         !values.is_empty()
+    }
+}
+
+/// A checkpoint has nothing in its ring.
+impl Paged for States {
+    fn pages(&self) -> Pages<'_> {
+        Pages {
+            memory: &self.states,
+            parts: 1,
+            entries: self.count,
+            run_entries: 1,
+            page_bytes: self.layout.bytes(0),
+        }
     }
 }

@@ -1,0 +1,86 @@
+"""After a restart or a crash, a long prompt resumes from the disk and gets a cold run's bits."""
+
+import os
+import random
+import signal
+import stat
+
+import pytest
+
+from harness import Launch, wait_until
+from random_models import save_random_model
+from tokenizer_files import byte_level, write_files
+
+BLOCK = 32
+PROMPT = random.Random(0).choices(range(100, 400), k=12 * BLOCK + 7)
+exhaustive = pytest.mark.exhaustive
+
+
+def save_model(directory, case, **changes):
+    tokenizer = byte_level()
+    size = len(tokenizer["model"]["vocab"]) + len(tokenizer["added_tokens"])
+    save_random_model(directory, case, vocab_size=size, max_position_embeddings=1024, **changes)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return write_files(directory, {"tokenizer.json": tokenizer, "tokenizer_config.json": config})
+
+
+def complete(client, prompt=PROMPT):
+    """The answer with its log-probabilities, and how many tokens were cached."""
+    body = {"prompt": prompt, "max_tokens": 8, "seed": 0, "logprobs": 3}
+    reply = client.reply("/v1/completions", body)
+    return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def stop(launch):
+    launch.process.terminate()
+    launch.finish(0)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "flags"),
+    [
+        ("qwen35", {}, []),
+        pytest.param("gemma3", {"sliding_window": 40}, [], marks=exhaustive),
+        pytest.param("mistral-window", {"sliding_window": 40}, [], marks=exhaustive),
+        pytest.param("lfm2", {}, ["--speculate", 3], marks=exhaustive),
+        pytest.param("llama", {}, ["--kv-cache-dtype", "int8"], marks=exhaustive),
+        pytest.param("llama", {}, ["--model-impl", "transformers"], marks=exhaustive),
+    ],
+)
+def test_a_prompt_resumes_after_a_restart_and_a_crash(tmp_path, case, changes, flags):
+    model, folder = save_model(tmp_path / "model", case, **changes), tmp_path / "prefixes"
+    flags = [*flags, "--threads", 1, "--prefix-cache-dir", folder]
+    with Launch(model, *flags) as launch:
+        cold, cached = complete(launch.client())
+        stop(launch)
+    assert cached == 0
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+    with Launch(model, *flags) as launch:
+        client = launch.client()
+        assert complete(client) == (cold, 12 * BLOCK)
+        os.kill(*launch.shards(), signal.SIGKILL)
+        wait_until(lambda: client.metric("shardline_recoveries") > 0)
+        assert complete(client) == (cold, 12 * BLOCK)
+
+        assert client.metric("shardline_disk_cache_lookups", outcome="hit") == 2
+        assert client.metric("shardline_disk_cache_hit_tokens") == 2 * 12 * BLOCK
+        assert client.metric("shardline_disk_cache_bytes", direction="read") > 0
+        assert client.metric("shardline_disk_cache_bytes", direction="written") == 0
+
+
+@exhaustive
+def test_a_file_that_one_of_two_shards_cannot_load_is_a_miss_for_both(tmp_path):
+    model, folder = save_model(tmp_path / "model", "llama"), tmp_path / "prefixes"
+    flags = ["--num-shard", 2, "--threads", 1, "--prefix-cache-dir", folder]
+    with Launch(model, *flags) as launch:
+        cold, _ = complete(launch.client())
+        stop(launch)
+    files = sorted(folder.glob("*.cache"), key=lambda file: file.stat().st_mtime_ns)
+    assert len(files) == 2 * 12
+    # The oldest file is one shard's part of the last block.
+    files[0].write_bytes(files[1].read_bytes())
+
+    with Launch(model, *flags) as launch:
+        assert complete(launch.client()) == (cold, 11 * BLOCK)
+        launch.wait_for("wrong checksum")

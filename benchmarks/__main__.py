@@ -86,10 +86,8 @@ def compare(
     wants_speed = everything or speed or bool(workloads)
     has_small, has_large = (model in (models or Model) for model in (Model.SMALL, Model.LARGE))
     accuracy = plan_accuracy(models or [], formats or []) if kl or everything else []
-    if everything and has_large and not formats:
-        parts, subjects = [*Part], plan_parts([], [])
-    else:
-        parts, subjects = parts or [], plan_parts(models or [], formats or []) if parts else []
+    parts = [*Part] if everything and has_large and not formats else parts or []
+    subjects = plan_parts([] if everything else models or [], formats or []) if parts else []
     if kl and not accuracy:
         raise typer.BadParameter(
             f"--kl needs {Model.SMALL} in a 4-bit or GGUF format, or {Model.LARGE} in a "

@@ -1,6 +1,5 @@
 """Times Shardline's formats against their baselines, and against the machine's ceilings."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from benchmarks.openvino import environment
 from benchmarks.plan import ServerConfig, WorkloadRun
 from benchmarks.results import Comparison, Results, Utilization
 from benchmarks.servers import Server
-from benchmarks.turns import alone, in_turns
+from benchmarks.turns import alone, in_turns, wait_until_idle
 from benchmarks.workloads import Metric, Workload
 
 
@@ -35,7 +34,7 @@ def compare_servers(
             empty = stack.enter_context(cache.scratch())
             launch = servers.shardline(path, capacity, [*flags, *all_flags], weight_cache=empty)
             server = replace(stack.enter_context(launch), name=f"{model}-{format_}")
-            os.sync()  # Otherwise the weight cache would be written out during what comes next.
+            wait_until_idle(server)
             return server
 
         def start_baseline(baseline: Baseline) -> Server:

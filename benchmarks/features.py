@@ -11,7 +11,6 @@ from typing import Any
 from benchmarks import models, servers
 from benchmarks.commands import Argument, BenchmarkError, progress
 from benchmarks.models import Format, Model
-from benchmarks.parts.drafts import describe_acceptance
 from benchmarks.results import Contrast, Feature
 from benchmarks.servers import Server
 from benchmarks.streams import Stream, read_stream, require_same
@@ -116,10 +115,10 @@ def _speculation(
     feature: Feature, speculating: Server, plain: Server, prompt: str, parameters: dict[str, Any]
 ) -> Contrast:
     sides = (_Generation(server, prompt, parameters) for server in (speculating, plain))
-    before = servers.draft_tokens(speculating)
+    before = servers.metrics(speculating)
     rounds = list(_rounds(feature, *sides))
     require_same([ours for ours, _ in rounds], [theirs for _, theirs in rounds], feature)
-    note = describe_acceptance(servers.draft_tokens(speculating) - before)
+    note = servers.describe_drafts(speculating, before)
     return _contrast(Format.EXL2_WIDE, feature, rounds, note)
 
 

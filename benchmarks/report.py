@@ -17,7 +17,7 @@ from benchmarks.results import Comparison, Results
 from benchmarks.targets import Verdict
 from benchmarks.workloads import Metric
 
-_PIPED_WIDTH = 200
+_PIPED_WIDTH = 220
 
 
 def show(results: Results, verdicts: Sequence[Verdict]) -> None:

@@ -5,7 +5,6 @@ import re
 import subprocess
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -96,10 +95,18 @@ def metrics(server: Server) -> dict[str, float]:
     return {name: float(value) for name, value in samples}
 
 
-def draft_tokens(server: Server) -> Counter[str]:
-    """How many have been `right` and how many `wrong` since the start."""
-    values, series = metrics(server), 'shardline_guessed_tokens{{outcome="{}"}}'
-    return Counter({each: int(values.get(series.format(each), 0)) for each in ("right", "wrong")})
+def describe_drafts(server: Server, earlier: Mapping[str, float]) -> str:
+    """How many draft tokens have been accepted since the `earlier` metrics."""
+    now = metrics(server)
+
+    def count(series: str) -> int:
+        return round(now.get(f"shardline_{series}", 0) - earlier.get(f"shardline_{series}", 0))
+
+    right, wrong = (count(f'guessed_tokens{{outcome="{each}"}}') for each in ("right", "wrong"))
+    own, drafted = (count(f'proposer_tokens{{kind="{each}"}}') for each in ("accepted", "drafted"))
+    # The others come from n-gram look-up, which goes on beside a draft model.
+    of_model = f", {own} of {drafted} from the draft model" if drafted else ""
+    return f"{right} of {right + wrong} draft tokens accepted{of_model}"
 
 
 def prefix_cache_tokens(server: Server) -> int:

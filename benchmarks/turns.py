@@ -1,5 +1,6 @@
 """Servers are timed in turns, so that drift in the machine's speed affects them equally."""
 
+import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,19 @@ from benchmarks.servers import Server
 # Together the idle servers may use this share of one core, plus the CPU clock's resolution.
 _IDLE_SHARE = 0.02
 _IDLE_SLACK_SECONDS = 0.05
+_SETTLING_SECONDS = 120
+
+
+def wait_until_idle(server: Server) -> None:
+    """A server writes its caches in the background, which must not go on into a timed run."""
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while time.monotonic() < deadline:
+        before = server.cpu_seconds()
+        os.sync()
+        time.sleep(0.5)
+        if server.cpu_seconds() - before < _IDLE_SLACK_SECONDS / 2:
+            return
+    raise BenchmarkError(f"{server.name} stays busy without requests:\n{server.log_tail()}")
 
 
 def in_turns(servers: Sequence[Server], rounds: int) -> Iterator[tuple[int, Server]]:

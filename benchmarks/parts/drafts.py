@@ -1,7 +1,6 @@
 """Greedy answers with a draft model, against the same server without. They must be the same."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -44,10 +43,6 @@ def measure(subject: Subject, client_rounds: int) -> Iterator[Contrast]:
         yield comparer.all_at_once(Feature.DRAFT_CLIENTS, drafting, [*chat, *code], client_rounds)
 
 
-def describe_acceptance(tokens: Counter[str]) -> str:
-    return f"{tokens['right']} of {tokens.total()} draft tokens accepted"
-
-
 class _Comparer:
     def __init__(self, subject: Subject, plain: Server, all_servers: list[Server]) -> None:
         self._subject, self._plain, self.servers = subject, plain, all_servers
@@ -55,7 +50,7 @@ class _Comparer:
     def one_by_one(self, feature: Feature, drafting: Server, prompts: Sequence[str]) -> Contrast:
         """Each prompt is a round."""
         streams: dict[Server, list[Stream]] = {drafting: [], self._plain: []}
-        before = servers.draft_tokens(drafting)
+        before = servers.metrics(drafting)
         for number, server in in_turns([*streams], len(prompts)):
             with alone(server, self.servers, f"{feature} {number + 1}/{len(prompts)}") as figures:
                 stream = _answer(server, prompts[number])
@@ -64,7 +59,7 @@ class _Comparer:
         ours, theirs = streams.values()
         require_same(ours, theirs, feature)
         decode = round_ratios([s.decode_rate for s in ours], [s.decode_rate for s in theirs])
-        accepted = describe_acceptance(servers.draft_tokens(drafting) - before)
+        accepted = servers.describe_drafts(drafting, before)
         note = f"{accepted}; {median(decode):.2f}x after the first token"
         rates = [s.rate for s in ours], [s.rate for s in theirs]
         return self._subject.contrast(feature, "tokens/s", *rates, note)
@@ -74,7 +69,7 @@ class _Comparer:
     ) -> Contrast:
         streams: dict[Server, list[Stream]] = {drafting: [], self._plain: []}
         rates: dict[Server, list[float]] = {server: [] for server in streams}
-        before = servers.draft_tokens(drafting)
+        before = servers.metrics(drafting)
         for number, server in in_turns([*streams], rounds):
             with alone(server, self.servers, f"{feature} {number + 1}/{rounds}") as figures:
                 started = time.perf_counter()
@@ -85,7 +80,7 @@ class _Comparer:
             streams[server] += answers
             rates[server].append(rate)
         require_same(streams[drafting], streams[self._plain], feature)
-        note = describe_acceptance(servers.draft_tokens(drafting) - before)
+        note = servers.describe_drafts(drafting, before)
         return self._subject.contrast(
             feature, "tokens/s", rates[drafting], rates[self._plain], note
         )

@@ -16,7 +16,7 @@ from benchmarks.parts.subject import Subject
 from benchmarks.results import Contrast, Feature
 from benchmarks.servers import Server
 from benchmarks.streams import Stream, read_stream, require_same
-from benchmarks.turns import alone, in_turns
+from benchmarks.turns import alone, in_turns, wait_until_idle
 
 _COMPARED_TOKENS = 16
 _TIMED_TOKENS = 1 + 64
@@ -64,7 +64,7 @@ def _compare_caches(
         others = [stack.enter_context(subject.serve(d, "--kv-cache-dtype", d)) for d in dtypes]
         rates: dict[Server, list[float]] = {server: [] for server in (usual, *others)}
         first = {server: _first_answer(server, prompt, _TIMED_TOKENS) for server in rates}
-        os.sync()  # Otherwise the prefix cache could be written out during the rounds.
+        wait_until_idle(usual)
         for number, server in in_turns([*rates], rounds):
             with alone(server, rates, f"round {number + 1}/{rounds}") as figures:
                 stream = _complete(server, prompt, _TIMED_TOKENS)

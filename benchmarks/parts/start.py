@@ -1,6 +1,5 @@
 """A second start against the first, and decode on mapped weights against copied ones."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -11,7 +10,7 @@ from benchmarks.parts.subject import Subject
 from benchmarks.results import Contrast, Feature
 from benchmarks.servers import Server
 from benchmarks.streams import Stream, read_stream, require_same
-from benchmarks.turns import alone, in_turns
+from benchmarks.turns import alone, in_turns, wait_until_idle
 from benchmarks.workloads import WORKLOADS, Metric, WorkloadName
 
 
@@ -36,7 +35,7 @@ def measure(subject: Subject, rounds: int) -> Iterator[Contrast]:
             with cache.scratch() as folder:
                 with subject.serve("first start", weight_cache=folder) as server:
                     firsts.append(time_to_first_token(server))
-                os.sync()
+                    wait_until_idle(server)
                 with subject.serve("mapped", weight_cache=folder) as server:
                     seconds.append(time_to_first_token(server))
                     _require_mapped(server, folder)
@@ -61,6 +60,7 @@ def _require_mapped(server: Server, folder: Path) -> None:
 def _decode(subject: Subject, mapped: Server, copied: Server, rounds: int) -> Contrast:
     workload = WORKLOADS[WorkloadName.DECODE]
     rates: dict[Server, list[float]] = {mapped: [], copied: []}
+    wait_until_idle(mapped)
     for number, server in in_turns([*rates], rounds):
         with alone(server, rates, f"round {number + 1}/{rounds}") as figures:
             rates[server].append(workload.measure(server.url)[Metric.DECODE])

@@ -1,5 +1,7 @@
 """Tiny models with an MTP head under the released names, and transformers' reading of them."""
 
+import re
+
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
@@ -39,6 +41,7 @@ def save_with_head(directory, case, **changes):
     elif case != "qwen3-next":
         edit_json(directory / "config.json", mtp_num_hidden_layers=1)
     edit_tensors(directory, {head_prefix(case) + name: tensor for name, tensor in head.items()})
+    return model
 
 
 class Oracle:
@@ -67,3 +70,25 @@ class Oracle:
             hidden = torch.cat([hidden, output[:, -1:]], dim=1)
             logits.append(self.model.lm_head(output[0, -1]))
         return torch.stack(logits)
+
+
+def make_the_head_predict(directory, case):
+    """Changes a checkpoint so that its head is usually right, but only with a correct KV cache.
+
+    The model's first layer is made weak, and the head becomes its second over the next token's
+    embedding. What it then misses is the first token, and the little that the first layer adds.
+    """
+    tensors, prefix, is_qwen = read_tensors(directory), head_prefix(case), case.startswith("qwen")
+    table, last = tensors["model.embed_tokens.weight"], f"model.layers.{LAYERS - 1}."
+    hidden = table.shape[1]
+    changes = {"model.embed_tokens.weight": torch.nn.functional.rms_norm(table, [hidden])}
+    for name, tensor in tensors.items():
+        if name.startswith(last):
+            changes[prefix + "layers.0." * is_qwen + name.removeprefix(last)] = tensor.clone()
+        elif re.fullmatch(r"model\.layers\.0\..*\.(o|out|down)_proj\.(weight|bias)", name):
+            changes[name] = 0.01 * tensor
+    embedding_norm, _, norm, projection = _QWEN_NAMES if is_qwen else _DEEPSEEK_NAMES
+    changes[f"{prefix}{embedding_norm}.weight"] = torch.full([hidden], float(not is_qwen))
+    changes[f"{prefix}{norm}.weight"] = tensors["model.norm.weight"].clone()
+    changes[f"{prefix}{projection}.weight"] = torch.eye(hidden, 2 * hidden)
+    edit_tensors(directory, changes)

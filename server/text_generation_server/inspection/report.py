@@ -70,7 +70,7 @@ class Report:
     """The counts that give every shard the same number of heads."""
     layers: list[LayerReport] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    """One for each setting that a start would ignore."""
+    """One for each setting that a start would ignore, and for an MTP head that it would."""
     problems: list[str] = field(default_factory=list)
     complete: bool = False
     """Whether every check could be made. If not, there may be further problems."""

@@ -1,0 +1,78 @@
+"""A checkpoint's MTP head drafts by default, its drafts are accepted, and no answer changes."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tokenizers import Tokenizer
+
+from harness import Launch
+from mtp_models import make_the_head_predict, save_with_head
+from random_adapters import save_random_adapter
+from tokenizer_files import byte_level, write_files
+
+BLOCK = 32
+CASES = ["qwen35", pytest.param("deepseek-v3", marks=pytest.mark.exhaustive)]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def model(request, tmp_path_factory):
+    """The checkpoint, and the flags that load it with an adapter."""
+    directory, adapter = map(tmp_path_factory.mktemp, ("model", "adapter"))
+    size = Tokenizer.from_str(json.dumps(byte_level())).get_vocab_size()
+    base = save_with_head(directory, request.param, vocab_size=size, max_position_embeddings=512)
+    make_the_head_predict(directory, request.param)
+    save_random_adapter(base, adapter, target_modules=["o_proj"])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    write_files(directory, {"tokenizer.json": byte_level(), "tokenizer_config.json": config})
+    return directory, "--lora-adapters", f"poet={adapter}", "--threads", 1
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    with Launch(*model, "--speculate", 0) as launch:
+        client = launch.client()
+        answers = [answer(client, *request) for request in requests()]
+        assert not [line for line in launch.log if "MTP" in line]
+    return answers
+
+
+def requests():
+    """Routes and bodies. The prompts part from a shared prefix at and around block edges."""
+    rng = random.Random(0)
+    prefix = rng.choices(range(100, 400), k=3 * BLOCK + 1)
+    extras = [{"temperature": 0}, {"temperature": 1}, {"echo": True}, {"model": "poet"}]
+    for seed in range(12):
+        prompt = prefix[: (2 + seed % 2) * BLOCK + seed % 3 - 1] + rng.choices(range(100, 400), k=9)
+        body = {"prompt": prompt, "max_tokens": 60, "seed": seed, "logprobs": 2}
+        yield "/v1/completions", body | extras[seed // 3]
+    parameters = {"max_new_tokens": 40, "details": True}
+    parameters["grammar"] = {"type": "regex", "value": "[a-z ]{400}"}
+    yield "/generate", {"inputs": "The work", "parameters": parameters}
+
+
+def answer(client, route, body):
+    reply = client.reply(route, body)
+    return reply.get("choices", reply)
+
+
+def drafts(client):
+    return [client.metric("shardline_guessed_tokens", outcome=it) for it in ("right", "wrong")]
+
+
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_the_head_drafts_by_default_and_changes_no_answer(model, expected, shards):
+    flags = ["--max-batch-total-tokens", 14 * BLOCK, "--max-batch-prefill-tokens", 50]
+    with Launch(*model, *flags, "--num-shard", shards) as launch, ThreadPoolExecutor(13) as pool:
+        client = launch.client()
+        launch.wait_for("MTP head")
+        assert [answer(client, *request) for request in requests()] == expected
+        print(f"Drafts that were right and wrong: {drafts(client)}")
+        assert all(drafts(client))
+        assert client.metric("shardline_prefix_cache_hit_tokens") > 0
+
+        with launch.holding(len(expected)):
+            crowd = [pool.submit(answer, client, *request) for request in requests()]
+        assert [future.result() for future in crowd] == expected
+        assert client.metric("shardline_preemptions") > 0

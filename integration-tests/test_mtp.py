@@ -13,20 +13,25 @@ from random_adapters import save_random_adapter
 from tokenizer_files import byte_level, write_files
 
 BLOCK = 32
-CASES = ["qwen35", pytest.param("deepseek-v3", marks=pytest.mark.exhaustive)]
+CASES = [
+    pytest.param(("qwen35", 1), id="qwen35"),
+    pytest.param(("qwen35-moe", 2), id="qwen35-moe-2-shards", marks=pytest.mark.exhaustive),
+    pytest.param(("deepseek-v3", 1), id="deepseek-v3", marks=pytest.mark.exhaustive),
+]
 
 
 @pytest.fixture(scope="module", params=CASES)
 def model(request, tmp_path_factory):
     """The checkpoint, and the flags that load it with an adapter."""
+    case, shards = request.param
     directory, adapter = map(tmp_path_factory.mktemp, ("model", "adapter"))
     size = Tokenizer.from_str(json.dumps(byte_level())).get_vocab_size()
-    base = save_with_head(directory, request.param, vocab_size=size, max_position_embeddings=512)
-    make_the_head_predict(directory, request.param)
+    base = save_with_head(directory, case, vocab_size=size, max_position_embeddings=512)
+    make_the_head_predict(directory, case)
     save_random_adapter(base, adapter, target_modules=["o_proj"])
     config = {"tokenizer_class": "PreTrainedTokenizerFast"}
     write_files(directory, {"tokenizer.json": byte_level(), "tokenizer_config.json": config})
-    return directory, "--lora-adapters", f"poet={adapter}", "--threads", 1
+    return directory, "--lora-adapters", f"poet={adapter}", "--threads", 1, "--num-shard", shards
 
 
 @pytest.fixture(scope="module")
@@ -57,19 +62,16 @@ def answer(client, route, body):
     return reply.get("choices", reply)
 
 
-def drafts(client):
-    return [client.metric("shardline_guessed_tokens", outcome=it) for it in ("right", "wrong")]
-
-
-@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_the_head_drafts_by_default_and_changes_no_answer(model, expected, shards):
+def test_the_head_drafts_by_default_and_changes_no_answer(model, expected):
     flags = ["--max-batch-total-tokens", 14 * BLOCK, "--max-batch-prefill-tokens", 50]
-    with Launch(*model, *flags, "--num-shard", shards) as launch, ThreadPoolExecutor(13) as pool:
+    with Launch(*model, *flags) as launch, ThreadPoolExecutor(13) as pool:
         client = launch.client()
         launch.wait_for("MTP head")
         assert [answer(client, *request) for request in requests()] == expected
-        print(f"Drafts that were right and wrong: {drafts(client)}")
-        assert all(drafts(client))
+        kinds = ("drafted", "accepted")
+        drafted, accepted = (client.metric("shardline_proposer_tokens", kind=it) for it in kinds)
+        print(f"The head drafted {drafted} tokens, and {accepted} were accepted")
+        assert accepted > 0
         assert client.metric("shardline_prefix_cache_hit_tokens") > 0
 
         with launch.holding(len(expected)):

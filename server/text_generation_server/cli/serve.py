@@ -134,6 +134,7 @@ def serve(
     server.serve(
         checkpoint,
         draft=draft,
+        with_mtp=speculate != 0 and draft is None,
         adapters=adapters,
         info=info,
         disk_cache_options=DiskCacheOptions(prefix_cache_dir or None, prefix_cache_size),

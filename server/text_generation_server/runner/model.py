@@ -84,6 +84,9 @@ class Model:
         """`with_mtp` loads the checkpoint's MTP head too, if it has one that can be used."""
         self.checkpoint, self.backend, self.adapters = checkpoint, backend, adapters
         decoder = models.describe(checkpoint.config, logger.warning)
+        if decoder.mtp and decoder.mtp.stored_tensors(checkpoint):
+            remedy = "give --speculate 0 to every node, or to none"
+            backend.group.require_same("whether they load the MTP head", with_mtp, remedy)
         self.decoder = decoder = decoder.fit(checkpoint, with_mtp=with_mtp)
         checkpoint.keep_dense(decoder.dense_modules)
         ShardCounts(decoder, checkpoint.is_quantized).require(backend.group.size)

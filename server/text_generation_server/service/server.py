@@ -62,6 +62,7 @@ def serve(
     cache_options: WeightCacheOptions,
     model_impl: str | None = None,
     draft: Checkpoint | None = None,
+    with_mtp: bool = False,
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
@@ -79,7 +80,7 @@ def serve(
     if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
     require_usable_draft(draft, backend)
-    model = _load(checkpoint, backend, adapters, model_impl)
+    model = _load(checkpoint, backend, adapters, model_impl, with_mtp)
     proposer = load_proposer(model, draft)
     loaded = fingerprints.of_loaded()
     disk_cache = create_disk_cache(prefix_folder, model, loaded)
@@ -129,11 +130,15 @@ def require_same_on_all_nodes(
 
 
 def _load(
-    checkpoint: Checkpoint, backend: Backend, adapters: Sequence[Adapter], model_impl: str | None
+    checkpoint: Checkpoint,
+    backend: Backend,
+    adapters: Sequence[Adapter],
+    model_impl: str | None,
+    with_mtp: bool = False,
 ) -> ServedModel:
     free = backend.free_bytes()
     try:
-        return load_model(checkpoint, backend, adapters, model_impl)
+        return load_model(checkpoint, backend, adapters, model_impl, with_mtp)
     except torch.OutOfMemoryError as error:
         size = checkpoint.stored_bytes // backend.group.size
         raise UserError(

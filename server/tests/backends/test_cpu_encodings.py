@@ -9,7 +9,7 @@ import torch
 from eager_cpu import EagerCpuBackend
 from logged import logged_from
 from moe_and_lora import FEATURES, dense, moe
-from packed_matrices import BLOCK_KINDS, block_matrix
+from packed_matrices import BLOCK_KINDS, block_matrix, random_matrix
 from text_generation_server import _kernels
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.reference import mix_experts, route
@@ -29,8 +29,8 @@ every_kind = pytest.mark.parametrize("kind", BLOCK_KINDS)
 
 ROUNDED = ("NF4", "FP8")
 
-# The kernels change at 2, 3 and 6 tokens, and take tokens in fours and pairs.
-TOKEN_COUNTS = (1, 2, 3, 6, 7)
+# Up to five tokens may have a kernel for their number, and more are taken four at a time.
+TOKEN_COUNTS = range(1, 10)
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +93,51 @@ def test_extreme_integers_do_not_saturate(isa, kind, byte):
     matrix.words.view(torch.uint8).fill_(byte)
     x = torch.tensor([[127.0], [-127.0]]).expand(2, 256)
     assert_close(gemm(cpu(isa), matrix)(x), x @ matrix.dequantize())
+
+
+def with_scales_within(ratio, kind):
+    """On AVX2, scales within 16 times of their column's largest become integer multipliers."""
+    bits, storage, zeros = kind
+    matrix = random_matrix([(32, bits), (64, bits)] * 3, 77, storage, zeros)
+    if storage is torch.float16:
+        matrix.scales.copy_(1.999 * ratio ** -torch.rand(6, 77) * torch.randn(6, 77).sign())
+        matrix.scales[:2] = torch.tensor([[1.999], [1.999 / ratio]])
+        matrix.scales.mul_(2.0 ** torch.randint(-9, 6, (77,)))
+    else:
+        matrix.scales.codes.clamp_(min=round(16 / ratio**0.5))
+        matrix.scales.units.fill_(0.0123)
+    return matrix
+
+
+short_sums = pytest.mark.parametrize(
+    "kind",
+    [(4, torch.float16, False), (5, torch.float16, False), (4, torch.float16, True), (4, 77, False)],
+)
+
+
+@every_isa
+@short_sums
+@pytest.mark.parametrize("ratio", [2, 31, 33, 1000])
+def test_scales_stay_exact_whatever_their_range(isa, kind, ratio):
+    matrix, x = with_scales_within(ratio, kind), exact_in_8_bits(13, 288)
+    operation, expected = gemm(cpu(isa), matrix), x @ matrix.dequantize()
+    largest = expected.abs().amax(dim=0)
+    assert_close(operation(x) / largest, expected / largest)
+    assert_independent_of_the_batch(operation, torch.randn(13, 288))
+
+
+@every_isa
+@short_sums
+@pytest.mark.parametrize("byte", [0x00, 0xFF])
+@pytest.mark.parametrize("signs", [(1, 1, 1, 1), (-1, -1, -1, -1), (1, 1, -1, -1)])
+def test_extreme_integers_fit_16_bit_sums(isa, kind, byte, signs):
+    matrix = with_scales_within(2, kind)
+    matrix.words.view(torch.uint8).fill_(byte)
+    if matrix.zeros is not None:
+        matrix.zeros.fill_(~byte & 15)
+    for tokens in (1, 8):
+        x = 127.0 * torch.tensor(signs).repeat(tokens, 72)
+        assert_close(gemm(cpu(isa), matrix)(x), x @ matrix.dequantize())
 
 
 @every_isa

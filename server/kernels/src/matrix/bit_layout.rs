@@ -106,20 +106,31 @@ pub fn unpack<S: Simd, const BITS: usize>(
     lines: &[Line; BITS],
     first_column: usize,
 ) -> [S::Ints; STEPS] {
-    let layout = const { bit_fields(BITS) };
     let mut steps = [s.splat_int(0); STEPS];
     for step in 0..STEPS {
-        for index in 0..3 {
-            let field = layout[step][index];
-            if field.width > 0 {
-                let words = s.load_words(&lines[field.line][first_column..]);
-                let moved = s.shift_right(words, field.from - field.to);
-                let bits = s.and(moved, s.splat_int(field.mask() as i32));
-                steps[step] = s.xor(steps[step], bits);
-            }
-        }
+        steps[step] = unpack_step(s, lines, first_column, step);
     }
     steps
+}
+
+/// One step of [`unpack`].
+#[inline(always)]
+pub fn unpack_step<S: Simd, const BITS: usize>(
+    s: S,
+    lines: &[Line; BITS],
+    first_column: usize,
+    step: usize,
+) -> S::Ints {
+    let mut weights = s.splat_int(0);
+    for index in 0..3 {
+        let field = const { bit_fields(BITS) }[step][index];
+        if field.width > 0 {
+            let words = s.load_words(&lines[field.line][first_column..]);
+            let moved = s.shift_right(words, field.from - field.to);
+            weights = s.xor(weights, s.and(moved, s.splat_int(field.mask() as i32)));
+        }
+    }
+    weights
 }
 
 /// Evaluates `$body` with the constant `$BITS` equal to `$bits`, one of [`WIDTHS`].

@@ -5,8 +5,7 @@ use bytemuck::cast_slice;
 use super::bit_layout::{Line, unpack, with_width};
 use super::packed::Values;
 use super::scales::{MAX_VECTORS, Vectors};
-use super::{FloatBlock, PREFETCH_BYTES, PackedMatrix, QUANT_BLOCK, TILE};
-use crate::memory::prefetch;
+use super::{FloatBlock, PackedMatrix, QUANT_BLOCK, TILE};
 use crate::simd::{E4M3_GAIN, STEPS, Simd, vectorized};
 
 impl PackedMatrix {
@@ -20,15 +19,15 @@ impl PackedMatrix {
     ) {
         let mut weights = FloatBlock::ZERO;
         for run in &self.runs {
-            let mut block = 0;
+            let mut block = run.blocks.start;
             for group in run.groups.clone() {
                 for _ in 0..self.group_blocks[group] {
                     with_width!(run.bits, |BITS| {
-                        let lines = &self.blocks_of::<BITS>(tile, run)[block];
-                        prefetch(lines.as_ptr().wrapping_byte_add(PREFETCH_BYTES), BITS);
+                        let first = block - run.blocks.start;
+                        let lines = self.blocks_of::<BITS>(tile, run, first).read();
                         vectorized!(s, self.dequantize(s, tile, group, lines, &mut weights));
                     });
-                    visit(run.blocks.start + block, &weights);
+                    visit(block, &weights);
                     block += 1;
                 }
             }

@@ -5,7 +5,7 @@
 
 mod bit_layout;
 mod codebook;
-mod decoding;
+mod coded_scales;
 mod dense;
 mod dequantize;
 pub mod float;
@@ -15,6 +15,7 @@ pub mod q8;
 mod rounding;
 mod scales;
 mod stored;
+mod streams;
 mod trellis;
 
 use std::ops::Range;
@@ -41,10 +42,17 @@ const PREFETCH_BYTES: usize = 8192;
 /// How much a waiting thread prefetches between two polls of the barrier.
 const PREFETCH_PART_BYTES: usize = 4096;
 
-/// One token's results for the columns of a tile.
+/// A float for each column of a tile, such as one token's results.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Sums(pub [f32; TILE]);
+
+impl Sums {
+    #[inline(always)]
+    fn load<S: Simd>(&self, s: S, vector: usize) -> S::Floats {
+        s.load(&self.0[vector * S::LANES..])
+    }
+}
 
 /// The dequantized weights of one block of a tile.
 #[repr(C, align(64))]

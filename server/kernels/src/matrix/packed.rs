@@ -5,8 +5,10 @@ use std::ops::Range;
 
 use super::bit_layout::{Line, WIDTHS, arrange, arrange_by_row, with_width};
 use super::codebook::{Codebook, MAX_CODE_BITS};
+use super::integer::GainCache;
 use super::scales::{ScaleSource, Scales, TableShape, Zeros, cut, fit};
 use super::stored::{Reader, UNKNOWN_KIND, Writer};
+use super::streams::{Streams, position};
 use super::{QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::{Result, ensure};
@@ -56,8 +58,17 @@ pub(super) struct Run {
     pub bits: usize,
     pub groups: Range<usize>,
     pub blocks: Range<usize>,
-    /// The run's lines, counted from the start of a tile.
+    pub gains: GainCache,
+    /// The run's lines in one tile, counted from the first run's.
     lines: Range<usize>,
+}
+
+impl Run {
+    /// The run's lines in a matrix of that many tiles.
+    #[inline(always)]
+    fn lines_of(&self, tiles: usize) -> Range<usize> {
+        self.lines.start * tiles..self.lines.end * tiles
+    }
 }
 
 pub struct PackedMatrix {
@@ -66,7 +77,7 @@ pub struct PackedMatrix {
     /// How many blocks each group has.
     pub(super) group_blocks: Vec<usize>,
     lines_per_tile: usize,
-    /// The packed weights, as [tiles, blocks, lines of a block].
+    /// The packed weights, run after run. A run's blocks are read tile after tile, as [`Streams`].
     lines: Weights<Line>,
     /// A row for each group, or two with half blocks. Offsets have the same rows.
     pub(super) scales: Scales,
@@ -95,11 +106,12 @@ impl PackedMatrix {
                     Values::E4m3 => arrange_by_row::<BITS>,
                     _ => arrange::<BITS>,
                 };
-                for first in run.lines.clone().step_by(BITS) {
+                let (blocks, _) = lines[run.lines_of(tiles)].as_chunks_mut();
+                for (block, first) in run.lines.clone().step_by(BITS).enumerate() {
                     for tile in 0..tiles {
-                        let streams = from_fn(|i| cut(source.words, columns, first + i, tile));
-                        let block = &mut lines[tile * lines_per_tile + first..][..BITS];
-                        block.copy_from_slice(&arrange(&streams));
+                        let words = from_fn(|i| cut(source.words, columns, first + i, tile));
+                        let index = tile * run.blocks.len() + block;
+                        blocks[position(index, blocks.len())] = arrange(&words);
                     }
                 }
             });
@@ -165,22 +177,44 @@ impl PackedMatrix {
         !matches!(self.values, Values::E4m3)
     }
 
+    /// A tile's blocks in one run, from the run's `first` on.
     #[inline(always)]
-    pub(super) fn blocks_of<const BITS: usize>(&self, tile: usize, run: &Run) -> &[[Line; BITS]] {
-        let lines = &self.lines[tile * self.lines_per_tile..][run.lines.clone()];
-        lines.as_chunks().0
+    pub(super) fn blocks_of<const BITS: usize>(
+        &self,
+        tile: usize,
+        run: &Run,
+        first: usize,
+    ) -> Streams<'_, [Line; BITS]> {
+        Streams::new(
+            self.lines_of(run).as_chunks().0,
+            tile * run.blocks.len() + first,
+        )
+    }
+
+    #[inline(always)]
+    fn lines_of(&self, run: &Run) -> &[Line] {
+        &self.lines[run.lines_of(self.columns.div_ceil(TILE))]
     }
 
     pub(super) fn tile_bytes(&self) -> usize {
         self.lines_per_tile * size_of::<Line>()
     }
 
-    /// Prefetches those bytes of the weights, and roughly the scales and zero points for them.
+    /// Prefetches roughly those bytes of the weights, counted in the order of reading, and the
+    /// scales and zero points for them.
     pub(super) fn prefetch(&self, bytes: Range<usize>) {
-        prefetch(
-            self.lines.as_ptr().cast::<u8>().wrapping_add(bytes.start),
-            bytes.len(),
-        );
+        let [first, end] =
+            [bytes.start, bytes.end].map(|byte| byte * self.blocks() / self.tile_bytes());
+        for index in first..end {
+            let (tile, block) = (index / self.blocks(), index % self.blocks());
+            let run = &self.runs[self.runs.partition_point(|run| run.blocks.end <= block)];
+            let lines = self.lines_of(run);
+            let index = tile * run.blocks.len() + block - run.blocks.start;
+            prefetch(
+                &lines[position(index, lines.len() / run.bits) * run.bits],
+                run.bits,
+            );
+        }
         self.scales.prefetch(&bytes, self.tile_bytes());
         match &self.values {
             Values::Zeros(zeros) => zeros.prefetch(&bytes, self.tile_bytes()),
@@ -286,6 +320,7 @@ fn runs(groups: &[Group]) -> Result<Vec<Run>> {
             bits,
             groups: advance(&mut group, members.len()),
             blocks: advance(&mut block, blocks),
+            gains: GainCache::default(),
             lines: advance(&mut line, blocks * bits),
         }
     });

@@ -3,14 +3,19 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::QUANT_BLOCK;
-use crate::simd::{Simd, math};
+use crate::simd::{MAX_LANES, Simd, math};
 
 /// The zero point whose correction every block holds ready.
 pub(super) const COMMON_ZERO: i32 = 128;
 
+/// The same for 16-bit sums.
+const SHORT_ZEROS: [i32; 3] = [1, 8, 16];
+
 /// A block of one token's activations, quantized to 8 bits: `value = values[i] * scale`.
+///
+/// It fills a cache line, so threads that quantize neighbouring tokens share none.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Q8Block {
     pub(crate) values: [i8; QUANT_BLOCK],
     pub(crate) scale: f32,
@@ -20,6 +25,8 @@ pub struct Q8Block {
     minus_half_sums: [f32; 2],
     /// `minus_sum` times [`COMMON_ZERO`].
     pub(super) correction: i32,
+    /// For each half of a lane, minus the sum of its values, times each of [`SHORT_ZEROS`].
+    short_corrections: [i32; 3],
 }
 
 impl Q8Block {
@@ -50,6 +57,24 @@ impl Q8Block {
         to.minus_half_sums = [first as f32, second as f32];
         to.minus_sum = first as f32 + second as f32;
         to.correction = first.wrapping_add(second).wrapping_mul(COMMON_ZERO);
+        if S::SHORT_SUMS {
+            // A lane's low half multiplies the first two of each four inputs.
+            let is_low = s.load_words([[!0, !0, 0, 0]; MAX_LANES / 4].as_flattened());
+            let low = s
+                .sum_int_lanes(s.and(s.add_int(sums[0], sums[1]), is_low))
+                .wrapping_neg();
+            let high = first.wrapping_add(second).wrapping_sub(low);
+            for (correction, zero) in to.short_corrections.iter_mut().zip(SHORT_ZEROS) {
+                *correction = bytemuck::cast([low, high].map(|sum| sum.wrapping_mul(zero) as i16));
+            }
+        }
+    }
+
+    /// What [`Simd::short_dot`] starts from, for a zero point among [`SHORT_ZEROS`].
+    #[inline(always)]
+    pub(super) fn short_correction<const ZERO: i32>(&self) -> i32 {
+        const { assert!(SHORT_ZEROS[ZERO as usize / 8] == ZERO) };
+        self.short_corrections[ZERO as usize / 8]
     }
 
     /// Minus the sum of the values in one of `PARTS` parts, which is 1 or 2.

@@ -3,10 +3,11 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use half::f16;
 
 use super::TILE;
+use super::coded_scales::{CodedScales, Decoder, scale};
 use super::stored::{Reader, UNKNOWN_KIND, Writer};
 use crate::memory::{Weights, prefetch};
 use crate::simd::{E4M3_GAIN, Simd};
@@ -72,9 +73,12 @@ impl<T: Pod> Table<T> {
 
     #[inline(always)]
     fn read(&self, tile: usize, row: usize) -> &T {
-        let entry = tile * self.rows + row;
-        prefetch(self.entries.as_ptr().wrapping_add(entry + ROWS_AHEAD), 1);
-        &self.entries[entry]
+        read_ahead(&self.entries, tile * self.rows + row)
+    }
+
+    #[inline(always)]
+    fn of_tile(&self, tile: usize) -> &[T] {
+        &self.entries[tile * self.rows..][..self.rows]
     }
 
     /// Prefetches the entries for `bytes` of the weights, of which a tile has `tile_bytes`.
@@ -82,6 +86,12 @@ impl<T: Pod> Table<T> {
         let [first, last] = [bytes.start, bytes.end].map(|byte| byte * self.rows / tile_bytes);
         prefetch(self.entries.as_ptr().wrapping_add(first), last - first + 1);
     }
+}
+
+#[inline(always)]
+fn read_ahead<T>(entries: &[T], index: usize) -> &T {
+    prefetch(entries.as_ptr().wrapping_add(index + ROWS_AHEAD), 1);
+    &entries[index]
 }
 
 /// The sizes of a row-major table.
@@ -181,16 +191,9 @@ impl Plain {
 /// Four bits for each column of a tile: byte j has column j low, and column j + 16 high.
 type Nibbles = [u8; TILE / 2];
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Codes {
-    codes: Nibbles,
-    unit: f32,
-}
-
 pub(super) enum Scales {
     Plain(Plain),
-    Coded(Table<Codes>),
+    Coded(Table<CodedScales>),
     Nested {
         codes: Table<[u8; TILE]>,
         is_e4m3: bool,
@@ -267,15 +270,14 @@ impl Scales {
         let entries = shape.entries(codes)?.zip(shape.entries(units)?);
         let uniform = |units: [f16; TILE]| units.map(f16::to_bits) == [units[0].to_bits(); TILE];
         if shape.entries(units)?.all(uniform) {
-            let coded = entries.map(|(codes, units)| Codes {
+            let coded = entries.map(|(codes, units)| CodedScales {
                 codes: pack_nibbles(codes),
-                unit: units[0].to_f32(),
+                unit: units[0],
             });
             return Table::new(shape.rows, coded).map(Self::Coded);
         }
         // Concatenated matrices meet inside a tile, which then has no single unit.
-        let scale = |code: u8, unit: f16| f32::from(code + 1).powi(2) * unit.to_f32();
-        let halves = entries.map(|(c, u)| from_fn(|i| f16::from_f32(scale(c[i], u[i]))));
+        let halves = entries.map(|(c, u)| from_fn(|i| scale(c[i], u[i])));
         Ok(Self::Plain(Plain::Half(Table::new(shape.rows, halves)?)))
     }
 
@@ -284,11 +286,8 @@ impl Scales {
         match self {
             Self::Plain(table) => table.load(s, tile, row),
             Self::Coded(table) => {
-                let Codes { codes, unit } = table.read(tile, row);
-                vectors!(s.splat(0.0), |column| {
-                    let root = s.add(s.float(nibbles(s, codes, column)), s.splat(1.0));
-                    s.round_to_f16(s.mul(s.mul(root, root), s.splat(*unit)))
-                })
+                let halves = Decoder::new().decode(s, table.read(tile, row));
+                vectors!(s.splat(0.0), |column| s.load_f16(&halves[column..]))
             }
             Self::Nested {
                 codes,
@@ -310,6 +309,16 @@ impl Scales {
         }
     }
 
+    /// A tile's rows, if the scales are float16 numbers.
+    #[inline(always)]
+    pub fn halves(&self, tile: usize) -> Option<HalfRows<'_>> {
+        match self {
+            Self::Plain(Plain::Half(table)) => Some(HalfRows::Plain(table.of_tile(tile))),
+            Self::Coded(table) => Some(HalfRows::Coded(table.of_tile(tile), Decoder::new())),
+            _ => None,
+        }
+    }
+
     pub fn prefetch(&self, bytes: &Range<usize>, tile_bytes: usize) {
         match self {
             Self::Plain(table) => table.prefetch(bytes, tile_bytes),
@@ -318,6 +327,22 @@ impl Scales {
                 codes.prefetch(bytes, tile_bytes);
                 units.prefetch(bytes, tile_bytes);
             }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum HalfRows<'a> {
+    Plain(&'a [[f16; TILE]]),
+    Coded(&'a [CodedScales], Decoder),
+}
+
+impl HalfRows<'_> {
+    #[inline(always)]
+    pub fn read<S: Simd>(self, s: S, row: usize) -> [f16; TILE] {
+        match self {
+            Self::Plain(rows) => *read_ahead(rows, row),
+            Self::Coded(rows, decoder) => decoder.decode(s, read_ahead(rows, row)),
         }
     }
 }

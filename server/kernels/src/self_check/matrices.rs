@@ -44,8 +44,9 @@ fn mixed(random: &mut Random, coded: bool) -> Result<Matrix> {
     let groups = groups.map(|(rows, bits)| Group { rows, bits });
     let packed_rows: usize = groups.iter().map(|g| g.rows / QUANT_BLOCK * g.bits).sum();
     let entries = groups.len() * COLUMNS;
-    let codes = random.many(entries, |it| it.word() as u8 % 16);
-    let scales = random.many(entries, |it| f16::from_f32(it.float()));
+    let codes = random.many(entries, |it| it.word() as u8 % 12 + 4);
+    // Scales of like size can become integer multipliers, which is a kernel of its own.
+    let scales = random.many(entries, |it| f16::from_f32(it.float() / 2.0 + 1.0));
     let zeros = groups.map(|g| random.many(COLUMNS, |it| it.word() as u8 >> (8 - g.bits)));
     let (zeros, units) = (zeros.concat(), vec![scales[0]; entries]);
     let source = PackedSource {

@@ -6,8 +6,8 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{
-    E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs,
-    store_methods,
+    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods,
+    step_inputs, store_methods,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +63,7 @@ impl Simd for Avx2 {
     const DOT_VECTORS: usize = 2;
     const DOT_TOKENS: usize = 4;
     const SIGNED_BYTES: bool = true;
+    const SHORT_SUMS: bool = true;
 
     type Floats = __m256;
     type Ints = __m256i;
@@ -147,6 +148,9 @@ impl Simd for Avx2 {
         look_up_bytes(table: &[u8; 16], indices: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), indices);
 
+        look_up_halves(table: &HalfTable, indices: &[u8; 16]) -> [f16; 32] =
+            look_up_halves(table, indices);
+
         funnel_shift_u16(high: __m256i, low: __m256i, count: u32) -> __m256i = _mm256_or_si256(
             _mm256_sll_epi16(high, _mm_cvtsi32_si128(16 - count as i32)),
             _mm256_srl_epi16(low, _mm_cvtsi32_si128(count as i32)),
@@ -194,6 +198,55 @@ impl Simd for Avx2 {
             }
         });
     }
+
+    #[inline(always)]
+    fn short_dot<const VECTORS: usize, const TOKENS: usize>(
+        self,
+        sums: &mut [[__m256i; VECTORS]; TOKENS],
+        weights: impl Fn(usize, usize) -> __m256i,
+        inputs: [&[i8; 4 * STEPS]; TOKENS],
+    ) {
+        for_each_step!(|turn| {
+            // Steps that are four apart share their words, if the weights have 4 bits.
+            let step = turn / 2 + turn % 2 * 4;
+            let mut bytes = sums[0];
+            for vector in 0..VECTORS {
+                bytes[vector] = weights(vector, step);
+            }
+            for token in 0..TOKENS {
+                let four = self.splat_int(step_inputs(inputs[token], step));
+                // Zen 3 fills its pipes better if the multiplications come before the additions.
+                let mut pairs = bytes;
+                for vector in 0..VECTORS {
+                    pairs[vector] = self.in_order::<2>(self.pair_products(7, bytes[vector], four));
+                }
+                for vector in 0..VECTORS {
+                    let sum = &mut sums[token][vector];
+                    *sum = self.in_order::<2>(self.add_u16(*sum, pairs[vector]));
+                }
+            }
+        });
+    }
+}
+
+/// [`Simd::look_up_halves`], which gains nothing from wider vectors.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn look_up_halves(table: &HalfTable, indices: &[u8; 16]) -> [f16; 32] {
+    let twice = |bytes: [u8; 16]| _mm256_broadcastsi128_si256(bytemuck::cast(bytes));
+    let shifted = _mm256_srlv_epi64(twice(*indices), _mm256_setr_epi64x(0, 0, 4, 4));
+    let indices = _mm256_and_si256(shifted, _mm256_set1_epi8(0xf));
+    let low = _mm256_shuffle_epi8(twice(table.0[0]), indices);
+    let high = _mm256_shuffle_epi8(twice(table.0[1]), indices);
+    // Unpacking works on each half of a vector by itself.
+    let (even, odd) = (
+        _mm256_unpacklo_epi8(low, high),
+        _mm256_unpackhi_epi8(low, high),
+    );
+    bytemuck::cast([
+        _mm256_permute2x128_si256::<0x20>(even, odd),
+        _mm256_permute2x128_si256::<0x31>(even, odd),
+    ])
 }
 
 impl Avx2 {

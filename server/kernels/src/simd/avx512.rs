@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{
-    E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, step_inputs,
-    store_methods,
+    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods,
+    step_inputs, store_methods,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,6 +108,9 @@ impl Simd for Avx512Vnni {
 
         look_up_bytes(table: &[u8; 16], indices: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), indices);
+
+        look_up_halves(table: &HalfTable, indices: &[u8; 16]) -> [f16; 32] =
+            super::avx2::look_up_halves(table, indices);
 
         funnel_shift_u16(high: __m512i, low: __m512i, count: u32) -> __m512i = _mm512_or_si512(
             _mm512_sll_epi16(high, _mm_cvtsi32_si128(16 - count as i32)),

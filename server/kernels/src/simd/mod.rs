@@ -27,6 +27,16 @@ pub const E4M3_GAIN: f32 = 256.0;
 /// copy of its sign. That number is [`E4M3_GAIN`] times too small, subnormals included.
 const E4M3_MASK: i16 = !0x4000;
 
+/// Sixteen float16 numbers, as their low bytes and then their high ones.
+#[repr(align(32))]
+pub struct HalfTable([[u8; 16]; 2]);
+
+impl HalfTable {
+    pub fn new(values: [f16; 16]) -> Self {
+        Self([0, 1].map(|byte| values.map(|value| value.to_le_bytes()[byte])))
+    }
+}
+
 /// One instruction set. Holding a value proves that this processor has it.
 ///
 /// Loads and stores use the first [`Self::LANES`] elements of a slice, and panic on a shorter one.
@@ -42,6 +52,9 @@ pub trait Simd: Copy {
     /// Whether [`Self::dot`] takes 8-bit weights as signed bytes, `weight - 128`. If not, it
     /// takes any unsigned byte whatever its `bits`.
     const SIGNED_BYTES: bool;
+    /// Whether bytes are multiplied into 16-bit sums, for want of a dot product instruction. Only
+    /// such an instruction set has [`Self::short_dot`].
+    const SHORT_SUMS: bool = false;
 
     type Floats: Copy;
     type Ints: Copy;
@@ -104,6 +117,9 @@ pub trait Simd: Copy {
     /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
     fn look_up_bytes(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
 
+    /// The entries of `table` for the low four bits of each byte, and then for the high four.
+    fn look_up_halves(self, table: &HalfTable, indices: &[u8; 16]) -> [f16; 32];
+
     // These take each lane as two 16-bit halves.
 
     /// Joins each half of `high` to that of `low`, and gives bits `count..count + 16` of the 32.
@@ -133,6 +149,18 @@ pub trait Simd: Copy {
         weights: &[[Self::Ints; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     );
+
+    /// As [`Self::dot`], but each half of a lane sums the products of its own two bytes, in 16 bits
+    /// that wrap. `weights(vector, step)` gives bytes below 128.
+    #[inline(always)]
+    fn short_dot<const VECTORS: usize, const TOKENS: usize>(
+        self,
+        _sums: &mut [[Self::Ints; VECTORS]; TOKENS],
+        _weights: impl Fn(usize, usize) -> Self::Ints,
+        _inputs: [&[i8; 4 * STEPS]; TOKENS],
+    ) {
+        unreachable!("refused by `SHORT_SUMS`")
+    }
 
     /// Loads from index `at`, with `fill` in the lanes past the end.
     #[inline(always)]

@@ -7,7 +7,8 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::{
-    E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods, store_methods,
+    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods,
+    store_methods,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,6 +110,15 @@ impl Simd for NeonDot {
 
         look_up_bytes(table: &[u8; 16], indices: int32x4_t) -> int32x4_t =
             vreinterpretq_s32_u8(vqtbl1q_u8(cast(*table), vreinterpretq_u8_s32(indices)));
+
+        look_up_halves(table: &HalfTable, indices: &[u8; 16]) -> [f16; 32] = {
+            let bytes: uint8x16_t = cast(*indices);
+            let look_up = |indices| {
+                let [low, high] = table.0.map(|plane| vqtbl1q_u8(cast(plane), indices));
+                [vzip1q_u8(low, high), vzip2q_u8(low, high)]
+            };
+            cast([look_up(vandq_u8(bytes, vdupq_n_u8(0xf))), look_up(vshrq_n_u8::<4>(bytes))])
+        };
 
         funnel_shift_u16(high: int32x4_t, low: int32x4_t, count: u32) -> int32x4_t = {
             let high = vshlq_u16(cast(high), vdupq_n_s16(16 - count as i16));

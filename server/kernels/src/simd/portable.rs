@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{E4M3_MASK, MAX_DOT_VECTORS, STEPS, Simd};
+use super::{E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd};
 
 const LANES: usize = 4;
 type Floats = [f32; LANES];
@@ -87,6 +87,14 @@ impl Simd for Portable {
     #[inline(always)]
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
+    }
+
+    #[inline(always)]
+    fn look_up_halves(self, table: &HalfTable, indices: &[u8; 16]) -> [f16; 32] {
+        std::array::from_fn(|at| {
+            let index = usize::from(indices[at % 16] >> (at / 16 * 4) & 0xf);
+            f16::from_le_bytes([table.0[0][index], table.0[1][index]])
+        })
     }
 
     #[inline(always)]

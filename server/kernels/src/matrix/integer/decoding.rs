@@ -2,9 +2,9 @@
 //!
 //! A byte, less a zero point, is the weight's level. Each kind gets a kernel of its own.
 
-use super::codebook::{Codebook, MAX_CODE_BITS};
-use super::q8::COMMON_ZERO;
-use super::scales::{Scales, Zeros};
+use crate::matrix::codebook::{Codebook, MAX_CODE_BITS};
+use crate::matrix::q8::COMMON_ZERO;
+use crate::matrix::scales::{Scales, Zeros};
 use crate::simd::{STEPS, Simd};
 
 const SIGN_BITS: i32 = 0x8080_8080_u32 as i32;
@@ -83,19 +83,29 @@ impl Decoding for ShiftedZeroPoints<'_> {
 
     #[inline(always)]
     fn decode<S: Simd>(self, s: S, _: usize, codes: &mut [S::Ints; STEPS], zero: &mut S::Ints) {
-        // Each weight becomes `weight - zero + 128`, which fits, so no byte carries.
-        let minus_zero_less_1 = s.xor(*zero, s.splat_int(-1));
-        let one = s.add_int(minus_zero_less_1, s.splat_int(COMMON_ZERO + 1));
-        let two = s.xor(one, s.shift_left(one, 8));
-        let four = s.xor(two, s.shift_left(two, 16));
-        for step in codes {
-            *step = s.add_int(*step, four);
-        }
+        shift_zero_points(s, codes, *zero, COMMON_ZERO);
     }
 
     #[inline(always)]
     fn zeros(&self) -> &Zeros {
         self.0
+    }
+}
+
+/// Turns each code into `code - zero + common`, which must fit a byte, as must `common - zero`.
+#[inline(always)]
+pub(super) fn shift_zero_points<S: Simd>(
+    s: S,
+    codes: &mut [S::Ints; STEPS],
+    zero: S::Ints,
+    common: i32,
+) {
+    let minus_zero_less_1 = s.xor(zero, s.splat_int(-1));
+    let one = s.add_int(minus_zero_less_1, s.splat_int(common + 1));
+    let two = s.xor(one, s.shift_left(one, 8));
+    let four = s.xor(two, s.shift_left(two, 16));
+    for step in codes {
+        *step = s.add_int(*step, four);
     }
 }
 

@@ -1,174 +1,120 @@
-//! The integer GEMM: packed weights times 8-bit activations.
-//!
-//! For each block in turn, `sum += dot * (weight scale * input scale)`, where
-//! `dot = Σ (byte - zero) * input` is an exact integer. A block has one or two *parts*, each with
-//! its own scale. One kernel serves any number of tokens: it unpacks a block once,
-//! and sweeps the tokens past it.
+//! The kernel for every kind of weight, on [`Simd::dot`]'s 32-bit sums.
 
 use std::marker::PhantomData;
 
-use super::bit_layout::{Line, unpack, with_width};
-use super::codebook::NARROW_BITS;
 use super::decoding::{Decoding, Lookup, Offsets, ShiftedZeroPoints, Symmetric, ZeroPoints};
-use super::packed::{Run, Values};
-use super::q8::{COMMON_ZERO, Q8Block, Q8Inputs};
-use super::scales::{MAX_VECTORS, Vectors, Zeros};
-use super::{PREFETCH_BYTES, PackedMatrix, Sums, TILE};
-use crate::memory::prefetch;
+use super::{TileRun, with_token_count};
+use crate::matrix::bit_layout::{Line, unpack, with_width};
+use crate::matrix::codebook::NARROW_BITS;
+use crate::matrix::packed::Values;
+use crate::matrix::q8::{COMMON_ZERO, Q8Block};
+use crate::matrix::scales::{MAX_VECTORS, Vectors, Zeros};
+use crate::matrix::{Sums, TILE};
 use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, vectorized};
 
 const MIN_TOKENS_TO_SHIFT_ZERO: usize = 6;
 
-/// Adds one tile of the product to `sums`, which has an entry for each token.
+/// Adds the run's product to `sums`. The functions below choose its kernel, a constant at a time.
 #[inline(always)]
-pub(super) fn gemm<S: Simd>(
+pub(super) fn gemm<S: Simd>(s: S, run: &TileRun, sums: &mut [Sums]) {
+    match &run.matrix.values {
+        Values::Zeros(_) if run.matrix.has_half_blocks => {
+            by_width::<_, _, 2>(s, run, Symmetric, sums);
+        }
+        Values::Zeros(zeros) => with_zero_points(s, run, zeros, sums),
+        Values::Offsets(offsets) => by_parts(s, run, Offsets(offsets), sums),
+        Values::Codebook(codebook) if S::SIGNED_BYTES && codebook.is_narrow() => {
+            by_parts(s, run, Lookup::<NARROW_BITS>::new::<S>(codebook), sums);
+        }
+        Values::Codebook(codebook) => by_parts(s, run, Lookup::<8>::new::<S>(codebook), sums),
+        Values::E4m3 => unreachable!("refused by `takes_q8`"),
+    }
+}
+
+fn with_zero_points<S: Simd>(s: S, run: &TileRun, zeros: &Zeros, sums: &mut [Sums]) {
+    let fits_a_byte = run.run.bits < 8 || matches!(zeros, Zeros::Midpoint);
+    if !S::SIGNED_BYTES && fits_a_byte && sums.len() >= MIN_TOKENS_TO_SHIFT_ZERO {
+        with_width!(run.run.bits, |BITS| vectorized!(
+            s,
+            kernel::<_, _, BITS, 1>(s, run, ShiftedZeroPoints(zeros), sums)
+        ));
+    } else {
+        by_width::<_, _, 1>(s, run, ZeroPoints(zeros), sums);
+    }
+}
+
+fn by_parts<S: Simd>(s: S, run: &TileRun, decoding: impl Decoding, sums: &mut [Sums]) {
+    if run.matrix.has_half_blocks {
+        by_width::<_, _, 2>(s, run, decoding, sums);
+    } else {
+        by_width::<_, _, 1>(s, run, decoding, sums);
+    }
+}
+
+fn by_width<S: Simd, D: Decoding, const PARTS: usize>(
     s: S,
-    matrix: &PackedMatrix,
-    tile: usize,
-    inputs: Q8Inputs,
+    run: &TileRun,
+    decoding: D,
     sums: &mut [Sums],
 ) {
-    for run in &matrix.runs {
-        let run = TileRun {
-            matrix,
-            tile,
-            run,
-            inputs,
-        };
-        match &matrix.values {
-            Values::Zeros(_) if matrix.has_half_blocks => {
-                run.by_width::<_, _, 2>(s, Symmetric, sums)
+    with_width!(run.run.bits, |BITS| if const { BITS > D::MAX_BITS } {
+        unreachable!("widths are checked when a matrix is packed");
+    } else {
+        with_token_count!(s, sums, [1, 2], kernel::<_, _, BITS, PARTS>(s, run, decoding, sums), else vectorized!(s, kernel::<_, _, BITS, PARTS>(s, run, decoding, sums)));
+    });
+}
+
+#[inline(always)]
+fn kernel<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize>(
+    s: S,
+    run: &TileRun,
+    decoding: D,
+    sums: &mut [Sums],
+) {
+    let mut blocks = run.blocks(sums.len());
+    for group in run.run.groups.clone() {
+        let tables = GroupTables::<S, PARTS>::load(s, run, decoding, group, BITS);
+        for _ in 0..run.matrix.group_blocks[group] {
+            let (lines, tokens) = blocks.read();
+            for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
+                let first = pass * S::DOT_VECTORS;
+                UnpackedBlock::<_, _, BITS, PARTS>::unpack(s, decoding, lines, &tables, first)
+                    .sweep(s, tokens, sums);
             }
-            Values::Zeros(zeros) => run.with_zero_points(s, zeros, sums),
-            Values::Offsets(offsets) => run.by_parts(s, Offsets(offsets), sums),
-            Values::Codebook(codebook) if S::SIGNED_BYTES && codebook.is_narrow() => {
-                run.by_parts(s, Lookup::<NARROW_BITS>::new::<S>(codebook), sums);
-            }
-            Values::Codebook(codebook) => run.by_parts(s, Lookup::<8>::new::<S>(codebook), sums),
-            Values::E4m3 => unreachable!("refused by `takes_q8`"),
         }
     }
 }
 
-/// The groups of one bit width in one tile. Its methods choose their kernel, a constant at a time.
-#[derive(Clone, Copy)]
-struct TileRun<'a> {
-    matrix: &'a PackedMatrix,
-    tile: usize,
-    run: &'a Run,
-    inputs: Q8Inputs<'a>,
+/// What one group has for each column of a tile. A block has one or two *parts*, each with its own
+/// scale.
+struct GroupTables<S: Simd, const PARTS: usize> {
+    scales: [Vectors<S::Floats>; PARTS],
+    offsets: [Vectors<S::Floats>; PARTS],
+    zeros: Vectors<S::Ints>,
 }
 
-impl TileRun<'_> {
-    fn with_zero_points<S: Simd>(self, s: S, zeros: &Zeros, sums: &mut [Sums]) {
-        let fits_a_byte = self.run.bits < 8 || matches!(zeros, Zeros::Midpoint);
-        if !S::SIGNED_BYTES && fits_a_byte && sums.len() >= MIN_TOKENS_TO_SHIFT_ZERO {
-            with_width!(self.run.bits, |BITS| vectorized!(
-                s,
-                self.gemm::<_, _, BITS, 1>(s, ShiftedZeroPoints(zeros), sums)
-            ));
-        } else {
-            self.by_width::<_, _, 1>(s, ZeroPoints(zeros), sums);
-        }
-    }
-
-    fn by_parts<S: Simd>(self, s: S, decoding: impl Decoding, sums: &mut [Sums]) {
-        if self.matrix.has_half_blocks {
-            self.by_width::<_, _, 2>(s, decoding, sums);
-        } else {
-            self.by_width::<_, _, 1>(s, decoding, sums);
-        }
-    }
-
-    fn by_width<S: Simd, D: Decoding, const PARTS: usize>(
-        self,
-        s: S,
-        decoding: D,
-        sums: &mut [Sums],
-    ) {
-        with_width!(self.run.bits, |BITS| if const { BITS > D::MAX_BITS } {
-            unreachable!("widths are checked when a matrix is packed");
-        } else if let Ok(one) = sums.try_into() {
-            self.gemm_of::<_, _, BITS, PARTS, 1>(s, decoding, one);
-        } else if let Ok(two) = sums.try_into() {
-            self.gemm_of::<_, _, BITS, PARTS, 2>(s, decoding, two);
-        } else {
-            vectorized!(s, self.gemm::<_, _, BITS, PARTS>(s, decoding, sums));
-        });
-    }
-
-    /// This runs the same code, but a local array of known length stays in registers.
-    fn gemm_of<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize, const TOKENS: usize>(
-        self,
-        s: S,
-        decoding: D,
-        sums: &mut [Sums; TOKENS],
-    ) {
-        vectorized!(s, {
-            let mut local = *sums;
-            self.gemm::<_, _, BITS, PARTS>(s, decoding, &mut local);
-            *sums = local;
-        });
-    }
-
+impl<S: Simd, const PARTS: usize> GroupTables<S, PARTS> {
     #[inline(always)]
-    fn gemm<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize>(
-        self,
-        s: S,
-        decoding: D,
-        sums: &mut [Sums],
-    ) {
-        let (matrix, inputs) = (self.matrix, self.inputs);
-        let mut blocks = matrix.blocks_of::<BITS>(self.tile, self.run).iter();
-        let mut first_input = self.run.blocks.start * inputs.stride;
-        for group in self.run.groups.clone() {
-            let tables = self.tables::<S, BITS, PARTS>(s, decoding, group);
-            for lines in blocks.by_ref().take(matrix.group_blocks[group]) {
-                prefetch(lines.as_ptr().wrapping_byte_add(PREFETCH_BYTES), BITS);
-                let tokens = &inputs.blocks[first_input..][..sums.len()];
-                first_input += inputs.stride;
-                for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
-                    let first = pass * S::DOT_VECTORS;
-                    UnpackedBlock::unpack(s, decoding, lines, &tables, first)
-                        .sweep(s, tokens, sums);
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn tables<S: Simd, const BITS: usize, const PARTS: usize>(
-        self,
-        s: S,
-        decoding: impl Decoding,
-        group: usize,
-    ) -> GroupTables<S, PARTS> {
-        let mut tables = GroupTables {
+    fn load(s: S, run: &TileRun, decoding: impl Decoding, group: usize, bits: usize) -> Self {
+        let mut tables = Self {
             scales: [[s.splat(0.0); MAX_VECTORS]; PARTS],
             offsets: [[s.splat(0.0); MAX_VECTORS]; PARTS],
-            zeros: decoding.zeros().load(s, self.tile, group, BITS),
+            zeros: decoding.zeros().load(s, run.tile, group, bits),
         };
         for part in 0..PARTS {
             let row = group * PARTS + part;
-            tables.scales[part] = self.matrix.scales.load(s, self.tile, row);
+            tables.scales[part] = run.matrix.scales.load(s, run.tile, row);
             if let Some(step) = decoding.step() {
                 for scale in &mut tables.scales[part][..TILE / S::LANES] {
                     *scale = s.mul(*scale, s.splat(step));
                 }
             }
             if let Some(offsets) = decoding.offsets() {
-                tables.offsets[part] = offsets.load(s, self.tile, row);
+                tables.offsets[part] = offsets.load(s, run.tile, row);
             }
         }
         tables
     }
-}
-
-/// What one group has for each column of a tile.
-struct GroupTables<S: Simd, const PARTS: usize> {
-    scales: [Vectors<S::Floats>; PARTS],
-    offsets: [Vectors<S::Floats>; PARTS],
-    zeros: Vectors<S::Ints>,
 }
 
 /// One unpacked block of weights, for as many columns as a dot product takes.
@@ -303,9 +249,6 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
         for part in 0..PARTS {
             let minus_sum = token.minus_sum_of::<PARTS>(part);
             levels[part] = self.without_zero(s, dots[part][index], minus_sum, index);
-        }
-        if PARTS == 1 && !D::HAS_OFFSETS {
-            return s.mul_add(levels[0], s.mul(scales[0], input_scale), sum);
         }
         let mut product = s.mul(levels[0], scales[0]);
         for part in 1..PARTS {

@@ -1,0 +1,96 @@
+//! The integer GEMM: packed weights times 8-bit activations.
+//!
+//! For each block in turn, `sum += (dot * weight scale) * input scale`, where
+//! `dot = Σ (byte - zero) * input` is an exact integer. A kernel unpacks a block once, and sweeps
+//! the tokens past it. All kernels round alike, so the number of tokens may choose among them.
+
+mod decoding;
+mod dot_product;
+mod multipliers;
+mod short_sums;
+
+pub(super) use multipliers::GainCache;
+
+use super::bit_layout::Line;
+use super::packed::Run;
+use super::q8::{Q8Block, Q8Inputs};
+use super::streams::Streams;
+use super::{PackedMatrix, Sums};
+use crate::simd::Simd;
+
+/// Adds one tile of the product to `sums`, which has an entry for each token.
+#[inline(always)]
+pub(super) fn gemm<S: Simd>(
+    s: S,
+    matrix: &PackedMatrix,
+    tile: usize,
+    inputs: Q8Inputs,
+    sums: &mut [Sums],
+) {
+    for run in &matrix.runs {
+        let run = &TileRun {
+            matrix,
+            tile,
+            run,
+            inputs,
+        };
+        if !(S::SHORT_SUMS && short_sums::try_gemm(s, run, sums)) {
+            dot_product::gemm(s, run, sums);
+        }
+    }
+}
+
+/// The groups of one bit width in one tile.
+struct TileRun<'a> {
+    matrix: &'a PackedMatrix,
+    tile: usize,
+    run: &'a Run,
+    inputs: Q8Inputs<'a>,
+}
+
+impl<'a> TileRun<'a> {
+    #[inline(always)]
+    fn blocks<const BITS: usize>(&self, tokens: usize) -> Blocks<'a, BITS> {
+        Blocks {
+            weights: self.matrix.blocks_of(self.tile, self.run, 0),
+            inputs: self.inputs,
+            next_input: self.run.blocks.start * self.inputs.stride,
+            tokens,
+        }
+    }
+}
+
+/// Reads a run's blocks in order, each with the tokens' blocks that it multiplies.
+struct Blocks<'a, const BITS: usize> {
+    weights: Streams<'a, [Line; BITS]>,
+    inputs: Q8Inputs<'a>,
+    next_input: usize,
+    tokens: usize,
+}
+
+impl<'a, const BITS: usize> Blocks<'a, BITS> {
+    #[inline(always)]
+    fn read(&mut self) -> (&'a [Line; BITS], &'a [Q8Block]) {
+        let tokens = &self.inputs.blocks[self.next_input..][..self.tokens];
+        self.next_input += self.inputs.stride;
+        (self.weights.read(), tokens)
+    }
+}
+
+/// Evaluates `$kernel` in a function of its own for each of these numbers of tokens. It is the same
+/// code each time, but a known number of sums stays in registers.
+macro_rules! with_token_count {
+    ($s:ident, $sums:ident, [$($count:literal),*], $kernel:expr, else $other:expr) => {
+        match $sums.len() {
+            $($count => $crate::simd::vectorized!($s, {
+                let stored: &mut [Sums; $count] = $sums.try_into().expect("the length matches");
+                let $sums = &mut { *stored };
+                $kernel;
+                *stored = *$sums;
+            }),)*
+            _ => $other,
+        }
+    };
+}
+
+use with_token_count;

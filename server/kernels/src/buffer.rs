@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use crate::Result;
 use crate::batch::Rows;
-use crate::memory::{Shared, prefetch};
+use crate::memory::{Shared, prefetch, prefetch_to_write};
 
 /// Held by whoever touches the contents of any buffer or KV cache. Programs share those freely,
 /// even across thread pools, so there is one lock for the process.
@@ -58,6 +58,11 @@ impl<T: Pod> Buffer<T> {
     #[inline(always)]
     pub fn prefetch(&self, range: Range<usize>) {
         prefetch(self.memory.pointer::<T>(&range), range.len());
+    }
+
+    #[inline(always)]
+    pub fn prefetch_to_write(&self, range: Range<usize>) {
+        prefetch_to_write(self.memory.pointer::<T>(&range), range.len());
     }
 
     /// The values at `range`, counted from the start of the buffer.

@@ -34,6 +34,24 @@ pub fn prefetch<T>(start: *const T, count: usize) {
     }
 }
 
+/// Takes the cache lines of `count` values from the other cores, ahead of a store.
+#[inline(always)]
+pub fn prefetch_to_write<T>(start: *const T, count: usize) {
+    for line in 0..(count * size_of::<T>()).div_ceil(CACHE_LINE) {
+        let address = start.cast::<i8>().wrapping_add(line * CACHE_LINE);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: it never faults, and 64-bit processors that lack it take it for a NOP.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack));
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack));
+        }
+    }
+}
+
 fn map(bytes: usize) -> Result<MmapRaw> {
     let mapping = MmapOptions::new()
         .len(bytes.max(1))

@@ -17,6 +17,9 @@ use crate::{Result, ensure};
 /// The most tokens in one task. Their sums for a tile must stay in the L1 cache.
 pub(super) const MAX_TOKENS_PER_TASK: usize = 128;
 
+/// The rows of a wide output share their cache sets, so more would evict one another.
+const MAX_PREFETCHED_TOKENS: usize = 8;
+
 /// A matrix and its input, already permuted to match it. The input's type chooses the kernel.
 pub enum Gemm {
     Floats(Arc<Matrix>, Buffer),
@@ -84,26 +87,24 @@ pub enum Output {
 
 /// Concatenates the outputs of `gemms`, and adds `bias`.
 pub fn linear(gemms: Vec<Gemm>, bias: Option<Vec<f32>>, output: Output) -> Result<Op> {
-    let mut tiles = Vec::new();
-    let mut width = 0;
-    for (gemm, part) in gemms.iter().enumerate() {
-        let end = width + part.matrix().columns();
-        let firsts = (width..end).step_by(TILE).enumerate();
-        tiles.extend(firsts.map(|(index, first)| OutputTile {
-            gemm,
-            index,
-            columns: first..end.min(first + TILE),
-        }));
-        width = end;
+    let (mut tiles, mut width) = (0, 0);
+    let mut starts = Vec::new();
+    for gemm in &gemms {
+        starts.push(Start {
+            tile: tiles,
+            column: width,
+        });
+        tiles += gemm.matrix().columns().div_ceil(TILE);
+        width += gemm.matrix().columns();
     }
     let (fits, tasks_per_chunk) = match &output {
         Output::Floats(buffer) => (
             gemms.iter().all(|gemm| gemm.fits(buffer)) && buffer.width() == width,
-            tiles.len(),
+            tiles,
         ),
         Output::Activated(activation, buffer) => (
             gemms.iter().all(|gemm| gemm.fits(buffer))
-                && tiles.len() * TILE == width
+                && tiles * TILE == width
                 && activation.fits([width], buffer.width() * QUANT_BLOCK),
             buffer.width(),
         ),
@@ -114,11 +115,18 @@ pub fn linear(gemms: Vec<Gemm>, bias: Option<Vec<f32>>, output: Output) -> Resul
     )?;
     Ok(Op::Tasks(Arc::new(Linear {
         gemms,
-        tiles,
+        starts,
+        tiles_per_task: tiles / tasks_per_chunk,
         tasks_per_chunk,
         bias,
         output,
     })))
+}
+
+/// Where a GEMM's output begins in the concatenated one.
+struct Start {
+    tile: usize,
+    column: usize,
 }
 
 struct OutputTile {
@@ -133,19 +141,46 @@ struct OutputTile {
 /// a gate tile and the matching up tile.
 struct Linear {
     gemms: Vec<Gemm>,
-    tiles: Vec<OutputTile>,
+    starts: Vec<Start>,
+    tiles_per_task: usize,
     tasks_per_chunk: usize,
     bias: Option<Vec<f32>>,
     output: Output,
 }
 
 impl Linear {
-    fn tiles_per_task(&self) -> usize {
-        self.tiles.len() / self.tasks_per_chunk
+    #[inline(always)]
+    fn tile(&self, task: usize, which: usize) -> OutputTile {
+        let tile = task % self.tasks_per_chunk + which * self.tasks_per_chunk;
+        let gemm = self.starts.partition_point(|start| start.tile <= tile) - 1;
+        let Start {
+            tile: first,
+            column,
+        } = self.starts[gemm];
+        let index = tile - first;
+        let end = self.gemms[gemm].matrix().columns().min((index + 1) * TILE);
+        OutputTile {
+            gemm,
+            index,
+            columns: column + index * TILE..column + end,
+        }
     }
 
-    fn tile(&self, task: usize, which: usize) -> &OutputTile {
-        &self.tiles[task % self.tasks_per_chunk + which * self.tasks_per_chunk]
+    /// Another core has read the output last. If a store had to wait for it, so would the next task.
+    #[inline(always)]
+    fn prefetch_output(&self, tile: &OutputTile, tokens: &Range<usize>, count: usize) {
+        for token in tokens.clone().take(MAX_PREFETCHED_TOKENS) {
+            match &self.output {
+                Output::Floats(buffer) => {
+                    let start = token * buffer.width() + tile.columns.start;
+                    buffer.prefetch_to_write(start..start + tile.columns.len());
+                }
+                Output::Activated(_, buffer) => {
+                    let start = tile.columns.start / QUANT_BLOCK * count + token;
+                    buffer.prefetch_to_write(start..start + 1);
+                }
+            }
+        }
     }
 
     #[inline(always)]
@@ -171,9 +206,9 @@ impl Linear {
         tile: &OutputTile,
         tokens: Range<usize>,
         count: usize,
-        sums: &[f32],
+        sums: &mut [f32],
     ) {
-        let (first, second) = sums.as_chunks::<TILE>().0.split_at(tokens.len());
+        let (first, second) = sums.as_chunks_mut::<TILE>().0.split_at_mut(tokens.len());
         match &self.output {
             Output::Floats(buffer) => {
                 for (token, sums) in tokens.zip(first) {
@@ -189,11 +224,13 @@ impl Linear {
                 let start = tile.columns.start / QUANT_BLOCK * count;
                 // SAFETY: passed on to the caller.
                 let blocks = unsafe { buffer.values_mut(start + tokens.start..start + tokens.end) };
-                for (token, block) in blocks.iter_mut().enumerate() {
+                // In separate loops, the long chains of operations overlap from token to token.
+                for (token, values) in first.iter_mut().enumerate() {
                     let up = second.get(token).map_or(&[][..], |up| up);
-                    let mut values = [0.0; QUANT_BLOCK];
-                    activation.apply_from(s, tile.columns.start, &first[token], up, &mut values);
-                    Q8Block::quantize(s, &values, block);
+                    activation.apply_from(s, tile.columns.start, &{ *values }, up, values);
+                }
+                for (values, block) in first.iter().zip(blocks) {
+                    Q8Block::quantize(s, values, block);
                 }
             }
         }
@@ -212,21 +249,23 @@ impl Checked for Linear {
 impl TaskOp for Linear {
     fn task_count(&self, step: &Step) -> usize {
         let count = step.batch.count(self.shape().rows);
-        count.div_ceil(MAX_TOKENS_PER_TASK) * self.tasks_per_chunk
+        step.row_chunks(count, MAX_TOKENS_PER_TASK, self.tasks_per_chunk) * self.tasks_per_chunk
     }
 
     fn prefetch(&self, _: &Step, tasks: Range<usize>, part: usize) -> bool {
-        let streams = self.tiles_per_task();
-        let OutputTile { gemm, index, .. } = *self.tile(tasks.start, part % streams);
+        let streams = self.tiles_per_task;
+        let OutputTile { gemm, index, .. } = self.tile(tasks.start, part % streams);
         (self.gemms[gemm].matrix()).prefetch(index..index + tasks.len(), part / streams)
     }
 
     unsafe fn run(&self, step: &Step, task: usize) {
         let count = step.batch.count(self.shape().rows);
-        let chunks = count.div_ceil(MAX_TOKENS_PER_TASK);
+        let chunks = step.row_chunks(count, MAX_TOKENS_PER_TASK, self.tasks_per_chunk);
         let tokens = even_part(count, task / self.tasks_per_chunk, chunks);
+        let first_tile = self.tile(task, 0);
+        self.prefetch_output(&first_tile, &tokens, count);
         let tile_sums = tokens.len() * TILE;
-        with_scratch(self.tiles_per_task() * tile_sums, |sums| {
+        with_scratch(self.tiles_per_task * tile_sums, |sums| {
             with_simd!(step.isa, |s| {
                 for (which, sums) in sums.chunks_mut(tile_sums).enumerate() {
                     let tile = self.tile(task, which);
@@ -234,10 +273,10 @@ impl TaskOp for Linear {
                     let gemm = &self.gemms[tile.gemm];
                     // SAFETY: this operation writes only its output, which is none of its inputs.
                     unsafe { gemm.run(s, tile.index, &tokens, count, sums) };
-                    self.add_bias(s, tile, sums);
+                    self.add_bias(s, &tile, sums);
                 }
                 // SAFETY: no other task has both these tokens and these columns.
-                unsafe { self.write(s, self.tile(task, 0), tokens, count, sums) };
+                unsafe { self.write(s, &first_tile, tokens.clone(), count, sums) };
             });
         });
     }

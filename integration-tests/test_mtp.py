@@ -10,9 +10,15 @@ from tokenizers import Tokenizer
 from harness import Launch
 from mtp_models import make_the_head_predict, save_with_head
 from random_adapters import save_random_adapter
+from random_models import SIZES, save_random_model
 from tokenizer_files import byte_level, write_files
 
-BLOCK = 32
+BLOCK, EOS = 32, SIZES["eos_token_id"]
+VOCAB_SIZE = Tokenizer.from_str(json.dumps(byte_level())).get_vocab_size()
+TOKENIZER_FILES = {
+    "tokenizer.json": byte_level(),
+    "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
+}
 CASES = [
     pytest.param(("qwen35", 1), id="qwen35"),
     pytest.param(("qwen35-moe", 2), id="qwen35-moe-2-shards", marks=pytest.mark.exhaustive),
@@ -25,12 +31,10 @@ def model(request, tmp_path_factory):
     """The checkpoint, and the flags that load it with an adapter."""
     case, shards = request.param
     directory, adapter = map(tmp_path_factory.mktemp, ("model", "adapter"))
-    size = Tokenizer.from_str(json.dumps(byte_level())).get_vocab_size()
-    base = save_with_head(directory, case, vocab_size=size, max_position_embeddings=512)
+    base = save_with_head(directory, case, vocab_size=VOCAB_SIZE, max_position_embeddings=512)
     make_the_head_predict(directory, case)
     save_random_adapter(base, adapter, target_modules=["o_proj"])
-    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    write_files(directory, {"tokenizer.json": byte_level(), "tokenizer_config.json": config})
+    write_files(directory, TOKENIZER_FILES)
     return directory, "--lora-adapters", f"poet={adapter}", "--threads", 1, "--num-shard", shards
 
 
@@ -50,7 +54,8 @@ def requests():
     extras = [{"temperature": 0}, {"temperature": 1}, {"echo": True}, {"model": "poet"}]
     for seed in range(12):
         prompt = prefix[: (2 + seed % 2) * BLOCK + seed % 3 - 1] + rng.choices(range(100, 400), k=9)
-        body = {"prompt": prompt, "max_tokens": 60, "seed": seed, "logprobs": 2}
+        body = {"prompt": prompt, "max_tokens": 150, "seed": seed, "logprobs": 2}
+        body["logit_bias"] = {EOS: -100}  # The answers then outgrow the cache together.
         yield "/v1/completions", body | extras[seed // 3]
     parameters = {"max_new_tokens": 40, "details": True}
     parameters["grammar"] = {"type": "regex", "value": "[a-z ]{400}"}
@@ -78,3 +83,12 @@ def test_the_head_drafts_by_default_and_changes_no_answer(model, expected):
             crowd = [pool.submit(answer, client, *request) for request in requests()]
         assert [future.result() for future in crowd] == expected
         assert client.metric("shardline_preemptions") > 0
+
+
+@pytest.mark.exhaustive
+def test_a_draft_model_takes_the_heads_place(model, expected, tmp_path):
+    save_random_model(tmp_path, "llama", vocab_size=VOCAB_SIZE)
+    with Launch(*model, "--draft-model", write_files(tmp_path, TOKENIZER_FILES)) as launch:
+        assert answer(launch.client(), *next(requests())) == expected[0]
+        launch.wait_for("Drafts .* draft model")
+        assert not [line for line in launch.log if "MTP" in line]

@@ -17,7 +17,9 @@ const CHECKSUM_BYTES: usize = size_of::<u128>();
 /// Bytes are hashed and copied this many at a time, so that the second pass finds them in L2.
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// Memory of the shape [runs, `parts`, `run_entries`, `page_bytes`]. An entry is a block or a state.
+/// Memory of the shape [runs, `parts`, `run_entries`, `page_bytes`], whose last run may be shorter.
+/// An entry is a block or a state.
+#[derive(Clone, Copy)]
 pub struct Pages<'a> {
     pub(crate) memory: &'a Shared,
     pub(crate) entries: usize,
@@ -27,13 +29,13 @@ pub struct Pages<'a> {
 }
 
 impl Pages<'_> {
-    /// The bytes that an entry has in each part.
-    fn ranges(&self, entry: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (parts, run_entries, page_bytes) = (self.parts, self.run_entries, self.page_bytes);
-        (0..parts).map(move |part| {
-            let page = (entry / run_entries * parts + part) * run_entries + entry % run_entries;
-            page * page_bytes..(page + 1) * page_bytes
-        })
+    /// The bytes that an entry has in one part.
+    #[inline(always)]
+    pub(crate) fn range(self, part: usize, entry: usize) -> Range<usize> {
+        let first = entry - entry % self.run_entries;
+        let run_entries = self.run_entries.min(self.entries - first);
+        let page = first * self.parts + part * run_entries + entry - first;
+        page * self.page_bytes..(page + 1) * self.page_bytes
     }
 }
 
@@ -92,10 +94,12 @@ impl CachePool {
     fn chunks(&self, entry: usize) -> impl Iterator<Item = (&Shared, Range<usize>)> {
         self.layers().flat_map(move |pages| {
             let memory = pages.memory;
-            pages.ranges(entry).flat_map(move |page| {
-                let starts = page.clone().step_by(CHUNK_BYTES);
-                starts.map(move |start| (memory, start..page.end.min(start + CHUNK_BYTES)))
-            })
+            (0..pages.parts)
+                .map(move |part| pages.range(part, entry))
+                .flat_map(move |page| {
+                    let starts = page.clone().step_by(CHUNK_BYTES);
+                    starts.map(move |start| (memory, start..page.end.min(start + CHUNK_BYTES)))
+                })
         })
     }
 }

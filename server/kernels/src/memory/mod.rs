@@ -79,8 +79,7 @@ impl Shared {
     /// On huge pages where the system allows, for memory that is used from its start on.
     pub fn zeroed_huge(bytes: usize) -> Result<Self> {
         let mapping = map(bytes)?;
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise(memmap2::Advice::HugePage);
+        weights::advise_huge_pages(&mapping);
         Ok(Self(mapping))
     }
 

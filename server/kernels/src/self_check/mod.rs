@@ -30,8 +30,9 @@ use crate::simd::Isa;
 const TOLERANCE: f32 = 1e-5;
 
 /// Over a quantized cache the softmax's weights are rounded to 127 levels, so a difference in their
-/// last bit can move one by a level.
-const QUANTIZED_ATTENTION_TOLERANCE: f32 = 1.0 / 127.0;
+/// last bit can move one by a level. That moves an output by up to 1/127 of a value, and a value
+/// can exceed every output.
+const QUANTIZED_ATTENTION_TOLERANCE: f32 = 2.0 / 127.0;
 const QUANTIZED_ATTENTION: &str = "attention over a quantized cache";
 
 const WIDTH: usize = 224;

@@ -83,10 +83,8 @@ fn round_weights<S: Simd>(
 ) {
     let (first, mut factors) = (block * BLOCK_TOKENS, [0.0; BLOCK_TOKENS]);
     for at in vectors::<S>(BLOCK_TOKENS) {
-        s.store(
-            &mut factors[at..],
-            scales(s, segment.page(block).keys, at)[1],
-        );
+        let [_, scale] = scales(s, segment.page(block).keys, at);
+        s.store(&mut factors[at..], scale);
     }
     for (query, rounded) in rounded.iter_mut().enumerate() {
         let weights = &weights[query * segment.stride + first..][..BLOCK_TOKENS];
@@ -120,7 +118,7 @@ impl<K: Codes, V: Codes> Quantized<'_, K, V> {
     /// What each tile prefetches. Those of a page's keys, or of its values, cover half a page.
     const PREFETCH_BYTES: usize = (K::TILE_BYTES + V::TILE_BYTES + SCALE_BYTES) / 2;
 
-    /// `sums[r][c] += inputs[r].scale * Σ_k inputs[r].values[k] * code[k][c]` for one tile of codes.
+    /// `sums[r][c] += inputs[r].scale * Σ_k inputs[r].values[k] * tile[k][c]`.
     /// Meanwhile it prefetches from `upcoming`.
     #[inline(always)]
     fn accumulate<S: Simd, C: Codes>(
@@ -130,7 +128,7 @@ impl<K: Codes, V: Codes> Quantized<'_, K, V> {
         sums: Strided<&mut [f32]>,
         upcoming: *const u8,
     ) {
-        let tile = &bytemuck::cast_slice(tile)[..C::TILE_WORDS];
+        let tile = bytemuck::cast_slice(tile);
         let (groups, rest) = inputs.split_at(inputs.len() / S::DOT_TOKENS * S::DOT_TOKENS);
         let Strided { values, stride } = sums;
         macro_rules! sweep {
@@ -179,12 +177,8 @@ impl<K: Codes, V: Codes> Quantized<'_, K, V> {
             }
             for (group, rows) in inputs.as_chunks::<ROWS>().0.iter().enumerate() {
                 let mut dots = [[[s.splat_int(0); MAX_DOT_VECTORS]; 1]; ROWS];
-                s.dot(
-                    C::BITS,
-                    &mut dots,
-                    &codes,
-                    rows.each_ref().map(|it| &it.values),
-                );
+                let values = rows.each_ref().map(|block| &block.values);
+                s.dot(C::BITS, &mut dots, &codes, values);
                 for row in 0..ROWS {
                     let start = (group * ROWS + row) * sums.stride + pass * columns;
                     let (sums, scale) = (&mut sums.values[start..][..columns], rows[row].scale);

@@ -53,8 +53,9 @@ pub struct Segment<'a> {
     pub stride: usize,
 }
 
-/// Rows of scores that lay a power of two apart would compete for a few sets of the L1 cache.
-pub const MAX_STRIDE: usize = SEGMENT + 16;
+/// Rows of scores a power of two apart would compete for a few sets of the L1 cache.
+const ROW_PADDING: usize = 16;
+pub const MAX_STRIDE: usize = SEGMENT + ROW_PADDING;
 
 impl<'a> Segment<'a> {
     /// # Safety
@@ -67,11 +68,8 @@ impl<'a> Segment<'a> {
         seen: Range<usize>,
         queries: usize,
     ) -> Self {
-        let first = seen.start / BLOCK_TOKENS;
-        let (origin, blocks) = (
-            first * BLOCK_TOKENS,
-            seen.end.div_ceil(BLOCK_TOKENS) - first,
-        );
+        let origin = seen.start / BLOCK_TOKENS * BLOCK_TOKENS;
+        let blocks = (seen.end - origin).div_ceil(BLOCK_TOKENS);
         Self {
             cache,
             pages,
@@ -80,7 +78,7 @@ impl<'a> Segment<'a> {
             seen: seen.start - origin..seen.end - origin,
             blocks,
             queries,
-            stride: blocks * BLOCK_TOKENS + MAX_STRIDE - SEGMENT,
+            stride: blocks * BLOCK_TOKENS + ROW_PADDING,
         }
     }
 

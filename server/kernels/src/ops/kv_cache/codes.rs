@@ -1,8 +1,8 @@
 //! The pages of a quantized KV cache.
 //!
 //! A key or a value is [transformed](super::hadamard), and rounded to `2^BITS` evenly spaced
-//! levels around zero: `(code - zero) * scale`, with one scale for the whole head. Nothing is shared
-//! between tokens, so a token's bytes do not depend on when or with which others it was written.
+//! levels around zero: `(code - zero) * scale`, with one scale for the whole head. Tokens share
+//! nothing, so a token's bytes do not depend on when or with which others it was written.
 //!
 //! A page has the scales, the key tiles and the value tiles. A tile has 32 inputs and 32 columns,
 //! as [`Simd::dot`] reads them: a word holds four consecutive inputs of a column, one to a byte. A

@@ -4,8 +4,6 @@ pub(super) mod codes;
 mod hadamard;
 mod rope;
 
-use std::ops::Range;
-
 use self::codes::{Codes, SCALE_BYTES, with_codes};
 use self::hadamard::Hadamard;
 pub use self::rope::{RotateHeads, rotate_and_cache};
@@ -111,6 +109,7 @@ pub struct KvCache {
 const _: () = assert!(BLOCK_TOKENS == TILE);
 
 impl Paged for KvCache {
+    #[inline(always)]
     fn pages(&self) -> Pages<'_> {
         Pages {
             memory: &self.memory,
@@ -135,9 +134,8 @@ impl KvCache {
             "the cache of latent attention cannot be quantized",
         )?;
         let [key_bytes, value_bytes] = heads.page_parts(dtype);
-        let run_bytes = RUN_BLOCKS * heads.block_bytes(dtype);
         Ok(Self {
-            memory: Shared::zeroed_huge(blocks.div_ceil(RUN_BLOCKS).saturating_mul(run_bytes))?,
+            memory: Shared::zeroed_huge(blocks.saturating_mul(heads.block_bytes(dtype)))?,
             hadamard: Hadamard::new(heads.padded_size()),
             page_bytes: key_bytes + value_bytes,
             key_bytes,
@@ -153,18 +151,10 @@ impl KvCache {
         ensure(inside, "a block is outside the KV cache")
     }
 
-    /// Where one head's keys and values in one block lie, in bytes.
-    #[inline(always)]
-    fn page_range(&self, head: usize, block: usize) -> Range<usize> {
-        let run = block / RUN_BLOCKS * self.heads.key_value + head;
-        let start = (run * RUN_BLOCKS + block % RUN_BLOCKS) * self.page_bytes;
-        start..start + self.page_bytes
-    }
-
     /// Where a page starts, and its length in bytes. They are good only for a prefetch.
     #[inline(always)]
     pub(super) fn page_address(&self, head: usize, block: usize) -> (*const u8, usize) {
-        let start = self.memory.pointer::<u8>(&self.page_range(head, block));
+        let start = self.memory.pointer::<u8>(&self.pages().range(head, block));
         (start, self.page_bytes)
     }
 
@@ -175,7 +165,7 @@ impl KvCache {
     #[inline(always)]
     pub(super) unsafe fn page(&self, head: usize, block: usize) -> Page<'_> {
         // SAFETY: passed on to the caller.
-        let bytes = unsafe { self.memory.slice(self.page_range(head, block)) };
+        let bytes = unsafe { self.memory.slice(self.pages().range(head, block)) };
         let (keys, values) = bytes.split_at(self.key_bytes);
         Page { keys, values }
     }
@@ -193,7 +183,7 @@ impl KvCache {
         [key, value]: [&[f32]; 2],
         scratch: &mut [f32],
     ) {
-        let page = self.page_range(head, slot / BLOCK_TOKENS);
+        let page = self.pages().range(head, slot / BLOCK_TOKENS);
         let (page, offset) = (self.memory.pointer::<u8>(&page), slot % BLOCK_TOKENS);
         assert!(key.len() == self.heads.size && value.len() <= key.len());
         // SAFETY: the page is in bounds and was sized for heads of this length and type, and the

@@ -115,6 +115,16 @@ def test_sliding_layers_count_only_for_their_window(tmp_path):
     assert "259.4 KiB for all 2,057" in as_text(report)
 
 
+def test_a_quantized_cache_is_counted_unless_it_would_be_refused(tmp_path):
+    random_model(tmp_path, "llama", num_hidden_layers=2, num_key_value_heads=2, head_dim=64)
+    report = inspect(tmp_path)
+    # Each of four heads has 64 elements of a key, 64 of a value, and three bytes of scales.
+    assert report.quantized_cache_bytes_per_token == {"int8": 4 * 131, "int4": 4 * 75}
+    assert "524 bytes in int8, 300 bytes in int4" in as_text(report)
+    random_model(tmp_path, "deepseek-v3")
+    assert inspect(tmp_path).quantized_cache_bytes_per_token is None
+
+
 def test_a_recurrent_state_is_counted(tmp_path):
     random_model(tmp_path, "qwen35")
     report = inspect(tmp_path)

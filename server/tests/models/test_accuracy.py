@@ -1,4 +1,4 @@
-"""What the fast path's rounding costs a real model."""
+"""What the fast path's rounding and a quantized KV cache cost a real model."""
 
 import pytest
 from tokenizers import Tokenizer
@@ -32,6 +32,10 @@ thought about this for some time, and then said that she would rather not eat it
 """
 
 
+def mean_divergence(exact, rounded):
+    return float((exact.exp() * (exact - rounded)).sum(dim=1).mean())
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -49,6 +53,19 @@ def test_the_fast_path_stays_close_to_float32_on_a_4_bit_model(tmp_path, options
         all_logits(load(directory, CpuBackend(dtype)), token_ids).log_softmax(dim=1)
         for dtype in ("float32", "float16")
     )
-    divergence = float((exact.exp() * (exact - fast)).sum(dim=1).mean())
+    divergence = mean_divergence(exact, fast)
     print(f"mean KL divergence: {divergence:.4f}")
     assert 0 < divergence <= 0.004
+
+
+def test_a_quantized_kv_cache_stays_close_to_float32():
+    model = load("HuggingFaceTB/SmolLM2-135M-Instruct", CpuBackend("float32"))
+    tokenizer = Tokenizer.from_file(str(model.checkpoint.directory / "tokenizer.json"))
+    token_ids = tokenizer.encode(TEXT).ids
+    exact = all_logits(model, token_ids).log_softmax(dim=1)
+    for dtype, limit in [("int8", 0.002), ("int4", 0.03)]:
+        model.backend.kv_cache_dtype = dtype
+        rounded = all_logits(model, token_ids).log_softmax(dim=1)
+        divergence = mean_divergence(exact, rounded)
+        print(f"mean KL divergence with {dtype}: {divergence:.4f}")
+        assert 0 < divergence <= limit

@@ -233,20 +233,14 @@ impl Simd for Avx2 {
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(super) fn look_up_halves(table: &HalfTable, indices: &[u8; 16]) -> [f16; 32] {
-    let twice = |bytes: [u8; 16]| _mm256_broadcastsi128_si256(bytemuck::cast(bytes));
-    let shifted = _mm256_srlv_epi64(twice(*indices), _mm256_setr_epi64x(0, 0, 4, 4));
-    let indices = _mm256_and_si256(shifted, _mm256_set1_epi8(0xf));
-    let low = _mm256_shuffle_epi8(twice(table.0[0]), indices);
-    let high = _mm256_shuffle_epi8(twice(table.0[1]), indices);
-    // Unpacking works on each half of a vector by itself.
-    let (even, odd) = (
-        _mm256_unpacklo_epi8(low, high),
-        _mm256_unpackhi_epi8(low, high),
-    );
-    bytemuck::cast([
-        _mm256_permute2x128_si256::<0x20>(even, odd),
-        _mm256_permute2x128_si256::<0x31>(even, odd),
-    ])
+    let look_up = |bytes| {
+        let indices = _mm_and_si128(bytes, _mm_set1_epi8(0xf));
+        let low = _mm_shuffle_epi8(bytemuck::cast(table.0[0]), indices);
+        let high = _mm_shuffle_epi8(bytemuck::cast(table.0[1]), indices);
+        [_mm_unpacklo_epi8(low, high), _mm_unpackhi_epi8(low, high)]
+    };
+    let bytes = bytemuck::cast(*indices);
+    bytemuck::cast([look_up(bytes), look_up(_mm_srli_epi16::<4>(bytes))])
 }
 
 impl Avx2 {

@@ -106,9 +106,10 @@ pub fn unpack<S: Simd, const BITS: usize>(
     lines: &[Line; BITS],
     first_column: usize,
 ) -> [S::Ints; STEPS] {
+    let layout = const { bit_fields(BITS) };
     let mut steps = [s.splat_int(0); STEPS];
     for step in 0..STEPS {
-        steps[step] = unpack_step(s, lines, first_column, step);
+        steps[step] = join_fields(s, lines, first_column, &layout[step]);
     }
     steps
 }
@@ -121,9 +122,19 @@ pub fn unpack_step<S: Simd, const BITS: usize>(
     first_column: usize,
     step: usize,
 ) -> S::Ints {
+    join_fields(s, lines, first_column, &const { bit_fields(BITS) }[step])
+}
+
+#[inline(always)]
+fn join_fields<S: Simd, const BITS: usize>(
+    s: S,
+    lines: &[Line; BITS],
+    first_column: usize,
+    fields: &[BitField; 3],
+) -> S::Ints {
     let mut weights = s.splat_int(0);
     for index in 0..3 {
-        let field = const { bit_fields(BITS) }[step][index];
+        let field = fields[index];
         if field.width > 0 {
             let words = s.load_words(&lines[field.line][first_column..]);
             let moved = s.shift_right(words, field.from - field.to);

@@ -5,6 +5,7 @@ use bytemuck::cast_slice;
 use super::bit_layout::{Line, unpack, with_width};
 use super::packed::Values;
 use super::scales::{MAX_VECTORS, Vectors};
+use super::streams::prefetch_ahead;
 use super::{FloatBlock, PackedMatrix, QUANT_BLOCK, TILE};
 use crate::simd::{E4M3_GAIN, STEPS, Simd, vectorized};
 
@@ -25,6 +26,7 @@ impl PackedMatrix {
                     with_width!(run.bits, |BITS| {
                         let first = block - run.blocks.start;
                         let lines = self.blocks_of::<BITS>(tile, run, first).read();
+                        prefetch_ahead(lines);
                         vectorized!(s, self.dequantize(s, tile, group, lines, &mut weights));
                     });
                     visit(block, &weights);

@@ -20,7 +20,16 @@ pub(super) fn position(index: usize, count: usize) -> usize {
     stream * (count / STREAMS) + stream.min(count % STREAMS) + index / STREAMS
 }
 
-/// Reads blocks in order, and prefetches those that follow.
+/// Prefetches what lies a few blocks after `part` of a block, in the same stream.
+#[inline(always)]
+pub(super) fn prefetch_ahead<T>(part: &T) {
+    prefetch(
+        std::ptr::from_ref(part).wrapping_byte_add(PREFETCH_BYTES),
+        1,
+    );
+}
+
+/// Reads blocks in order.
 pub(super) struct Streams<'a, T> {
     blocks: &'a [T],
     /// The positions of the next few blocks, each in another stream.
@@ -38,12 +47,7 @@ impl<'a, T> Streams<'a, T> {
     pub fn read(&mut self) -> &'a T {
         let [first, second, third] = self.next;
         self.next = [second, third, first + 1];
-        let block = &self.blocks[first];
-        prefetch(
-            std::ptr::from_ref(block).wrapping_byte_add(PREFETCH_BYTES),
-            1,
-        );
-        block
+        &self.blocks[first]
     }
 }
 

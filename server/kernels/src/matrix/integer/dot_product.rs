@@ -9,6 +9,7 @@ use crate::matrix::codebook::NARROW_BITS;
 use crate::matrix::packed::Values;
 use crate::matrix::q8::{COMMON_ZERO, Q8Block};
 use crate::matrix::scales::{MAX_VECTORS, Vectors, Zeros};
+use crate::matrix::streams::prefetch_ahead;
 use crate::matrix::{Sums, TILE};
 use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, vectorized};
 
@@ -76,6 +77,7 @@ fn kernel<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize>(
         let tables = GroupTables::<S, PARTS>::load(s, run, decoding, group, BITS);
         for _ in 0..run.matrix.group_blocks[group] {
             let (lines, tokens) = blocks.read();
+            prefetch_ahead(lines);
             for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
                 let first = pass * S::DOT_VECTORS;
                 UnpackedBlock::<_, _, BITS, PARTS>::unpack(s, decoding, lines, &tables, first)

@@ -15,7 +15,9 @@ use crate::matrix::bit_layout::{Line, unpack, unpack_step};
 use crate::matrix::packed::Values;
 use crate::matrix::q8::Q8Block;
 use crate::matrix::scales::{HalfRows, Vectors, Zeros};
+use crate::matrix::streams::prefetch_ahead;
 use crate::matrix::{Sums, TILE};
+use crate::memory::CACHE_LINE;
 use crate::simd::{STEPS, Simd, vectorized};
 
 /// Up to this many tokens are multiplied at once, with their sums in registers.
@@ -137,7 +139,14 @@ impl<S: Simd, const BITS: usize, const ZERO: i32> Block<'_, S, BITS, ZERO> {
             self.accumulate::<VECTORS, TOKENS>(
                 &self.columns(first),
                 #[inline(always)]
-                |vector, step| unpack_step(self.s, self.lines, (first + vector) * S::LANES, step),
+                |vector, step| {
+                    let column = (first + vector) * S::LANES;
+                    // One prefetch at a time reads a tenth more of the bandwidth than a burst does.
+                    if step < BITS && (column * size_of::<u32>()).is_multiple_of(CACHE_LINE) {
+                        prefetch_ahead(&self.lines[step][column]);
+                    }
+                    unpack_step(self.s, self.lines, column, step)
+                },
                 tokens,
                 sums,
             );
@@ -147,6 +156,7 @@ impl<S: Simd, const BITS: usize, const ZERO: i32> Block<'_, S, BITS, ZERO> {
     /// Unpacks two vectors of columns, and takes the tokens past them four at a time.
     #[inline(always)]
     fn sweep(&self, tokens: &[Q8Block], sums: &mut [Sums]) {
+        prefetch_ahead(self.lines);
         // One token alone is slow, so it joins the four before it.
         let left_over = [0, MAX_TOKENS, 2, 3][tokens.len() % 4];
         let (tokens, other_tokens) = tokens.split_at(tokens.len() - left_over);

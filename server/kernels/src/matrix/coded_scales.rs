@@ -28,7 +28,6 @@ pub(super) struct CodedScales {
 pub(super) struct Decoder(&'static [HalfTable; 1 << u16::BITS]);
 
 impl Decoder {
-    #[inline(always)]
     pub fn new() -> Self {
         static SHARED: LazyLock<Decoder> = LazyLock::new(|| {
             let table = |unit| HalfTable::new(from_fn(|code| scale(code as u8, unit)));

@@ -193,7 +193,7 @@ type Nibbles = [u8; TILE / 2];
 
 pub(super) enum Scales {
     Plain(Plain),
-    Coded(Table<CodedScales>),
+    Coded(Table<CodedScales>, Decoder),
     Nested {
         codes: Table<[u8; TILE]>,
         is_e4m3: bool,
@@ -231,7 +231,7 @@ impl Scales {
                 to.numbers([0]);
                 table.save(to)
             }
-            Self::Coded(table) => table.save(1, to),
+            Self::Coded(table, _) => table.save(1, to),
             Self::Nested {
                 codes,
                 is_e4m3,
@@ -248,7 +248,7 @@ impl Scales {
     pub fn restore(from: &mut Reader, shape: TableShape) -> Result<Self> {
         match from.number()? {
             0 => Plain::restore(from, shape).map(Self::Plain),
-            1 => Table::restore(from, shape).map(Self::Coded),
+            1 => Table::restore(from, shape).map(|table| Self::Coded(table, Decoder::new())),
             2 => {
                 let codes = Table::restore(from, shape)?;
                 let (is_e4m3, span) = (from.flag()?, from.size()?);
@@ -274,7 +274,7 @@ impl Scales {
                 codes: pack_nibbles(codes),
                 unit: units[0],
             });
-            return Table::new(shape.rows, coded).map(Self::Coded);
+            return Table::new(shape.rows, coded).map(|table| Self::Coded(table, Decoder::new()));
         }
         // Concatenated matrices meet inside a tile, which then has no single unit.
         let halves = entries.map(|(c, u)| from_fn(|i| scale(c[i], u[i])));
@@ -285,8 +285,8 @@ impl Scales {
     pub fn load<S: Simd>(&self, s: S, tile: usize, row: usize) -> Vectors<S::Floats> {
         match self {
             Self::Plain(table) => table.load(s, tile, row),
-            Self::Coded(table) => {
-                let halves = Decoder::new().decode(s, table.read(tile, row));
+            Self::Coded(table, decoder) => {
+                let halves = decoder.decode(s, table.read(tile, row));
                 vectors!(s.splat(0.0), |column| s.load_f16(&halves[column..]))
             }
             Self::Nested {
@@ -314,7 +314,7 @@ impl Scales {
     pub fn halves(&self, tile: usize) -> Option<HalfRows<'_>> {
         match self {
             Self::Plain(Plain::Half(table)) => Some(HalfRows::Plain(table.of_tile(tile))),
-            Self::Coded(table) => Some(HalfRows::Coded(table.of_tile(tile), Decoder::new())),
+            Self::Coded(table, decoder) => Some(HalfRows::Coded(table.of_tile(tile), *decoder)),
             _ => None,
         }
     }
@@ -322,7 +322,7 @@ impl Scales {
     pub fn prefetch(&self, bytes: &Range<usize>, tile_bytes: usize) {
         match self {
             Self::Plain(table) => table.prefetch(bytes, tile_bytes),
-            Self::Coded(table) => table.prefetch(bytes, tile_bytes),
+            Self::Coded(table, _) => table.prefetch(bytes, tile_bytes),
             Self::Nested { codes, units, .. } => {
                 codes.prefetch(bytes, tile_bytes);
                 units.prefetch(bytes, tile_bytes);

@@ -103,19 +103,33 @@ impl<S: Simd, const PARTS: usize> GroupTables<S, PARTS> {
             offsets: [[s.splat(0.0); MAX_VECTORS]; PARTS],
             zeros: decoding.zeros().load(s, run.tile, group, bits),
         };
-        for part in 0..PARTS {
-            let row = group * PARTS + part;
-            tables.scales[part] = run.matrix.scales.load(s, run.tile, row);
-            if let Some(step) = decoding.step() {
-                for scale in &mut tables.scales[part][..TILE / S::LANES] {
-                    *scale = s.mul(*scale, s.splat(step));
-                }
-            }
-            if let Some(offsets) = decoding.offsets() {
-                tables.offsets[part] = offsets.load(s, run.tile, row);
-            }
+        // LLVM would not unroll a loop of this size, and the tables would then leave the registers.
+        tables.load_part(s, run, decoding, group, 0);
+        if PARTS == 2 {
+            tables.load_part(s, run, decoding, group, 1);
         }
         tables
+    }
+
+    #[inline(always)]
+    fn load_part(
+        &mut self,
+        s: S,
+        run: &TileRun,
+        decoding: impl Decoding,
+        group: usize,
+        part: usize,
+    ) {
+        let row = group * PARTS + part;
+        self.scales[part] = run.matrix.scales.load(s, run.tile, row);
+        if let Some(step) = decoding.step() {
+            for scale in &mut self.scales[part][..TILE / S::LANES] {
+                *scale = s.mul(*scale, s.splat(step));
+            }
+        }
+        if let Some(offsets) = decoding.offsets() {
+            self.offsets[part] = offsets.load(s, run.tile, row);
+        }
     }
 }
 

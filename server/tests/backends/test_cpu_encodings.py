@@ -111,7 +111,12 @@ def with_scales_within(ratio, kind):
 
 short_sums = pytest.mark.parametrize(
     "kind",
-    [(4, torch.float16, False), (5, torch.float16, False), (4, torch.float16, True), (4, 77, False)],
+    [
+        (4, torch.float16, False),
+        (5, torch.float16, False),
+        (4, torch.float16, True),
+        (4, 77, False),
+    ],
 )
 
 

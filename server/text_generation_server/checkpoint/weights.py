@@ -14,15 +14,16 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server.checkpoint import files, model_card, model_keys, rope
-from text_generation_server.checkpoint.formats import FORMATS, LOAD_METHODS
+from text_generation_server.checkpoint.formats import FORMATS
 from text_generation_server.checkpoint.formats.on_load import LoadQuantizer
+from text_generation_server.checkpoint.formats.rounding import ROUNDINGS
 from text_generation_server.checkpoint.formats.row_range import padded_order
 from text_generation_server.checkpoint.matrix_header import MatrixHeader
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.checkpoint.slicing import WHOLE, WeightSlice
 from text_generation_server.checkpoint.tensors import FLOATS
 from text_generation_server.utils.errors import UserError
-from text_generation_server.weights import DenseWeight, PackedWeight, Weight
+from text_generation_server.weights import BLOCK_ROWS, DenseWeight, PackedWeight, Weight
 
 # Older versions of transformers saved these buffers: rotary tables and causal masks.
 _BUFFERS = (".rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
@@ -71,7 +72,7 @@ class Checkpoint:
         """With one, `matrix`, `table` and `head` may put off reading, and may never need to."""
         self.recorded_files = repository.tensors.recorded_files
         found = repository.quantization
-        method = quantize if not found and quantize in LOAD_METHODS else None
+        method = quantize if not found and quantize in ROUNDINGS else None
         self._quantizer = LoadQuantizer(self.tensors, method) if method else None
         self._kept_dense: set[str] = set()
         self.quantization_settings = found.settings.values if found else method
@@ -194,13 +195,13 @@ class Checkpoint:
 
     def table(self, module: str, width: int, count: int, region: WeightSlice = WHOLE) -> Weight:
         """An embedding table, as a matrix with a column for each token."""
-        if self._is_packed_table(module):
+        if self._is_packed_table(module) or self._rounds_table(width):
             return self.matrix(module, width, count, region)
         return self._cached(self.dense, module, width, count, region)
 
     def head(self, module: str, width: int, count: int, region: WeightSlice = WHOLE) -> Weight:
-        """The output head, which is never quantized at load."""
-        if self.has_packed_parts(module):
+        """The output head, which `--quantize` leaves dense."""
+        if self.has_packed_parts(module) or self._rounds_table(width):
             return self.matrix(module, width, count, region)
         return self._cached(self.dense, module, width, count, region)
 
@@ -330,6 +331,10 @@ class Checkpoint:
     def _quantizer_of(self, module: str) -> LoadQuantizer | None:
         is_exempt = module in self._kept_dense or self.is_packed(module)
         return None if is_exempt else self._quantizer
+
+    def _rounds_table(self, width: int) -> bool:
+        quantizer = self._quantizer
+        return quantizer is not None and quantizer.includes_tables and width % BLOCK_ROWS == 0
 
     def _weight_is_packed(self, module: str) -> bool:
         return self._keeps_weight and self.has_packed_parts(module)

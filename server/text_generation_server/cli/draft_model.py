@@ -16,8 +16,8 @@ from text_generation_server.utils.errors import UserError
 if TYPE_CHECKING:
     from text_generation_server.checkpoint import Checkpoint
 
-# Eight bits halve what a dense draft model reads, and leave its drafts as good as they were.
-_ROUNDING = "eetq"
+# At five bits a draft model's tokens are accepted as often as at eight, and at four they are not.
+_ROUNDING = "int5"
 
 
 def open_draft(model_id: str, commits: Commits) -> Repository:

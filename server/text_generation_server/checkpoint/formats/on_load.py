@@ -14,21 +14,23 @@ from text_generation_server.checkpoint.formats.row_range import RowRange
 from text_generation_server.checkpoint.slicing import WeightSlice
 from text_generation_server.checkpoint.tensors import TensorFiles
 from text_generation_server.weights import BLOCK_ROWS, DenseWeight, PackedWeight
+from text_generation_server.weights.bits import pack_rows
 
 _VALUES_AT_ONCE = 1 << 17
 """Rounding makes many passes over float32 values, in pieces of this size that stay in the cache."""
-_SCALE_BYTES = 4
 
 
 class LoadQuantizer:
     def __init__(self, tensors: TensorFiles, method: str) -> None:
         self.method = method
         self._tensors, self._rounding = tensors, ROUNDINGS[method]
+        self.includes_tables = self._rounding.includes_tables
 
     def matrix_bytes(self, in_features: int, out_features: int) -> int:
         """The size of a quantized matrix, with its scales."""
         scales = -(-in_features // self._block_size(in_features))
-        return out_features * (in_features * self._rounding.bits // 8 + _SCALE_BYTES * scales)
+        scale_bytes = scales * self._rounding.scale_dtype.itemsize
+        return out_features * (in_features * self._rounding.bits // 8 + scale_bytes)
 
     def matrix(
         self,
@@ -47,9 +49,11 @@ class LoadQuantizer:
         own = slice(
             rows.input_bytes.start - start * bits // 8, rows.input_bytes.stop - start * bits // 8
         )
+        if 8 % bits:  # Such codes straddle bytes, so they keep the padding of their last block.
+            own = slice(own.start, (stop - start) * bits // 8)
 
         codes = torch.empty(len(dense), own.stop - own.start, dtype=torch.uint8)
-        scales = torch.empty(len(rows.first_inputs), len(dense))
+        scales = torch.empty(len(rows.first_inputs), len(dense), dtype=self._rounding.scale_dtype)
         step = max(1, _VALUES_AT_ONCE // (stop - start))
         for first in range(0, len(dense), step):
             columns = slice(first, first + step)
@@ -70,6 +74,8 @@ class LoadQuantizer:
         if self._rounding.bits == 4:
             pairs = codes.view(torch.int16)
             codes = (pairs | pairs >> 4).to(torch.uint8)
+        elif self._rounding.bits != 8:
+            codes = pack_rows(codes, self._rounding.bits).T.contiguous().view(torch.uint8)
         return codes, scales.flatten(1)
 
     def _block_size(self, in_features: int) -> int:

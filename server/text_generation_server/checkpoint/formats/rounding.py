@@ -39,6 +39,9 @@ class Rounding(NamedTuple):
     block_size: int | None = None
     """The inputs that share a scale. None means all of an output's."""
     codebook: Tensor | None = None
+    scale_dtype: torch.dtype = torch.float32
+    includes_tables: bool = False
+    """Whether the embedding table and the head are rounded too."""
 
 
 def _eetq(values: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,6 +55,15 @@ def _eetq(values: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
 def _llm_int8(values: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
     values *= 127 / absmax.clamp(min=127 * _SMALLEST)
     return _int8_codes(values.round_()), absmax / 127
+
+
+def _symmetric(bits: int, values: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
+    """The extreme value takes the lowest code, which has no mirror image, as in GGUF's Q5_0."""
+    zero = 1 << (bits - 1)
+    extreme = absmax.where(values.amax(dim=-1, keepdim=True) == absmax, -absmax)
+    scales = (extreme / -zero).half()
+    levels = values.div_(scales).nan_to_num_(0).round_().clamp_(-zero, zero - 1)
+    return levels.add_(zero).to(torch.uint8), scales
 
 
 def _int8_codes(levels: Tensor) -> Tensor:
@@ -82,4 +94,6 @@ ROUNDINGS = {
     "bitsandbytes-nf4": Rounding(partial(_nearest, NF4), 4, 64, NF4),
     "bitsandbytes-fp4": Rounding(partial(_nearest, FP4), 4, 64, FP4),
     "fp8": Rounding(_fp8, 8, codebook=E4M3),
+    # `--quantize` does not offer this one. It is for draft models, which cannot change an answer.
+    "int5": Rounding(partial(_symmetric, 5), 5, 32, None, torch.float16, includes_tables=True),
 }

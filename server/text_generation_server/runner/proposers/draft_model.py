@@ -10,7 +10,7 @@ from text_generation_server.backends.device import DeviceBackend
 from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.fingerprint import Fingerprints
-from text_generation_server.checkpoint.formats import LOAD_METHODS
+from text_generation_server.checkpoint.formats.rounding import ROUNDINGS
 from text_generation_server.runner.model import Model, ServedModel
 from text_generation_server.runner.slots import Slot
 from text_generation_server.utils.errors import UserError
@@ -39,7 +39,10 @@ class DraftModel:
 
     def __init__(self, checkpoint: Checkpoint, target: ServedModel) -> None:
         assert isinstance(target.backend, HostBackend)
-        self._model = model = Model(checkpoint, target.backend.unsharded())
+        try:
+            self._model = model = Model(checkpoint, target.backend.unsharded())
+        except UserError as error:
+            raise UserError(f"--draft-model: {error}") from error
         self.description = f"a {model.architecture} draft model in {checkpoint.format_name}"
         self.max_positions = model.default_positions
         self.block_bytes = model.caches.block_bytes
@@ -71,5 +74,6 @@ class CompiledDraftModel:
 
 
 def _loaded_bytes(checkpoint: Checkpoint) -> float:
-    """A rough size: weights that are quantized at load are taken to shrink from 16 bits to 8."""
-    return checkpoint.stored_bytes / (2 if checkpoint.format_name in LOAD_METHODS else 1)
+    """A rough size, which takes weights that are rounded at load to be stored in 16 bits."""
+    method = checkpoint.quantization_settings
+    return checkpoint.stored_bytes * (ROUNDINGS[method].bits / 16 if isinstance(method, str) else 1)

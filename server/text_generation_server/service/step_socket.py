@@ -7,6 +7,7 @@ with its guards, its status and its cancellation.
 
 import socket
 import struct
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -36,10 +37,7 @@ class StepSocket(grpc.ServerInterceptor):
             self.path.unlink()
         self._listener = socket.create_server(str(self.path), family=socket.AF_UNIX)
         self._listener.setblocking(False)
-
-    def __del__(self) -> None:
-        with suppress(AttributeError):  # There is no listener if binding failed.
-            self._listener.close()
+        weakref.finalize(self, self._listener.close)
 
     def intercept_service(
         self,

@@ -32,5 +32,8 @@ def _rotation(size: int) -> Tensor:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     signs = 1 - 2 * (torch.arange(len(matrix)) ** 2 * 0x9E3779B1 >> 31 & 1)
     matrix = signs[:, None] * matrix / len(matrix) ** 0.5
-    rest = torch.eye(size - len(matrix))
-    return torch.block_diag(matrix, rest) @ torch.block_diag(rest, matrix) if len(rest) else matrix
+    rotation = torch.eye(size)
+    for start in sorted({0, size - len(matrix)}):
+        part = slice(start, start + len(matrix))
+        rotation[:, part] = rotation[:, part] @ matrix
+    return rotation

@@ -13,6 +13,7 @@ mod integer;
 mod packed;
 pub mod q8;
 mod rounding;
+mod scale_rows;
 mod scales;
 mod stored;
 mod streams;

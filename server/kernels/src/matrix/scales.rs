@@ -8,6 +8,7 @@ use half::f16;
 
 use super::TILE;
 use super::coded_scales::{CodedScales, Decoder, scale};
+use super::scale_rows::{HalfRows, NestedRows};
 use super::stored::{Reader, UNKNOWN_KIND, Writer};
 use crate::memory::{Weights, prefetch};
 use crate::simd::{E4M3_GAIN, Simd};
@@ -89,7 +90,7 @@ impl<T: Pod> Table<T> {
 }
 
 #[inline(always)]
-fn read_ahead<T>(entries: &[T], index: usize) -> &T {
+pub(super) fn read_ahead<T>(entries: &[T], index: usize) -> &T {
     prefetch(entries.as_ptr().wrapping_add(index + ROWS_AHEAD), 1);
     &entries[index]
 }
@@ -319,6 +320,24 @@ impl Scales {
         }
     }
 
+    /// A tile's rows, if the scales are those of K-quants.
+    #[inline(always)]
+    pub fn nested(&self, tile: usize) -> Option<NestedRows<'_>> {
+        match self {
+            &Self::Nested {
+                ref codes,
+                is_e4m3: false,
+                units: Plain::Half(ref units),
+                span_shift,
+            } => Some(NestedRows {
+                codes: codes.of_tile(tile),
+                units: units.of_tile(tile),
+                span_shift,
+            }),
+            _ => None,
+        }
+    }
+
     pub fn prefetch(&self, bytes: &Range<usize>, tile_bytes: usize) {
         match self {
             Self::Plain(table) => table.prefetch(bytes, tile_bytes),
@@ -327,22 +346,6 @@ impl Scales {
                 codes.prefetch(bytes, tile_bytes);
                 units.prefetch(bytes, tile_bytes);
             }
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum HalfRows<'a> {
-    Plain(&'a [[f16; TILE]]),
-    Coded(&'a [CodedScales], Decoder),
-}
-
-impl HalfRows<'_> {
-    #[inline(always)]
-    pub fn read<S: Simd>(self, s: S, row: usize) -> [f16; TILE] {
-        match self {
-            Self::Plain(rows) => *read_ahead(rows, row),
-            Self::Coded(rows, decoder) => decoder.decode(s, read_ahead(rows, row)),
         }
     }
 }

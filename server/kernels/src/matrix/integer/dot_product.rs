@@ -73,9 +73,9 @@ fn kernel<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize>(
     sums: &mut [Sums],
 ) {
     let mut blocks = run.blocks(sums.len());
-    for group in run.run.groups.clone() {
+    for (group, count) in run.groups() {
         let tables = GroupTables::<S, PARTS>::load(s, run, decoding, group, BITS);
-        for _ in 0..run.matrix.group_blocks[group] {
+        for _ in 0..count {
             let (lines, tokens) = blocks.read();
             prefetch_ahead(lines);
             for pass in 0..TILE / S::LANES / S::DOT_VECTORS {

@@ -6,10 +6,9 @@
 
 mod decoding;
 mod dot_product;
-mod multipliers;
 mod short_sums;
 
-pub(super) use multipliers::GainCache;
+pub(super) use short_sums::GainCache;
 
 use super::bit_layout::Line;
 use super::packed::Run;
@@ -49,6 +48,13 @@ struct TileRun<'a> {
 }
 
 impl<'a> TileRun<'a> {
+    /// The number of each group, and how many blocks it has.
+    #[inline(always)]
+    fn groups(&self) -> impl Iterator<Item = (usize, usize)> {
+        let counts = &self.matrix.group_blocks[self.run.groups.clone()];
+        self.run.groups.clone().zip(counts.iter().copied())
+    }
+
     #[inline(always)]
     fn blocks<const BITS: usize>(&self, tokens: usize) -> Blocks<'a, BITS> {
         Blocks {

@@ -5,8 +5,9 @@
 
 use std::sync::OnceLock;
 
-use super::TileRun;
-use crate::matrix::scales::{HalfRows, MAX_VECTORS};
+use crate::matrix::integer::TileRun;
+use crate::matrix::scale_rows::HalfRows;
+use crate::matrix::scales::MAX_VECTORS;
 use crate::matrix::{Sums, TILE};
 use crate::simd::{Simd, math, vectorized};
 
@@ -28,7 +29,7 @@ pub(super) struct Gains(Sums);
 
 impl Gains {
     /// There are none if a column's scales differ by more than 16 to 32 times, which is rare.
-    pub fn of<S: Simd>(s: S, run: &TileRun, table: &HalfRows) -> Option<Self> {
+    pub fn of<S: Simd>(s: S, run: &TileRun, table: HalfRows) -> Option<Self> {
         let GainCache(tiles) = &run.run.gains;
         let tiles =
             tiles.get_or_init(|| vec![OnceLock::new(); run.matrix.columns().div_ceil(TILE)]);
@@ -41,7 +42,7 @@ impl Gains {
     }
 
     #[inline(always)]
-    fn find<S: Simd>(s: S, run: &TileRun, table: &HalfRows) -> Option<Self> {
+    fn find<S: Simd>(s: S, run: &TileRun, table: HalfRows) -> Option<Self> {
         // The largest magnitudes are compared by their bits, where NaN is the largest.
         let mut largest = [s.splat_int(0); MAX_VECTORS];
         let mut smallest = [s.splat(f32::MAX); MAX_VECTORS];

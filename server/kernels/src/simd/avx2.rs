@@ -212,17 +212,21 @@ impl Simd for Avx2 {
             let mut bytes = sums[0];
             for vector in 0..VECTORS {
                 bytes[vector] = weights(vector, step);
+                // LLVM would load the weights again for each token.
+                if TOKENS > 2 {
+                    bytes[vector] = self.opaque(bytes[vector]);
+                }
             }
             for token in 0..TOKENS {
                 let four = self.splat_int(step_inputs(inputs[token], step));
                 // Zen 3 fills its pipes better if the multiplications come before the additions.
                 let mut pairs = bytes;
                 for vector in 0..VECTORS {
-                    pairs[vector] = self.in_order::<2>(self.pair_products(7, bytes[vector], four));
+                    pairs[vector] = self.opaque(self.pair_products(7, bytes[vector], four));
                 }
                 for vector in 0..VECTORS {
                     let sum = &mut sums[token][vector];
-                    *sum = self.in_order::<2>(self.add_u16(*sum, pairs[vector]));
+                    *sum = self.opaque(self.add_u16(*sum, pairs[vector]));
                 }
             }
         });
@@ -244,10 +248,20 @@ pub(super) fn look_up_halves(table: &HalfTable, indices: &[u8; 16]) -> [f16; 32]
 }
 
 impl Avx2 {
-    /// Returns `value` in no instructions, but keeps LLVM from turning a chain of sums into a tree.
-    /// The trees of several tokens would not fit in the registers.
+    /// Keeps LLVM from turning a chain of sums into a tree. The trees of several tokens would not
+    /// fit in the registers.
     #[inline(always)]
     fn in_order<const TOKENS: usize>(self, value: __m256i) -> __m256i {
+        if TOKENS == 1 {
+            value
+        } else {
+            self.opaque(value)
+        }
+    }
+
+    /// Returns `value` in no instructions, but fixes its place in the order of the others.
+    #[inline(always)]
+    fn opaque(self, value: __m256i) -> __m256i {
         #[inline]
         #[target_feature(enable = "avx2")]
         fn hide(mut value: __m256i) -> __m256i {
@@ -256,9 +270,6 @@ impl Avx2 {
                 asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags))
             };
             value
-        }
-        if TOKENS == 1 {
-            return value;
         }
         // SAFETY: `self` proves that the processor has AVX2.
         unsafe { hide(value) }

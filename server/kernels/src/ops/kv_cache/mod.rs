@@ -81,7 +81,7 @@ pub enum CacheDtype {
 #[derive(Clone, Copy)]
 pub enum Width {
     Int8,
-    /// Values have 4 bits. Keys have 5, since an error in a key costs about four times as much.
+    /// Values have 4 bits. Keys have 5, since their errors cost several times as much.
     Int4,
 }
 

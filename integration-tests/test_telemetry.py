@@ -45,6 +45,7 @@ COUNTERS = {
     "tgi_batch_concat",
     *(f"shardline_prefix_cache_{name}_tokens" for name in ("queried", "hit")),
     *(f"shardline_{name}" for name in ("preemptions", "recoveries", "guessed_tokens")),
+    *(f"shardline_disk_cache_{name}" for name in ("lookups", "hit_tokens", "bytes")),
     "shardline_late_masks",
     "shardline_proposer_tokens",
 }

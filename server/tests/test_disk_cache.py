@@ -4,7 +4,9 @@ import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -226,6 +228,21 @@ def test_a_read_only_disk_is_read_and_logs_once_that_it_cannot_save(models, tmp_
         assert shard.transfer("SAVE", LOADED).num_blocks == POINT
         assert [shard.save(OTHER_PROMPT).num_blocks for _ in range(2)] == [0, 0]
     assert ["Read-only" in warning for warning in warnings] == [True]
+
+
+def test_a_write_that_fills_the_disk_leaves_no_file(models, tmp_path, monkeypatch):
+    create = CacheFolder.create
+
+    @contextmanager
+    def create_on_full_disk(*arguments):
+        with create(*arguments), Path("/dev/full").open("wb") as full:
+            yield full
+
+    monkeypatch.setattr(CacheFolder, "create", create_on_full_disk)
+    with logged_warnings() as warnings:
+        assert Shard(models(), tmp_path).save().num_blocks == 0
+    assert "No space left" in warnings[0]
+    assert [file.name for file in tmp_path.iterdir()] == [".usage"]
 
 
 def test_only_a_full_or_read_only_disk_lets_a_server_start_without_its_folder(

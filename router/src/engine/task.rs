@@ -87,7 +87,8 @@ impl EngineLoop {
                 continue;
             }
             transfers.start(&mut pipeline.scheduler);
-            self.flushing.take_if(|_| !pipeline.scheduler.is_saving());
+            self.flushing
+                .take_if(|_| !pipeline.scheduler.has_more_to_save());
             metrics::record_load(&pipeline.scheduler.load());
 
             let mask_timeout = pipeline.mask_deadline().map(|at| sleep_until(at.into()));

@@ -62,6 +62,7 @@ impl CachePool {
     /// Nothing may write to the entry meanwhile.
     pub unsafe fn write(&self, entry: usize, key: &[u8], mut file: &File) -> io::Result<()> {
         let hasher = hasher(key);
+        // The buffer gathers the small pages, so that one system call writes many.
         let mut writer = BufWriter::with_capacity(CHUNK_BYTES, HashingWriter { file, hasher });
         for (memory, range) in self.chunks(entry) {
             // SAFETY: passed on to the caller.

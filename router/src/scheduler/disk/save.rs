@@ -42,8 +42,10 @@ struct Save {
 }
 
 impl Scheduler {
-    pub fn is_saving(&self) -> bool {
+    /// Whether anything is being saved, or will be when a request's last row has returned.
+    pub fn has_more_to_save(&self) -> bool {
         self.transfers.saves.saving.is_some()
+            || (self.capacity.disk.is_some() && !self.running.is_empty())
     }
 
     /// Queues what a request has computed, if that completes a batch, its prompt or the request.
@@ -93,7 +95,7 @@ impl Scheduler {
     }
 
     pub(super) fn next_save(&mut self, policy: DiskPolicy) -> Option<TransferRequest> {
-        while !self.is_saving() {
+        while self.transfers.saves.saving.is_none() {
             let job = self.transfers.saves.queue.pop_front()?;
             let save = self.pin_next_part(job, policy);
             // A job asks at least once, which marks its files as used and finds any that are gone.
@@ -135,8 +137,8 @@ impl Scheduler {
             job.points.pop_front();
             resume_point = self.pin_resume_point(&job.prefixes[..point]);
         }
-        let batch = job.prefixes[job.num_stored..].chunks(policy.batch_blocks);
-        let batch = batch.into_iter().next().unwrap_or_default();
+        let unsaved = &job.prefixes[job.num_stored..];
+        let batch = &unsaved[..unsaved.len().min(policy.batch_blocks)];
         let reserved = self.blocks_needed();
         Save {
             blocks: pin_leading(&mut self.cache.blocks, batch, reserved),

@@ -73,6 +73,23 @@ fn a_prompt_and_its_next_turn_resume_from_their_last_block_after_a_restart() {
 }
 
 #[test]
+fn a_stop_waits_for_the_answer_of_a_request_that_was_cancelled_during_a_step() {
+    let mut simulation = Simulation::new(PLAIN);
+    simulation.add(request(5, 13, 20));
+    (0..6).for_each(|_| drop(simulation.step()));
+    simulation.send().unwrap();
+    simulation.scheduler.cancel(0);
+    simulation.start_transfers();
+    while !simulation.transfers.is_empty() {
+        simulation.finish_transfer(0);
+    }
+    assert!(simulation.scheduler.has_more_to_save());
+    simulation.run_until_idle();
+    assert!(!simulation.scheduler.has_more_to_save());
+    assert_eq!(simulation.disk.count(Piece::Block), 4);
+}
+
+#[test]
 fn a_long_system_prompt_serves_another_conversation_after_a_restart() {
     for capacity in [RECURRENT, SLIDING] {
         let mut chat = request(5, 70, 1);

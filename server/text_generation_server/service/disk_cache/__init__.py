@@ -54,7 +54,7 @@ def create_disk_cache(
 ) -> "DiskCache | None":
     """Call it on every shard, since they exchange their fingerprints."""
     of_all_shards = model.backend.group.all_gather_object(keys.of_files(fingerprints))
-    return folder and DiskCache(folder, model, of_all_shards)
+    return DiskCache(folder, model, of_all_shards) if folder else None
 
 
 class DiskCache:

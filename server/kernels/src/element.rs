@@ -10,8 +10,6 @@ pub trait Element: Pod + Send + Sync {
     fn load<S: Simd>(s: S, from: &[Self]) -> S::Floats;
     /// Stores one vector, rounding to nearest.
     fn store<S: Simd>(s: S, to: &mut [Self], value: S::Floats);
-    /// Converts from `f32`, rounding to nearest. The slices must be equally long.
-    fn narrow(from: &[f32], to: &mut [Self]);
     /// Converts to `f32`. The slices must be equally long.
     fn widen(from: &[Self], to: &mut [f32]);
 }
@@ -25,10 +23,6 @@ impl Element for f32 {
     #[inline(always)]
     fn store<S: Simd>(s: S, to: &mut [Self], value: S::Floats) {
         s.store(to, value);
-    }
-
-    fn narrow(from: &[f32], to: &mut [Self]) {
-        to.copy_from_slice(from);
     }
 
     fn widen(from: &[Self], to: &mut [f32]) {
@@ -47,10 +41,6 @@ macro_rules! half_element {
             #[inline(always)]
             fn store<S: Simd>(s: S, to: &mut [Self], value: S::Floats) {
                 $store(s, to, value);
-            }
-
-            fn narrow(from: &[f32], to: &mut [Self]) {
-                to.convert_from_f32_slice(from);
             }
 
             fn widen(from: &[Self], to: &mut [f32]) {

@@ -1,6 +1,8 @@
 //! The model shard's prefix cache on disk. It asserts that each piece is saved with the contents
 //! that its tokens give, and it loads those contents.
 
+use proptest::sample::Index;
+
 use super::shard::{Blocks, ModelShard, hash};
 use crate::pb::transfer_request::Kind as TransferKind;
 use crate::pb::{TransferRequest, TransferResponse};
@@ -52,6 +54,15 @@ impl Disk {
 
     pub fn count(&self, piece: Piece) -> usize {
         self.files.iter().filter(|file| file.0 == piece).count()
+    }
+
+    pub fn lose_file_of(&mut self, transfer: &TransferRequest, index: Index) {
+        let pieces = pieces_of(transfer);
+        if !pieces.is_empty() {
+            let &(piece, point, _) = index.get(&pieces);
+            let lost = self.file(transfer, piece, point);
+            self.files.retain(|&file| file != lost);
+        }
     }
 
     pub fn begin(transfer: &TransferRequest, shard: &mut ModelShard) {

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::disk::Disk;
 use super::shard::{EOS, FAILING, POISON};
 use super::*;
 
@@ -17,8 +18,8 @@ enum Action {
     Send,
     Receive,
     StartTransfers,
-    FinishTransfer(prop::sample::Index),
-    LoseFile(prop::sample::Index),
+    /// The second index chooses a file of the transfer that vanishes first.
+    FinishTransfer(prop::sample::Index, Option<prop::sample::Index>),
     FillDisk(bool),
     StopWaitingForDisk,
 }
@@ -107,13 +108,25 @@ fn any_action() -> impl Strategy<Value = Action> {
         10 => Just(Action::Send),
         8 => Just(Action::Receive),
         4 => Just(Action::StartTransfers),
-        6 => any::<prop::sample::Index>().prop_map(Action::FinishTransfer),
+        6 => (any::<prop::sample::Index>(), prop::option::weighted(0.3, any::<prop::sample::Index>()))
+            .prop_map(|(index, lost)| Action::FinishTransfer(index, lost)),
         1 => prop_oneof![
-            4 => any::<prop::sample::Index>().prop_map(Action::LoseFile),
             2 => prop::bool::weighted(0.3).prop_map(Action::FillDisk),
             1 => Just(Action::StopWaitingForDisk),
         ],
     ]
+}
+
+/// The disk that an earlier server has left. From an empty one, few cases would load anything.
+fn disk_after_first_requests(capacity: Capacity, actions: &[Action]) -> Disk {
+    let mut earlier = Simulation::new(capacity);
+    for action in actions.iter().take(80) {
+        if let Action::Add(request, _) = action {
+            earlier.add(Request::clone(request));
+        }
+    }
+    earlier.run_until_idle();
+    earlier.disk
 }
 
 proptest! {
@@ -127,6 +140,9 @@ proptest! {
     ) {
         let mut simulation = Simulation::new(capacity);
         simulation.set_misses(misses);
+        if capacity.disk.is_some() {
+            simulation.disk = disk_after_first_requests(capacity, &actions);
+        }
         let mut expected = Vec::new();
         for action in actions {
             match action {
@@ -148,14 +164,14 @@ proptest! {
                 Action::Send => drop(simulation.send()),
                 Action::Receive => simulation.receive(),
                 Action::StartTransfers => simulation.start_transfers(),
-                Action::FinishTransfer(index) if !simulation.transfers.is_empty() => {
-                    simulation.finish_transfer(index.index(simulation.transfers.len()));
+                Action::FinishTransfer(index, lost) if !simulation.transfers.is_empty() => {
+                    let index = index.index(simulation.transfers.len());
+                    if let Some(lost) = lost {
+                        simulation.disk.lose_file_of(&simulation.transfers[index], lost);
+                    }
+                    simulation.finish_transfer(index);
                 }
-                Action::LoseFile(index) if !simulation.disk.files.is_empty() => {
-                    let files = &mut simulation.disk.files;
-                    files.remove(index.index(files.len()));
-                }
-                Action::FinishTransfer(_) | Action::LoseFile(_) => {}
+                Action::FinishTransfer(..) => {}
                 Action::FillDisk(is_full) => simulation.disk.is_full = is_full,
                 Action::StopWaitingForDisk => simulation.scheduler.stop_waiting_for_disk(),
             }

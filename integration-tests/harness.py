@@ -185,14 +185,14 @@ class Launch(Server):
     The backend is always named, so that a test means the same on a machine with a GPU.
     """
 
-    def __init__(self, model, *flags, backend="cpu", port=0, env=None):
+    def __init__(self, model, *flags, backend="cpu", port=0, env=None, wrapper=()):
         address = ["--hostname", "127.0.0.1", "--port", port]
         flags = ["--model-id", model, "--backend", backend, *address, *flags]
         if backend == "cuda" and "--num-shard" not in flags:
             flags += ["--num-shard", 1]
         if backend == "cuda" and not has_gpu():
             env = {"TRITON_INTERPRET": "1", **(env or {})}
-        super().__init__([program("text-generation-launcher"), *flags], env)
+        super().__init__([*wrapper, program("text-generation-launcher"), *flags], env)
 
     def shards(self):
         return [pid for pid, command in self.processes().items() if "serve" in command]

@@ -1,6 +1,5 @@
 """Under `ulimit -v` the server fits its cache within the limit, or says that it cannot."""
 
-import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +22,7 @@ def library_bytes():
 
 
 def launch_within(model, size):
-    launch = Launch(model)
-    # The launcher runs the download first, so this is set long before a shard inherits it.
-    resource.prlimit(launch.process.pid, resource.RLIMIT_AS, (size, size))
-    return launch
+    return Launch(model, wrapper=["sh", "-c", f'ulimit -v {size >> 10} && exec "$@"', "sh"])
 
 
 def test_the_cache_shrinks_to_fit(smollm2_exl2, library_bytes):

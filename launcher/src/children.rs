@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
-use std::io;
+use std::io::{self, PipeWriter, Write};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::process::{Command, ExitStatus, Stdio};
@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::commands::Commands;
-use crate::commits::Commits;
+use crate::commits::{self, Commits};
 use crate::exit::{Exit, LastError, Role};
 use crate::heartbeat::Heartbeat;
 use crate::logging::{self, LogLine};
@@ -41,6 +41,8 @@ pub struct Children<'a> {
     /// children can be stopped in order.
     groups: Vec<(Role, Pid)>,
     exits: JoinSet<Exit>,
+    /// The standard input of each shard that waits for the download.
+    waiting: Vec<PipeWriter>,
     shard_timeout: Option<Duration>,
     /// The running shards that have reported ready, and the router if it ever has.
     ready: watch::Sender<HashSet<Role>>,
@@ -52,29 +54,57 @@ impl<'a> Children<'a> {
             commands,
             groups: Vec::new(),
             exits: JoinSet::new(),
+            waiting: Vec::new(),
             shard_timeout,
             ready: watch::Sender::default(),
         }
     }
 
     pub fn start_download(&mut self, commits: &Commits) -> Result<()> {
-        self.start(Role::Download, self.commands.download(commits))
+        self.start(
+            Role::Download,
+            self.commands.download(commits),
+            Stdio::null(),
+        )
     }
 
-    /// Starts all of this node's shards.
-    pub fn start_shards(&mut self, nodes: Option<NodeAddresses>, commits: &Commits) -> Result<()> {
+    /// Starts the shards of a launch on one node during its download. They import torch, which is
+    /// most of a start from cached weights, and then wait for [`Self::start_shards`].
+    pub fn start_shards_early(&mut self) -> Result<()> {
         self.commands.sockets.prepare()?;
         for rank in self.commands.sockets.ranks() {
-            self.start(Role::Shard(rank), self.commands.shard(rank, nodes, commits))?;
+            let (reader, writer) = io::pipe().context("Cannot open a pipe; see `ulimit -n`")?;
+            let mut command = self.commands.shard(rank, None, &Commits::default());
+            command.env(commits::VARIABLE, commits::ON_STDIN);
+            self.start(Role::Shard(rank), command, reader.into())?;
+            self.waiting.push(writer);
+        }
+        Ok(())
+    }
+
+    /// Starts all of this node's shards, or lets those that wait go on.
+    pub fn start_shards(&mut self, nodes: Option<NodeAddresses>, commits: &Commits) -> Result<()> {
+        if !self.waiting.is_empty() {
+            for mut input in self.waiting.drain(..) {
+                // This fails only if the shard has ended, and its exit then gives the cause.
+                let _ = writeln!(input, "{}", commits.to_json());
+            }
+            return Ok(());
+        }
+        self.commands.sockets.prepare()?;
+        for rank in self.commands.sockets.ranks() {
+            let command = self.commands.shard(rank, nodes, commits);
+            self.start(Role::Shard(rank), command, Stdio::null())?;
         }
         Ok(())
     }
 
     pub fn start_router(&mut self, gpu_name: Option<&str>, remote: &[SocketAddr]) -> Result<()> {
-        self.start(Role::Router, self.commands.router(gpu_name, remote))
+        let command = self.commands.router(gpu_name, remote);
+        self.start(Role::Router, command, Stdio::null())
     }
 
-    fn start(&mut self, role: Role, command: Command) -> Result<()> {
+    fn start(&mut self, role: Role, command: Command, input: Stdio) -> Result<()> {
         let program = command.get_program().display().to_string();
         debug!(
             "Running {program} {:?}",
@@ -82,7 +112,7 @@ impl<'a> Children<'a> {
         );
         let mut command = tokio::process::Command::from(command);
         command
-            .stdin(Stdio::null())
+            .stdin(input)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);

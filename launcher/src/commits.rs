@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 /// The environment variable that holds [`Commits`] as JSON, for the download and the shards.
 pub const VARIABLE: &str = "SHARDLINE_COMMITS";
 
+/// In place of the JSON: it will come on the standard input, once the download has ended.
+pub const ON_STDIN: &str = "-";
+
 /// The commit of each `ID@REVISION`, for the model and its adapters. A local folder has none.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Commits(pub BTreeMap<String, String>);

@@ -87,13 +87,17 @@ async fn serve(
     };
 
     children.start_download(&Commits::default())?;
+    if topology.nodes == 1 {
+        children.start_shards_early()?;
+    }
     let download = loop {
         tokio::select! {
             exit = children.next_exit() => break exit,
             message = shards.followers.next_message() => drop(message?),
         }
     };
-    if !download.status.success() {
+    // A shard that was started early may be the first to end.
+    if download.role.is_shard() || !download.status.success() {
         return Err(download.into());
     }
     shards.load(download.commits, children).await?;

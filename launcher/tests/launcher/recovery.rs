@@ -159,6 +159,12 @@ fn every_start_gets_the_commits_of_the_download() {
 }
 
 #[test]
+fn the_first_shard_starts_during_the_download() {
+    let setup = Setup::new("").script("download", "wait_for('shard.waits')");
+    assert_eq!(setup.serve().child("shard").env["SHARDLINE_COMMITS"], "{}");
+}
+
+#[test]
 fn a_router_that_refuses_the_reloaded_shard_gives_the_last_error() {
     let router = "
 connected()

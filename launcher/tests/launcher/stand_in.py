@@ -92,6 +92,9 @@ def option(flag):
 
 
 if __name__ == "__main__":
+    if os.environ.get("SHARDLINE_COMMITS") == "-":  # The shard has started during the download.
+        (DIRECTORY / "shard.waits").touch()
+        os.environ["SHARDLINE_COMMITS"] = sys.stdin.readline().strip() or sys.exit(1)
     record = {"pid": os.getpid(), "argv": sys.argv, "env": dict(os.environ)}
     draft = DIRECTORY / f"{os.getpid()}.json"  # Several shards write at once.
     draft.write_text(json.dumps(record))

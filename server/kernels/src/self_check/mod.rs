@@ -265,11 +265,29 @@ mod tests {
 
     #[test]
     fn every_instruction_set_matches_the_portable_kernels() {
-        for isa in Isa::available() {
+        // Another test holds `neon-i8mm` to the very bits of `neon-dotprod`.
+        let others = Isa::available().into_iter();
+        for isa in others.filter(|isa| isa.name() != "neon-i8mm") {
             println!("checking {}", isa.name());
             for tokens in (1..=13).chain([33, 131, 300]) {
                 let mismatch = find_mismatch(isa, tokens, tokens as u64).unwrap();
                 assert_eq!(mismatch, None, "{} with {tokens} tokens", isa.name());
+            }
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "aarch64")]
+    fn the_fastest_neon_kernels_give_the_bits_of_the_dot_product_ones() {
+        let sets = Isa::available();
+        let Some(&dotprod) = sets.iter().find(|isa| isa.name() == "neon-dotprod") else {
+            return;
+        };
+        println!("the fastest is {}", sets[0].name());
+        for tokens in [8, 9, 33] {
+            let results = |isa| KernelRun::new(isa, tokens, 1).results().unwrap();
+            for ((name, fastest), (_, expected)) in results(sets[0]).iter().zip(results(dotprod)) {
+                assert!(*fastest == expected, "{name} with {tokens} tokens");
             }
         }
     }

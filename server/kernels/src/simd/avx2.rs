@@ -67,6 +67,7 @@ impl Simd for Avx2 {
 
     type Floats = __m256;
     type Ints = __m256i;
+    type Paired = Self;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {

@@ -31,6 +31,7 @@ impl Simd for Avx512Vnni {
 
     type Floats = __m512;
     type Ints = __m512i;
+    type Paired = Self;
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {

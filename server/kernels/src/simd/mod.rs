@@ -55,9 +55,21 @@ pub trait Simd: Copy {
     /// Whether bytes are multiplied into 16-bit sums, for want of a dot product instruction. Only
     /// such an instruction set has [`Self::short_dot`].
     const SHORT_SUMS: bool = false;
+    /// Whether [`Self::dot`] multiplies two tokens with one instruction, and so takes as long for
+    /// one. Its weights must then have passed through [`Self::arrange_for_dot`].
+    const PAIRS_TOKENS: bool = false;
 
     type Floats: Copy;
     type Ints: Copy;
+    /// See [`Self::paired`]. An instruction set without such a variant names itself.
+    type Paired: Simd;
+
+    /// This instruction set with [`Self::PAIRS_TOKENS`], if the processor has that. Its results are
+    /// the same. Only the integer GEMM uses it, so no other kernel is compiled twice.
+    #[inline(always)]
+    fn paired(self) -> Option<Self::Paired> {
+        None
+    }
 
     /// Calls `kernel` from a function of its own that is compiled for this instruction set.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -136,6 +148,12 @@ pub trait Simd: Copy {
     /// Adds to each lane of `sums` the two products of its signed halves in `a` and `b`.
     fn dot_i16(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
+    /// Rearranges a vector of weights once, for all the tokens that [`Self::dot`] will multiply.
+    #[inline(always)]
+    fn arrange_for_dot(self, weights: [Self::Ints; STEPS]) -> [Self::Ints; STEPS] {
+        weights
+    }
+
     /// Adds to `sums[t][p][v]` the exact products of part `p` of token `t`'s block with the columns
     /// of vector `v`. The block is cut into `PARTS` equal parts, which is 1 or 2.
     ///
@@ -208,7 +226,7 @@ pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "aarch64")]
-    NeonDot(neon::NeonDot),
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -223,7 +241,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
-            neon::NeonDot::detect().map(Self::NeonDot),
+            neon::Neon::detect_i8mm().map(Self::Neon),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
             Some(Self::PORTABLE),
         ];
         candidates.into_iter().flatten().collect()
@@ -236,7 +256,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
-            Self::NeonDot(_) => "neon-dotprod",
+            Self::Neon(neon) => neon.name(),
             Self::Portable(_) => "portable",
         }
     }
@@ -252,7 +272,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2($s) => vectorized!($s, $kernel),
             #[cfg(target_arch = "aarch64")]
-            Isa::NeonDot($s) => vectorized!($s, $kernel),
+            Isa::Neon($s) => vectorized!($s, $kernel),
             Isa::Portable($s) => vectorized!($s, $kernel),
         }
     }};

@@ -1,4 +1,6 @@
 //! NEON with the dot-product extension: Graviton 2, Ampere Altra, Apple M1 and later.
+//!
+//! From Graviton 3 on there is also i8mm, whose `smmla` multiplies two tokens by two columns.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -11,24 +13,47 @@ use super::{
     store_methods,
 };
 
+/// With `PAIRED`, [`Simd::dot`] uses `smmla`. Only [`Simd::paired`] makes such a value.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct NeonDot(());
+pub struct Neon<const PAIRED: bool = false> {
+    has_i8mm: bool,
+}
 
-impl NeonDot {
+impl Neon {
     pub fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        is_aarch64_feature_detected!("dotprod").then_some(Self { has_i8mm: false })
+    }
+
+    pub fn detect_i8mm() -> Option<Self> {
+        let has_i8mm = is_aarch64_feature_detected!("i8mm");
+        Self::detect().and(has_i8mm.then_some(Self { has_i8mm }))
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.has_i8mm {
+            "neon-i8mm"
+        } else {
+            "neon-dotprod"
+        }
     }
 }
 
-impl Simd for NeonDot {
+impl<const PAIRED: bool> Simd for Neon<PAIRED> {
     const LANES: usize = 4;
     const ACCUMULATORS: usize = 24;
     const DOT_VECTORS: usize = 2;
     const DOT_TOKENS: usize = 2;
     const SIGNED_BYTES: bool = true;
+    const PAIRS_TOKENS: bool = PAIRED;
 
     type Floats = float32x4_t;
     type Ints = int32x4_t;
+    type Paired = Neon<true>;
+
+    #[inline(always)]
+    fn paired(self) -> Option<Neon<true>> {
+        self.has_i8mm.then_some(Neon { has_i8mm: true })
+    }
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -37,8 +62,19 @@ impl Simd for NeonDot {
         fn enter<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        // SAFETY: `self` comes from `detect`, which found the extension.
-        unsafe { enter(kernel) }
+        #[inline(never)]
+        #[target_feature(enable = "neon,dotprod,i8mm")]
+        fn enter_paired<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` proves that the processor has `dotprod`, and with `PAIRED` also `i8mm`.
+        unsafe {
+            if PAIRED {
+                enter_paired(kernel)
+            } else {
+                enter(kernel)
+            }
+        }
     }
 
     load_methods! {
@@ -142,6 +178,20 @@ impl Simd for NeonDot {
         widen_f16(narrow_to_f16(value))
     }
 
+    /// `smmla` takes two columns of eight weights. So each two steps become columns 0 and 1 of both
+    /// steps, and then columns 2 and 3.
+    #[inline(always)]
+    fn arrange_for_dot(self, mut weights: [int32x4_t; STEPS]) -> [int32x4_t; STEPS] {
+        if PAIRED {
+            for [first, second] in weights.as_chunks_mut().0 {
+                // SAFETY: every AArch64 processor has these instructions, and they touch no memory.
+                (*first, *second) =
+                    unsafe { (vzip1q_s32(*first, *second), vzip2q_s32(*first, *second)) };
+            }
+        }
+        weights
+    }
+
     #[inline(always)]
     fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
@@ -150,6 +200,10 @@ impl Simd for NeonDot {
         weights: &[[int32x4_t; STEPS]; MAX_DOT_VECTORS],
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
+        if PAIRED {
+            // SAFETY: with `PAIRED`, `self` proves that the processor has `i8mm`.
+            return unsafe { dot_pairs(sums, weights, inputs) };
+        }
         for first_step in [0, 4] {
             for token in 0..TOKENS {
                 let sixteen = inputs[token][4 * first_step..][..16].as_ptr();
@@ -171,7 +225,63 @@ impl Simd for NeonDot {
     }
 }
 
-// Stable Rust has no intrinsics for the three instructions below.
+/// [`Simd::dot`] for two tokens at a time. A last odd token is paired with itself.
+///
+/// # Safety
+/// The processor must have `i8mm`.
+#[inline(always)]
+unsafe fn dot_pairs<const PARTS: usize, const TOKENS: usize>(
+    sums: &mut [[[int32x4_t; MAX_DOT_VECTORS]; PARTS]; TOKENS],
+    weights: &[[int32x4_t; STEPS]; MAX_DOT_VECTORS],
+    inputs: [&[i8; 4 * STEPS]; TOKENS],
+) {
+    for pair in 0..TOKENS.div_ceil(2) {
+        let (first, second) = (2 * pair, (2 * pair + 1).min(TOKENS - 1));
+        // Each of these has eight inputs of the first token, and the same eight of the second.
+        let [a, b]: [[int32x4_t; 2]; 2] = [cast(*inputs[first]), cast(*inputs[second])];
+        let rows: [int32x4_t; 4] = cast([transpose(a[0], b[0]), transpose(a[1], b[1])]);
+        for part in 0..PARTS {
+            for vector in 0..MAX_DOT_VECTORS {
+                // Each of these has two columns of the first token, and the same two of the second.
+                let mut squares = transpose(sums[first][part][vector], sums[second][part][vector]);
+                for row in part * rows.len() / PARTS..(part + 1) * rows.len() / PARTS {
+                    for half in 0..2 {
+                        let columns = weights[vector][2 * row + half];
+                        // SAFETY: passed on to the caller.
+                        squares[half] = unsafe { multiply(squares[half], rows[row], columns) };
+                    }
+                }
+                let [of_first, of_second] = transpose(squares[0], squares[1]);
+                sums[second][part][vector] = of_second;
+                sums[first][part][vector] = of_first;
+            }
+        }
+    }
+}
+
+/// The low halves of `a` and `b`, and their high halves.
+#[inline(always)]
+fn transpose(a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] {
+    // SAFETY: every AArch64 processor has these instructions, and they touch no memory.
+    cast(unsafe { [vzip1q_s64(cast(a), cast(b)), vzip2q_s64(cast(a), cast(b))] })
+}
+
+// Stable Rust has no intrinsics for the four instructions below.
+
+/// Adds the products of two rows and two columns of eight bytes to a row-major square of sums.
+#[inline]
+#[target_feature(enable = "neon,i8mm")]
+fn multiply(mut sums: int32x4_t, rows: int32x4_t, columns: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction touches only these registers, and `i8mm` is enabled.
+    unsafe {
+        asm!(
+            "smmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) rows, in(vreg) columns,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
 
 #[inline]
 #[target_feature(enable = "neon,dotprod")]

@@ -32,6 +32,7 @@ impl Simd for Portable {
 
     type Floats = Floats;
     type Ints = Ints;
+    type Paired = Self;
 
     #[inline(never)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {

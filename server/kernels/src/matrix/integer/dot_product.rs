@@ -60,6 +60,8 @@ fn by_width<S: Simd, D: Decoding, const PARTS: usize>(
 ) {
     with_width!(run.run.bits, |BITS| if const { BITS > D::MAX_BITS } {
         unreachable!("widths are checked when a matrix is packed");
+    } else if const { S::PAIRS_TOKENS } {
+        vectorized!(s, kernel::<_, _, BITS, PARTS>(s, run, decoding, sums));
     } else {
         with_token_count!(s, sums, [1, 2], kernel::<_, _, BITS, PARTS>(s, run, decoding, sums), else vectorized!(s, kernel::<_, _, BITS, PARTS>(s, run, decoding, sums)));
     });
@@ -165,6 +167,7 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
             block.weights[index] = unpack(s, lines, vector * S::LANES);
             let mut zeros = tables.zeros[vector];
             decoding.decode(s, BITS, &mut block.weights[index], &mut zeros);
+            block.weights[index] = s.arrange_for_dot(block.weights[index]);
             block.zeros[index] = s.float(zeros);
             for part in 0..PARTS {
                 block.scales[index][part] = tables.scales[part][vector];
@@ -182,7 +185,7 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
             rest = self.sweep_by::<4>(s, rest);
         }
         // Two parts already give twice as many independent sums.
-        if S::DOT_TOKENS >= 2 * PARTS {
+        if S::DOT_TOKENS >= 2 * PARTS || S::PAIRS_TOKENS {
             rest = self.sweep_by::<2>(s, rest);
         }
         self.sweep_by::<1>(s, rest);

@@ -17,6 +17,9 @@ use super::streams::Streams;
 use super::{PackedMatrix, Sums};
 use crate::simd::Simd;
 
+/// From this many tokens on, multiplying them in pairs repays the rearranging of the weights.
+const MIN_TOKENS_TO_PAIR: usize = 8;
+
 /// Adds one tile of the product to `sums`, which has an entry for each token.
 #[inline(always)]
 pub(super) fn gemm<S: Simd>(
@@ -33,7 +36,9 @@ pub(super) fn gemm<S: Simd>(
             run,
             inputs,
         };
-        if !(S::SHORT_SUMS && short_sums::try_gemm(s, run, sums)) {
+        if let Some(paired) = s.paired().filter(|_| sums.len() >= MIN_TOKENS_TO_PAIR) {
+            dot_product::gemm(paired, run, sums);
+        } else if !(S::SHORT_SUMS && short_sums::try_gemm(s, run, sums)) {
             dot_product::gemm(s, run, sums);
         }
     }

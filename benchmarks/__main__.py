@@ -138,7 +138,7 @@ def _reporting(results: Results, json: Path | None) -> Iterator[None]:
         yield
     finally:
         verdicts = targets.check_targets(results)
-        if verdicts or results.comparisons:
+        if verdicts or results.comparisons or results.contrasts:
             report.show(results, verdicts)
             if json:
                 report.write_json(results, verdicts, json)

@@ -100,7 +100,8 @@ def _utilizations(results: Results) -> Table:
 def _contrasts(results: Results) -> Table:
     table = _table(["Model", "Feature", "Note"], ["Measured", "Against", "Ratio", "Spread"])
     for row in results.contrasts:
-        values = (f"{median(v):.4g} {row.unit}" for v in (row.values, row.baseline_values))
+        medians = median(row.values), median(row.baseline_values)
+        values = (f"{value:,.{2 if value < 1000 else 0}f} {row.unit}" for value in medians)
         ratios = f"{row.ratio:.2f}x", f"{min(row.ratios):.2f}-{max(row.ratios):.2f}"
         table.add_row(f"{row.model} {row.format}", row.feature, row.note, *values, *ratios)
     return table

@@ -91,12 +91,14 @@ _ADDED_DIVERGENCE = {"int8": _at_most(0.002), "int4": _at_most(0.03)}
 _MIN_SHARDED_RATIO = 0.8
 _SHARDED_DIFFERENCE = _at_most(0.001)
 _MAX_SHARD_SHARE = 0.6
-_FEATURES = {
+_SMALL_FEATURES = {
     Feature.TOP_P: Target(0.9),
     Feature.GRAMMAR: Target(0.9),
     Feature.DRAFTS_ACCEPTED: Target(1.5),
     Feature.DRAFTS_REJECTED: Target(0.95),
     Feature.OVERTAKING: Target(10),
+}
+_LARGE_FEATURES = {
     Feature.DRAFT_CHAT: Target(1.3, 1.8),
     Feature.DRAFT_CODE: Target(1.3, 1.8),
     Feature.DRAFT_CLIENTS: Target(0.95, 1),
@@ -256,7 +258,8 @@ def _split(split: ShardingResult) -> Iterator[Verdict]:
 
 
 def _feature(contrast: Contrast) -> Verdict | None:
-    if contrast.feature not in _FEATURES:
+    targets = _LARGE_FEATURES if contrast.model is Model.LARGE else _SMALL_FEATURES
+    if contrast.feature not in targets:
         return None
     subject = f"{contrast.model} {contrast.format} {contrast.feature}"
-    return _FEATURES[contrast.feature].judge(subject, contrast.ratio)
+    return targets[contrast.feature].judge(subject, contrast.ratio)

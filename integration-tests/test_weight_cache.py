@@ -18,13 +18,14 @@ def mapped_files(launch, folder):
 
 def test_replicas_and_restarted_shards_share_one_file(smollm2_exl2, tmp_path):
     flags = ["--weight-cache-dir", tmp_path / "weights"]
-    with Launch(smollm2_exl2, *flags) as first:
+    env = {"WEIGHT_CACHE_SHARING": "always"}  # The file system may lack huge pages.
+    with Launch(smollm2_exl2, *flags, env=env) as first:
         expected = answer(client := first.client())
         first.wait_for("Saved .* of repacked weights")
         (entry,) = map(str, tmp_path.glob("weights/*.cache"))
         assert (mapped_files(first, tmp_path), answer(client)) == ({entry}, expected)
 
-        with Launch(smollm2_exl2, *flags) as second:
+        with Launch(smollm2_exl2, *flags, env=env) as second:
             assert answer(second.client()) == expected
             second.wait_for("Mapped .* of repacked weights")
             assert mapped_files(second, tmp_path) == {entry}

@@ -25,7 +25,7 @@ from shard_threads import run_shards
 from text_generation_server._kernels import Arena, Matrix
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.options import WeightCacheOptions
-from text_generation_server.backends.weight_cache import WeightCache, file, keys
+from text_generation_server.backends.weight_cache import WeightCache, file, huge_pages, keys
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.checkpoint.lora.adapter import Adapter
@@ -90,6 +90,11 @@ def overwrite(path, offset, change=1):
         (byte,) = stored.read(1)
         stored.seek(-1, os.SEEK_CUR)
         stored.write(bytes([byte ^ change]))
+
+
+@pytest.fixture(autouse=True)
+def _map_on_any_file_system(monkeypatch):
+    monkeypatch.setenv(huge_pages.SHARING_VARIABLE, "always")
 
 
 @pytest.fixture
@@ -209,6 +214,24 @@ def test_replicas_that_start_together_end_up_with_one_file(folder):
     assert mapped_inodes(folder) == {entry.stat().st_ino}
     assert replicas[0].outcome() == replicas[1].outcome() == start(EXL2).outcome()
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o700, 0o600]
+
+
+def test_an_entry_in_small_pages_is_copied(folder, loaded, monkeypatch):
+    if not huge_pages._has_private_huge_pages():
+        pytest.skip("without transparent huge pages a mapping is never the slower")
+    expected = start(EXL2, folder).outcome()
+    gc.collect()
+    (entry,) = entries(folder)
+    content = entry.read_bytes()
+    with entry.open("wb", buffering=0) as stored:  # A folio is no larger than the write.
+        for offset in range(0, len(content), 4096):
+            stored.write(content[offset : offset + 4096])
+    monkeypatch.delenv(huge_pages.SHARING_VARIABLE)
+    loaded.clear()
+    second = start(EXL2, folder)
+    assert "a private copy decodes faster" in second.opening_log[0]
+    assert (mapped_inodes(folder), max(axes for _, axes in loaded)) == (set(), 1)
+    assert second.outcome() == expected
 
 
 def test_an_edit_that_keeps_the_size_and_the_mtime_is_noticed(tmp_path, folder):

@@ -43,6 +43,15 @@ impl Arena {
         Ok(Self { regions })
     }
 
+    /// As [`Self::mapped`], but a copy in private memory.
+    pub fn copied(file: &File, size: usize) -> io::Result<Self> {
+        check_range(file, 0, size)?;
+        let mut arena = Self::default();
+        let mut bytes = arena.zeroed::<u8>(size).map_err(io::Error::other)?;
+        file.read_exact_at(&mut bytes, 0)?;
+        Ok(arena)
+    }
+
     /// The bytes that it takes in a file.
     pub fn size(&self) -> usize {
         let end = |(position, region): &(usize, Region)| position + pages(region).len();
@@ -138,28 +147,33 @@ impl Arena {
     }
 
     /// Replaces the arena's memory with the pages of `file`, at the same addresses. Kernels may be
-    /// reading it meanwhile. Only one region at a time is resident twice.
+    /// reading it meanwhile.
     ///
     /// # Safety
     /// `file` must hold what [`Self::write`] would write now, and must never change.
     #[cfg(target_os = "linux")]
     pub unsafe fn move_to(&mut self, file: &File) -> io::Result<()> {
+        /// So much is resident twice.
+        const MOVED_AT_ONCE: usize = 4 * HUGE_PAGE;
+
         for (position, region) in &mut self.regions {
             let len = pages(region).len();
-            let source = map_file(file, *position, len)?;
-            // SAFETY: the mapping has `len` bytes, which the caller keeps from changing.
-            populate(unsafe { slice::from_raw_parts(source.as_ptr(), len) })?;
             (region.used, region.capacity) = (len, len); // From now on it is read-only.
-            let target = region.mapping.as_mut_ptr().wrapping_add(region.start);
-            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-            // SAFETY: the target lies within the region's own mapping, and the kernel replaces its
-            // pages in one step with pages that have the same bytes.
-            let moved =
-                unsafe { libc::mremap(source.as_mut_ptr().cast(), len, len, flags, target) };
-            if moved == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
+            for offset in (0..len).step_by(MOVED_AT_ONCE) {
+                let len = MOVED_AT_ONCE.min(len - offset);
+                let source = map_file(file, *position + offset, len)?;
+                // SAFETY: the mapping has `len` bytes, which the caller keeps from changing.
+                populate(unsafe { slice::from_raw_parts(source.as_ptr(), len) })?;
+                let from = source.as_mut_ptr().cast();
+                let to = region.mapping.as_ptr().wrapping_add(region.start + offset);
+                let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+                // SAFETY: the target lies within the region's own mapping, and the kernel replaces
+                // its pages in one step with pages that have the same bytes.
+                if unsafe { libc::mremap(from, len, len, flags, to) } == libc::MAP_FAILED {
+                    return Err(io::Error::last_os_error());
+                }
+                mem::forget(source); // Its address may already belong to another mapping.
             }
-            mem::forget(source); // Its address may already belong to another mapping.
         }
         Ok(())
     }
@@ -175,13 +189,13 @@ impl Arena {
 /// The used part of a region, in whole huge pages.
 fn pages(region: &Region) -> &[u8] {
     let start = region.mapping.as_ptr().wrapping_add(region.start);
-    // SAFETY: the capacity is whole huge pages within the mapping. Arrays are written only during
-    // `fill` and `save_record`, which borrow the arena exclusively.
+    // SAFETY: the capacity is whole huge pages within the mapping. Arrays are written only while
+    // the arena is borrowed exclusively.
     unsafe { slice::from_raw_parts(start, region.used.next_multiple_of(HUGE_PAGE)) }
 }
 
-fn map_file(file: &File, position: usize, len: usize) -> io::Result<MmapRaw> {
-    // A read beyond the end of the file would raise SIGBUS.
+/// Reading a mapping beyond the end of its file would raise SIGBUS.
+fn check_range(file: &File, position: usize, len: usize) -> io::Result<()> {
     let fits = position.saturating_add(len) as u64 <= file.metadata()?.len();
     if !fits || len == 0 || !len.is_multiple_of(HUGE_PAGE) {
         return Err(io::Error::new(
@@ -189,6 +203,11 @@ fn map_file(file: &File, position: usize, len: usize) -> io::Result<MmapRaw> {
             "it has the wrong size",
         ));
     }
+    Ok(())
+}
+
+fn map_file(file: &File, position: usize, len: usize) -> io::Result<MmapRaw> {
+    check_range(file, position, len)?;
     let mut options = MmapOptions::new();
     let mapping = (options.offset(position as u64).len(len)).map_raw_read_only(file)?;
     advise_huge_pages(&mapping); // It also makes the kernel read the file in huge pages.

@@ -31,6 +31,11 @@ impl Arena {
         memory::Arena::mapped(&file(descriptor)?, size).map(Self)
     }
 
+    #[staticmethod]
+    fn copied(py: Python, descriptor: RawFd, size: usize) -> io::Result<Self> {
+        py.detach(|| memory::Arena::copied(&file(descriptor)?, size).map(Self))
+    }
+
     #[getter]
     fn size(&self) -> usize {
         self.0.size()

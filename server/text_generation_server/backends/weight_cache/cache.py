@@ -10,7 +10,7 @@ from loguru import logger
 
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.options import WeightCacheOptions
-from text_generation_server.backends.weight_cache import keys
+from text_generation_server.backends.weight_cache import huge_pages, keys
 from text_generation_server.backends.weight_cache.entry import Entry
 from text_generation_server.backends.weight_cache.file import StaleError, UnusableError
 from text_generation_server.backends.weight_cache.folder import Folder
@@ -22,6 +22,11 @@ from text_generation_server.weights import Weight
 
 _SECONDS_TO_FINISH = 30
 """How long a shard that is told to stop goes on writing."""
+
+_WHY_A_COPY = (
+    "the file is not cached in huge pages, so a private copy decodes faster; "
+    f"{huge_pages.SHARING_VARIABLE}=always maps it, which saves memory among replicas"
+)
 
 
 class WeightCache:
@@ -81,14 +86,16 @@ class WeightCache:
         for key, entry in unsaved:
             started = time.monotonic()
             try:
-                folder.store(key, entry.arena, entry.save_index())
+                is_mapped = folder.store(key, entry.arena, entry.save_index())
             except (OSError, MemoryError, UnusableError) as error:
                 _warn_of_no_entry(folder.path, error)
             else:
                 logger.info(
                     f"Saved {entry.arena.size / 1e6:,.0f} MB of repacked weights in {folder.path} "
-                    f"in {time.monotonic() - started:.1f} s; later starts will map them"
+                    f"in {time.monotonic() - started:.1f} s, for later starts"
                 )
+                if not is_mapped:
+                    logger.info(f"Not mapping the saved weights: {_WHY_A_COPY}")
 
 
 class _Reads:
@@ -106,7 +113,7 @@ class _Reads:
 
 def _find(folder: Folder, key: keys.Key, checkpoint: Checkpoint, threads: int) -> Entry | None:
     try:
-        arena, index = folder.find(key, threads)
+        arena, index, is_mapped = folder.find(key, threads)
     except FileNotFoundError:
         return None
     except StaleError:
@@ -118,7 +125,8 @@ def _find(folder: Folder, key: keys.Key, checkpoint: Checkpoint, threads: int) -
             f"{_reason(error)}"
         )
         return None
-    logger.info(f"Mapped {arena.size / 1e6:,.0f} MB of repacked weights from {folder.path}")
+    weights = f"{arena.size / 1e6:,.0f} MB of repacked weights from {folder.path}"
+    logger.info(f"Mapped {weights}" if is_mapped else f"Read {weights}: {_WHY_A_COPY}")
     return Entry(checkpoint.tensors, arena, index)
 
 

@@ -47,15 +47,16 @@ def read_footer(file: BinaryIO) -> bytes:
     return os.pread(file.fileno(), FOOTER_BYTES, size - FOOTER_BYTES)
 
 
-def map_checked(file: BinaryIO, key: Key, threads: int = 1) -> tuple[Arena, int]:
-    """The arena and its index's position. Checking it also brings all its pages into memory."""
+def read(file: BinaryIO, key: Key, threads: int, copies: bool) -> tuple[Arena, int]:
+    """The arena and its index's position. Checking a mapping also brings its pages into memory."""
     stored = read_footer(file)
     magic, version, index = _FIELDS.unpack_from(stored)
     if magic != _MAGIC:
         raise UnusableError("it is truncated or damaged")
     if version.hex() != key.version:
         raise StaleError
-    arena = Arena.mapped(file.fileno(), os.fstat(file.fileno()).st_size - FOOTER_BYTES)
+    load = Arena.copied if copies else Arena.mapped
+    arena = load(file.fileno(), os.fstat(file.fileno()).st_size - FOOTER_BYTES)
     if footer(key, arena, index, threads) != stored:
         raise UnusableError("it is damaged")
     return arena, index

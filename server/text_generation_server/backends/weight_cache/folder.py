@@ -10,9 +10,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from text_generation_server._kernels import Arena
-from text_generation_server.backends.weight_cache import file
+from text_generation_server.backends.weight_cache import file, huge_pages
 from text_generation_server.backends.weight_cache.file import UnusableError
 from text_generation_server.backends.weight_cache.keys import Key
 from text_generation_server.utils.cache_folder import CacheFolder
@@ -21,22 +22,29 @@ _SHARE_OF_DISK = 0.5
 """Of the space that is free or already the cache's. Downloads must find room too."""
 
 
+class Found(NamedTuple):
+    arena: Arena
+    index_position: int
+    is_mapped: bool
+
+
 class Folder:
     def __init__(self, path: Path, limit: int) -> None:
         self._files, self._limit = CacheFolder(path, limit), limit
         self.path = self._files.path
+        self._always_maps = huge_pages.is_sharing_forced()
 
-    def find(self, key: Key, threads: int) -> tuple[Arena, int]:
-        """Maps an entry, and returns its arena and its index's position."""
+    def find(self, key: Key, threads: int) -> Found:
         with self._files.open(key.name) as stored:
             _hold(stored.fileno())
-            found = file.map_checked(stored, key, threads)
+            maps = self._maps(stored)
+            found = Found(*file.read(stored, key, threads, copies=not maps), maps)
         with suppress(OSError):  # The disk may be read-only.
             self._files.touch(key.name)
         return found
 
-    def store(self, key: Key, arena: Arena, index: int) -> None:
-        """Writes an entry, unless a replica just has, and moves `arena` into the file's pages."""
+    def store(self, key: Key, arena: Arena, index: int) -> bool:
+        """Writes an entry, unless a replica just has. Returns whether `arena` now maps the file."""
         footer = file.footer(key, arena, index)
         with self._turn():
             if not self._has(key, footer):
@@ -47,13 +55,18 @@ class Folder:
             with self._files.open(key.name) as stored:
                 if file.read_footer(stored) != footer:
                     raise UnusableError("another process has replaced the file")
-                _hold(stored.fileno())
-                arena.move_to(stored.fileno())
+                if maps := self._maps(stored):
+                    _hold(stored.fileno())
+                    arena.move_to(stored.fileno())
+                return maps
+
+    def _maps(self, stored: BinaryIO) -> bool:
+        return self._always_maps or not huge_pages.is_slower_mapped(stored.fileno())
 
     def _has(self, key: Key, footer: bytes) -> bool:
         with suppress(OSError, UnusableError), self._files.open(key.name) as stored:
             if file.read_footer(stored) == footer:
-                file.map_checked(stored, key)
+                file.read(stored, key, threads=1, copies=False)
                 return True
         return False
 

@@ -6,9 +6,12 @@ import signal
 import stat
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from harness import Launch, wait_until
+from random_adapters import save_random_adapter
 from random_models import save_random_model
+from released_layouts import add_mtp_layer
 from tokenizer_files import byte_level, write_files
 
 BLOCK = 32
@@ -24,9 +27,9 @@ def save_model(directory, case, **changes):
     return write_files(directory, {"tokenizer.json": tokenizer, "tokenizer_config.json": config})
 
 
-def complete(client, prompt=PROMPT):
+def complete(client, **fields):
     """The answer with its log-probabilities, and how many tokens were cached."""
-    body = {"prompt": prompt, "max_tokens": 8, "seed": 0, "logprobs": 3}
+    body = {"prompt": PROMPT, "max_tokens": 8, "seed": 0, "logprobs": 3, **fields}
     reply = client.reply("/v1/completions", body)
     return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
@@ -84,3 +87,22 @@ def test_a_file_that_one_of_two_shards_cannot_load_is_a_miss_for_both(tmp_path):
     with Launch(model, *flags) as launch:
         assert complete(launch.client()) == (cold, 11 * BLOCK)
         launch.wait_for("wrong checksum")
+
+
+@exhaustive
+def test_an_adapter_resumes_from_its_own_files_beside_an_mtp_head(tmp_path):
+    model, adapter = save_model(tmp_path / "model", "glm4-moe"), tmp_path / "adapter"
+    base = AutoModelForCausalLM.from_pretrained(model)
+    save_random_adapter(base, adapter, target_modules=["k_proj"])
+    add_mtp_layer(model)
+    flags = ["--lora-adapters", f"poet={adapter}", "--prefix-cache-dir", tmp_path / "prefixes"]
+    with Launch(model, *flags, "--threads", 1) as launch:
+        cold, _ = complete(launch.client(), model="poet")
+        launch.wait_for("MTP head")
+        stop(launch)
+
+    with Launch(model, *flags, "--threads", 1) as launch:
+        of_base, cached = complete(launch.client())
+        assert cached == 0
+        assert of_base != cold
+        assert complete(launch.client(), model="poet") == (cold, 12 * BLOCK)

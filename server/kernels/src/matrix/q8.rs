@@ -8,7 +8,8 @@ use crate::simd::{MAX_LANES, Simd, math};
 /// The zero point whose correction every block holds ready.
 pub(super) const COMMON_ZERO: i32 = 128;
 
-/// The same for 16-bit sums.
+/// The zero points whose corrections it holds for 16-bit sums. A column with another zero point
+/// multiplies the correction for 1.
 const SHORT_ZEROS: [i32; 3] = [1, 8, 16];
 
 /// A block of one token's activations, quantized to 8 bits: `value = values[i] * scale`.
@@ -33,13 +34,7 @@ impl Q8Block {
     /// Rounds to the nearest of 255 levels. A NaN or an infinity ends up in the scale.
     #[inline(always)]
     pub fn quantize<S: Simd>(s: S, from: &[f32; QUANT_BLOCK], to: &mut Self) {
-        // Absolute values are compared by their bits, where NaN is the largest.
-        let mut largest = s.splat_int(0);
-        for vector in 0..QUANT_BLOCK / S::LANES {
-            let magnitude = math::abs(s, s.load(&from[vector * S::LANES..]));
-            largest = s.max_int(largest, s.as_bits(magnitude));
-        }
-        to.scale = f32::from_bits(s.max_int_lane(largest) as u32) / 127.0;
+        to.scale = math::largest_magnitude(s, from) / 127.0;
         let inverse = if to.scale.is_normal() {
             to.scale.recip()
         } else {

@@ -40,13 +40,13 @@ pub(super) fn every_kind(random: &mut Random) -> Result<Vec<Matrix>> {
 
 /// A matrix with every bit width, and either coded scales, or plain scales and zero points.
 fn mixed(random: &mut Random, coded: bool) -> Result<Matrix> {
-    let groups = [(32, 8), (32, 6), (32, 5), (64, 4), (32, 3), (32, 2)];
-    let groups = groups.map(|(rows, bits)| Group { rows, bits });
+    let rows = QUANT_BLOCK;
+    let groups = [8, 6, 5, 4, 4, 3, 2].map(|bits| Group { rows, bits });
     let packed_rows: usize = groups.iter().map(|g| g.rows / QUANT_BLOCK * g.bits).sum();
     let entries = groups.len() * COLUMNS;
     let codes = random.many(entries, |it| it.word() as u8 % 12 + 4);
     // Scales of like size can become integer multipliers, which is a kernel of its own.
-    let scales = random.many(entries, |it| f16::from_f32(it.float() / 2.0 + 1.0));
+    let scales = random.many(entries, |it| f16::from_f32(it.float() / 4.0 + 1.0));
     let zeros = groups.map(|g| random.many(COLUMNS, |it| it.word() as u8 >> (8 - g.bits)));
     let (zeros, units) = (zeros.concat(), vec![scales[0]; entries]);
     let source = PackedSource {
@@ -72,10 +72,15 @@ fn uniform(random: &mut Random, has_half_blocks: bool) -> Result<Vec<Matrix>> {
     let rows = BLOCKS << usize::from(has_half_blocks);
     let codes = random.many(rows * COLUMNS, |it| finite(it) as u8);
     let units = random.many(rows.div_ceil(4) * COLUMNS, Random::float);
+    let halves: Vec<_> = units.iter().copied().map(f16::from_f32).collect();
     let nested = |is_e4m3| ScaleSource::Nested {
         codes: &codes,
         is_e4m3,
-        units: PlainSource::Float(&units),
+        units: if is_e4m3 {
+            PlainSource::Float(&units)
+        } else {
+            PlainSource::Half(&halves)
+        },
         span: 4,
     };
     let values = &random.many(16, Random::float);
@@ -83,6 +88,7 @@ fn uniform(random: &mut Random, has_half_blocks: bool) -> Result<Vec<Matrix>> {
     let kinds = [
         (6, ValueSource::Zeros(None)),
         (5, ValueSource::Offsets(nested(false))),
+        (4, ValueSource::Offsets(nested(false))),
         (4, codebook(2.0 / 127.0)),
         (4, codebook(2.0 / 12.0)),
         (8, ValueSource::E4m3),
@@ -93,7 +99,7 @@ fn uniform(random: &mut Random, has_half_blocks: bool) -> Result<Vec<Matrix>> {
             columns: COLUMNS,
             groups: &[Group { rows, bits }; BLOCKS],
             words: &random.many(BLOCKS * bits * COLUMNS, finite),
-            scales: nested(bits == 4),
+            scales: nested(matches!(values, ValueSource::Codebook { .. })),
             has_half_blocks,
             values,
         };

@@ -30,7 +30,7 @@ impl<E: Element> Products for Floats<'_, E> {
             let sums = Strided::new(&mut scores[block * BLOCK_TOKENS..], segment.stride);
             let page = segment.page(block);
             // Latent keys are their own values, so they prefetch a whole page.
-            let upcoming = segment.after_keys(block << usize::from(heads.latent > 0));
+            let upcoming = segment.upcoming_for_keys(block << usize::from(heads.latent > 0));
             let (keys, upcoming) = (cast_slice(page.keys), upcoming.cast());
             accumulate::<S, E>(s, segment.queries, queries, keys, sums, upcoming);
         }
@@ -59,7 +59,7 @@ impl<E: Element> Products for Floats<'_, E> {
                 }
                 continue;
             }
-            let upcoming: *const [E; TILE] = segment.after_values(block).cast();
+            let upcoming: *const [E; TILE] = segment.upcoming_for_values(block).cast();
             for (tile, values) in cast_slice(page.values).chunks(BLOCK_TOKENS).enumerate() {
                 let sums = Strided::new(&mut partials[tile * TILE..], width);
                 let upcoming = upcoming.wrapping_add(tile * BLOCK_TOKENS);

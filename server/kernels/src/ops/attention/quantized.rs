@@ -33,7 +33,7 @@ impl<K: Codes, V: Codes> Products for Quantized<'_, K, V> {
         }
         for block in 0..segment.blocks {
             let (page, scores) = (segment.page(block), &mut scores[block * BLOCK_TOKENS..]);
-            let upcoming = segment.after_keys(block);
+            let upcoming = segment.upcoming_for_keys(block);
             let tiles = page.keys[SCALE_BYTES..].chunks_exact(K::TILE_BYTES);
             for (tile, keys) in tiles.enumerate() {
                 let queries = &self.queries[tile * count..][..count];
@@ -61,7 +61,7 @@ impl<K: Codes, V: Codes> Products for Quantized<'_, K, V> {
             partial[..width - TILE].fill(correction::<S, V>(blocks, count, query));
         }
         for (block, weights) in blocks.chunks(count).enumerate() {
-            let upcoming = segment.after_values(block);
+            let upcoming = segment.upcoming_for_values(block);
             let tiles = segment.page(block).values.chunks_exact(V::TILE_BYTES);
             for (tile, values) in tiles.enumerate() {
                 let upcoming = upcoming.wrapping_add(tile * Self::PREFETCH_BYTES);

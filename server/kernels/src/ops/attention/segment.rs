@@ -95,7 +95,7 @@ impl<'a> Segment<'a> {
 
     /// The half of a page to prefetch while reading the keys of `block`.
     #[inline(always)]
-    pub fn after_keys(&self, block: usize) -> *const u8 {
+    pub fn upcoming_for_keys(&self, block: usize) -> *const u8 {
         let Lookahead { distance, next } = self.lookahead;
         let (own, index) = (self.pages, block / 2 + distance);
         let (head, number) = match own.blocks.get(index) {
@@ -109,7 +109,7 @@ impl<'a> Segment<'a> {
 
     /// Likewise for its values. The halves follow those of the keys, so memory is read in order.
     #[inline(always)]
-    pub fn after_values(&self, block: usize) -> *const u8 {
-        self.after_keys(self.blocks + block)
+    pub fn upcoming_for_values(&self, block: usize) -> *const u8 {
+        self.upcoming_for_keys(self.blocks + block)
     }
 }

@@ -1,7 +1,8 @@
-//! Turns float16 scales into 16-bit integer multipliers, without changing any rounding.
+//! Turns float16 scales into 16-bit integer multipliers.
 //!
 //! Each column has a *gain*, a power of two that makes all its scales whole numbers. Its sums are
-//! kept times that gain while a run is multiplied.
+//! kept times that gain while a run is multiplied. That changes no rounding unless a sum overflows
+//! or is subnormal, which takes activations beyond 1e30 or below 1e-30.
 
 use std::sync::OnceLock;
 
@@ -12,7 +13,7 @@ use crate::matrix::{Sums, TILE};
 use crate::simd::{Simd, math, vectorized};
 
 /// A column's largest scale becomes a multiplier from this one up to twice as much.
-const LARGEST_BINADE: f32 = 16384.0;
+const TOP_POWER_OF_TWO: f32 = 16384.0;
 
 /// A float16 has 11 significant bits, so from here on it is a whole number.
 const SMALLEST_MULTIPLIER: f32 = 1024.0;
@@ -28,7 +29,8 @@ pub struct GainCache(OnceLock<Vec<OnceLock<Option<[u8; TILE]>>>>);
 pub(super) struct Gains(Sums);
 
 impl Gains {
-    /// There are none if a column's scales differ by more than 16 to 32 times, which is rare.
+    /// A column's scales fit if the smallest is at least a sixteenth of the largest. Where they do
+    /// not, which is rare, the tile has no gains.
     pub fn of<S: Simd>(s: S, run: &TileRun, table: HalfRows) -> Option<Self> {
         let GainCache(tiles) = &run.run.gains;
         let tiles =
@@ -57,7 +59,7 @@ impl Gains {
         let mut gains = Sums([0.0; TILE]);
         for vector in 0..TILE / S::LANES {
             let binade = s.as_floats(s.and(largest[vector], s.splat_int(EXPONENT_MASK)));
-            let gain = s.div(s.splat(LARGEST_BINADE), binade);
+            let gain = s.div(s.splat(TOP_POWER_OF_TWO), binade);
             s.store(&mut gains.0[vector * S::LANES..], gain);
             // A scale that is zero or not finite fails this too.
             let least = s.mul(smallest[vector], gain);

@@ -41,8 +41,8 @@ pub(super) fn try_gemm<S: Simd>(s: S, run: &TileRun, sums: &mut [Sums]) -> bool 
     }
 }
 
-/// With many tokens it pays to give all columns one zero point, `COMMON_ZERO`, if they lack one.
-fn with_zeros<S: Simd, const BITS: usize, const ZERO: i32, const COMMON_ZERO: i32>(
+/// With many tokens it pays to give all columns one zero point, `SWEEP_ZERO`, if they lack one.
+fn with_zeros<S: Simd, const BITS: usize, const ZERO: i32, const SWEEP_ZERO: i32>(
     s: S,
     run: &TileRun,
     scales: HalfRows,
@@ -82,7 +82,7 @@ fn with_zeros<S: Simd, const BITS: usize, const ZERO: i32, const COMMON_ZERO: i3
                 None
             };
             let scaling =
-                &Multipliers::<S, COMMON_ZERO>::new(s, scales.read(s, group), &gains, zeros);
+                &Multipliers::<S, SWEEP_ZERO>::new(s, scales.read(s, group), &gains, zeros);
             for _ in 0..count {
                 let (lines, tokens) = blocks.read();
                 Block { s, lines, scaling }.sweep(tokens, sums);

@@ -10,7 +10,8 @@ use crate::matrix::scale_rows::NestedRow;
 use crate::matrix::scales::{MAX_VECTORS, Vectors};
 use crate::simd::{STEPS, Simd};
 
-/// The value of `ZERO` when each column keeps its own zero point, which multiplies the correction.
+/// The value of `ZERO` when each column has its own zero point. Its correction is that zero point
+/// times the correction for a zero point of 1.
 pub(super) const OWN_ZEROS: i32 = 1;
 
 /// One group's scaling. Each method is for one `vector` of a tile's columns.

@@ -234,6 +234,21 @@ def test_an_entry_in_small_pages_is_copied(folder, loaded, monkeypatch):
     assert second.outcome() == expected
 
 
+def test_the_test_for_huge_pages_agrees_with_the_kernels_count(folder):
+    def huge_kib():
+        lines = map(str.split, Path("/proc/self/smaps_rollup").read_text().splitlines())
+        return sum(int(line[1]) for line in lines if line[0].endswith("PmdMapped:"))
+
+    if not huge_pages._has_private_huge_pages():
+        pytest.skip("without transparent huge pages a mapping is never the slower")
+    start(EXL2, folder)
+    gc.collect()
+    with entries(folder)[0].open("rb") as stored:
+        before, arena = huge_kib(), Arena.mapped(stored.fileno(), HUGE_PAGE)
+        arena.checksum(1)
+        assert huge_pages.is_slower_mapped(stored.fileno()) == (huge_kib() == before)
+
+
 def test_an_edit_that_keeps_the_size_and_the_mtime_is_noticed(tmp_path, folder):
     shutil.copy(gguf_path("llama"), path := tmp_path / "model.gguf")
     before, status = start(path, folder), path.stat()

@@ -65,8 +65,8 @@ class WeightCache:
 
     def save(self) -> None:
         """Ends the load. New entries are written in the background, so that serving can begin."""
-        unsaved = []
-        for checkpoint, key, entry in self._attached:
+        attached, self._attached, unsaved = self._attached, [], []
+        for checkpoint, key, entry in attached:
             checkpoint.cache = None
             is_as_opened = all(file.is_as_opened() for file in checkpoint.recorded_files)
             if entry.has_grown and is_as_opened:

@@ -34,10 +34,7 @@ def is_slower_mapped(descriptor: int) -> bool:
     if not pages or not _has_private_huge_pages():
         return False
     samples = {pages * index // _SAMPLES * _HUGE_PAGE for index in range(_SAMPLES)}
-    with mmap.mmap(descriptor, pages * _HUGE_PAGE, prot=mmap.PROT_READ) as mapping:
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-        small = sum(not _is_huge(mapping, start) for start in samples)
-    return small > len(samples) // 4
+    return sum(not _is_huge(descriptor, start) for start in samples) > len(samples) // 4
 
 
 def _has_private_huge_pages() -> bool:
@@ -47,12 +44,14 @@ def _has_private_huge_pages() -> bool:
     return False
 
 
-def _is_huge(mapping: mmap.mmap, start: int) -> bool:
+def _is_huge(descriptor: int, start: int) -> bool:
     """After a fault at the start of a huge page, its end needs none."""
-    _touch(mapping, start)
-    faults = _faults()
-    _touch(mapping, start + _HUGE_PAGE - mmap.PAGESIZE)
-    return _faults() == faults
+    with mmap.mmap(descriptor, _HUGE_PAGE, prot=mmap.PROT_READ, offset=start) as mapping:
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+        _touch(mapping, 0)
+        faults = _faults()
+        _touch(mapping, _HUGE_PAGE - mmap.PAGESIZE)
+        return _faults() == faults
 
 
 def _touch(mapping: mmap.mmap, start: int) -> None:

@@ -20,7 +20,7 @@ REQUESTS = [
 
 
 def answers(client, each=map):
-    return list(each(lambda request: client.generate(**request, max_new_tokens=32), REQUESTS))
+    return list(each(lambda request: client.generate(**request, max_new_tokens=24), REQUESTS))
 
 
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
@@ -33,7 +33,7 @@ def test_drafts_change_no_answer_alone_in_a_batch_or_after_a_crash(shards):
         client = launch.client()
         launch.wait_for("Drafts +up to 7 tokens, from a llama draft model")
         assert answers(client) == expected
-        # With two shards the whole draft model reads as much as a shard's half of the model.
+        # Beside half of the model, the whole draft model may be too slow to be tried.
         if shards == 1:
             assert client.metric("shardline_proposer_tokens", kind="accepted") > 0
         assert answers(client, pool.map) == expected

@@ -48,7 +48,8 @@ impl Scheduler {
             tokens: self.capacity.step_tokens.min(decodes.len() + prompt_tokens),
             candidates: candidates.clone().count(),
         };
-        (room > 0 && size.candidates > 0).then(|| self.speculator.begin_round(size, candidates))
+        let may_draft = room > 0 && size.candidates > 0 && !self.speculator.take_plain_turn();
+        may_draft.then(|| self.speculator.begin_round(size, candidates))
     }
 
     fn plan_draft(&mut self, index: usize, room: usize, round: &mut Round) -> Draft {

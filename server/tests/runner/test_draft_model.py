@@ -118,12 +118,13 @@ def test_each_row_stops_at_its_own_threshold():
     assert response.token_ids == GREEDY[:3] * 2
 
 
-def test_a_draft_model_that_gives_nan_drafts_nothing_and_fails_no_request():
+def test_a_draft_model_that_gives_nan_reports_misses_and_fails_no_request():
     runner, end = runner_of(), len(PROMPT)
     draft = runner._drafter.proposer.draft
     runner._drafter.proposer.draft = lambda *inputs: draft(*inputs).fill_(math.nan)
     response = run(runner, Slots(), (0, 0, end), admit=[{"slot": 0}], proposals=[proposal(0, end)])
-    assert (response.token_ids, list(response.drafts)) == (GREEDY[:1], [])
+    assert response.token_ids == GREEDY[:1]
+    assert response.drafts[0].probabilities == [0] * LONGEST
 
 
 def test_shards_each_run_the_whole_draft_model_and_agree(random_model):

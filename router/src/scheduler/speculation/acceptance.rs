@@ -2,8 +2,12 @@
 
 use std::array::from_fn;
 
+use super::cost::FORGETTING;
+
 /// A proposer's probabilities are told apart in this many even ranges.
 const BINS: usize = 8;
+/// The overall rate of a good proposer, which is assumed until one is measured.
+const USUAL_RATE: f64 = 0.65;
 
 /// How often something has happened lately.
 #[derive(Clone, Copy)]
@@ -40,7 +44,7 @@ impl Acceptance {
         let weight = 32.0;
         let assumed = |bin| 0.15 + 0.85 * (bin as f64 + 0.5) / BINS as f64;
         Self {
-            overall: Rate::assumed(0.65, weight),
+            overall: Rate::assumed(USUAL_RATE, weight),
             by_probability: from_fn(|bin| Rate::assumed(assumed(bin), weight)),
             memory: 256.0,
         }
@@ -54,6 +58,11 @@ impl Acceptance {
             by_probability: self.by_probability.map(loosened),
             memory: 32.0,
         }
+    }
+
+    /// Notes a step without drafts, so that a spell of misses is not held against them for ever.
+    pub fn age(&mut self) {
+        self.overall.mean += FORGETTING * (USUAL_RATE - self.overall.mean);
     }
 
     pub fn overall(&self) -> f64 {

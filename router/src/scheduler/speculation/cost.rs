@@ -17,18 +17,19 @@ const NOISE: f64 = 0.15;
 const LEVEL_DRIFT: f64 = 0.04;
 const SLOPE_DOUBT: f64 = 0.15;
 
-/// A larger error means that the pass was interrupted, or that the machine's speed has jumped. It
-/// counts as this one, and goes mostly to the level.
+/// A larger error counts as this one, since the pass may have been interrupted. Two in a row mean
+/// that the machine's speed has jumped, and go mostly to the level.
 const MAX_ERROR: f64 = 0.4;
 /// Estimates move this share of the way back to the first ones in each step, so that what once
 /// seemed too costly is tried again.
-const FORGETTING: f64 = 0.001;
+pub const FORGETTING: f64 = 0.001;
 
 pub struct CostCurve {
     terms: Terms,
     initial: Terms,
     covariance: [Terms; TERMS],
     has_level: bool,
+    last_error: f64,
 }
 
 impl CostCurve {
@@ -44,6 +45,7 @@ impl CostCurve {
             initial: terms,
             covariance: from_fn(|i| from_fn(|j| f64::from(i == j) * SLOPE_DOUBT.powi(2))),
             has_level: one_token.is_some(),
+            last_error: 0.0,
         }
     }
 
@@ -61,7 +63,8 @@ impl CostCurve {
             return;
         }
         self.drift();
-        if error.abs() > MAX_ERROR {
+        let last_error = std::mem::replace(&mut self.last_error, error);
+        if error.min(last_error) > MAX_ERROR || error.max(last_error) < -MAX_ERROR {
             self.covariance[0][0] += MAX_ERROR.powi(2);
         }
         let features = features(tokens);

@@ -36,6 +36,9 @@ const GPU_BALANCE: f64 = 64.0;
 /// A step with drafts is in flight alone, so the shards then wait about this long for the next.
 const STALL: Duration = Duration::from_micros(500);
 
+/// The most steps with the proposer's drafts before one has none. The first runs are shorter.
+const LONGEST_RUN: usize = 32;
+
 /// What has been learnt of one request's text.
 #[derive(Default)]
 pub struct Speculation {
@@ -76,6 +79,9 @@ pub struct Speculator {
     proposer: Option<ModelProposer>,
     /// The rows of the latest round whose n-gram drafts would have paid but for the stall.
     num_matches: usize,
+    /// The steps with the proposer's drafts since the last without, and how many there may be.
+    run: usize,
+    max_run: usize,
 }
 
 impl Speculator {
@@ -86,7 +92,18 @@ impl Speculator {
             step_cost: CostCurve::new(None, balance),
             proposer: (capacity.proposer).map(|info| ModelProposer::new(info, capacity, balance)),
             num_matches: 0,
+            run: 0,
+            max_run: 2,
         }
+    }
+
+    /// Whether the next step must go without drafts. Only such a step can show that they lose time.
+    pub fn take_plain_turn(&mut self) -> bool {
+        let is_due = self.run >= self.max_run;
+        if is_due {
+            (self.run, self.max_run) = (0, LONGEST_RUN.min(self.max_run + 2));
+        }
+        is_due
     }
 
     /// `candidates` are the requests of the rows that `size` counts as such.
@@ -163,6 +180,10 @@ impl Speculator {
             let of_proposer: u32 = response.drafts.iter().map(|of| of.num_verified).sum();
             let tokens = rows.len() + of_ngrams + of_proposer as usize;
             (self.step_cost).record(tokens, took.as_secs_f64() - f64::from(drafting));
+            self.run += usize::from(of_proposer > 0);
+            if tokens == rows.len() {
+                self.run = 0;
+            }
         }
         if let Some(proposer) = &mut self.proposer {
             proposer.record_step(rows, response, self.step_cost.level());

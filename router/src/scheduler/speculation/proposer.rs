@@ -22,8 +22,9 @@ const BEST_ACCEPTANCE: f64 = 0.9;
 /// Each step earns this share of a one-token step for probes, and no more than the cap is saved up.
 const PROBE_SHARE: f64 = 0.01;
 const MAX_PROBE_CREDIT: f64 = 16.0;
-/// The tokens between a request's probes. Each miss doubles this, and a hit restores it.
+/// The tokens between a request's probes. Each probe doubles this, and a hit restores it.
 const PROBE_INTERVAL: usize = 2;
+const MAX_PROBE_INTERVAL: usize = 64;
 
 /// The expected length of an answer at first, and how many answers that expectation follows.
 const USUAL_OUTPUT_TOKENS: f64 = 200.0;
@@ -148,13 +149,16 @@ impl ModelProposer {
     pub fn propose(
         &mut self,
         plan: Plan,
-        running: &RunningRequest,
+        running: &mut RunningRequest,
         limit: usize,
         round: &mut Round,
     ) -> pb::Proposal {
         round.room -= plan.length;
         if plan.is_probe {
             self.probe_credit -= self.pass_cost.of(plan.length);
+            if let Some(history) = &mut running.sequence.speculation.history {
+                history.probe_interval = MAX_PROBE_INTERVAL.min(2 * history.probe_interval);
+            }
         }
         let limit = match (plan.reaches_end, plan.is_probe) {
             (false, _) => 0,
@@ -184,6 +188,7 @@ impl ModelProposer {
         let num_read: usize = rows.iter().map(|row| row.num_proposer_tokens).sum();
         count("read", num_read);
         let Some(step_seconds) = step_seconds.filter(|_| num_read > 0) else {
+            self.acceptance.iter_mut().for_each(Acceptance::age);
             return self.pass_cost.age();
         };
         for (depth, &seconds) in response.proposer_seconds.iter().enumerate() {
@@ -206,10 +211,9 @@ impl ModelProposer {
         for ((token, &probability), (sampled, ..)) in drafted.zip(&output.tokens) {
             shared.record(probability, token == sampled);
             history.acceptance.record(probability, token == sampled);
-            history.probe_interval = match token == sampled {
-                true => PROBE_INTERVAL,
-                false => history.probe_interval.saturating_mul(2),
-            };
+            if token == sampled {
+                history.probe_interval = PROBE_INTERVAL;
+            }
         }
         count("drafted", draft.token_ids.len());
         count("accepted", output.num_accepted());

@@ -83,6 +83,27 @@ fn drafts_that_miss_cost_little_and_are_taken_up_again_once_they_hit() {
 }
 
 #[test]
+fn good_drafts_stop_where_each_costs_as_much_as_a_step() {
+    let step = |tokens| Duration::from_millis(30) * tokens as u32;
+    let mut servers = [PLAIN, DRAFTING].map(|capacity| server(capacity, 5));
+    let [plain, drafting] = servers.each_mut().map(|simulation| {
+        simulation.costs = Some(Costs { step, ..CPU });
+        serve(simulation, &[fresh(1, 4, 300)]);
+        serve(simulation, &[fresh(2, 4, 600)]).0
+    });
+    assert!(plain / drafting > 0.95, "{}", plain / drafting);
+}
+
+#[test]
+fn a_spell_of_misses_is_forgotten_even_if_every_prompt_is_too_long_for_a_probe() {
+    let mut simulation = server(DRAFTING, 16);
+    (0..6).for_each(|number| _ = serve(&mut simulation, &[fresh(number, 20, 200)]));
+    simulation.set_misses(2);
+    let mut reads = (6..14).map(|number| serve(&mut simulation, &[fresh(number, 1500, 300)]).1);
+    assert!(reads.any(|num_read| num_read > 1500));
+}
+
+#[test]
 fn under_load_the_proposer_reads_nothing_and_two_steps_stay_in_flight() {
     let mut simulation = server(DRAFTING, 4);
     (0..16).for_each(|number| simulation.add(fresh(number, 40, 100)));

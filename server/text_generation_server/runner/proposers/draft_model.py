@@ -27,6 +27,9 @@ def require_usable_draft(draft: Checkpoint | None, backend: Backend) -> None:
         # A draft decides how many tokens the step has, on which all shards must agree.
         digests = draft and Fingerprints(draft, (), with_tokenizer=False).of_whole_model()
         backend.group.require_same("their draft model", digests, "give every node the same")
+        if draft:
+            remedy = "with --draft-model, give every node the same"
+            backend.group.require_same("their --kv-cache-dtype", backend.kv_cache_dtype, remedy)
 
 
 class DraftModel:

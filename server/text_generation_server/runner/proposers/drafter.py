@@ -99,5 +99,5 @@ class Drafter:
         # The noise is the target's own for that position, so a sampled draft tends to agree too.
         positions = [SamplingPosition(row.slot, row.start, row.token_ids) for row in drafting]
         for row, (token_id, logprob) in zip(drafting, self._sample(logits, positions), strict=True):
-            if not math.isnan(logprob):
-                row.append(token_id, math.exp(logprob))
+            # Faulty logits give a token too, so that the router sees misses and stops asking.
+            row.append(token_id, 0.0 if math.isnan(logprob) else math.exp(logprob))

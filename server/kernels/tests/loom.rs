@@ -114,7 +114,7 @@ fn three_threads_share_a_phase() {
 
 #[test]
 fn groups_count_their_tasks_apart_and_steal_from_each_other() {
-    for (preemptions, threads, group, counts) in [(2, 2, 1, &[3][..]), (1, 3, 2, &[3])] {
+    for (preemptions, threads, group, counts) in [(1, 2, 1, &[3, 1][..]), (1, 3, 2, &[3])] {
         explore(preemptions, move || {
             let mut pool = Pool::new(threads).unwrap().with_group_threads(group);
             run_dependent_phases(&mut pool, counts)

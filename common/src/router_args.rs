@@ -97,6 +97,9 @@ pub struct RouterArgs {
     /// Propose up to N draft tokens where that pays; it changes only the speed [default: 7 with a draft model or an MTP head, else 0]
     #[arg(long, env, help_heading = GENERATION, value_name = "N")]
     pub speculate: Option<usize>,
+    /// Draft whenever a token has a fair chance, whatever the load and the measured step times
+    #[arg(long, env, help_heading = GENERATION)]
+    pub always_draft: bool,
     /// The share of the vocabulary that a watermark favours
     #[arg(long, env, help_heading = GENERATION, value_name = "GAMMA", default_value = "0.5")]
     #[arg(value_parser = parse_gamma)]

@@ -193,6 +193,7 @@ impl CapacityPlan {
                 steps_in_flight: model.max_steps_in_flight as usize,
                 row_draft_tokens: speculate,
                 step_draft_tokens,
+                always_draft: args.always_draft,
                 proposer,
                 num_slots,
                 num_blocks: cache_tokens.div_ceil(block_size),

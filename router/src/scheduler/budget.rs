@@ -1,6 +1,6 @@
 //! How a step's token budget is divided among the running requests.
 
-use super::speculation::{Draft, Round, StepSize};
+use super::speculation::{Draft, DraftBudget, StepSize};
 use super::step::Step;
 use super::{LoadStage, Scheduler};
 
@@ -21,15 +21,15 @@ impl Scheduler {
             room /= 2;
         }
         room = room.min(self.capacity.step_draft_tokens);
-        let mut round = self.begin_round(&decodes, &prefills, room);
+        let mut budget = self.draft_budget(&decodes, &prefills, room);
         for index in decodes {
             let longest = self.fit_window(index, 1 + room.min(self.capacity.row_draft_tokens));
             if longest == 0 {
                 // Its last prefill is still in flight, and holds more than a window.
                 continue;
             }
-            let draft = (round.as_mut())
-                .map(|round| self.plan_draft(index, longest - 1, round))
+            let draft = (budget.as_mut())
+                .map(|budget| self.plan_draft(index, longest - 1, budget))
                 .unwrap_or_default();
             room -= draft.max_tokens();
             step.add_row(&mut self.running[index], 1, draft, &mut self.cache);
@@ -38,7 +38,12 @@ impl Scheduler {
     }
 
     /// `None` if no row of the step can have draft tokens.
-    fn begin_round(&mut self, decodes: &[usize], prefills: &[usize], room: usize) -> Option<Round> {
+    fn draft_budget(
+        &mut self,
+        decodes: &[usize],
+        prefills: &[usize],
+        room: usize,
+    ) -> Option<DraftBudget> {
         let sequences = decodes.iter().map(|&index| &self.running[index].sequence);
         let candidates = sequences.filter(|sequence| !sequence.masked);
         let pending = prefills.iter().map(|&of| self.running[of].num_pending());
@@ -49,17 +54,17 @@ impl Scheduler {
             candidates: candidates.clone().count(),
         };
         let may_draft = room > 0 && size.candidates > 0 && !self.speculator.take_plain_turn();
-        may_draft.then(|| self.speculator.begin_round(size, candidates))
+        may_draft.then(|| self.speculator.draft_budget(size, candidates))
     }
 
-    fn plan_draft(&mut self, index: usize, room: usize, round: &mut Round) -> Draft {
+    fn plan_draft(&mut self, index: usize, room: usize, budget: &mut DraftBudget) -> Draft {
         let running = &self.running[index];
         let left_after_row = running.sequence.max_length - running.length() - 1;
         let limit = self.fit_blocks(index, 1 + room.min(left_after_row)) - 1;
         if limit == 0 || running.sequence.masked {
             return Draft::default();
         }
-        (self.speculator).plan(&mut self.running[index], limit, round, &self.cache.drafts)
+        (self.speculator).plan(&mut self.running[index], limit, budget, &self.cache.drafts)
     }
 
     /// How many of a decode's next `length` positions can have blocks that no other request needs.

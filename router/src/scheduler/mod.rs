@@ -56,6 +56,8 @@ pub struct Capacity {
     /// The most draft tokens that one request may have in a step, and that a step may have in all.
     pub row_draft_tokens: usize,
     pub step_draft_tokens: usize,
+    /// Whether drafts have fixed prices, so that no measured time decides on them.
+    pub always_draft: bool,
     /// The model in the shards that can propose draft tokens, if there is one.
     pub proposer: Option<ProposerInfo>,
     pub num_slots: usize,

@@ -193,7 +193,7 @@ async fn requests_wait_out_an_outage_while_health_is_503() {
 #[tokio::test]
 async fn speculation_gives_the_same_stream_in_fewer_steps() {
     let mut runs = Vec::new();
-    for flags in ["", "--speculate 4"] {
+    for flags in ["", "--speculate 4 --always-draft"] {
         let server = Server::start(flags).await;
         let stream = server
             .stream("defghijklm-defg", json!({"top_n_tokens": 2}))

@@ -15,7 +15,7 @@ type Terms = [f64; TERMS];
 // These are standard deviations, as shares of a cost.
 const NOISE: f64 = 0.15;
 const LEVEL_DRIFT: f64 = 0.04;
-const SLOPE_DOUBT: f64 = 0.15;
+const SLOPE_PRIOR_STD: f64 = 0.15;
 
 /// A larger error counts as this one, since the pass may have been interrupted. Two in a row mean
 /// that the machine's speed has jumped, and go mostly to the level.
@@ -33,9 +33,9 @@ pub struct CostCurve {
 }
 
 impl CostCurve {
-    /// At `balance` tokens, the arithmetic is first assumed to take as long as reading the weights.
-    pub fn new(one_token: Option<f64>, balance: f64) -> Self {
-        let assumed = |doublings: usize| balance.hypot(f64::from(1 << doublings)).log2();
+    /// At `ridge_point` tokens, arithmetic is first assumed to take as long as reading the weights.
+    pub fn new(one_token: Option<f64>, ridge_point: f64) -> Self {
+        let assumed = |doublings: usize| ridge_point.hypot(f64::from(1 << doublings)).log2();
         let terms = from_fn(|term| match term {
             0 => one_token.map_or(0.0, f64::ln),
             _ => assumed(term) - assumed(term - 1),
@@ -43,7 +43,7 @@ impl CostCurve {
         Self {
             terms,
             initial: terms,
-            covariance: from_fn(|i| from_fn(|j| f64::from(i == j) * SLOPE_DOUBT.powi(2))),
+            covariance: from_fn(|i| from_fn(|j| f64::from(i == j) * SLOPE_PRIOR_STD.powi(2))),
             has_level: one_token.is_some(),
             last_error: 0.0,
         }
@@ -93,7 +93,7 @@ impl CostCurve {
         for i in 1..TERMS {
             self.terms[i] += FORGETTING * (self.initial[i] - self.terms[i]);
             let variance = &mut self.covariance[i][i];
-            *variance += FORGETTING * (SLOPE_DOUBT.powi(2) - *variance).max(0.0);
+            *variance += FORGETTING * (SLOPE_PRIOR_STD.powi(2) - *variance).max(0.0);
         }
     }
 }

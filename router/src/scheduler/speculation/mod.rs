@@ -7,6 +7,7 @@
 mod acceptance;
 mod cost;
 mod draft_cache;
+mod exploration;
 mod ngram;
 mod prices;
 mod proposer;
@@ -23,6 +24,7 @@ use super::sequence::Sequence;
 use crate::pb;
 use cost::CostCurve;
 pub use draft_cache::DraftCache;
+use exploration::Exploration;
 use ngram::NgramProposer;
 use prices::Prices;
 pub use prices::StepSize;
@@ -30,8 +32,8 @@ pub use proposer::ProposerInfo;
 use proposer::{ModelProposer, RequestHistory};
 
 /// The number of tokens at which arithmetic is assumed to overtake memory, until that is measured.
-const CPU_BALANCE: f64 = 4.0;
-const GPU_BALANCE: f64 = 64.0;
+const CPU_RIDGE_POINT: f64 = 4.0;
+const GPU_RIDGE_POINT: f64 = 64.0;
 
 /// A step with drafts is in flight alone, so the shards then wait about this long for the next.
 const STALL: Duration = Duration::from_micros(500);
@@ -63,21 +65,26 @@ impl Draft {
     }
 }
 
-/// The terms on which the rows of one step draft.
-pub struct Round {
+/// What draft tokens cost in one step, and how much room is left for them.
+pub struct DraftBudget {
     prices: Prices,
-    /// A row's share of [`STALL`], if as many rows draft as would have in the step before.
+    /// What one row's n-gram draft must save: [`STALL`], divided among the rows that are expected
+    /// to draft. Their number is taken from the step before.
     stall: f64,
     /// How many more tokens fit in the proposer's first pass.
     room: usize,
+    /// Whether each row gets one draft token at any price, to measure what such a step costs.
+    explores: bool,
 }
 
 pub struct Speculator {
     longest: usize,
+    always_draft: bool,
+    exploration: Exploration,
     /// In seconds, without the proposer's passes.
     step_cost: CostCurve,
     proposer: Option<ModelProposer>,
-    /// The rows of the latest round whose n-gram drafts would have paid but for the stall.
+    /// The rows of the latest step whose n-gram drafts would have paid but for the stall.
     num_matches: usize,
     /// The steps with the proposer's drafts since the last without, and how many there may be.
     run: usize,
@@ -86,11 +93,16 @@ pub struct Speculator {
 
 impl Speculator {
     pub fn new(capacity: &Capacity) -> Self {
-        let balance = capacity.step_time.map_or(GPU_BALANCE, |_| CPU_BALANCE);
+        let ridge_point = capacity
+            .step_time
+            .map_or(GPU_RIDGE_POINT, |_| CPU_RIDGE_POINT);
         Self {
             longest: capacity.row_draft_tokens.min(capacity.step_draft_tokens),
-            step_cost: CostCurve::new(None, balance),
-            proposer: (capacity.proposer).map(|info| ModelProposer::new(info, capacity, balance)),
+            always_draft: capacity.always_draft,
+            exploration: Exploration::default(),
+            step_cost: CostCurve::new(None, ridge_point),
+            proposer: (capacity.proposer)
+                .map(|info| ModelProposer::new(info, capacity, ridge_point)),
             num_matches: 0,
             run: 0,
             max_run: 2,
@@ -99,7 +111,7 @@ impl Speculator {
 
     /// Whether the next step must go without drafts. Only such a step can show that they lose time.
     pub fn take_plain_turn(&mut self) -> bool {
-        let is_due = self.run >= self.max_run;
+        let is_due = !self.always_draft && self.run >= self.max_run;
         if is_due {
             (self.run, self.max_run) = (0, LONGEST_RUN.min(self.max_run + 2));
         }
@@ -107,30 +119,37 @@ impl Speculator {
     }
 
     /// `candidates` are the requests of the rows that `size` counts as such.
-    pub fn begin_round<'a>(
+    pub fn draft_budget<'a>(
         &mut self,
         size: StepSize,
         candidates: impl Iterator<Item = &'a Sequence>,
-    ) -> Round {
+    ) -> DraftBudget {
+        let step_seconds = self.step_cost.level();
+        let room = (self.proposer.as_ref()).map_or(0, |of| of.pass_tokens(step_seconds));
+        if self.always_draft {
+            return DraftBudget {
+                prices: Prices::fixed(self.longest),
+                stall: 0.0,
+                room,
+                explores: false,
+            };
+        }
         let mut prices = Prices::new(&self.step_cost, size, self.longest);
         let sharers = take(&mut self.num_matches).max(1);
         let stall = STALL.as_secs_f64() / self.step_cost.of(1) / sharers as f64;
-        let Some(proposer) = &self.proposer else {
-            return Round {
-                prices,
-                stall,
-                room: 0,
-            };
-        };
-        // The proposer's passes are shared by the rows for which they pay, and by no others.
-        prices.draft = proposer.pass_shares(size.candidates, self.longest);
-        let pays = |of: &&Sequence| prices.token_cost(proposer.acceptance(of)) < prices.plain;
-        prices.draft = proposer.pass_shares(candidates.filter(pays).count(), self.longest);
-        let room = proposer.pass_tokens(self.step_cost.level());
-        Round {
+        if let Some(proposer) = &self.proposer {
+            // The proposer's passes are shared by the rows for which they pay, and by no others.
+            prices.draft = proposer.pass_shares(size.candidates, self.longest);
+            let pays = |of: &&Sequence| prices.token_cost(proposer.acceptance(of)) < prices.plain;
+            prices.draft = proposer.pass_shares(candidates.filter(pays).count(), self.longest);
+        }
+        // A step with prompt tokens teaches nothing about the cost.
+        let explores = size.tokens <= size.requests && self.exploration.take_turn();
+        DraftBudget {
             prices,
             stall,
             room,
+            explores,
         }
     }
 
@@ -139,29 +158,38 @@ impl Speculator {
         &mut self,
         running: &mut RunningRequest,
         limit: usize,
-        round: &mut Round,
+        budget: &mut DraftBudget,
         cache: &DraftCache,
     ) -> Draft {
         let sequence = &mut running.sequence;
         let (mut tokens, chances) =
             (sequence.speculation.ngram).propose(&sequence.tokens, running.num_placeholders, limit);
-        let against = |token_cost| round.prices.free_draft(&chances, token_cost);
+        if budget.explores {
+            // Any token measures the cost, and the proposer would first have to catch up.
+            if self.proposer.is_some() {
+                tokens.extend(sequence.tokens.last());
+            }
+            tokens.truncate(1);
+            let proposal = None;
+            return Draft { tokens, proposal };
+        }
+        let against = |token_cost| budget.prices.best_length(&chances, token_cost);
 
-        let plan = (self.proposer.as_ref()).and_then(|of| of.plan(running, round, cache));
+        let plan = (self.proposer.as_ref()).and_then(|of| of.plan(running, budget, cache));
         let (length, plan) = match plan.map(|plan| (against(plan.token_cost).0, plan)) {
             Some((0, plan)) if plan.reaches_end => (0, Some(plan)),
             // While the proposer only catches up, a weaker match is better than nothing.
-            Some((0, plan)) => (against(round.prices.plain).0, Some(plan)),
+            Some((0, plan)) => (against(budget.prices.plain).0, Some(plan)),
             Some((length, _)) => (length, None),
             None => {
-                let (length, saving) = against(round.prices.plain);
+                let (length, saving) = against(budget.prices.plain);
                 self.num_matches += usize::from(length > 0);
-                (if saving > round.stall { length } else { 0 }, None)
+                (if saving > budget.stall { length } else { 0 }, None)
             }
         };
         tokens.truncate(length);
         let proposal = (self.proposer.as_mut().zip(plan))
-            .map(|(proposer, plan)| proposer.propose(plan, running, limit, round));
+            .map(|(proposer, plan)| proposer.propose(plan, running, limit, budget));
         Draft { tokens, proposal }
     }
 
@@ -179,7 +207,9 @@ impl Speculator {
             let of_ngrams: usize = rows.iter().map(|row| row.num_ngram_tokens).sum();
             let of_proposer: u32 = response.drafts.iter().map(|of| of.num_verified).sum();
             let tokens = rows.len() + of_ngrams + of_proposer as usize;
-            (self.step_cost).record(tokens, took.as_secs_f64() - f64::from(drafting));
+            let seconds = took.as_secs_f64() - f64::from(drafting);
+            (self.exploration).record(rows.len(), tokens, seconds / self.step_cost.of(tokens));
+            self.step_cost.record(tokens, seconds);
             self.run += usize::from(of_proposer > 0);
             if tokens == rows.len() {
                 self.run = 0;

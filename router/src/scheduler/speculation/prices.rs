@@ -6,6 +6,8 @@ use super::cost::CostCurve;
 
 /// The proposer runs only if it is expected to save this share of the time, since estimates err.
 const MARGIN: f64 = 0.05;
+/// With `--always-draft`, a token is verified if its chance of being accepted is above this.
+const FAIR_CHANCE: f64 = 0.1;
 
 /// One request's share of the costs of a step, supposing that the other requests draft as it does.
 pub struct Prices {
@@ -38,6 +40,15 @@ impl Prices {
         }
     }
 
+    /// Prices that depend on neither the load nor the clock.
+    pub fn fixed(longest: usize) -> Self {
+        Self {
+            plain: 1.0,
+            verify: vec![FAIR_CHANCE; longest],
+            draft: vec![0.0; longest],
+        }
+    }
+
     /// What a token costs if the proposer always drafts the best number of tokens, which may be 0.
     pub fn token_cost(&self, acceptance: f64) -> f64 {
         let (mut cost, mut tokens, mut chance) = (self.plain, 1.0, 1.0);
@@ -54,9 +65,9 @@ impl Prices {
         }
     }
 
-    /// How much to verify of a draft that cost nothing, whose tokens have these `chances`, and what
+    /// How much to verify of an n-gram draft, whose tokens have these `chances`, and what
     /// that saves. Both are 0 unless it beats the `token_cost` that the request has otherwise.
-    pub fn free_draft(&self, chances: &[f64], token_cost: f64) -> (usize, f64) {
+    pub fn best_length(&self, chances: &[f64], token_cost: f64) -> (usize, f64) {
         let mut saving = token_cost - self.plain;
         let mut best = (0, 0.0);
         for (index, (chance, verify)) in zip(chances, &self.verify).enumerate() {

@@ -10,7 +10,7 @@ use metrics::counter;
 
 use super::acceptance::Acceptance;
 use super::cost::CostCurve;
-use super::{DraftCache, Round};
+use super::{DraftBudget, DraftCache};
 use crate::pb;
 use crate::scheduler::Capacity;
 use crate::scheduler::row::{Row, RowOutput};
@@ -64,6 +64,7 @@ pub struct ModelProposer {
     info: ProposerInfo,
     step_tokens: usize,
     step_time: Option<Duration>,
+    always_draft: bool,
     /// In one-token steps, so that it stays true while the machine's speed drifts.
     pass_cost: CostCurve,
     /// Of greedy requests, and of sampled ones.
@@ -73,12 +74,13 @@ pub struct ModelProposer {
 }
 
 impl ModelProposer {
-    pub fn new(info: ProposerInfo, capacity: &Capacity, balance: f64) -> Self {
+    pub fn new(info: ProposerInfo, capacity: &Capacity, ridge_point: f64) -> Self {
         Self {
             info,
             step_tokens: capacity.step_tokens,
             step_time: capacity.step_time,
-            pass_cost: CostCurve::new(Some(info.relative_cost), 2.0 * balance),
+            always_draft: capacity.always_draft,
+            pass_cost: CostCurve::new(Some(info.relative_cost), 2.0 * ridge_point),
             acceptance: std::array::from_fn(|_| Acceptance::of_all_requests()),
             output_tokens: USUAL_OUTPUT_TOKENS,
             probe_credit: MAX_PROBE_CREDIT,
@@ -94,6 +96,9 @@ impl ModelProposer {
 
     /// The most tokens in a pass. Catching up stalls the streams no longer than a prefill does.
     pub fn pass_tokens(&self, step_seconds: Option<f64>) -> usize {
+        if self.always_draft {
+            return self.step_tokens;
+        }
         let Some(step_seconds) = step_seconds else {
             return self.step_tokens.min(MIN_PASS_TOKENS);
         };
@@ -112,25 +117,25 @@ impl ModelProposer {
     pub fn plan(
         &self,
         running: &RunningRequest,
-        round: &Round,
+        budget: &DraftBudget,
         cache: &DraftCache,
     ) -> Option<Plan> {
-        let (sequence, end, prices) = (&running.sequence, running.length(), &round.prices);
+        let (sequence, end, prices) = (&running.sequence, running.length(), &budget.prices);
         let best_cost = prices.token_cost(BEST_ACCEPTANCE.max(self.acceptance(sequence)));
-        if best_cost >= prices.plain || end > self.info.max_positions || round.room == 0 {
+        if best_cost >= prices.plain || end > self.info.max_positions || budget.room == 0 {
             return None;
         }
         let start = match self.info.catches_up {
             true => cache.first_missing(&running.block_table),
             false => end - 1,
         };
-        let length = round.room.min(end - start);
+        let length = budget.room.min(end - start);
         let whole_cost = self.pass_cost.of(length) * (end - start) as f64 / length as f64;
         let catch_up_cost = whole_cost - self.pass_cost.of(1);
         let pays = |cost: f64| (prices.plain - cost) * self.tokens_left(running) > catch_up_cost;
 
         let token_cost = prices.token_cost(self.acceptance(sequence));
-        let is_probe = !(token_cost < prices.plain && pays(token_cost));
+        let is_probe = !(self.always_draft || token_cost < prices.plain && pays(token_cost));
         let history = sequence.speculation.history.as_ref();
         let is_due = history.is_none_or(|of| end - of.drafted_at >= of.probe_interval);
         if is_probe && !(is_due && whole_cost <= self.probe_credit && pays(best_cost)) {
@@ -151,9 +156,9 @@ impl ModelProposer {
         plan: Plan,
         running: &mut RunningRequest,
         limit: usize,
-        round: &mut Round,
+        budget: &mut DraftBudget,
     ) -> pb::Proposal {
-        round.room -= plan.length;
+        budget.room -= plan.length;
         if plan.is_probe {
             self.probe_credit -= self.pass_cost.of(plan.length);
             if let Some(history) = &mut running.sequence.speculation.history {
@@ -167,7 +172,7 @@ impl ModelProposer {
         };
         let acceptance = self.acceptance_of(&running.sequence);
         let (min_chance_to_draft, min_chance_to_verify) =
-            round.prices.thresholds(acceptance.overall(), limit);
+            budget.prices.thresholds(acceptance.overall(), limit);
         pb::Proposal {
             slot: running.slot,
             start: plan.start as u32,

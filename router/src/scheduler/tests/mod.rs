@@ -19,6 +19,7 @@ impl Capacity {
         steps_in_flight: 1,
         row_draft_tokens: 0,
         step_draft_tokens: 0,
+        always_draft: false,
         proposer: None,
         num_slots: 4,
         num_blocks: 64,

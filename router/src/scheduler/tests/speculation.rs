@@ -157,7 +157,7 @@ fn drafting_stops_at_the_end_of_the_proposers_context() {
 }
 
 #[test]
-fn a_passage_that_repeats_is_left_to_the_free_drafts() {
+fn a_passage_that_repeats_is_left_to_ngram_drafts() {
     let (_, num_read) = serve(&mut server(DRAFTING, 0), &[request(COUNTING, 4, 300)]);
     assert!(num_read < 30);
 }
@@ -190,7 +190,7 @@ fn one_row_among_many_does_not_stall_quick_steps_for_its_drafts() {
 }
 
 #[test]
-fn free_drafts_stop_too_where_the_step_is_bound_by_arithmetic() {
+fn ngram_drafts_stop_too_where_the_step_is_bound_by_arithmetic() {
     let proposer = None;
     let ngrams = || {
         server(
@@ -205,4 +205,92 @@ fn free_drafts_stop_too_where_the_step_is_bound_by_arithmetic() {
     let requests = Vec::from_iter((0..16).map(|number| request(100 + number, 8, 150)));
     assert!(speedup(&mut ngrams(), &requests) > 0.98);
     assert!(speedup(&mut ngrams(), &requests[..1]) > 1.2);
+}
+
+/// The speedup of 16 requests at a time, once the server has seen as many before.
+fn steady_speedup(capacity: Capacity, costs: Costs, request: fn(u32) -> Request) -> f64 {
+    let [plain, drafting] = [PLAIN, capacity].map(|capacity| {
+        let mut simulation = server(capacity, 4);
+        simulation.costs = Some(costs);
+        serve(&mut simulation, &Vec::from_iter((0..16).map(request)));
+        serve(&mut simulation, &Vec::from_iter((16..32).map(request))).0
+    });
+    plain / drafting
+}
+
+#[test]
+fn a_steady_load_finds_out_whether_its_steps_are_still_bound_by_memory() {
+    let many_cores = Costs {
+        step: |tokens| Duration::from_micros(500) * tokens.max(64) as u32,
+        pass: |tokens| Duration::from_micros(40) * tokens.max(128) as u32,
+    };
+    let fresh: fn(u32) -> Request = |number| fresh(number, 8, 380);
+    let speedup = steady_speedup(DRAFTING, many_cores, fresh);
+    assert!(speedup > 1.3, "{speedup}");
+    let speedup = steady_speedup(DRAFTING, CPU, fresh);
+    assert!(speedup > 0.99, "{speedup}");
+
+    let proposer = None;
+    let ngrams = Capacity {
+        proposer,
+        ..DRAFTING
+    };
+    let speedup = steady_speedup(ngrams, many_cores, |_| request(COUNTING, 4, 380));
+    assert!(speedup > 2.0, "{speedup}");
+}
+
+#[test]
+fn the_interval_between_probes_doubles_only_after_a_probe_and_has_a_cap() {
+    let steps_in_flight = 1;
+    let mut simulation = server(
+        Capacity {
+            steps_in_flight,
+            ..DRAFTING
+        },
+        16,
+    );
+    simulation.add(fresh(1, 4, 1000));
+    let mut drafted_at = Vec::new();
+    while simulation.answers[0].tokens.len() < 400 {
+        let num_read = simulation.num_proposer_tokens;
+        simulation.step();
+        if simulation.num_proposer_tokens > num_read {
+            drafted_at.push(simulation.answers[0].tokens.len());
+        }
+    }
+    let gaps = Vec::from_iter(drafted_at.windows(2).map(|pair| pair[1] - pair[0]));
+    // Ordinary drafts come first, and miss too. A step may be late by one, so round down.
+    let probes = gaps.iter().skip_while(|&&gap| gap < 4);
+    let intervals = Vec::from_iter(probes.map(|gap| 1 << gap.ilog2()));
+    assert!(gaps.len() >= intervals.len() + 2, "{gaps:?}");
+    assert!(
+        intervals.starts_with(&[4, 8, 16, 32, 64, 64, 64]),
+        "{gaps:?}"
+    );
+}
+
+#[test]
+fn always_drafting_heeds_neither_the_load_nor_the_clock() {
+    let run = |costs| {
+        let always_draft = true;
+        let mut simulation = server(
+            Capacity {
+                always_draft,
+                ..DRAFTING
+            },
+            4,
+        );
+        simulation.costs = Some(costs);
+        serve(
+            &mut simulation,
+            &Vec::from_iter((0..16).map(|number| fresh(number, 1, 60))),
+        )
+        .1
+    };
+    let slow = Costs {
+        step: |tokens| Duration::from_millis(1) * tokens as u32,
+        pass: |tokens| Duration::from_secs(1) * tokens as u32,
+    };
+    assert!(run(slow) > 16 * 10);
+    assert_eq!(run(slow), run(CPU));
 }

@@ -57,7 +57,7 @@ def test_a_prompt_resumes_after_a_restart_and_a_crash(tmp_path, case, changes, f
         cold, cached = complete(launch.client())
         stop(launch)
     assert cached == 0
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert stat.S_IMODE((folder / "shardline-prefixes").stat().st_mode) == 0o700
 
     with Launch(model, *flags) as launch:
         client = launch.client()
@@ -79,7 +79,7 @@ def test_a_file_that_one_of_two_shards_cannot_load_is_a_miss_for_both(tmp_path):
     with Launch(model, *flags) as launch:
         cold, _ = complete(launch.client())
         stop(launch)
-    files = sorted(folder.glob("*.cache"), key=lambda file: file.stat().st_mtime_ns)
+    files = sorted(folder.glob("*/*.cache"), key=lambda file: file.stat().st_mtime_ns)
     assert len(files) == 2 * 12
     # The oldest file is one shard's part of the last block.
     files[0].write_bytes(files[1].read_bytes())

@@ -22,7 +22,7 @@ def test_replicas_and_restarted_shards_share_one_file(smollm2_exl2, tmp_path):
     with Launch(smollm2_exl2, *flags, env=env) as first:
         expected = answer(client := first.client())
         first.wait_for("Saved .* of repacked weights")
-        (entry,) = map(str, tmp_path.glob("weights/*.cache"))
+        (entry,) = map(str, tmp_path.glob("weights/*/*.cache"))
         assert (mapped_files(first, tmp_path), answer(client)) == ({entry}, expected)
 
         with Launch(smollm2_exl2, *flags, env=env) as second:

@@ -1,8 +1,12 @@
 """The folder that the weight cache and the prefix cache keep their files in."""
 
+import errno
+import fcntl
 import os
+import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,6 +65,51 @@ def test_the_least_recently_used_files_make_room_and_foreign_ones_stay(tmp_path)
     with pytest.raises(OSError, match="more than the limit"):
         put(folder, "e", 101)
     assert names(folder) == {"a", "c", "d", "notes"}
+
+
+def test_a_link_in_the_folders_place_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    with pytest.raises(PermissionError, match="symbolic link"):
+        CacheFolder(tmp_path / "link", 100)
+
+
+def test_a_subfolder_is_never_evicted(tmp_path):
+    (tmp_path / "sub.cache").mkdir()
+    folder = CacheFolder(tmp_path, 100)
+    for name in "ab":
+        put(folder, name, 60)
+    assert names(folder) == {"sub", "b"}
+
+
+def test_nothing_is_evicted_if_locked_files_leave_no_room(tmp_path):
+    folder = CacheFolder(tmp_path, 100)
+    put(folder, "idle", 20)
+    put(folder, "held", 60)
+    with folder.open("held") as held:
+        fcntl.flock(held, fcntl.LOCK_SH)
+        with pytest.raises(OSError, match="files in use"):
+            put(folder, "new", 50)
+        put(folder, "idle", 40)  # The file that it replaces does not count.
+    assert names(folder) == {"idle", "held"}
+
+
+def test_the_files_take_at_most_half_of_what_a_shrinking_disk_has(tmp_path, monkeypatch):
+    def disk_usage(_):
+        return SimpleNamespace(free=space - sum(path.stat().st_size for path in files()))
+
+    def files():
+        return tmp_path.glob("*.cache")
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    folder, space = CacheFolder(tmp_path, 1000), 200
+    for time, name in enumerate("abcde", 1):
+        put(folder, name, 30, time * 10**9)
+    assert names(folder) == {"c", "d", "e"}
+    space = 100
+    with pytest.raises(OSError, match="full"), folder.create("f", 1):
+        raise OSError(errno.ENOSPC, "full")
+    put(folder, "f", 1)
+    assert names(folder) == {"e", "f"}
 
 
 def test_an_unfinished_file_counts_until_its_writer_has_failed_or_died(tmp_path):

@@ -230,6 +230,21 @@ def test_a_read_only_disk_is_read_and_logs_once_that_it_cannot_save(models, tmp_
     assert ["Read-only" in warning for warning in warnings] == [True]
 
 
+def test_a_lack_of_descriptors_is_a_miss_that_keeps_the_files(models, tmp_path, monkeypatch):
+    shard = Shard(models(), tmp_path)
+    saved = shard.save()
+    with monkeypatch.context() as patch:
+        patch.setattr(CacheFolder, "open", fail_with(errno.EMFILE))
+        assert shard.transfer("LOAD", LOADED).num_blocks == 0
+    assert shard.transfer("LOAD", LOADED) == saved
+
+
+def test_the_files_go_in_a_subfolder_of_the_users(models, tmp_path):
+    tmp_path.chmod(0o755)
+    folder = open_folder(DiskCacheOptions(str(tmp_path)), models().backend)
+    assert (folder.path.parent, tmp_path.stat().st_mode & 0o777) == (tmp_path, 0o755)
+
+
 def test_a_write_that_fills_the_disk_leaves_no_file(models, tmp_path, monkeypatch):
     create = CacheFolder.create
 

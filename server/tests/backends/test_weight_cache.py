@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -49,7 +50,7 @@ class Start:
         self.checkpoint = Checkpoint.open(str(path), **flags)
         self._impl, self._adapters = impl, [Adapter.open("a", str(lora))] if lora else []
         self.digests = Fingerprints(self.checkpoint, self._adapters, with_tokenizer=False)
-        options = WeightCacheOptions(str(folder), size if folder else 0)
+        options = WeightCacheOptions(str(folder and folder.parent), size if folder else 0)
         with logged_from("INFO") as self.opening_log:
             self.cache = WeightCache(self.backend, options)
             self.cache.attach(self.checkpoint, group.info, impl)
@@ -99,7 +100,7 @@ def _map_on_any_file_system(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path):
-    return tmp_path / "weights"
+    return tmp_path / "shardline-weights"
 
 
 @pytest.fixture
@@ -244,9 +245,34 @@ def test_the_test_for_huge_pages_agrees_with_the_kernels_count(folder):
     start(EXL2, folder)
     gc.collect()
     with entries(folder)[0].open("rb") as stored:
-        before, arena = huge_kib(), Arena.mapped(stored.fileno(), HUGE_PAGE)
+        before, arena = huge_kib(), Arena.mapped(stored, HUGE_PAGE)
         arena.checksum(1)
         assert huge_pages.is_slower_mapped(stored.fileno()) == (huge_kib() == before)
+
+
+def test_an_entry_on_a_network_file_system_is_never_mapped(folder, monkeypatch):
+    kinds = {"/": "ext4", str(folder.parent.resolve()): "nfs4"}
+    mounts = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in kinds.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    first, second = start(EXL2, folder), start(EXL2, folder)
+    assert "on nfs4" in first.saving_log[1] and "on nfs4" in second.opening_log[0]
+    assert mapped_inodes(folder) == set()
+    assert second.outcome() == first.outcome()
+
+
+def test_an_entry_that_cannot_be_replaced_stays(folder, monkeypatch):
+    start(EXL2, folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(keys, "code_version", lambda: "the next release")
+        assert "more than the limit" in start(EXL2, folder, size=0.001).saving_log[0]
+    assert Start(EXL2, folder).is_mapped
+
+
+def test_the_users_own_folder_is_left_as_it_is(folder):
+    folder.parent.chmod(0o755)
+    (own := folder.parent / "own.cache").write_bytes(bytes(2 * HUGE_PAGE))
+    assert start(EXL2, folder, size=1.5 * HUGE_PAGE / 2**30).saving_log[0].startswith("Saved")
+    assert own.exists() and stat.S_IMODE(folder.parent.stat().st_mode) == 0o755
 
 
 def test_an_edit_that_keeps_the_size_and_the_mtime_is_noticed(tmp_path, folder):
@@ -358,13 +384,13 @@ def fail_halfway(stored, arena, footer):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("problem", ["the limit is", "the disk can spare", "No space left"])
+@pytest.mark.parametrize("problem", ["more than the limit", "the disk can spare", "No space left"])
 def test_a_lack_of_room_is_only_logged(problem, folder, monkeypatch):
     if problem == "the disk can spare":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=HUGE_PAGE))
     if problem == "No space left":
         monkeypatch.setattr(file, "write", fail_halfway)
-    first = start(EXL2, folder, size=0.001 if problem == "the limit is" else 1)
+    first = start(EXL2, folder, size=0.001 if problem == "more than the limit" else 1)
     assert problem in first.saving_log[0]
     assert (list(folder.glob("*cache")), mapped_inodes(folder)) == ([], set())
     assert first.outcome() == start(EXL2).outcome()

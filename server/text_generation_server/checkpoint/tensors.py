@@ -27,7 +27,7 @@ Shape = Sequence[int | None]
 
 
 class Reads(NamedTuple):
-    """All that reading some tensors leaves behind, as JSON can hold it."""
+    """The tensors that were read, and the digests of those reads. It can be stored as JSON."""
 
     names: list[str]
     digests: list[tuple[int, str]]

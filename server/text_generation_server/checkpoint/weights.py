@@ -41,11 +41,11 @@ Fact = TypeVar("Fact", bound=bool | None)
 
 
 class ReadCache(Protocol):
-    """Keeps what earlier starts made of the large tensors. A request has a read's arguments."""
+    """Keeps what earlier starts made of the large tensors. A key has a read's arguments."""
 
-    def weight(self, request: tuple[object, ...], read: Callable[[], Weight]) -> Weight: ...
+    def weight(self, key: tuple[object, ...], read: Callable[[], Weight]) -> Weight: ...
 
-    def fact(self, request: tuple[object, ...], find: Callable[[], Fact]) -> Fact: ...
+    def fact(self, key: tuple[object, ...], find: Callable[[], Fact]) -> Fact: ...
 
 
 def is_surplus(name: str) -> bool:
@@ -161,9 +161,9 @@ class Checkpoint:
             return False
         return self.fact(("differ", names), partial(self._differ, names))
 
-    def fact(self, request: tuple[object, ...], find: Callable[[], Fact]) -> Fact:
-        """`find()`, or what it gave at an earlier start. `request` must say what it finds out."""
-        return self.cache.fact(request, find) if self.cache else find()
+    def fact(self, key: tuple[object, ...], find: Callable[[], Fact]) -> Fact:
+        """`find()`, or what it gave at an earlier start. `key` must say what it finds out."""
+        return self.cache.fact(key, find) if self.cache else find()
 
     def has_matrix(self, module: str) -> bool:
         return self.has_packed_parts(module) or self.has(f"{module}.weight")

@@ -136,7 +136,7 @@ impl Scheduler {
         self.plan_load();
     }
 
-    /// Gives the next turn to the oldest request that still has something to load, and room for it.
+    /// Plans a load for the oldest request that has blocks left to load, and room for them.
     fn plan_load(&mut self) {
         let loads = &mut self.transfers.loads;
         loads.is_stalled &= loads.finding.is_some() || loads.loading.is_some();

@@ -153,7 +153,7 @@ impl Arena {
     /// `file` must hold what [`Self::write`] would write now, and must never change.
     #[cfg(target_os = "linux")]
     pub unsafe fn move_to(&mut self, file: &File) -> io::Result<()> {
-        /// So much is resident twice.
+        /// Each piece is in memory twice while it is moved, so the pieces are small.
         const MOVED_AT_ONCE: usize = 4 * HUGE_PAGE;
 
         for (position, region) in &mut self.regions {

@@ -1,23 +1,16 @@
 //! The memory of an entry in the weight cache. Whatever takes long releases the GIL.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 
+use super::files::duplicate;
 use super::matrix::Matrix;
 use crate::{Result, matrix, memory};
 
 #[pyclass]
 pub struct Arena(memory::Arena);
-
-fn file(descriptor: RawFd) -> io::Result<File> {
-    // SAFETY: the caller keeps its file open during the call, which uses a duplicate.
-    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    borrowed.try_clone_to_owned().map(File::from)
-}
 
 #[pymethods]
 impl Arena {
@@ -27,13 +20,15 @@ impl Arena {
     }
 
     #[staticmethod]
-    fn mapped(descriptor: RawFd, size: usize) -> io::Result<Self> {
-        memory::Arena::mapped(&file(descriptor)?, size).map(Self)
+    fn mapped(file: &Bound<PyAny>, size: usize) -> PyResult<Self> {
+        let file = duplicate(file)?;
+        Ok(memory::Arena::mapped(&file, size).map(Self)?)
     }
 
     #[staticmethod]
-    fn copied(py: Python, descriptor: RawFd, size: usize) -> io::Result<Self> {
-        py.detach(|| memory::Arena::copied(&file(descriptor)?, size).map(Self))
+    fn copied(py: Python, file: &Bound<PyAny>, size: usize) -> PyResult<Self> {
+        let file = duplicate(file)?;
+        Ok(py.detach(|| memory::Arena::copied(&file, size).map(Self))?)
     }
 
     #[getter]
@@ -66,13 +61,15 @@ impl Arena {
         py.detach(|| self.0.checksum(threads))
     }
 
-    fn write(&self, py: Python, descriptor: RawFd) -> io::Result<()> {
-        py.detach(|| self.0.write(&file(descriptor)?))
+    fn write(&self, py: Python, file: &Bound<PyAny>) -> PyResult<()> {
+        let file = duplicate(file)?;
+        Ok(py.detach(|| self.0.write(&file))?)
     }
 
     /// The file must be one that `write` made, or have the same checksum.
-    fn move_to(&mut self, py: Python, descriptor: RawFd) -> io::Result<()> {
+    fn move_to(&mut self, py: Python, file: &Bound<PyAny>) -> PyResult<()> {
+        let file = duplicate(file)?;
         // SAFETY: the weight cache passes only such a file, and never writes to a finished one.
-        py.detach(|| unsafe { self.0.move_to(&file(descriptor)?) })
+        Ok(py.detach(|| unsafe { self.0.move_to(&file) })?)
     }
 }

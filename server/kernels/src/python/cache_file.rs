@@ -3,13 +3,12 @@
 //! They are read and written beside a running program, and without its lock. The router lends each
 //! block and state to one transfer, and gives no step a conflicting use of it until that returns.
 
-use std::fs::File;
-use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 
 use super::data::{KvCache, States};
+use super::files::duplicate;
 use crate::cache_file::{self, Paged};
 
 #[derive(FromPyObject)]
@@ -50,11 +49,4 @@ impl CachePool {
         // SAFETY: no step or other transfer names an entry that the router has lent for loading.
         Ok(py.detach(|| unsafe { self.0.read(entry, key, &file) })?)
     }
-}
-
-fn duplicate(file: &Bound<PyAny>) -> PyResult<File> {
-    let descriptor: RawFd = file.call_method0("fileno")?.extract()?;
-    // SAFETY: `fileno` raises for a closed file, and no thread can close it while we hold the GIL.
-    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    Ok(borrowed.try_clone_to_owned()?.into())
 }

@@ -11,6 +11,7 @@ mod cache_file;
 mod data;
 mod engine;
 mod fields;
+mod files;
 mod matrix;
 mod ops;
 mod weights;
@@ -49,4 +50,6 @@ mod _kernels {
 
     #[pymodule_export]
     const BLOCK_TOKENS: usize = crate::batch::BLOCK_TOKENS;
+    #[pymodule_export]
+    const RUN_BLOCKS: usize = crate::ops::kv_cache::RUN_BLOCKS;
 }

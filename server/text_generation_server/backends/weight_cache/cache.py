@@ -10,7 +10,7 @@ from loguru import logger
 
 from text_generation_server.backends.base import Backend
 from text_generation_server.backends.options import WeightCacheOptions
-from text_generation_server.backends.weight_cache import huge_pages, keys
+from text_generation_server.backends.weight_cache import keys
 from text_generation_server.backends.weight_cache.entry import Entry
 from text_generation_server.backends.weight_cache.file import StaleError, UnusableError
 from text_generation_server.backends.weight_cache.folder import Folder
@@ -22,11 +22,6 @@ from text_generation_server.weights import Weight
 
 _SECONDS_TO_FINISH = 30
 """How long a shard that is told to stop goes on writing."""
-
-_WHY_A_COPY = (
-    "the file is not cached in huge pages, so a private copy decodes faster; "
-    f"{huge_pages.SHARING_VARIABLE}=always maps it, which saves memory among replicas"
-)
 
 
 class WeightCache:
@@ -41,7 +36,9 @@ class WeightCache:
             if options != WeightCacheOptions():
                 logger.info("--weight-cache-* have no effect: only the cpu backend maps weights")
         elif options.size_gib > 0:
-            path = Path(options.directory or asset_cache.root() / "weights").expanduser()
+            path = asset_cache.root() / "weights"
+            if options.directory:
+                path = Path(options.directory).expanduser() / "shardline-weights"
             try:
                 self._folder = Folder(path, int(options.size_gib * 2**30))
             except OSError as error:
@@ -86,7 +83,7 @@ class WeightCache:
         for key, entry in unsaved:
             started = time.monotonic()
             try:
-                is_mapped = folder.store(key, entry.arena, entry.save_index())
+                why_not_mapped = folder.store(key, entry.arena, entry.save_index())
             except (OSError, MemoryError, UnusableError) as error:
                 _warn_of_no_entry(folder.path, error)
             else:
@@ -94,8 +91,8 @@ class WeightCache:
                     f"Saved {entry.arena.size / 1e6:,.0f} MB of repacked weights in {folder.path} "
                     f"in {time.monotonic() - started:.1f} s, for later starts"
                 )
-                if not is_mapped:
-                    logger.info(f"Not mapping the saved weights: {_WHY_A_COPY}")
+                if why_not_mapped:
+                    logger.info(f"Not mapping the saved weights: {why_not_mapped}")
 
 
 class _Reads:
@@ -104,16 +101,16 @@ class _Reads:
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
 
-    def weight(self, request: tuple[object, ...], read: Callable[[], Weight]) -> Weight:
-        return CachedWeight(self._entry, request, read)
+    def weight(self, key: tuple[object, ...], read: Callable[[], Weight]) -> Weight:
+        return CachedWeight(self._entry, key, read)
 
-    def fact(self, request: tuple[object, ...], find: Callable[[], Fact]) -> Fact:
-        return self._entry.remember(keys.digest(request), find)
+    def fact(self, key: tuple[object, ...], find: Callable[[], Fact]) -> Fact:
+        return self._entry.remember(keys.digest(key), find)
 
 
 def _find(folder: Folder, key: keys.Key, checkpoint: Checkpoint, threads: int) -> Entry | None:
     try:
-        arena, index, is_mapped = folder.find(key, threads)
+        arena, index, why_copied = folder.find(key, threads)
     except FileNotFoundError:
         return None
     except StaleError:
@@ -126,7 +123,7 @@ def _find(folder: Folder, key: keys.Key, checkpoint: Checkpoint, threads: int) -
         )
         return None
     weights = f"{arena.size / 1e6:,.0f} MB of repacked weights from {folder.path}"
-    logger.info(f"Mapped {weights}" if is_mapped else f"Read {weights}: {_WHY_A_COPY}")
+    logger.info(f"Read {weights}: {why_copied}" if why_copied else f"Mapped {weights}")
     return Entry(checkpoint.tensors, arena, index)
 
 

@@ -11,16 +11,16 @@ from xxhash import xxh3_128_digest
 from text_generation_server._kernels import Arena
 from text_generation_server.checkpoint.tensors import Reads, TensorFiles
 
-Answer = TypeVar("Answer")
+Value = TypeVar("Value")
 
 StoredVector = tuple[str, int]
 """A vector's type, and its position in the arena."""
 
 
 class Entry:
-    """Answers by the digest of their question, with an arena for those too large for JSON.
+    """An index of JSON values by key, and an arena for the matrices and vectors that they name.
 
-    A question that it cannot answer is put to the checkpoint, so a load may use any part of an
+    A value that is missing is computed from the checkpoint, so a load may use any part of an
     entry and add to it.
     """
 
@@ -29,24 +29,24 @@ class Entry:
         self.arena = arena or Arena()
         self.has_grown = False
         self._tensors = tensors
-        self._answers: dict[str, tuple[Any, Reads]] = {}
+        self._values: dict[str, tuple[Any, Reads]] = {}
         self._vectors: dict[bytes, int] = {}
         if arena is not None:
-            self._answers = json.loads(arena.record(index))
+            self._values = json.loads(arena.record(index))
 
-    def remember(self, question: str, find: Callable[[], Answer]) -> Answer:
-        """`find()`, which must be JSON, or else its answer from an earlier start.
+    def remember(self, key: str, find: Callable[[], Value]) -> Value:
+        """`find()`, which must be JSON, or else its value from an earlier start.
 
         Either way the tensors that it reads count as read, so the fingerprint is the same.
         """
-        if question in self._answers:
-            answer, reads = self._answers[question]
+        if key in self._values:
+            value, reads = self._values[key]
             self._tensors.count_as_read(Reads(*reads))
         else:
             with self._tensors.noting_reads() as reads:
-                answer = find()
-            self._answers[question], self.has_grown = (answer, reads), True
-        return cast(Answer, answer)
+                value = find()
+            self._values[key], self.has_grown = (value, reads), True
+        return cast(Value, value)
 
     def save_vector(self, vector: Tensor | None) -> StoredVector | None:
         """Equal vectors, such as the input order of Q, K and V, are stored once."""
@@ -64,6 +64,6 @@ class Entry:
         return torch.frombuffer(bytearray(self.arena.record(position)), dtype=getattr(torch, dtype))
 
     def save_index(self) -> int:
-        """Moves the answers into the arena, and returns their position. This ends the load."""
-        answers, self._answers = self._answers, {}
-        return self.arena.save_record(json.dumps(answers, separators=(",", ":")).encode())
+        """Moves the values into the arena, and returns their position. This ends the load."""
+        values, self._values = self._values, {}
+        return self.arena.save_record(json.dumps(values, separators=(",", ":")).encode())

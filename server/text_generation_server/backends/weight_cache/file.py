@@ -34,7 +34,7 @@ def footer(key: Key, arena: Arena, index: int, threads: int = 1) -> bytes:
 
 def write(file: BinaryIO, arena: Arena, footer: bytes) -> None:
     """Every byte is written, and is on the disk at the end, so a mapping of it needs no space."""
-    arena.write(file.fileno())
+    arena.write(file)
     file.seek(arena.size)
     file.write(footer)
     file.flush()
@@ -56,7 +56,7 @@ def read(file: BinaryIO, key: Key, threads: int, copies: bool) -> tuple[Arena, i
     if version.hex() != key.version:
         raise StaleError
     load = Arena.copied if copies else Arena.mapped
-    arena = load(file.fileno(), os.fstat(file.fileno()).st_size - FOOTER_BYTES)
+    arena = load(file, os.fstat(file.fileno()).st_size - FOOTER_BYTES)
     if footer(key, arena, index, threads) != stored:
         raise UnusableError("it is damaged")
     return arena, index

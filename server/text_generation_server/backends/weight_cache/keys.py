@@ -41,9 +41,9 @@ def of(checkpoint: Checkpoint, setting: object) -> Key:
     return Key(name, digest((name, states, json.dumps(values, sort_keys=True), code_version())))
 
 
-def digest(request: object) -> str:
+def digest(value: object) -> str:
     """Of plain values, slices, ranges and integer tensors, in lists and tuples."""
-    return xxh3_128_hexdigest("\0".join(_words(request)).encode())
+    return xxh3_128_hexdigest("\0".join(_words(value)).encode())
 
 
 def _words(value: object) -> Iterator[str]:

@@ -37,8 +37,8 @@ class CachedWeight:
     """Meets the `Weight` protocol for any encoding. Its key says how it is made: by a read of the
     checkpoint, or from other cached weights."""
 
-    def __init__(self, entry: Entry, recipe: object, make: Callable[[], Weight]) -> None:
-        self._entry, self._key, self._make = entry, keys.digest(recipe), make
+    def __init__(self, entry: Entry, key: object, make: Callable[[], Weight]) -> None:
+        self._entry, self._key, self._make = entry, keys.digest(key), make
         self._outline = outline = _Outline(*entry.remember(self._key, self._describe))
         self.encoding, self.row_alignment = outline.encoding, outline.row_alignment
         self.in_features, self.out_features = outline.in_features, outline.out_features
@@ -74,8 +74,8 @@ class CachedWeight:
     def concat_refusal(self, other: Weight) -> str | None:
         if not isinstance(other, CachedWeight) or other._entry is not self._entry:
             return "only some are in the weight cache"
-        question = keys.digest((self._key, "refusal", other._key))
-        return self._entry.remember(question, lambda: self.values.concat_refusal(other.values))
+        key = keys.digest((self._key, "refusal", other._key))
+        return self._entry.remember(key, lambda: self.values.concat_refusal(other.values))
 
     def concat(self, others: Sequence[CachedWeight]) -> CachedWeight:
         return self.derive(

@@ -38,7 +38,8 @@ def open_folder(options: DiskCacheOptions, backend: Backend) -> CacheFolder | No
             f"on {backend.device_type}; leave it out, or set --backend cpu"
         )
     try:
-        folder = CacheFolder(Path(options.directory).expanduser(), int(options.size_gib * 2**30))
+        path = Path(options.directory).expanduser() / "shardline-prefixes"
+        folder = CacheFolder(path, int(options.size_gib * 2**30))
     except OSError as error:
         problem = f"Cannot use --prefix-cache-dir {options.directory}: {error.strerror}"
         if error.errno not in _FULL_OR_READ_ONLY:

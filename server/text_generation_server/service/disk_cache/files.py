@@ -1,5 +1,6 @@
 """The files of one pool: one for each block, or for each checkpoint of the recurrent state."""
 
+import errno
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,8 @@ from text_generation_server import _kernels
 from text_generation_server.backends.cache import Cache
 from text_generation_server.utils.cache_folder import CacheFolder
 
-# The KV cache keeps runs of this many blocks on the same huge pages. One thread loads a whole run,
-# since two that touch a new page at once would both have to clear it.
-_RUN_BLOCKS = 16
+# These say nothing about the file, which may be read at the next attempt.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SECONDS_BETWEEN_WARNINGS = 60
 
 
@@ -70,7 +70,7 @@ class PoolFiles:
         return self.touch(entry.key, time_ns)
 
     def read(self, run: Sequence[Entry]) -> list[str]:
-        """Loads one of `runs`, and returns the keys that failed. Their files are removed."""
+        """Loads one of `runs`, and returns the keys that failed. Damaged files are removed."""
         if not self.file_bytes:
             return []
         with ExitStack() as stack:
@@ -100,6 +100,9 @@ class PoolFiles:
 
     def _discard(self, key: str, error: OSError) -> None:
         name = self._name(key)
+        if error.errno in _SHORTAGES:
+            self._warnings.log(f"Cannot read {name} in {self._folder.path} for now: {error}")
+            return
         self._warnings.log(f"Discarding {name} in {self._folder.path}, to compute it: {error}")
         with suppress(OSError):
             self._folder.remove(name)
@@ -109,6 +112,8 @@ class PoolFiles:
 
 
 def runs(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """The KV cache keeps a run of blocks on the same huge pages. One thread loads a whole run,
+    since two that touch a new page at once would both have to clear it."""
     in_memory_order = sorted(entries, key=lambda entry: entry.number)
-    for _, run in groupby(in_memory_order, key=lambda entry: entry.number // _RUN_BLOCKS):
+    for _, run in groupby(in_memory_order, key=lambda entry: entry.number // _kernels.RUN_BLOCKS):
         yield list(run)

@@ -87,7 +87,7 @@ pub enum Width {
 
 /// One head's pages of this many blocks are adjacent. Longer runs would spread the first blocks in
 /// use over more huge pages, and shorter ones would crowd a head into a few sets of the L2 cache.
-const RUN_BLOCKS: usize = 16;
+pub const RUN_BLOCKS: usize = 16;
 
 /// The cache is [runs, KV heads, [`RUN_BLOCKS`]] pages, each with its keys and then its values.
 ///

@@ -83,6 +83,14 @@ class Client:
         )
         return value
 
+    @contextmanager
+    def expecting_drafts(self, name="shardline_guessed_tokens", **labels):
+        """A counter of draft tokens must grow: by default, that of all which were verified."""
+        series = [labels] if labels else [{"outcome": "right"}, {"outcome": "wrong"}]
+        before = sum(self.metric(name, **each) for each in series)
+        yield
+        assert sum(self.metric(name, **each) for each in series) > before, "there were no drafts"
+
     def generate(self, inputs, **parameters):
         body = {"inputs": inputs, "parameters": {"details": True, **parameters}}
         return self.reply("/generate", body)

@@ -83,7 +83,10 @@ def test_other_families_are_deterministic_too(checkpoint, dtype):
 @pytest.mark.parametrize("dtype", [pytest.param("int8", marks=pytest.mark.exhaustive), "int4"])
 def test_a_quantized_cache_is_deterministic_too(dtype):
     model = [FIXTURES / "gptq/qwen2-gptq", "--kv-cache-dtype", dtype]
-    cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 224, "--threads", 1, "--speculate", 3]
+    cramped = [*SMALL_STEPS, "--max-batch-total-tokens", 224, "--threads", 1]
+    cramped += ["--speculate", 3, "--always-draft"]
     with Launch(*model, "--threads", 2) as alone, Launch(*model, *cramped) as crowded:
-        assert answer(crowded.client(), concurrency=16) == answer(alone.client(), concurrency=1)
+        client = crowded.client()
+        with client.expecting_drafts():
+            assert answer(client, concurrency=16) == answer(alone.client(), concurrency=1)
         assert any(f"with an {dtype} KV cache" in line for line in alone.log)

@@ -45,7 +45,7 @@ def stop(launch):
         ("qwen35", {}, []),
         pytest.param("gemma3", {"sliding_window": 40}, [], marks=exhaustive),
         pytest.param("mistral-window", {"sliding_window": 40}, [], marks=exhaustive),
-        pytest.param("lfm2", {}, ["--speculate", 3], marks=exhaustive),
+        pytest.param("lfm2", {}, [], marks=exhaustive),
         pytest.param("llama", {}, ["--kv-cache-dtype", "int8"], marks=exhaustive),
         pytest.param("llama", {}, ["--model-impl", "transformers"], marks=exhaustive),
     ],
@@ -96,6 +96,7 @@ def test_an_adapter_resumes_from_its_own_files_beside_an_mtp_head(tmp_path):
     save_random_adapter(base, adapter, target_modules=["k_proj"])
     add_mtp_layer(model)
     flags = ["--lora-adapters", f"poet={adapter}", "--prefix-cache-dir", tmp_path / "prefixes"]
+    flags += ["--always-draft"]
     with Launch(model, *flags, "--threads", 1) as launch:
         cold, _ = complete(launch.client(), model="poet")
         launch.wait_for("MTP head")
@@ -105,4 +106,29 @@ def test_an_adapter_resumes_from_its_own_files_beside_an_mtp_head(tmp_path):
         of_base, cached = complete(launch.client())
         assert cached == 0
         assert of_base != cold
-        assert complete(launch.client(), model="poet") == (cold, 12 * BLOCK)
+        client = launch.client()
+        with client.expecting_drafts("shardline_proposer_tokens", kind="drafted"):
+            assert complete(client, model="poet") == (cold, 12 * BLOCK)
+
+
+@exhaustive
+@pytest.mark.parametrize("has_draft_model", [False, True])
+def test_a_prompt_that_resumes_gets_drafts(tmp_path, has_draft_model):
+    model = save_model(tmp_path / "model", "lfm2")
+    flags = ["--threads", 1, "--prefix-cache-dir", tmp_path / "prefixes"]
+    flags += ["--speculate", 3, "--always-draft"]
+    counter, labels = "shardline_guessed_tokens", {}
+    if has_draft_model:
+        flags += ["--draft-model", save_model(tmp_path / "draft", "llama")]
+        counter, labels = "shardline_proposer_tokens", {"kind": "drafted"}
+    # An answer of two distinct tokens soon repeats itself.
+    fields = {"max_tokens": 20, "temperature": 1, "logit_bias": {200: 100, 201: 100}}
+    with Launch(model, "--threads", 1) as launch:
+        plain, _ = complete(launch.client(), **fields)
+
+    for cached in (0, 12 * BLOCK):
+        with Launch(model, *flags) as launch:
+            client = launch.client()
+            with client.expecting_drafts(counter, **labels):
+                assert complete(client, **fields) == (plain, cached)
+            stop(launch)

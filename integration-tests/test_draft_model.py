@@ -23,21 +23,24 @@ def answers(client, each=map):
     return list(each(lambda request: client.generate(**request, max_new_tokens=24), REQUESTS))
 
 
+def drafted_answers(client, each=map):
+    with client.expecting_drafts("shardline_proposer_tokens", kind="accepted"):
+        return answers(client, each)
+
+
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_drafts_change_no_answer_alone_in_a_batch_or_after_a_crash(shards):
     flags = [SMOLLM2, "--num-shard", shards]
     with Launch(*flags) as launch:
         expected = answers(launch.client())
 
-    with Launch(*flags, "--draft-model", SMOLLM2) as launch, ThreadPoolExecutor(4) as pool:
+    flags += ["--draft-model", SMOLLM2, "--always-draft"]
+    with Launch(*flags) as launch, ThreadPoolExecutor(4) as pool:
         client = launch.client()
         launch.wait_for("Drafts +up to 7 tokens, from a llama draft model")
-        assert answers(client) == expected
-        # Beside half of the model, the whole draft model may be too slow to be tried.
-        if shards == 1:
-            assert client.metric("shardline_proposer_tokens", kind="accepted") > 0
-        assert answers(client, pool.map) == expected
+        assert drafted_answers(client) == expected
+        assert drafted_answers(client, pool.map) == expected
 
         os.kill(launch.shards()[0], signal.SIGKILL)
         wait_until(lambda: client.metric("shardline_recoveries") > 0)
-        assert answers(client) == expected
+        assert drafted_answers(client) == expected

@@ -13,7 +13,8 @@ from tokenizer_files import CORPUS, byte_level, write_files
 
 TOLERANCE = 0.002
 NEW_TOKENS = 24
-FLAGS = ["--dtype", "float32", "--max-batch-prefill-tokens", 23, "--speculate", 3]
+FLAGS = ["--dtype", "float32", "--max-batch-prefill-tokens", 23]
+FLAGS += ["--speculate", 3, "--always-draft"]
 
 
 def ask_together(launch, prompts):
@@ -23,9 +24,10 @@ def ask_together(launch, prompts):
     def stream(prompt):
         return [event["token"] for event in client.stream(prompt, max_new_tokens=NEW_TOKENS)]
 
-    with ThreadPoolExecutor() as pool:
+    with client.expecting_drafts(), ThreadPoolExecutor() as pool:
         together = list(pool.map(stream, prompts))
-    alone = list(map(stream, prompts))
+    with client.expecting_drafts():
+        alone = list(map(stream, prompts))
     assert client.metric("shardline_prefix_cache_hit_tokens") > 0
     assert "the slower path" in launch.wait_for("Model  .*")[0]
     return together, alone

@@ -9,7 +9,7 @@ from harness import COUNTING, Launch, wait_until
 
 BLOCK = 32
 FREE_BLOCKS = 12
-CROWDED = ["--max-batch-total-tokens", FREE_BLOCKS * BLOCK, "--speculate", 3]
+CROWDED = ["--max-batch-total-tokens", FREE_BLOCKS * BLOCK, "--speculate", 3, "--always-draft"]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_every_answer_is_the_solo_one_and_every_block_comes_back(launch, crowded
     later = [(index, None) for index in range(len(growing), len(bodies))]
     later += [(index, index % 9) for index in range(len(bodies))]
     rng.shuffle(later)
-    with ThreadPoolExecutor(32) as pool:
+    with crowded.expecting_drafts(), ThreadPoolExecutor(32) as pool:
         with launch.holding(len(growing)):
             visits = [pool.submit(visit, index, None) for index in range(len(growing))]
         visits += [pool.submit(visit, *arguments) for arguments in later]
@@ -107,7 +107,5 @@ def test_the_next_turn_finds_the_last_answer_in_the_cache(crowded, uncached):
 )
 def test_accepted_draft_tokens_change_no_answer(crowded, uncached, parameters):
     request = {"inputs": f"{COUNTING}\n{COUNTING}\n1, 2,", "max_new_tokens": 60, **parameters}
-    before = crowded.metric("shardline_guessed_tokens", outcome="right")
-
-    assert crowded.generate(**request) == uncached.generate(**request)
-    assert crowded.metric("shardline_guessed_tokens", outcome="right") > before
+    with crowded.expecting_drafts(outcome="right"):
+        assert crowded.generate(**request) == uncached.generate(**request)

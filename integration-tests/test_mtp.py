@@ -69,7 +69,7 @@ def answer(client, route, body):
 
 def test_the_head_drafts_by_default_and_changes_no_answer(model, expected):
     flags = ["--max-batch-total-tokens", 14 * BLOCK, "--max-batch-prefill-tokens", 50]
-    with Launch(*model, *flags) as launch, ThreadPoolExecutor(13) as pool:
+    with Launch(*model, *flags, "--always-draft") as launch, ThreadPoolExecutor(13) as pool:
         client = launch.client()
         launch.wait_for("MTP head")
         assert [answer(client, *request) for request in requests()] == expected
@@ -79,16 +79,26 @@ def test_the_head_drafts_by_default_and_changes_no_answer(model, expected):
         assert accepted > 0
         assert client.metric("shardline_prefix_cache_hit_tokens") > 0
 
-        with launch.holding(len(expected)):
-            crowd = [pool.submit(answer, client, *request) for request in requests()]
-        assert [future.result() for future in crowd] == expected
+        with client.expecting_drafts("shardline_proposer_tokens", kind="accepted"):
+            with launch.holding(len(expected)):
+                crowd = [pool.submit(answer, client, *request) for request in requests()]
+            assert [future.result() for future in crowd] == expected
         assert client.metric("shardline_preemptions") > 0
+
+
+def test_drafts_that_follow_the_measured_times_change_no_answer(model, expected):
+    with Launch(*model) as launch:
+        client = launch.client()
+        assert [answer(client, *request) for request in requests()] == expected
 
 
 @pytest.mark.exhaustive
 def test_a_draft_model_takes_the_heads_place(model, expected, tmp_path):
     save_random_model(tmp_path, "llama", vocab_size=VOCAB_SIZE)
-    with Launch(*model, "--draft-model", write_files(tmp_path, TOKENIZER_FILES)) as launch:
-        assert answer(launch.client(), *next(requests())) == expected[0]
+    write_files(tmp_path, TOKENIZER_FILES)
+    with Launch(*model, "--draft-model", tmp_path, "--always-draft") as launch:
+        client = launch.client()
+        with client.expecting_drafts("shardline_proposer_tokens", kind="drafted"):
+            assert answer(client, *next(requests())) == expected[0]
         launch.wait_for("Drafts .* draft model")
         assert not [line for line in launch.log if "MTP" in line]

@@ -152,7 +152,8 @@ def test_a_crowd_with_drafts_and_a_killed_shard_gets_its_solo_answers(model, unc
             )
         )
 
-    with Launch(*model, *flags, "--speculate", 3) as launch, ThreadPoolExecutor(CLIENTS) as pool:
+    drafts = ["--speculate", 3, "--always-draft"]
+    with Launch(*model, *flags, *drafts) as launch, ThreadPoolExecutor(CLIENTS) as pool:
         client = launch.client()
         clients = [pool.submit(keep_asking, index) for index in range(CLIENTS)]
         try:

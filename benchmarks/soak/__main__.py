@@ -55,7 +55,7 @@ def soak(requests: Annotated[int, typer.Option(min=1000, max=1_000_000)] = 10_00
         answered = [case for case in valid + costly_cases if case.status == 200]
         solo = asyncio.run(clients.solo_replies(server.url, answered))
 
-    flags: list[Argument] = ["--backend", "cpu", "--speculate", 3]
+    flags: list[Argument] = ["--backend", "cpu", "--speculate", 3, "--always-draft"]
     flags += ["--max-concurrent-requests", _CONCURRENCY_LIMIT]
     with servers.shardline(checkpoint, _CAPACITY, flags) as server:
         server.router.rlimit(resource.RLIMIT_DATA, (_ROUTER_MEMORY_CAP,) * 2)
@@ -113,7 +113,11 @@ def _report_server(server: Server) -> list[str]:
         if name.startswith("shardline_"):
             print(f"{name} {value:.0f}")
     must_be_zero = ('shardline_kv_cache_blocks{state="used"}', "shardline_recoveries")
-    return [f"{name} is not 0" for name in must_be_zero if metrics[name]]
+    faults = [f"{name} is not 0" for name in must_be_zero if metrics[name]]
+    for outcome in ("right", "wrong"):
+        if not metrics[f'shardline_guessed_tokens{{outcome="{outcome}"}}']:
+            faults.append(f"no draft token was {outcome}")
+    return faults
 
 
 def _report_memory(samples: list[dict[str, int]]) -> list[str]:

@@ -11,7 +11,6 @@ from loguru import logger
 
 from text_generation_server.backends.cache import QUANTIZED_BITS
 from text_generation_server.backends.options import BackendOptions
-from text_generation_server.utils import torch_import
 from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ def create_backend(options: BackendOptions, group: Group | None = None) -> Backe
     group.require_same("their backend", name, "give each shard a GPU, or set --backend cpu")
     match name:
         case "cuda":
-            torch_import.finish()
             from text_generation_server.backends.cuda.backend import CudaBackend
 
             return CudaBackend(options, group)

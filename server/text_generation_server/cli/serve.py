@@ -1,5 +1,6 @@
 """`serve`: one shard."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -29,7 +30,6 @@ from text_generation_server.cli.options import (
 )
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
-from text_generation_server.utils import torch_import
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.flags import FLAGS
 
@@ -108,14 +108,17 @@ def serve(
         matrix_kernel=matrix_kernel,
         attention_kernel=attention_kernel,
     )
-    with torch_import.quickly():
-        from text_generation_server.checkpoint import Checkpoint
-        from text_generation_server.checkpoint.lora import sources
-        from text_generation_server.checkpoint.lora.adapter import Adapter
-        from text_generation_server.cli.draft_model import draft_checkpoint
-        from text_generation_server.service import server
+    # Disable the GC while importing torch: it takes a sixth of the import time and frees nothing.
+    gc.disable()
+    from text_generation_server.checkpoint import Checkpoint
+    from text_generation_server.checkpoint.lora import sources
+    from text_generation_server.checkpoint.lora.adapter import Adapter
+    from text_generation_server.cli.draft_model import draft_checkpoint
+    from text_generation_server.service import server
 
-    commits = Commits()  # This may wait for the download.
+    gc.freeze()
+    gc.enable()
+    commits = Commits()
     adapters = [
         Adapter.open(name, location, commits.pinned(location, wanted))
         for name, location, wanted in sources.parse(lora_adapters, model_id)
@@ -123,7 +126,6 @@ def serve(
     revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
     if generic.is_chosen(checkpoint.config, model_impl):
-        torch_import.finish()
         scales_rope = rope_scaling is not None or rope_factor is not None
         generic.refuse_options(checkpoint.config, info.world_size, bool(adapters), scales_rope)
     else:

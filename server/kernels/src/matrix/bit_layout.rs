@@ -7,6 +7,7 @@
 use std::array::from_fn;
 
 use super::TILE;
+use super::streams::Lines;
 use crate::simd::{STEPS, Simd};
 
 pub type Line = [u32; TILE];
@@ -103,7 +104,7 @@ pub fn arrange_by_row<const BITS: usize>(streams: &[Line; BITS]) -> [Line; BITS]
 #[inline(always)]
 pub fn unpack<S: Simd, const BITS: usize>(
     s: S,
-    lines: &[Line; BITS],
+    lines: Lines<BITS>,
     first_column: usize,
 ) -> [S::Ints; STEPS] {
     let layout = const { bit_fields(BITS) };
@@ -118,7 +119,7 @@ pub fn unpack<S: Simd, const BITS: usize>(
 #[inline(always)]
 pub fn unpack_step<S: Simd, const BITS: usize>(
     s: S,
-    lines: &[Line; BITS],
+    lines: Lines<BITS>,
     first_column: usize,
     step: usize,
 ) -> S::Ints {
@@ -128,7 +129,7 @@ pub fn unpack_step<S: Simd, const BITS: usize>(
 #[inline(always)]
 fn join_fields<S: Simd, const BITS: usize>(
     s: S,
-    lines: &[Line; BITS],
+    lines: Lines<BITS>,
     first_column: usize,
     fields: &[BitField; 3],
 ) -> S::Ints {
@@ -136,7 +137,7 @@ fn join_fields<S: Simd, const BITS: usize>(
     for index in 0..3 {
         let field = fields[index];
         if field.width > 0 {
-            let words = s.load_words(&lines[field.line][first_column..]);
+            let words = s.load_words(lines.words(field.line, first_column));
             let moved = s.shift_right(words, field.from - field.to);
             weights = s.xor(weights, s.and(moved, s.splat_int(field.mask() as i32)));
         }

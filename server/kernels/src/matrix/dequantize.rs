@@ -2,10 +2,10 @@
 
 use bytemuck::cast_slice;
 
-use super::bit_layout::{Line, unpack, with_width};
+use super::bit_layout::{unpack, with_width};
 use super::packed::Values;
 use super::scales::{MAX_VECTORS, Vectors};
-use super::streams::prefetch_ahead;
+use super::streams::Lines;
 use super::{FloatBlock, PackedMatrix, QUANT_BLOCK, TILE};
 use crate::simd::{E4M3_GAIN, STEPS, Simd, vectorized};
 
@@ -24,9 +24,9 @@ impl PackedMatrix {
             for group in run.groups.clone() {
                 for _ in 0..self.group_blocks[group] {
                     with_width!(run.bits, |BITS| {
-                        let first = block - run.blocks.start;
-                        let lines = self.blocks_of::<BITS>(tile, run, first).read();
-                        prefetch_ahead(lines);
+                        let lines =
+                            Lines::<BITS>::new(self.streams_of(run), run.index_of(tile, block));
+                        lines.prefetch_ahead();
                         vectorized!(s, self.dequantize(s, tile, group, lines, &mut weights));
                     });
                     visit(block, &weights);
@@ -42,7 +42,7 @@ impl PackedMatrix {
         s: S,
         tile: usize,
         group: usize,
-        lines: &[Line; BITS],
+        lines: Lines<BITS>,
         FloatBlock(weights): &mut FloatBlock,
     ) {
         let halves = self.rows_of_halves(group);
@@ -86,7 +86,7 @@ impl PackedMatrix {
             Values::Codebook(codebook) => store_each!(|codes, half, vector| {
                 s.mul(codebook.values(s, codes), scales[half][vector])
             }),
-            Values::E4m3 => dequantize_e4m3(s, cast_slice(lines), &scales, weights),
+            Values::E4m3 => dequantize_e4m3(s, cast_slice(&lines.copied()), &scales, weights),
         }
     }
 

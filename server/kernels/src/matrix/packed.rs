@@ -8,7 +8,7 @@ use super::codebook::{Codebook, MAX_CODE_BITS};
 use super::integer::GainCache;
 use super::scales::{ScaleSource, Scales, TableShape, Zeros, cut, fit};
 use super::stored::{Reader, UNKNOWN_KIND, Writer};
-use super::streams::{Streams, position};
+use super::streams::{HalfLine, store, stream_len};
 use super::{QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::{Result, ensure};
@@ -61,13 +61,15 @@ pub(super) struct Run {
     pub gains: GainCache,
     /// The run's lines in one tile, counted from the first run's.
     lines: Range<usize>,
+    /// Its part of the matrix's streams.
+    streams: Range<usize>,
 }
 
 impl Run {
-    /// The run's lines in a matrix of that many tiles.
+    /// How many of the run's blocks are read before this `block` of the matrix, in `tile`.
     #[inline(always)]
-    fn lines_of(&self, tiles: usize) -> Range<usize> {
-        self.lines.start * tiles..self.lines.end * tiles
+    pub fn index_of(&self, tile: usize, block: usize) -> usize {
+        tile * self.blocks.len() + block - self.blocks.start
     }
 }
 
@@ -77,8 +79,8 @@ pub struct PackedMatrix {
     /// How many blocks each group has.
     pub(super) group_blocks: Vec<usize>,
     lines_per_tile: usize,
-    /// The packed weights, run after run. A run's blocks are read tile after tile, as [`Streams`].
-    lines: Weights<Line>,
+    /// The packed weights, as the streams of run after run. A run's blocks are read tile after tile.
+    streams: Weights<HalfLine>,
     /// A row for each group, or two with half blocks. Offsets have the same rows.
     pub(super) scales: Scales,
     pub(super) has_half_blocks: bool,
@@ -87,7 +89,7 @@ pub struct PackedMatrix {
 
 impl PackedMatrix {
     pub fn new(source: &PackedSource) -> Result<Self> {
-        let runs = runs(source.groups)?;
+        let runs = runs(source.groups, source.columns)?;
         let lines_per_tile = runs.last().map_or(0, |run| run.lines.end);
         let (columns, has_half_blocks) = (source.columns, source.has_half_blocks);
         ensure(
@@ -98,20 +100,18 @@ impl PackedMatrix {
         let values = Values::new(source, shape)?;
         values.check(source.groups, has_half_blocks)?;
 
-        let tiles = columns.div_ceil(TILE);
-        let mut lines = Weights::zeroed(tiles * lines_per_tile)?;
+        let mut streams = Weights::zeroed(streams_len(&runs))?;
         for run in &runs {
             with_width!(run.bits, |BITS| {
                 let arrange = match values {
                     Values::E4m3 => arrange_by_row::<BITS>,
                     _ => arrange::<BITS>,
                 };
-                let (blocks, _) = lines[run.lines_of(tiles)].as_chunks_mut();
-                for (block, first) in run.lines.clone().step_by(BITS).enumerate() {
-                    for tile in 0..tiles {
+                let stored = &mut streams[run.streams.clone()];
+                for (block, first) in run.blocks.clone().zip(run.lines.clone().step_by(BITS)) {
+                    for tile in 0..columns.div_ceil(TILE) {
                         let words = from_fn(|i| cut(source.words, columns, first + i, tile));
-                        let index = tile * run.blocks.len() + block;
-                        blocks[position(index, blocks.len())] = arrange(&words);
+                        store(stored, run.index_of(tile, block), &arrange(&words));
                     }
                 }
             });
@@ -121,7 +121,7 @@ impl PackedMatrix {
             runs,
             group_blocks: source.groups.iter().map(|g| g.rows / QUANT_BLOCK).collect(),
             lines_per_tile,
-            lines,
+            streams,
             scales: Scales::new(source.scales, shape)?,
             has_half_blocks,
             values,
@@ -137,7 +137,7 @@ impl PackedMatrix {
             }
         }
         self.values.save(to)?;
-        to.array(&self.lines)?;
+        to.array(&self.streams)?;
         self.scales.save(to)
     }
 
@@ -148,17 +148,18 @@ impl PackedMatrix {
             Ok(Group { rows, bits })
         });
         let groups = groups.collect::<Result<Vec<_>>>()?;
-        let runs = runs(&groups)?;
+        let runs = runs(&groups, columns)?;
         let lines_per_tile = runs.last().map_or(0, |run| run.lines.end);
         let shape = table_shape(&groups, has_half_blocks, columns)?;
         let values = Values::restore(from, shape)?;
         values.check(&groups, has_half_blocks)?;
+        let streams = from.array(&[streams_len(&runs)])?;
         Ok(Self {
             columns,
             runs,
             group_blocks: groups.iter().map(|g| g.rows / QUANT_BLOCK).collect(),
             lines_per_tile,
-            lines: from.array(&[columns.div_ceil(TILE), lines_per_tile])?,
+            streams,
             scales: Scales::restore(from, shape)?,
             has_half_blocks,
             values,
@@ -177,23 +178,9 @@ impl PackedMatrix {
         !matches!(self.values, Values::E4m3)
     }
 
-    /// A tile's blocks in one run, from the run's `first` on.
     #[inline(always)]
-    pub(super) fn blocks_of<const BITS: usize>(
-        &self,
-        tile: usize,
-        run: &Run,
-        first: usize,
-    ) -> Streams<'_, [Line; BITS]> {
-        Streams::new(
-            self.lines_of(run).as_chunks().0,
-            tile * run.blocks.len() + first,
-        )
-    }
-
-    #[inline(always)]
-    fn lines_of(&self, run: &Run) -> &[Line] {
-        &self.lines[run.lines_of(self.columns.div_ceil(TILE))]
+    pub(super) fn streams_of(&self, run: &Run) -> &[HalfLine] {
+        &self.streams[run.streams.clone()]
     }
 
     pub(super) fn tile_bytes(&self) -> usize {
@@ -208,12 +195,10 @@ impl PackedMatrix {
         for index in first..end {
             let (tile, block) = (index / self.blocks(), index % self.blocks());
             let run = &self.runs[self.runs.partition_point(|run| run.blocks.end <= block)];
-            let lines = self.lines_of(run);
-            let index = tile * run.blocks.len() + block - run.blocks.start;
-            prefetch(
-                &lines[position(index, lines.len() / run.bits) * run.bits],
-                run.bits,
-            );
+            let streams = self.streams_of(run);
+            for stream in streams.chunks(streams.len() / (2 * run.bits)) {
+                prefetch(&stream[run.index_of(tile, block)], 1);
+            }
         }
         self.scales.prefetch(&bytes, self.tile_bytes());
         match &self.values {
@@ -302,26 +287,34 @@ fn table_shape(groups: &[Group], has_half_blocks: bool, columns: usize) -> Resul
     Ok(TableShape { rows, columns })
 }
 
-fn runs(groups: &[Group]) -> Result<Vec<Run>> {
+fn streams_len(runs: &[Run]) -> usize {
+    runs.last().map_or(0, |run| run.streams.end)
+}
+
+fn runs(groups: &[Group], columns: usize) -> Result<Vec<Run>> {
     ensure(
         (groups.iter())
             .all(|g| WIDTHS.contains(&g.bits) && g.rows > 0 && g.rows % QUANT_BLOCK == 0),
         "groups must be whole blocks of a supported width",
     )?;
-    let (mut group, mut block, mut line) = (0, 0, 0);
+    let (mut group, mut block, mut line, mut stored) = (0, 0, 0, 0);
     let advance = |cursor: &mut usize, count: usize| {
         *cursor += count;
         *cursor - count..*cursor
     };
     let runs = groups.chunk_by(|a, b| a.bits == b.bits).map(|members| {
         let bits = members[0].bits;
-        let blocks = members.iter().map(|member| member.rows / QUANT_BLOCK).sum();
+        let blocks: usize = members.iter().map(|member| member.rows / QUANT_BLOCK).sum();
         Run {
             bits,
             groups: advance(&mut group, members.len()),
             blocks: advance(&mut block, blocks),
             gains: GainCache::default(),
             lines: advance(&mut line, blocks * bits),
+            streams: advance(
+                &mut stored,
+                2 * bits * stream_len(blocks * columns.div_ceil(TILE)),
+            ),
         }
     });
     Ok(runs.collect())

@@ -13,7 +13,7 @@ pub use self::arena::Arena;
 pub use self::weights::Weights;
 use crate::{Error, Result};
 
-pub const CACHE_LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 
 /// Prefetches `count` values from `start`, which need not be a valid address. They go to the L2
 /// cache, since L1 allows too few outstanding requests to hide the latency of memory.

@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 
 use super::decoding::{Decoding, Lookup, Offsets, ShiftedZeroPoints, Symmetric, ZeroPoints};
 use super::{TileRun, with_token_count};
-use crate::matrix::bit_layout::{Line, unpack, with_width};
+use crate::matrix::bit_layout::{unpack, with_width};
 use crate::matrix::codebook::NARROW_BITS;
 use crate::matrix::packed::Values;
 use crate::matrix::q8::{COMMON_ZERO, Q8Block};
 use crate::matrix::scales::{MAX_VECTORS, Vectors, Zeros};
-use crate::matrix::streams::prefetch_ahead;
+use crate::matrix::streams::Lines;
 use crate::matrix::{Sums, TILE};
 use crate::simd::{MAX_DOT_VECTORS, STEPS, Simd, vectorized};
 
@@ -79,7 +79,7 @@ fn kernel<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize>(
         let tables = GroupTables::<S, PARTS>::load(s, run, decoding, group, BITS);
         for _ in 0..count {
             let (lines, tokens) = blocks.read();
-            prefetch_ahead(lines);
+            lines.prefetch_ahead();
             for pass in 0..TILE / S::LANES / S::DOT_VECTORS {
                 let first = pass * S::DOT_VECTORS;
                 UnpackedBlock::<_, _, BITS, PARTS>::unpack(s, decoding, lines, &tables, first)
@@ -150,7 +150,7 @@ impl<S: Simd, D: Decoding, const BITS: usize, const PARTS: usize> UnpackedBlock<
     fn unpack(
         s: S,
         decoding: D,
-        lines: &[Line; BITS],
+        lines: Lines<BITS>,
         tables: &GroupTables<S, PARTS>,
         first_vector: usize,
     ) -> Self {

@@ -10,10 +10,9 @@ mod short_sums;
 
 pub(super) use short_sums::GainCache;
 
-use super::bit_layout::Line;
 use super::packed::Run;
 use super::q8::{Q8Block, Q8Inputs};
-use super::streams::Streams;
+use super::streams::{HalfLine, Lines};
 use super::{PackedMatrix, Sums};
 use crate::simd::Simd;
 
@@ -63,7 +62,8 @@ impl<'a> TileRun<'a> {
     #[inline(always)]
     fn blocks<const BITS: usize>(&self, tokens: usize) -> Blocks<'a, BITS> {
         Blocks {
-            weights: self.matrix.blocks_of(self.tile, self.run, 0),
+            streams: self.matrix.streams_of(self.run),
+            next_block: self.run.index_of(self.tile, self.run.blocks.start),
             inputs: self.inputs,
             next_input: self.run.blocks.start * self.inputs.stride,
             tokens,
@@ -73,7 +73,8 @@ impl<'a> TileRun<'a> {
 
 /// Reads a run's blocks in order, each with the tokens' blocks that it multiplies.
 struct Blocks<'a, const BITS: usize> {
-    weights: Streams<'a, [Line; BITS]>,
+    streams: &'a [HalfLine],
+    next_block: usize,
     inputs: Q8Inputs<'a>,
     next_input: usize,
     tokens: usize,
@@ -81,10 +82,11 @@ struct Blocks<'a, const BITS: usize> {
 
 impl<'a, const BITS: usize> Blocks<'a, BITS> {
     #[inline(always)]
-    fn read(&mut self) -> (&'a [Line; BITS], &'a [Q8Block]) {
+    fn read(&mut self) -> (Lines<'a, BITS>, &'a [Q8Block]) {
         let tokens = &self.inputs.blocks[self.next_input..][..self.tokens];
         self.next_input += self.inputs.stride;
-        (self.weights.read(), tokens)
+        self.next_block += 1;
+        (Lines::new(self.streams, self.next_block - 1), tokens)
     }
 }
 

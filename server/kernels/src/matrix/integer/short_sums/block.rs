@@ -1,11 +1,10 @@
 //! Multiplies one block of a tile by the tokens, in 16-bit sums.
 
 use super::scaling::Scaling;
-use crate::matrix::bit_layout::{Line, unpack, unpack_step};
+use crate::matrix::bit_layout::{unpack, unpack_step};
 use crate::matrix::q8::Q8Block;
-use crate::matrix::streams::prefetch_ahead;
+use crate::matrix::streams::Lines;
 use crate::matrix::{Sums, TILE};
-use crate::memory::CACHE_LINE;
 use crate::simd::Simd;
 
 /// The most tokens whose sums for two vectors of columns fit in the registers.
@@ -13,7 +12,7 @@ pub(super) const MAX_TOKENS: usize = 5;
 
 pub(super) struct Block<'a, S, G, const BITS: usize> {
     pub s: S,
-    pub lines: &'a [Line; BITS],
+    pub lines: Lines<'a, BITS>,
     pub scaling: &'a G,
 }
 
@@ -44,9 +43,7 @@ impl<S: Simd, G: Scaling<S>, const BITS: usize> Block<'_, S, G, BITS> {
                 |vector, step| {
                     let column = (first + vector) * S::LANES;
                     // One prefetch at a time reaches a tenth more bandwidth than a burst does.
-                    if step < BITS && (column * size_of::<u32>()).is_multiple_of(CACHE_LINE) {
-                        prefetch_ahead(&self.lines[step][column]);
-                    }
+                    self.lines.prefetch_part(step, column);
                     unpack_step(self.s, self.lines, column, step)
                 },
                 tokens,
@@ -59,7 +56,7 @@ impl<S: Simd, G: Scaling<S>, const BITS: usize> Block<'_, S, G, BITS> {
     /// past them four at a time.
     #[inline(always)]
     pub fn sweep(&self, tokens: &[Q8Block], sums: &mut [Sums]) {
-        prefetch_ahead(self.lines);
+        self.lines.prefetch_ahead();
         // One token alone is slow, so it joins the four before it.
         let left_over = if tokens.len() % 4 == 1 {
             MAX_TOKENS

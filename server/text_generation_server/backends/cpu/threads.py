@@ -10,7 +10,7 @@ from loguru import logger
 
 from text_generation_server._kernels import Engine
 from text_generation_server.distributed.numa import HAS_AFFINITY, SYSFS, Core, Share, read_topology
-from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.environment import is_set_to
 
 PINNING_VARIABLE = "CPU_PINNING"
 
@@ -31,9 +31,8 @@ class Placement:
         useful = len(cores) if len(cores) >= _MANY_CORES else len(processors)
         self.threads = threads or min(useful, share.most_threads)
 
-        is_wanted = _pinning_is_wanted()
         obstacles = {
-            f"{PINNING_VARIABLE} is off": not is_wanted,
+            f"{PINNING_VARIABLE} is off": is_set_to(PINNING_VARIABLE, "off"),
             "this system has no affinity masks": not HAS_AFFINITY,
             "the shards share their cores": not share.is_exclusive,
             "under a CPU quota, others use the same cores": share.has_quota,
@@ -77,13 +76,6 @@ class Placement:
                 return f"cannot tell whether another server has: {error}"
             weakref.finalize(self, locks.pop_all().close)
         return None
-
-
-def _pinning_is_wanted() -> bool:
-    setting = os.environ.get(PINNING_VARIABLE) or "auto"
-    if setting not in ("auto", "off"):
-        raise UserError(f"{PINNING_VARIABLE} is {setting!r}; set it to auto or off")
-    return setting == "auto"
 
 
 def _is_hybrid(processors: set[int], sysfs: Path) -> bool:

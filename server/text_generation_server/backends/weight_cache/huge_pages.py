@@ -11,7 +11,7 @@ from contextlib import suppress
 from errno import EINVAL
 from pathlib import Path
 
-from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.environment import is_set_to
 
 SHARING_VARIABLE = "WEIGHT_CACHE_SHARING"
 
@@ -22,10 +22,7 @@ _MADV_POPULATE_READ = 22  # From Linux's mman-common.h.
 
 
 def is_sharing_forced() -> bool:
-    setting = os.environ.get(SHARING_VARIABLE) or "auto"
-    if setting not in ("auto", "always"):
-        raise UserError(f"{SHARING_VARIABLE} is {setting!r}; set it to auto or always")
-    return setting == "always"
+    return is_set_to(SHARING_VARIABLE, "always")
 
 
 def is_slower_mapped(descriptor: int) -> bool:

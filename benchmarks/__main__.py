@@ -20,6 +20,8 @@ from benchmarks.results import Results
 from benchmarks.shards import ShardCheck, measure_72b_sharding, measure_speed
 from benchmarks.workloads import WorkloadName
 from text_generation_server._kernels import usable_cores
+from text_generation_server.backends.cpu.threads import useful_threads
+from text_generation_server.distributed.numa import allowed_processors
 
 
 def parse_rounds(values: list[str]) -> dict[str, int]:
@@ -75,7 +77,7 @@ def compare(
         ),
     ] = None,
     threads: Annotated[
-        int | None, typer.Option(min=1, help="Of each server. By default one per usable core.")
+        int | None, typer.Option(min=1, help="Of each server. By default as Shardline chooses.")
     ] = None,
     peer_flags: Annotated[str, typer.Option(help="More flags for llama-server.")] = "",
     json: Annotated[Path | None, typer.Option(callback=writable, help="Save the results.")] = None,
@@ -107,7 +109,9 @@ def compare(
     options = Options(counts, context, text)
 
     peer_name = f"llama.cpp of {peer.PACKAGE} {peer.VERSION} {peer_flags}".strip()
-    results = Results(host.cpu_model(), threads or usable_cores(), peer_name)
+    # With any other number than its own default, a server would not pin its threads.
+    threads = threads or min(useful_threads(allowed_processors()), usable_cores())
+    results = Results(host.cpu_model(), threads, peer_name)
     with _reporting(results, json):
         if accuracy:
             _measure_accuracy(results, accuracy, text)

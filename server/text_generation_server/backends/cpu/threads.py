@@ -19,6 +19,12 @@ PINNING_VARIABLE = "CPU_PINNING"
 _MANY_CORES = 4
 
 
+def useful_threads(processors: set[int], sysfs: Path = SYSFS) -> int:
+    """SMT siblings share one core's multipliers, and the idle ones can run the router."""
+    cores = sum(map(len, read_topology(processors, sysfs)))
+    return cores if cores >= _MANY_CORES else len(processors)
+
+
 class Placement:
     """The threads of one shard. While this lives, no other server pins threads to its cores."""
 
@@ -27,9 +33,7 @@ class Placement:
     ) -> None:
         nodes = read_topology(processors, sysfs)
         cores = [core for node in nodes for core in node]
-        # SMT siblings share one core's multipliers, and the idle ones can run the router.
-        useful = len(cores) if len(cores) >= _MANY_CORES else len(processors)
-        self.threads = threads or min(useful, share.most_threads)
+        self.threads = threads or min(useful_threads(processors, sysfs), share.most_threads)
 
         obstacles = {
             f"{PINNING_VARIABLE} is off": is_set_to(PINNING_VARIABLE, "off"),

@@ -19,8 +19,7 @@ const CACHE_LINE: usize = 64;
 /// cache, since L1 allows too few outstanding requests to hide the latency of memory.
 #[inline(always)]
 pub fn prefetch<T>(start: *const T, count: usize) {
-    for line in 0..(count * size_of::<T>()).div_ceil(CACHE_LINE) {
-        let address = start.cast::<i8>().wrapping_add(line * CACHE_LINE);
+    for address in cache_lines(start, count) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch never faults, whatever the address.
         unsafe {
@@ -37,8 +36,7 @@ pub fn prefetch<T>(start: *const T, count: usize) {
 /// Takes the cache lines of `count` values from the other cores, ahead of a store.
 #[inline(always)]
 pub fn prefetch_to_write<T>(start: *const T, count: usize) {
-    for line in 0..(count * size_of::<T>()).div_ceil(CACHE_LINE) {
-        let address = start.cast::<i8>().wrapping_add(line * CACHE_LINE);
+    for address in cache_lines(start, count) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: it never faults, and 64-bit processors that lack it take it for a NOP.
         unsafe {
@@ -50,6 +48,12 @@ pub fn prefetch_to_write<T>(start: *const T, count: usize) {
             std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack));
         }
     }
+}
+
+#[inline(always)]
+fn cache_lines<T>(start: *const T, count: usize) -> impl Iterator<Item = *const i8> {
+    let lines = 0..(count * size_of::<T>()).div_ceil(CACHE_LINE);
+    lines.map(move |line| start.cast::<i8>().wrapping_add(line * CACHE_LINE))
 }
 
 fn map(bytes: usize) -> Result<MmapRaw> {

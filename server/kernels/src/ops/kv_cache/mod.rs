@@ -11,7 +11,7 @@ use crate::batch::{BLOCK_TOKENS, Batch, BlockPool};
 use crate::cache_file::{Paged, Pages};
 use crate::element::{Dtype, Element, with_element};
 use crate::matrix::TILE;
-use crate::memory::Shared;
+use crate::memory::{Shared, prefetch_to_write};
 use crate::simd::{Simd, vectors};
 use crate::{Result, ensure};
 
@@ -156,6 +156,12 @@ impl KvCache {
     pub(super) fn page_address(&self, head: usize, block: usize) -> (*const u8, usize) {
         let start = self.memory.pointer::<u8>(&self.pages().range(head, block));
         (start, self.page_bytes)
+    }
+
+    /// Writing one position's key touches every cache line of a page's keys, one store at a time.
+    #[inline(always)]
+    fn prefetch_keys(&self, head: usize, block: usize) {
+        prefetch_to_write(self.page_address(head, block).0, self.key_bytes);
     }
 
     /// One head's keys and values in one block.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::KvCache;
-use crate::batch::{Batch, Rows};
+use crate::batch::{BLOCK_TOKENS, Batch, Rows};
 use crate::buffer::{Buffer, Shape};
 use crate::memory::prefetch;
 use crate::ops::elementwise::RowFunction;
@@ -123,11 +123,16 @@ impl TaskOp for RotateAndCache {
     unsafe fn run(&self, step: &Step, task: usize) {
         let (heads, chunks) = (self.cache.heads, self.row_chunks(step));
         let rows = even_part(step.batch.tokens().len(), task % chunks, chunks);
+        let (head, pool) = (task / chunks, self.cache.pool as usize);
+        let block = |row: usize| step.batch.tokens()[row].slots[pool] / BLOCK_TOKENS;
         with_scratch(heads.size + heads.padded_size(), |scratch| {
             with_simd!(step.isa, |s| {
-                for row in rows {
+                for row in rows.clone() {
+                    if row == rows.start || block(row) != block(row - 1) {
+                        self.cache.prefetch_keys(head, block(row));
+                    }
                     // SAFETY: no other task has both this head and this row.
-                    unsafe { self.run_head(s, step, [task / chunks, row], scratch) };
+                    unsafe { self.run_head(s, step, [head, row], scratch) };
                 }
             });
         });

@@ -97,11 +97,11 @@ impl Replay<'_> {
 }
 
 impl Work for Replay<'_> {
-    fn run(&self, phase: usize, task: usize) {
+    fn run(&self, phase: usize, tasks: Range<usize>) {
         match &self.phases[phase] {
             Phase::Rows(rows, chain) => {
                 let size = self.rows_per_task(*rows);
-                for row in task * size..self.step.batch.count(*rows).min((task + 1) * size) {
+                for row in tasks.start * size..self.step.batch.count(*rows).min(tasks.end * size) {
                     for op in chain {
                         // SAFETY: the pool gives each task, and so each row, to one thread, and
                         // runs only this chain meanwhile, which writes one kind of `Rows`.
@@ -110,7 +110,7 @@ impl Work for Replay<'_> {
                 }
             }
             // SAFETY: the pool runs each task once, and nothing but this operation meanwhile.
-            Phase::Tasks(op) => unsafe { op.run(&self.step, task) },
+            Phase::Tasks(op) => unsafe { op.run_all(&self.step, tasks) },
         }
     }
 

@@ -29,8 +29,9 @@ every_kind = pytest.mark.parametrize("kind", BLOCK_KINDS)
 
 ROUNDED = ("NF4", "FP8")
 
-# Up to five tokens may have a kernel for their number, and more are taken four at a time.
-TOKEN_COUNTS = range(1, 10)
+# Up to five tokens may have a kernel for their number. From eight on, a sweep takes them four at a
+# time and leaves the rest to those kernels.
+TOKEN_COUNTS = range(1, 14)
 
 
 @pytest.fixture(autouse=True)
@@ -97,10 +98,11 @@ def test_extreme_integers_do_not_saturate(isa, kind, byte):
 
 def with_scales_within(ratio, kind):
     """On AVX2, scales within 16 times of their column's largest become integer multipliers."""
-    bits, storage, zeros = kind
-    matrix = random_matrix([(32, bits), (64, bits)] * 3, 77, storage, zeros)
+    bits, storage, zeros, sizes = kind
+    matrix = random_matrix([(size, bits) for size in sizes], 77, storage, zeros)
     if storage is torch.float16:
-        matrix.scales.copy_(1.999 * ratio ** -torch.rand(6, 77) * torch.randn(6, 77).sign())
+        shape = matrix.scales.shape
+        matrix.scales.copy_(1.999 * ratio ** -torch.rand(shape) * torch.randn(shape).sign())
         matrix.scales[:2] = torch.tensor([[1.999], [1.999 / ratio]])
         matrix.scales.mul_(2.0 ** torch.randint(-9, 6, (77,)))
     else:
@@ -112,10 +114,16 @@ def with_scales_within(ratio, kind):
 short_sums = pytest.mark.parametrize(
     "kind",
     [
-        (4, torch.float16, False),
-        (5, torch.float16, False),
-        (4, torch.float16, True),
-        (4, 77, False),
+        (bits, storage, zeros, sizes)
+        for bits, storage, zeros in [
+            (4, torch.float16, False),
+            (5, torch.float16, False),
+            (4, torch.float16, True),
+            (4, 77, False),
+            (5, 77, False),
+        ]
+        # Groups of one block have kernels of their own.
+        for sizes in ([32] * 9, [32, 64] * 3)
     ],
 )
 
@@ -143,6 +151,31 @@ def test_extreme_integers_fit_16_bit_sums(isa, kind, byte, signs):
     for tokens in (1, 8):
         x = 127.0 * torch.tensor(signs).repeat(tokens, 72)
         assert_close(gemm(cpu(isa), matrix)(x), x @ matrix.dequantize())
+
+
+def wide_exl2(columns):
+    """Each 64 columns have their own units, as in matrices that were concatenated."""
+    matrix = random_matrix([(32, 6), (32, 5), (32, 5), (32, 4), (32, 4), (64, 3)], columns, 64)
+    matrix.scales.codes.clamp_(min=8)
+    return matrix
+
+
+@every_isa
+@pytest.mark.parametrize("tokens", [1, 2, 3, 5, 8, 17])
+def test_tiles_that_are_multiplied_at_once_stop_at_the_end_of_a_matrix(isa, tokens):
+    matrices, x = [wide_exl2(columns) for columns in (1100, 40, 2300)], exact_in_8_bits(tokens, 224)
+    bias = torch.randn(3440)
+    expected = torch.cat([x @ matrix.dequantize() for matrix in matrices], dim=1) + bias
+    assert_close(gemm(cpu(isa), *matrices, bias=bias)(x), expected)
+
+
+@every_isa
+@pytest.mark.parametrize("tokens", [1, 3, 8])
+def test_a_gate_and_an_up_matrix_may_end_at_different_tiles(isa, tokens):
+    up = LinearWeights([wide_exl2(32 * tiles) for tiles in (7, 76, 57)], torch.randn(32 * 140))
+    down = LinearWeights([random_matrix([(32, 4)] * 70, 40)])
+    mlp, x = (up, Activation("silu", True), down), torch.randn(tokens, 224)
+    assert cpu(isa).mlp(*mlp)(x).equal(Backend.mlp(cpu(isa), *mlp)(x))
 
 
 @every_isa

@@ -20,11 +20,13 @@ from checkpoint_files import copy_fixture, edit_json, edit_tensors, fixture_path
 from float_fixtures import FLOATS, MODELS
 from gguf_files import GGUF, NAMES, gguf_path
 from logged import logged_from
+from packed_matrices import random_matrix
 from passes import all_logits
 from random_models import save_random_model
 from shard_threads import run_shards
 from text_generation_server._kernels import Arena, Matrix
 from text_generation_server.backends.cpu import CpuBackend
+from text_generation_server.backends.cpu.matrices import KERNELS
 from text_generation_server.backends.options import WeightCacheOptions
 from text_generation_server.backends.weight_cache import WeightCache, file, huge_pages, keys
 from text_generation_server.checkpoint import Checkpoint
@@ -355,6 +357,18 @@ def test_a_record_with_wrong_sizes_is_refused(field, value):
     for wrong in (record, record[:field]):
         with pytest.raises(ValueError, match=r"stored matrix|outside its arena"):
             arena.matrix(arena.save_record(wrong.tobytes()))
+
+
+def test_a_record_that_names_scales_beyond_its_tiles_is_refused():
+    arena, weight = Arena(), random_matrix([(32, 4)], 96, scales=64)
+    matrix = arena.build(lambda: KERNELS[weight.encoding](weight))
+    # It ends with the set of scales that each tile reads, and the position of the sets.
+    record = np.frombuffer(arena.record(arena.save_matrix(matrix)), np.uint64).copy()
+    assert record[-4:-1].tolist() == [0, 0, 1]
+    arena.matrix(arena.save_record(record.tobytes()))
+    record[-2] = 3
+    with pytest.raises(ValueError, match="more scales than tiles"):
+        arena.matrix(arena.save_record(record.tobytes()))
 
 
 def test_eviction_takes_the_least_recently_used_and_spares_what_is_mapped(folder):

@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 
 use super::bit_layout::{unpack, with_width};
 use super::packed::Values;
-use super::scales::{MAX_VECTORS, Vectors};
+use super::scale_rows::{MAX_VECTORS, Vectors};
 use super::streams::Lines;
 use super::{FloatBlock, PackedMatrix, QUANT_BLOCK, TILE};
 use crate::simd::{E4M3_GAIN, STEPS, Simd, vectorized};
@@ -48,8 +48,8 @@ impl PackedMatrix {
         let halves = self.rows_of_halves(group);
         let table = &self.scales;
         let scales = [
-            table.load(s, tile, halves[0]),
-            table.load(s, tile, halves[1]),
+            table.of_tile(tile).load(s, halves[0]),
+            table.of_tile(tile).load(s, halves[1]),
         ];
         // Stores `$weight` for each vector of codes, whose row is in half `$half` of the block.
         macro_rules! store_each {
@@ -67,7 +67,7 @@ impl PackedMatrix {
         }
         match &self.values {
             Values::Zeros(zeros) => {
-                let zeros = zeros.load(s, tile, group, BITS);
+                let zeros = zeros.of_tile(tile).load(s, group, BITS);
                 store_each!(|codes, half, vector| {
                     let levels = s.sub(s.float(codes), s.float(zeros[vector]));
                     s.mul(levels, scales[half][vector])
@@ -75,8 +75,8 @@ impl PackedMatrix {
             }
             Values::Offsets(table) => {
                 let offsets = [
-                    table.load(s, tile, halves[0]),
-                    table.load(s, tile, halves[1]),
+                    table.of_tile(tile).load(s, halves[0]),
+                    table.of_tile(tile).load(s, halves[1]),
                 ];
                 store_each!(|codes, half, vector| {
                     let scaled = s.mul(s.float(codes), scales[half][vector]);

@@ -3,7 +3,7 @@
 //! Each output adds its products one by one, in the order of the inputs.
 
 use super::TILE;
-use super::scales::MAX_VECTORS;
+use super::scale_rows::MAX_VECTORS;
 use crate::element::Element;
 use crate::memory::prefetch;
 use crate::simd::{Simd, vectorized};

@@ -17,6 +17,7 @@ mod scale_rows;
 mod scales;
 mod stored;
 mod streams;
+mod table;
 mod trellis;
 
 use std::ops::Range;
@@ -43,6 +44,12 @@ const PREFETCH_BYTES: usize = 8192;
 /// How much a waiting thread prefetches between two polls of the barrier.
 const PREFETCH_PART_BYTES: usize = 4096;
 
+/// How many tiles a GEMM for `tokens` should be given at once. With few tokens, a tile takes so
+/// little time that choosing and entering its kernel would be a tenth of that.
+pub fn tiles_at_once(tokens: usize) -> usize {
+    (16 / tokens).max(1)
+}
+
 /// A float for each column of a tile, such as one token's results.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -63,6 +70,7 @@ impl FloatBlock {
     const ZERO: Self = Self([[0.0; TILE]; QUANT_BLOCK]);
 }
 
+#[allow(clippy::large_enum_variant)] // Each is behind an `Arc`, and nearly all are packed.
 pub enum Matrix {
     Packed(PackedMatrix),
     Trellis(TrellisMatrix),
@@ -96,19 +104,37 @@ impl Matrix {
         }
     }
 
-    /// Adds one tile of the product with 8-bit inputs to `sums`, which has an entry for each token.
+    /// Adds some tiles of the product with 8-bit inputs to `sums`. Tile after tile, it has an entry
+    /// for each token.
     #[inline(always)]
-    pub fn gemm_q8<S: Simd>(&self, s: S, tile: usize, inputs: Q8Inputs, sums: &mut [Sums]) {
+    pub fn gemm_q8<S: Simd>(&self, s: S, tiles: Range<usize>, inputs: Q8Inputs, sums: &mut [Sums]) {
         match self {
-            Self::Packed(matrix) => integer::gemm(s, matrix, tile, inputs, sums),
-            Self::Trellis(matrix) => matrix.gemm_q8(s, tile, inputs, sums),
+            Self::Packed(matrix) => integer::gemm(s, matrix, tiles, inputs, sums),
+            Self::Trellis(matrix) => {
+                for (sums, tile) in sums.chunks_mut(sums.len() / tiles.len()).zip(tiles) {
+                    matrix.gemm_q8(s, tile, inputs, sums);
+                }
+            }
             Self::Dense(_) => unreachable!("refused by `takes_q8`"),
         }
     }
 
-    /// Adds one tile of the product with float32 inputs to `sums`, [`TILE`] to a row.
+    /// As [`Self::gemm_q8`], for float32 inputs. A token's entry is [`TILE`] floats.
     #[inline(always)]
-    pub fn gemm_f32<S: Simd>(&self, s: S, tile: usize, inputs: Strided<&[f32]>, sums: &mut [f32]) {
+    pub fn gemm_f32<S: Simd>(
+        &self,
+        s: S,
+        tiles: Range<usize>,
+        inputs: Strided<&[f32]>,
+        sums: &mut [f32],
+    ) {
+        for (sums, tile) in sums.chunks_mut(sums.len() / tiles.len()).zip(tiles) {
+            self.gemm_f32_tile(s, tile, inputs, sums);
+        }
+    }
+
+    #[inline(always)]
+    fn gemm_f32_tile<S: Simd>(&self, s: S, tile: usize, inputs: Strided<&[f32]>, sums: &mut [f32]) {
         if let Self::Dense(matrix) = self {
             return matrix.gemm(s, tile, inputs, sums);
         }

@@ -6,9 +6,10 @@ use std::ops::Range;
 use super::bit_layout::{Line, WIDTHS, arrange, arrange_by_row, with_width};
 use super::codebook::{Codebook, MAX_CODE_BITS};
 use super::integer::GainCache;
-use super::scales::{ScaleSource, Scales, TableShape, Zeros, cut, fit};
+use super::scales::{ScaleSource, Scales, Zeros, fit};
 use super::stored::{Reader, UNKNOWN_KIND, Writer};
 use super::streams::{HalfLine, store, stream_len};
+use super::table::{TableShape, cut};
 use super::{QUANT_BLOCK, TILE};
 use crate::memory::{Weights, prefetch};
 use crate::{Result, ensure};
@@ -66,6 +67,11 @@ pub(super) struct Run {
 }
 
 impl Run {
+    #[inline(always)]
+    pub fn has_one_block_groups(&self) -> bool {
+        self.groups.len() == self.blocks.len()
+    }
+
     /// How many of the run's blocks are read before this `block` of the matrix, in `tile`.
     #[inline(always)]
     pub fn index_of(&self, tile: usize, block: usize) -> usize {
@@ -250,18 +256,9 @@ impl Values {
 
     fn save(&self, to: &mut Writer) -> Result<()> {
         match self {
-            Self::Zeros(zeros) => {
-                to.numbers([0]);
-                zeros.save(to)?;
-            }
-            Self::Offsets(offsets) => {
-                to.numbers([1]);
-                offsets.save(to)?;
-            }
-            Self::Codebook(codebook) => {
-                to.numbers([2]);
-                codebook.save(to);
-            }
+            Self::Zeros(zeros) => zeros.save(to.kind(0))?,
+            Self::Offsets(offsets) => offsets.save(to.kind(1))?,
+            Self::Codebook(codebook) => codebook.save(to.kind(2)),
             Self::E4m3 => to.numbers([3]),
         }
         Ok(())

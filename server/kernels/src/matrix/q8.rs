@@ -65,11 +65,18 @@ impl Q8Block {
         }
     }
 
-    /// What [`Simd::short_dot`] starts from, for a zero point among [`SHORT_ZEROS`].
+    /// What a sum of [`Simd::short_products`] starts from, for a zero point among [`SHORT_ZEROS`].
     #[inline(always)]
     pub(super) fn short_correction<const ZERO: i32>(&self) -> i32 {
         const { assert!(SHORT_ZEROS[ZERO as usize / 8] == ZERO) };
         self.short_corrections[ZERO as usize / 8]
+    }
+
+    /// Where that correction is in a block, for a kernel in assembly.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) const fn short_correction_offset(zero: i32) -> usize {
+        assert!((zero as usize) / 8 < SHORT_ZEROS.len());
+        std::mem::offset_of!(Self, short_corrections) + zero as usize / 8 * size_of::<i32>()
     }
 
     /// Minus the sum of the values in one of `PARTS` parts, which is 1 or 2.

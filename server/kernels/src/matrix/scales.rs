@@ -1,27 +1,16 @@
-//! Tables with a value for each group and column, in tiles: scales, offsets and zero points.
+//! The kinds of a packed matrix's scales, offsets and zero points.
 
 use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::Pod;
 use half::f16;
 
 use super::TILE;
-use super::coded_scales::{CodedScales, Decoder, scale};
-use super::scale_rows::{HalfRows, NestedRows};
+use super::coded_scales::{CodedScales, scale};
+use super::scale_rows::{NestedRows, PlainRows, ScaleRows, ZeroRows};
 use super::stored::{Reader, UNKNOWN_KIND, Writer};
-use crate::memory::{Weights, prefetch};
-use crate::simd::{E4M3_GAIN, Simd};
+use super::table::{Nibbles, Table, TableShape, pack_nibbles};
 use crate::{Result, ensure};
-
-/// How many rows ahead a table is prefetched.
-const ROWS_AHEAD: usize = 16;
-
-/// Vectors in a tile at the narrowest vector width.
-pub(super) const MAX_VECTORS: usize = TILE / 4;
-
-/// One row of a table in one tile, as a vector for each `LANES` columns.
-pub(super) type Vectors<T> = [T; MAX_VECTORS];
 
 /// A row-major table of scales or offsets, as the loaders deliver it.
 #[derive(Clone, Copy)]
@@ -49,96 +38,6 @@ pub enum PlainSource<'a> {
     Float(&'a [f32]),
 }
 
-/// An entry for each tile and row, tile-major.
-pub(super) struct Table<T> {
-    rows: usize,
-    entries: Weights<T>,
-}
-
-impl<T: Pod> Table<T> {
-    fn new(rows: usize, entries: impl Iterator<Item = T>) -> Result<Self> {
-        let entries = Weights::copied(&entries.collect::<Vec<_>>())?;
-        Ok(Self { rows, entries })
-    }
-
-    /// `kind` tells the reader which variant holds this table.
-    fn save(&self, kind: usize, to: &mut Writer) -> Result<()> {
-        to.numbers([kind]);
-        to.array(&self.entries)
-    }
-
-    fn restore(from: &mut Reader, TableShape { rows, columns }: TableShape) -> Result<Self> {
-        let entries = from.array(&[columns.div_ceil(TILE), rows])?;
-        Ok(Self { rows, entries })
-    }
-
-    #[inline(always)]
-    fn read(&self, tile: usize, row: usize) -> &T {
-        read_ahead(&self.entries, tile * self.rows + row)
-    }
-
-    #[inline(always)]
-    fn of_tile(&self, tile: usize) -> &[T] {
-        &self.entries[tile * self.rows..][..self.rows]
-    }
-
-    /// Prefetches the entries for `bytes` of the weights, of which a tile has `tile_bytes`.
-    fn prefetch(&self, bytes: &Range<usize>, tile_bytes: usize) {
-        let [first, last] = [bytes.start, bytes.end].map(|byte| byte * self.rows / tile_bytes);
-        prefetch(self.entries.as_ptr().wrapping_add(first), last - first + 1);
-    }
-}
-
-#[inline(always)]
-pub(super) fn read_ahead<T>(entries: &[T], index: usize) -> &T {
-    prefetch(entries.as_ptr().wrapping_add(index + ROWS_AHEAD), 1);
-    &entries[index]
-}
-
-/// The sizes of a row-major table.
-#[derive(Clone, Copy)]
-pub(super) struct TableShape {
-    pub rows: usize,
-    pub columns: usize,
-}
-
-impl TableShape {
-    /// The table's entries in tile-major order.
-    fn entries<T: Copy>(self, table: &[T]) -> Result<impl Iterator<Item = [T; TILE]>> {
-        let Self { rows, columns } = self;
-        let fits = table.len() == rows * columns;
-        ensure(fits, "scales and zeros must be [groups, columns]")?;
-        let entries = 0..columns.div_ceil(TILE) * rows;
-        Ok(entries.map(move |entry| cut(table, columns, entry % rows, entry / rows)))
-    }
-
-    fn tiled<T: Pod>(self, table: &[T]) -> Result<Table<[T; TILE]>> {
-        Table::new(self.rows, self.entries(table)?)
-    }
-}
-
-/// A tile's part of one row of a table. Columns past the end repeat the last one.
-#[inline]
-pub(super) fn cut<T: Copy>(table: &[T], columns: usize, row: usize, tile: usize) -> [T; TILE] {
-    let rest = &table[row * columns..][tile * TILE..columns];
-    match rest.first_chunk() {
-        Some(whole) => *whole,
-        None => from_fn(|column| rest[column.min(rest.len() - 1)]),
-    }
-}
-
-/// Evaluates to the [`Vectors`] whose vector at each `$column` is `$value`.
-macro_rules! vectors {
-    ($fill:expr, |$column:ident| $value:expr) => {{
-        let mut vectors = [$fill; MAX_VECTORS];
-        for vector in 0..TILE / S::LANES {
-            let $column = vector * S::LANES;
-            vectors[vector] = $value;
-        }
-        vectors
-    }};
-}
-
 pub(super) enum Plain {
     Half(Table<[f16; TILE]>),
     Float(Table<[f32; TILE]>),
@@ -154,8 +53,8 @@ impl Plain {
 
     fn save(&self, to: &mut Writer) -> Result<()> {
         match self {
-            Self::Half(table) => table.save(0, to),
-            Self::Float(table) => table.save(1, to),
+            Self::Half(table) => table.save(to.kind(0)),
+            Self::Float(table) => table.save(to.kind(1)),
         }
     }
 
@@ -168,16 +67,10 @@ impl Plain {
     }
 
     #[inline(always)]
-    fn load<S: Simd>(&self, s: S, tile: usize, row: usize) -> Vectors<S::Floats> {
+    fn of_tile(&self, tile: usize) -> PlainRows<'_> {
         match self {
-            Self::Half(table) => {
-                let halves = table.read(tile, row);
-                vectors!(s.splat(0.0), |column| s.load_f16(&halves[column..]))
-            }
-            Self::Float(table) => {
-                let floats = table.read(tile, row);
-                vectors!(s.splat(0.0), |column| s.load(&floats[column..]))
-            }
+            Self::Half(table) => PlainRows::Half(table.of_tile(tile)),
+            Self::Float(table) => PlainRows::Float(table.of_tile(tile)),
         }
     }
 
@@ -189,12 +82,9 @@ impl Plain {
     }
 }
 
-/// Four bits for each column of a tile: byte j has column j low, and column j + 16 high.
-type Nibbles = [u8; TILE / 2];
-
 pub(super) enum Scales {
     Plain(Plain),
-    Coded(Table<CodedScales>, Decoder),
+    Coded(CodedScales),
     Nested {
         codes: Table<[u8; TILE]>,
         is_e4m3: bool,
@@ -228,18 +118,15 @@ impl Scales {
 
     pub fn save(&self, to: &mut Writer) -> Result<()> {
         match self {
-            Self::Plain(table) => {
-                to.numbers([0]);
-                table.save(to)
-            }
-            Self::Coded(table, _) => table.save(1, to),
+            Self::Plain(table) => table.save(to.kind(0)),
+            Self::Coded(table) => table.save(to.kind(1)),
             Self::Nested {
                 codes,
                 is_e4m3,
                 units,
                 span_shift,
             } => {
-                codes.save(2, to)?;
+                codes.save(to.kind(2))?;
                 to.numbers([usize::from(*is_e4m3), 1 << span_shift]);
                 units.save(to)
             }
@@ -249,7 +136,7 @@ impl Scales {
     pub fn restore(from: &mut Reader, shape: TableShape) -> Result<Self> {
         match from.number()? {
             0 => Plain::restore(from, shape).map(Self::Plain),
-            1 => Table::restore(from, shape).map(|table| Self::Coded(table, Decoder::new())),
+            1 => CodedScales::restore(from, shape).map(Self::Coded),
             2 => {
                 let codes = Table::restore(from, shape)?;
                 let (is_e4m3, span) = (from.flag()?, from.size()?);
@@ -268,80 +155,37 @@ impl Scales {
 
     fn coded(codes: &[u8], units: &[f16], shape: TableShape) -> Result<Self> {
         ensure(fit(codes, 4), "scale codes must be below 16")?;
-        let entries = shape.entries(codes)?.zip(shape.entries(units)?);
-        let uniform = |units: [f16; TILE]| units.map(f16::to_bits) == [units[0].to_bits(); TILE];
-        if shape.entries(units)?.all(uniform) {
-            let coded = entries.map(|(codes, units)| CodedScales {
-                codes: pack_nibbles(codes),
-                unit: units[0],
-            });
-            return Table::new(shape.rows, coded).map(|table| Self::Coded(table, Decoder::new()));
+        if let Some(coded) = CodedScales::new(codes, units, shape)? {
+            return Ok(Self::Coded(coded));
         }
-        // Concatenated matrices meet inside a tile, which then has no single unit.
+        let entries = shape.entries(codes)?.zip(shape.entries(units)?);
         let halves = entries.map(|(c, u)| from_fn(|i| scale(c[i], u[i])));
         Ok(Self::Plain(Plain::Half(Table::new(shape.rows, halves)?)))
     }
 
     #[inline(always)]
-    pub fn load<S: Simd>(&self, s: S, tile: usize, row: usize) -> Vectors<S::Floats> {
+    pub fn of_tile(&self, tile: usize) -> ScaleRows<'_> {
         match self {
-            Self::Plain(table) => table.load(s, tile, row),
-            Self::Coded(table, decoder) => {
-                let halves = decoder.decode(s, table.read(tile, row));
-                vectors!(s.splat(0.0), |column| s.load_f16(&halves[column..]))
-            }
+            Self::Plain(table) => ScaleRows::Plain(table.of_tile(tile)),
+            Self::Coded(table) => ScaleRows::Coded(table.of_tile(tile)),
             Self::Nested {
                 codes,
                 is_e4m3,
                 units,
                 span_shift,
-            } => {
-                let codes = codes.read(tile, row);
-                let units = units.load(s, tile, row >> span_shift);
-                vectors!(s.splat(0.0), |column| {
-                    let code = if *is_e4m3 {
-                        s.mul(s.load_e4m3(&codes[column..]), s.splat(E4M3_GAIN))
-                    } else {
-                        s.float(s.load_signed_bytes(bytemuck::cast_slice(&codes[column..])))
-                    };
-                    s.mul(code, units[column / S::LANES])
-                })
-            }
-        }
-    }
-
-    /// A tile's rows, if the scales are float16 numbers.
-    #[inline(always)]
-    pub fn halves(&self, tile: usize) -> Option<HalfRows<'_>> {
-        match self {
-            Self::Plain(Plain::Half(table)) => Some(HalfRows::Plain(table.of_tile(tile))),
-            Self::Coded(table, decoder) => Some(HalfRows::Coded(table.of_tile(tile), *decoder)),
-            _ => None,
-        }
-    }
-
-    /// A tile's rows, if the scales are those of K-quants.
-    #[inline(always)]
-    pub fn nested(&self, tile: usize) -> Option<NestedRows<'_>> {
-        match self {
-            &Self::Nested {
-                ref codes,
-                is_e4m3: false,
-                units: Plain::Half(ref units),
-                span_shift,
-            } => Some(NestedRows {
+            } => ScaleRows::Nested(NestedRows {
                 codes: codes.of_tile(tile),
+                is_e4m3: *is_e4m3,
                 units: units.of_tile(tile),
-                span_shift,
+                span_shift: *span_shift,
             }),
-            _ => None,
         }
     }
 
     pub fn prefetch(&self, bytes: &Range<usize>, tile_bytes: usize) {
         match self {
             Self::Plain(table) => table.prefetch(bytes, tile_bytes),
-            Self::Coded(table, _) => table.prefetch(bytes, tile_bytes),
+            Self::Coded(table) => table.prefetch(bytes, tile_bytes),
             Self::Nested { codes, units, .. } => {
                 codes.prefetch(bytes, tile_bytes);
                 units.prefetch(bytes, tile_bytes);
@@ -369,8 +213,8 @@ impl Zeros {
     pub fn save(&self, to: &mut Writer) -> Result<()> {
         match self {
             Self::Midpoint => to.numbers([0]),
-            Self::Nibbles(table) => table.save(1, to)?,
-            Self::Bytes(table) => table.save(2, to)?,
+            Self::Nibbles(table) => table.save(to.kind(1))?,
+            Self::Bytes(table) => table.save(to.kind(2))?,
         }
         Ok(())
     }
@@ -385,18 +229,11 @@ impl Zeros {
     }
 
     #[inline(always)]
-    pub fn load<S: Simd>(&self, s: S, tile: usize, row: usize, bits: usize) -> Vectors<S::Ints> {
-        let midpoint = s.splat_int(1 << (bits - 1));
+    pub fn of_tile(&self, tile: usize) -> ZeroRows<'_> {
         match self {
-            Self::Midpoint => [midpoint; MAX_VECTORS],
-            Self::Nibbles(table) => {
-                let packed = table.read(tile, row);
-                vectors!(midpoint, |column| nibbles(s, packed, column))
-            }
-            Self::Bytes(table) => {
-                let bytes = table.read(tile, row);
-                vectors!(midpoint, |column| s.load_bytes(&bytes[column..]))
-            }
+            Self::Midpoint => ZeroRows::Midpoint,
+            Self::Nibbles(table) => ZeroRows::Nibbles(table.of_tile(tile)),
+            Self::Bytes(table) => ZeroRows::Bytes(table.of_tile(tile)),
         }
     }
 
@@ -407,20 +244,6 @@ impl Zeros {
             Self::Bytes(table) => table.prefetch(bytes, tile_bytes),
         }
     }
-}
-
-#[inline(always)]
-fn nibbles<S: Simd>(s: S, packed: &Nibbles, column: usize) -> S::Ints {
-    let bytes = s.load_bytes(&packed[column % packed.len()..]);
-    if column < packed.len() {
-        s.and(bytes, s.splat_int(0xf))
-    } else {
-        s.shift_right(bytes, 4)
-    }
-}
-
-fn pack_nibbles(values: [u8; TILE]) -> Nibbles {
-    from_fn(|column| values[column] | values[column + TILE / 2] << 4)
 }
 
 /// Whether every value is below 2^`bits`.

@@ -17,18 +17,9 @@ impl Matrix {
         let numbers = Vec::new();
         let mut to = Writer { arena, numbers };
         match self {
-            Self::Packed(matrix) => {
-                to.numbers([0]);
-                matrix.save(&mut to)?;
-            }
-            Self::Trellis(matrix) => {
-                to.numbers([1]);
-                matrix.save(&mut to)?;
-            }
-            Self::Dense(matrix) => {
-                to.numbers([2]);
-                matrix.save(&mut to)?;
-            }
+            Self::Packed(matrix) => matrix.save(to.kind(0))?,
+            Self::Trellis(matrix) => matrix.save(to.kind(1))?,
+            Self::Dense(matrix) => matrix.save(to.kind(2))?,
         }
         let numbers = to.numbers;
         arena.save_record(cast_slice(&numbers))
@@ -55,6 +46,12 @@ pub(super) struct Writer<'a> {
 impl Writer<'_> {
     pub fn numbers(&mut self, numbers: impl IntoIterator<Item = usize>) {
         self.numbers.extend(numbers);
+    }
+
+    /// Tells the reader which variant follows.
+    pub fn kind(&mut self, kind: usize) -> &mut Self {
+        self.numbers.push(kind);
+        self
     }
 
     pub fn float(&mut self, value: f32) {

@@ -32,34 +32,62 @@ pub(super) fn store<const BITS: usize>(run: &mut [HalfLine], index: usize, block
     }
 }
 
+/// Consecutive blocks of a run. Their bounds are checked once, and not in a kernel's loop.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks<'a, const BITS: usize> {
+    first: Lines<'a, BITS>,
+    /// This many blocks from the first on are within the streams.
+    count: usize,
+}
+
+impl<'a, const BITS: usize> Blocks<'a, BITS> {
+    /// The `count` blocks from the one that is read `first`-th.
+    #[inline(always)]
+    pub fn new(run: &'a [HalfLine], first: usize, count: usize) -> Self {
+        let stream_len = run.len() / (2 * BITS);
+        let fits = count > 0 && count <= stream_len.saturating_sub(first);
+        assert!(fits, "the run has no such blocks");
+        let streams = &run[first..];
+        let first = Lines {
+            streams,
+            stream_len,
+        };
+        Self { first, count }
+    }
+
+    #[inline(always)]
+    pub fn lines(self, block: usize) -> Lines<'a, BITS> {
+        assert!(block < self.count);
+        // SAFETY: `new` has checked that `count` blocks follow.
+        let streams = unsafe { self.first.streams.get_unchecked(block..) };
+        Lines {
+            streams,
+            ..self.first
+        }
+    }
+}
+
 /// The lines of one block, where they are stored.
 #[derive(Clone, Copy)]
 pub struct Lines<'a, const BITS: usize> {
-    /// It has `2 * BITS` streams, and `index` is below their length.
-    run: &'a [HalfLine],
+    /// It starts with the first of the block's `2 * BITS` cache lines, which lie `stream_len` apart.
+    streams: &'a [HalfLine],
     stream_len: usize,
-    index: usize,
 }
 
 impl<'a, const BITS: usize> Lines<'a, BITS> {
     #[inline(always)]
     pub(super) fn new(run: &'a [HalfLine], index: usize) -> Self {
-        let stream_len = run.len() / (2 * BITS);
-        assert!(index < stream_len, "the run has no such block");
-        Self {
-            run,
-            stream_len,
-            index,
-        }
+        Blocks::new(run, index, 1).first
     }
 
     /// The words of `line`, from `column` to the end of their cache line.
     #[inline(always)]
     pub fn words(self, line: usize, column: usize) -> &'a [u32] {
         assert!(line < BITS && column < TILE);
-        let at = (2 * line + column / HALF) * self.stream_len + self.index;
-        // SAFETY: the stream is one of the run's, and `new` has checked the index.
-        let half = unsafe { self.run.get_unchecked(at) };
+        let at = (2 * line + column / HALF) * self.stream_len;
+        // SAFETY: this is one of the block's cache lines, which `streams` has.
+        let half = unsafe { self.streams.get_unchecked(at) };
         &half[column % HALF..]
     }
 

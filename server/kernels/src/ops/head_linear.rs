@@ -110,7 +110,12 @@ impl TaskOp for HeadLinear {
             for tile in tiles {
                 sums.fill(0.0);
                 let inputs = inputs.skip(self.passed);
-                with_simd!(step.isa, |s| matrix.gemm_f32(s, tile, inputs, sums));
+                with_simd!(step.isa, |s| matrix.gemm_f32(
+                    s,
+                    tile..tile + 1,
+                    inputs,
+                    sums
+                ));
                 for (row, sums) in rows.clone().zip(sums.chunks(TILE)) {
                     // SAFETY: no other task has this row, this head and this tile.
                     unsafe { self.write(row, head, self.passed + tile * TILE, sums) };

@@ -111,6 +111,15 @@ pub trait TaskOp: Checked {
     /// # Safety
     /// Meanwhile other threads may only run other tasks of this operation and step.
     unsafe fn run(&self, step: &Step, task: usize);
+
+    /// Runs consecutive tasks. An operation whose tasks are very short prepares them only once.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn run_all(&self, step: &Step, tasks: Range<usize>) {
+        // SAFETY: passed on to the caller.
+        tasks.for_each(|task| unsafe { self.run(step, task) });
+    }
 }
 
 #[derive(Clone)]

@@ -101,7 +101,7 @@ impl<'a> Job<'a> {
             let mut prefetch =
                 || while !self.has_ended(&phase) && lookahead.advance(self, thread, index) {};
             if count == 1 && ended_last {
-                self.work.run(index, 0);
+                self.work.run(index, 0..1);
                 self.done.0.store(phase.tasks.end, Release);
             } else if count > 1 {
                 // A thread with no share gives the owners a head start: they have prefetched.
@@ -137,7 +137,7 @@ impl<'a> Job<'a> {
                 let mut finished = 0;
                 while let Some(tasks) = self.take(owner, phase.tasks.start, &share) {
                     finished += tasks.len();
-                    tasks.for_each(|task| self.work.run(phase.index, task));
+                    self.work.run(phase.index, tasks);
                 }
                 if finished > 0 && self.count_done(phase, group, finished) {
                     return true;

@@ -30,7 +30,8 @@ const MIN_LINGERING_THREADS: usize = 4;
 const LINGERING_POLLS: usize = 1 << 12;
 
 pub trait Work: Sync {
-    fn run(&self, phase: usize, task: usize);
+    /// Runs consecutive tasks of one phase.
+    fn run(&self, phase: usize, tasks: Range<usize>);
 
     /// Prefetches the `part`-th few kilobytes that `tasks` will read. Returns false past the end.
     /// Threads call this while they wait for an earlier phase.
@@ -40,8 +41,8 @@ pub trait Work: Sync {
 }
 
 impl<F: Fn(usize, usize) + Sync> Work for F {
-    fn run(&self, phase: usize, task: usize) {
-        self(phase, task);
+    fn run(&self, phase: usize, tasks: Range<usize>) {
+        tasks.for_each(|task| self(phase, task));
     }
 }
 

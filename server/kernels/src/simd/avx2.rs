@@ -6,8 +6,8 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{
-    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods,
-    step_inputs, store_methods,
+    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, for_each_step, load_methods,
+    register_methods, step_inputs, store_methods,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,17 +46,6 @@ macro_rules! fold_int_lanes {
     }};
 }
 
-/// Repeats `$body` for each step. LLVM would not unroll a loop of that size.
-macro_rules! for_each_step {
-    (|$step:ident| $body:expr) => {
-        for_each_step!(@repeat $step, $body, 0 1 2 3 4 5 6 7)
-    };
-    (@repeat $step:ident, $body:expr, $($index:literal)*) => {$(
-        let $step: usize = $index;
-        $body;
-    )*};
-}
-
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const ACCUMULATORS: usize = 12;
@@ -68,6 +57,11 @@ impl Simd for Avx2 {
     type Floats = __m256;
     type Ints = __m256i;
     type Paired = Self;
+
+    #[inline(always)]
+    fn as_avx2(self) -> Option<Self> {
+        Some(self)
+    }
 
     #[inline(always)]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -169,7 +163,7 @@ impl Simd for Avx2 {
         self,
         bits: usize,
         sums: &mut [[[__m256i; MAX_DOT_VECTORS]; PARTS]; TOKENS],
-        weights: &[[__m256i; STEPS]; MAX_DOT_VECTORS],
+        weights: impl Fn(usize, usize) -> __m256i,
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
         // A step adds up to 2 * 127 * (2^bits - 1) to a 16-bit lane; this many cannot overflow it.
@@ -182,10 +176,11 @@ impl Simd for Avx2 {
         // Loads are the bottleneck, so each weight serves all tokens, and each input both vectors.
         let mut shorts = [[self.splat_int(0); MAX_DOT_VECTORS]; TOKENS];
         for_each_step!(|step| {
+            let weights = [weights(0, step), weights(1, step)];
             for token in 0..TOKENS {
                 let four = self.splat_int(step_inputs(inputs[token], step));
                 for vector in 0..Self::DOT_VECTORS {
-                    let pairs = self.pair_products(bits, weights[vector][step], four);
+                    let pairs = self.pair_products(bits, weights[vector], four);
                     let short = &mut shorts[token][vector];
                     *short = self.add_u16(*short, pairs);
                     if (step + 1).is_multiple_of(steps_in_16_bits) {
@@ -201,36 +196,23 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn short_dot<const VECTORS: usize, const TOKENS: usize>(
-        self,
-        sums: &mut [[__m256i; VECTORS]; TOKENS],
-        weights: impl Fn(usize, usize) -> __m256i,
-        inputs: [&[i8; 4 * STEPS]; TOKENS],
-    ) {
-        for_each_step!(|turn| {
-            // Steps that are four apart share their words, if the weights have 4 bits.
-            let step = turn / 2 + turn % 2 * 4;
-            let mut bytes = sums[0];
-            for vector in 0..VECTORS {
-                bytes[vector] = weights(vector, step);
-                // LLVM would load the weights again for each token.
-                if TOKENS > 2 {
-                    bytes[vector] = self.opaque(bytes[vector]);
-                }
-            }
-            for token in 0..TOKENS {
-                let four = self.splat_int(step_inputs(inputs[token], step));
-                // Zen 3 fills its pipes better if the multiplications come before the additions.
-                let mut pairs = bytes;
-                for vector in 0..VECTORS {
-                    pairs[vector] = self.opaque(self.pair_products(7, bytes[vector], four));
-                }
-                for vector in 0..VECTORS {
-                    let sum = &mut sums[token][vector];
-                    *sum = self.opaque(self.add_u16(*sum, pairs[vector]));
-                }
-            }
-        });
+    fn short_products(self, weights: __m256i, inputs: &[i8; 4 * STEPS], step: usize) -> __m256i {
+        self.pair_products(7, weights, self.splat_int(step_inputs(inputs, step)))
+    }
+
+    #[inline(always)]
+    fn opaque(self, value: __m256i) -> __m256i {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn hide(mut value: __m256i) -> __m256i {
+            // SAFETY: the assembly is only a comment.
+            unsafe {
+                asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags))
+            };
+            value
+        }
+        // SAFETY: `self` proves that the processor has AVX2.
+        unsafe { hide(value) }
     }
 }
 
@@ -258,22 +240,6 @@ impl Avx2 {
         } else {
             self.opaque(value)
         }
-    }
-
-    /// Returns `value` in no instructions, but fixes its place in the order of the others.
-    #[inline(always)]
-    fn opaque(self, value: __m256i) -> __m256i {
-        #[inline]
-        #[target_feature(enable = "avx2")]
-        fn hide(mut value: __m256i) -> __m256i {
-            // SAFETY: the assembly is only a comment.
-            unsafe {
-                asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags))
-            };
-            value
-        }
-        // SAFETY: `self` proves that the processor has AVX2.
-        unsafe { hide(value) }
     }
 
     /// The sum of each two neighbouring bytes' products, in 16 bits.

@@ -130,16 +130,17 @@ impl Simd for Avx512Vnni {
         self,
         _: usize,
         sums: &mut [[[__m512i; MAX_DOT_VECTORS]; PARTS]; TOKENS],
-        weights: &[[__m512i; STEPS]; MAX_DOT_VECTORS],
+        weights: impl Fn(usize, usize) -> __m512i,
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
         for step in 0..STEPS {
+            let weights = [weights(0, step), weights(1, step)];
             for token in 0..TOKENS {
                 let four = self.splat_int(step_inputs(inputs[token], step));
                 for vector in 0..Self::DOT_VECTORS {
                     let sum = &mut sums[token][step * PARTS / STEPS][vector];
                     // SAFETY: `self` proves that the processor has VNNI.
-                    *sum = unsafe { _mm512_dpbusd_epi32(*sum, weights[vector][step], four) };
+                    *sum = unsafe { _mm512_dpbusd_epi32(*sum, weights[vector], four) };
                 }
             }
         }

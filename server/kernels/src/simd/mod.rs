@@ -4,7 +4,7 @@
 //! [`Simd::vectorize`], which compiles it with that instruction set enabled.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod math;
@@ -28,7 +28,8 @@ pub const E4M3_GAIN: f32 = 256.0;
 const E4M3_MASK: i16 = !0x4000;
 
 /// Sixteen float16 numbers, as their low bytes and then their high ones.
-#[repr(align(32))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(32))]
 pub struct HalfTable([[u8; 16]; 2]);
 
 impl HalfTable {
@@ -53,7 +54,7 @@ pub trait Simd: Copy {
     /// takes any unsigned byte whatever its `bits`.
     const SIGNED_BYTES: bool;
     /// Whether bytes are multiplied into 16-bit sums, for want of a dot product instruction. Only
-    /// such an instruction set has [`Self::short_dot`].
+    /// such an instruction set has [`Self::short_products`], and it has eight lanes.
     const SHORT_SUMS: bool = false;
     /// Whether [`Self::dot`] multiplies two tokens with one instruction, and so takes as long for
     /// one. Its weights must then have passed through [`Self::arrange_for_dot`].
@@ -68,6 +69,13 @@ pub trait Simd: Copy {
     /// the same. Only the integer GEMM uses it, so no other kernel is compiled twice.
     #[inline(always)]
     fn paired(self) -> Option<Self::Paired> {
+        None
+    }
+
+    /// This instruction set, if it is AVX2, for which one kernel is written in assembly.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn as_avx2(self) -> Option<avx2::Avx2> {
         None
     }
 
@@ -157,27 +165,33 @@ pub trait Simd: Copy {
     /// Adds to `sums[t][p][v]` the exact products of part `p` of token `t`'s block with the columns
     /// of vector `v`. The block is cut into `PARTS` equal parts, which is 1 or 2.
     ///
-    /// A lane of `weights[v][step]` holds four weights of one column, one to a byte. Their width,
+    /// A lane of `weights(v, step)` holds four weights of one column, one to a byte. Their width,
     /// `bits`, must be a constant. Inputs lie within ±127. Only the first [`Self::DOT_VECTORS`]
-    /// vectors are used.
+    /// vectors are used, and each of their steps is asked for once, so it may be unpacked then.
     fn dot<const PARTS: usize, const TOKENS: usize>(
         self,
         bits: usize,
         sums: &mut [[[Self::Ints; MAX_DOT_VECTORS]; PARTS]; TOKENS],
-        weights: &[[Self::Ints; STEPS]; MAX_DOT_VECTORS],
+        weights: impl Fn(usize, usize) -> Self::Ints,
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     );
 
-    /// As [`Self::dot`], but each half of a lane sums the products of its own two bytes, in 16 bits
-    /// that wrap. `weights(vector, step)` gives bytes below 128.
+    /// One step of [`Self::dot`], in which each half of a lane gets the 16-bit sum of its own two
+    /// products. The weights must be below 128.
     #[inline(always)]
-    fn short_dot<const VECTORS: usize, const TOKENS: usize>(
+    fn short_products(
         self,
-        _sums: &mut [[Self::Ints; VECTORS]; TOKENS],
-        _weights: impl Fn(usize, usize) -> Self::Ints,
-        _inputs: [&[i8; 4 * STEPS]; TOKENS],
-    ) {
+        _weights: Self::Ints,
+        _inputs: &[i8; 4 * STEPS],
+        _step: usize,
+    ) -> Self::Ints {
         unreachable!("refused by `SHORT_SUMS`")
+    }
+
+    /// Returns `value` in no instructions, but may fix its place in the order of the others.
+    #[inline(always)]
+    fn opaque(self, value: Self::Ints) -> Self::Ints {
+        value
     }
 
     /// Loads from index `at`, with `fill` in the lanes past the end.
@@ -289,6 +303,17 @@ macro_rules! vectorized {
     };
 }
 
+/// Repeats `$body` for each step. LLVM would not unroll a loop of that size.
+macro_rules! for_each_step {
+    (|$step:ident| $body:expr) => {
+        for_each_step!(@repeat $step, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@repeat $step:ident, $body:expr, $($index:literal)*) => {$(
+        let $step: usize = $index;
+        $body;
+    )*};
+}
+
 /// Defines [`Simd`] methods whose bodies are intrinsics on registers alone.
 macro_rules! register_methods {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
@@ -327,8 +352,8 @@ macro_rules! store_methods {
     )*};
 }
 
+pub(crate) use {for_each_step, vectorized, with_simd};
 use {load_methods, register_methods, store_methods};
-pub(crate) use {vectorized, with_simd};
 
 /// The four inputs of a step, as one lane.
 #[cfg(target_arch = "x86_64")]

@@ -9,8 +9,8 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::{
-    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, load_methods, register_methods,
-    store_methods,
+    E4M3_MASK, HalfTable, MAX_DOT_VECTORS, STEPS, Simd, for_each_step, load_methods,
+    register_methods, store_methods,
 };
 
 /// With `PAIRED`, [`Simd::dot`] uses `smmla`. Only [`Simd::paired`] makes such a value.
@@ -197,9 +197,14 @@ impl<const PAIRED: bool> Simd for Neon<PAIRED> {
         self,
         _: usize,
         sums: &mut [[[int32x4_t; MAX_DOT_VECTORS]; PARTS]; TOKENS],
-        weights: &[[int32x4_t; STEPS]; MAX_DOT_VECTORS],
+        weights_of: impl Fn(usize, usize) -> int32x4_t,
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
+        // There are registers enough for them all.
+        let weights = &mut [[self.splat_int(0); STEPS]; MAX_DOT_VECTORS];
+        for vector in 0..Self::DOT_VECTORS {
+            for_each_step!(|step| weights[vector][step] = weights_of(vector, step));
+        }
         if PAIRED {
             // SAFETY: with `PAIRED`, `self` proves that the processor has `i8mm`.
             return unsafe { dot_pairs(sums, weights, inputs) };

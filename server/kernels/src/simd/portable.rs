@@ -153,11 +153,12 @@ impl Simd for Portable {
         self,
         _: usize,
         sums: &mut [[[Ints; MAX_DOT_VECTORS]; PARTS]; TOKENS],
-        weights: &[[Ints; STEPS]; MAX_DOT_VECTORS],
+        weights: impl Fn(usize, usize) -> Ints,
         inputs: [&[i8; 4 * STEPS]; TOKENS],
     ) {
+        let weights: [Ints; STEPS] = from_fn(|step| weights(0, step));
         for lane in 0..LANES {
-            let column: [[u8; 4]; STEPS] = from_fn(|step| weights[0][step][lane].to_le_bytes());
+            let column: [[u8; 4]; STEPS] = from_fn(|step| weights[step][lane].to_le_bytes());
             for token in 0..TOKENS {
                 for part in 0..PARTS {
                     let rows = part * 4 * STEPS / PARTS..(part + 1) * 4 * STEPS / PARTS;

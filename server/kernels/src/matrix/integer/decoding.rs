@@ -5,7 +5,7 @@
 use crate::matrix::codebook::{Codebook, MAX_CODE_BITS};
 use crate::matrix::q8::COMMON_ZERO;
 use crate::matrix::scales::{Scales, Zeros};
-use crate::simd::{STEPS, Simd};
+use crate::simd::Simd;
 
 const SIGN_BITS: i32 = 0x8080_8080_u32 as i32;
 
@@ -23,8 +23,17 @@ pub(super) trait Decoding: Copy {
     /// The zero point of all the bytes, or `None` if each column keeps its own.
     fn common_zero<S: Simd>(bits: usize) -> Option<i32>;
 
-    /// Rewrites one vector of a block's codes as bytes, and its zero points to match.
-    fn decode<S: Simd>(self, s: S, bits: usize, codes: &mut [S::Ints; STEPS], zero: &mut S::Ints);
+    /// The bytes for one step's `codes`, whose columns have the zero points `zero`.
+    fn decode<S: Simd>(self, s: S, bits: usize, codes: S::Ints, zero: S::Ints) -> S::Ints;
+
+    /// The zero points of those bytes, where each column keeps its own.
+    #[inline(always)]
+    fn byte_zero<S: Simd>(s: S, bits: usize, zero: S::Ints) -> S::Ints {
+        s.add_int(
+            zero,
+            s.splat_int(if is_signed::<S>(bits) { -128 } else { 0 }),
+        )
+    }
 
     #[inline(always)]
     fn zeros(&self) -> &Zeros {
@@ -54,12 +63,11 @@ impl Decoding for ZeroPoints<'_> {
     }
 
     #[inline(always)]
-    fn decode<S: Simd>(self, s: S, bits: usize, codes: &mut [S::Ints; STEPS], zero: &mut S::Ints) {
+    fn decode<S: Simd>(self, s: S, bits: usize, codes: S::Ints, _: S::Ints) -> S::Ints {
         if is_signed::<S>(bits) {
-            for step in codes {
-                *step = s.xor(*step, s.splat_int(SIGN_BITS));
-            }
-            *zero = s.add_int(*zero, s.splat_int(-128));
+            s.xor(codes, s.splat_int(SIGN_BITS))
+        } else {
+            codes
         }
     }
 
@@ -82,8 +90,8 @@ impl Decoding for ShiftedZeroPoints<'_> {
     }
 
     #[inline(always)]
-    fn decode<S: Simd>(self, s: S, _: usize, codes: &mut [S::Ints; STEPS], zero: &mut S::Ints) {
-        shift_zero_points(s, codes, *zero, COMMON_ZERO);
+    fn decode<S: Simd>(self, s: S, _: usize, codes: S::Ints, zero: S::Ints) -> S::Ints {
+        shift_zero_points(s, codes, zero, COMMON_ZERO)
     }
 
     #[inline(always)]
@@ -96,17 +104,15 @@ impl Decoding for ShiftedZeroPoints<'_> {
 #[inline(always)]
 pub(super) fn shift_zero_points<S: Simd>(
     s: S,
-    codes: &mut [S::Ints; STEPS],
+    codes: S::Ints,
     zero: S::Ints,
     common: i32,
-) {
+) -> S::Ints {
     let minus_zero_less_1 = s.xor(zero, s.splat_int(-1));
     let one = s.add_int(minus_zero_less_1, s.splat_int(common + 1));
     let two = s.xor(one, s.shift_left(one, 8));
     let four = s.xor(two, s.shift_left(two, 16));
-    for step in codes {
-        *step = s.add_int(*step, four);
-    }
+    s.add_int(codes, four)
 }
 
 /// Every zero point is the middle of the range, so all columns share one correction.
@@ -120,8 +126,8 @@ impl Decoding for Symmetric {
     }
 
     #[inline(always)]
-    fn decode<S: Simd>(self, s: S, bits: usize, codes: &mut [S::Ints; STEPS], zero: &mut S::Ints) {
-        ZeroPoints(&Zeros::Midpoint).decode(s, bits, codes, zero);
+    fn decode<S: Simd>(self, s: S, bits: usize, codes: S::Ints, zero: S::Ints) -> S::Ints {
+        ZeroPoints(&Zeros::Midpoint).decode(s, bits, codes, zero)
     }
 }
 
@@ -139,7 +145,9 @@ impl Decoding for Offsets<'_> {
     }
 
     #[inline(always)]
-    fn decode<S: Simd>(self, _: S, _: usize, _: &mut [S::Ints; STEPS], _: &mut S::Ints) {}
+    fn decode<S: Simd>(self, _: S, _: usize, codes: S::Ints, _: S::Ints) -> S::Ints {
+        codes
+    }
 
     #[inline(always)]
     fn offsets(&self) -> Option<&Scales> {
@@ -179,10 +187,8 @@ impl<const BYTE_BITS: usize> Decoding for Lookup<BYTE_BITS> {
     }
 
     #[inline(always)]
-    fn decode<S: Simd>(self, s: S, _: usize, codes: &mut [S::Ints; STEPS], _: &mut S::Ints) {
-        for step in codes {
-            *step = s.look_up_bytes(&self.bytes, *step);
-        }
+    fn decode<S: Simd>(self, s: S, _: usize, codes: S::Ints, _: S::Ints) -> S::Ints {
+        s.look_up_bytes(&self.bytes, codes)
     }
 
     #[inline(always)]

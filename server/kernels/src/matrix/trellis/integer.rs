@@ -6,7 +6,7 @@
 use super::codebook::{MUL1_STEP, MUL1_ZERO, mul1_byte_sums};
 use super::{SQUARE, TrellisMatrix, swap_lane_order};
 use crate::matrix::q8::{Q8Block, Q8Inputs};
-use crate::matrix::scales::MAX_VECTORS;
+use crate::matrix::scale_rows::MAX_VECTORS;
 use crate::matrix::{Sums, TILE};
 use crate::simd::{Simd, vectorized};
 

@@ -178,7 +178,13 @@ impl<K: Codes, V: Codes> Quantized<'_, K, V> {
             for (group, rows) in inputs.as_chunks::<ROWS>().0.iter().enumerate() {
                 let mut dots = [[[s.splat_int(0); MAX_DOT_VECTORS]; 1]; ROWS];
                 let values = rows.each_ref().map(|block| &block.values);
-                s.dot(C::BITS, &mut dots, &codes, values);
+                s.dot(
+                    C::BITS,
+                    &mut dots,
+                    #[inline(always)]
+                    |vector, step| codes[vector][step],
+                    values,
+                );
                 for row in 0..ROWS {
                     let start = (group * ROWS + row) * sums.stride + pass * columns;
                     let (sums, scale) = (&mut sums.values[start..][..columns], rows[row].scale);

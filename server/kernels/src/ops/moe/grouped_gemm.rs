@@ -8,9 +8,9 @@ use bytemuck::cast_slice_mut;
 use super::sort::Chunk;
 use super::weights::{InputFormat, Projection};
 use super::{MoeLayer, MoeWorkspace};
-use crate::matrix::TILE;
 use crate::matrix::float::Strided;
 use crate::matrix::q8::{Q8Block, Q8Inputs};
+use crate::matrix::{TILE, tiles_at_once};
 use crate::ops::elementwise::RowFunction;
 use crate::ops::{Step, TaskOp, even_part, with_scratch};
 use crate::simd::{Simd, vectors, with_simd};
@@ -136,7 +136,8 @@ impl TaskOp for Gather {
 pub struct GroupedGemm(pub Arc<MoeLayer>, pub Stage);
 
 impl GroupedGemm {
-    /// `tiles` are numbered across all the projection's matrices. `sums` has a tile for each pair.
+    /// `tiles` are numbered across all the projection's matrices. `sums` has room for the tiles
+    /// that are multiplied at once, with a row for each pair.
     ///
     /// # Safety
     /// Nothing else may read or write these tiles of the chunk's output, or write its inputs.
@@ -149,14 +150,17 @@ impl GroupedGemm {
         sums: &mut [f32],
     ) {
         let (workspace, projection) = (&*self.0.workspace, self.1.of(&self.0, chunk));
+        let tile_sums = chunk.pairs.len() * TILE;
         let (mut first_tile, mut first_column) = (0, 0);
         for (matrix, format) in &projection.matrices {
             let format = &projection.formats[*format];
             let inputs = input_range(workspace, chunk, format);
             let end_tile = first_tile + matrix.columns().div_ceil(TILE);
             let end_column = first_column + matrix.columns();
-            for tile in tiles.start.max(first_tile)..tiles.end.min(end_tile) {
-                let tile = tile - first_tile;
+            let (at_once, end) = (sums.len() / tile_sums, tiles.end.min(end_tile));
+            for start in (tiles.start.max(first_tile)..end).step_by(at_once) {
+                let tiles = start - first_tile..end.min(start + at_once) - first_tile;
+                let sums = &mut sums[..tiles.len() * tile_sums];
                 sums.fill(0.0);
                 if format.quantized {
                     let inputs = Q8Inputs {
@@ -164,15 +168,17 @@ impl GroupedGemm {
                         blocks: unsafe { workspace.blocks.values(inputs.clone()) },
                         stride: chunk.pairs.len(),
                     };
-                    matrix.gemm_q8(s, tile, inputs, cast_slice_mut(sums));
+                    matrix.gemm_q8(s, tiles.clone(), inputs, cast_slice_mut(sums));
                 } else {
                     // SAFETY: passed on to the caller.
                     let values = unsafe { workspace.floats.values(inputs.clone()) };
-                    matrix.gemm_f32(s, tile, Strided::new(values, format.width), sums);
+                    matrix.gemm_f32(s, tiles.clone(), Strided::new(values, format.width), sums);
                 }
-                let start = first_column + tile * TILE;
-                // SAFETY: passed on to the caller.
-                unsafe { self.write(s, chunk, start..end_column.min(start + TILE), sums) };
+                for (tile, sums) in tiles.zip(sums.chunks(tile_sums)) {
+                    let start = first_column + tile * TILE;
+                    // SAFETY: passed on to the caller.
+                    unsafe { self.write(s, chunk, start..end_column.min(start + TILE), sums) };
+                }
             }
             (first_tile, first_column) = (end_tile, end_column);
         }
@@ -208,7 +214,8 @@ impl TaskOp for GroupedGemm {
         let sorted = unsafe { self.0.workspace.sorted() };
         let tiles = |chunk: &Chunk| self.1.of(&self.0, chunk).tiles;
         for (chunk, tiles) in sorted.share(task, self.task_count(step), tiles) {
-            with_scratch(chunk.pairs.len() * TILE, |sums| {
+            let pairs = chunk.pairs.len();
+            with_scratch(tiles_at_once(pairs) * pairs * TILE, |sums| {
                 // SAFETY: no other task has these tiles of the chunk, and all write only outputs.
                 with_simd!(step.isa, |s| unsafe {
                     self.run_tiles(s, chunk, tiles, sums)

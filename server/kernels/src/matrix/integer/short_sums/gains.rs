@@ -6,10 +6,9 @@
 
 use std::sync::OnceLock;
 
-use crate::matrix::integer::TileRun;
-use crate::matrix::scale_rows::HalfRows;
-use crate::matrix::scales::MAX_VECTORS;
-use crate::matrix::{Sums, TILE};
+use crate::matrix::packed::Run;
+use crate::matrix::scale_rows::{HalfRows, MAX_VECTORS};
+use crate::matrix::{PackedMatrix, Sums, TILE};
 use crate::simd::{Simd, math, vectorized};
 
 /// A column's largest scale becomes a multiplier from this one up to twice as much.
@@ -31,11 +30,11 @@ pub(super) struct Gains(Sums);
 impl Gains {
     /// A column's scales fit if the smallest is at least a sixteenth of the largest. Where they do
     /// not, which is rare, the tile has no gains.
-    pub fn of<S: Simd>(s: S, run: &TileRun, table: HalfRows) -> Option<Self> {
-        let GainCache(tiles) = &run.run.gains;
-        let tiles =
-            tiles.get_or_init(|| vec![OnceLock::new(); run.matrix.columns().div_ceil(TILE)]);
-        let exponents = tiles[run.tile].get_or_init(|| {
+    pub fn of<S: Simd>(s: S, matrix: &PackedMatrix, run: &Run, tile: usize) -> Option<Self> {
+        let GainCache(tiles) = &run.gains;
+        let tiles = tiles.get_or_init(|| vec![OnceLock::new(); matrix.columns().div_ceil(TILE)]);
+        let exponents = tiles[tile].get_or_init(|| {
+            let table = matrix.scales.of_tile(tile).halves()?;
             let Self(Sums(gains)) = vectorized!(s, Self::find(s, run, table))?;
             Some(gains.map(|gain| (gain.to_bits() >> MANTISSA_BITS) as u8))
         });
@@ -44,11 +43,11 @@ impl Gains {
     }
 
     #[inline(always)]
-    fn find<S: Simd>(s: S, run: &TileRun, table: HalfRows) -> Option<Self> {
+    fn find<S: Simd>(s: S, run: &Run, table: HalfRows) -> Option<Self> {
         // The largest magnitudes are compared by their bits, where NaN is the largest.
         let mut largest = [s.splat_int(0); MAX_VECTORS];
         let mut smallest = [s.splat(f32::MAX); MAX_VECTORS];
-        for group in run.run.groups.clone() {
+        for group in run.groups.clone() {
             let scales = table.read(s, group);
             for vector in 0..TILE / S::LANES {
                 let magnitude = math::abs(s, s.load_f16(&scales[vector * S::LANES..]));

@@ -17,7 +17,9 @@ def test_the_summary_agrees_with_the_files_and_precedes_connected():
     with Launch(MODEL, *flags) as launch:
         url = launch.client().url
         launch.wait_for("Try it")
-    messages = [json.loads(line)["message"] for line in launch.log]
+    # The shard saves its weight cache in the background, and may say so between any two lines.
+    records = map(json.loads, launch.log)
+    messages = [record["message"] for record in records if record["source"] == "router"]
 
     config = json.loads((MODEL / "config.json").read_text())
     layers, hidden = config["num_hidden_layers"], config["hidden_size"]

@@ -1,7 +1,7 @@
 """How well a model predicts a text, and how far it is from another, in float32."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.quantize.sublayers import Head
 from text_generation_server.quantize.text import Tokenizer, leading_text, too_short
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
@@ -44,6 +45,21 @@ class Scores(NamedTuple):
         return "\n".join(f"{name + ':':<23}{value}" for name, value in lines.items())
 
 
+class Predictions(NamedTuple):
+    """A model's next-token distributions, kept as the head's inputs, which are far smaller."""
+
+    token_ids: Tensor
+    """[windows, length]"""
+    hidden_states: Tensor
+    """[windows, length, hidden size]: the last block's outputs, before the final norm."""
+    head: Head
+
+    def log_probabilities(self) -> Iterator[Tensor]:
+        """Yields `_LOGIT_ROWS` positions at a time, window after window."""
+        for rows in torch.split(self.hidden_states.flatten(0, 1), _LOGIT_ROWS):
+            yield self.head(rows).log_softmax(dim=-1)
+
+
 def evaluate(
     checkpoint: Checkpoint,
     original: Checkpoint | None,
@@ -63,12 +79,46 @@ def evaluate(
             raise UserError(
                 "The two models have different vocabularies; give --against the model's original"
             )
+    return score(*predict(models, token_ids))
+
+
+def compare(
+    checkpoint: Checkpoint, original: Checkpoint, token_ids: Tensor, device: str | None = None
+) -> Comparison:
+    """Compares two checkpoints of one vocabulary on `token_ids` [windows, length]."""
+    models = [LayerwiseModel(each, token_ids.shape[1], device) for each in (checkpoint, original)]
+    if models[0].vocab_size != models[1].vocab_size:
+        raise UserError(
+            "The two models have different vocabularies; compare a model with its original"
+        )
+    comparison = score(*predict(models, token_ids)).comparison
+    assert comparison is not None
+    return comparison
+
+
+def predict(models: Sequence[LayerwiseModel], token_ids: Tensor) -> list[Predictions]:
+    """Runs each model in turn on `token_ids` [windows, length]."""
     progress = Progress("Evaluating", sum(model.layer_count for model in models))
-    streams = [_log_probabilities(each, token_ids, progress) for each in models]
-    following = torch.split(token_ids.roll(-1, dims=1).flatten().to(models[0].device), _LOGIT_ROWS)
+    predictions = []
+    for model in models:
+        windows = model.embed(token_ids)
+        for layer in range(model.layer_count):
+            windows = model.run_block(layer, windows)
+            progress.advance(1)
+        hidden_states = torch.cat([x.total for x in windows])
+        predictions.append(Predictions(token_ids, hidden_states, model.head()))
+        model.checkpoint.check_all_read()
+    return predictions
+
+
+def score(model: Predictions, original: Predictions | None = None) -> Scores:
+    """Scores a model's predictions, against the original's for the same tokens if given."""
+    token_ids, samples = model.token_ids, len(model.token_ids)
+    streams = [each.log_probabilities() for each in (model, original) if each is not None]
+    following = token_ids.roll(-1, dims=1).flatten().to(model.hidden_states.device)
 
     likelihoods, divergences, agreements = [], [], []
-    for tokens, *predictions in zip(following, *streams, strict=True):
+    for tokens, *predictions in zip(torch.split(following, _LOGIT_ROWS), *streams, strict=True):
         likelihoods.append(torch.cat([each.gather(1, tokens[:, None]) for each in predictions], 1))
         ours, theirs = predictions[0], predictions[-1]
         divergences.append((theirs.exp() * (theirs - ours)).sum(1))
@@ -94,17 +144,3 @@ def _first_windows(model: LayerwiseModel, path: Path, samples: int) -> Tensor:
     if len(token_ids) < samples * model.length:
         raise too_short(path, len(token_ids), samples, model.length)
     return torch.tensor(token_ids[: samples * model.length]).view(samples, -1)
-
-
-def _log_probabilities(
-    model: LayerwiseModel, token_ids: Tensor, progress: Progress
-) -> Iterator[Tensor]:
-    """Yields the log-probabilities of `_LOGIT_ROWS` positions at a time, window after window."""
-    windows = model.embed(token_ids)
-    for layer in range(model.layer_count):
-        windows = model.run_block(layer, windows)
-        progress.advance(1)
-    head = model.head()
-    model.checkpoint.check_all_read()
-    for rows in torch.split(torch.cat([x.total[0] for x in windows]), _LOGIT_ROWS):
-        yield head(rows).log_softmax(dim=-1)

@@ -169,7 +169,24 @@ def launcher_flags(format_: Format) -> list[str]:
 
 
 def dense_checkpoint(model: Model) -> Path:
-    return cached(f"models/{model}-dense", partial(_write_dense, model))
+    if model not in HYBRID_MODELS:
+        return smollm2(model)
+    return cached(f"models/{model}-dense", partial(_write_hybrid, model))
+
+
+def smollm2(size: str) -> Path:
+    """The dense SmolLM2-Instruct of a size such as `360m`."""
+
+    def write(output: Path) -> None:
+        from benchmarks import dense
+
+        dense.write_smollm2(size.upper(), output)
+
+    return cached(f"models/{size}-dense", write)
+
+
+def f16_gguf(size: str) -> Path:
+    return cached(f"models/{size}-f16.gguf", lambda output: peer.convert(smollm2(size), output))
 
 
 def weightless_gguf() -> Path:
@@ -186,27 +203,21 @@ def weightless_gguf() -> Path:
     return cached("models/weightless.gguf", write)
 
 
-def _write_dense(model: Model, directory: Path) -> None:
-    from benchmarks import dense, qwen3_5  # slow to import, and seldom needed
+def _write_hybrid(model: Model, directory: Path) -> None:
+    from benchmarks import qwen3_5  # slow to import, and seldom needed
 
-    if model in HYBRID_MODELS:
-        shape = qwen3_5.SMALLEST if model is Model.QWEN3_5 else qwen3_5.SMALL_MOE
-        qwen3_5.write_random(shape, directory)
-    else:
-        dense.write_smollm2(model.upper(), directory)
+    shape = qwen3_5.SMALLEST if model is Model.QWEN3_5 else qwen3_5.SMALL_MOE
+    qwen3_5.write_random(shape, directory)
 
 
 def _gguf(model: Model, format_: Format) -> Path:
-    def convert(output: Path) -> None:
-        peer.convert(dense_checkpoint(model), output)
-
     def quantize(output: Path) -> None:
-        peer.quantize(cached(f"models/{model}-f16.gguf", convert), format_, output)
+        peer.quantize(f16_gguf(model), format_, output)
 
     def quantize_once(output: Path) -> None:
         """These models have one usual format, so their 16-bit files are not worth keeping."""
         source, unquantized = output.with_name("dense"), output.with_name("f16.gguf")
-        _write_dense(model, source)
+        _write_hybrid(model, source)
         peer.convert(source, unquantized, "--no-mtp")
         peer.quantize(unquantized, format_, output)
 

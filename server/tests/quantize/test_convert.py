@@ -17,6 +17,7 @@ from text_generation_server.utils import logs
 from text_generation_server.utils.errors import UserError
 
 EXL2, GPTQ, AWQ = FormatName.EXL2, FormatName.GPTQ, FormatName.AWQ
+COMPRESSED = FormatName.COMPRESSED_TENSORS
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
@@ -95,7 +96,11 @@ def test_settings_and_text_files_are_written(options, name, left_out, source):
 
 @pytest.mark.parametrize(
     "options",
-    [Options(AWQ, 4, 64), *(Options(GPTQ, bits, 64) for bits in (2, 3, 4, 8))],
+    [
+        Options(AWQ, 4, 64),
+        *(Options(GPTQ, bits, 64) for bits in (2, 3, 4, 8)),
+        Options(COMPRESSED, 4, 64, sym=False),
+    ],
 )
 def test_every_weight_is_within_half_a_step(options, source):
     weight = read_tensors(source)[f"{Q_PROJ}.weight"]
@@ -112,6 +117,27 @@ def test_every_weight_is_within_half_a_step(options, source):
     groups = weight.T.float().view(-1, 64, 192)
     span = groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)
     assert (matrix.scales <= span / (2**options.bits - 2) * 1.001 + 2**-24).all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(GPTQ, 3, 64, sym=True),
+        Options(GPTQ, 4, 64, act_order=True, sym=True, static_groups=True),
+        Options(COMPRESSED, 8, 64),
+    ],
+)
+def test_a_symmetric_grid_is_the_finest_that_clips_nothing(options, source):
+    weight = read_tensors(source)[f"{Q_PROJ}.weight"]
+    weight[0], weight[1], weight[2] = weight[0].abs(), -weight[1].abs(), 0
+    edit_tensors(source, {f"{Q_PROJ}.weight": weight})
+    matrix = read_matrix(write(source, options), Q_PROJ, weight)
+    scales, middle = matrix.scales.float().repeat_interleave(64, 0), 2 ** (options.bits - 1)
+    steps = (matrix.dequantize() / scales).round()
+    assert steps.min() == -middle and steps.max() == middle - 1
+    assert ((matrix.dequantize() - weight.T).abs() <= scales * 0.5001).all()
+    extremes = weight.T.float().view(-1, 64, 192).abs().amax(1)
+    assert (matrix.scales <= extremes / (middle - 0.5) * 1.001 + 2**-24).all()
 
 
 def test_gptq_never_stores_a_zero_point_of_0(source):
@@ -205,6 +231,12 @@ def test_large_models_are_split_with_a_true_index(source, monkeypatch):
         (Options(EXL2, 4, act_order=False), "drop --no-act-order"),
         (Options(EXL2, 4, head_bits=7), "--head-bits must be"),
         (Options(GPTQ, 4, head_bits=6), "drop --head-bits"),
+        (Options(AWQ, 4, sym=True), "drop --sym"),
+        (Options(EXL2, 4, sym=False), "drop --no-sym"),
+        (Options(EXL2, 4, static_groups=True), "drop --static-groups"),
+        (Options(COMPRESSED, 3), "4 or 8 bits, not 3"),
+        (Options(COMPRESSED, 4, act_order=True), "drop --act-order"),
+        (Options(COMPRESSED, 4, 128), "does not divide the 192 inputs .* use --group-size 64"),
     ],
 )
 def test_impossible_settings_are_refused(options, message, source):

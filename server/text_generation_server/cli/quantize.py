@@ -51,6 +51,20 @@ def quantize_model(
         bool | None,
         typer.Option(help="Group GPTQ's inputs by importance, not position. On unless --rtn."),
     ] = None,
+    static_groups: Annotated[
+        bool,
+        typer.Option(
+            "--static-groups",
+            help="Round inputs by importance but keep their groups in place, as vLLM needs.",
+        ),
+    ] = False,
+    sym: Annotated[
+        bool | None,
+        typer.Option(
+            help="Fix zero points in the middle of the range, as vLLM and GPTQModel need of GPTQ. "
+            "Off for GPTQ, and on for compressed-tensors."
+        ),
+    ] = None,
     head_bits: Annotated[
         int | None, typer.Option(help="The width of EXL2's output head. By default 6.")
     ] = None,
@@ -110,7 +124,14 @@ def quantize_model(
     # Unwind the stack on SIGTERM, so that unfinished work is removed or reported.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     options = Options(
-        format_name, bits, group_size, act_order, head_bits, None if rtn else calibration
+        format_name,
+        bits,
+        group_size,
+        act_order,
+        head_bits,
+        None if rtn else calibration,
+        sym=sym,
+        static_groups=static_groups,
     )
     convert(model_id, revision, output, options, overwrite)
 

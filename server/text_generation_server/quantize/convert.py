@@ -12,6 +12,7 @@ from loguru import logger
 from text_generation_server.checkpoint import files
 from text_generation_server.checkpoint.weights import RESCALED_KEY
 from text_generation_server.quantize.formats.awq import AwqWriter
+from text_generation_server.quantize.formats.compressed_tensors import CompressedTensorsWriter
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
 from text_generation_server.quantize.formats.gptq import GptqWriter
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
@@ -26,6 +27,7 @@ _WRITERS: dict[FormatName, type[Writer]] = {
     FormatName.EXL2: Exl2Writer,
     FormatName.GPTQ: GptqWriter,
     FormatName.AWQ: AwqWriter,
+    FormatName.COMPRESSED_TENSORS: CompressedTensorsWriter,
 }
 
 

@@ -9,6 +9,7 @@ class FormatName(StrEnum):
     EXL2 = "exl2"
     GPTQ = "gptq"
     AWQ = "awq"
+    COMPRESSED_TENSORS = "compressed-tensors"
 
 
 DEFAULT_FORMAT = FormatName.GPTQ
@@ -41,3 +42,12 @@ class Options:
     head_bits: int | None = None
     calibration: Calibration | None = None
     """None means round-to-nearest (RTN)."""
+    sym: bool | None = None
+    """Whether zero points are fixed in the middle of the range. None means the format's default."""
+    static_groups: bool = False
+    """Whether each group must be a run of adjacent inputs, in whatever order they are rounded."""
+
+    @property
+    def asks_for_stored_order(self) -> bool:
+        """With static groups, act-order is only the order of rounding, which no file records."""
+        return bool(self.act_order) and not self.static_groups

@@ -22,6 +22,8 @@ _SCALE_FACTORS = (1.1, 1.0, 0.9, 0.8, 0.65)
 _FINE_SCALE_FACTORS = (1.1, 1.02, 0.95, 0.88, 0.8, 0.7, 0.6, 0.5)
 _CLIPPING_STEP = {2: 0.17, 3: 0.11, 4: 0.065, 8: 0.005}
 """Each end of a column's range is moved in by up to three steps, as shares of its length."""
+_SYMMETRIC_STEPS = [index / 3 for index in range(-4, 12)]
+"""A symmetric range has one free end, so the same number of trials moves it by finer steps."""
 
 
 class Grid(NamedTuple):
@@ -77,19 +79,45 @@ def round_to_nearest(weight: Tensor, groups: Sequence[Group], fit: Fit) -> Round
     return Rounded(torch.cat(values), groups, grids)
 
 
-def fit_affine(rows: Tensor, bits: int, costs: Tensor | None, lowest_zero: int = 0) -> Grid:
+def fit_affine(
+    rows: Tensor,
+    bits: int,
+    costs: Tensor | None,
+    lowest_zero: int = 0,
+    scale_type: torch.dtype = torch.float16,
+) -> Grid:
     """Fits a scale, and a zero point of at least `lowest_zero`. Without costs, nothing clips."""
     top = (1 << bits) - 1
     shares = [1.0] if costs is None else [1 - step * _CLIPPING_STEP[bits] for step in range(4)]
     low_shares, high_shares = rows.new_tensor(list(product(shares, shares))).T[:, :, None]
     low, high = low_shares * rows.amin(0).clamp(max=0), high_shares * rows.amax(0).clamp(min=0)
     # The second bound leaves room for the highest weight above a zero point that is raised.
-    scales = _half_at_least(torch.maximum((high - low) / top, high / (top - lowest_zero))).float()
+    spanning = torch.maximum((high - low) / top, high / (top - lowest_zero))
+    scales = _half_at_least(spanning, scale_type).float()
     zeros = (-low / scales).round().clamp(lowest_zero, top)
     if costs is None:
         return Grid(bits, scales[0], zeros[0])
     best = _cheapest(rows, costs, [Grid(bits, *pair) for pair in zip(scales, zeros, strict=True)])
     return Grid(bits, scales.gather(0, best)[0], zeros.gather(0, best)[0])
+
+
+def fit_symmetric(
+    rows: Tensor, bits: int, costs: Tensor | None, scale_type: torch.dtype = torch.float16
+) -> Grid:
+    """Fits a positive scale to a zero point in the middle. Without costs, nothing clips.
+
+    The grid has one more step below zero than above, and reaches half a step past either end.
+    """
+    middle = 1 << (bits - 1)
+    spanning = torch.maximum(rows.amax(0) / (middle - 0.5), rows.amin(0) / -(middle + 0.5))
+    steps = [0] if costs is None else _SYMMETRIC_STEPS
+    shares = 1 - rows.new_tensor(steps)[:, None] * _CLIPPING_STEP[bits]
+    scales = _half_at_least(shares * spanning, scale_type).float()
+    zero = torch.full_like(spanning, middle)
+    if costs is None:
+        return Grid(bits, scales[0], zero)
+    best = _cheapest(rows, costs, [Grid(bits, scale, zero) for scale in scales])
+    return Grid(bits, scales.gather(0, best)[0], zero)
 
 
 def fit_coded(rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
@@ -114,7 +142,7 @@ def _cheapest(rows: Tensor, costs: Tensor | None, grids: Sequence[Grid]) -> Tens
     return torch.stack(losses).min(dim=0, keepdim=True).indices
 
 
-def _half_at_least(scale: Tensor) -> Tensor:
-    """Rounds up to a positive float16. Small scales are subnormal, and rounding down would clip."""
-    half = scale.clamp(min=_SMALLEST_HALF).half()
+def _half_at_least(scale: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
+    """Rounds up to a positive 16-bit float. Small scales are coarse; rounding down would clip."""
+    half = scale.clamp(min=_SMALLEST_HALF).to(dtype)
     return torch.where(half < scale, half.nextafter(half.new_tensor(torch.inf)), half)

@@ -7,7 +7,7 @@ from text_generation_server.checkpoint.formats.awq import COLUMN_OF_NIBBLE
 from text_generation_server.checkpoint.formats.schemes import AWQ_BITS
 from text_generation_server.layers import Mlp
 from text_generation_server.quantize.awq import ScalingOptions
-from text_generation_server.quantize.formats.single_width import SingleWidthWriter, scales_and_zeros
+from text_generation_server.quantize.formats.single_width import SingleWidthWriter
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Rounded
 from text_generation_server.quantize.source import SourceModel
@@ -22,19 +22,18 @@ class AwqWriter(SingleWidthWriter):
     def check(cls, options: Options) -> None:
         if options.bits != AWQ_BITS:
             raise UserError(f"AWQ has 4 bits, not {options.bits:g}; use --format gptq or exl2")
-        if options.act_order:
+        if options.asks_for_stored_order:
             raise UserError("AWQ cannot store an order; drop --act-order, or use --format gptq")
+        if options.sym:
+            raise UserError(
+                "AWQ has a zero point for each group; "
+                "drop --sym, or use --format gptq or compressed-tensors"
+            )
         super().check(options)
 
     def __init__(self, options: Options, source: SourceModel) -> None:
         super().__init__(options, source)
-        for each in source.projections:
-            if each.in_features % self._grouping.size:  # -1 divides every size.
-                raise UserError(
-                    f"AWQ needs whole groups, but {self._grouping.size} does not divide the "
-                    f"{each.in_features} inputs of {each.module}; "
-                    f"use --group-size {self._default_size}"
-                )
+        self._require_whole_groups()
         self.scaling = ScalingOptions(self._grouping, reorders_inputs=False, stores_act_scales=True)
         self.description = f"AWQ with group size {self._grouping.size}"
         self.settings = {
@@ -47,7 +46,7 @@ class AwqWriter(SingleWidthWriter):
         }
 
     def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:
-        scales, zeros = scales_and_zeros(rounded)
+        scales, zeros = self._scales_and_zeros(rounded)
         return {
             "qweight": _interleave(rounded.values),
             "qzeros": _interleave(zeros),

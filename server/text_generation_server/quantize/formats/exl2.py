@@ -46,6 +46,10 @@ class Exl2Writer(Writer):
             raise UserError("EXL2 chooses group sizes for each matrix; drop --group-size")
         if options.act_order is False:
             raise UserError("EXL2 always orders the inputs; drop --no-act-order")
+        if options.static_groups:
+            raise UserError("EXL2 always orders the inputs; drop --static-groups")
+        if options.sym is False:
+            raise UserError("EXL2 has no zero points; drop --no-sym, or use --format gptq")
         if options.head_bits not in (None, *HEADS):
             raise UserError(f"--head-bits must be 2, 3, 4, 5, 6 or 8, not {options.head_bits}")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.options import Options
-from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine
+from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine, fit_symmetric
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
@@ -19,8 +19,8 @@ _USUAL_GROUP_SIZES = (128, 64, 32)
 class SingleWidthWriter(Writer):
     lowest_zero = 0
     """The lowest zero point that the format can store."""
-    per_input_suffixes: tuple[str, ...] = ()
-    """The tensors that have no axis of outputs. In all others it is the last."""
+    symmetric_by_default = False
+    scale_type = torch.float16
 
     @classmethod
     def check(cls, options: Options) -> None:
@@ -39,13 +39,16 @@ class SingleWidthWriter(Writer):
         self._default_size = next(s for s in _USUAL_GROUP_SIZES if all(w % s == 0 for w in widths))
         self._bits = int(options.bits)
         self._grouping = Grouping(options.group_size or self._default_size)
+        self.is_symmetric = self.symmetric_by_default if options.sym is None else options.sym
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         count, rows = projection.in_features, self._grouping.rows(projection.in_features)
         return tuple(Group(min(rows, count - start), self._bits) for start in range(0, count, rows))
 
     def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
-        return fit_affine(rows, bits, costs, self.lowest_zero)
+        if self.is_symmetric:
+            return fit_symmetric(rows, bits, costs, self.scale_type)
+        return fit_affine(rows, bits, costs, self.lowest_zero, self.scale_type)
 
     def merge_modules(self, tensors: NamedTensors) -> NamedTensors:
         merged = {
@@ -64,11 +67,23 @@ class SingleWidthWriter(Writer):
             names = [f"{member}.{suffix}" for member in members[merged[module]]]
             if all(each in waiting for each in names):
                 parts = list(map(waiting.pop, names))
-                joined = parts[0] if suffix in self.per_input_suffixes else torch.cat(parts, dim=-1)
-                yield f"{merged[module]}.{suffix}", joined
+                yield f"{merged[module]}.{suffix}", self._join(suffix, parts)
 
+    def _join(self, suffix: str, parts: list[Tensor]) -> Tensor:
+        """One tensor of a merged module, from those of its members."""
+        return torch.cat(parts, dim=-1)
 
-def scales_and_zeros(rounded: Rounded) -> tuple[Tensor, Tensor]:
-    """The scales as float16 and the zero points as uint8, both [groups, outputs]."""
-    scales = torch.stack([grid.scale for grid in rounded.grids])
-    return scales.half(), torch.stack([grid.zero for grid in rounded.grids]).byte()
+    def _scales_and_zeros(self, rounded: Rounded) -> tuple[Tensor, Tensor]:
+        """The scales as `scale_type` and the zero points as uint8, both [groups, outputs]."""
+        scales = torch.stack([grid.scale for grid in rounded.grids]).to(self.scale_type)
+        return scales, torch.stack([grid.zero for grid in rounded.grids]).byte()
+
+    def _require_whole_groups(self) -> None:
+        size = self._grouping.size
+        for each in self._source.projections:
+            if each.in_features % size:  # -1 divides every size.
+                raise UserError(
+                    f"{self.name} needs whole groups, but {size} does not divide the "
+                    f"{each.in_features} inputs of {each.module}; "
+                    f"use --group-size {self._default_size}"
+                )

@@ -34,6 +34,7 @@ from text_generation_server.backends.specs import (
     StateSpec,
 )
 from text_generation_server.quantize.delta_rule import chunked_delta_rule
+from text_generation_server.quantize.gemm import matmul
 from text_generation_server.weights import DenseWeight, Weight
 
 
@@ -75,11 +76,14 @@ class WindowBackend(ReferenceBackend):
 
     def linear(self, weights: LinearWeights) -> Operation:
         """Dequantizes once, whereas the reference backend does so in every pass."""
-        matrices = [each.dequantize().to(self.device).contiguous().T for each in weights.matrices]
-        bias, widths = self.put(weights.bias), [len(matrix) for matrix in matrices]
-        biases = [None] * len(widths) if bias is None else list(torch.split(bias, widths))
-        pairs = list(zip(matrices, biases, strict=True))
-        return lambda x: torch.cat([functional.linear(x, *pair) for pair in pairs], dim=-1)
+        matrices = [each.dequantize().to(self.device).contiguous() for each in weights.matrices]
+        bias = self.put(weights.bias)
+
+        def linear(x: Tensor) -> Tensor:
+            y = torch.cat([matmul(x, matrix) for matrix in matrices], dim=-1)
+            return y if bias is None else y + bias
+
+        return linear
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, is_layer_norm: bool

@@ -15,7 +15,7 @@ from passes import all_logits, load
 from text_generation_server import cli
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.quantize import job
+from text_generation_server.quantize import backward, calibration_text
 from text_generation_server.quantize.calibrated import Quantizer
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.formats import exl2_sensitivity
@@ -149,7 +149,8 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(format_name, source, monke
     with pytest.raises(KeyboardInterrupt):
         write(source, options)
     assert not (source.parent / "out").exists()
-    monkeypatch.delattr(job, "generate")
+    monkeypatch.delattr(calibration_text, "own_windows")
+    monkeypatch.delattr(backward, "measure")
     monkeypatch.delattr(exl2_sensitivity, "measure")
     assert contents(write(source, options)) == expected
     assert len(calls) == 3

@@ -11,7 +11,7 @@ from dense_twins import make_dense_twin, write_text
 from gguf_files import expected_values, gguf_path
 from text_generation_server import cli
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.quantize.evaluate import compare, evaluate
+from text_generation_server.quantize.evaluate import evaluate
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.utils import logs
 from text_generation_server.utils.errors import UserError
@@ -45,7 +45,9 @@ def test_the_command_prints_what_transformers_gives(tmp_path, monkeypatch):
     expected = [ours.loss.exp(), theirs.loss.exp(), divergence, agreement]
     assert printed == pytest.approx(list(map(float, expected)), rel=2e-3)
 
-    comparison = compare(*(Checkpoint.open(str(each)) for each in (model, original)), windows)
+    comparison = evaluate(
+        *(Checkpoint.open(str(each)) for each in (model, original)), path, 3, 50
+    ).comparison
     by_window = (p.exp() * (p - q)).sum(-1).mean(-1)
     expected = [theirs.loss.exp(), divergence, by_window.std() / 3**0.5, agreement / 100]
     assert list(comparison) == pytest.approx(list(map(float, expected)), rel=2e-3)

@@ -28,10 +28,10 @@ FORMATS = [Options(FormatName.EXL2, 5), Options(FormatName.GPTQ, 4, 32), Options
 
 
 OLDER = ["qwen3", "gemma", "gemma3", "phi3", "mixtral", "qwen3-moe", "gpt2", "smollm3"]
-# Each with the format that is not left to the exhaustive tests. Only dense models are measured.
+# Each with the format that is not left to the exhaustive tests.
 NEWER = {
     "qwen35": "exl2",
-    "qwen35-moe": "awq",
+    "qwen35-moe": "exl2",
     "qwen3-next": "gptq",
     "lfm2": "awq",
     "lfm2-moe": None,

@@ -1,4 +1,4 @@
-"""The quantizer's forward pass, its folding of scales and its sampling, against transformers."""
+"""The quantizer's forward pass, its folding of scales and its gradients, against transformers."""
 
 import pytest
 import torch
@@ -9,12 +9,10 @@ from text_generation_server.backends.specs import DeltaSpec
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Attention, Mlp
-from text_generation_server.quantize import awq, generation
+from text_generation_server.quantize import awq, backward
+from text_generation_server.quantize.backward import draw
 from text_generation_server.quantize.delta_rule import chunked_delta_rule
-from text_generation_server.quantize.formats import exl2_sensitivity
-from text_generation_server.quantize.generation import draw, generate
 from text_generation_server.quantize.layerwise import LayerwiseModel
-from text_generation_server.quantize.options import Calibration
 from text_generation_server.quantize.sublayers import MoeSublayer, Sublayer
 
 SCALING = awq.ScalingOptions(Grouping(16), reorders_inputs=False, stores_act_scales=True)
@@ -83,9 +81,10 @@ def test_logits_match_transformers_before_and_after_folding(tmp_path, case):
             {"first_k_dense_replace": 3},
             ["0.self_attn.q_b_proj", "1.self_attn.kv_a_proj_with_mqa"],
         ),
+        ("mixtral", {}, ["0.self_attn.o_proj"]),
     ],
 )
-def test_the_measurement_sees_transformers_gradients(tmp_path, monkeypatch, case, changes, modules):
+def test_the_fisher_matrix_is_that_of_transformers_gradients(tmp_path, case, changes, modules):
     """Gemma 4's first two layers also get gradients from the layers that share their caches."""
     theirs = save_random_model(tmp_path, case, **changes)
     token_ids, outputs = torch.randint(SIZES["vocab_size"], (2, 40)), {}
@@ -97,12 +96,15 @@ def test_the_measurement_sees_transformers_gradients(tmp_path, monkeypatch, case
     loss = torch.nn.functional.cross_entropy(logits.mT, drawn, reduction="sum")
     gradients = torch.autograd.grad(loss, list(outputs.values()))
 
-    monkeypatch.setattr(exl2_sensitivity, "_rounding_losses", lambda *arguments: arguments[-1])
     model = LayerwiseModel(Checkpoint.open(str(tmp_path)), 40, "cpu")
-    fishers = exl2_sensitivity.measure(model, token_ids, Calibration(), SCALING, tmp_path)
+    by_layer = dict(backward.measure(model, token_ids, 0, tmp_path))
     for name, gradient in zip(outputs, gradients, strict=True):
-        expected = gradient.square().mean((0, 1))
-        torch.testing.assert_close(fishers[name], expected, atol=0, rtol=1e-3)
+        measured = by_layer[int(name.split(".")[2])]
+        rows = (gradient / measured[f"{name}.tokens"]).flatten(0, 1)
+        diagonal, units = rows.square().mean(0), rows / rows.norm(dim=0)
+        torch.testing.assert_close(measured[f"{name}.diagonal"], diagonal, atol=0, rtol=1e-3)
+        correlations = measured[f"{name}.correlations"][0].float()
+        torch.testing.assert_close(correlations, units.T @ units, atol=2e-3, rtol=0)
 
 
 def test_the_chunked_delta_rule_and_its_gradients_match_the_recurrent_one():
@@ -116,39 +118,6 @@ def test_the_chunked_delta_rule_and_its_gradients_match_the_recurrent_one():
 
     expected = results(delta_rule)
     torch.testing.assert_close(results(chunked_delta_rule), expected, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("case", "decoder_bytes"),
-    [
-        ("gemma2", 0),
-        ("llama3-rope", 2**60),
-        ("neox-parallel", 0),
-        *((case, 0) for case in ("qwen3-next", "lfm2", "gemma4", "deepseek-v3", "gpt-oss")),
-    ],
-)
-def test_generated_text_follows_the_models_distribution(tmp_path, case, decoder_bytes):
-    theirs = save_random_model(tmp_path, case)
-    model = LayerwiseModel(Checkpoint.open(str(tmp_path)), 16, "cpu")
-    token_ids = generate(model, [1], torch.tensor([5, 6, 7]), 3, decoder_bytes)
-    assert token_ids[:, :2].tolist() == [[1, 5], [1, 6], [1, 7]]
-    logits, generator = theirs(token_ids).logits.detach(), torch.Generator().manual_seed(3)
-    for position in range(2, 16):
-        assert draw(logits[:, position - 1], generator).equal(token_ids[:, position])
-
-
-@pytest.mark.parametrize("case", ["neox-parallel", "mixtral"])
-def test_text_is_generated_with_the_arithmetic_of_calibration(tmp_path, case, monkeypatch):
-    """These add their terms in another order when served, which would change some draws."""
-    save_random_model(tmp_path, case)
-    checkpoint, seen = Checkpoint.open(str(tmp_path)), []
-    monkeypatch.setattr(generation, "draw", lambda x, rng: seen.append(x) or draw(x, rng))
-    token_ids = generate(LayerwiseModel(checkpoint, 3, "cpu"), [1], torch.tensor([5, 6]), 0, 0)
-    model = LayerwiseModel(checkpoint, 2, "cpu")
-    x = model.embedding()(model.step(token_ids[:, :2]))
-    for stages in map(model.stages, range(model.layer_count)):
-        x = run(stages, x)
-    assert seen[0].equal(model.head()(x.total[:, -1]))
 
 
 def test_a_gate_is_activated_as_a_tensor_of_its_own(tmp_path):

@@ -1,6 +1,7 @@
 """Each method alone, on matrices small enough for the textbook computation."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,12 +9,16 @@ from loguru import logger
 
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Mlp
-from text_generation_server.quantize import awq
+from text_generation_server.quantize import awq, fisher, hessian
+from text_generation_server.quantize.backward import token_weights
 from text_generation_server.quantize.chains import Role
-from text_generation_server.quantize.formats.exl2_measurement import allocate_measured
+from text_generation_server.quantize.fisher import ColumnFactor, Fisher
+from text_generation_server.quantize.formats.exl2_measurement import allocate_measured, pooled
+from text_generation_server.quantize.gemm import matmul
 from text_generation_server.quantize.gptq import round_gptq
-from text_generation_server.quantize.hessian import Factor, Moments, token_weights
-from text_generation_server.quantize.rounding import fit_affine, fit_coded, round_to_nearest
+from text_generation_server.quantize.hessian import Factor, Moments
+from text_generation_server.quantize.rounding import round_to_nearest
+from text_generation_server.quantize.schemes import Affine, Coded, Symmetric
 from text_generation_server.quantize.source import Projection
 from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
 from text_generation_server.utils.errors import UserError
@@ -25,16 +30,36 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def no_shrinkage(monkeypatch):
+    for module in (fisher, hessian):
+        monkeypatch.setattr(module, "_SHRINKAGE", 0)
+
+
+def gram(size, correlation=0.1):
+    x = torch.randn(1000, size) @ (torch.eye(size) + correlation * torch.randn(size, size))
+    return x.T @ x
+
+
+def one_sided(weight, inputs, groups, scheme):
+    order = torch.arange(len(weight))
+    factor, columns = Factor.of(inputs, order, 0.01, "m"), ColumnFactor.of(weight, None)
+    return round_gptq(weight, factor, columns, order, groups, scheme)
+
+
+@pytest.mark.usefixtures("no_shrinkage")
 @pytest.mark.parametrize("reorders", [True, False])
 def test_gptq_rounds_each_row_from_its_least_squares_optimum(reorders):
-    x = torch.randn(1000, 192) @ (torch.eye(192) + 0.1 * torch.randn(192, 192))
-    weight, hessian, order = torch.randn(192, 8), x.T @ x, torch.randperm(192)
+    """The first group is longer than a batch. Where groups stay in place, it is rounded last."""
+    weight, inputs = torch.randn(192, 8), gram(192)
+    by_group = torch.cat([160 + torch.randperm(32), torch.randperm(160)])
+    order = torch.randperm(192) if reorders else by_group
     stored, groups = order if reorders else torch.arange(192), [Group(160, 4), Group(32, 3)]
-    factor = Factor.of(hessian, order, 0.01, "m")
-    rounded = round_gptq(weight, factor, stored, groups, fit_affine)
+    factor, columns = Factor.of(inputs, order, 0.01, "m"), ColumnFactor.of(weight, None)
+    rounded = round_gptq(weight, factor, columns, stored, groups, Affine())
     result = rounded.dequantize()[stored.argsort()]
 
-    damped = (hessian + 0.01 * hessian.diag().mean() * torch.eye(192)).double()
+    damped = (inputs + 0.01 * inputs.diag().mean() * torch.eye(192)).double()
     for turn, row in enumerate(order):
         done, free = order[:turn], order[turn:]
         pull = damped[free][:, done] @ (weight - result)[done].double()
@@ -43,22 +68,83 @@ def test_gptq_rounds_each_row_from_its_least_squares_optimum(reorders):
         torch.testing.assert_close(result[row], grid.steps(optimum) * grid.scale)
 
 
+@pytest.mark.usefixtures("no_shrinkage")
+def test_two_sided_rounding_is_gptq_on_the_kronecker_product():
+    """In blocks this small, each chunk is one column. The two blocks do not interact."""
+    weight, inputs, order = torch.randn(64, 8), gram(64), torch.arange(64)
+    measured = Fisher.of(torch.stack([gram(4, 0.4), gram(4, 0.4)]))
+    columns, groups = ColumnFactor.of(weight, measured), [Group(32, 4), Group(32, 3)]
+    rounded = round_gptq(weight, Factor.of(inputs, order, 0, "m"), columns, order, groups, Coded())
+    result, turns = rounded.dequantize(), columns.order.flatten()
+
+    roots = (measured.diagonal + 1e-3 * measured.diagonal.mean()).sqrt()
+    outputs = torch.block_diag(*measured.correlations.float()) * roots * roots[:, None]
+    whole = torch.kron(inputs, outputs[turns][:, turns]).double()
+    propagation = torch.linalg.cholesky(whole.inverse(), upper=True)
+    pending = weight[:, turns].flatten().double()
+    for index, (row, column) in enumerate(product(range(64), turns)):
+        grid = rounded.grids[row // 32]
+        assert result[row, column] == (grid.steps(pending[index].float()) * grid.scale)[column]
+        error = (pending[index] - result[row, column]) / propagation[index, index]
+        pending -= error * propagation[index]
+
+
+def test_correlated_outputs_make_up_for_each_other():
+    weight, inputs, outputs = torch.randn(64, 128), gram(64), gram(128, 0.3)
+    order, groups = torch.arange(64), [Group(64, 4)]
+
+    def loss(measured):
+        factor, columns = Factor.of(inputs, order, 0.01, "m"), ColumnFactor.of(weight, measured)
+        error = round_gptq(weight, factor, columns, order, groups, Affine()).dequantize() - weight
+        return (error.T @ inputs @ error @ outputs).trace()
+
+    assert loss(Fisher.of(outputs[None])) < 0.7 * loss(None)
+
+
+@pytest.mark.parametrize("scheme", [Affine(), Symmetric(), Coded()])
+def test_each_column_takes_the_grid_that_loses_least_after_compensation(scheme, no_shrinkage):
+    weight, inputs, groups = torch.randn(32, 16), gram(32, 0.2), [Group(32, 4)]
+    damped = inputs + 0.01 * inputs.diag().mean() * torch.eye(32)
+    grids = scheme.candidates(weight, 4, weight.abs().max())
+
+    def losses(scheme):
+        error = one_sided(weight, inputs, groups, scheme).dequantize() - weight
+        return (error * (damped @ error)).sum(0)
+
+    def only(index):
+        grid = grids._replace(scale=grids.scale[[index]], zero=grids.zero[[index]], codes=None)
+        return SimpleNamespace(candidates=lambda *_, **__: grid)
+
+    each = torch.stack([losses(only(index)) for index in range(len(grids.scale))])
+    torch.testing.assert_close(losses(scheme), each.amin(0), rtol=1e-3, atol=0)
+
+
+def test_a_large_gemm_and_its_gradient_match_torchs():
+    x, weight = torch.randn(2, 128, 256, requires_grad=True), torch.randn(256, 512)[:, ::2]
+    results = [(y, *torch.autograd.grad(y.sin().sum(), x)) for y in (matmul(x, weight), x @ weight)]
+    torch.testing.assert_close(*results, atol=2e-3, rtol=0)
+
+
+@pytest.mark.usefixtures("no_shrinkage")
 def test_a_failed_factorization_is_retried_with_more_damping():
     lines = []
     handler = logger.add(lambda message: lines.append(message.record["message"]))
-    hessian = torch.tensor([[1.0, 1.05], [1.05, 1.0]])
-    upper = Factor.of(hessian, torch.arange(2), 0.01, "m").upper
+    indefinite = torch.tensor([[1.0, 1.05], [1.05, 1.0]])
+    upper = Factor.of(indefinite, torch.arange(2), 0.01, "m").upper
     logger.remove(handler)
-    torch.testing.assert_close(upper.T @ upper, (hessian + 0.1 * torch.eye(2)).inverse())
+    torch.testing.assert_close(upper.T @ upper, (indefinite + 0.1 * torch.eye(2)).inverse())
     assert lines == ["The Hessian of m did not factorize; damping it by 0.1"]
     with pytest.raises(UserError, match="inputs of m are not finite"):
-        Factor.of(hessian * torch.inf, torch.arange(2), 0.01, "m")
+        Factor.of(indefinite * torch.inf, torch.arange(2), 0.01, "m")
 
 
-@pytest.mark.parametrize("fit", [fit_affine, fit_coded])
-def test_an_outlier_is_clipped_only_if_its_input_matters_little(fit):
+@pytest.mark.parametrize("scheme", [Affine(), Symmetric(), Coded()])
+def test_an_outlier_is_clipped_only_if_its_input_matters_little(scheme):
     rows = torch.randn(64, 32).index_fill(0, torch.tensor(0), 6)
-    cheap, dear = (fit(rows, 4, torch.tensor([cost] + [1.0] * 63)) for cost in (1e-3, 1e3))
+    cheap, dear = (
+        one_sided(rows, torch.tensor([cost] + [1.0] * 63).diag(), [Group(64, 4)], scheme).grids[0]
+        for cost in (1e-3, 1e3)
+    )
     assert cheap.scale.mean() < 0.9 * dear.scale.mean()
 
 
@@ -72,7 +158,7 @@ def test_scaling_lowers_the_error_where_some_inputs_are_large():
     scaling, groups = awq.ScalingOptions(Grouping(64), False, False), [Group(64, 4)] * 2
 
     def loss(scales):
-        rounded = round_to_nearest(weight * scales[:, None], groups, fit_affine).dequantize()
+        rounded = round_to_nearest(weight * scales[:, None], groups, Affine()).dequantize()
         return energies @ (rounded / scales[:, None] - weight).square().sum(1)
 
     # The candidates of AWQ's own search.
@@ -81,6 +167,7 @@ def test_scaling_lowers_the_error_where_some_inputs_are_large():
     assert found < 1.1 * best < 0.7 * loss(torch.ones(128))
 
 
+@pytest.mark.usefixtures("no_shrinkage")
 def test_the_correction_learns_a_real_drift_and_not_noise():
     x, weight, drift = torch.randn(8, 256, 32), torch.randn(32, 256), torch.randn(32, 256)
 
@@ -95,12 +182,11 @@ def test_the_correction_learns_a_real_drift_and_not_noise():
     assert correction(x @ weight + noise).norm() < 0.15 * fitted.norm()
 
 
-@pytest.mark.parametrize("result_is_huge", [True, False])
-def test_a_huge_first_token_does_not_swamp_the_others(result_is_huge):
-    x, result = torch.randn(2, 1, 512, 64)
-    x[0, 0, 3], result[0, 0, 5] = 3000, 26_000 if result_is_huge else 1
-    energies = (x * token_weights(x, result)).square().sum(-1)[0]
-    assert energies[0] < 0.2 * energies.sum()
+def test_tokens_weigh_by_their_gradients_and_a_huge_one_is_capped():
+    x, energies = torch.ones(512, 64), torch.ones(512)
+    x[0, 3], energies[1] = 30_000, 16
+    traces = (x * token_weights(x, energies)).square().sum(1)
+    assert (traces[:3] / 64).tolist() == pytest.approx([1000, 4, 1])
 
 
 def test_bits_go_where_they_save_most():
@@ -117,3 +203,20 @@ def test_bits_go_where_they_save_most():
     assert bits == pytest.approx(4.063, abs=0.001)
     for each, index in product(projections, range(2)):
         assert groups[each][index] == Group(128, 3 + each.layer)
+
+
+def test_a_layers_routed_experts_share_their_groups_and_pool_their_losses():
+    """The first layer's experts lose 1 and 31, and so on average four times what the other's do."""
+    factors = {(0, 0): 1, (0, 1): 31, (1, 0): 4, (1, 1): 4}
+    experts = [
+        Projection(str(key), Role.UP, key[0], 256, 1024, "", is_routed=True) for key in factors
+    ]
+    losses = {
+        str(key): {
+            size: [[size * factor * 4.0**-bits for bits in WIDTHS]] * (256 // size)
+            for size in (32, 64, 128)
+        }
+        for key, factor in factors.items()
+    }
+    groups, _ = allocate_measured(experts, pooled(experts, losses), 4.563)
+    assert [groups[each] for each in experts] == [(Group(128, bits),) * 2 for bits in (5, 5, 4, 4)]

@@ -78,6 +78,14 @@ def quantize_model(
     samples: Annotated[
         int, typer.Option(min=1, help="Windows of calibration text.")
     ] = Calibration.samples,
+    own_samples: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="Windows that the model writes beside those of --calibration, which keep it good "
+            "on other kinds of text. By default as many as --samples.",
+        ),
+    ] = None,
     length: Length = None,
     seed: Annotated[
         int, typer.Option(min=0, max=2**63 - 1, help="Chooses the calibration text.")
@@ -112,8 +120,10 @@ def quantize_model(
     if not 0 < percdamp < 1:
         raise UserError(f"--percdamp is {percdamp:g}; give one above 0 and below 1")
     calibration = Calibration(
-        calibration_file, samples, length, seed, percdamp, measurement, device, scaling
+        calibration_file, samples, length, seed, percdamp, measurement, device, scaling, own_samples
     )
+    if own_samples is not None and calibration_file is None:
+        raise UserError("--own-samples adds to a file; add --calibration, or use --samples")
     if rtn and calibration != Calibration():
         raise UserError(
             "--rtn does not calibrate; drop it, or drop --calibration, --samples, --length, "

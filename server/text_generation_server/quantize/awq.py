@@ -39,11 +39,13 @@ class ScaledOrder(NamedTuple):
     scales: Tensor
 
 
-def shared_order(linears: Sequence[FloatLinear], energies: Tensor) -> Tensor:
+def shared_order(
+    linears: Sequence[FloatLinear], energies: Tensor, scaling: ScalingOptions
+) -> Tensor:
     """One importance order for all of an MoE's experts, which are too many to concatenate."""
     shares = (each.weight.square().sum(1) for each in linears)
     total = sum((share / (share.sum() + _TINY) for share in shares), torch.zeros_like(energies))
-    return (energies * total).argsort(descending=True, stable=True)
+    return _order(energies * total, scaling)
 
 
 def search_inputs(
@@ -51,7 +53,7 @@ def search_inputs(
 ) -> ScaledOrder:
     """Chooses the order and scales for the matrices that read the sublayer's norm."""
     weight = _side_by_side(sublayer.quantized_inputs)
-    order = importance_order(weight, hessian.diagonal())
+    order = importance_order(weight, hessian.diagonal(), scaling)
     costs = Factor.of(hessian, order, damping, sublayer.inputs[0].module).costs[order.argsort()]
     own = torch.arange(len(order), device=order.device)
     return ScaledOrder(order, _search(weight, costs, order, own, scaling))
@@ -62,7 +64,7 @@ def search_output(
 ) -> ScaledOrder:
     """Does the same for the output projection, whose inputs have the mean squares `energies`."""
     weight = _side_by_side([sublayer.output])
-    order = importance_order(weight, energies)
+    order = importance_order(weight, energies, scaling)
     sources = _sources(sublayer, scaling)
     if sources is None:
         return ScaledOrder(order, torch.ones_like(energies))
@@ -71,14 +73,26 @@ def search_output(
     )
 
 
-def unscaled(linear: FloatLinear, energies: Tensor) -> ScaledOrder:
+def unscaled(linear: FloatLinear, energies: Tensor, scaling: ScalingOptions) -> ScaledOrder:
     """The order for a matrix that takes no scales."""
-    return ScaledOrder(importance_order(linear.weight, energies), torch.ones_like(energies))
+    order = importance_order(_side_by_side([linear]), energies, scaling)
+    return ScaledOrder(order, torch.ones_like(energies))
 
 
-def importance_order(weight: Tensor, energies: Tensor) -> Tensor:
+def importance_order(weight: Tensor, energies: Tensor, scaling: ScalingOptions) -> Tensor:
     """Ranks the inputs by how much each adds to the outputs, which scaling does not change."""
-    return (energies * weight.square().sum(1)).argsort(descending=True, stable=True)
+    return _order(energies * weight.square().sum(1), scaling)
+
+
+def _order(importance: Tensor, scaling: ScalingOptions) -> Tensor:
+    """Where groups stay in place, they are ranked as wholes, and the rows within each."""
+    order = importance.argsort(descending=True, stable=True)
+    if scaling.reorders_inputs:
+        return order
+    rows = scaling.grouping.rows(len(importance))
+    totals = torch.stack([group.sum() for group in torch.split(importance, rows)])
+    ranks = totals.argsort(descending=True, stable=True).argsort()
+    return order[ranks[order // rows].argsort(stable=True)]
 
 
 def fold_inputs(sublayer: Sublayer, scales: Tensor, stored_type: torch.dtype) -> Tensor:
@@ -110,6 +124,7 @@ def fold_output(sublayer: Sublayer, scales: Tensor, scaling: ScalingOptions) -> 
         producer = sublayer.inputs[-1]
         divisors = scales.new_empty(producer.weight.shape[1]).index_copy_(0, sources, scales)
         producer.weight = producer.weight / divisors
+        producer.fisher = producer.fisher and producer.fisher.divided(divisors)
         if producer.bias is not None:
             producer.bias = producer.bias / divisors
     sublayer.output.weight = sublayer.output.weight * scales[:, None]
@@ -134,8 +149,14 @@ def _sources(sublayer: Sublayer, scaling: ScalingOptions) -> Tensor | None:
 
 
 def _side_by_side(linears: Sequence[FloatLinear]) -> Tensor:
-    """Concatenates the matrices at unit norm, since a small V matters as much as a large Q."""
-    return torch.cat([each.weight / (each.weight.norm() + _TINY) for each in linears], dim=1)
+    """Concatenates the matrices, with each column scaled by how much an error in it matters."""
+    weight = torch.cat([each.weight for each in linears], dim=1)
+    diagonals = [each.fisher.diagonal for each in linears if each.fisher]
+    if not diagonals:
+        return weight
+    diagonal = torch.cat(diagonals)
+    # The addend stands in for the gradients of an expert that no token has reached.
+    return weight * (diagonal / (diagonal.mean() + _TINY) + 1e-6).sqrt()
 
 
 def _search(

@@ -4,7 +4,7 @@ The text runs through the original and through the quantized blocks side by side
 the inputs that it will really get, and is fitted to the outputs of the original.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +12,10 @@ from torch import Tensor
 from text_generation_server.layers import Mlp, Step
 from text_generation_server.quantize import awq
 from text_generation_server.quantize.block_inputs import BlockInputs
+from text_generation_server.quantize.fisher import ColumnFactor
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.gptq import round_gptq
-from text_generation_server.quantize.hessian import Factor, Moments, token_weights
+from text_generation_server.quantize.hessian import Factor, Moments
 from text_generation_server.quantize.source import SourceModel
 from text_generation_server.quantize.sublayers import (
     FloatLinear,
@@ -24,7 +25,6 @@ from text_generation_server.quantize.sublayers import (
     Stage,
     Stream,
     Sublayer,
-    Trace,
 )
 
 Tensors = dict[str, Tensor]
@@ -63,7 +63,7 @@ class Quantizer:
     ) -> Tensors:
         scaling, damping = self._writer.scaling, self._damping
         wanted = _Targets(sublayer)
-        moments = Moments(wanted.advance(original, quantized))
+        moments = _moments(sublayer.quantized_inputs[0], wanted.advance(original, quantized))
         inputs = awq.search_inputs(sublayer, moments.hessian, damping, scaling)
         output = awq.search_output(sublayer, wanted.energies, damping, scaling)
         norm_type = self._writer.dense_type(sublayer.norm.stored_type)
@@ -75,12 +75,11 @@ class Quantizer:
 
         for index, inner in enumerate(sublayer.inner):
             seen = (sublayer.trace(x).inner[index].x for x in quantized)
-            moments = Moments(zip(seen, wanted.inner_inputs[index], strict=True))
+            moments = _moments(inner.linear, zip(seen, wanted.inner_inputs[index], strict=True))
             tensors |= self._unscaled(inner.linear, moments)
 
         mixed = [sublayer.mixed(sublayer.norm(x.visible), x.step) for x in quantized]
-        windows = zip(mixed, wanted.targets, wanted.weights, strict=True)
-        moments = Moments((x * weights, target * weights) for x, target, weights in windows)
+        moments = _moments(sublayer.output, zip(mixed, wanted.targets, strict=True))
         tensors |= self._round(
             [sublayer.output], moments.hessian, output.order, moments.toward_outputs
         )
@@ -94,7 +93,7 @@ class Quantizer:
         windows = quantized[0].holding(torch.cat([x.visible for x in quantized]))
         normed, shares = moe.route(windows)
         linears = [linear for expert in moe.experts for linear in expert.inputs]
-        order = awq.shared_order(linears, normed.square().sum(0))
+        order = awq.shared_order(linears, normed.square().sum(0), self._writer.scaling)
         stride = max(len(moe.experts) // moe.routing.top_k, 1)
         shares.abs_()[:, ::stride].clamp_(min=_LEAST_SHARE)
         tensors: Tensors = {}
@@ -121,7 +120,7 @@ class Quantizer:
         return tensors | _folded_inputs(expert)
 
     def _unscaled(self, linear: FloatLinear, moments: Moments) -> Tensors:
-        order = awq.unscaled(linear, moments.hessian.diagonal()).order
+        order = awq.unscaled(linear, moments.hessian.diagonal(), self._writer.scaling).order
         return self._round([linear], moments.hessian, order, moments.toward_inputs)
 
     def _round(
@@ -138,10 +137,19 @@ class Quantizer:
         for linear in linears:
             groups = writer.groups(self._source.projection(linear.module))
             weight = correct(linear.weight, factor)
-            rounded = round_gptq(weight, factor, stored_order, groups, writer.fit)
+            columns = ColumnFactor.of(weight, linear.fisher)
+            rounded = round_gptq(weight, factor, columns, stored_order, groups, writer.scheme)
             linear.weight = rounded.dequantize()[stored_order.argsort()]
             tensors |= writer.tensors(linear.module, rounded, stored_order)
         return tensors
+
+
+def _moments(linear: FloatLinear, windows: Iterable[tuple[Tensor, Tensor]]) -> Moments:
+    """The sums over each window's inputs and targets, with the matrix's token weights."""
+    return Moments(
+        (linear.weigh(index, x), linear.weigh(index, target))
+        for index, (x, target) in enumerate(windows)
+    )
 
 
 def _folded_norm(norm: FloatNorm, stored_type: torch.dtype) -> Tensors:
@@ -169,7 +177,6 @@ class _Targets:
     def __init__(self, sublayer: Sublayer) -> None:
         self._sublayer = sublayer
         self.targets: list[Tensor] = []
-        self.weights: list[Tensor] = []
         self.inner_inputs: list[list[Tensor]] = [[] for _ in sublayer.inner]
         """For each matrix within the mix, its input in every window."""
         self.energies = torch.zeros_like(sublayer.output.weight[:, 0])
@@ -185,12 +192,7 @@ class _Targets:
             # A matrix that adds straight to the stream can also undo the stream's drift.
             target = trace.projected if sublayer.post_norm else trace.result.total - x.total
             self.targets.append(target if bias is None else target - bias)
-            self.weights.append(weights := output_weights(sublayer, trace))
-            self.energies += (trace.mixed * weights).square().sum((0, 1))
+            self.energies += sublayer.output.weigh(index, trace.mixed).square().sum((0, 1))
             for inputs, call in zip(self.inner_inputs, trace.inner, strict=True):
                 inputs.append(call.x)
             yield sublayer.norm(x.visible), trace.normed
-
-
-def output_weights(sublayer: Sublayer, trace: Trace) -> Tensor:
-    return token_weights(trace.mixed, trace.projected if sublayer.post_norm else trace.result.total)

@@ -20,7 +20,7 @@ from text_generation_server.quantize.job import Job
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.output import check_output, staged, write_json, write_weights
 from text_generation_server.quantize.records import check_records
-from text_generation_server.quantize.rtn import rtn_tensors
+from text_generation_server.quantize.rtn import RTN_WARNING, rtn_tensors
 from text_generation_server.quantize.source import SourceModel
 
 _WRITERS: dict[FormatName, type[Writer]] = {
@@ -49,6 +49,7 @@ def convert(
             replaced, quantized = job.run(workspace)
         else:
             logger.info(f"Rounding {model_id} to {writer.description}")
+            logger.warning(RTN_WARNING)
             replaced, quantized = set(), rtn_tensors(source, writer)
         if source.mtp_module:
             logger.info("The MTP head is copied as it is stored")
@@ -62,7 +63,10 @@ def convert(
             shutil.copyfile(source.directory / name, directory / name)
         tensors = writer.merge_modules(chain(_dense_tensors(source, writer, replaced), quantized))
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
+        divergences = job.held_out.report(directory) if job else []
     logger.info(f"Wrote {output}")
+    for line in divergences:
+        logger.info(line)
 
 
 def _config(source: SourceModel, writer: Writer, calibration: Calibration | None) -> dict[str, Any]:

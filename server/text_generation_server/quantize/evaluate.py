@@ -82,20 +82,6 @@ def evaluate(
     return score(*predict(models, token_ids))
 
 
-def compare(
-    checkpoint: Checkpoint, original: Checkpoint, token_ids: Tensor, device: str | None = None
-) -> Comparison:
-    """Compares two checkpoints of one vocabulary on `token_ids` [windows, length]."""
-    models = [LayerwiseModel(each, token_ids.shape[1], device) for each in (checkpoint, original)]
-    if models[0].vocab_size != models[1].vocab_size:
-        raise UserError(
-            "The two models have different vocabularies; compare a model with its original"
-        )
-    comparison = score(*predict(models, token_ids)).comparison
-    assert comparison is not None
-    return comparison
-
-
 def predict(models: Sequence[LayerwiseModel], token_ids: Tensor) -> list[Predictions]:
     """Runs each model in turn on `token_ids` [windows, length]."""
     progress = Progress("Evaluating", sum(model.layer_count for model in models))

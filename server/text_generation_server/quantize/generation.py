@@ -1,64 +1,107 @@
-"""Calibration text that the model writes itself, sampled from its unchanged distribution."""
+"""Samples continuations from a dense model, with the server's CPU engine.
 
-from collections.abc import Sequence
-from functools import cache
+The engine holds the whole model, rounded to a few bits, so that no weight is read twice. That
+rounding changes which text is drawn, but hardly how typical of the model it is.
+"""
 
+import random
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate, islice
+
+import numpy as np
 import torch
-from loguru import logger
-from torch import Tensor
 
 from text_generation_server.backends import host_memory
-from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.backends.cpu import CpuBackend
+from text_generation_server.backends.specs import Batch, SamplingParams, Span, StateUpdate
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.layers import Decoder, Linear
+from text_generation_server.runner.model import Model
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
 
-_BATCH_WINDOWS = 32
+_SLOTS = 32
+"""How many sequences are generated at once."""
+_STEP_TOKENS = 512
+_ROUNDINGS = {"bitsandbytes": 8.5, "bitsandbytes-nf4": 5.0}
+"""The bits that a weight takes in the engine, for each way to round it, the most exact first."""
+_MEMORY_SHARE = 0.7
+
+
+def choose_rounding(decoder: Decoder) -> str | None:
+    """The `--quantize` value with which the model fits in memory, if any."""
+    weights = sum(each.in_features * each.out_features for each in decoder.walk(Linear))
+    room = host_memory.free_bytes() * _MEMORY_SHARE
+    return next((name for name, bits in _ROUNDINGS.items() if weights * bits / 8 < room), None)
+
+
+@dataclass
+class _Sequence:
+    token_ids: list[int]
+    computed: int = 0
 
 
 def generate(
-    model: LayerwiseModel, prefix: Sequence[int], openings: Tensor, seed: int, decoder_bytes: int
-) -> Tensor:
-    """Returns [windows, length] ids. Each window starts with `prefix` and one of `openings`."""
-    generator = torch.Generator().manual_seed(seed)
-    starts = torch.tensor([[*prefix, opening] for opening in openings.tolist()])
-    batches = torch.split(starts[:, : model.length], _BATCH_WINDOWS)
-    progress = Progress("Writing calibration text", len(batches) * model.length)
-    is_gpu = model.device.type == "cuda"
-    free_bytes = torch.cuda.mem_get_info()[0] if is_gpu else host_memory.free_bytes()
-    keeps_blocks = decoder_bytes < free_bytes / 2
-    if not keeps_blocks:
-        logger.warning(
-            "The model is too large to keep in memory, so it is read again for every token that it "
-            "writes; --calibration is much faster"
-        )
-    return torch.cat([_extend(model, each, generator, keeps_blocks, progress) for each in batches])
+    checkpoint: Checkpoint,
+    prompts: Iterator[list[int]],
+    tokens: int,
+    length: int,
+    stop_ids: Collection[int],
+    seed: int,
+    unused: int = 0,
+) -> list[list[int]]:
+    """Continues prompts at temperature 1, until they and their continuations have `tokens` in all.
+
+    Each prompt is shorter than `length`, and goes on to that length or to one of `stop_ids`.
+    Its first `unused` tokens are not counted.
+    """
+    rng, progress = random.Random(seed), Progress("Writing calibration text", tokens)
+    with _own_threads():
+        model = Model(checkpoint, backend := CpuBackend("bfloat16", torch.get_num_threads()))
+        slots, blocks = min(_SLOTS, -(-tokens // length)), model.caches.blocks_for(length)
+        forward = model.compile(model.caches.allocate(slots * blocks, slots), _STEP_TOKENS, slots)
+        running = dict(enumerate(map(_Sequence, islice(prompts, slots))))
+        finished: list[list[int]] = []
+        while tokens > 0:
+            batch, sampled = _next_step(running, blocks)
+            logits = forward(batch).numpy()[:, : model.vocab_size]
+            if not np.isfinite(logits).all():
+                raise UserError("The model's logits are not finite; check its weights")
+            params = [SamplingParams(noise=rng.random()) for _ in sampled]
+            for slot, (token, _) in zip(sampled, backend.sample(logits, params), strict=True):
+                (token_ids := running[slot].token_ids).append(token)
+                if token in stop_ids or len(token_ids) == length:
+                    finished.append(token_ids)
+                    running[slot] = _Sequence(next(prompts))
+            new = len(batch.token_ids) - sum(unused for span in batch.spans if span.start == 0)
+            tokens -= new
+            progress.advance(new)
+    return finished + [each.token_ids for each in running.values() if each.computed]
 
 
-def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Samples a token for each row. The noise comes from the CPU, whatever the device."""
-    cumulative = logits.softmax(dim=-1).cumsum(dim=-1)
-    if not cumulative[:, -1].isfinite().all():
-        raise UserError("The model's logits are not finite; check its weights")
-    noise = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-    return torch.searchsorted(cumulative, noise * cumulative[:, -1:])[:, 0]
+def _next_step(running: dict[int, _Sequence], blocks: int) -> tuple[Batch, list[int]]:
+    """Takes as many uncomputed tokens as fit. Also returns the slots that get logits."""
+    token_ids: list[int] = []
+    spans = {}
+    for slot, sequence in running.items():
+        start = sequence.computed
+        if new := sequence.token_ids[start : start + _STEP_TOKENS - len(token_ids)]:
+            token_ids += new
+            sequence.computed += len(new)
+            table = list(range(slot * blocks, (slot + 1) * blocks))
+            spans[slot] = Span(start, sequence.computed, table, state=StateUpdate(own=slot))
+    ends = dict(zip(spans, accumulate(s.stop - s.start for s in spans.values()), strict=True))
+    sampled = [slot for slot, span in spans.items() if span.stop == len(running[slot].token_ids)]
+    return Batch(token_ids, list(spans.values()), [ends[slot] - 1 for slot in sampled]), sampled
 
 
-def _extend(
-    model: LayerwiseModel,
-    token_ids: Tensor,
-    generator: torch.Generator,
-    keeps_blocks: bool,
-    progress: Progress,
-) -> Tensor:
-    embed, head = model.embedding(), model.head()
-    caches = model.caches.allocate(len(token_ids))
-    block = cache(model.float_block) if keeps_blocks else model.float_block
-    new = token_ids
-    while token_ids.shape[1] < model.length:
-        x = embed(model.step(new, token_ids.shape[1] - new.shape[1], caches))
-        for layer in range(model.layer_count):
-            x = block(layer)(x)
-        new = draw(head(x.total[:, -1]), generator).cpu()[:, None]
-        token_ids = torch.cat([token_ids, new], dim=1)
-        progress.advance(1)
-    return token_ids
+@contextmanager
+def _own_threads() -> Iterator[None]:
+    """The engine takes torch's threads away, since it has a pool of its own."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

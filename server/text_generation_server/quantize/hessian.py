@@ -9,11 +9,12 @@ import torch
 from loguru import logger
 from torch import Tensor
 
+from text_generation_server.quantize.gemm import matmul
 from text_generation_server.utils.errors import UserError
 
 _BANDS = 4
-_ENERGY_CAP = 100
-"""No token weighs more than this many times the median token."""
+_SHRINKAGE = 0.05
+"""Each input's own energy is raised by this share, so that no chance correlation is relied on."""
 _LEAST_RETRY_DAMPING = 1e-3
 _MOST_DAMPING = 100
 
@@ -33,7 +34,7 @@ class Factor(NamedTuple):
         mean = float(hessian.diagonal().mean()) or 1.0
         while damping <= _MOST_DAMPING:
             damped = hessian[backwards][:, backwards]
-            damped.diagonal().add_(damping * mean)
+            damped.diagonal().mul_(1 + _SHRINKAGE).add_(damping * mean)
             lower, failure = torch.linalg.cholesky_ex(damped)
             if not failure:
                 identity = torch.eye(len(order), device=lower.device)
@@ -58,7 +59,7 @@ class Moments:
                 self._grams = x.new_zeros(2, x.shape[-1], x.shape[-1])
                 self._crosses = x.new_zeros(2, x.shape[-1], target.shape[-1])
             add_lower_gram(self._grams[index % 2], x)
-            self._crosses[index % 2].addmm_(x.flatten(0, -2).T, target.flatten(0, -2))
+            self._crosses[index % 2] += matmul(x.flatten(0, -2).T, target.flatten(0, -2))
         self._grams = mirrored(self._grams)
 
     @property
@@ -96,20 +97,8 @@ def add_lower_gram(total: Tensor, x: Tensor) -> None:
     rows, stop = x.flatten(0, -2), 0
     for band in rows.chunk(_BANDS, dim=1):
         start, stop = stop, stop + band.shape[1]
-        total[start:stop, :stop].addmm_(band.T, rows[:, :stop])
+        total[start:stop, :stop] += matmul(band.T, rows[:, :stop])
 
 
 def mirrored(lower: Tensor) -> Tensor:
     return lower.tril() + lower.tril(-1).mT
-
-
-def token_weights(x: Tensor, result: Tensor) -> Tensor:
-    """Token weights [windows, positions, 1] for a matrix that reads `x` and adds to `result`.
-
-    A norm reads the result, so an error counts relative to its size. This and the cap keep a first
-    token, whose activations can be a thousand times the others', from swamping the statistics.
-    """
-    weights = 1 / (result.square().mean(-1, keepdim=True) + 1e-12)
-    energies = x.square().sum(-1, keepdim=True) * weights
-    excess = energies / (_ENERGY_CAP * energies.flatten().sort().values[energies.numel() // 2])
-    return (weights / excess.nan_to_num(1, posinf=1).clamp(min=1)).sqrt()

@@ -30,6 +30,16 @@ class Calibration:
     device: str | None = None
     scaling: bool = True
     """Whether to fold in AWQ scales, which breaks LoRA adapters trained on the original."""
+    own_samples: int | None = None
+    """Windows that the model writes beside the file's `samples`. None means as many."""
+
+    @property
+    def own_windows(self) -> int:
+        return self.samples if self.own_samples is None else self.own_samples
+
+    @property
+    def windows(self) -> int:
+        return self.own_windows + (self.samples if self.file else 0)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,10 @@ from text_generation_server.quantize.rounding import round_to_nearest
 from text_generation_server.quantize.source import SharedInput, SourceModel
 from text_generation_server.utils.progress import Progress
 
+RTN_WARNING = (
+    "--rtn loses several times as much as calibration does: at 4 bits it changes one top token in "
+    "four on SmolLM2-1.7B. Check the result with `evaluate --against`, or drop --rtn"
+)
 _MAX_WORKERS = 8
 """Each worker holds a few matrices, so this bounds memory."""
 
@@ -34,7 +38,7 @@ def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[st
     tensors: dict[str, Tensor] = {}
     for projection in shared.projections:
         stored = source.weight(projection).T.contiguous()[order]
-        rounded = round_to_nearest(stored, writer.groups(projection), writer.fit)
+        rounded = round_to_nearest(stored, writer.groups(projection), writer.scheme)
         tensors |= writer.tensors(projection.module, rounded, order)
     return tensors
 

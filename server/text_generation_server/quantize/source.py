@@ -35,6 +35,8 @@ class Projection:
     outputs: range | None = None
     """Its outputs in that weight, if the module merges several projections."""
     transposed: bool = False
+    is_routed: bool = False
+    """Whether it belongs to one of an MoE's routed experts."""
 
     @property
     def stored_bias(self) -> str:
@@ -71,6 +73,8 @@ class SourceModel:
         for rope in decoder.ropes:
             rope_scaling.check(rope)
         self._tensors = repository.tensors
+        experts = (expert for moe in decoder.walk(MoE) for expert in moe.experts)
+        self._routed = {linear.name for expert in experts for linear in expert.walk(Linear)}
         self.shared_inputs = [
             shared
             for layer, block in enumerate(decoder.blocks)
@@ -181,6 +185,7 @@ class SourceModel:
             module.name,
             None if module is linear else columns,
             module.transposed,
+            linear.name in self._routed,
         )
 
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from text_generation_server.backends.base import Operation
 from text_generation_server.backends.reference import normalize, route, soft_cap
@@ -20,6 +20,8 @@ from text_generation_server.backends.specs import RoutingSpec
 from text_generation_server.layers import Norm, Step
 from text_generation_server.layers.base import Forward
 from text_generation_server.quantize.chains import Chain
+from text_generation_server.quantize.fisher import Fisher
+from text_generation_server.quantize.gemm import matmul
 
 
 @dataclass
@@ -28,9 +30,20 @@ class FloatLinear:
     weight: Tensor
     bias: Tensor | None
     stays_dense: bool = False
+    fisher: Fisher | None = None
+    token_weights: Tensor | None = None
+    """[windows, positions, 1]: each token's input is multiplied by this before it is summed."""
+    on_gradient: Callable[[Tensor, Tensor], None] | None = None
+    """A backward pass calls this with each call's input and the gradient at its output."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight.T, self.bias)
+        y = matmul(x, self.weight)
+        if self.on_gradient:
+            y.register_hook(partial(self.on_gradient, x.detach()))  # type: ignore[no-untyped-call]
+        return y if self.bias is None else y + self.bias
+
+    def weigh(self, window: int, x: Tensor) -> Tensor:
+        return x if self.token_weights is None else x * self.token_weights[window]
 
 
 class Call(NamedTuple):
@@ -77,6 +90,8 @@ class Stream(NamedTuple):
 
 Stage = Callable[[Stream], Stream]
 """A part of a block: a `Sublayer`, an `MoeSublayer`, or something with no matrix to quantize."""
+Blocks = Callable[[int], list[Stage]]
+"""Reads the stages of the block with an index, and their measured gradients."""
 
 
 class Trace(NamedTuple):
@@ -116,6 +131,11 @@ class Sublayer(Branch):
     @property
     def quantized_inputs(self) -> list[FloatLinear]:
         return [linear for linear in self.inputs if not linear.stays_dense]
+
+    @property
+    def readers(self) -> list[list[FloatLinear]]:
+        """The quantized matrices, by the input that they read."""
+        return [self.quantized_inputs, *([each.linear] for each in self.inner), [self.output]]
 
     def mixed(self, normed: Tensor, step: Step) -> Tensor:
         return self._mix([linear(normed) for linear in self.inputs], step)

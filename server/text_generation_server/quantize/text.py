@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from types import SimpleNamespace
@@ -43,20 +44,20 @@ class Tokenizer:
             )
         return token_ids
 
+    def encode_passage(self, text: str) -> list[int]:
+        """Leaves out the prefix if a template has spelled it, since every window gets it anyway."""
+        token_ids, prefix = self.encode(text), self.prefix
+        return token_ids[len(prefix) :] if token_ids[: len(prefix)] == prefix else token_ids
+
     @cached_property
     def prefix(self) -> list[int]:
         """The special tokens that start every prompt."""
         encoding = self._tokenizer.encode("a")
         return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
-    def openings(self, count: int, seed: int) -> Tensor:
-        """Draws tokens to start texts with: capitalized words, if the vocabulary has enough."""
-        added = self._tokenizer.get_added_tokens_decoder()
-        size = min(self._vocab_size, self._tokenizer.get_vocab_size())
-        plain = [token for token in range(size) if token not in added]
-        texts = self._tokenizer.decode_batch([[token] for token in plain])
-        words = [t for t, text in zip(plain, texts, strict=True) if text.strip().istitle()]
-        return torch.tensor(random.Random(seed).choices(words or plain, k=count))
+    def prompt(self, chat: Chat, tools: list[dict[str, Any]] | None) -> str:
+        """The chat through the template, up to where the assistant's answer starts."""
+        return self._apply_template(chat, tools=tools, add_generation_prompt=True)
 
     def render(self, passage: str | Chat) -> str:
         """Text stays as it is, and a chat goes through the model's template."""
@@ -72,12 +73,12 @@ class Tokenizer:
                 )
         return text
 
-    def _apply_template(self, chat: Chat) -> str:
+    def _apply_template(self, chat: Chat, **options: object) -> str:
         apply_chat_template = self._apply_chat_template
         try:
             # transformers lets no argument replace a template's `strftime_now`.
             with patch("transformers.utils.chat_template_utils.datetime", _FIXED_CLOCK):
-                return str(apply_chat_template(chat))
+                return str(apply_chat_template(chat, **options))
         except TemplateSyntaxError as error:
             raise UserError(
                 f"The model's chat template is not valid ({error.message}); "
@@ -90,7 +91,7 @@ class Tokenizer:
             ) from error
 
     @cached_property
-    def _apply_chat_template(self) -> Callable[[Chat], Any]:
+    def _apply_chat_template(self) -> Callable[..., Any]:
         template = chat_templates(self._directory).by_name.get(DEFAULT_TEMPLATE)
         if template is None:
             raise UserError("The model has no chat template; calibrate it on text, not on chats")
@@ -103,20 +104,30 @@ class Tokenizer:
 
 
 def calibration_windows(
-    tokenizer: Tokenizer, path: Path, samples: int, length: int, seed: int
+    tokenizer: Tokenizer, path: Path, samples: int, length: int, seed: int, spare: int = 0
 ) -> Tensor:
-    """Token ids of shape [samples, length], from random passages. The rest is not tokenized."""
-    prefix = tokenizer.prefix[: length - 1]
-    width = length - len(prefix)
+    """Token ids [samples, length] from random passages, and up to `spare` windows more.
+
+    The rest of the file is not tokenized.
+    """
+    passages = _shuffled(read_passages(path, length * _CHARACTERS_PER_TOKEN), seed)
+    width = length - len(tokenizer.prefix[: length - 1])
     token_ids: list[int] = []
-    for each in _shuffled(read_passages(path, length * _CHARACTERS_PER_TOKEN), seed):
-        new = tokenizer.encode(tokenizer.render(each))
-        # A template may spell out the prefix, which every window gets anyway.
-        token_ids += new[len(prefix) :] if new[: len(prefix)] == prefix else new
-        if len(token_ids) >= samples * width:
-            starts = range(0, samples * width, width)
-            return torch.tensor([prefix + token_ids[start : start + width] for start in starts])
-    raise too_short(path, len(token_ids), samples, width)
+    for each in passages:
+        token_ids += tokenizer.encode_passage(tokenizer.render(each))
+        if len(token_ids) >= (samples + spare) * width:
+            break
+    if (count := len(token_ids) // width) < samples:
+        raise too_short(path, len(token_ids), samples, width)
+    return pack_windows(tokenizer, token_ids, min(count, samples + spare), length)
+
+
+def pack_windows(
+    tokenizer: Tokenizer, token_ids: Iterable[int], samples: int, length: int
+) -> Tensor:
+    """Cuts the tokens into [samples, length], and starts each window as a prompt starts."""
+    prefix, rest = tokenizer.prefix[: length - 1], iter(token_ids)
+    return torch.tensor([[*prefix, *islice(rest, length - len(prefix))] for _ in range(samples)])
 
 
 def leading_text(tokenizer: Tokenizer, path: Path, characters: int) -> str:

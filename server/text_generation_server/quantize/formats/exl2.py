@@ -18,8 +18,10 @@ from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.output import Workspace
-from text_generation_server.quantize.rounding import Grid, Rounded, fit_coded
+from text_generation_server.quantize.rounding import Rounded, Scheme
+from text_generation_server.quantize.schemes import Coded
 from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.quantize.sublayers import Blocks
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import Group
 from text_generation_server.weights.bits import pack, pack_columns
@@ -67,12 +69,8 @@ class Exl2Writer(Writer):
         }
         if dense := self._unusual_dense_modules:
             self.settings["modules_to_not_convert"] = dense
-        # A few windows reach too few of an MoE's experts to rank them.
-        self._is_measured = options.calibration is not None and not source.routers
-        if self._is_measured:
+        if options.calibration:
             exl2_measurement.check_target(source.projections, options.bits)
-        elif options.calibration and options.calibration.measurement:
-            raise UserError("A mixture of experts is not measured; drop --measurement")
         else:
             self._adopt(allocate(source.projections, options.bits))
 
@@ -84,31 +82,39 @@ class Exl2Writer(Writer):
             self.given_measurement = self._read_measurement(calibration.measurement)
         name = calibration.file.name if calibration.file else "(self-generated)"
         self.settings["calibration"] = {
-            "rows": calibration.samples,
+            "rows": calibration.windows,
             "length": length,
             "dataset": name,
         }
 
-    def measure(self, model: LayerwiseModel, token_ids: Tensor, workspace: Workspace) -> None:
-        if not self._is_measured:
-            return
-        path = workspace.directory / exl2_measurement.FILE_NAME
+    def measure(
+        self, blocks: Blocks, model: LayerwiseModel, token_ids: Tensor, workspace: Workspace
+    ) -> None:
+        path, projections = (
+            workspace.directory / exl2_measurement.FILE_NAME,
+            self._source.projections,
+        )
         if not path.exists():
-            losses = self.given_measurement or exl2_sensitivity.measure(
-                model, token_ids, self._calibration, self.scaling, workspace.directory
-            )
+            losses = self.given_measurement
+            if losses is None:
+                windows, damping = model.embed(token_ids), self._calibration.damping
+                by_module = exl2_sensitivity.measure(
+                    blocks, model.layer_count, windows, damping, self.scaling
+                )
+                losses = exl2_measurement.pooled(projections, by_module)
             text = exl2_measurement.as_json(self._fingerprint, losses)
             workspace.save(path.name, lambda unfinished: unfinished.write_text(text))
         shutil.copyfile(path, workspace.checkpoint / path.name)
         # The file rounds the losses. Use those, so that reusing the file gives the same bytes.
-        losses, projections = self._read_measurement(path), self._source.projections
+        losses = self._read_measurement(path)
         self._adopt(exl2_measurement.allocate_measured(projections, losses, self._options.bits))
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         return self._groups[projection]
 
-    def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
-        return fit_coded(rows, bits, costs)
+    @property
+    def scheme(self) -> Scheme:
+        return Coded()
 
     def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:
         outputs = rounded.values.shape[1]

@@ -29,6 +29,25 @@ _LOG_PRICES = (-150.0, 50.0)
 _BISECTIONS = 30
 
 
+def _units(projections: Sequence[Projection]) -> list[list[Projection]]:
+    """The matrices that must share their groups: a layer's routed experts are stacked by role."""
+    units: dict[object, list[Projection]] = {}
+    for each in projections:
+        units.setdefault((each.layer, each.role) if each.is_routed else each, []).append(each)
+    return list(units.values())
+
+
+def pooled(projections: Sequence[Projection], losses: Mapping[str, Losses]) -> dict[str, Losses]:
+    """Sums the losses of matrices that share their groups, under the name of the first."""
+    return {
+        unit[0].module: {
+            size: np.sum([losses[each.module][size] for each in unit], axis=0).tolist()
+            for size in GROUP_SIZES
+        }
+        for unit in _units(projections)
+    }
+
+
 def as_json(model: str, losses: Mapping[str, Losses]) -> str:
     """`model` is the fingerprint of the model that was measured."""
     short = {
@@ -60,7 +79,8 @@ def read_measurement(
         return list(found.reshape(shape).tolist())
 
     try:
-        return {p.module: {size: table(p, size) for size in GROUP_SIZES} for p in projections}
+        firsts = (unit[0] for unit in _units(projections))
+        return {p.module: {size: table(p, size) for size in GROUP_SIZES} for p in firsts}
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged ({error!r}); {remedy}") from error
 
@@ -72,14 +92,15 @@ def check_target(projections: Sequence[Projection], target: float) -> None:
 
 
 class _Table:
-    """One matrix at one group size: the bits and the loss of each group at each width."""
+    """One unit at one group size: the bits and the loss of each group at each width."""
 
-    def __init__(self, projection: Projection, size: int, losses: list[list[float]]) -> None:
-        self.rows = [group.rows for group in groups_of((Band(0, size),), projection.in_features)]
+    def __init__(self, unit: Sequence[Projection], size: int, losses: list[list[float]]) -> None:
+        first, count = unit[0], len(unit)
+        self.rows = [group.rows for group in groups_of((Band(0, size),), first.in_features)]
         self.losses = np.array(losses)
-        self.fixed_bits = stored_bits(projection, ())
+        self.fixed_bits = count * stored_bits(first, ())
         by_rows = {
-            rows: [stored_bits(projection, [Group(rows, bits)]) for bits in WIDTHS]
+            rows: [count * stored_bits(first, [Group(rows, bits)]) for bits in WIDTHS]
             for rows in set(self.rows)
         }
         self.bits = np.array([by_rows[rows] for rows in self.rows]) - self.fixed_bits
@@ -110,9 +131,9 @@ def allocate_measured(
     projections: Sequence[Projection], losses: Mapping[str, Losses], target: float
 ) -> Allocation:
     """Bisects the Lagrange multiplier, a price in loss for each bit, until the budget is met."""
+    units = _units(projections)
     tables = [
-        [_Table(each, size, losses[each.module][size]) for size in GROUP_SIZES]
-        for each in projections
+        [_Table(unit, size, losses[unit[0].module][size]) for size in GROUP_SIZES] for unit in units
     ]
     weights = sum(projection.size for projection in projections)
 
@@ -128,7 +149,8 @@ def allocate_measured(
     unspent = target * weights - sum(choice.bits for choice in choices)
     while cost := _widen_one(choices, unspent):
         unspent -= cost
-    groups = {each: choice.groups for each, choice in zip(projections, choices, strict=True)}
+    pairs = zip(units, choices, strict=True)
+    groups = {each: choice.groups for unit, choice in pairs for each in unit}
     return Allocation(groups, target - unspent / weights)
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.options import Options
-from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine, fit_symmetric
+from text_generation_server.quantize.rounding import Rounded, Scheme
+from text_generation_server.quantize.schemes import Affine, Symmetric
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
@@ -45,10 +46,11 @@ class SingleWidthWriter(Writer):
         count, rows = projection.in_features, self._grouping.rows(projection.in_features)
         return tuple(Group(min(rows, count - start), self._bits) for start in range(0, count, rows))
 
-    def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
+    @property
+    def scheme(self) -> Scheme:
         if self.is_symmetric:
-            return fit_symmetric(rows, bits, costs, self.scale_type)
-        return fit_affine(rows, bits, costs, self.lowest_zero, self.scale_type)
+            return Symmetric(self.scale_type)
+        return Affine(self.lowest_zero, self.scale_type)
 
     def merge_modules(self, tensors: NamedTensors) -> NamedTensors:
         merged = {

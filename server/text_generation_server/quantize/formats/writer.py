@@ -11,8 +11,9 @@ from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.output import Workspace
-from text_generation_server.quantize.rounding import Grid, Rounded
+from text_generation_server.quantize.rounding import Rounded, Scheme
 from text_generation_server.quantize.source import Projection, SourceModel
+from text_generation_server.quantize.sublayers import Blocks
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
 
@@ -58,15 +59,17 @@ class Writer(ABC):
     def prepare_calibration(self, length: int, fingerprint: str) -> None:  # noqa: B027
         """Receives the windows' length and the model's fingerprint, before any work is done."""
 
-    def measure(self, model: LayerwiseModel, token_ids: Tensor, workspace: Workspace) -> None:  # noqa: B027
+    def measure(  # noqa: B027
+        self, blocks: Blocks, model: LayerwiseModel, token_ids: Tensor, workspace: Workspace
+    ) -> None:
         """Lets a format choose its groups from the calibration text."""
 
     @abstractmethod
     def groups(self, projection: Projection) -> tuple[Group, ...]: ...
 
+    @property
     @abstractmethod
-    def fit(self, rows: Tensor, bits: int, costs: Tensor | None) -> Grid:
-        """A `Fit` that chooses among the grids which the format can store."""
+    def scheme(self) -> Scheme: ...
 
     @abstractmethod
     def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,162 @@
+"""The text that a model writes for itself, its mix with a file, and the report on held-out text."""
+
+import re
+from itertools import cycle
+
+import pytest
+import torch
+from loguru import logger
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from dense_twins import make_dense_twin, write_text
+from dequantized import load_into_transformers
+from random_models import save_random_model
+from text_generation_server import cli
+from text_generation_server.backends import host_memory
+from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.quantize import own_text
+from text_generation_server.quantize.backward import draw
+from text_generation_server.quantize.calibration_text import CalibrationText
+from text_generation_server.quantize.convert import convert
+from text_generation_server.quantize.generation import generate
+from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.quantize.layerwise_generation import generate_layerwise
+from text_generation_server.quantize.options import Calibration, FormatName, Options
+from text_generation_server.quantize.source import SourceModel
+from text_generation_server.quantize.text import Tokenizer, calibration_windows
+from text_generation_server.utils import logs
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return make_dense_twin("llama-awq", tmp_path_factory.mktemp("own") / "dense")
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_text(tmp_path / "text.txt")
+
+
+@pytest.fixture
+def log():
+    lines = []
+    handler = logger.add(lambda message: lines.append(message.record["message"]))
+    yield lines
+    logger.remove(handler)
+
+
+def tokenizer(source):
+    return Tokenizer(source, SourceModel.open(str(source), None).decoder.embedding.count)
+
+
+def text_of(source, calibration):
+    model = LayerwiseModel(Checkpoint.open(str(source)), 32, "cpu")
+    return CalibrationText(model, tokenizer(source), calibration)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "qwen3-next", "lfm2", "gemma4", "deepseek-v3"])
+def test_generated_text_follows_the_models_distribution(tmp_path, case):
+    """Each slot serves several sequences, so one that kept an old state would show.
+
+    Under the right distribution, a drawn token's surprise averages to the entropy.
+    """
+    theirs = save_random_model(tmp_path, case)
+    prompts = ([1, token] for token in cycle(range(5, 50)))
+    sequences = generate(Checkpoint.open(str(tmp_path)), prompts, 1600, 8, (), seed=0)
+    token_ids = torch.tensor([each for each in sequences if len(each) == 8])
+    assert len(token_ids) > 160
+
+    def excess(context):
+        log_shares = theirs(context).logits[:, 1:-1].detach().log_softmax(-1)
+        drawn = log_shares.gather(2, token_ids[:, 2:, None])[..., 0]
+        gaps = (log_shares.exp() * log_shares).sum(-1) - drawn
+        return float(gaps.mean() / gaps.std() * gaps.numel() ** 0.5)
+
+    assert abs(excess(token_ids)) < 3.5 < excess(token_ids.roll(1, dims=0))
+
+
+def test_a_sequence_ends_at_a_stop_token(tmp_path):
+    save_random_model(tmp_path, "llama")
+    stops, prompts = set(range(0, 1000, 4)), ([1, 5] for _ in cycle([0]))
+    sequences = generate(Checkpoint.open(str(tmp_path)), prompts, 200, 40, stops, seed=0)
+    assert any(each[-1] in stops for each in sequences)
+    assert not any(stops.intersection(each[2:-1]) for each in sequences)
+
+
+def test_the_prompts_include_chats_through_the_template_with_tools(source, tmp_path):
+    for path in source.glob("tokenizer*"):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    template = "{% if tools %}[{{ tools[0].function.name }}]{% endif %}<{{ messages[0].content }}>"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    prompts = own_text._prompts(Tokenizer(tmp_path, 10**6))
+    assert "<Why is the sky red at sunset?>" in prompts
+    assert "[read_file]<What does src/main.py do?>" in prompts
+
+
+@pytest.mark.parametrize(
+    ("own", "total", "from_file"), [(None, 8, [0, 2, 4, 6]), (1, 5, [0, 2, 3, 4]), (0, 4, range(4))]
+)
+def test_a_file_takes_turns_with_the_models_own_text(source, file, own, total, from_file):
+    text = text_of(source, Calibration(file, samples=4, own_samples=own))
+    windows, drawn = text.windows(), calibration_windows(tokenizer(source), file, 12, 32, 0)
+    assert windows.shape == (total, 32)
+    assert [at for at, each in enumerate(windows.tolist()) if each in drawn.tolist()] == [
+        *from_file
+    ]
+    assert text.held_out.equal(drawn[4:8])
+
+
+def test_a_model_that_does_not_fit_in_memory_still_writes_and_says_why_it_is_slow(
+    source, monkeypatch, log
+):
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 1000)
+    monkeypatch.delattr(own_text, "generate")
+    assert text_of(source, Calibration(samples=3)).windows().shape == (3, 32)
+    assert any("read again for every token" in line for line in log)
+
+
+@pytest.mark.parametrize(
+    "case", ["gemma2", "neox-parallel", "qwen3-next", "lfm2", "gemma4", "deepseek-v3", "gpt-oss"]
+)
+def test_layerwise_generation_draws_from_transformers_logits(tmp_path, case):
+    theirs = save_random_model(tmp_path, case)
+    model, prompts = LayerwiseModel(Checkpoint.open(str(tmp_path)), 16, "cpu"), [[1, 5], [1, 6, 7]]
+    token_ids = torch.tensor(generate_layerwise(model, map(list, prompts), 2, 16, seed=3))
+    logits, generator = theirs(token_ids).logits.detach(), torch.Generator().manual_seed(3)
+    drawn = torch.stack([draw(logits[:, at], generator) for at in range(1, 15)], dim=1)
+    assert token_ids.tolist() == [[1, 5, *drawn[0].tolist()], [1, 6, 7, *drawn[1, 1:].tolist()]]
+
+
+def test_own_samples_without_a_file_are_refused(monkeypatch):
+    monkeypatch.setattr(logs, "configure", lambda *_: None)
+    result = CliRunner().invoke(cli.app, ["quantize", "model", "out", "--own-samples", "4"])
+    assert "add --calibration, or use --samples" in str(result.exception)
+
+
+def test_a_run_ends_with_transformers_divergence_on_held_out_text(source, file, tmp_path, log):
+    calibration = Calibration(file, samples=2, length=32, own_samples=0)
+    convert(
+        str(source), None, tmp_path / "out", Options(FormatName.GPTQ, 3, calibration=calibration)
+    )
+    built_in, from_file = (line for line in log if "held-out" in line)
+    assert "128 held-out tokens of built-in" in built_in
+
+    token_ids = calibration_windows(tokenizer(source), file, 6, 32, 0)[2:]
+    original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    quantized = load_into_transformers(Checkpoint.open(str(tmp_path / "out")), exactly=True)
+    exact, rounded = (
+        each(token_ids).logits.detach().log_softmax(-1) for each in (original, quantized)
+    )
+    divergence, changed = map(float, re.findall(r"\d+\.\d+", from_file))
+    assert divergence == pytest.approx((exact.exp() * (exact - rounded)).sum(-1).mean(), abs=2e-4)
+    assert changed == pytest.approx(
+        100 * (exact.argmax(-1) != rounded.argmax(-1)).float().mean(), abs=0.06
+    )
+
+
+def test_rounding_to_nearest_warns(source, tmp_path, log):
+    convert(str(source), None, tmp_path / "out", Options(FormatName.GPTQ, 4))
+    assert any("one top token in four" in line for line in log)

@@ -1,0 +1,208 @@
+"""One pass forward and one back through the original model, a block at a time.
+
+The gradients say which tokens and which outputs of each matrix the predictions depend on. A
+matrix's true Hessian, the sum of `kron(outer(x, x), outer(g, g))` over tokens, is approximated as
+one Kronecker product: the inputs' Hessian with token weights, times the outputs' Fisher matrix.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from text_generation_server.quantize.fisher import Fisher, block_size
+from text_generation_server.quantize.hessian import add_lower_gram, mirrored
+from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.quantize.sublayers import (
+    FloatLinear,
+    Head,
+    MoeSublayer,
+    Stage,
+    Stream,
+    Sublayer,
+)
+from text_generation_server.utils.errors import UserError
+from text_generation_server.utils.progress import Progress
+
+Tensors = dict[str, Tensor]
+
+_BACKWARD_COST = 3
+_LOGIT_ROWS = 128
+_WEIGHT_POWER = 0.5
+"""A token's weight is this power of its gradient's energy, which one drawn token makes noisy."""
+_ENERGY_CAP = 1000
+"""No token adds more than this many times the median token to a Hessian's trace."""
+_TINY = 1e-30
+
+
+def measure(
+    model: LayerwiseModel, token_ids: Tensor, seed: int, scratch: Path
+) -> Iterator[tuple[int, Tensors]]:
+    """Yields each block's index and what `attach` needs, from the last block to the first.
+
+    The blocks' inputs wait in `scratch` for the backward pass.
+    """
+    progress = Progress("Measuring gradients", model.layer_count * (1 + _BACKWARD_COST))
+    paths = [scratch / f"inputs-{layer}" for layer in range(model.layer_count)]
+    windows = model.embed(token_ids)
+    for layer, path in enumerate(paths):
+        save_file({"x": torch.cat([x.total for x in windows])}, path)
+        windows = list(map(model.float_block(layer), windows))
+        progress.advance(1)
+
+    gradients = _head_gradients(model.head(), windows, seed)
+    for x in windows:
+        for name in model.shared_caches:
+            x.step.caches[name].values.requires_grad_()
+    for layer, path in reversed(list(enumerate(paths))):
+        stages = model.stages(layer)
+        probes = [*map(_Probe, _readers(stages)), *map(_ExpertProbe, _expert_linears(stages))]
+        inputs = torch.split(load_file(path)["x"].to(model.device), 1)
+        for index, (window, x) in enumerate(zip(windows, inputs, strict=True)):
+            start = window.holding(x.detach().requires_grad_())
+            gradients[index] = _step_back(stages, start, gradients[index])
+        means = (probe.means(token_ids.numel()) for probe in probes)
+        yield layer, {name: each.cpu() for tensors in means for name, each in tensors.items()}
+        path.unlink()
+        progress.advance(_BACKWARD_COST)
+
+
+def attach(stages: Sequence[Stage], measured: Mapping[str, Tensor]) -> None:
+    """Gives a block's matrices their Fisher matrices and token weights."""
+    readers = [linear for linears in _readers(stages) for linear in linears]
+    for linear in (*readers, *_expert_linears(stages)):
+        diagonal, correlations, tokens = (
+            None if tensor is None else tensor.to(linear.weight.device)
+            for tensor in map(measured.get, _names(linear))
+        )
+        assert diagonal is not None
+        linear.fisher, linear.token_weights = Fisher(diagonal, correlations), tokens
+
+
+def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Samples a token for each row. The noise comes from the CPU, whatever the device."""
+    cumulative = logits.softmax(-1).cumsum(-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise UserError("The model's logits are not finite; check its weights")
+    noise = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+    return torch.searchsorted(cumulative, noise * cumulative[:, -1:])[:, 0]
+
+
+def _names(linear: FloatLinear) -> list[str]:
+    return [f"{linear.module}.{part}" for part in ("diagonal", "correlations", "tokens")]
+
+
+def _readers(stages: Sequence[Stage]) -> list[list[FloatLinear]]:
+    return [each for stage in stages if isinstance(stage, Sublayer) for each in stage.readers]
+
+
+def _expert_linears(stages: Sequence[Stage]) -> list[FloatLinear]:
+    experts = [each for stage in stages if isinstance(stage, MoeSublayer) for each in stage.experts]
+    return [linear for expert in experts for linears in expert.readers for linear in linears]
+
+
+def _head_gradients(head: Head, outputs: list[Stream], seed: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+
+    def gradient(rows: Tensor) -> Tensor:
+        logits = head(x := rows.detach().requires_grad_())
+        drawn = draw(logits.detach(), generator)
+        loss = torch.nn.functional.cross_entropy(logits, drawn, reduction="sum")
+        return torch.autograd.grad(loss, x)[0]
+
+    pieces = (torch.split(window.total[0], _LOGIT_ROWS) for window in outputs)
+    return [torch.cat(list(map(gradient, rows)))[None] for rows in pieces]
+
+
+def _step_back(stages: list[Stage], start: Stream, gradient: Tensor) -> Tensor:
+    """Backpropagates one window through one block.
+
+    Shared keys and values gather gradients from the blocks that read them. The block that writes
+    them comes later in this pass, and takes that sum back through its projections.
+    """
+    shared = [(cache, cache.values) for cache in start.step.caches.values() if cache is not None]
+    x = start
+    for stage in stages:
+        x = stage(x)
+    roots, gradients = [x.total], [gradient]
+    for cache, read in shared:
+        if cache.values is not read:
+            roots.append(cache.values)
+            gradients.append(_gradient(read))
+    torch.autograd.backward(roots, gradients)
+    return _gradient(start.total)
+
+
+def _gradient(x: Tensor) -> Tensor:
+    assert x.grad is not None, "every tensor that is watched has an effect on the block's output"
+    return x.grad
+
+
+class _Probe:
+    """Sums the gradients of the matrices that read one input, and so share their token weights."""
+
+    def __init__(self, linears: list[FloatLinear]) -> None:
+        self._linears, self._token_weights = linears, list[Tensor]()
+        self._column_energies = [each.weight.square().sum(0) for each in linears]
+        self._arrived: dict[int, Tensor] = {}
+        self._blocks = []
+        for index, linear in enumerate(linears):
+            size = block_size(outputs := linear.weight.shape[1])
+            self._blocks.append(linear.weight.new_zeros(outputs // size, size, size))
+            linear.on_gradient = partial(self._receive, index)
+
+    def means(self, tokens: int) -> Tensors:
+        tensors = {}
+        for linear, blocks in zip(self._linears, self._blocks, strict=True):
+            diagonal, correlations = Fisher.of(mirrored(blocks) / tokens)
+            assert correlations is not None
+            parts = diagonal, correlations, torch.stack(self._token_weights)
+            tensors |= dict(zip(_names(linear), parts, strict=True))
+        return tensors
+
+    def _receive(self, index: int, x: Tensor, gradient: Tensor) -> None:
+        self._arrived[index] = gradient.flatten(0, -2)
+        if len(self._arrived) < len(self._linears):
+            return
+        gradients = [self._arrived.pop(index) for index in range(len(self._linears))]
+        # A column's rounding errors are in proportion to its weights.
+        pairs = zip(gradients, self._column_energies, strict=True)
+        energies = torch.stack([each.square() @ columns for each, columns in pairs]).sum(0)
+        self._token_weights.append(weights := token_weights(x.flatten(0, -2), energies))
+        for blocks, each in zip(self._blocks, gradients, strict=True):
+            parts = (each / weights).chunk(len(blocks), dim=1)
+            for block, part in zip(blocks, parts, strict=True):
+                add_lower_gram(block, part)
+
+
+class _ExpertProbe:
+    """An expert sees too few tokens for more than its Fisher matrix's diagonal."""
+
+    def __init__(self, linear: FloatLinear) -> None:
+        self._name, self._sums = _names(linear)[0], torch.zeros_like(linear.weight[0])
+        linear.on_gradient = self._receive
+
+    def means(self, tokens: int) -> Tensors:
+        return {self._name: self._sums / tokens}
+
+    def _receive(self, x: Tensor, gradient: Tensor) -> None:
+        self._sums += gradient.square().sum(0)
+
+
+def token_weights(x: Tensor, energies: Tensor) -> Tensor:
+    """[tokens, 1]: factors for a window's inputs `x`, whose gradients have these `energies`.
+
+    The cap keeps a first token, whose activations can be a thousand times the others', from
+    swamping the Hessian's mean diagonal, and with it the damping.
+    """
+    weights = ((energies + _TINY) / (_median(energies) + _TINY)).clamp(1e-4, 1e8) ** _WEIGHT_POWER
+    traces = weights * x.square().sum(1)
+    excess = (traces / (_ENERGY_CAP * _median(traces))).nan_to_num(1, posinf=1).clamp(min=1)
+    return (weights / excess).sqrt()[:, None]
+
+
+def _median(x: Tensor) -> Tensor:
+    return x.sort().values[len(x) // 2]

@@ -1,0 +1,43 @@
+"""The windows that a model is calibrated on: from the user's file, its own text, or both."""
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from text_generation_server.quantize import held_out
+from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.quantize.options import Calibration
+from text_generation_server.quantize.own_text import own_windows
+from text_generation_server.quantize.text import Tokenizer, calibration_windows
+
+
+class CalibrationText:
+    """Constructing one reads the file. The model writes its own text only in `windows`."""
+
+    def __init__(
+        self, model: LayerwiseModel, tokenizer: Tokenizer, calibration: Calibration
+    ) -> None:
+        self._model, self._tokenizer, self._seed = model, tokenizer, calibration.seed
+        count, windows = 0, torch.empty(0, model.length, dtype=torch.long)
+        if calibration.file is not None:
+            count = calibration.samples
+            windows = calibration_windows(
+                tokenizer, calibration.file, count, model.length, self._seed, held_out.WINDOWS
+            )
+        self._own_count = calibration.own_windows
+        self.from_file, self.held_out = windows[:count], windows[count:]
+        """Token ids [windows, length]. Some more of the file are held out, if it has enough."""
+
+    def windows(self) -> Tensor:
+        """The file's windows and the model's take turns, as far as both last.
+
+        The least-squares correction goes only as far as the even and the odd windows agree, so
+        it then learns nothing that holds for one kind of text alone.
+        """
+        count, own_count = len(self.from_file), self._own_count
+        if not own_count:
+            return self.from_file
+        logger.info(f"The model writes {own_count} of the {count + own_count} calibration windows")
+        own = own_windows(self._model, self._tokenizer, own_count, self._seed)
+        turns = torch.cat([torch.arange(count), torch.arange(own_count)]).argsort(stable=True)
+        return torch.cat([self.from_file, own])[turns]

@@ -123,7 +123,7 @@ def test_every_weight_is_within_half_a_step(options, source):
     "options",
     [
         Options(GPTQ, 3, 64, sym=True),
-        Options(GPTQ, 4, 64, act_order=True, sym=True, static_groups=True),
+        Options(GPTQ, 4, 64, sym=True, static_groups=True),
         Options(COMPRESSED, 8, 64),
     ],
 )
@@ -231,6 +231,7 @@ def test_large_models_are_split_with_a_true_index(source, monkeypatch):
         (Options(EXL2, 4, act_order=False), "drop --no-act-order"),
         (Options(EXL2, 4, head_bits=7), "--head-bits must be"),
         (Options(GPTQ, 4, head_bits=6), "drop --head-bits"),
+        (Options(GPTQ, 4, act_order=True, static_groups=True), "--act-order would do nothing"),
         (Options(AWQ, 4, sym=True), "drop --sym"),
         (Options(EXL2, 4, sym=False), "drop --no-sym"),
         (Options(EXL2, 4, static_groups=True), "drop --static-groups"),

@@ -49,13 +49,17 @@ def quantize_model(
     ] = None,
     act_order: Annotated[
         bool | None,
-        typer.Option(help="Group GPTQ's inputs by importance, not position. On unless --rtn."),
+        typer.Option(
+            help="Group GPTQ's inputs by importance, not position. "
+            "On unless --rtn or --static-groups."
+        ),
     ] = None,
     static_groups: Annotated[
         bool,
         typer.Option(
             "--static-groups",
-            help="Round inputs by importance but keep their groups in place, as vLLM needs.",
+            help="Keep each group's inputs adjacent, as vLLM needs of GPTQ. Calibration still "
+            "rounds them by importance.",
         ),
     ] = False,
     sym: Annotated[

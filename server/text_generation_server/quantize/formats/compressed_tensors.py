@@ -31,8 +31,8 @@ class CompressedTensorsWriter(SingleWidthWriter):
             )
         if options.asks_for_stored_order:
             raise UserError(
-                "compressed-tensors no longer stores an order; drop --act-order, since rows are "
-                "rounded by importance without it, or use --format gptq"
+                "compressed-tensors is written with static groups, which store no order; "
+                "drop --act-order, or use --format gptq"
             )
         super().check(options)
 

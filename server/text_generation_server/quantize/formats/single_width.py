@@ -28,6 +28,11 @@ class SingleWidthWriter(Writer):
             raise UserError("Only EXL2 quantizes the head; drop --head-bits, or use --format exl2")
         if options.calibration and options.calibration.measurement:
             raise UserError("Only EXL2 is measured; drop --measurement, or use --format exl2")
+        if options.act_order and options.static_groups and not options.calibration:
+            raise UserError(
+                "--rtn rounds in no order, so with --static-groups --act-order would do nothing; "
+                "drop one of the three"
+            )
         size = options.group_size
         if size is not None and size != ALL_INPUTS and (size <= 0 or size % BLOCK_ROWS):
             raise UserError(f"--group-size must be a multiple of {BLOCK_ROWS}, or -1, not {size}")

@@ -8,10 +8,12 @@ from transformers.pytorch_utils import Conv1D
 @torch.no_grad()
 def load_into_transformers(checkpoint, exactly=False):
     """Unless `exactly`, EXL2 is rounded to float16, as for the fixtures' expected logits."""
-    config = AutoConfig.from_pretrained(checkpoint.directory)
+    config = AutoConfig.from_pretrained(checkpoint.directory).get_text_config()
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", dtype=torch.float32
     ).eval()
+    if config.model_type == "gpt2" and checkpoint.has("wte.weight"):  # exllamav2's names.
+        checkpoint.tensors.rename(lambda name: name if "lm_head" in name else f"transformer.{name}")
     head_name = "embed_out" if config.model_type == "gpt_neox" else "lm_head"
     for name, module in model.named_modules():
         if isinstance(module, Conv1D):

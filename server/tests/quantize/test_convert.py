@@ -88,6 +88,7 @@ def test_settings_and_text_files_are_written(options, name, left_out, source):
     assert (
         config.pop("quantization_config").keys() == theirs["quantization_config"].keys() - left_out
     )
+    assert config.pop("rope_theta") == config["rope_parameters"]["rope_theta"]
     assert config == read_json(source / "config.json")
     for file_name in (*texts, "generation_config.json"):
         assert (written / file_name).read_text() == (source / file_name).read_text()

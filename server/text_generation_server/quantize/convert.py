@@ -17,6 +17,7 @@ from text_generation_server.quantize.formats.exl2 import Exl2Writer
 from text_generation_server.quantize.formats.gptq import GptqWriter
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.job import Job
+from text_generation_server.quantize.legacy_config import with_legacy_keys
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.output import check_output, staged, write_json, write_weights
 from text_generation_server.quantize.records import check_records
@@ -53,7 +54,6 @@ def convert(
         if source.mtp_module:
             logger.info("The MTP head is copied as it is stored")
         directory = workspace.checkpoint
-        write_json(directory / files.CONFIG, _config(source, writer, calibration))
         if writer.settings_file is not None:
             write_json(directory / writer.settings_file, writer.settings)
         present = files.list_names(source.directory)
@@ -61,12 +61,15 @@ def convert(
             (directory / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.directory / name, directory / name)
         tensors = writer.merge_modules(chain(_dense_tensors(source, writer, replaced), quantized))
+        config, tensors = writer.arrange(_config(source, writer, calibration), tensors)
+        write_json(directory / files.CONFIG, config)
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")
 
 
 def _config(source: SourceModel, writer: Writer, calibration: Calibration | None) -> dict[str, Any]:
-    config = {**source.config.values, "quantization_config": writer.settings}
+    config = with_legacy_keys(source.config, source.decoder)
+    config["quantization_config"] = writer.settings
     if calibration:
         config[RESCALED_KEY] = calibration.scaling
     return config | {

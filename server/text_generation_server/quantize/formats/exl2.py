@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
@@ -11,10 +12,14 @@ from torch.nn.functional import pad
 from text_generation_server.checkpoint.formats.exl2 import CODE_BITS, padded_columns
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.quantize.awq import ScalingOptions
-from text_generation_server.quantize.formats import exl2_measurement, exl2_sensitivity
+from text_generation_server.quantize.formats import (
+    exl2_measurement,
+    exl2_sensitivity,
+    exllamav2_layout,
+)
 from text_generation_server.quantize.formats.exl2_allocation import TOLERANCE, Allocation, allocate
 from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEADS, groups_of
-from text_generation_server.quantize.formats.writer import Writer
+from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.output import Workspace
@@ -129,6 +134,11 @@ class Exl2Writer(Writer):
             "q_groups": torch.tensor(table).short(),
             "q_invperm": order.argsort().int(),
         }
+
+    def arrange(
+        self, config: dict[str, Any], tensors: NamedTensors
+    ) -> tuple[dict[str, Any], NamedTensors]:
+        return exllamav2_layout.arrange(config, tensors)
 
     def _read_measurement(self, path: Path) -> dict[str, exl2_measurement.Losses]:
         return exl2_measurement.read_measurement(path, self._fingerprint, self._source.projections)

@@ -94,3 +94,9 @@ class Writer(ABC):
     def merge_modules(self, tensors: NamedTensors) -> NamedTensors:
         """Joins the parts of each merged module, such as `qkv_proj`, if the format keeps those."""
         return tensors
+
+    def arrange(
+        self, config: dict[str, Any], tensors: NamedTensors
+    ) -> tuple[dict[str, Any], NamedTensors]:
+        """The finished config and tensors, under the names that the format's readers expect."""
+        return config, tensors

@@ -11,6 +11,7 @@ from loguru import logger
 
 from text_generation_server.checkpoint import files
 from text_generation_server.checkpoint.weights import RESCALED_KEY
+from text_generation_server.quantize import readers
 from text_generation_server.quantize.formats.awq import AwqWriter
 from text_generation_server.quantize.formats.compressed_tensors import CompressedTensorsWriter
 from text_generation_server.quantize.formats.exl2 import Exl2Writer
@@ -65,6 +66,8 @@ def convert(
         write_json(directory / files.CONFIG, config)
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")
+    for line in readers.report(readers.Written(source, options, writer.scheme)):
+        logger.info(line)
 
 
 def _config(source: SourceModel, writer: Writer, calibration: Calibration | None) -> dict[str, Any]:

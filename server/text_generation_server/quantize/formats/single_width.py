@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
+from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping, Scheme
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine, fit_symmetric
@@ -14,6 +14,12 @@ from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
 
 _USUAL_GROUP_SIZES = (128, 64, 32)
+
+
+def default_group_size(source: SourceModel) -> int:
+    """It leaves no short group, which many GPU kernels cannot take."""
+    widths = {projection.in_features for projection in source.projections}
+    return next(size for size in _USUAL_GROUP_SIZES if all(w % size == 0 for w in widths))
 
 
 class SingleWidthWriter(Writer):
@@ -39,12 +45,13 @@ class SingleWidthWriter(Writer):
 
     def __init__(self, options: Options, source: SourceModel) -> None:
         super().__init__(options, source)
-        # The default leaves no short group, which many GPU kernels cannot take.
-        widths = {projection.in_features for projection in source.projections}
-        self._default_size = next(s for s in _USUAL_GROUP_SIZES if all(w % s == 0 for w in widths))
         self._bits = int(options.bits)
-        self._grouping = Grouping(options.group_size or self._default_size)
+        self._grouping = Grouping(options.group_size or default_group_size(source))
         self.is_symmetric = self.symmetric_by_default if options.sym is None else options.sym
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self._bits, self._grouping, self.is_symmetric, self.scaling.reorders_inputs)
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         count, rows = projection.in_features, self._grouping.rows(projection.in_features)
@@ -90,5 +97,5 @@ class SingleWidthWriter(Writer):
                 raise UserError(
                     f"{self.name} needs whole groups, but {size} does not divide the "
                     f"{each.in_features} inputs of {each.module}; "
-                    f"use --group-size {self._default_size}"
+                    f"use --group-size {default_group_size(self._source)}"
                 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from text_generation_server.checkpoint.formats.schemes import Scheme
 from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
@@ -54,6 +55,11 @@ class Writer(ABC):
                     f"but {self.name} needs multiples of {BLOCK_ROWS} and {self.output_multiple}; "
                     "serve this model dense"
                 )
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """The width and the groups of all matrices, unless the format mixes them."""
+        return None
 
     def prepare_calibration(self, length: int, fingerprint: str) -> None:  # noqa: B027
         """Receives the windows' length and the model's fingerprint, before any work is done."""

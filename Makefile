@@ -21,7 +21,7 @@ NATIVE_SOURCES := $(shell find common launcher router server/kernels benchmarks/
 
 .PHONY: install run test check-cuda lint lint-python lint-rust format bench bench-cuda soak lock \
 	gpu-kit dist check-installs image check-image check-deploy check-templates check-agents \
-	check-vocabularies architectures
+	check-vocabularies check-readers architectures
 
 # Named after Cargo's profile, so that an unoptimized build is never taken for the real one.
 INSTALLED := .venv/.installed-$(or $(SETUPTOOLS_RUST_CARGO_PROFILE),release)
@@ -70,6 +70,10 @@ check-templates: $(INSTALL)
 # llama.cpp's vocabularies, each against its test texts.
 check-vocabularies: $(INSTALL)
 	$(PYTHON_BIN) -m pytest $(RELEASE_TESTS)/test_gguf_vocabularies.py $(ARGS)
+
+# What `quantize` writes, through the loaders of vLLM, transformers, GPTQModel and exllamav2.
+check-readers: $(INSTALL)
+	READERS_DIR="$(CACHE)/readers" $(PYTHON_BIN) -m pytest $(RELEASE_TESTS)/test_readers.py $(ARGS)
 
 # A tiny model of each of transformers' types, from which docs/architectures.md is written.
 architectures: $(INSTALL)

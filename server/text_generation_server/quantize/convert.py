@@ -66,7 +66,7 @@ def convert(
         write_json(directory / files.CONFIG, config)
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
     logger.info(f"Wrote {output}")
-    for line in readers.report(readers.Written(source, options, writer.scheme)):
+    for line in readers.report(readers.Written(source, options, writer.stored_scheme)):
         logger.info(line)
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping, Scheme
+from text_generation_server.checkpoint.formats import schemes
+from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.rounding import Grid, Rounded, fit_affine, fit_symmetric
@@ -50,8 +51,10 @@ class SingleWidthWriter(Writer):
         self.is_symmetric = self.symmetric_by_default if options.sym is None else options.sym
 
     @property
-    def scheme(self) -> Scheme:
-        return Scheme(self._bits, self._grouping, self.is_symmetric, self.scaling.reorders_inputs)
+    def stored_scheme(self) -> schemes.Scheme:
+        return schemes.Scheme(
+            self._bits, self._grouping, self.is_symmetric, self.scaling.reorders_inputs
+        )
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         count, rows = projection.in_features, self._grouping.rows(projection.in_features)

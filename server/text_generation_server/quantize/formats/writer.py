@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from text_generation_server.checkpoint.formats.schemes import Scheme
+from text_generation_server.checkpoint.formats import schemes
 from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
@@ -57,7 +57,7 @@ class Writer(ABC):
                 )
 
     @property
-    def scheme(self) -> Scheme | None:
+    def stored_scheme(self) -> schemes.Scheme | None:
         """The width and the groups of all matrices, unless the format mixes them."""
         return None
 

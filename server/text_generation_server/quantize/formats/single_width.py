@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from text_generation_server.checkpoint.formats import schemes
 from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
 from text_generation_server.quantize.options import Options
@@ -15,6 +16,12 @@ from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
 
 _USUAL_GROUP_SIZES = (128, 64, 32)
+
+
+def default_group_size(source: SourceModel) -> int:
+    """It leaves no short group, which many GPU kernels cannot take."""
+    widths = {projection.in_features for projection in source.projections}
+    return next(size for size in _USUAL_GROUP_SIZES if all(w % size == 0 for w in widths))
 
 
 class SingleWidthWriter(Writer):
@@ -29,18 +36,26 @@ class SingleWidthWriter(Writer):
             raise UserError("Only EXL2 quantizes the head; drop --head-bits, or use --format exl2")
         if options.calibration and options.calibration.measurement:
             raise UserError("Only EXL2 is measured; drop --measurement, or use --format exl2")
+        if options.act_order and options.static_groups and not options.calibration:
+            raise UserError(
+                "--rtn rounds in no order, so with --static-groups --act-order would do nothing; "
+                "drop one of the three"
+            )
         size = options.group_size
         if size is not None and size != ALL_INPUTS and (size <= 0 or size % BLOCK_ROWS):
             raise UserError(f"--group-size must be a multiple of {BLOCK_ROWS}, or -1, not {size}")
 
     def __init__(self, options: Options, source: SourceModel) -> None:
         super().__init__(options, source)
-        # The default leaves no short group, which many GPU kernels cannot take.
-        widths = {projection.in_features for projection in source.projections}
-        self._default_size = next(s for s in _USUAL_GROUP_SIZES if all(w % s == 0 for w in widths))
         self._bits = int(options.bits)
-        self._grouping = Grouping(options.group_size or self._default_size)
+        self._grouping = Grouping(options.group_size or default_group_size(source))
         self.is_symmetric = self.symmetric_by_default if options.sym is None else options.sym
+
+    @property
+    def stored_scheme(self) -> schemes.Scheme:
+        return schemes.Scheme(
+            self._bits, self._grouping, self.is_symmetric, self.scaling.reorders_inputs
+        )
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         count, rows = projection.in_features, self._grouping.rows(projection.in_features)
@@ -87,5 +102,5 @@ class SingleWidthWriter(Writer):
                 raise UserError(
                     f"{self.name} needs whole groups, but {size} does not divide the "
                     f"{each.in_features} inputs of {each.module}; "
-                    f"use --group-size {self._default_size}"
+                    f"use --group-size {default_group_size(self._source)}"
                 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from text_generation_server.checkpoint.formats import schemes
 from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
@@ -56,6 +57,11 @@ class Writer(ABC):
                     "serve this model dense"
                 )
 
+    @property
+    def stored_scheme(self) -> schemes.Scheme | None:
+        """The width and the groups of all matrices, unless the format mixes them."""
+        return None
+
     def prepare_calibration(self, length: int, fingerprint: str) -> None:  # noqa: B027
         """Receives the windows' length and the model's fingerprint, before any work is done."""
 
@@ -97,3 +103,9 @@ class Writer(ABC):
     def merge_modules(self, tensors: NamedTensors) -> NamedTensors:
         """Joins the parts of each merged module, such as `qkv_proj`, if the format keeps those."""
         return tensors
+
+    def arrange(
+        self, config: dict[str, Any], tensors: NamedTensors
+    ) -> tuple[dict[str, Any], NamedTensors]:
+        """The finished config and tensors, under the names that the format's readers expect."""
+        return config, tensors

@@ -18,6 +18,7 @@ _STYLES = {
     Row.EXL2: ("#0072b2", "o"),
     Row.GPTQ: ("#e69f00", "s"),
     Row.AWQ: ("#009e73", "^"),
+    Row.COMPRESSED_TENSORS: ("#cc79a7", "<"),
     Row.GPTQ_RTN: ("#d55e00", "v"),
 }
 _PANEL_INCHES = (2.6, 3.0)

@@ -21,6 +21,7 @@ class Row(StrEnum):
     EXL2 = "exl2"
     GPTQ = "gptq"
     AWQ = "awq"
+    COMPRESSED_TENSORS = "compressed-tensors"
     EXL2_FILE = "exl2-file"
     GPTQ_FILE = "gptq-file"
     AWQ_FILE = "awq-file"
@@ -47,6 +48,7 @@ RECIPES = {
     Row.EXL2: Recipe("EXL2", "--format exl2 --bits 4.5"),
     Row.GPTQ: Recipe("GPTQ", "--format gptq"),
     Row.AWQ: Recipe("AWQ", "--format awq"),
+    Row.COMPRESSED_TENSORS: Recipe("compressed-tensors", "--format compressed-tensors"),
     Row.EXL2_FILE: Recipe("EXL2, `--calibration`", "--format exl2 --bits 4.5", default=Row.EXL2),
     Row.GPTQ_FILE: Recipe("GPTQ, `--calibration`", "--format gptq", default=Row.GPTQ),
     Row.AWQ_FILE: Recipe("AWQ, `--calibration`", "--format awq", default=Row.AWQ),

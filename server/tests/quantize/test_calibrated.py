@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 
 @pytest.fixture
 def calibration(tmp_path):
-    return Calibration(write_text(tmp_path / "text.txt"), samples=8, length=96)
+    return Calibration(write_text(tmp_path / "text.txt"), samples=8, length=96, own_samples=0)
 
 
 @pytest.fixture

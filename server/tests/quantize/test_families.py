@@ -92,7 +92,7 @@ def assert_served_as_its_twin(written, shard_counts):
 @pytest.mark.parametrize(("case", "options"), CONVERSIONS)
 def test_calibration_beats_rounding_and_the_result_is_served_exactly(tmp_path, case, options):
     source = save_source(tmp_path / "dense", case)
-    calibration = Calibration(write_text(tmp_path / "text"), samples=8, length=96)
+    calibration = Calibration(write_text(tmp_path / "text"), samples=8, length=96, own_samples=1)
     written = write(source, "calibrated", replace(options, calibration=calibration))
     original, unseen = Checkpoint.open(str(source)), write_text(tmp_path / "unseen", seed=1)
     calibrated, rounded = (

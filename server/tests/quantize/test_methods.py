@@ -16,9 +16,9 @@ from text_generation_server.quantize.fisher import ColumnFactor, Fisher
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured, pooled
 from text_generation_server.quantize.gemm import matmul
 from text_generation_server.quantize.gptq import round_gptq
+from text_generation_server.quantize.grid_types import Affine, Coded, Symmetric
 from text_generation_server.quantize.hessian import Factor, Moments
 from text_generation_server.quantize.rounding import round_to_nearest
-from text_generation_server.quantize.schemes import Affine, Coded, Symmetric
 from text_generation_server.quantize.source import Projection
 from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
 from text_generation_server.utils.errors import UserError
@@ -41,10 +41,10 @@ def gram(size, correlation=0.1):
     return x.T @ x
 
 
-def one_sided(weight, inputs, groups, scheme):
+def one_sided(weight, inputs, groups, grid_type):
     order = torch.arange(len(weight))
     factor, columns = Factor.of(inputs, order, 0.01, "m"), ColumnFactor.of(weight, None)
-    return round_gptq(weight, factor, columns, order, groups, scheme)
+    return round_gptq(weight, factor, columns, order, groups, grid_type)
 
 
 @pytest.mark.usefixtures("no_shrinkage")
@@ -101,14 +101,14 @@ def test_correlated_outputs_make_up_for_each_other():
     assert loss(Fisher.of(outputs[None])) < 0.7 * loss(None)
 
 
-@pytest.mark.parametrize("scheme", [Affine(), Symmetric(), Coded()])
-def test_each_column_takes_the_grid_that_loses_least_after_compensation(scheme, no_shrinkage):
+@pytest.mark.parametrize("grid_type", [Affine(), Symmetric(), Coded()])
+def test_each_column_takes_the_grid_that_loses_least_after_compensation(grid_type, no_shrinkage):
     weight, inputs, groups = torch.randn(32, 16), gram(32, 0.2), [Group(32, 4)]
     damped = inputs + 0.01 * inputs.diag().mean() * torch.eye(32)
-    grids = scheme.candidates(weight, 4, weight.abs().max())
+    grids = grid_type.candidates(weight, 4, weight.abs().max())
 
-    def losses(scheme):
-        error = one_sided(weight, inputs, groups, scheme).dequantize() - weight
+    def losses(grid_type):
+        error = one_sided(weight, inputs, groups, grid_type).dequantize() - weight
         return (error * (damped @ error)).sum(0)
 
     def only(index):
@@ -116,7 +116,7 @@ def test_each_column_takes_the_grid_that_loses_least_after_compensation(scheme, 
         return SimpleNamespace(candidates=lambda *_, **__: grid)
 
     each = torch.stack([losses(only(index)) for index in range(len(grids.scale))])
-    torch.testing.assert_close(losses(scheme), each.amin(0), rtol=1e-3, atol=0)
+    torch.testing.assert_close(losses(grid_type), each.amin(0), rtol=1e-3, atol=0)
 
 
 def test_a_large_gemm_and_its_gradient_match_torchs():
@@ -138,13 +138,11 @@ def test_a_failed_factorization_is_retried_with_more_damping():
         Factor.of(indefinite * torch.inf, torch.arange(2), 0.01, "m")
 
 
-@pytest.mark.parametrize("scheme", [Affine(), Symmetric(), Coded()])
-def test_an_outlier_is_clipped_only_if_its_input_matters_little(scheme):
+@pytest.mark.parametrize("grid_type", [Affine(), Symmetric(), Coded()])
+def test_an_outlier_is_clipped_only_if_its_input_matters_little(grid_type):
     rows = torch.randn(64, 32).index_fill(0, torch.tensor(0), 6)
-    cheap, dear = (
-        one_sided(rows, torch.tensor([cost] + [1.0] * 63).diag(), [Group(64, 4)], scheme).grids[0]
-        for cost in (1e-3, 1e3)
-    )
+    hessians = (torch.tensor([cost] + [1.0] * 63).diag() for cost in (1e-3, 1e3))
+    cheap, dear = (one_sided(rows, each, [Group(64, 4)], grid_type).grids[0] for each in hessians)
     assert cheap.scale.mean() < 0.9 * dear.scale.mean()
 
 

@@ -9,6 +9,7 @@ from loguru import logger
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
+from checkpoint_files import edit_tensors, read_tensors
 from dense_twins import make_dense_twin, write_text
 from dequantized import load_into_transformers
 from random_models import save_random_model
@@ -32,7 +33,12 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return make_dense_twin("llama-awq", tmp_path_factory.mktemp("own") / "dense")
+    """A larger final norm makes its predictions sharp enough for rounding to change them."""
+    directory = make_dense_twin("llama-awq", tmp_path_factory.mktemp("own") / "dense")
+    edit_tensors(
+        directory, {"model.norm.weight": 20 * read_tensors(directory)["model.norm.weight"]}
+    )
+    return directory
 
 
 @pytest.fixture
@@ -87,7 +93,7 @@ def test_a_sequence_ends_at_a_stop_token(tmp_path):
 
 
 def test_the_prompts_include_chats_through_the_template_with_tools(source, tmp_path):
-    for path in source.glob("tokenizer*"):
+    for path in source.glob("*.json"):
         (tmp_path / path.name).write_bytes(path.read_bytes())
     template = "{% if tools %}[{{ tools[0].function.name }}]{% endif %}<{{ messages[0].content }}>"
     (tmp_path / "chat_template.jinja").write_text(template)
@@ -151,10 +157,10 @@ def test_a_run_ends_with_transformers_divergence_on_held_out_text(source, file, 
         each(token_ids).logits.detach().log_softmax(-1) for each in (original, quantized)
     )
     divergence, changed = map(float, re.findall(r"\d+\.\d+", from_file))
-    assert divergence == pytest.approx((exact.exp() * (exact - rounded)).sum(-1).mean(), abs=2e-4)
-    assert changed == pytest.approx(
-        100 * (exact.argmax(-1) != rounded.argmax(-1)).float().mean(), abs=0.06
-    )
+    expected = float((exact.exp() * (exact - rounded)).sum(-1).mean())
+    assert divergence == pytest.approx(expected, rel=0.01)
+    differs = exact.argmax(-1) != rounded.argmax(-1)
+    assert changed == pytest.approx(100 * float(differs.float().mean()), abs=0.06)
 
 
 def test_rounding_to_nearest_warns(source, tmp_path, log):

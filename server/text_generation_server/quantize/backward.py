@@ -59,10 +59,11 @@ def measure(
             x.step.caches[name].values.requires_grad_()
     for layer, path in reversed(list(enumerate(paths))):
         stages = model.stages(layer)
-        probes = [*map(_Probe, _readers(stages)), *map(_ExpertProbe, _expert_linears(stages))]
+        probes: list[_Probe | _ExpertProbe] = [*map(_Probe, _readers(stages))]
+        probes += map(_ExpertProbe, _expert_linears(stages))
         inputs = torch.split(load_file(path)["x"].to(model.device), 1)
-        for index, (window, x) in enumerate(zip(windows, inputs, strict=True)):
-            start = window.holding(x.detach().requires_grad_())
+        for index, (window, total) in enumerate(zip(windows, inputs, strict=True)):
+            start = window.holding(total.detach().requires_grad_())
             gradients[index] = _step_back(stages, start, gradients[index])
         means = (probe.means(token_ids.numel()) for probe in probes)
         yield layer, {name: each.cpu() for tensors in means for name, each in tensors.items()}
@@ -155,7 +156,7 @@ class _Probe:
             linear.on_gradient = partial(self._receive, index)
 
     def means(self, tokens: int) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for linear, blocks in zip(self._linears, self._blocks, strict=True):
             diagonal, correlations = Fisher.of(mirrored(blocks) / tokens)
             assert correlations is not None

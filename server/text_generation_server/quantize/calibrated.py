@@ -138,7 +138,7 @@ class Quantizer:
             groups = writer.groups(self._source.projection(linear.module))
             weight = correct(linear.weight, factor)
             columns = ColumnFactor.of(weight, linear.fisher)
-            rounded = round_gptq(weight, factor, columns, stored_order, groups, writer.scheme)
+            rounded = round_gptq(weight, factor, columns, stored_order, groups, writer.grid_type)
             linear.weight = rounded.dequantize()[stored_order.argsort()]
             tensors |= writer.tensors(linear.module, rounded, stored_order)
         return tensors

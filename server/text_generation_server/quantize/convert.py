@@ -68,10 +68,8 @@ def convert(
         write_weights(directory, tensors, writer.stem, writer.for_transformers)
         divergences = job.held_out.report(directory) if job else []
     logger.info(f"Wrote {output}")
-    for line in [
-        *readers.report(readers.Written(source, options, writer.stored_scheme)),
-        *divergences,
-    ]:
+    written = readers.Written(source, options, writer.stored_scheme)
+    for line in (*readers.report(written), *divergences):
         logger.info(line)
 
 

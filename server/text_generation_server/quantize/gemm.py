@@ -19,7 +19,7 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, for [..., inputs] and [inputs, outputs]. Gradients reach only `x`."""
     if not (_HAS_ONEDNN and x.is_cpu and x.numel() * weight.shape[1] >= _LEAST_PRODUCTS):
         return x @ weight
-    product: Tensor = _OneDnnMatmul.apply(x, weight)  # type: ignore[no-untyped-call]
+    product: Tensor = _OneDnnMatmul.apply(x, weight)
     return product
 
 

@@ -16,8 +16,8 @@ from text_generation_server.quantize.gemm import matmul
 from text_generation_server.quantize.hessian import Factor
 from text_generation_server.quantize.rounding import (
     Grid,
+    GridType,
     Rounded,
-    Scheme,
     join_columns,
     split_rows,
 )
@@ -38,7 +38,7 @@ def round_gptq(
     columns: ColumnFactor,
     stored_order: Tensor,
     groups: Sequence[Group],
-    scheme: Scheme,
+    grid_type: GridType,
 ) -> Rounded:
     """The groups are runs of `stored_order`, and each must also be a run of the factor's order."""
     pending, costs = weight[factor.order], factor.costs
@@ -49,7 +49,7 @@ def round_gptq(
     grids: dict[int, Grid] = {}
     for first, group in sorted(zip(starts, groups, strict=True)):
         end = first + group.rows
-        candidates = _candidates(scheme, pending[first:end], group.bits, costs[first:end])
+        candidates = _candidates(grid_type, pending[first:end], group.bits, costs[first:end])
         for start in range(first, end, _BATCH_ROWS):
             batch = slice(start, stop := min(start + _BATCH_ROWS, end))
             rows, within = pending[batch], propagation[batch, batch]
@@ -62,9 +62,9 @@ def round_gptq(
     return Rounded(values[turn_of_stored], groups, [grids[start] for start in starts])
 
 
-def _candidates(scheme: Scheme, rows: Tensor, bits: int, costs: Tensor) -> _Candidates:
+def _candidates(grid_type: GridType, rows: Tensor, bits: int, costs: Tensor) -> _Candidates:
     """A group of several batches needs its grid before the first, so it is chosen without GPTQ."""
-    of_columns = partial(scheme.candidates, bits=bits, peak=rows.abs().max())
+    of_columns = partial(grid_type.candidates, bits=bits, peak=rows.abs().max())
     if len(rows) <= _BATCH_ROWS:
         return lambda chunk, _: of_columns(chunk)
     grids = of_columns(rows)

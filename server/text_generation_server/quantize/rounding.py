@@ -48,14 +48,15 @@ class Grid(NamedTuple):
 
 def join_columns(grids: Sequence[Grid], order: Tensor) -> Grid:
     """Puts grids side by side, and then takes their columns in `order`."""
-    scale, zero = (torch.cat([each[field] for each in grids])[order] for field in (1, 2))
+    scale = torch.cat([each.scale for each in grids])[order]
+    zero = torch.cat([each.zero for each in grids])[order]
     codes = [each.codes for each in grids if each.codes is not None]
     return grids[0]._replace(
         scale=scale, zero=zero, codes=torch.cat(codes)[order] if codes else None
     )
 
 
-class Scheme(Protocol):
+class GridType(Protocol):
     """The grids that a format can store."""
 
     def fit(self, rows: Tensor, bits: int) -> Grid:
@@ -85,10 +86,10 @@ def split_rows(x: Tensor, groups: Sequence[Group]) -> tuple[Tensor, ...]:
     return torch.split(x, [group.rows for group in groups])
 
 
-def round_to_nearest(weight: Tensor, groups: Sequence[Group], scheme: Scheme) -> Rounded:
+def round_to_nearest(weight: Tensor, groups: Sequence[Group], grid_type: GridType) -> Rounded:
     values, grids = [], []
     for stored, group in zip(split_rows(weight, groups), groups, strict=True):
         rows = stored.float()
-        grids.append(grid := scheme.fit(rows, group.bits))
+        grids.append(grid := grid_type.fit(rows, group.bits))
         values.append(grid.steps(rows).add_(grid.zero).byte())
     return Rounded(torch.cat(values), groups, grids)

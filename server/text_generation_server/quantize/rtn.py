@@ -38,7 +38,7 @@ def _encode(source: SourceModel, writer: Writer, shared: SharedInput) -> dict[st
     tensors: dict[str, Tensor] = {}
     for projection in shared.projections:
         stored = source.weight(projection).T.contiguous()[order]
-        rounded = round_to_nearest(stored, writer.groups(projection), writer.scheme)
+        rounded = round_to_nearest(stored, writer.groups(projection), writer.grid_type)
         tensors |= writer.tensors(projection.module, rounded, order)
     return tensors
 

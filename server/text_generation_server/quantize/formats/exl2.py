@@ -20,11 +20,11 @@ from text_generation_server.quantize.formats import (
 from text_generation_server.quantize.formats.exl2_allocation import TOLERANCE, Allocation, allocate
 from text_generation_server.quantize.formats.exl2_presets import HEAD_BITS, HEADS, groups_of
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
+from text_generation_server.quantize.grid_types import Coded
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.output import Workspace
-from text_generation_server.quantize.rounding import Rounded, Scheme
-from text_generation_server.quantize.schemes import Coded
+from text_generation_server.quantize.rounding import GridType, Rounded
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.quantize.sublayers import Blocks
 from text_generation_server.utils.errors import UserError
@@ -118,7 +118,7 @@ class Exl2Writer(Writer):
         return self._groups[projection]
 
     @property
-    def scheme(self) -> Scheme:
+    def grid_type(self) -> GridType:
         return Coded()
 
     def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:

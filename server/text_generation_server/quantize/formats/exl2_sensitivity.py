@@ -15,8 +15,8 @@ from text_generation_server.quantize import awq
 from text_generation_server.quantize.fisher import ColumnFactor
 from text_generation_server.quantize.formats.exl2_measurement import Losses
 from text_generation_server.quantize.formats.exl2_presets import GROUP_SIZES
+from text_generation_server.quantize.grid_types import Coded
 from text_generation_server.quantize.hessian import Factor, add_lower_gram, mirrored
-from text_generation_server.quantize.schemes import Coded
 from text_generation_server.quantize.sublayers import (
     Blocks,
     FloatLinear,

@@ -5,12 +5,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from text_generation_server.checkpoint.formats import schemes
-from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping
+from text_generation_server.checkpoint.formats.schemes import ALL_INPUTS, Grouping, Scheme
 from text_generation_server.quantize.formats.writer import NamedTensors, Writer
+from text_generation_server.quantize.grid_types import Affine, Symmetric
 from text_generation_server.quantize.options import Options
-from text_generation_server.quantize.rounding import Rounded, Scheme
-from text_generation_server.quantize.schemes import Affine, Symmetric
+from text_generation_server.quantize.rounding import GridType, Rounded
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.utils.errors import UserError
 from text_generation_server.weights import BLOCK_ROWS, Group
@@ -52,17 +51,15 @@ class SingleWidthWriter(Writer):
         self.is_symmetric = self.symmetric_by_default if options.sym is None else options.sym
 
     @property
-    def stored_scheme(self) -> schemes.Scheme:
-        return schemes.Scheme(
-            self._bits, self._grouping, self.is_symmetric, self.scaling.reorders_inputs
-        )
+    def stored_scheme(self) -> Scheme:
+        return Scheme(self._bits, self._grouping, self.is_symmetric, self.scaling.reorders_inputs)
 
     def groups(self, projection: Projection) -> tuple[Group, ...]:
         count, rows = projection.in_features, self._grouping.rows(projection.in_features)
         return tuple(Group(min(rows, count - start), self._bits) for start in range(0, count, rows))
 
     @property
-    def scheme(self) -> Scheme:
+    def grid_type(self) -> GridType:
         if self.is_symmetric:
             return Symmetric(self.scale_type)
         return Affine(self.lowest_zero, self.scale_type)

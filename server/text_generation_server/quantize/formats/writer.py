@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from text_generation_server.checkpoint.formats import schemes
+from text_generation_server.checkpoint.formats.schemes import Scheme
 from text_generation_server.quantize.awq import ScalingOptions
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.options import Options
 from text_generation_server.quantize.output import Workspace
-from text_generation_server.quantize.rounding import Rounded, Scheme
+from text_generation_server.quantize.rounding import GridType, Rounded
 from text_generation_server.quantize.source import Projection, SourceModel
 from text_generation_server.quantize.sublayers import Blocks
 from text_generation_server.utils.errors import UserError
@@ -58,7 +58,7 @@ class Writer(ABC):
                 )
 
     @property
-    def stored_scheme(self) -> schemes.Scheme | None:
+    def stored_scheme(self) -> Scheme | None:
         """The width and the groups of all matrices, unless the format mixes them."""
         return None
 
@@ -75,7 +75,7 @@ class Writer(ABC):
 
     @property
     @abstractmethod
-    def scheme(self) -> Scheme: ...
+    def grid_type(self) -> GridType: ...
 
     @abstractmethod
     def encode(self, rounded: Rounded, order: Tensor) -> dict[str, Tensor]:

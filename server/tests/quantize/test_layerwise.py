@@ -9,10 +9,10 @@ from text_generation_server.backends.specs import DeltaSpec
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Attention, Mlp
-from text_generation_server.quantize import awq, backward
-from text_generation_server.quantize.backward import draw
+from text_generation_server.quantize import awq, backward, token_weights
 from text_generation_server.quantize.delta_rule import chunked_delta_rule
 from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.quantize.layerwise_generation import draw
 from text_generation_server.quantize.sublayers import MoeSublayer, Sublayer
 
 SCALING = awq.ScalingOptions(Grouping(16), reorders_inputs=False, stores_act_scales=True)
@@ -84,23 +84,26 @@ def test_logits_match_transformers_before_and_after_folding(tmp_path, case):
         ("mixtral", {}, ["0.self_attn.o_proj"]),
     ],
 )
-def test_the_fisher_matrix_is_that_of_transformers_gradients(tmp_path, case, changes, modules):
+def test_the_fisher_matrix_is_that_of_transformers_gradients(
+    tmp_path, monkeypatch, case, changes, modules
+):
     """Gemma 4's first two layers also get gradients from the layers that share their caches."""
     theirs = save_random_model(tmp_path, case, **changes)
     token_ids, outputs = torch.randint(SIZES["vocab_size"], (2, 40)), {}
     for name in (f"model.layers.{module}" for module in modules):
         module = theirs.get_submodule(name)
         module.register_forward_hook(lambda _, x, y, name=name: outputs.update({name: y}))
-    logits, generator = theirs(token_ids).logits, torch.Generator().manual_seed(0)
-    drawn = torch.stack([draw(window.detach(), generator) for window in logits])
-    loss = torch.nn.functional.cross_entropy(logits.mT, drawn, reduction="sum")
-    gradients = torch.autograd.grad(loss, list(outputs.values()))
+    at_logits = torch.randn(2, 40, SIZES["vocab_size"])
+    gradients = torch.autograd.grad(theirs(token_ids).logits, list(outputs.values()), at_logits)
 
+    windows = iter(at_logits)
+    monkeypatch.setattr(backward, "logit_gradients", lambda *_: next(windows))
+    monkeypatch.setattr(token_weights, "from_gradients", lambda x, _: torch.full((40,), 4.0))
     model = LayerwiseModel(Checkpoint.open(str(tmp_path)), 40, "cpu")
     by_layer = dict(backward.measure(model, token_ids, 0, tmp_path))
     for name, gradient in zip(outputs, gradients, strict=True):
         measured = by_layer[int(name.split(".")[2])]
-        rows = (gradient / measured[f"{name}.tokens"]).flatten(0, 1)
+        rows = gradient.flatten(0, 1) / 2
         diagonal, units = rows.square().mean(0), rows / rows.norm(dim=0)
         torch.testing.assert_close(measured[f"{name}.diagonal"], diagonal, atol=0, rtol=1e-3)
         correlations = measured[f"{name}.correlations"][0].float()

@@ -9,8 +9,8 @@ from loguru import logger
 
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Mlp
-from text_generation_server.quantize import awq, fisher, hessian
-from text_generation_server.quantize.backward import token_weights
+from text_generation_server.quantize import awq, fisher, hessian, token_weights
+from text_generation_server.quantize.backward import logit_gradients
 from text_generation_server.quantize.chains import Role
 from text_generation_server.quantize.fisher import ColumnFactor, Fisher
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured, pooled
@@ -180,11 +180,26 @@ def test_the_correction_learns_a_real_drift_and_not_noise():
     assert correction(x @ weight + noise).norm() < 0.15 * fitted.norm()
 
 
+def test_the_logits_gradients_have_the_hessian_of_the_divergence_as_their_covariance():
+    logits, signs = torch.randn(5), torch.tensor(list(product((-1.0, 1.0), repeat=5)))
+    gradients = logit_gradients(logits.expand_as(signs), signs)
+    expected = torch.autograd.functional.hessian(
+        lambda moved: -(logits.softmax(0) * moved.log_softmax(0)).sum(), logits
+    )
+    torch.testing.assert_close(gradients.T @ gradients / len(signs), expected)
+
+
 def test_tokens_weigh_by_their_gradients_and_a_huge_one_is_capped():
     x, energies = torch.ones(512, 64), torch.ones(512)
     x[0, 3], energies[1] = 30_000, 16
-    traces = (x * token_weights(x, energies)).square().sum(1)
+    traces = token_weights.from_gradients(x, energies) * x.square().sum(1)
     assert (traces[:3] / 64).tolist() == pytest.approx([1000, 4, 1])
+
+
+def test_only_the_leading_positions_keep_weights_of_their_own():
+    weights = torch.arange(10.0) + torch.tensor([[-1], [1]])
+    assert token_weights.by_position(weights).tolist() == [*range(8), 8.5, 8.5]
+    assert token_weights.by_position(weights[:, :2]).tolist() == [0, 1]
 
 
 def test_bits_go_where_they_save_most():

@@ -17,12 +17,11 @@ from text_generation_server import cli
 from text_generation_server.backends import host_memory
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.quantize import own_text
-from text_generation_server.quantize.backward import draw
 from text_generation_server.quantize.calibration_text import CalibrationText
 from text_generation_server.quantize.convert import convert
 from text_generation_server.quantize.generation import generate
 from text_generation_server.quantize.layerwise import LayerwiseModel
-from text_generation_server.quantize.layerwise_generation import generate_layerwise
+from text_generation_server.quantize.layerwise_generation import draw, generate_layerwise
 from text_generation_server.quantize.options import Calibration, FormatName, Options
 from text_generation_server.quantize.source import SourceModel
 from text_generation_server.quantize.text import Tokenizer, calibration_windows

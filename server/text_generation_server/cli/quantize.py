@@ -22,6 +22,8 @@ from text_generation_server.cli.options import (
 )
 from text_generation_server.quantize.options import (
     DEFAULT_FORMAT,
+    FILE_SAMPLES,
+    OWN_SAMPLES,
     Calibration,
     FormatName,
     Options,
@@ -80,14 +82,19 @@ def quantize_model(
         ),
     ] = None,
     samples: Annotated[
-        int, typer.Option(min=1, help="Windows of calibration text.")
-    ] = Calibration.samples,
+        int | None,
+        typer.Option(
+            min=1,
+            help=f"Windows of calibration text. By default {FILE_SAMPLES} from a file, and "
+            f"{OWN_SAMPLES} that the model writes.",
+        ),
+    ] = None,
     own_samples: Annotated[
         int | None,
         typer.Option(
             min=0,
             help="Windows that the model writes beside those of --calibration, which keep it good "
-            "on other kinds of text. By default as many as --samples.",
+            "on other kinds of text. By default --samples sets these too.",
         ),
     ] = None,
     length: Length = None,
@@ -128,7 +135,7 @@ def quantize_model(
     )
     if own_samples is not None and calibration_file is None:
         raise UserError("--own-samples adds to a file; add --calibration, or use --samples")
-    if rtn and calibration != Calibration():
+    if rtn and calibration not in (Calibration(), Calibration(samples=FILE_SAMPLES)):
         raise UserError(
             "--rtn does not calibrate; drop it, or drop --calibration, --samples, --length, "
             "--seed, --percdamp, --no-scaling, --measurement and --device"

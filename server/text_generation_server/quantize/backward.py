@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from text_generation_server.quantize import token_weights
 from text_generation_server.quantize.fisher import Fisher, block_size
 from text_generation_server.quantize.hessian import add_lower_gram, mirrored
 from text_generation_server.quantize.layerwise import LayerwiseModel
@@ -24,18 +25,15 @@ from text_generation_server.quantize.sublayers import (
     Stream,
     Sublayer,
 )
-from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
 
 Tensors = dict[str, Tensor]
 
+_LEAST_WINDOWS = 8
+_WINDOW_SHARE = 4
+"""Gradients take longer than all else for a window, and more of them gain less than more text."""
 _BACKWARD_COST = 3
 _LOGIT_ROWS = 128
-_WEIGHT_POWER = 0.5
-"""A token's weight is this power of its gradient's energy, which one drawn token makes noisy."""
-_ENERGY_CAP = 1000
-"""No token adds more than this many times the median token to a Hessian's trace."""
-_TINY = 1e-30
 
 
 def measure(
@@ -45,6 +43,7 @@ def measure(
 
     The blocks' inputs wait in `scratch` for the backward pass.
     """
+    token_ids = token_ids[: max(_LEAST_WINDOWS, len(token_ids) // _WINDOW_SHARE)]
     progress = Progress("Measuring gradients", model.layer_count * (1 + _BACKWARD_COST))
     paths = [scratch / f"inputs-{layer}" for layer in range(model.layer_count)]
     windows = model.embed(token_ids)
@@ -75,25 +74,27 @@ def attach(stages: Sequence[Stage], measured: Mapping[str, Tensor]) -> None:
     """Gives a block's matrices their Fisher matrices and token weights."""
     readers = [linear for linears in _readers(stages) for linear in linears]
     for linear in (*readers, *_expert_linears(stages)):
-        diagonal, correlations, tokens = (
+        diagonal, correlations, positions = (
             None if tensor is None else tensor.to(linear.weight.device)
             for tensor in map(measured.get, _names(linear))
         )
         assert diagonal is not None
-        linear.fisher, linear.token_weights = Fisher(diagonal, correlations), tokens
+        linear.fisher, linear.position_weights = Fisher(diagonal, correlations), positions
 
 
-def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Samples a token for each row. The noise comes from the CPU, whatever the device."""
-    cumulative = logits.softmax(-1).cumsum(-1)
-    if not cumulative[:, -1].isfinite().all():
-        raise UserError("The model's logits are not finite; check its weights")
-    noise = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-    return torch.searchsorted(cumulative, noise * cumulative[:, -1:])[:, 0]
+def logit_gradients(logits: Tensor, signs: Tensor) -> Tensor:
+    """Gradients whose covariance over random `signs` is the Fisher matrix at the logits.
+
+    That is `diag(p) - outer(p, p)`. The gradient for a drawn token has the same covariance, but
+    is nearly zero for most draws and large for a few, so it needs far more text.
+    """
+    shares = logits.softmax(-1)
+    signed = shares.sqrt().mul_(signs)
+    return signed.addcmul_(shares, signed.sum(-1, keepdim=True), value=-1)
 
 
 def _names(linear: FloatLinear) -> list[str]:
-    return [f"{linear.module}.{part}" for part in ("diagonal", "correlations", "tokens")]
+    return [f"{linear.module}.{part}" for part in ("diagonal", "correlations", "positions")]
 
 
 def _readers(stages: Sequence[Stage]) -> list[list[FloatLinear]]:
@@ -106,13 +107,19 @@ def _expert_linears(stages: Sequence[Stage]) -> list[FloatLinear]:
 
 
 def _head_gradients(head: Head, outputs: list[Stream], seed: int) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(seed)
+    generator, weight = torch.Generator().manual_seed(seed), head.linear.weight
+
+    def signs(rows: int) -> Tensor:
+        """They come from the CPU, whatever the device."""
+        return (torch.randint(2, (rows, weight.shape[1]), generator=generator) * 2 - 1).to(weight)
+
+    # One new row of signs makes the whole table new, which saves drawing one for every logit.
+    table = signs(_LOGIT_ROWS)
 
     def gradient(rows: Tensor) -> Tensor:
         logits = head(x := rows.detach().requires_grad_())
-        drawn = draw(logits.detach(), generator)
-        loss = torch.nn.functional.cross_entropy(logits, drawn, reduction="sum")
-        return torch.autograd.grad(loss, x)[0]
+        at_logits = logit_gradients(logits.detach(), table.mul_(signs(1))[: len(rows)])
+        return torch.autograd.grad(logits, x, at_logits)[0]
 
     pieces = (torch.split(window.total[0], _LOGIT_ROWS) for window in outputs)
     return [torch.cat(list(map(gradient, rows)))[None] for rows in pieces]
@@ -160,7 +167,11 @@ class _Probe:
         for linear, blocks in zip(self._linears, self._blocks, strict=True):
             diagonal, correlations = Fisher.of(mirrored(blocks) / tokens)
             assert correlations is not None
-            parts = diagonal, correlations, torch.stack(self._token_weights)
+            parts = (
+                diagonal,
+                correlations,
+                token_weights.by_position(torch.stack(self._token_weights)),
+            )
             tensors |= dict(zip(_names(linear), parts, strict=True))
         return tensors
 
@@ -172,9 +183,9 @@ class _Probe:
         # A column's rounding errors are in proportion to its weights.
         pairs = zip(gradients, self._column_energies, strict=True)
         energies = torch.stack([each.square() @ columns for each, columns in pairs]).sum(0)
-        self._token_weights.append(weights := token_weights(x.flatten(0, -2), energies))
+        self._token_weights.append(weights := token_weights.from_gradients(x, energies))
         for blocks, each in zip(self._blocks, gradients, strict=True):
-            parts = (each / weights).chunk(len(blocks), dim=1)
+            parts = (each * weights.rsqrt()[:, None]).chunk(len(blocks), dim=1)
             for block, part in zip(blocks, parts, strict=True):
                 add_lower_gram(block, part)
 
@@ -191,19 +202,3 @@ class _ExpertProbe:
 
     def _receive(self, x: Tensor, gradient: Tensor) -> None:
         self._sums += gradient.square().sum(0)
-
-
-def token_weights(x: Tensor, energies: Tensor) -> Tensor:
-    """[tokens, 1]: factors for a window's inputs `x`, whose gradients have these `energies`.
-
-    The cap keeps a first token, whose activations can be a thousand times the others', from
-    swamping the Hessian's mean diagonal, and with it the damping.
-    """
-    weights = ((energies + _TINY) / (_median(energies) + _TINY)).clamp(1e-4, 1e8) ** _WEIGHT_POWER
-    traces = weights * x.square().sum(1)
-    excess = (traces / (_ENERGY_CAP * _median(traces))).nan_to_num(1, posinf=1).clamp(min=1)
-    return (weights / excess).sqrt()[:, None]
-
-
-def _median(x: Tensor) -> Tensor:
-    return x.sort().values[len(x) // 2]

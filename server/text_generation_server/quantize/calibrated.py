@@ -63,7 +63,7 @@ class Quantizer:
     ) -> Tensors:
         scaling, damping = self._writer.scaling, self._damping
         wanted = _Targets(sublayer)
-        moments = _moments(sublayer.quantized_inputs[0], wanted.advance(original, quantized))
+        moments = _input_moments(sublayer.quantized_inputs[0], wanted.advance(original, quantized))
         inputs = awq.search_inputs(sublayer, moments.hessian, damping, scaling)
         output = awq.search_output(sublayer, wanted.energies, damping, scaling)
         norm_type = self._writer.dense_type(sublayer.norm.stored_type)
@@ -75,11 +75,14 @@ class Quantizer:
 
         for index, inner in enumerate(sublayer.inner):
             seen = (sublayer.trace(x).inner[index].x for x in quantized)
-            moments = _moments(inner.linear, zip(seen, wanted.inner_inputs[index], strict=True))
+            moments = _input_moments(
+                inner.linear, zip(seen, wanted.inner_inputs[index], strict=True)
+            )
             tensors |= self._unscaled(inner.linear, moments)
 
         mixed = [sublayer.mixed(sublayer.norm(x.visible), x.step) for x in quantized]
-        moments = _moments(sublayer.output, zip(mixed, wanted.targets, strict=True))
+        windows = zip(mixed, wanted.targets, wanted.factors, strict=True)
+        moments = Moments((x * factors, target * factors) for x, target, factors in windows)
         tensors |= self._round(
             [sublayer.output], moments.hessian, output.order, moments.toward_outputs
         )
@@ -144,12 +147,10 @@ class Quantizer:
         return tensors
 
 
-def _moments(linear: FloatLinear, windows: Iterable[tuple[Tensor, Tensor]]) -> Moments:
-    """The sums over each window's inputs and targets, with the matrix's token weights."""
-    return Moments(
-        (linear.weigh(index, x), linear.weigh(index, target))
-        for index, (x, target) in enumerate(windows)
-    )
+def _input_moments(linear: FloatLinear, windows: Iterable[tuple[Tensor, Tensor]]) -> Moments:
+    """Each window has the matrix's inputs in the quantized model and in the original."""
+    weighed = ((x, exact, linear.token_factors(exact)) for x, exact in windows)
+    return Moments((x * factors, exact * factors) for x, exact, factors in weighed)
 
 
 def _folded_norm(norm: FloatNorm, stored_type: torch.dtype) -> Tensors:
@@ -177,6 +178,7 @@ class _Targets:
     def __init__(self, sublayer: Sublayer) -> None:
         self._sublayer = sublayer
         self.targets: list[Tensor] = []
+        self.factors: list[Tensor] = []
         self.inner_inputs: list[list[Tensor]] = [[] for _ in sublayer.inner]
         """For each matrix within the mix, its input in every window."""
         self.energies = torch.zeros_like(sublayer.output.weight[:, 0])
@@ -192,7 +194,8 @@ class _Targets:
             # A matrix that adds straight to the stream can also undo the stream's drift.
             target = trace.projected if sublayer.post_norm else trace.result.total - x.total
             self.targets.append(target if bias is None else target - bias)
-            self.energies += sublayer.output.weigh(index, trace.mixed).square().sum((0, 1))
+            self.factors.append(factors := sublayer.output.token_factors(trace.mixed))
+            self.energies += (trace.mixed * factors).square().sum((0, 1))
             for inputs, call in zip(self.inner_inputs, trace.inner, strict=True):
                 inputs.append(call.x)
             yield sublayer.norm(x.visible), trace.normed

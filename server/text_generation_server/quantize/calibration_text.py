@@ -18,9 +18,8 @@ class CalibrationText:
         self, model: LayerwiseModel, tokenizer: Tokenizer, calibration: Calibration
     ) -> None:
         self._model, self._tokenizer, self._seed = model, tokenizer, calibration.seed
-        count, windows = 0, torch.empty(0, model.length, dtype=torch.long)
+        count, windows = calibration.file_windows, torch.empty(0, model.length, dtype=torch.long)
         if calibration.file is not None:
-            count = calibration.samples
             windows = calibration_windows(
                 tokenizer, calibration.file, count, model.length, self._seed, held_out.WINDOWS
             )

@@ -1,8 +1,8 @@
 """How much an error in each of a matrix's outputs matters to the model's predictions.
 
 To second order, an error `e` in the output adds `e @ F @ e / 2` to the KL divergence. F is the
-Fisher matrix: the mean of `outer(g, g)`, for the gradient `g` of the log-probability of a token
-that the model itself draws. Only blocks along its diagonal are kept, so it stays small.
+Fisher matrix: the expected `outer(g, g)`, for the gradient `g` of the log-probability of a token
+that the model would draw. Only blocks along its diagonal are kept, so it stays small.
 """
 
 from __future__ import annotations

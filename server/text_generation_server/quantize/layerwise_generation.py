@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 import torch
+from torch import Tensor
 
-from text_generation_server.quantize.backward import draw
 from text_generation_server.quantize.layerwise import LayerwiseModel
+from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import track
 
 
@@ -29,3 +30,12 @@ def generate_layerwise(
             if len(sequence) == stop:
                 sequence.append(token)
     return sequences
+
+
+def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Samples a token for each row. The noise comes from the CPU, whatever the device."""
+    cumulative = logits.softmax(-1).cumsum(-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise UserError("The model's logits are not finite; check its weights")
+    noise = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+    return torch.searchsorted(cumulative, noise * cumulative[:, -1:])[:, 0]

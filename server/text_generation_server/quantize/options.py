@@ -14,13 +14,16 @@ class FormatName(StrEnum):
 
 DEFAULT_FORMAT = FormatName.GPTQ
 DEFAULT_LENGTH = 512
+FILE_SAMPLES = 32
+OWN_SAMPLES = 56
 
 
 @dataclass(frozen=True)
 class Calibration:
     file: Path | None = None
     """If this is None, the model writes its own text."""
-    samples: int = 32
+    samples: int | None = None
+    """Windows from each source. None means `FILE_SAMPLES` of a file, and `OWN_SAMPLES`."""
     length: int | None = None
     """None means `DEFAULT_LENGTH`, or the model's context if that is shorter."""
     seed: int = 0
@@ -31,15 +34,15 @@ class Calibration:
     scaling: bool = True
     """Whether to fold in AWQ scales, which breaks LoRA adapters trained on the original."""
     own_samples: int | None = None
-    """Windows that the model writes beside the file's `samples`. None means as many."""
+    """Overrides `samples` for the windows that the model writes beside a file."""
+
+    @property
+    def file_windows(self) -> int:
+        return (self.samples or FILE_SAMPLES) if self.file else 0
 
     @property
     def own_windows(self) -> int:
-        return self.samples if self.own_samples is None else self.own_samples
-
-    @property
-    def windows(self) -> int:
-        return self.own_windows + (self.samples if self.file else 0)
+        return (self.samples or OWN_SAMPLES) if self.own_samples is None else self.own_samples
 
 
 @dataclass(frozen=True)

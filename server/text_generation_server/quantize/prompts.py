@@ -33,6 +33,18 @@ _PROSE = (
     "The cathedral's nave, rebuilt after the fire of 1188, is",
     "Kant's objection to the argument rests on",
     "To replace the filter, first disconnect the power supply (see Fig. 4). Then",
+    "After the treaty of 1815 the duchy passed to his nephew, who",
+    "The second season opens with Nora's return to Chicago, where",
+    "She joined the faculty in 1974, and is best known for",
+    "The bridge was closed in 2009, when inspectors found",
+    "In the Song dynasty, poets and officials such as",
+    "The virus spreads mainly through",
+    "The expedition left Hobart on 2 December with 31 men, and",
+    "Critics of the policy, among them Senator Alvarez, argued that",
+    "According to the legend, the goddess",
+    "The engine was replaced in later models by a",
+    "Players explore the islands on foot, and the story",
+    "Most of the rock in the valley was laid down during the",
 )
 _CODE = (
     'import os\nimport re\n\n\nclass Cache:\n    """',

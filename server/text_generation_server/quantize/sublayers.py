@@ -19,6 +19,7 @@ from text_generation_server.backends.reference import normalize, route, soft_cap
 from text_generation_server.backends.specs import RoutingSpec
 from text_generation_server.layers import Norm, Step
 from text_generation_server.layers.base import Forward
+from text_generation_server.quantize import token_weights
 from text_generation_server.quantize.chains import Chain
 from text_generation_server.quantize.fisher import Fisher
 from text_generation_server.quantize.gemm import matmul
@@ -31,8 +32,8 @@ class FloatLinear:
     bias: Tensor | None
     stays_dense: bool = False
     fisher: Fisher | None = None
-    token_weights: Tensor | None = None
-    """[windows, positions, 1]: each token's input is multiplied by this before it is summed."""
+    position_weights: Tensor | None = None
+    """[positions]: how much a token counts in the Hessian, by its place in a window."""
     on_gradient: Callable[[Tensor, Tensor], None] | None = None
     """A backward pass calls this with each call's input and the gradient at its output."""
 
@@ -42,8 +43,10 @@ class FloatLinear:
             y.register_hook(partial(self.on_gradient, x.detach()))  # type: ignore[no-untyped-call]
         return y if self.bias is None else y + self.bias
 
-    def weigh(self, window: int, x: Tensor) -> Tensor:
-        return x if self.token_weights is None else x * self.token_weights[window]
+    def token_factors(self, x: Tensor) -> Tensor:
+        """[positions, 1]: the roots of the token weights, for a window's original inputs."""
+        assert self.position_weights is not None
+        return token_weights.capped(x, self.position_weights).sqrt()[:, None]
 
 
 class Call(NamedTuple):

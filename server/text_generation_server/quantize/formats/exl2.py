@@ -87,7 +87,7 @@ class Exl2Writer(Writer):
             self.given_measurement = self._read_measurement(calibration.measurement)
         name = calibration.file.name if calibration.file else "(self-generated)"
         self.settings["calibration"] = {
-            "rows": calibration.windows,
+            "rows": calibration.file_windows + calibration.own_windows,
             "length": length,
             "dataset": name,
         }

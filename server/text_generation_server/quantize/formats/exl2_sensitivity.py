@@ -28,7 +28,7 @@ from text_generation_server.utils.progress import track
 from text_generation_server.weights import WIDTHS
 
 _LEAST_WINDOWS = 8
-_WINDOW_SHARE = 4
+_WINDOW_SHARE = 8
 _COLUMNS = 64
 """How many of a matrix's columns are really rounded."""
 
@@ -67,7 +67,7 @@ def _sublayer(
         windows[index] = trace.result
         inputs = [trace.normed, *(call.x for call in trace.inner), trace.mixed]
         for gram, linear, x in zip(grams, firsts, inputs, strict=True):
-            add_lower_gram(gram, linear.weigh(index, x))
+            add_lower_gram(gram, x * linear.token_factors(x))
     tokens = len(windows) * windows[0].total.shape[1]
     first, *inner, last = hessians = [mirrored(gram) / tokens for gram in grams]
     scaled_orders = [

@@ -9,7 +9,7 @@ from text_generation_server.backends.specs import DeltaSpec
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Attention, Mlp
-from text_generation_server.quantize import awq, backward, token_weights
+from text_generation_server.quantize import awq, backward, fisher, token_weights
 from text_generation_server.quantize.delta_rule import chunked_delta_rule
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.layerwise_generation import draw
@@ -98,6 +98,7 @@ def test_the_fisher_matrix_is_that_of_transformers_gradients(
 
     windows = iter(at_logits)
     monkeypatch.setattr(backward, "logit_gradients", lambda *_: next(windows))
+    monkeypatch.setattr(fisher, "_DAMPING", 0)
     monkeypatch.setattr(token_weights, "from_gradients", lambda x, _: torch.full((40,), 4.0))
     model = LayerwiseModel(Checkpoint.open(str(tmp_path)), 40, "cpu")
     by_layer = dict(backward.measure(model, token_ids, 0, tmp_path))

@@ -34,6 +34,7 @@ def _seed():
 def no_shrinkage(monkeypatch):
     for module in (fisher, hessian):
         monkeypatch.setattr(module, "_SHRINKAGE", 0)
+    monkeypatch.setattr(fisher, "_DAMPING", 0)
 
 
 def gram(size, correlation=0.1):
@@ -77,7 +78,7 @@ def test_two_sided_rounding_is_gptq_on_the_kronecker_product():
     rounded = round_gptq(weight, Factor.of(inputs, order, 0, "m"), columns, order, groups, Coded())
     result, turns = rounded.dequantize(), columns.order.flatten()
 
-    roots = (measured.diagonal + 1e-3 * measured.diagonal.mean()).sqrt()
+    roots = measured.diagonal.sqrt()
     outputs = torch.block_diag(*measured.correlations.float()) * roots * roots[:, None]
     whole = torch.kron(inputs, outputs[turns][:, turns]).double()
     propagation = torch.linalg.cholesky(whole.inverse(), upper=True)
@@ -87,6 +88,16 @@ def test_two_sided_rounding_is_gptq_on_the_kronecker_product():
         assert result[row, column] == (grid.steps(pending[index].float()) * grid.scale)[column]
         error = (pending[index] - result[row, column]) / propagation[index, index]
         pending -= error * propagation[index]
+
+
+def test_an_output_that_the_text_hardly_excites_is_not_sacrificed_to_the_others():
+    weight, order, gradients = torch.randn(64, 8), torch.arange(64), torch.randn(1000, 8)
+    gradients[:, 0] = 0.01 * gradients[:, 1]
+    columns = ColumnFactor.of(weight, Fisher.of((gradients.T @ gradients)[None]))
+    factor = Factor.of(torch.eye(64), order, 0, "m")
+    rounded = round_gptq(weight, factor, columns, order, [Group(64, 4)], Affine())
+    errors = (rounded.dequantize() - weight).norm(dim=0)
+    assert errors[0] < 1.5 * errors[1:].mean()
 
 
 def test_correlated_outputs_make_up_for_each_other():

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from text_generation_server.quantize import token_weights
-from text_generation_server.quantize.fisher import Fisher, block_size
+from text_generation_server.quantize.fisher import Fisher, block_size, damped
 from text_generation_server.quantize.hessian import add_lower_gram, mirrored
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.sublayers import (
@@ -30,7 +30,7 @@ from text_generation_server.utils.progress import Progress
 Tensors = dict[str, Tensor]
 
 _LEAST_WINDOWS = 8
-_WINDOW_SHARE = 4
+_WINDOW_SHARE = 3
 """Gradients take longer than all else for a window, and more of them gain less than more text."""
 _BACKWARD_COST = 3
 _LOGIT_ROWS = 128
@@ -198,7 +198,7 @@ class _ExpertProbe:
         linear.on_gradient = self._receive
 
     def means(self, tokens: int) -> Tensors:
-        return {self._name: self._sums / tokens}
+        return {self._name: damped(self._sums / tokens)}
 
     def _receive(self, x: Tensor, gradient: Tensor) -> None:
         self._sums += gradient.square().sum(0)

@@ -19,21 +19,27 @@ _WIDEST_CHUNK = 2048
 """Columns that are rounded at once, each with all its candidate grids. This bounds the memory."""
 _SHRINKAGE = 0.2
 """Correlations are lowered by this share, since a few tokens' gradients dominate their estimate."""
+_DAMPING = 0.25
+"""Every output matters by this share of the mean more: other text will excite the quiet ones."""
 
 
 def block_size(outputs: int) -> int:
     return next(size for size in range(min(outputs, _LARGEST_BLOCK), 0, -1) if outputs % size == 0)
 
 
+def damped(diagonal: Tensor) -> Tensor:
+    return diagonal + _DAMPING * diagonal.mean()
+
+
 class Fisher(NamedTuple):
     diagonal: Tensor
     """[outputs]"""
     correlations: Tensor | None = None
-    """float16 [blocks, size, size]: the diagonal blocks, scaled to a diagonal of ones."""
+    """float16 [blocks, size, size]: the diagonal blocks, divided by the roots of `diagonal`."""
 
     @classmethod
     def of(cls, blocks: Tensor) -> Fisher:
-        diagonal = blocks.diagonal(dim1=1, dim2=2)
+        diagonal = damped(blocks.diagonal(dim1=1, dim2=2))
         roots = diagonal.sqrt()
         correlations = (blocks / roots[:, :, None] / roots[:, None]).nan_to_num(0, 0, 0)
         return cls(diagonal.flatten(), correlations.half())
@@ -77,8 +83,7 @@ class ColumnFactor(NamedTuple):
                 inverse.square().sum(2),
             )
         order = indices.view(count, size).gather(1, local)
-        # A column that hardly matters would otherwise take on errors far larger than its weights.
-        roots = (fisher.diagonal + 1e-3 * fisher.diagonal.mean() + 1e-30).sqrt()[order]
+        roots = (fisher.diagonal + 1e-30).sqrt()[order]
         costs = fisher.diagonal * remaining.flatten()[order.flatten().argsort()]
         return cls(order, upper * roots[:, :, None] / roots[:, None], costs)
 

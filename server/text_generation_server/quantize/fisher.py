@@ -20,7 +20,7 @@ _WIDEST_CHUNK = 2048
 _SHRINKAGE = 0.2
 """Correlations are lowered by this share, since a few tokens' gradients dominate their estimate."""
 _DAMPING = 0.25
-"""Every output matters by this share of the mean more: other text will excite the quiet ones."""
+"""This share of its mean is added to the diagonal, since other text excites other outputs."""
 
 
 def block_size(outputs: int) -> int:

@@ -138,7 +138,7 @@ def test_the_tables_give_shares_of_the_baseline_and_of_the_default_text():
 def test_the_chart_has_a_panel_for_each_kind_and_a_line_for_each_series(tmp_path):
     chart = report.chart({Size.SMALL: dict.fromkeys(Row, result_of([0.1, 0.2, 0.3, 0.4]))})
     for axes, divergence in zip(chart.axes, [0.1, 0.2, 0.3, 0.4], strict=True):
-        assert sorted(len(line.get_ydata()) for line in axes.lines) == [1] * 9 + [4]
+        assert sorted(len(line.get_ydata()) for line in axes.lines) == [1] * 10 + [4]
         assert {y for line in axes.lines for y in line.get_ydata()} == {divergence}
     save(chart, tmp_path / "chart.svg")
     assert "GPTQ, --rtn" in (tmp_path / "chart.svg").read_text()

@@ -5,13 +5,13 @@ from itertools import cycle
 
 import pytest
 import torch
-from loguru import logger
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from checkpoint_files import edit_tensors, read_tensors
 from dense_twins import make_dense_twin, write_text
 from dequantized import load_into_transformers
+from logged import logged_from
 from random_models import save_random_model
 from text_generation_server import cli
 from text_generation_server.backends import host_memory
@@ -47,10 +47,8 @@ def file(tmp_path):
 
 @pytest.fixture
 def log():
-    lines = []
-    handler = logger.add(lambda message: lines.append(message.record["message"]))
-    yield lines
-    logger.remove(handler)
+    with logged_from("INFO") as lines:
+        yield lines
 
 
 def tokenizer(source):

@@ -93,8 +93,8 @@ def quantize_model(
         int | None,
         typer.Option(
             min=0,
-            help="Windows that the model writes beside those of --calibration, which keep it good "
-            "on other kinds of text. By default --samples sets these too.",
+            help="Windows that the model writes beside those of --calibration, so that other "
+            "kinds of text are calibrated too. By default --samples sets these too.",
         ),
     ] = None,
     length: Length = None,
@@ -135,6 +135,7 @@ def quantize_model(
     )
     if own_samples is not None and calibration_file is None:
         raise UserError("--own-samples adds to a file; add --calibration, or use --samples")
+    # Released commands may spell out `--samples 32` beside --rtn, which was then the default.
     if rtn and calibration not in (Calibration(), Calibration(samples=FILE_SAMPLES)):
         raise UserError(
             "--rtn does not calibrate; drop it, or drop --calibration, --samples, --length, "

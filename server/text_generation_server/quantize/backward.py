@@ -24,10 +24,9 @@ from text_generation_server.quantize.sublayers import (
     Stage,
     Stream,
     Sublayer,
+    Tensors,
 )
 from text_generation_server.utils.progress import Progress
-
-Tensors = dict[str, Tensor]
 
 _LEAST_WINDOWS = 8
 _WINDOW_SHARE = 3

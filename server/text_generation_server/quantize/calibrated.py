@@ -25,9 +25,8 @@ from text_generation_server.quantize.sublayers import (
     Stage,
     Stream,
     Sublayer,
+    Tensors,
 )
-
-Tensors = dict[str, Tensor]
 
 _LEAST_SHARE = 0.02
 """Each expert gets at least this routing weight for some tokens, so that all have data."""

@@ -24,6 +24,8 @@ from text_generation_server.quantize.chains import Chain
 from text_generation_server.quantize.fisher import Fisher
 from text_generation_server.quantize.gemm import matmul
 
+Tensors = dict[str, Tensor]
+
 
 @dataclass
 class FloatLinear:

@@ -95,16 +95,13 @@ class Exl2Writer(Writer):
     def measure(
         self, blocks: Blocks, model: LayerwiseModel, token_ids: Tensor, workspace: Workspace
     ) -> None:
-        path, projections = (
-            workspace.directory / exl2_measurement.FILE_NAME,
-            self._source.projections,
-        )
+        path = workspace.directory / exl2_measurement.FILE_NAME
+        projections = self._source.projections
         if not path.exists():
             losses = self.given_measurement
             if losses is None:
-                windows, damping = model.embed(token_ids), self._calibration.damping
                 by_module = exl2_sensitivity.measure(
-                    blocks, model.layer_count, windows, damping, self.scaling
+                    blocks, model, token_ids, self._calibration.damping, self.scaling
                 )
                 losses = exl2_measurement.pooled(projections, by_module)
             text = exl2_measurement.as_json(self._fingerprint, losses)

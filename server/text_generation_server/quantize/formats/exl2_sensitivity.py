@@ -17,6 +17,7 @@ from text_generation_server.quantize.formats.exl2_measurement import Losses
 from text_generation_server.quantize.formats.exl2_presets import GROUP_SIZES
 from text_generation_server.quantize.grid_types import Coded
 from text_generation_server.quantize.hessian import Factor, add_lower_gram, mirrored
+from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.sublayers import (
     Blocks,
     FloatLinear,
@@ -37,15 +38,15 @@ _Measured = Iterator[tuple[str, Losses]]
 
 def measure(
     blocks: Blocks,
-    layer_count: int,
-    windows: list[Stream],
+    model: LayerwiseModel,
+    token_ids: Tensor,
     damping: float,
     scaling: awq.ScalingOptions,
 ) -> dict[str, Losses]:
     """Returns the losses by module."""
-    windows = windows[: max(_LEAST_WINDOWS, len(windows) // _WINDOW_SHARE)]
+    windows = model.embed(token_ids[: max(_LEAST_WINDOWS, len(token_ids) // _WINDOW_SHARE)])
     losses: dict[str, Losses] = {}
-    for layer in track("Measuring rounding errors", range(layer_count)):
+    for layer in track("Measuring rounding errors", range(model.layer_count)):
         for stage in blocks(layer):
             if isinstance(stage, Sublayer):
                 losses.update(_sublayer(stage, windows, damping, scaling))

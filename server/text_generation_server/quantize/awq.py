@@ -76,8 +76,9 @@ def search_output(
 
 def unscaled(linear: FloatLinear, energies: Tensor, scaling: ScalingOptions) -> ScaledOrder:
     """The order for a matrix that takes no scales."""
-    order = importance_order(_side_by_side([linear]), energies, scaling)
-    return ScaledOrder(order, torch.ones_like(energies))
+    # The head is the largest matrix and has no Fisher matrix, so this spares it two copies.
+    weight = _side_by_side([linear]) if linear.fisher else linear.weight
+    return ScaledOrder(importance_order(weight, energies, scaling), torch.ones_like(energies))
 
 
 def importance_order(weight: Tensor, energies: Tensor, scaling: ScalingOptions) -> Tensor:

@@ -9,12 +9,11 @@ from loguru import logger
 
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Mlp
-from text_generation_server.quantize import awq, fisher, hessian, token_weights
+from text_generation_server.quantize import awq, fisher, gemm, hessian, token_weights
 from text_generation_server.quantize.backward import logit_gradients
 from text_generation_server.quantize.chains import Role
 from text_generation_server.quantize.fisher import ColumnFactor, Fisher
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured, pooled
-from text_generation_server.quantize.gemm import matmul
 from text_generation_server.quantize.gptq import round_gptq
 from text_generation_server.quantize.grid_types import Affine, Coded, Symmetric
 from text_generation_server.quantize.hessian import Factor, Moments
@@ -130,10 +129,18 @@ def test_each_column_takes_the_grid_that_loses_least_after_compensation(grid_typ
     torch.testing.assert_close(losses(grid_type), each.amin(0), rtol=1e-3, atol=0)
 
 
-def test_a_large_gemm_and_its_gradient_match_torchs():
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_a_large_gemm_its_gradient_and_its_sum_match_torchs(monkeypatch, has_avx512):
+    monkeypatch.setattr(gemm, "_HAS_AVX512", has_avx512)
     x, weight = torch.randn(2, 128, 256, requires_grad=True), torch.randn(256, 512)[:, ::2]
-    results = [(y, *torch.autograd.grad(y.sin().sum(), x)) for y in (matmul(x, weight), x @ weight)]
+    products = gemm.matmul(x, weight), x @ weight
+    results = [(y, *torch.autograd.grad(y.sin().sum(), x)) for y in products]
     torch.testing.assert_close(*results, atol=2e-3, rtol=0)
+
+    total, rows = torch.ones(256, 300), x.detach().flatten(0, 1)
+    gemm.add_product(total[:, :256], rows.T, weight)
+    expected = torch.cat([1 + rows.T @ weight, torch.ones(256, 44)], dim=1)
+    torch.testing.assert_close(total, expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.usefixtures("no_shrinkage")

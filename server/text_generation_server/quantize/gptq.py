@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.quantize.fisher import ColumnFactor
-from text_generation_server.quantize.gemm import matmul
+from text_generation_server.quantize.gemm import add_product
 from text_generation_server.quantize.hessian import Factor
 from text_generation_server.quantize.rounding import (
     Grid,
@@ -58,7 +58,7 @@ def round_gptq(
             errors = torch.linalg.solve_triangular(
                 within.T, rows - steps * grid.scale, upper=False, unitriangular=True
             )
-            pending[stop:] -= matmul(propagation[batch, stop:].T, errors)
+            add_product(pending[stop:], propagation[batch, stop:].T, -errors)
     return Rounded(values[turn_of_stored], groups, [grids[start] for start in starts])
 
 

@@ -9,10 +9,10 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.quantize.gemm import matmul
+from text_generation_server.quantize.gemm import add_product
 from text_generation_server.utils.errors import UserError
 
-_BANDS = 4
+_BANDS = 8
 _SHRINKAGE = 0.05
 """Each input's own energy is raised by this share, so that no chance correlation is relied on."""
 _LEAST_RETRY_DAMPING = 1e-3
@@ -59,7 +59,7 @@ class Moments:
                 self._grams = x.new_zeros(2, x.shape[-1], x.shape[-1])
                 self._crosses = x.new_zeros(2, x.shape[-1], target.shape[-1])
             add_lower_gram(self._grams[index % 2], x)
-            self._crosses[index % 2] += matmul(x.flatten(0, -2).T, target.flatten(0, -2))
+            add_product(self._crosses[index % 2], x.flatten(0, -2).T, target.flatten(0, -2))
         self._grams = mirrored(self._grams)
 
     @property
@@ -93,11 +93,11 @@ def _correction(gradients: Tensor, factor: Factor) -> Tensor:
 
 
 def add_lower_gram(total: Tensor, x: Tensor) -> None:
-    """Adds `x.T @ x` on and below the diagonal, which takes five eighths of the work."""
+    """Adds `x.T @ x` on and below the diagonal, which takes little over half of the work."""
     rows, stop = x.flatten(0, -2), 0
     for band in rows.chunk(_BANDS, dim=1):
         start, stop = stop, stop + band.shape[1]
-        total[start:stop, :stop] += matmul(band.T, rows[:, :stop])
+        add_product(total[start:stop, :stop], band.T, rows[:, :stop])
 
 
 def mirrored(lower: Tensor) -> Tensor:

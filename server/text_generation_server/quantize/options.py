@@ -15,7 +15,7 @@ class FormatName(StrEnum):
 DEFAULT_FORMAT = FormatName.GPTQ
 DEFAULT_LENGTH = 512
 FILE_SAMPLES = 32
-OWN_SAMPLES = 56
+OWN_SAMPLES = 64
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The text that a model writes for itself, its mix with a file, and the report on held-out text."""
 
+import json
 import re
 from itertools import cycle
 
@@ -16,10 +17,10 @@ from random_models import save_random_model
 from text_generation_server import cli
 from text_generation_server.backends import host_memory
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.quantize import own_text
+from text_generation_server.quantize import layerwise_generation, own_text
 from text_generation_server.quantize.calibration_text import CalibrationText
 from text_generation_server.quantize.convert import convert
-from text_generation_server.quantize.generation import generate
+from text_generation_server.quantize.generation import generate, rounded_to_fit
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.layerwise_generation import draw, generate_layerwise
 from text_generation_server.quantize.options import Calibration, FormatName, Options
@@ -99,6 +100,27 @@ def test_the_prompts_include_chats_through_the_template_with_tools(source, tmp_p
     assert "[read_file]<What does src/main.py do?>" in prompts
 
 
+def test_random_tokens_replace_a_share_of_the_written_text_and_nothing_else(source, monkeypatch):
+    added = json.loads((source / "tokenizer.json").read_text())["added_tokens"]
+    special, words = {each["id"] for each in added}, tokenizer(source)
+    prompt, (word, *_) = words.prefix + words.encode("Once upon"), words.encode("the")
+    written = [word, max(special)] * ((64 - len(prompt)) // 2)
+    monkeypatch.setattr(own_text, "_prompts", lambda _: ["Once upon"])
+    monkeypatch.setattr(own_text, "generate", lambda *_: [prompt + written for _ in range(200)])
+    model = LayerwiseModel(Checkpoint.open(str(source)), 64, "cpu")
+    monkeypatch.setattr(own_text, "pack_windows", lambda _, ids, *sizes: torch.tensor([*ids]))
+
+    passages = own_text.own_windows(model, words, 200, seed=0).view(200, -1)
+    expected = torch.tensor(prompt[len(words.prefix) :] + written + words.encode("\n\n"))
+    is_written_word = torch.zeros_like(expected, dtype=torch.bool)
+    is_written_word[len(prompt) - len(words.prefix) :][: len(written) : 2] = True
+    changed = passages != expected
+    assert not changed[:, ~is_written_word].any()
+    assert float(changed[:, is_written_word].float().mean()) == pytest.approx(0.08, abs=0.015)
+    drawn = set(passages[changed].tolist())
+    assert len(drawn) > 100 and not drawn & special
+
+
 @pytest.mark.parametrize(
     ("own", "total", "from_file"), [(None, 8, [0, 2, 4, 6]), (1, 5, [0, 2, 3, 4]), (0, 4, range(4))]
 )
@@ -110,6 +132,17 @@ def test_a_file_takes_turns_with_the_models_own_text(source, file, own, total, f
         *from_file
     ]
     assert text.held_out.equal(drawn[4:8])
+
+
+def test_the_model_writes_at_the_most_exact_width_that_fits(source, monkeypatch):
+    def bits_per_weight(free):
+        monkeypatch.setattr(host_memory, "free_bytes", lambda: free)
+        rounded = rounded_to_fit(Checkpoint.open(str(source)))
+        return rounded and rounded.quantized_bytes("model.layers.0.mlp.up_proj", 64, 1) // 8
+
+    dense = sum(tensor.nbytes for tensor in read_tensors(source).values())
+    widths = [bits_per_weight(dense * tenths // 10) for tenths in range(20, 0, -1)]
+    assert list(dict.fromkeys(widths)) == [8, 4, None]
 
 
 def test_a_model_that_does_not_fit_in_memory_still_writes_and_says_why_it_is_slow(
@@ -131,6 +164,18 @@ def test_layerwise_generation_draws_from_transformers_logits(tmp_path, case):
     logits, generator = theirs(token_ids).logits.detach(), torch.Generator().manual_seed(3)
     drawn = torch.stack([draw(logits[:, at], generator) for at in range(1, 15)], dim=1)
     assert token_ids.tolist() == [[1, 5, *drawn[0].tolist()], [1, 6, 7, *drawn[1, 1:].tolist()]]
+
+
+def test_layerwise_generation_caches_one_batch_at_a_time(source, monkeypatch):
+    monkeypatch.setattr(layerwise_generation, "_BATCH_SIZE", 2)
+    model, sizes = LayerwiseModel(Checkpoint.open(str(source)), 8, "cpu"), []
+    allocate = type(model.caches).allocate
+    monkeypatch.setattr(
+        type(model.caches), "allocate", lambda self, n: sizes.append(n) or allocate(self, n)
+    )
+    sequences = generate_layerwise(model, ([1, token] for token in range(5, 50)), 5, 8, seed=0)
+    assert [(each[1], len(each)) for each in sequences] == [(token, 8) for token in range(5, 10)]
+    assert sizes == [2, 2, 1]
 
 
 def test_own_samples_without_a_file_are_refused(monkeypatch):

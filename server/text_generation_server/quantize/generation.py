@@ -17,7 +17,7 @@ from text_generation_server.backends import host_memory
 from text_generation_server.backends.cpu import CpuBackend
 from text_generation_server.backends.specs import Batch, SamplingParams, Span, StateUpdate
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.layers import Decoder, Linear
+from text_generation_server.inspection.sizes import weight_sizes
 from text_generation_server.runner.model import Model
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import Progress
@@ -25,16 +25,16 @@ from text_generation_server.utils.progress import Progress
 _SLOTS = 32
 """How many sequences are generated at once."""
 _STEP_TOKENS = 512
-_ROUNDINGS = {"bitsandbytes": 8.5, "bitsandbytes-nf4": 5.0}
-"""The bits that a weight takes in the engine, for each way to round it, the most exact first."""
+_ROUNDINGS = ("bitsandbytes", "bitsandbytes-nf4")
+"""The `--quantize` values to try, the most exact first."""
 _MEMORY_SHARE = 0.7
 
 
-def choose_rounding(decoder: Decoder) -> str | None:
-    """The `--quantize` value with which the model fits in memory, if any."""
-    weights = sum(each.in_features * each.out_features for each in decoder.walk(Linear))
+def rounded_to_fit(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The checkpoint, rounded at load so that it fits in memory. None if no rounding is enough."""
     room = host_memory.free_bytes() * _MEMORY_SHARE
-    return next((name for name, bits in _ROUNDINGS.items() if weights * bits / 8 < room), None)
+    candidates = map(checkpoint.quantized_at_load, _ROUNDINGS)
+    return next((each for each in candidates if weight_sizes(each).stored_bytes < room), None)
 
 
 @dataclass

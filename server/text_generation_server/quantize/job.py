@@ -25,7 +25,7 @@ from text_generation_server.quantize.text import Tokenizer
 from text_generation_server.utils.progress import Progress
 
 _TEXT, _STREAMS = "text", "streams"
-_VERSION = 2
+_VERSION = 3
 """Of the workspace's files and the method that made them. Other versions' work is not resumed."""
 
 

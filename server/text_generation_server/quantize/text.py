@@ -55,6 +55,13 @@ class Tokenizer:
         encoding = self._tokenizer.encode("a")
         return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        """The tokens that stand for text, in order. Special and added tokens are left out."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        token_ids = self._tokenizer.get_vocab().values()
+        return sorted(each for each in token_ids if each < self._vocab_size and each not in added)
+
     def prompt(self, chat: Chat, tools: list[dict[str, Any]] | None) -> str:
         """The chat through the template, up to where the assistant's answer starts."""
         return self._apply_template(chat, tools=tools, add_generation_prompt=True)

@@ -122,9 +122,10 @@ def test_random_tokens_replace_a_share_of_the_written_text_and_nothing_else(sour
 
 
 @pytest.mark.parametrize(
-    ("own", "total", "from_file"), [(None, 8, [0, 2, 4, 6]), (1, 5, [0, 2, 3, 4]), (0, 4, range(4))]
+    ("own", "total", "from_file"),
+    [(None, 8, [0, 2, 4, 6]), (8, 12, [0, 3, 6, 9]), (1, 5, [0, 2, 3, 4]), (0, 4, range(4))],
 )
-def test_a_file_takes_turns_with_the_models_own_text(source, file, own, total, from_file):
+def test_a_file_is_spread_among_the_models_own_text(source, file, own, total, from_file):
     text = text_of(source, Calibration(file, samples=4, own_samples=own))
     windows, drawn = text.windows(), calibration_windows(tokenizer(source), file, 12, 32, 0)
     assert windows.shape == (total, 32)
@@ -132,6 +133,12 @@ def test_a_file_takes_turns_with_the_models_own_text(source, file, own, total, f
         *from_file
     ]
     assert text.held_out.equal(drawn[4:8])
+
+
+@pytest.mark.parametrize(("own", "windows"), [(None, (16, 64)), (40, (24, 40)), (0, (64, 0))])
+def test_by_default_a_file_makes_up_for_what_the_model_does_not_write(file, own, windows):
+    calibration = Calibration(file, own_samples=own)
+    assert (calibration.file_windows, calibration.own_windows) == windows
 
 
 def test_the_model_writes_at_the_most_exact_width_that_fits(source, monkeypatch):

@@ -136,7 +136,7 @@ def quantize_model(
     if own_samples is not None and calibration_file is None:
         raise UserError("--own-samples adds to a file; add --calibration, or use --samples")
     # Released commands may spell out `--samples 32` beside --rtn, which was then the default.
-    if rtn and calibration not in (Calibration(), Calibration(samples=FILE_SAMPLES)):
+    if rtn and calibration not in (Calibration(), Calibration(samples=32)):
         raise UserError(
             "--rtn does not calibrate; drop it, or drop --calibration, --samples, --length, "
             "--seed, --percdamp, --no-scaling, --measurement and --device"

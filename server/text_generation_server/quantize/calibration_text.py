@@ -28,15 +28,14 @@ class CalibrationText:
         """Token ids [windows, length]. Some more of the file are held out, if it has enough."""
 
     def windows(self) -> Tensor:
-        """The file's windows and the model's take turns, as far as both last.
+        """The file's windows are spread evenly among the model's.
 
-        The least-squares correction goes only as far as the even and the odd windows agree, so
-        it then learns nothing that holds for one kind of text alone.
+        The gradients and the measurement take only the first windows, and need the same mix.
         """
         count, own_count = len(self.from_file), self._own_count
         if not own_count:
             return self.from_file
         logger.info(f"The model writes {own_count} of the {count + own_count} calibration windows")
         own = own_windows(self._model, self._tokenizer, own_count, self._seed)
-        turns = torch.cat([torch.arange(count), torch.arange(own_count)]).argsort(stable=True)
-        return torch.cat([self.from_file, own])[turns]
+        turns = torch.cat([torch.arange(count) * own_count, torch.arange(own_count) * count])
+        return torch.cat([self.from_file, own])[turns.argsort(stable=True)]

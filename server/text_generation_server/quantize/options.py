@@ -14,7 +14,7 @@ class FormatName(StrEnum):
 
 DEFAULT_FORMAT = FormatName.GPTQ
 DEFAULT_LENGTH = 512
-FILE_SAMPLES = 32
+FILE_SAMPLES = 16
 OWN_SAMPLES = 64
 
 
@@ -38,7 +38,9 @@ class Calibration:
 
     @property
     def file_windows(self) -> int:
-        return (self.samples or FILE_SAMPLES) if self.file else 0
+        """By default, the file makes up for any windows that the model does not write."""
+        default = max(FILE_SAMPLES, OWN_SAMPLES - self.own_windows)
+        return (self.samples or default) if self.file else 0
 
     @property
     def own_windows(self) -> int:

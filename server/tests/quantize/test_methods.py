@@ -16,7 +16,7 @@ from text_generation_server.quantize.fisher import ColumnFactor, Fisher
 from text_generation_server.quantize.formats.exl2_measurement import allocate_measured, pooled
 from text_generation_server.quantize.gptq import round_gptq
 from text_generation_server.quantize.grid_types import Affine, Coded, Symmetric
-from text_generation_server.quantize.hessian import Factor, Moments
+from text_generation_server.quantize.hessian import Factor, Moments, held_out_costs
 from text_generation_server.quantize.rounding import round_to_nearest
 from text_generation_server.quantize.source import Projection
 from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
@@ -154,6 +154,43 @@ def test_a_failed_factorization_is_retried_with_more_damping():
     assert lines == ["The Hessian of m did not factorize; damping it by 0.1"]
     with pytest.raises(UserError, match="inputs of m are not finite"):
         Factor.of(indefinite * torch.inf, torch.arange(2), 0.01, "m")
+
+
+def sampled(size, tokens):
+    """The covariance of inputs that share a few strong directions, and two samples' Hessians."""
+    mixing = torch.cat([torch.eye(size), 2 * torch.randn(4, size)])
+    x = torch.randn(2, tokens, len(mixing)) @ mixing
+    return mixing.T @ mixing, x.mT @ x / tokens
+
+
+def true_costs(factor, covariance):
+    propagation = factor.upper / factor.upper.diagonal()[:, None]
+    return (propagation @ covariance[factor.order][:, factor.order] @ propagation.T).diagonal()
+
+
+def test_the_ridge_recovers_most_of_what_few_tokens_lose():
+    (covariance, (sample, _)), order = sampled(128, 256), torch.randperm(128)
+    plain = Factor.of(sample, order, 0, "m", torch.zeros(128))
+    ridged = Factor.of(sample, order, 0, "m", plain.ridge(256))
+    best = torch.linalg.cholesky(covariance[order.flip(0)][:, order.flip(0)]).diagonal() ** 2
+    excess = [(true_costs(each, covariance) / best.flip(0)).mean() - 1 for each in (ridged, plain)]
+    assert 0 < excess[0] < excess[1] / 3
+
+
+@pytest.mark.parametrize("tokens", [64, 256, 4096])
+def test_held_out_costs_are_not_flattered_by_few_tokens(tokens):
+    """Without correlations nothing can be compensated, so each cost is the input's variance."""
+    variances, order = torch.rand(128) + 0.5, torch.randperm(128)
+    x = torch.randn(2, tokens, 128) * variances.sqrt()
+    costs = held_out_costs(x.mT @ x / tokens, tokens, order, 0, "m")
+    assert float((costs / variances[order]).mean()) == pytest.approx(1, abs=0.05)
+
+
+def test_held_out_costs_credit_real_correlations():
+    (covariance, halves), order = sampled(128, 4096), torch.randperm(128)
+    wanted = true_costs(Factor.of(covariance, order, 0, "m"), covariance)
+    costs = held_out_costs(halves, 4096, order, 0, "m")
+    assert float((costs / wanted).mean()) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("grid_type", [Affine(), Symmetric(), Coded()])

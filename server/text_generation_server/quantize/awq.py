@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from text_generation_server.checkpoint.formats.schemes import Grouping
 from text_generation_server.layers import Attention, Mlp
-from text_generation_server.quantize.fisher import ColumnFactor
 from text_generation_server.quantize.hessian import Factor
 from text_generation_server.quantize.sublayers import FloatLinear, Sublayer
 
@@ -153,7 +152,7 @@ def _sources(sublayer: Sublayer, scaling: ScalingOptions) -> Tensor | None:
 def _side_by_side(linears: Sequence[FloatLinear]) -> Tensor:
     """Concatenates the matrices, with each column scaled by how much an error in it matters."""
     weight = torch.cat([each.weight for each in linears], dim=1)
-    costs = torch.cat([ColumnFactor.of(each.weight, each.fisher).costs for each in linears])
+    costs = torch.cat([each.column_costs for each in linears])
     # The addend stands in for the gradients of an expert that no token has reached.
     return weight * (costs / (costs.mean() + _TINY) + 1e-6).sqrt()
 

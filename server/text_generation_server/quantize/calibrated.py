@@ -5,6 +5,7 @@ the inputs that it will really get, and is fitted to the outputs of the original
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from text_generation_server.quantize.block_inputs import BlockInputs
 from text_generation_server.quantize.fisher import ColumnFactor
 from text_generation_server.quantize.formats.writer import Writer
 from text_generation_server.quantize.gptq import round_gptq
-from text_generation_server.quantize.hessian import Factor, Moments
+from text_generation_server.quantize.hessian import Factor, Inputs, Moments
 from text_generation_server.quantize.source import SourceModel
 from text_generation_server.quantize.sublayers import (
     FloatLinear,
@@ -69,7 +70,7 @@ class Quantizer:
         moments.divide(awq.fold_inputs(sublayer, inputs.scales, norm_type))
         awq.fold_output(sublayer, output.scales, scaling)
         tensors = self._round(
-            sublayer.quantized_inputs, moments.hessian, inputs.order, moments.toward_inputs
+            sublayer.quantized_inputs, moments.inputs, inputs.order, moments.toward_inputs
         )
 
         for index, inner in enumerate(sublayer.inner):
@@ -83,7 +84,7 @@ class Quantizer:
         windows = zip(mixed, wanted.targets, wanted.factors, strict=True)
         moments = Moments((x * factors, target * factors) for x, target, factors in windows)
         tensors |= self._round(
-            [sublayer.output], moments.hessian, output.order, moments.toward_outputs
+            [sublayer.output], moments.inputs, output.order, moments.toward_outputs
         )
         for index, x in enumerate(mixed):
             quantized[index] = sublayer.add(quantized[index], sublayer.output(x))
@@ -112,33 +113,36 @@ class Quantizer:
         target = mixed @ expert.output.weight
         output = awq.search_output(expert, mixed.square().sum(0), self._damping, scaling)
         awq.fold_output(expert, output.scales, scaling)
-        hessian = (x * shares).T @ (x * shares)
-        tensors = self._round(expert.inputs, hessian, order, lambda weight, _: weight)
+        inputs = Inputs((x * shares).T @ (x * shares), len(x))
+        tensors = self._round(expert.inputs, inputs, order, lambda weight, _: weight)
         mixed = expert.mixed(x, step) * shares
         moments = Moments(zip(mixed.chunk(2), target.chunk(2), strict=True))
         tensors |= self._round(
-            [expert.output], moments.hessian, output.order, moments.toward_outputs
+            [expert.output], moments.inputs, output.order, moments.toward_outputs
         )
         return tensors | _folded_inputs(expert)
 
     def _unscaled(self, linear: FloatLinear, moments: Moments) -> Tensors:
         order = awq.unscaled(linear, moments.hessian.diagonal(), self._writer.scaling).order
-        return self._round([linear], moments.hessian, order, moments.toward_inputs)
+        return self._round([linear], moments.inputs, order, moments.toward_inputs)
 
     def _round(
         self,
         linears: list[FloatLinear],
-        hessian: Tensor,
+        inputs: Inputs,
         order: Tensor,
         correct: Callable[[Tensor, Factor], Tensor],
     ) -> Tensors:
         writer = self._writer
-        factor = Factor.of(hessian, order, self._damping, linears[0].module)
+        factorize = partial(Factor.of, inputs.hessian, order, self._damping, linears[0].module)
+        # The correction has its own guard against overfitting, so only rounding takes the ridge.
+        factor = factorize()
+        weights = [correct(linear.weight, factor) for linear in linears]
+        factor = factorize(factor.ridge(inputs.tokens))
         stored_order = order if writer.scaling.reorders_inputs else order.sort().values
         tensors: Tensors = {}
-        for linear in linears:
+        for linear, weight in zip(linears, weights, strict=True):
             groups = writer.groups(self._source.projection(linear.module))
-            weight = correct(linear.weight, factor)
             columns = ColumnFactor.of(weight, linear.fisher)
             rounded = round_gptq(weight, factor, columns, stored_order, groups, writer.grid_type)
             linear.weight = rounded.dequantize()[stored_order.argsort()]

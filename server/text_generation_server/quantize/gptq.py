@@ -88,6 +88,7 @@ def _round_batch(
     return torch.cat(steps, dim=1)[:, places], join_columns(grids, places)
 
 
+@torch.inference_mode()  # This lowers the overhead of its many small operations.
 def _round_best(
     rows: Tensor, propagation: Tensor, costs: Tensor, grids: Grid
 ) -> tuple[Tensor, Grid]:

@@ -9,14 +9,17 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from text_generation_server.quantize.gemm import add_product
+from text_generation_server.quantize.gemm import add_product, matmul
 from text_generation_server.utils.errors import UserError
 
 _BANDS = 8
 _SHRINKAGE = 0.05
 """Each input's own energy is raised by this share, so that no chance correlation is relied on."""
+_PRIOR_TOKENS = 10
+"""How many tokens for each input the text needs, before it weighs as much as the ridge does."""
 _LEAST_RETRY_DAMPING = 1e-3
 _MOST_DAMPING = 100
+_TINY = 1e-30
 
 
 class Factor(NamedTuple):
@@ -26,15 +29,24 @@ class Factor(NamedTuple):
     order: Tensor
 
     @classmethod
-    def of(cls, hessian: Tensor, order: Tensor, damping: float, module: str) -> Factor:
+    def of(
+        cls,
+        hessian: Tensor,
+        order: Tensor,
+        damping: float,
+        module: str,
+        ridge: Tensor | None = None,
+    ) -> Factor:
+        """`ridge` [inputs] is added to the diagonal, in place of the usual share of itself."""
         if not hessian.isfinite().all():
             raise UserError(f"The inputs of {module} are not finite; check the model's weights")
         # In reverse order, the inverse of the Hessian's own factor is the factor of its inverse.
         backwards = order.flip(0)
         mean = float(hessian.diagonal().mean()) or 1.0
+        ridge = _SHRINKAGE * hessian.diagonal() if ridge is None else ridge
         while damping <= _MOST_DAMPING:
             damped = hessian[backwards][:, backwards]
-            damped.diagonal().mul_(1 + _SHRINKAGE).add_(damping * mean)
+            damped.diagonal().add_(ridge[backwards] + damping * mean)
             lower, failure = torch.linalg.cholesky_ex(damped)
             if not failure:
                 identity = torch.eye(len(order), device=lower.device)
@@ -49,15 +61,53 @@ class Factor(NamedTuple):
         """The loss for a squared error of 1 in each row, after later rows compensate for it."""
         return self.upper.diagonal() ** -2
 
+    def ridge(self, tokens: int) -> Tensor:
+        """What to add to the diagonal of this Hessian, if it is a sum over so many tokens.
+
+        GPTQ predicts each input from the others, which overfits unless there are many tokens for
+        each. The ridge is in proportion to what the others leave unexplained of an input, so it
+        spares the strong correlations, which are real.
+        """
+        unexplained = self.upper.square().sum(0).reciprocal()[self.order.argsort()]
+        return unexplained * (_PRIOR_TOKENS * len(self.order) / max(tokens, 1))
+
+
+def held_out_costs(
+    halves: Tensor, tokens: float, order: Tensor, damping: float, module: str
+) -> Tensor:
+    """`Factor.costs` on unseen text, from the Hessians [2, inputs, inputs] of `tokens` each.
+
+    On the text that made a factor, compensation looks better than it is, and most so in the widest
+    matrices. So one half makes the factor, and the other says what share of each error is left.
+    """
+    fitted, held_out = halves.unbind()
+    ridge = fitted.diagonal() * (_SHRINKAGE + len(order) / tokens)
+    upper = Factor.of(fitted, order, damping, module, ridge).upper
+    propagation, unseen = upper / upper.diagonal()[:, None], held_out[order][:, order]
+    energies = halves.diagonal(dim1=1, dim2=2).mean(0)[order]
+    floor = damping * energies.mean() + _TINY
+    unseen.diagonal().add_(floor)
+    shares = matmul(propagation, unseen).mul_(propagation).sum(1) / unseen.diagonal()
+    return shares.clamp(0, 1) * (energies + floor)
+
+
+class Inputs(NamedTuple):
+    """A matrix's Hessian, and the number of tokens that it sums."""
+
+    hessian: Tensor
+    tokens: int
+
 
 class Moments:
     """Sums of `x.T @ x` and `x.T @ target`, kept apart for the even and the odd windows."""
 
     def __init__(self, windows: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self._tokens = 0
         for index, (x, target) in enumerate(windows):
             if index == 0:
                 self._grams = x.new_zeros(2, x.shape[-1], x.shape[-1])
                 self._crosses = x.new_zeros(2, x.shape[-1], target.shape[-1])
+            self._tokens += x.shape[:-1].numel()
             add_lower_gram(self._grams[index % 2], x)
             add_product(self._crosses[index % 2], x.flatten(0, -2).T, target.flatten(0, -2))
         self._grams = mirrored(self._grams)
@@ -65,6 +115,10 @@ class Moments:
     @property
     def hessian(self) -> Tensor:
         return self._grams.sum(0)
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.hessian, self._tokens)
 
     def divide(self, scales: Tensor) -> None:
         """Updates the sums as if the inputs and the targets had both been divided by `scales`."""

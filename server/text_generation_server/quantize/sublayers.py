@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from text_generation_server.layers import Norm, Step
 from text_generation_server.layers.base import Forward
 from text_generation_server.quantize import token_weights
 from text_generation_server.quantize.chains import Chain
-from text_generation_server.quantize.fisher import Fisher
+from text_generation_server.quantize.fisher import ColumnFactor, Fisher
 from text_generation_server.quantize.gemm import matmul
 
 Tensors = dict[str, Tensor]
@@ -44,6 +44,11 @@ class FloatLinear:
         if self.on_gradient:
             y.register_hook(partial(self.on_gradient, x.detach()))  # type: ignore[no-untyped-call]
         return y if self.bias is None else y + self.bias
+
+    @cached_property
+    def column_costs(self) -> Tensor:
+        """[outputs]: what a squared error costs in each column. Read it before folding scales."""
+        return ColumnFactor.of(self.weight, self.fisher).costs
 
     def token_factors(self, x: Tensor) -> Tensor:
         """[positions, 1]: the roots of the token weights, for a window's original inputs."""

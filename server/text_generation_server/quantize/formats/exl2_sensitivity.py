@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_generation_server.quantize import awq
-from text_generation_server.quantize.fisher import ColumnFactor
 from text_generation_server.quantize.formats.exl2_measurement import Losses
 from text_generation_server.quantize.formats.exl2_presets import GROUP_SIZES
 from text_generation_server.quantize.grid_types import Coded
-from text_generation_server.quantize.hessian import Factor, add_lower_gram, mirrored
+from text_generation_server.quantize.hessian import add_lower_gram, held_out_costs, mirrored
 from text_generation_server.quantize.layerwise import LayerwiseModel
 from text_generation_server.quantize.sublayers import (
     Blocks,
@@ -62,15 +61,20 @@ def _sublayer(
 ) -> _Measured:
     """Also advances the windows past the sublayer."""
     firsts = [linears[0] for linears in sublayer.readers]
-    grams = [each.weight.new_zeros(len(each.weight), len(each.weight)) for each in firsts]
+    grams = [each.weight.new_zeros(2, len(each.weight), len(each.weight)) for each in firsts]
     for index, window in enumerate(windows):
         trace = sublayer.trace(window)
         windows[index] = trace.result
         inputs = [trace.normed, *(call.x for call in trace.inner), trace.mixed]
         for gram, linear, x in zip(grams, firsts, inputs, strict=True):
-            add_lower_gram(gram, x * linear.token_factors(x))
-    tokens = len(windows) * windows[0].total.shape[1]
-    first, *inner, last = hessians = [mirrored(gram) / tokens for gram in grams]
+            rows = (x * linear.token_factors(x)).flatten(0, -2)
+            # The halves are the even and the odd windows, or the two ends of a single one.
+            pieces = rows.tensor_split(2) if len(windows) == 1 else [rows]
+            for half, piece in enumerate(pieces, index):
+                add_lower_gram(gram[half % 2], piece)
+    tokens = len(windows) * windows[0].total.shape[1] / 2
+    halves = [mirrored(gram) / tokens for gram in grams]
+    first, *inner, last = (each.mean(0) for each in halves)
     scaled_orders = [
         awq.search_inputs(sublayer, first, damping, scaling),
         *(
@@ -79,9 +83,9 @@ def _sublayer(
         ),
         awq.search_output(sublayer, last.diagonal(), damping, scaling),
     ]
-    for linears, hessian, scaled in zip(sublayer.readers, hessians, scaled_orders, strict=True):
-        divided = hessian / (scaled.scales[:, None] * scaled.scales)
-        costs = Factor.of(divided, scaled.order, damping, linears[0].module).costs
+    for linears, hessians, scaled in zip(sublayer.readers, halves, scaled_orders, strict=True):
+        hessians /= scaled.scales[:, None] * scaled.scales
+        costs = held_out_costs(hessians, tokens, scaled.order, damping, linears[0].module)
         yield from ((each.module, _rounding_losses(each, scaled, costs)) for each in linears)
 
 
@@ -91,9 +95,10 @@ def _moe(
     """An expert's own tokens are too few for a Hessian, so only its diagonal is used for `down`."""
     normed, shares = moe.route(windows[0].holding(torch.cat([x.visible for x in windows])))
     linears = [linear for expert in moe.experts for linear in expert.inputs]
-    hessian = normed.T @ normed / len(normed)
-    order = awq.shared_order(linears, hessian.diagonal(), scaling)
-    costs = Factor.of(hessian, order, damping, linears[0].module).costs
+    tokens = len(normed) / 2
+    halves = torch.stack([half.T @ half / tokens for half in normed.tensor_split(2)])
+    order = awq.shared_order(linears, normed.square().sum(0), scaling)
+    costs = held_out_costs(halves, tokens, order, damping, linears[0].module)
     unscaled = awq.ScaledOrder(order, torch.ones_like(costs))
     yield from ((each.module, _rounding_losses(each, unscaled, costs)) for each in linears)
     for expert, share in zip(moe.experts, shares, strict=True):
@@ -109,7 +114,7 @@ def _rounding_losses(linear: FloatLinear, scaled: awq.ScaledOrder, costs: Tensor
     """Rounds a sample of the columns, drawn in proportion to how much each matters."""
     weight = (linear.weight * scaled.scales[:, None])[scaled.order]
     energies = weight.square().sum(0).clamp(min=1e-30)
-    cumulative = (ColumnFactor.of(weight, linear.fisher).costs * energies).cumsum(0)
+    cumulative = (linear.column_costs * energies).cumsum(0)
     quantiles = (torch.arange(_COLUMNS, device=weight.device) + 0.5) / _COLUMNS
     columns = torch.searchsorted(cumulative, quantiles * cumulative[-1])
     sample, shares = weight[:, columns], cumulative[-1] / _COLUMNS / energies[columns]

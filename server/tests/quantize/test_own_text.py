@@ -191,6 +191,13 @@ def test_own_samples_without_a_file_are_refused(monkeypatch):
     assert "add --calibration, or use --samples" in str(result.exception)
 
 
+def test_rtn_accepts_the_released_default_of_samples(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "configure", lambda *_: None)
+    arguments = ["quantize", str(source), str(tmp_path / "out"), "--rtn", "--samples", "32"]
+    assert CliRunner().invoke(cli.app, arguments).exit_code == 0
+    assert (tmp_path / "out" / "config.json").exists()
+
+
 def test_a_run_ends_with_transformers_divergence_on_held_out_text(source, file, tmp_path, log):
     calibration = Calibration(file, samples=2, length=32, own_samples=0)
     convert(

@@ -41,8 +41,7 @@ def round_gptq(
     grid_type: GridType,
 ) -> Rounded:
     """The groups are runs of `stored_order`, and each must also be a run of the factor's order."""
-    pending, costs = weight[factor.order], factor.costs
-    propagation = factor.upper / factor.upper.diagonal()[:, None]
+    pending, costs, propagation = weight[factor.order], factor.costs, factor.propagation
     turn_of_stored = factor.order.argsort()[stored_order]
     starts = [int(turns.min()) for turns in split_rows(turn_of_stored, groups)]
     values = torch.empty_like(pending, dtype=torch.uint8)

@@ -61,6 +61,11 @@ class Factor(NamedTuple):
         """The loss for a squared error of 1 in each row, after later rows compensate for it."""
         return self.upper.diagonal() ** -2
 
+    @property
+    def propagation(self) -> Tensor:
+        """Row i holds the share of its rounding error that GPTQ subtracts from each later row."""
+        return self.upper / self.upper.diagonal()[:, None]
+
     def ridge(self, tokens: int) -> Tensor:
         """What to add to the diagonal of this Hessian, if it is a sum over so many tokens.
 
@@ -82,8 +87,8 @@ def held_out_costs(
     """
     fitted, held_out = halves.unbind()
     ridge = fitted.diagonal() * (_SHRINKAGE + len(order) / tokens)
-    upper = Factor.of(fitted, order, damping, module, ridge).upper
-    propagation, unseen = upper / upper.diagonal()[:, None], held_out[order][:, order]
+    propagation = Factor.of(fitted, order, damping, module, ridge).propagation
+    unseen = held_out[order][:, order]
     energies = halves.diagonal(dim1=1, dim2=2).mean(0)[order]
     floor = damping * energies.mean() + _TINY
     unseen.diagonal().add_(floor)

@@ -16,10 +16,10 @@ _Floats = NDArray[np.float32]
 _Heads = tuple[int, int, int, int]
 _Activation = tuple[str, bool, _Floats | None, float | None]
 _Routing = tuple[int, bool, bool, int, int, _Floats | None, _Floats]
-_Scores = tuple[float, int | None, float | None, tuple[float, int] | None]
+_Scores = tuple[float, bool, int | None, float | None, tuple[float, int] | None]
 _StateUpdate = tuple[int, int | None, int, int, Sequence[tuple[int, int]]]
 _Span = tuple[int, int, list[int], int, list[int] | None, _StateUpdate]
-_Gemms = Sequence[tuple[Matrix, Buffer | Q8Buffer]]
+_Gemms = Sequence[tuple[Matrix, Buffer | Q8Buffer | Int16Buffer]]
 _Indices = NDArray[np.uint32]
 _InputTransform = tuple[_Indices | None, _Floats | None]
 _OutputTransform = tuple[Sequence[tuple[int, _Floats | None, _Indices | None]], _Floats | None]
@@ -40,6 +40,9 @@ class Buffer:
     def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
 
 class Q8Buffer:
+    def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
+
+class Int16Buffer:
     def __init__(self, capacity: int, width: int, for_outputs: bool) -> None: ...
 
 class Matrix:
@@ -178,6 +181,8 @@ class Op:
     @staticmethod
     def quantize(input: Buffer, output: Q8Buffer) -> Op: ...
     @staticmethod
+    def round_to_int16(input: Buffer, output: Int16Buffer) -> Op: ...
+    @staticmethod
     def linear(gemms: _Gemms, bias: _Floats | None, output: Buffer) -> Op: ...
     @staticmethod
     def activated_linear(
@@ -251,6 +256,7 @@ class Engine:
         logits_indices: Sequence[int],
     ) -> None: ...
     def round_to_bytes(self, matrix: Matrix) -> Matrix: ...
+    def round_to_int16(self, matrix: Matrix) -> Matrix: ...
     def read(self, buffer: Buffer, array: _Floats) -> None: ...
     def write(self, buffer: Buffer, array: _Floats) -> None: ...
     def sample(

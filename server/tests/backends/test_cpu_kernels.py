@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
 from eager_cpu import EagerCpuBackend
 from packed_matrices import packed_matrices
@@ -242,6 +243,19 @@ def test_rotary_and_paged_attention(isa, case, dtype, has_sinks):
         heads = spec.query_heads + (1 if spec.latent_size else 2) * spec.kv_heads
         qkv = torch.randn(len(cos_sin), heads * spec.head_size)
         assert_close(ours(qkv, cos_sin, batch), theirs(qkv, cos_sin, batch))
+
+
+@pytest.mark.parametrize("heads", [(3, 3, 32), (4, 2, 24)], ids=str)
+def test_without_the_causal_mask_a_token_sees_its_whole_span(isa, heads):
+    spec, lengths = AttentionSpec(*heads, 0.2, is_causal=False), [1, 7, 300, 33]
+    spans = [Span(0, n, list(range(10 * at, 10 * at + 10))) for at, n in enumerate(lengths)]
+    qkv = torch.randn(sum(lengths), (heads[0] + 2 * heads[1]) * heads[2])
+    unrotated = torch.tensor([1.0, 0.0]).expand(len(qkv), 2).contiguous()
+    actual = paged_attention(cpu(isa), spec, 40)(qkv, unrotated, Batch([0] * len(qkv), spans, []))
+    for own, result in zip(qkv.split(lengths), actual.split(lengths), strict=True):
+        parts = own.unflatten(1, (-1, heads[2])).transpose(0, 1).split([*heads[:2], heads[1]])
+        expected = scaled_dot_product_attention(*parts, scale=spec.scale, enable_gqa=True)
+        assert_close(result, expected.transpose(0, 1).flatten(1))
 
 
 def test_a_sliding_window_needs_only_the_blocks_within_it(isa):

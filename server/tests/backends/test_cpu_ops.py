@@ -62,7 +62,7 @@ def test_attention_without_rope_is_plain_causal_attention():
     ops = [
         Op.embed(embedding_table(rows.numpy()), 1.0, qkv),
         Op.rotate_and_cache(cache, qkv, None, queries),
-        Op.attend(cache, (size**-0.5, None, None, None), None, queries, output),
+        Op.attend(cache, (size**-0.5, True, None, None, None), None, queries, output),
     ]
     ENGINE.run(Program(ops), range(tokens), [Span(0, tokens, [1, 0])], [])
     attention = torch.nn.functional.scaled_dot_product_attention

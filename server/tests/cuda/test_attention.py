@@ -70,6 +70,12 @@ def test_the_variants_in_prefill_and_in_split_decode(make_target, kernel, spec):
     assert_matches_reference(kernel(make_target()), spec, [(140, 1), (30, 5), (0, 1), (0, 3)])
 
 
+@both
+def test_without_the_causal_mask_a_token_sees_its_whole_span(make_target, kernel):
+    spec = spec_of(2, 2, 32, is_causal=False)
+    assert_matches_reference(kernel(make_target()), spec, [(0, 150), (0, 1), (20, 3)])
+
+
 def test_a_latent_head_with_several_tiles_of_query_heads(make_target):
     kernel, spec = TritonAttention(make_target()), spec_of(128, 1, 576, latent_size=512)
     assert_matches_reference(kernel, spec, [(70, 1), (3, 2)])

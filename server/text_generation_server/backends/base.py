@@ -112,6 +112,13 @@ class Backend(ABC):
     def position_embedding(self, table: DenseWeight) -> BatchOperation:
         """The column of `table` for each token's position."""
 
+    def from_host(self, rows: HostRows, batch: Batch) -> Tensor:
+        """An input of a compiled pass: the first of `rows` as they then are, one for each token.
+
+        A CUDA graph cannot hold it.
+        """
+        return from_numpy(rows[: len(batch.token_ids)].copy())
+
     @abstractmethod
     def linear(self, weights: LinearWeights) -> Operation: ...
 
@@ -141,6 +148,9 @@ class Backend(ABC):
     @abstractmethod
     def lora(self, updates: Sequence[LoraWeights]) -> LoraUpdate:
         """An adapter may have no update, or several. Those of one adapter share no column."""
+
+    def expect_only_prefill(self) -> None:  # noqa: B027
+        """Says that no later weights will decode, so that their GEMMs are all compute-bound."""
 
     def compact_head(self, head: Weight) -> Weight:
         """The form in which a quantized model's output head is fastest to use."""
@@ -190,7 +200,7 @@ class Backend(ABC):
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over the cache, which already has the batch's own keys and values.
+        """Attention over the cache, which already has the batch's own keys and values.
 
         `sinks` is a `constant` with a logit for each query head, which joins the softmax and has
         no value.
@@ -296,10 +306,6 @@ class HostBackend(Backend):
     @abstractmethod
     def compile(self, forward: BatchOperation, max_tokens: int, max_outputs: int) -> BatchOperation:
         """Returns a faster `forward`, whose float32 result is valid until the next call."""
-
-    def from_host(self, rows: HostRows, batch: Batch) -> Tensor:
-        """An input of a compiled pass: the first of `rows` as they then are, one for each token."""
-        return from_numpy(rows[: len(batch.token_ids)].copy())
 
     def to_host(self, x: Tensor, rows: HostRows) -> None:
         """A further output of a compiled pass, which copies `x` into the first of `rows`."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from text_generation_server.backends.base import Backend, BatchOperation, Operation
+from text_generation_server.backends.base import Backend, BatchOperation, HostRows, Operation
 from text_generation_server.backends.specs import Batch, SamplingParams
 from text_generation_server.weights import Weight
 
@@ -81,6 +81,9 @@ class DeviceBackend(Backend):
     def drop_graphs(self, reason: str) -> None:
         """Makes `compile_steps` capture no CUDA graphs, and logs why."""
         raise NotImplementedError
+
+    def from_host(self, rows: HostRows, batch: Batch) -> Tensor:
+        return self.device.upload(super().from_host(rows, batch))
 
     def free_bytes(self) -> int:
         return self.device.free_bytes()

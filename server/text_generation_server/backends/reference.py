@@ -331,7 +331,7 @@ def attend(
         scores = scores * (1 + spec.temperature.beta * (own // spec.temperature.period).log1p())
     scores = soft_cap(scores, spec.soft_cap)
     distances = own - positions
-    hidden = (distances < 0) | (distances >= (spec.window or len(keys)))
+    hidden = (distances < 0) & spec.is_causal | (distances >= (spec.window or len(keys)))
     scores = scores.masked_fill(hidden, -math.inf)
     if sinks is not None:
         sinks = sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)

@@ -105,6 +105,8 @@ class AttentionSpec:
     temperature: Temperature | None = None
     has_sinks: bool = False
     """Whether `attention` will be given sinks. Binding fills this in."""
+    is_causal: bool = True
+    """If not, a token sees to the end of its span, as in an encoder. There is then no window."""
 
     @property
     def value_size(self) -> int:

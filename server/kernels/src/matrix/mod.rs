@@ -9,6 +9,7 @@ mod coded_scales;
 mod dense;
 mod dequantize;
 pub mod float;
+pub mod int16;
 mod integer;
 mod packed;
 pub mod q8;
@@ -23,6 +24,7 @@ mod trellis;
 use std::ops::Range;
 
 pub use dense::DenseMatrix;
+pub use int16::Int16Matrix;
 pub use packed::{Group, PackedMatrix, PackedSource, ValueSource};
 pub use scales::{PlainSource, ScaleSource};
 pub use trellis::{TrellisCodebook, TrellisMatrix};
@@ -75,6 +77,7 @@ pub enum Matrix {
     Packed(PackedMatrix),
     Trellis(TrellisMatrix),
     Dense(DenseMatrix),
+    Int16(Int16Matrix),
 }
 
 impl Matrix {
@@ -84,6 +87,7 @@ impl Matrix {
             Self::Packed(matrix) => matrix.blocks() * QUANT_BLOCK,
             Self::Trellis(matrix) => matrix.blocks() * QUANT_BLOCK,
             Self::Dense(matrix) => matrix.inputs(),
+            Self::Int16(matrix) => matrix.inputs(),
         }
     }
 
@@ -92,6 +96,7 @@ impl Matrix {
             Self::Packed(matrix) => matrix.columns(),
             Self::Trellis(matrix) => matrix.columns(),
             Self::Dense(matrix) => matrix.columns(),
+            Self::Int16(matrix) => matrix.columns(),
         }
     }
 
@@ -100,7 +105,7 @@ impl Matrix {
         match self {
             Self::Packed(matrix) => matrix.takes_q8(),
             Self::Trellis(matrix) => matrix.takes_q8(),
-            Self::Dense(_) => false,
+            Self::Dense(_) | Self::Int16(_) => false,
         }
     }
 
@@ -115,7 +120,7 @@ impl Matrix {
                     matrix.gemm_q8(s, tile, inputs, sums);
                 }
             }
-            Self::Dense(_) => unreachable!("refused by `takes_q8`"),
+            Self::Dense(_) | Self::Int16(_) => unreachable!("refused by `takes_q8`"),
         }
     }
 
@@ -166,6 +171,7 @@ impl Matrix {
             Self::Packed(matrix) => matrix.tile_bytes(),
             Self::Trellis(matrix) => matrix.tile_bytes(),
             Self::Dense(matrix) => matrix.tile_bytes(),
+            Self::Int16(matrix) => matrix.tile_bytes(),
         };
         let start = tiles.start * tile_bytes + part * PREFETCH_PART_BYTES;
         let end = tiles.end.min(self.columns().div_ceil(TILE)) * tile_bytes;
@@ -175,6 +181,7 @@ impl Matrix {
             Self::Packed(matrix) => matrix.prefetch(bytes),
             Self::Trellis(matrix) => matrix.prefetch(bytes),
             Self::Dense(matrix) => matrix.prefetch(bytes),
+            Self::Int16(matrix) => matrix.prefetch(bytes),
         }
         true
     }
@@ -184,6 +191,7 @@ impl Matrix {
         match self {
             Self::Packed(matrix) => matrix.for_each_block(s, tile, visit),
             Self::Trellis(matrix) => matrix.for_each_block(s, tile, visit),
+            Self::Int16(matrix) => matrix.for_each_block(tile, visit),
             Self::Dense(_) => unreachable!("dense weights are read as they are stored"),
         }
     }

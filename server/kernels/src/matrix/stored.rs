@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, cast_slice};
 
-use super::{DenseMatrix, Matrix, PackedMatrix, TrellisMatrix};
+use super::{DenseMatrix, Int16Matrix, Matrix, PackedMatrix, TrellisMatrix};
 use crate::memory::{Arena, Weights};
 use crate::{Error, Result, ensure};
 
@@ -20,6 +20,7 @@ impl Matrix {
             Self::Packed(matrix) => matrix.save(to.kind(0))?,
             Self::Trellis(matrix) => matrix.save(to.kind(1))?,
             Self::Dense(matrix) => matrix.save(to.kind(2))?,
+            Self::Int16(matrix) => matrix.save(to.kind(3))?,
         }
         let numbers = to.numbers;
         arena.save_record(cast_slice(&numbers))
@@ -33,6 +34,7 @@ impl Matrix {
             0 => PackedMatrix::restore(&mut from).map(Self::Packed),
             1 => TrellisMatrix::restore(&mut from).map(Self::Trellis),
             2 => DenseMatrix::restore(&mut from).map(Self::Dense),
+            3 => Int16Matrix::restore(&mut from).map(Self::Int16),
             _ => Err(UNKNOWN_KIND),
         }
     }

@@ -35,8 +35,8 @@ pub struct Step<'a> {
     pub isa: Isa,
     pub threads: usize,
     pub batch: &'a Batch,
-    /// A plan is correct for any layer, so the first computes it for all.
-    attention_plan: OnceLock<attention::AttentionPlan>,
+    /// One plan is correct for all causal layers and one for the others, so the first computes it.
+    attention_plans: [OnceLock<attention::AttentionPlan>; 2],
     /// Computed by the first collective that needs it.
     batch_hash: OnceLock<u64>,
 }
@@ -47,7 +47,7 @@ impl<'a> Step<'a> {
             isa,
             threads,
             batch,
-            attention_plan: OnceLock::new(),
+            attention_plans: Default::default(),
             batch_hash: OnceLock::new(),
         }
     }

@@ -11,8 +11,8 @@ use crate::batch::{BlockPool, Rows};
 use crate::buffer::{self, Shape};
 use crate::communicator::{self, CommunicatorOptions};
 use crate::element::Dtype;
-use crate::matrix::QUANT_BLOCK;
 use crate::matrix::q8::Q8Block;
+use crate::matrix::{Int16Matrix, QUANT_BLOCK};
 use crate::ops::kv_cache::{self, CacheDtype, Heads, Width};
 use crate::ops::recurrent::{self, CausalConv, StateLayout};
 use crate::{Error, Result};
@@ -57,6 +57,18 @@ impl Q8Buffer {
     #[new]
     fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
         buffer::Buffer::zeroed(shape(capacity, width / QUANT_BLOCK, for_outputs)).map(Self)
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Int16Buffer(pub buffer::Buffer<u32>);
+
+#[pymethods]
+impl Int16Buffer {
+    #[new]
+    fn new(capacity: usize, width: usize, for_outputs: bool) -> Result<Self> {
+        let words = Int16Matrix::row_words(width);
+        buffer::Buffer::zeroed(shape(capacity, words, for_outputs)).map(Self)
     }
 }
 

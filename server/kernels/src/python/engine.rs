@@ -125,6 +125,12 @@ impl Engine {
         Ok(Matrix(Arc::new(matrix::Matrix::Packed(rounded))))
     }
 
+    /// A matrix with each column rounded to 16-bit integers.
+    fn round_to_int16(&self, matrix: &Matrix) -> Result<Matrix> {
+        let rounded = matrix::Int16Matrix::new(self.isa, &matrix.0)?;
+        Ok(Matrix(Arc::new(matrix::Matrix::Int16(rounded))))
+    }
+
     /// Copies the first rows of `buffer` into `array`, as many as that has.
     fn read(&self, py: Python, buffer: &Buffer, array: &Array) -> PyResult<()> {
         let (mut pool, _buffers) = (wait_for(py, &self.pool), wait_for(py, &BUFFER_LOCK));

@@ -38,7 +38,7 @@ mod _kernels {
     #[pymodule_export]
     use super::cache_file::CachePool;
     #[pymodule_export]
-    use super::data::{Buffer, KvCache, Q8Buffer, ShmCommunicator, States};
+    use super::data::{Buffer, Int16Buffer, KvCache, Q8Buffer, ShmCommunicator, States};
     #[pymodule_export]
     use super::engine::{Engine, Program, find_mismatch, instruction_sets, usable_cores};
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use numpy::PyReadonlyArray2;
 use pyo3::prelude::*;
 
-use super::data::{HeadFields, KvCache, Q8Buffer, ShmCommunicator, States, heads};
+use super::data::{HeadFields, Int16Buffer, KvCache, Q8Buffer, ShmCommunicator, States, heads};
 use super::fields::{
     ActivationFields, DeltaFields, Floats, InputFields, OutputFields, act_fn, activation,
     delta_heads, input_transform, output_transform, owned,
@@ -43,6 +43,7 @@ impl Op {
         let gemms = gemms.into_iter().map(|(matrix, input)| match input {
             Input::Floats(input) => Gemm::Floats(matrix.0.clone(), input),
             Input::Q8(input) => Gemm::Q8(matrix.0.clone(), input.0.clone()),
+            Input::Int16(input) => Gemm::Int16(matrix.0.clone(), input.0.clone()),
         });
         Self::single(linear::linear(gemms.collect(), bias.map(owned), output))
     }
@@ -50,13 +51,20 @@ impl Op {
 
 type Gemms<'py> = Vec<(PyRef<'py, Matrix>, Input<'py>)>;
 
-/// Attention's scale, window, soft cap and temperature.
-type ScoreFields = (f32, Option<usize>, Option<f32>, Option<(f32, NonZeroUsize)>);
+/// Attention's scale, whether it is causal, its window, soft cap and temperature.
+type ScoreFields = (
+    f32,
+    bool,
+    Option<usize>,
+    Option<f32>,
+    Option<(f32, NonZeroUsize)>,
+);
 
 #[derive(FromPyObject)]
 enum Input<'py> {
     Floats(Buffer),
     Q8(PyRef<'py, Q8Buffer>),
+    Int16(PyRef<'py, Int16Buffer>),
 }
 
 #[pymethods]
@@ -199,6 +207,11 @@ impl Op {
     }
 
     #[staticmethod]
+    fn round_to_int16(input: Buffer, output: &Int16Buffer) -> Result<Self> {
+        Self::single(quantize::round_to_int16(input, output.0.clone()))
+    }
+
+    #[staticmethod]
     fn linear(gemms: Gemms, bias: Option<Floats>, output: Buffer) -> Result<Self> {
         Self::from_gemms(gemms, bias, Output::Floats(output))
     }
@@ -303,9 +316,10 @@ impl Op {
         queries: Buffer,
         output: Buffer,
     ) -> Result<Self> {
-        let (scale, window, soft_cap, temperature) = fields;
+        let (scale, is_causal, window, soft_cap, temperature) = fields;
         let params = attention::AttentionParams {
             scale,
+            is_causal,
             window,
             soft_cap,
             temperature,

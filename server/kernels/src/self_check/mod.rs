@@ -10,14 +10,14 @@ use crate::Result;
 use crate::batch::{Batch, BlockPool, Rows, Span};
 use crate::buffer::{Buffer, Shape};
 use crate::element::Dtype;
-use crate::matrix::QUANT_BLOCK;
+use crate::matrix::{Int16Matrix, Matrix, QUANT_BLOCK};
 use crate::ops::Op;
 use crate::ops::attention::{AttentionParams, attend};
 use crate::ops::elementwise::{ActFn, Activation, RowFunction};
 use crate::ops::kv_cache::{CacheDtype, Heads, KvCache, Width, rotate_and_cache};
 use crate::ops::linear::{Gemm, Output, linear};
 use crate::ops::norm::Norm;
-use crate::ops::quantize::quantize;
+use crate::ops::quantize::{quantize, round_to_int16};
 use crate::ops::recurrent::{CausalConv, DeltaHeads, GatedDelta, Recurrence, States};
 use crate::ops::transform::{HADAMARD, InputTransform};
 use crate::pool::Pool;
@@ -35,6 +35,11 @@ const TOLERANCE: f32 = 1e-5;
 const QUANTIZED_ATTENTION_TOLERANCE: f32 = 2.0 / 127.0;
 const QUANTIZED_ATTENTION: &str = "attention over a quantized cache";
 
+/// A difference in the last bit of a row's length can likewise move some of its values by a level.
+/// A value has about 2,000 levels here.
+const INT16_TOLERANCE: f32 = 5e-4;
+const INT16: &str = "the 16-bit integer GEMM";
+
 const WIDTH: usize = 224;
 const COLUMNS: usize = 40;
 
@@ -47,6 +52,7 @@ pub fn find_mismatch(isa: Isa, tokens: usize, seed: u64) -> Result<Option<&'stat
     let differing = (ours.iter().zip(&portable)).find(|((name, ours), (_, expected))| {
         let tolerance = match *name {
             QUANTIZED_ATTENTION => QUANTIZED_ATTENTION_TOLERANCE,
+            INT16 => INT16_TOLERANCE,
             _ => TOLERANCE,
         };
         let allowed = tolerance * expected.iter().fold(0.0, |max, value| value.abs().max(max));
@@ -85,6 +91,13 @@ impl KernelRun {
                 let ops = vec![quantize(input.clone(), blocks.clone())?];
                 let integer = Gemm::Q8(matrix.clone(), blocks);
                 results.push(("the integer GEMM", self.gemm(ops, integer, columns)?));
+            }
+            if let Matrix::Dense(_) = *matrix {
+                let rounded = Matrix::Int16(Int16Matrix::new(self.isa, &matrix)?);
+                let rows = Buffer::zeroed(self.shape(Int16Matrix::row_words(WIDTH)))?;
+                let ops = vec![round_to_int16(input.clone(), rows.clone())?];
+                let gemm = Gemm::Int16(Arc::new(rounded), rows);
+                results.push((INT16, self.gemm(ops, gemm, columns)?));
             }
             let exact = Gemm::Floats(matrix, input.clone());
             results.push(("the float GEMM", self.gemm(Vec::new(), exact, columns)?));
@@ -164,6 +177,7 @@ impl KernelRun {
         };
         let params = AttentionParams {
             scale: 0.25,
+            is_causal: true,
             window: None,
             soft_cap: Some(5.0),
             temperature: None,

@@ -174,6 +174,11 @@ class CpuBackend(HostBackend):
 
         return update
 
+    def expect_only_prefill(self) -> None:
+        # Only x86 has a 16-bit dot product that outruns its float32 multiply-adds.
+        is_faster = self.instruction_set in ("avx2", "avx512-vnni")
+        self._repacker.rounds_dense = self._repacker.quantizes_inputs and is_faster
+
     def compact_head(self, head: Weight) -> Weight:
         # Left in 16 bits, a head can be half of all that a step reads.
         has_whole_blocks = head.in_features % BLOCK_ROWS == 0
@@ -265,7 +270,7 @@ class CpuBackend(HostBackend):
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        scores = spec.scale, spec.window, spec.soft_cap, spec.temperature
+        scores = spec.scale, spec.is_causal, spec.window, spec.soft_cap, spec.temperature
         logits = None if sinks is None else self._constants[sinks]
         make_op = partial(Op.attend, cache, scores, logits)
         return self._map(make_op, queries, width=spec.query_heads * spec.value_size)

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from text_generation_server._kernels import Buffer, Matrix, Op, Q8Buffer
+from text_generation_server._kernels import Buffer, Int16Buffer, Matrix, Op, Q8Buffer
 from text_generation_server.backends.cpu.arrays import Floats, optional_floats
 from text_generation_server.backends.cpu.matrices import Repacker
 from text_generation_server.backends.cpu.recorder import Recorder
@@ -21,7 +21,8 @@ from text_generation_server.weights import BLOCK_ROWS, Weight
 Recorded = Callable[[Recorder, Tensor], Tensor]
 """An operation that has its weights, and submits itself to the recorder that it is given."""
 
-_Operands = list[tuple[Matrix, Tensor | Q8Buffer]]
+_Rounded = Q8Buffer | Int16Buffer
+_Operands = list[tuple[Matrix, Tensor | _Rounded]]
 """Matrices and their inputs. While the list lives, no input's buffer is reused."""
 
 
@@ -67,13 +68,15 @@ def _operands(
     """Matrices that read their input alike share one transformed and quantized copy of it."""
 
     def read_alike(first: Weight, second: Weight) -> bool:
-        is_rounded_alike = repacker.takes_q8(first) == repacker.takes_q8(second)
+        roundings = repacker.takes_q8, repacker.takes_int16
+        is_rounded_alike = all(takes(first) == takes(second) for takes in roundings)
         return is_rounded_alike and shares_input_transform(first, second)
 
     readers = [next(m for m in matrices if read_alike(m, matrix)) for matrix in matrices]
     distinct = list(dict.fromkeys(readers))
     preparations = [_preparation(reader, index, repacker) for index, reader in enumerate(distinct)]
-    repacked, indices = list(map(repacker.repack, matrices)), list(map(distinct.index, readers))
+    repacked = list(map(repacker.repack_for_gemm, matrices))
+    indices = list(map(distinct.index, readers))
 
     def pair_with_inputs(recorder: Recorder, x: Tensor) -> _Operands:
         inputs = [prepare(recorder, x) for prepare in preparations]
@@ -84,14 +87,20 @@ def _operands(
 
 def _preparation(
     matrix: Weight, index: int, repacker: Repacker
-) -> Callable[[Recorder, Tensor], Tensor | Q8Buffer]:
+) -> Callable[[Recorder, Tensor], Tensor | _Rounded]:
     """What turns an input into the form that `matrix` multiplies."""
     transform, quantizes = input_transform(matrix), repacker.takes_q8(matrix)
+    takes_int16 = repacker.takes_int16(matrix)
     stored_rows = None if matrix.permutation is None else len(matrix.permutation)
 
-    def prepare(recorder: Recorder, x: Tensor) -> Tensor | Q8Buffer:
+    def prepare(recorder: Recorder, x: Tensor) -> Tensor | _Rounded:
         if transform is not None:
             x = recorder.map(partial(Op.transform_input, transform), x, width=stored_rows)
+        if takes_int16:
+            shape = recorder.shape(x)
+            rows = recorder.scratch((shape, "int16", index), lambda: Int16Buffer(*shape))
+            recorder.submit(Op.round_to_int16(recorder.buffer(x), rows))
+            return rows
         if not quantizes:
             return x
         blocks = recorder.allocate_q8(recorder.shape(x), index)
@@ -101,7 +110,7 @@ def _preparation(
     return prepare
 
 
-def _native(recorder: Recorder, operands: _Operands) -> list[tuple[Matrix, Buffer | Q8Buffer]]:
+def _native(recorder: Recorder, operands: _Operands) -> list[tuple[Matrix, Buffer | _Rounded]]:
     return [(m, recorder.buffer(x) if isinstance(x, Tensor) else x) for m, x in operands]
 
 

@@ -14,6 +14,7 @@ from text_generation_server._kernels import Arena, Engine, Matrix
 from text_generation_server.backends.cpu.arrays import Bytes, dtype_name, row_bytes
 from text_generation_server.backends.weight_cache import CachedWeight
 from text_generation_server.weights import (
+    BLOCK_ROWS,
     CodedScales,
     DenseWeight,
     NestedScales,
@@ -91,7 +92,9 @@ class Repacker:
 
     def __init__(self, engine: Engine, quantizes_inputs: bool) -> None:
         self.quantizes_inputs = quantizes_inputs
-        self._engine = engine
+        self.rounds_dense = False
+        """Whether the GEMMs of dense weights run in 16-bit integers."""
+        self._engine, self._has_rounded_dense = engine, False
         self._repacked: WeakKeyDictionary[Weight, Matrix] = WeakKeyDictionary()
         self._codebook_error = 0.0
         self._rounded_weights: Counter[str] = Counter()
@@ -107,12 +110,29 @@ class Repacker:
             self._count(*rounding)
         return self._repacked[weight]
 
+    def repack_for_gemm(self, weight: Weight) -> Matrix:
+        if not self.takes_int16(weight):
+            return self.repack(weight)
+        self._has_rounded_dense = True
+        if isinstance(weight, CachedWeight):
+            return weight.repacked("int16", self._round_to_int16)[0]
+        return self._round_to_int16(weight)[0]
+
     def takes_q8(self, weight: Weight) -> bool:
         """Whether the inputs of `weight` are quantized to 8 bits."""
-        return self.quantizes_inputs and self.repack(weight).takes_q8
+        is_dense = weight.encoding == DenseWeight.encoding
+        return self.quantizes_inputs and not is_dense and self.repack(weight).takes_q8
+
+    def takes_int16(self, weight: Weight) -> bool:
+        is_dense = weight.encoding == DenseWeight.encoding
+        return self.rounds_dense and is_dense and weight.in_features % BLOCK_ROWS == 0
 
     def log_rounding(self) -> None:
         """Says which of the checkpoint's values the kernels do not take exactly."""
+        if self._has_rounded_dense:
+            logger.info(
+                f"Rounding dense weights and their inputs to 16-bit integers; {_KEEP_EXACT}"
+            )
         if self._codebook_error:
             logger.info(
                 f"Rounding the codebook's values to 8 bits, which moves none by more than "
@@ -131,6 +151,10 @@ class Repacker:
         if rounding.name is not None:  # The exact matrix is dropped, so it stays out of the arena.
             make = partial(self._engine.round_to_bytes, make())
         return make() if arena is None else arena.build(make), rounding
+
+    def _round_to_int16(self, weight: Weight, arena: Arena | None = None) -> tuple[Matrix, None]:
+        make = partial(self._engine.round_to_int16, KERNELS[weight.encoding](weight))
+        return make() if arena is None else arena.build(make), None
 
     def _count(self, name: str | None, weights: int, stored_bytes: int, error: float) -> None:
         self._codebook_error = max(self._codebook_error, error)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from text_generation_server.backends.base import BatchOperation
 from text_generation_server.backends.cuda.choice import describe, require_working
+from text_generation_server.backends.cuda.deferred import value
 from text_generation_server.backends.cuda.devices import Capture
 from text_generation_server.backends.cuda.graph_sizes import GraphSize
 from text_generation_server.backends.cuda.recurrent.updates import NO_STATE, count_writes
@@ -166,4 +167,5 @@ def _forward_with_latest_tokens(
     """Runs the pass, with each `token_placeholder` replaced by its slot's latest token."""
     ids = batch.token_ids
     latest = latest_tokens.index_select(0, (-1 - ids).clamp_(min=0))
-    return forward(cast(Batch, batch._replace(token_ids=torch.where(ids < 0, latest, ids))))
+    resolved = batch._replace(token_ids=torch.where(ids < 0, latest, ids))
+    return value(forward(cast(Batch, resolved)))

@@ -1,4 +1,4 @@
-//! Causal attention over the paged cache.
+//! Attention over the paged cache.
 //!
 //! As in flash-decoding, a context is split into segments, each gives a partial softmax, and those
 //! are merged. Segments start at absolute positions and are merged in order. So the result is the
@@ -31,6 +31,8 @@ use crate::{Result, ensure};
 
 pub struct AttentionParams {
     pub scale: f32,
+    /// If not, a token sees all of its span and what lies before, as in an encoder.
+    pub is_causal: bool,
     /// How many positions a token sees, itself included.
     pub window: Option<usize>,
     pub soft_cap: Option<f32>,
@@ -54,7 +56,7 @@ pub fn attend(
             && queries.width() == heads.query * heads.size
             && output.width() == heads.query * heads.value_size()
             && (params.sinks.as_ref()).is_none_or(|sinks| sinks.len() == heads.query)
-            && params.window != Some(0),
+            && (params.window).is_none_or(|window| window > 0 && params.is_causal),
         "the buffers, the window or the sinks do not fit the attention heads",
     )?;
     let partials = Buffer::zeroed(Shape {
@@ -159,7 +161,9 @@ impl TaskOp for MergePartials {
 
 impl Attention {
     fn plan<'a>(&self, step: &'a Step) -> &'a AttentionPlan {
-        (step.attention_plan).get_or_init(|| AttentionPlan::new(step, self.cache.heads))
+        let is_causal = self.params.is_causal;
+        (step.attention_plans[usize::from(is_causal)])
+            .get_or_init(|| AttentionPlan::new(step, self.cache.heads, is_causal))
     }
 
     /// Turns the merged partials into a head's output.

@@ -33,6 +33,8 @@ pub struct QueryTile {
     pub span: usize,
     pub first_row: usize,
     pub positions: Range<usize>,
+    /// The end of the positions that any of the tokens sees.
+    pub context: usize,
     pub segments: Range<usize>,
     /// With split-KV, where the partials start. They are [tokens, all segments of the context].
     pub first_partial: Option<usize>,
@@ -41,30 +43,33 @@ pub struct QueryTile {
 impl QueryTile {
     #[inline(always)]
     pub fn first_partial_of(&self, token: usize) -> Option<usize> {
-        Some(self.first_partial? + token * self.positions.end.div_ceil(SEGMENT))
+        Some(self.first_partial? + token * self.context.div_ceil(SEGMENT))
     }
 }
 
 impl AttentionPlan {
     /// The plan suits `heads`, and is correct for any.
-    pub fn new(step: &Step, heads: Heads) -> Self {
+    pub fn new(step: &Step, heads: Heads, is_causal: bool) -> Self {
         let tokens = (QUERY_TILE_QUERIES / heads.group()).max(MIN_QUERY_TILE_TOKENS);
         let (mut whole_tiles, mut first_row) = (Vec::new(), 0);
         for (span, whole) in step.batch.spans().iter().map(|s| &s.positions).enumerate() {
             for start in whole.clone().step_by(tokens) {
                 let positions = start..whole.end.min(start + tokens);
+                let context = if is_causal { positions.end } else { whole.end };
                 whole_tiles.push(QueryTile {
                     span,
                     first_row: first_row + start - whole.start,
-                    segments: 0..positions.end.div_ceil(SEGMENT),
+                    segments: 0..context.div_ceil(SEGMENT),
                     positions,
+                    context,
                     first_partial: None,
                 });
             }
             first_row += whole.len();
         }
 
-        let few_tasks = step.pieces_wanted(heads.key_value * whole_tiles.len()) > 1;
+        // Without the causal mask, a context of several segments has many query tiles too.
+        let few_tasks = is_causal && step.pieces_wanted(heads.key_value * whole_tiles.len()) > 1;
         let (mut query_tiles, mut split_tokens, mut partials) = (Vec::new(), Vec::new(), 0);
         for mut tile in whole_tiles {
             let (tokens, segments) = (tile.positions.len(), tile.segments.len());

@@ -50,7 +50,7 @@ impl<'a> AttentionTask<'a> {
 
     #[inline(always)]
     fn pages_from(&self, position: usize) -> Pages<'a> {
-        let end = (self.q_tile.segments.end * SEGMENT).min(self.q_tile.positions.end);
+        let end = (self.q_tile.segments.end * SEGMENT).min(self.q_tile.context);
         let entries = position / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS);
         Pages {
             head: self.head,
@@ -100,7 +100,13 @@ impl<'a> AttentionTask<'a> {
     #[inline(always)]
     fn seen(&self, tokens: Range<usize>, segment: usize) -> Range<usize> {
         let start = self.attention.seen_from(tokens.start).start;
-        start.max(segment * SEGMENT)..tokens.end.min((segment + 1) * SEGMENT)
+        let is_causal = self.attention.params.is_causal;
+        let end = if is_causal {
+            tokens.end
+        } else {
+            self.q_tile.context
+        };
+        start.max(segment * SEGMENT)..end.min((segment + 1) * SEGMENT)
     }
 
     #[inline(always)]

@@ -34,6 +34,7 @@ def prefill_attention(
     block_tables,
     table_stride,
     spans,
+    is_causal: tl.constexpr,
     window,
     scale,
     beta,
@@ -74,16 +75,19 @@ def prefill_attention(
     tile_start = ((first_token + first_row // group).to(tl.int64) * kv_heads + kv_head) * group
     heads = (rows // group - first_row // group) * (kv_heads * group) + rows % group
     cached = tl.load(context_lengths + span) - length
+    positions, stop = cached + rows // group, cached + last_row // group + 1
+    if not is_causal:  # Every token sees what the span's last one does.
+        positions, stop = tl.zeros_like(rows) + cached + length - 1, cached + length
     result, _ = _attend(
         queries + tile_start * head_size + heads * head_size,
-        cached + rows // group,
+        positions,
         _sink_scores(sinks, kv_head * group + rows % group, True),
         keys,
         values,
         kv_head,
         block_tables + span * table_stride,
         tl.maximum(cached + first_row // group + 1 - window, 0),
-        cached + last_row // group + 1,
+        stop,
         window,
         scale,
         beta,

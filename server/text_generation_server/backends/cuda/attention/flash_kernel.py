@@ -78,7 +78,7 @@ class FlashAttention(AttentionKernel):
             max_seqlen_q=batch.max_query_length,
             max_seqlen_k=batch.max_context_length,
             softmax_scale=spec.scale,
-            causal=True,
+            causal=spec.is_causal,
             window_size=(window - 1, 0) if window < batch.max_context_length else (-1, -1),
             softcap=spec.soft_cap or 0.0,
             block_table=batch.block_tables,

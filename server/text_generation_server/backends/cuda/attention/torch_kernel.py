@@ -41,7 +41,8 @@ class TorchAttention(AttentionKernel):
                 rows = slice(row, min(row + step, stop))
                 own = positions[row - stop :][:step, None]
                 scores = _scores(spec, queries[rows], own, keys)
-                scores.masked_fill_((own < positions) | (own - positions >= window), -math.inf)
+                if spec.is_causal:
+                    scores.masked_fill_((own < positions) | (own - positions >= window), -math.inf)
                 output[rows] = _mix_values(scores, sinks, values)
         return output
 

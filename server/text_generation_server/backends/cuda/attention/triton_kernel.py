@@ -118,7 +118,7 @@ class TritonAttention(AttentionKernel):
         spans, tiling = len(batch.context_lengths), prefill_tiling(self.target, spec)
         rows = tokens * spec.query_heads // spec.kv_heads
         attention_jit.prefill_attention[rows // tiling.tile_rows + spans, spec.kv_heads](
-            spans=spans, **shared, **tiling._asdict()
+            spans=spans, is_causal=spec.is_causal, **shared, **tiling._asdict()
         )
 
     def _decode(

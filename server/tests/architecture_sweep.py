@@ -43,7 +43,8 @@ window set to 9 tokens and any `is_decoder` true. In float32 on the CPU, each na
 gave transformers' log-probabilities within {tolerance}, over 75 tokens in chunks. The generic ones
 also ran in a batch with a shared prefix. Another config of the same type may fare differently, so
 the generic path checks each model when it starts. Where † marks a refusal, no tiny model could be
-built, and the full-size default config was refused.
+built, and the full-size default config was refused. The list is about generating: as encoders, some
+of these types [embed and rerank](embeddings.md).
 
 | `model_type` | Result | Reason |
 |---|---|---|

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from checkpoint_files import fixture_path
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.service.server import start_server
+from text_generation_server.service.servicer import ShardServicer
 
 # Its head has 512 rows, and its tokenizer 500 tokens.
 DIRECTORY = fixture_path("qwen2-gptq")
@@ -112,7 +113,7 @@ def connected(path):
 @contextmanager
 def served(model, directory):
     """A client of `model` behind gRPC, warmed up."""
-    server = start_server(model, directory / "shard")
+    server = start_server(ShardServicer(model, None, None), directory / "shard")
     try:
         with connected(directory / "shard") as client:
             client.call("Warmup", limits())

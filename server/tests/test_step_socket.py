@@ -13,6 +13,7 @@ from steps import GREEDY, TIMEOUT, connected, limits, masks, step
 from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.pb.shard_pb2_grpc import ShardStub
 from text_generation_server.service.server import start_server
+from text_generation_server.service.servicer import ShardServicer
 
 FIRST = step((0, 0, 24), admit=[{"slot": 0}])
 MASKED = step((0, 0, 24), admit=[{"slot": 0}], awaits_masks=True)
@@ -60,7 +61,7 @@ class Shard:
 @pytest.fixture
 def shard(kind, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "shard"
-    server = start_server(model_of(kind, "float32"), path)
+    server = start_server(ShardServicer(model_of(kind, "float32"), None, None), path)
     with ExitStack() as stack:
         stack.callback(lambda: server.stop(grace=None).wait())
         stack.enter_context(connected(path)).call("Warmup", limits())

@@ -28,16 +28,13 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> Config:
-        try:
-            values = json.loads(path.read_bytes())
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}") from error
-        except (ValueError, RecursionError) as error:
-            files.refuse_lfs_pointer(path)
-            raise UserError(f"{path} is not valid JSON ({error}); fix or replace it") from error
-        if not isinstance(values, dict):
+        if not isinstance(values := read_json(path), dict):
             raise UserError(f"{path} must hold a JSON object; fix or replace it")
         return cls(values, str(path))
+
+    @classmethod
+    def read_if_present(cls, path: Path) -> Config:
+        return cls.read(path) if path.exists() else cls({})
 
     @property
     def model_type(self) -> str:
@@ -128,6 +125,16 @@ class Config:
         if type(value) not in types:  # `isinstance` would accept a bool as an int.
             raise self.invalid(key, expected)
         return value
+
+
+def read_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        files.refuse_lfs_pointer(path)
+        raise UserError(f"{path} is not valid JSON ({error}); fix or replace it") from error
 
 
 def _is_finite(number: float) -> bool:

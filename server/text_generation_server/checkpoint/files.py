@@ -29,7 +29,12 @@ _TEXT_FILES = (
     "generation_config.json",
 )
 NAMED_TEMPLATES = "additional_chat_templates"
-OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "tekken.json")
+MODULES = "modules.json"
+SENTENCE_CONFIG = "sentence_bert_config.json"
+PROMPTS_CONFIG = "config_sentence_transformers.json"
+POOLING_FOLDER = re.compile(r"\d+_Pooling")
+"""These four are sentence-transformers'."""
 
 _INDEXES = {SAFETENSORS: "model.safetensors.index.json", PICKLED: "pytorch_model.bin.index.json"}
 _ADAPTER_WEIGHTS = (f"adapter_model{SAFETENSORS}", f"adapter_model{PICKLED}")
@@ -69,10 +74,16 @@ class Contents:
 
 def list_names(directory: Path) -> set[str]:
     try:
-        paths = [*directory.iterdir(), *directory.glob(f"{NAMED_TEMPLATES}/*")]
+        paths = list(directory.iterdir())
+        folders = [path for path in paths if is_needed_folder(path.name)]
+        paths += [path for folder in folders for path in folder.glob("*")]
         return {path.relative_to(directory).as_posix() for path in paths if path.is_file()}
     except OSError as error:
         raise UserError(f"Cannot list {directory}: {error.strerror}") from error
+
+
+def is_needed_folder(name: str) -> bool:
+    return name == NAMED_TEMPLATES or bool(POOLING_FOLDER.fullmatch(name))
 
 
 def text_files(names: Iterable[str]) -> set[str]:
@@ -152,6 +163,8 @@ def _model_small_files(names: Collection[str]) -> set[str]:
     older = () if TOKENIZER in names else OLDER_TOKENIZER_FILES
     others = {CONFIG, ADAPTER_CONFIG, *SETTINGS_FILES, *unsupported.MARKER_FILES, *older}
     others.update(filter(None, [index_file(names)]))
+    others.update((MODULES, SENTENCE_CONFIG, PROMPTS_CONFIG))
+    others.update(filter(re.compile(f"{POOLING_FOLDER.pattern}/{CONFIG}").fullmatch, names))
     return text_files(names) | others.intersection(names)
 
 

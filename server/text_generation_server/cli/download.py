@@ -16,12 +16,14 @@ from text_generation_server.cli.options import (
     LoraAdapters,
     ModelId,
     ModelImpl,
+    ModelTask,
     Quantize,
     Revision,
     TrustRemoteCode,
     start_logging,
 )
 from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.models import tasks
 
 
 def download_weights(
@@ -29,6 +31,7 @@ def download_weights(
     revision: Revision = None,
     quantize: Quantize = None,
     model_impl: ModelImpl = None,
+    model_task: ModelTask = None,
     lora_adapters: LoraAdapters = None,
     draft_model: DraftModel = None,
     extension: Annotated[
@@ -58,7 +61,10 @@ def download_weights(
     traced: list[Config] = []
 
     def check(config: Config, quantization: object | None) -> None:
-        if not generic.is_chosen(config, model_impl):
+        if (task := tasks.declared_task(config, model_task)) != "generate":
+            tasks.describe(config, task)
+            tasks.refuse_options(task, num_shard=num_shard > 1)
+        elif not generic.is_chosen(config, model_impl):
             ShardCounts(models.describe(config), quantization is not None).require(num_shard)
         elif config not in traced:
             generic.require_tested_transformers(config)

@@ -44,6 +44,7 @@ ModelId = Annotated[str, typer.Argument(help="A Hub id or a local directory.")]
 Revision = Annotated[str | None, shared_option("revision")]
 Quantize = Annotated[str | None, shared_option("quantize")]
 ModelImpl = Annotated[str | None, shared_option("model-impl")]
+ModelTask = Annotated[str | None, shared_option("model-task")]
 LoraAdapters = Annotated[str | None, shared_option("lora-adapters")]
 DraftModel = Annotated[str | None, shared_option("draft-model")]
 TrustRemoteCode = Annotated[

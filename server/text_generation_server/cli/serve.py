@@ -22,6 +22,7 @@ from text_generation_server.cli.options import (
     LoraAdapters,
     ModelId,
     ModelImpl,
+    ModelTask,
     Quantize,
     Revision,
     TrustRemoteCode,
@@ -29,6 +30,7 @@ from text_generation_server.cli.options import (
     start_logging,
 )
 from text_generation_server.distributed import DistributedInfo
+from text_generation_server.models import tasks
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.flags import FLAGS
@@ -42,6 +44,7 @@ def serve(
     revision: Revision = None,
     quantize: Quantize = None,
     model_impl: ModelImpl = None,
+    model_task: ModelTask = None,
     lora_adapters: LoraAdapters = None,
     draft_model: DraftModel = None,
     dtype: Annotated[str | None, shared_option("dtype")] = None,
@@ -125,7 +128,17 @@ def serve(
     ]
     revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
-    if generic.is_chosen(checkpoint.config, model_impl):
+    if (task := tasks.choose_task(checkpoint, model_task)) != "generate":
+        tasks.describe(checkpoint.config, task)
+        tasks.refuse_options(
+            task,
+            num_shard=info.world_size > 1,
+            model_impl=model_impl == "transformers",
+            lora_adapters=bool(adapters),
+            draft_model=bool(draft_model),
+            prefix_cache_dir=bool(prefix_cache_dir),
+        )
+    elif generic.is_chosen(checkpoint.config, model_impl):
         scales_rope = rope_scaling is not None or rope_factor is not None
         generic.refuse_options(checkpoint.config, info.world_size, bool(adapters), scales_rope)
     else:
@@ -142,4 +155,5 @@ def serve(
         options=options,
         cache_options=WeightCacheOptions(weight_cache_dir, weight_cache_size),
         model_impl=model_impl,
+        task=task,
     )

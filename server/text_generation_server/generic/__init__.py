@@ -21,7 +21,7 @@ class UnsupportedError(UserError):
     def __init__(self, model_type: str, reason: str) -> None:
         super().__init__(
             f"The architecture {model_type!r} is not supported: {reason}; "
-            "docs/architectures.md lists those that are"
+            "docs/architectures.md lists those that are, and docs/embeddings.md the encoders"
         )
         self.reason = reason
 

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from text_generation_server import generic, models
 from text_generation_server.checkpoint import Checkpoint, Config, files, multimodal, tokenizer
+from text_generation_server.checkpoint.pooling import read_pooling
 from text_generation_server.checkpoint.repository import Repository
-from text_generation_server.checkpoint.weights import module_of
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.inspection.caches import report_caches
+from text_generation_server.inspection.encoder import report_encoder
 from text_generation_server.inspection.mtp import report_mtp
 from text_generation_server.inspection.report import LayerReport, Report, average_bits
 from text_generation_server.inspection.sizes import weight_sizes
-from text_generation_server.inspection.tensors import TensorChecks
+from text_generation_server.inspection.tensors import TensorChecks, skip_faulty
 from text_generation_server.layers import (
     Attention,
     Block,
@@ -25,7 +26,9 @@ from text_generation_server.layers import (
     rope_scaling,
 )
 from text_generation_server.layers.attention_variants import SharedKvAttention
+from text_generation_server.layers.encoder import Encoder
 from text_generation_server.layers.shard_counts import ShardCounts
+from text_generation_server.models import tasks
 from text_generation_server.utils.errors import UserError
 from text_generation_server.utils.progress import track
 
@@ -77,7 +80,9 @@ def _check_settings(directory: Path, report: Report, has_weights: bool) -> None:
     with _noting(report.problems):
         config = multimodal.text_config(Config.read(directory / files.CONFIG))
         report.family = config.model_type
-        if not generic.is_chosen(config):
+        if tasks.is_encoder(config):
+            tasks.describe(config, tasks.declared_task(config, None))
+        elif not generic.is_chosen(config):
             models.describe(config)
         elif not has_weights:  # `_check_weights` traces the model otherwise.
             from text_generation_server.generic.trace import trace  # It is slow to import.
@@ -94,6 +99,13 @@ def _check_settings(directory: Path, report: Report, has_weights: bool) -> None:
 def _check_weights(repository: Repository, report: Report) -> None:
     checkpoint = Checkpoint(repository)
     report.format = checkpoint.format_name
+    report.task = task = tasks.choose_task(checkpoint, None)
+    if task != "generate":
+        with _noting(report.problems):
+            read_pooling(checkpoint.directory)
+        if isinstance(tree := tasks.describe(checkpoint.config, task), Encoder):
+            report_encoder(tree, checkpoint, report)
+            return
     if generic.is_chosen(checkpoint.config):
         generic.require_tested_transformers(checkpoint.config)
         from text_generation_server.inspection.generic import report_generic  # It is slow too.
@@ -103,6 +115,8 @@ def _check_weights(repository: Repository, report: Report) -> None:
     warnings = list(checkpoint.warnings)
     decoder = models.describe(checkpoint.config, warnings.append)
     report.warnings = warnings  # Set only once the family is known to be supported.
+    if task != "generate":
+        decoder = tasks.without_head(decoder, checkpoint)
     if head := decoder.fit(checkpoint, compare_head=False, with_mtp=True).mtp:
         report_mtp(head, checkpoint, report)
     decoder = decoder.fit(checkpoint, compare_head=False)
@@ -117,15 +131,19 @@ def _check_weights(repository: Repository, report: Report) -> None:
             f"have only {len(tensors)} tensors; check that it belongs to them"
         )
     alone = DistributedInfo()
-    report_caches(decoder.cache_specs(alone).values(), decoder.state_specs(alone).values(), report)
-    counts = ShardCounts(decoder, checkpoint.is_quantized)
-    report.shard_counts, report.even_shard_counts = list(range(1, counts.most + 1)), counts.even
+    report.shard_counts, report.even_shard_counts = [1], [1]
+    if task == "generate":
+        caches, states = decoder.cache_specs(alone), decoder.state_specs(alone)
+        report_caches(caches.values(), states.values(), report)
+        counts = ShardCounts(decoder, checkpoint.is_quantized)
+        report.shard_counts, report.even_shard_counts = list(range(1, counts.most + 1)), counts.even
 
     outside = TensorChecks(checkpoint)
     outside.check_outside_blocks(decoder)
     report.embedding = outside.matrices.get(decoder.embedding.name)
     tied = report.embedding if decoder.is_tied else None
-    report.head = outside.matrices.get(decoder.head.name, tied)
+    if task == "generate":
+        report.head = outside.matrices.get(decoder.head.name, tied)
     if per_layer := decoder.per_layer_embedding:
         report.per_layer_embedding = outside.matrices.get(per_layer.table.name)
     problems = outside.problems
@@ -137,8 +155,7 @@ def _check_weights(repository: Repository, report: Report) -> None:
             problems |= found
     report.bits_per_weight = average_bits(m for layer in report.layers for m in layer.matrices)
     report.problems += problems.values()
-    # A faulty module's other tensors must not be reported again, as unused.
-    checkpoint.tensors.skip(t for t in tensors if t in problems or module_of(t) in problems)
+    skip_faulty(checkpoint, problems)
     if not problems:
         report.weight_bytes = weight_sizes(checkpoint).stored_bytes
     report.complete = True

@@ -28,9 +28,11 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "Model", report.model + (f" at {report.commit[:12]}" if report.commit else "")
     if report.family:
         yield "Family", report.family
+    if report.task and report.task != "generate":
+        yield "Task", report.task
     if report.format:
         yield "Format", report.format
-    if report.bits_per_weight and not report.layers:  # The generic path lists no layers.
+    if report.bits_per_weight and not report.layers:  # Only native decoders list theirs.
         yield "Layers", f"{report.bits_per_weight:.2f} bits per weight"
     elif report.bits_per_weight:
         yield "Layers", f"{len(report.layers)}, at {report.bits_per_weight:.2f} bits per weight"

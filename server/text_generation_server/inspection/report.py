@@ -47,6 +47,8 @@ class Report:
     model: str
     commit: str | None = None
     family: str | None = None
+    task: str | None = None
+    """What a start with no flags would serve it for: `generate`, `embed` or `rerank`."""
     format: str | None = None
     bits_per_weight: float | None = None
     embedding: StoredMatrix | None = None

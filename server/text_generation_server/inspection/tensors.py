@@ -1,10 +1,11 @@
 """Checks the tensors of a part of the tree without reading a matrix, and goes on after a fault."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.checkpoint.matrix_header import MatrixHeader
+from text_generation_server.checkpoint.weights import module_of
 from text_generation_server.inspection.report import StoredMatrix
 from text_generation_server.layers import Decoder, Embedding, Layer, Linear, Vector
 from text_generation_server.utils.errors import UserError
@@ -33,11 +34,15 @@ class TensorChecks:
                 self._add(module.name, header)
             self._check_bias(module)
 
-    def check_outside_blocks(self, decoder: Decoder) -> None:
-        checkpoint, head = self._checkpoint, decoder.head
-        for table in decoder.walk(Embedding):
+    def check_tables(self, tree: Layer) -> None:
+        checkpoint = self._checkpoint
+        for table in tree.walk(Embedding):
             with self._noting(table.name):
                 self._add(table.name, checkpoint.table_header(table.name, table.width, table.count))
+
+    def check_outside_blocks(self, decoder: Decoder) -> None:
+        checkpoint, head = self._checkpoint, decoder.head
+        self.check_tables(decoder)
         if decoder.per_layer_embedding:
             self.check(decoder.per_layer_embedding)
         if not decoder.shares_embedding(checkpoint):
@@ -69,6 +74,12 @@ class TensorChecks:
             yield
         except UserError as error:
             self.problems[name] = str(error)
+
+
+def skip_faulty(checkpoint: Checkpoint, faulty: Container[str]) -> None:
+    """A faulty module's other tensors must not be reported again, as unused."""
+    names = [name for name in checkpoint.tensors if name in faulty or module_of(name) in faulty]
+    checkpoint.tensors.skip(names)
 
 
 def stored_modules(linears: Iterable[Linear], checkpoint: Checkpoint) -> list[Linear]:

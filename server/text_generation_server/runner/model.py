@@ -80,8 +80,12 @@ class Model:
         backend: Backend,
         adapters: Sequence[Adapter] = (),
         with_mtp: bool = False,
+        with_head: bool = True,
     ) -> None:
-        """`with_mtp` loads the checkpoint's MTP head too, if it has one that can be used."""
+        """`with_mtp` loads the checkpoint's MTP head too, if it has one that can be used.
+
+        Without `with_head`, the model goes no further than `hidden`.
+        """
         self.checkpoint, self.backend, self.adapters = checkpoint, backend, adapters
         decoder = models.describe(checkpoint.config, logger.warning)
         if decoder.mtp and decoder.mtp.stored_tensors(checkpoint):
@@ -109,7 +113,8 @@ class Model:
         self._add_per_layer_inputs = decoder.bind_per_layer_inputs(loader)
         table = loader.read_table(decoder.embedding)
         self.embed = decoder.bind_embedding(loader, table)
-        self.logits = decoder.bind_head(loader, table)
+        if with_head:
+            self.logits = decoder.bind_head(loader, table)
         del table
         blocks = list(decoder.blocks)
         self.mtp = mtp.try_bind(decoder.mtp, loader) if decoder.mtp else None

@@ -5,8 +5,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -22,14 +23,17 @@ from text_generation_server.checkpoint.fingerprint import Fingerprints
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.distributed.rendezvous import join
+from text_generation_server.models.tasks import Task
 from text_generation_server.pb import shard_pb2_grpc as pb_grpc
 from text_generation_server.runner.model import ServedModel, load_model
-from text_generation_server.runner.proposers import Proposer, load_proposer
+from text_generation_server.runner.pooling import PoolingModel, load_pooling_model
+from text_generation_server.runner.proposers import load_proposer
 from text_generation_server.runner.proposers.draft_model import require_usable_draft
 from text_generation_server.service import heartbeat
-from text_generation_server.service.disk_cache import DiskCache, create_disk_cache, open_folder
+from text_generation_server.service.disk_cache import create_disk_cache, open_folder
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.service.guards import ExitOnReconnect, RequireSecret, exit_now
+from text_generation_server.service.pooling_servicer import PoolingServicer
 from text_generation_server.service.servicer import (
     MIN_BYTES_TO_SERVE,
     THREAD_STACK_BYTES,
@@ -63,6 +67,7 @@ def serve(
     model_impl: str | None = None,
     draft: Checkpoint | None = None,
     with_mtp: bool = False,
+    task: Task = "generate",
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
@@ -80,10 +85,17 @@ def serve(
     if info.master:
         require_same_on_all_nodes(backend, adapters, fingerprints)
     require_usable_draft(draft, backend)
-    model = _load(checkpoint, backend, adapters, model_impl, with_mtp)
-    proposer = load_proposer(model, draft)
-    loaded = fingerprints.of_loaded()
-    disk_cache = create_disk_cache(prefix_folder, model, loaded)
+    model: ServedModel | PoolingModel
+    servicer: pb_grpc.ShardServicer
+    with _explaining_shortage(checkpoint, backend):
+        if task == "generate":
+            model = load_model(checkpoint, backend, adapters, model_impl, with_mtp)
+            proposer, loaded = load_proposer(model, draft), fingerprints.of_loaded()
+            disk_cache = create_disk_cache(prefix_folder, model, loaded)
+            servicer = ShardServicer(model, tokenizer_path, loaded, proposer, disk_cache)
+        else:
+            model = load_pooling_model(checkpoint, backend, task)
+            servicer = PoolingServicer(model, tokenizer_path, fingerprints.of_loaded())
     seconds = time.monotonic() - started
     logger.info(f"Loaded {checkpoint.config.model_type} in {seconds:.1f} s, {model.load_note}")
     # The model is never freed, and a GC pass over its objects would pause every stream.
@@ -93,15 +105,7 @@ def serve(
         logger.info(f"The KV cache must fit within a limit: {limit}")
     heartbeat.start()
 
-    server = start_server(
-        model,
-        endpoints.socket(info.rank),
-        endpoints.tcp,
-        tokenizer_path,
-        loaded,
-        proposer,
-        disk_cache,
-    )
+    server = start_server(servicer, endpoints.socket(info.rank), endpoints.tcp, info.world_size)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -129,16 +133,11 @@ def require_same_on_all_nodes(
         group.require_same(f"their {part}", digest, f"{remedy} files{flags}")
 
 
-def _load(
-    checkpoint: Checkpoint,
-    backend: Backend,
-    adapters: Sequence[Adapter],
-    model_impl: str | None,
-    with_mtp: bool = False,
-) -> ServedModel:
+@contextmanager
+def _explaining_shortage(checkpoint: Checkpoint, backend: Backend) -> Iterator[None]:
     free = backend.free_bytes()
     try:
-        return load_model(checkpoint, backend, adapters, model_impl, with_mtp)
+        yield
     except torch.OutOfMemoryError as error:
         size = checkpoint.stored_bytes // backend.group.size
         raise UserError(
@@ -149,23 +148,19 @@ def _load(
 
 
 def start_server(
-    model: ServedModel,
+    servicer: pb_grpc.ShardServicer,
     socket_path: Path,
     tcp: TcpEndpoint | None = None,
-    tokenizer_path: Path | None = None,
-    fingerprints: Mapping[str, str] | None = None,
-    proposer: Proposer | None = None,
-    disk_cache: DiskCache | None = None,
+    num_shards: int = 1,
 ) -> grpc.Server:
     guards: list[grpc.ServerInterceptor] = [RequireSecret(tcp.secret)] if tcp else []
-    if model.backend.group.size > 1:
+    if num_shards > 1:
         guards.append(ExitOnReconnect())
     try:
         guards.append(StepSocket(socket_path))
     except OSError as error:
         logger.info(f"Cannot listen for steps beside {socket_path}, so they use gRPC: {error}")
     server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), None, guards, _SERVER_OPTIONS)
-    servicer = ShardServicer(model, tokenizer_path, fingerprints, proposer, disk_cache)
     pb_grpc.add_ShardServicer_to_server(servicer, server)  # type: ignore[no-untyped-call]
     if tcp:
         try:

@@ -1,4 +1,4 @@
-"""The `Shard` service of `proto/shard.proto`."""
+"""The `Shard` service of `proto/shard.proto`, for a model that generates."""
 
 # ruff: noqa: N802 (gRPC names the methods after the RPCs)
 
@@ -24,6 +24,7 @@ from text_generation_server.runner.proposers import Proposer
 from text_generation_server.runner.slots import Slots
 from text_generation_server.service.disk_cache import DiskCache, StreamReplacedError
 from text_generation_server.service.guards import exit_now
+from text_generation_server.service.info import describe
 from text_generation_server.service.watchdog import Watchdog
 from text_generation_server.utils.errors import UserError
 
@@ -54,33 +55,11 @@ class ShardServicer(pb_grpc.ShardServicer):
         self._watchdog.start()
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
-        checkpoint, backend = self._model.checkpoint, self._model.backend
-        bits_per_weight, weight_bytes = self._model.weight_sizes or weight_sizes(checkpoint)
-        info = pb.InfoResponse(
-            tokenizer_path=str(self._tokenizer_path or ""),
-            model_sha=checkpoint.sha,
-            model_pipeline_tag=checkpoint.pipeline_tag,
-            device_type=backend.device_type,
-            dtype=backend.dtype,
-            vocab_size=self._model.vocab_size,
-            max_position_embeddings=self._model.max_positions,
-            default_positions=self._model.default_positions,
-            adapters=[adapter.name for adapter in self._model.adapters],
-            block_size=backend.block_size,
-            preferred_step_tokens=backend.preferred_step_tokens,
-            preferred_step_milliseconds=backend.preferred_step_milliseconds,
-            max_steps_in_flight=backend.max_steps_in_flight,
-            summary=pb.Summary(
-                architecture=self._model.architecture,
-                format=checkpoint.format_name,
-                bits_per_weight=bits_per_weight,
-                weight_bytes=weight_bytes,
-                kernels=backend.description,
-                kv_block_bytes=self._model.caches.block_bytes,
-            ),
-            fingerprints=self._fingerprints,
-            has_disk_cache=self._disk_cache is not None,
-        )
+        model, backend = self._model, self._model.backend
+        sizes = model.weight_sizes or weight_sizes(model.checkpoint)
+        info = describe(model, sizes, self._tokenizer_path, self._fingerprints)
+        info.adapters.extend(adapter.name for adapter in model.adapters)
+        info.has_disk_cache = self._disk_cache is not None
         if backend.group.size > 1:
             info.num_shards = backend.group.size
         if proposer := self._proposer:

@@ -144,8 +144,8 @@ def _fetch_small_files(
     retries.install()  # Every use of the Hub starts here.
     api = HfApi(token=token())
     entries = list(api.list_repo_tree(model_id, revision=revision))
-    if any(entry.path == files.NAMED_TEMPLATES for entry in entries):
-        entries += api.list_repo_tree(model_id, files.NAMED_TEMPLATES, revision=revision)
+    for folder in [entry.path for entry in entries if files.is_needed_folder(entry.path)]:
+        entries += api.list_repo_tree(model_id, folder, revision=revision)
     listed = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
     if contents is files.MODEL and not selection.has_other_model(listed):
         everything = api.list_repo_tree(model_id, revision=revision, recursive=True)

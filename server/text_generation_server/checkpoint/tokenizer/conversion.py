@@ -67,6 +67,7 @@ def _check_vocabulary(sources: Sources, directory: Path) -> None:
         TEKKEN: with_special_tokens,
         "vocab.json": json.loads,
         "merges.txt": bytes.decode,
+        "vocab.txt": bytes.decode,
     }
     for name in sorted(sources.keys() & parsers.keys()):
         try:

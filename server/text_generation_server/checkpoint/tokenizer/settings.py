@@ -46,7 +46,7 @@ def chat_templates(directory: Path) -> ChatTemplates:
 def eos_token_ids(directory: Path) -> list[int]:
     """The ids that end a generation, from the first file that names any."""
     for name in (GENERATION_CONFIG, files.CONFIG):
-        config = _read_if_present(directory / name)
+        config = Config.read_if_present(directory / name)
         if "eos_token_id" not in config:
             config = config.section("text_config") or config
         if (value := config.values.get("eos_token_id")) is not None:
@@ -59,7 +59,7 @@ def eos_token_ids(directory: Path) -> list[int]:
 
 def sampling_defaults(directory: Path) -> dict[str, float]:
     """The model's recommended sampling parameters. A bad one is no reason not to serve it."""
-    config = _read_if_present(directory / GENERATION_CONFIG)
+    config = Config.read_if_present(directory / GENERATION_CONFIG)
     defaults: dict[str, float] = {}
     for name, (lowest, highest) in _SAMPLING_RANGES.items():
         if name not in config:
@@ -83,16 +83,12 @@ def sampling_defaults(directory: Path) -> dict[str, float]:
 
 def model_max_length(directory: Path) -> int | None:
     """None for no limit, which files write as 10^30, `Infinity` or a number below 1."""
-    config = _read_if_present(directory / TOKENIZER_CONFIG)
+    config = Config.read_if_present(directory / TOKENIZER_CONFIG)
     if (length := config.values.get("model_max_length")) is None:
         return None
     if type(length) not in (int, float):
         raise config.invalid("model_max_length", "a number")
     return int(length) if 1 <= length < _U32_LIMIT else None
-
-
-def _read_if_present(path: Path) -> Config:
-    return Config.read(path) if path.exists() else Config({})
 
 
 def _jinja_files(directory: Path) -> dict[str, str]:
@@ -116,7 +112,7 @@ def _read_text(path: Path) -> str:
 
 def _embedded_templates(path: Path) -> dict[str, str] | None:
     """A JSON file's `chat_template`: one template, a list of named ones, or an object of them."""
-    value = _read_if_present(path).values.get("chat_template")
+    value = Config.read_if_present(path).values.get("chat_template")
     if value is None:
         return None
     try:

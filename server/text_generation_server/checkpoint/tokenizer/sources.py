@@ -12,6 +12,7 @@ from text_generation_server.utils.errors import UserError
 SENTENCEPIECE = "tokenizer.model"
 VOCABULARY_AND_MERGES = ("vocab.json", "merges.txt")
 TEKKEN = "tekken.json"
+WORDPIECE = "vocab.txt"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
@@ -60,8 +61,8 @@ def _vocabulary_files(present: set[str], directory: Path) -> list[str]:
     forms = [form for form in ([SENTENCEPIECE], VOCABULARY_AND_MERGES) if present.issuperset(form)]
     if forms:
         return [name for form in forms for name in form]
-    if TEKKEN in present:
-        return [TEKKEN]
+    if others := [name for name in (TEKKEN, WORDPIECE) if name in present]:
+        return others[:1]
     raise UserError(
         f"{directory} has no {files.TOKENIZER}, no {SENTENCEPIECE}, no {TEKKEN}, and no pair of "
         f"{' and '.join(VOCABULARY_AND_MERGES)}; copy the tokenizer from the original model"

@@ -38,6 +38,7 @@ def test_the_document_has_every_route(client):
         *("/", "/generate", "/generate_stream", "/tokenize", "/invocations", "/vertex"),
         *("/v1/chat/completions", "/v1/completions", "/chat_tokenize"),
         *("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+        *("/v1/embeddings", "/v1/rerank", "/v2/rerank"),
     }
     assert "swagger-ui" in client.get("/docs").text
     assert "/api-doc/openapi.json" in client.get("/docs/swagger-initializer.js").text
@@ -56,5 +57,5 @@ def test_generated_requests_get_only_documented_replies(client, tmp_path):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
 
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "19 selected / 19 total" in run.stdout
+    assert "22 selected / 22 total" in run.stdout
     assert client.get("/health").status_code == 200

@@ -11,6 +11,7 @@ use http::HeaderValue;
 const HTTP: &str = "HTTP";
 const LIMITS: &str = "Limits";
 const GENERATION: &str = "Generation";
+const POOLING: &str = "Embeddings and reranking";
 const TRACES: &str = "Traces";
 
 /// Both programs flatten this struct, and the launcher forwards each flag that was given. It passes
@@ -74,7 +75,7 @@ pub struct RouterArgs {
     #[arg(long, env, help_heading = LIMITS, value_name = "N")]
     pub max_top_n_tokens: Option<u32>,
     /// The most prompts in a request, and the largest n [default: 4, or --max-concurrent-requests
-    /// in the openai dialect]
+    /// in the openai dialect, or 2048 inputs to embed or rerank]
     #[arg(long, env, help_heading = LIMITS, value_name = "N")]
     pub max_client_batch_size: Option<usize>,
     /// The largest request body
@@ -115,6 +116,10 @@ pub struct RouterArgs {
     /// text. A user can then forge a system turn
     #[arg(long, env, help_heading = GENERATION)]
     pub allow_special_tokens_in_chat: bool,
+
+    /// Cut an over-long input to embed or rerank, unless its request sets truncate to false
+    #[arg(long, env, help_heading = POOLING)]
+    pub auto_truncate: bool,
 
     /// Send traces to this OTLP/gRPC collector, such as http://localhost:4317
     #[arg(long, env, help_heading = TRACES, value_name = "URL", hide_env_values = true)]

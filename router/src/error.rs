@@ -156,6 +156,45 @@ pub enum ValidationError {
          leave it out, and send the whole history in `messages`"
     )]
     StoredThread,
+    #[error(
+        "this route needs a model that {needs}, but the loaded one {does}, as on {route}; \
+         serve {kind}"
+    )]
+    WrongTask {
+        needs: &'static str,
+        does: &'static str,
+        route: &'static str,
+        kind: &'static str,
+    },
+    #[error("`{field}` must have 1 to {max} entries. Given: {given}")]
+    Inputs {
+        field: &'static str,
+        max: usize,
+        given: usize,
+    },
+    #[error(
+        "{name} has more than {max} tokens; shorten it, set `truncate` to true, \
+         or start the server with --auto-truncate"
+    )]
+    InputTooLong { name: String, max: usize },
+    #[error("{0} has no tokens; leave it out")]
+    NoTokens(String),
+    #[error(
+        "{name} must have the ids {before:?} before its text and {after:?} after it, as this \
+         model's tokenizer gives them; if another tokenizer made them, send the text instead \
+         (in LangChain, set check_embedding_ctx_length=False)"
+    )]
+    ForeignIds {
+        name: String,
+        before: Vec<u32>,
+        after: Vec<u32>,
+    },
+    #[error("`dimensions` must be from 1 to {0}")]
+    Dimensions(usize),
+    #[error("`truncate_prompt_tokens` must be -1, or from {least} to {limit}")]
+    TruncateTo { least: usize, limit: usize },
+    #[error("`prompt_name` must be absent, or one of the model's prompts: {0:?}")]
+    PromptName(Vec<String>),
 }
 
 /// Refuses a text that would be copied for each choice, or repeated in each chunk.

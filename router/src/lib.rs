@@ -2,7 +2,8 @@
 //!
 //! A request passes through `http` (routes and wire types), `chat` if it is a conversation,
 //! `generation` (validation, with `text` and `grammar`), and `engine`, the one task that asks
-//! `scheduler` for steps and sends them to `shards`.
+//! `scheduler` for steps and sends them to `shards`. For a model that embeds or reranks, `pooling`
+//! takes the place of `generation`.
 
 mod args;
 mod chat;
@@ -15,6 +16,7 @@ mod http;
 mod json;
 mod limits;
 pub mod logging;
+mod pooling;
 mod scheduler;
 pub mod server;
 mod shards;

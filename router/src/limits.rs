@@ -51,6 +51,14 @@ pub enum LimitError {
          to leave room for an answer; lower the first or raise the second"
     )]
     InputOverTotal { input: usize, total: usize },
+    #[error(
+        "{flag} is {tokens}, but the model has {context} positions; lower it or leave it unset"
+    )]
+    InputOverContext {
+        flag: &'static str,
+        tokens: usize,
+        context: usize,
+    },
     #[error("--prefix-cache-dir needs --prefix-caching, which is off; leave one of them out")]
     DiskWithoutPrefixCaching,
 }
@@ -82,7 +90,7 @@ struct OpenAiLimits {
 }
 
 impl Limits {
-    fn new(args: &Args, total: usize) -> Self {
+    pub fn new(args: &Args, total: usize) -> Self {
         let max_concurrent_requests = args.max_concurrent_requests.get();
         let max_stop_sequences = args.max_stop_sequences.unwrap_or(TGI_STOP_SEQUENCES);
         Self {

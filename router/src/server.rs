@@ -8,15 +8,18 @@ use text_generation_common::signals::StopSignals;
 use text_generation_common::status::Status;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{JoinError, JoinHandle};
+use tokio::task::JoinError;
 use tracing::{info, warn};
 
-use crate::engine::{Engine, ModelChanged, Pipeline, Recovery, StartError};
+use crate::engine::{
+    Engine, EngineTask, ModelChanged, Pipeline, PoolingShard, Recovery, StartError,
+};
 use crate::generation::Generator;
-use crate::limits::{CapacityPlan, LimitError};
+use crate::limits::{CapacityPlan, LimitError, Limits};
+use crate::pooling::PoolingPlan;
 use crate::shards::{ShardError, Shards};
 use crate::text::{LoadError, Tokenizer};
-use crate::{Args, http, logging, summary, telemetry};
+use crate::{Args, http, logging, pb, summary, telemetry};
 
 const LISTEN_BACKLOG: u32 = 1024;
 /// Bounds the memory that a slow reader costs. The kernel would grow a send buffer to megabytes.
@@ -73,7 +76,7 @@ async fn serve(args: &Args) -> Result<(), Error> {
     Status::Ready.report();
     info!(target: logging::READY, "Connected");
     info!(target: logging::READY, "Listening on http://{address}");
-    summary::log_playground(address);
+    summary::log_page(address, server.page);
     let mut outcome = Ok(Ok(()));
     let end = async {
         tokio::select! {
@@ -85,8 +88,6 @@ async fn serve(args: &Args) -> Result<(), Error> {
     engine.flush().await;
     Ok(outcome??)
 }
-
-type EngineTask = JoinHandle<Result<(), ModelChanged>>;
 
 async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, EngineTask), Error> {
     if args.total_payload_limit() < args.payload_limit {
@@ -115,19 +116,12 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, Engine
         model.vocab_size,
     )?;
 
-    let mut plan = CapacityPlan::new(args, &model, &tokenizer)?;
-    info!("Warming up");
-    let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
-    let limits = plan.limits();
-    summary::log(&args.model_id, &model, &plan, &pipeline.capacity);
-    summary::log_api(args, &tokenizer.sampling_defaults);
-    telemetry::metrics::install(&limits);
-    let recovery = Recovery {
-        shards,
-        plan,
-        loaded,
+    let (limits, (engine, engine_task)) = match &model.pooling {
+        None => start_generating(args, shards, loaded, &tokenizer).await?,
+        Some(pooling) => start_pooling(args, shards, loaded, pooling).await?,
     };
-    let (engine, engine_task) = Engine::start(recovery, pipeline);
+    // The engine's task first runs after this, since there is one thread.
+    telemetry::metrics::install(&limits);
     give_up_on_signal(engine.clone())?;
 
     let adapters = model.adapters.clone();
@@ -135,6 +129,45 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, Engine
     let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
     let server = http::Server::new(args, model, generator);
     Ok((listener, server, engine, engine_task))
+}
+
+async fn start_generating(
+    args: &Args,
+    shards: Shards,
+    loaded: Vec<pb::InfoResponse>,
+    tokenizer: &Tokenizer,
+) -> Result<(Limits, (Engine, EngineTask)), Error> {
+    let mut plan = CapacityPlan::new(args, &loaded[0], tokenizer)?;
+    info!("Warming up");
+    let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
+    summary::log(&args.model_id, &loaded[0], &plan, &pipeline.capacity);
+    summary::log_api(args, &tokenizer.sampling_defaults);
+    let limits = plan.limits();
+    let recovery = Recovery {
+        shards,
+        plan,
+        loaded,
+    };
+    Ok((limits, Engine::start(recovery, pipeline)))
+}
+
+async fn start_pooling(
+    args: &Args,
+    shards: Shards,
+    loaded: Vec<pb::InfoResponse>,
+    pooling: &pb::Pooling,
+) -> Result<(Limits, (Engine, EngineTask)), Error> {
+    let plan = PoolingPlan::new(args, &loaded[0], pooling)?;
+    let warmup = plan.warmup();
+    info!("Warming up");
+    shards.warm_up(&warmup).await?;
+    summary::log_pooling(&args.model_id, &loaded[0], pooling, &plan);
+    let shard = PoolingShard {
+        shards,
+        warmup,
+        loaded,
+    };
+    Ok((plan.limits, Engine::start_pooling(shard, plan.batch)))
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {

@@ -6,9 +6,10 @@ use text_generation_common::ApiDialect;
 use tracing::info;
 
 use crate::limits::CapacityPlan;
+use crate::pooling::PoolingPlan;
 use crate::scheduler::Capacity;
 use crate::text::SamplingDefaults;
-use crate::{Args, http, pb};
+use crate::{Args, pb};
 
 pub fn log(model_id: &str, model: &pb::InfoResponse, plan: &CapacityPlan, capacity: &Capacity) {
     let (limits, cache) = (plan.limits(), plan.allocated());
@@ -18,15 +19,7 @@ pub fn log(model_id: &str, model: &pb::InfoResponse, plan: &CapacityPlan, capaci
         1 => (String::new(), ""),
         _ => (format!("; the first of {shards} shards"), " on that shard"),
     };
-    let commit = (model.model_sha.as_ref()).map_or(String::new(), |sha| format!(" at {sha:.7}"));
-
-    info!("Model     {model_id}{commit} ({})", summary.architecture);
-    info!(
-        "Weights   {}, {:.2} bits per weight, {}",
-        summary.format,
-        summary.bits_per_weight,
-        size(summary.weight_bytes)
-    );
+    log_weights(model_id, model, &summary);
     if summary.format == "dense" && model.device_type == "cpu" {
         info!(
             "Tip       dense weights are slow on a CPU; --quantize eetq (8 bits) or \
@@ -80,6 +73,37 @@ pub fn log(model_id: &str, model: &pb::InfoResponse, plan: &CapacityPlan, capaci
     );
 }
 
+pub fn log_pooling(
+    model_id: &str,
+    model: &pb::InfoResponse,
+    pooling: &pb::Pooling,
+    plan: &PoolingPlan,
+) {
+    let summary = model.summary.clone().unwrap_or_default();
+    log_weights(model_id, model, &summary);
+    info!(
+        "Device    {}: {}, dtype {}",
+        model.device_type, summary.kernels, model.dtype
+    );
+    info!("Serves    {}", pooling.description);
+    info!(
+        "Limits    max_input_tokens={} max_batch_prefill_tokens={} max_batch_size={}",
+        plan.limits.max_input_tokens, plan.batch.tokens, plan.batch.inputs
+    );
+}
+
+fn log_weights(model_id: &str, model: &pb::InfoResponse, summary: &pb::Summary) {
+    let commit = (model.model_sha.as_ref()).map_or(String::new(), |sha| format!(" at {sha:.7}"));
+
+    info!("Model     {model_id}{commit} ({})", summary.architecture);
+    info!(
+        "Weights   {}, {:.2} bits per weight, {}",
+        summary.format,
+        summary.bits_per_weight,
+        size(summary.weight_bytes)
+    );
+}
+
 pub fn log_api(args: &Args, defaults: &SamplingDefaults) {
     let served_as = (args.served_model_name.as_ref()).map(|name| format!(", served as {name}"));
     // The other chat APIs use the model's defaults in both dialects.
@@ -106,8 +130,7 @@ pub fn log_api(args: &Args, defaults: &SamplingDefaults) {
     }
 }
 
-pub fn log_playground(address: SocketAddr) {
-    let path = http::PLAYGROUND;
+pub fn log_page(address: SocketAddr, path: &str) {
     // Browsers refuse the address that stands for every interface.
     if address.ip().is_unspecified() {
         info!("Try it at http://localhost:{}{path}", address.port());

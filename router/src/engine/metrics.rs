@@ -69,6 +69,28 @@ pub fn record_delivery(StepTiming { method, begun }: StepTiming, deliver: impl F
     histogram!("tgi_batch_inference_duration", method.label()).record(begun.elapsed());
 }
 
+/// Counts a batch of `size` inputs to embed or rerank, which is all prefill.
+pub async fn record_batch<T, E>(
+    size: usize,
+    batch: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    let (method, sent) = (Method::Prefill.label(), Instant::now());
+    counter!("tgi_batch_inference_count", method).increment(1);
+    histogram!("tgi_batch_next_size").record(size as f64);
+    let outcome = batch.await;
+    if outcome.is_ok() {
+        counter!("tgi_batch_inference_success", method).increment(1);
+        histogram!("tgi_batch_inference_duration", method).record(sent.elapsed());
+    } else {
+        counter!("tgi_batch_inference_failure", method).increment(1);
+    }
+    outcome
+}
+
+pub fn record_queue(requests: usize) {
+    gauge!("tgi_queue_size").set(requests as f64);
+}
+
 pub fn record_prompt(length: usize, cached: usize) {
     counter!("shardline_prefix_cache_queried_tokens").increment(length as u64);
     counter!("shardline_prefix_cache_hit_tokens").increment(cached as u64);
@@ -79,7 +101,7 @@ pub fn record_capacity(capacity: &Capacity) {
 }
 
 pub fn record_load(load: &Load) {
-    gauge!("tgi_queue_size").set(load.queued_requests as f64);
+    record_queue(load.queued_requests);
     gauge!("tgi_batch_current_size").set(load.running_requests as f64);
     gauge!("tgi_batch_current_max_tokens").set(load.max_running_tokens as f64);
     record_usage("shardline_kv_cache_blocks", &load.blocks);

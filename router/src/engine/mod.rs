@@ -4,6 +4,7 @@ mod clients;
 mod masks;
 mod metrics;
 mod pipeline;
+mod pooling;
 mod recovery;
 mod task;
 mod transfers;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedSender};
+use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -21,12 +22,16 @@ use crate::scheduler::{Request, Sample};
 use crate::shards::Shards;
 pub use masks::Constraint;
 pub use pipeline::{Pipeline, StartError};
+use pooling::PoolingLoop;
+pub use pooling::{BatchLimits, EncoderInput, PoolingShard, Vectors};
 pub use recovery::{ModelChanged, Recovery};
 use task::EngineLoop;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a stop may be delayed for the prefix cache on disk.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub type EngineTask = JoinHandle<Result<(), ModelChanged>>;
 
 pub enum Event {
     /// The request has left the queue for the first time.
@@ -37,6 +42,7 @@ pub enum Event {
 
 enum Command {
     Submit(Box<Request>, Option<Box<dyn Constraint>>, Sender<Event>),
+    Encode(Vec<EncoderInput>, pooling::Reply),
     /// Some [`RequestHandle`] was dropped.
     CancelDropped,
     StopRecovering,
@@ -75,18 +81,34 @@ pub struct Engine {
 
 impl Engine {
     /// The task ends with an error, after failing every request, if it can never serve again.
-    pub fn start(
-        recovery: Recovery,
-        pipeline: Pipeline,
-    ) -> (Self, JoinHandle<Result<(), ModelChanged>>) {
+    pub fn start(recovery: Recovery, pipeline: Pipeline) -> (Self, EngineTask) {
+        let (engine, inbox) = Self::new(recovery.shards.clone());
+        let task = EngineLoop::new(recovery, inbox, Arc::clone(&engine.is_serving));
+        (engine, tokio::spawn(task.run(pipeline)))
+    }
+
+    /// Like [`Self::start`], for a model that embeds or reranks.
+    pub fn start_pooling(shard: PoolingShard, limits: BatchLimits) -> (Self, EngineTask) {
+        let (engine, inbox) = Self::new(shard.shards.clone());
+        let task = PoolingLoop::new(shard, limits, inbox, Arc::clone(&engine.is_serving));
+        (engine, tokio::spawn(task.run()))
+    }
+
+    fn new(shards: Shards) -> (Self, UnboundedReceiver<Command>) {
         let (commands, inbox) = mpsc::unbounded_channel();
         let engine = Self {
             commands,
-            shards: recovery.shards.clone(),
+            shards,
             is_serving: Arc::new(AtomicBool::new(true)),
         };
-        let task = EngineLoop::new(recovery, inbox, Arc::clone(&engine.is_serving));
-        (engine, tokio::spawn(task.run(pipeline)))
+        (engine, inbox)
+    }
+
+    /// An error is the reason for the client. Dropping the future cancels the request.
+    pub async fn encode(&self, inputs: Vec<EncoderInput>) -> Result<Vectors, String> {
+        let (reply, outcome) = oneshot::channel();
+        self.commands.send(Command::Encode(inputs, reply)).ok();
+        (outcome.await).unwrap_or_else(|_| Err("the server is stopping".to_owned()))
     }
 
     pub fn submit(

@@ -9,10 +9,12 @@ use tokio::time::sleep;
 use super::pipeline::{Pipeline, StartError};
 use crate::limits::{CapacityPlan, LimitError};
 use crate::pb;
-use crate::scheduler::Capacity;
+use crate::scheduler::{CRASHES_BEFORE_ISOLATION, Capacity};
 use crate::shards::{ShardError, Shards};
 
-const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
+/// How long requests wait for lost shards, which have to load the model again.
+pub const MAX_OUTAGE: Duration = Duration::from_secs(600);
+pub const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 /// This is longer, because each warm-up allocates a cache and runs the model.
 const WARM_UP_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -66,9 +68,7 @@ impl Recovery {
                 }
                 problem => (problem.to_string(), RECONNECT_INTERVAL),
             };
-            if last_error.send_replace(problem.clone()) != problem {
-                tracing::error!("{problem}");
-            }
+            log_if_new(problem, last_error);
             sleep(pause).await;
         }
     }
@@ -97,14 +97,36 @@ impl Recovery {
 
     async fn require_same_model(&self) -> Result<(), Failure> {
         let now = (self.shards.infos().await).map_err(|error| Failure::NotYet(error.into()))?;
-        let pairs = self.loaded.iter().zip(&now);
-        let parts = BTreeSet::from_iter(pairs.flat_map(|(old, new)| changed_parts(old, new)));
-        if parts.is_empty() {
-            return Ok(());
-        }
-        let parts = Vec::from_iter(parts).join(", ");
-        Err(Failure::Changed(ModelChanged(parts)))
+        require_same_model(&self.loaded, &now).map_err(Failure::Changed)
     }
+}
+
+/// What the client of a poison request is told.
+pub fn poison_reason(cause: &ShardError) -> String {
+    format!(
+        "the model failed {} times while computing this request, which was given up to \
+         protect the others; the last time, {cause}",
+        CRASHES_BEFORE_ISOLATION + 1
+    )
+}
+
+pub fn log_if_new(problem: String, last_error: &watch::Sender<String>) {
+    if last_error.send_replace(problem.clone()) != problem {
+        tracing::error!("{problem}");
+    }
+}
+
+/// Compares each shard's `Info` at start-up with its present one.
+pub fn require_same_model(
+    loaded: &[pb::InfoResponse],
+    now: &[pb::InfoResponse],
+) -> Result<(), ModelChanged> {
+    let pairs = loaded.iter().zip(now);
+    let parts = BTreeSet::from_iter(pairs.flat_map(|(old, new)| changed_parts(old, new)));
+    if parts.is_empty() {
+        return Ok(());
+    }
+    Err(ModelChanged(Vec::from_iter(parts).join(", ")))
 }
 
 fn changed_parts<'a>(
@@ -116,6 +138,7 @@ fn changed_parts<'a>(
         ("dtype", old.dtype != new.dtype),
         ("list of adapters", old.adapters != new.adapters),
         ("draft model", old.proposer != new.proposer),
+        ("pooling", old.pooling != new.pooling),
     ];
     let files = (old.fingerprints.keys().chain(new.fingerprints.keys())).map(|part| {
         let differs = old.fingerprints.get(part) != new.fingerprints.get(part);

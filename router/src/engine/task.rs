@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -12,14 +12,11 @@ use tokio::time::{sleep, sleep_until};
 use super::clients::Clients;
 use super::masks::GrammarMasks;
 use super::pipeline::{PROBE_ID, Pipeline};
-use super::recovery::{ModelChanged, Recovery};
+use super::recovery::{MAX_OUTAGE, ModelChanged, Recovery, poison_reason};
 use super::transfers::Transfers;
 use super::{Command, metrics};
-use crate::scheduler::{CRASHES_BEFORE_ISOLATION, RequestId, Scheduler, Update};
+use crate::scheduler::{RequestId, Scheduler, Update};
 use crate::shards::ShardError;
-
-/// How long requests wait for lost shards, which have to load the model again.
-const MAX_OUTAGE: Duration = Duration::from_secs(600);
 
 pub struct EngineLoop {
     recovery: Recovery,
@@ -129,6 +126,8 @@ impl EngineLoop {
                     self.masks.add(id, constraint);
                 }
             }
+            // The routes that embed and rerank refuse a model that generates.
+            Command::Encode(..) => {}
             Command::CancelDropped => {
                 for id in self.clients.dropped() {
                     self.end(id, None, scheduler);
@@ -183,11 +182,7 @@ impl EngineLoop {
         cause: &ShardError,
     ) -> Result<Option<Pipeline>, ModelChanged> {
         let (mut queue, capacity, poison_requests) = lost.crash();
-        let reason = format!(
-            "the model failed {} times while computing this request, which was given up to \
-             protect the others; the last time, {cause}",
-            CRASHES_BEFORE_ISOLATION + 1
-        );
+        let reason = poison_reason(cause);
         for id in poison_requests {
             self.end(id, Some(reason.clone()), &mut queue);
         }

@@ -25,7 +25,7 @@ use crate::{Args, pb};
 pub use adapters::ANY_MODEL;
 use adapters::Adapters;
 use endings::{MinTokens, StopTokens};
-pub use metrics::count_refusal;
+pub use metrics::{RequestMetrics, count_refusal};
 pub use output::{Output, PromptToken, Token};
 pub use parameters::{Decoding, Parameters, SamplingParams};
 use prepare::PreparedChoice;

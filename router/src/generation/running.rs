@@ -9,7 +9,7 @@ use futures_util::{Stream, stream};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Generator;
-use super::metrics::GenerationMetrics;
+use super::metrics::RequestMetrics;
 use super::output::{Output, PromptToken, Summary, Token};
 use super::prepare::PreparedChoice;
 use crate::engine::{Constraint, Event, RequestHandle};
@@ -35,7 +35,7 @@ pub struct Generation {
     usage: Usage,
     queued: Instant,
     scheduled: Option<Instant>,
-    metrics: GenerationMetrics,
+    metrics: RequestMetrics,
     log: Arc<RequestLog>,
     _permit: OwnedSemaphorePermit,
 }
@@ -70,7 +70,7 @@ impl Generation {
             },
             queued,
             scheduled: None,
-            metrics: GenerationMetrics::start(&request),
+            metrics: RequestMetrics::start(&request),
             handle: generator.engine.submit(request, constraint),
             log,
             _permit: choice.permit,

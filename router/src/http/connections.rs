@@ -33,6 +33,8 @@ const LINGER_SILENCE: Duration = Duration::from_millis(200);
 /// The routes, and the limits on the connections that they are served over.
 #[derive(Clone)]
 pub struct Server {
+    /// The path of the page on which a person can try the model.
+    pub page: &'static str,
     pub(super) routes: Router,
     pub(super) max_connections: usize,
     /// How long a connection may wait for a request's headers to arrive in full.

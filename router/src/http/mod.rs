@@ -16,6 +16,7 @@ mod openai;
 mod openapi;
 mod platforms;
 mod playground;
+mod pooling;
 mod reply;
 mod request_id;
 mod responses;
@@ -37,12 +38,13 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::chat::ChatPipeline;
 use crate::generation::Generator;
+use crate::pb::pooling::Task;
+use crate::pooling::Pooler;
 use crate::telemetry::request_log::RequestLog;
 use crate::workers::Workers;
 use crate::{Args, descriptors, pb};
 pub use connections::Server;
 use native::TokenListMemory;
-pub use playground::PATH as PLAYGROUND;
 use timeout::ClientTimeout;
 use uploads::Uploads;
 
@@ -52,6 +54,8 @@ const SPARE_WAITING_BODIES: usize = 128;
 struct App {
     generator: Arc<Generator>,
     chat: ChatPipeline,
+    /// Only a model that embeds or reranks has one, and its generator starts nothing.
+    pooler: Option<Pooler>,
     dialect: ApiDialect,
     /// The name that the routes under `/v1` give the model.
     model_name: String,
@@ -78,7 +82,13 @@ impl Server {
         let client_timeout =
             ClientTimeout::new(Duration::from_millis(args.client_timeout_milliseconds));
         let generator = Arc::new(generator);
+        let task = model.pooling.as_ref().map(pb::Pooling::task);
+        let pooler = model.pooling.clone().map(|pooling| {
+            let (engine, tokenizer) = (generator.engine.clone(), Arc::clone(&generator.tokenizer));
+            Pooler::new(args, pooling, engine, tokenizer, generator.limits)
+        });
         let app = App {
+            pooler,
             chat: ChatPipeline::new(Arc::clone(&generator), args.allow_special_tokens_in_chat),
             generator,
             dialect: args.api_dialect,
@@ -92,7 +102,8 @@ impl Server {
             client_timeout: client_timeout.clone(),
         };
         Self {
-            routes: routes(args).with_state(Arc::new(app)),
+            page: task.map_or(playground::PATH, |_| openapi::PATH),
+            routes: routes(args, task).with_state(Arc::new(app)),
             max_connections: descriptors::max_connections(max_requests, num_shards),
             keep_alive: Duration::from_secs(args.keep_alive_timeout.get().into()),
             client_timeout,
@@ -100,15 +111,17 @@ impl Server {
     }
 }
 
-fn routes(args: &Args) -> Router<Arc<App>> {
+fn routes(args: &Args, task: Option<Task>) -> Router<Arc<App>> {
     let (mut routes, document) = Routes::with_openapi(openapi::Preamble::openapi())
         .merge(native::routes())
         .merge(openai::routes())
         .merge(responses::routes())
         .merge(messages::routes())
         .merge(platforms::routes())
+        .merge(pooling::routes())
         .merge(status::routes())
         .split_for_parts();
+    routes = routes.route_layer(from_fn_with_state(task, pooling::require_task));
     // Errors are restated twice over: a handler's before its span records the status, and further
     // out those that reach no handler.
     let restate = from_fn_with_state(args.api_dialect, error::restate);

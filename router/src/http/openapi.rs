@@ -10,6 +10,7 @@ use super::error::{AnthropicError, ApiError, ErrorStyle, OpenAiError};
 use super::{messages, responses};
 use crate::Args;
 
+pub const PATH: &str = "/docs";
 const JSON: &str = "application/json";
 const EVENTS: &str = "text/event-stream";
 
@@ -67,7 +68,7 @@ pub fn swagger_ui(document: &utoipa::openapi::OpenApi, args: &Args) -> SwaggerUi
     }
     describe_invocations(&mut document["paths"]);
     describe_input_item(&mut document["components"]["schemas"]);
-    SwaggerUi::new("/docs")
+    SwaggerUi::new(PATH)
         .external_url_unchecked("/api-doc/openapi.json", document)
         // Otherwise the page tells an outside service where it is served.
         .config(Config::default().validator_url("none"))

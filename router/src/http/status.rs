@@ -22,7 +22,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(metrics))
 }
 
-/// Check that the model can generate
+/// Check that the model can answer
 #[utoipa::path(get, path = "/health", tag = "Status", responses(Health))]
 async fn health(app: State) -> Result<(), ApiError> {
     if app.generator.engine.is_healthy().await {

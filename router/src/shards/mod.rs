@@ -150,6 +150,11 @@ impl Shards {
         Ok(common.expect("a model has at least one shard"))
     }
 
+    /// A model that embeds or reranks has one shard.
+    pub async fn encode(&self, batch: pb::EncodeRequest) -> Result<pb::EncodeResponse, ShardError> {
+        Ok(self.clients[0].clone().encode(batch).await?.into_inner())
+    }
+
     /// Work that reached only some of the shards would leave those waiting for the rest.
     async fn require_all(&self) -> Result<(), ShardError> {
         if self.clients.len() > 1 {

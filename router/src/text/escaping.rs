@@ -86,6 +86,17 @@ impl ControlTokens {
         self.ids.get(text).copied()
     }
 
+    /// A user's `text` after the model's own `prompt`. Only the prompt can spell a control token.
+    pub fn plain_text(&self, prompt: String, text: &str) -> Input {
+        let starts = text.match_indices(self.first_characters.as_slice());
+        let spelled = starts.filter(|&(start, _)| self.any_at_start(&text[start..]));
+        Input {
+            escaped: spelled.map(|(start, _)| prompt.len() + start).collect(),
+            text: prompt + text,
+            add_special_tokens: false,
+        }
+    }
+
     /// The indices of the control tokens among `ids`.
     pub fn positions(&self, ids: &[u32]) -> Arc<[usize]> {
         let is_control = |&index: &usize| self.sorted_ids.binary_search(&ids[index]).is_ok();

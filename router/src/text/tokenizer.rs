@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use tokenizers::{Encoding, PostProcessor, Token};
+
 use super::config_override;
 use super::escaping::{self, ControlTokens, Input};
 use super::prepared::{LoadError, PreparedTokenizer, SamplingDefaults};
@@ -93,9 +95,32 @@ impl Tokenizer {
     /// The ids that go before and after a text's own, such as BOS.
     pub(super) fn added_ids(&self, input: &Input) -> (&[u32], &[u32]) {
         match input.add_special_tokens {
-            true => (&self.added_ids.0, &self.added_ids.1),
+            true => self.wrapping_ids(),
             false => (&[], &[]),
         }
+    }
+
+    /// The ids that the post-processor puts before and after a text.
+    pub fn wrapping_ids(&self) -> (&[u32], &[u32]) {
+        (&self.added_ids.0, &self.added_ids.1)
+    }
+
+    /// How many ids the post-processor adds to one text, or to a pair.
+    pub fn num_added_ids(&self, is_pair: bool) -> usize {
+        (self.inner.get_post_processor()).map_or(0, |processor| processor.added_tokens(is_pair))
+    }
+
+    /// The ids and the token types of two texts as one input, with their special tokens.
+    pub fn wrap_pair(
+        &self,
+        first: &[u32],
+        second: &[u32],
+    ) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
+        let second = Some(encoding_of(second, 1));
+        let whole = self
+            .inner
+            .post_process(encoding_of(first, 0), second, true)?;
+        Ok((whole.get_ids().to_vec(), whole.get_type_ids().to_vec()))
     }
 
     /// Tokenizes a text and adds no special tokens.
@@ -183,11 +208,14 @@ impl Tokenizer {
 /// What the post-processor puts before and after a text's tokens.
 fn added_ids(library: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
     const TEXT: u32 = u32::MAX;
-    let text = tokenizers::Token::new(TEXT, String::new(), (0, 0));
-    let text = tokenizers::Encoding::from_tokens(vec![text], 0);
-    let whole = library.post_process(text, None, true)?;
+    let whole = library.post_process(encoding_of(&[TEXT], 0), None, true)?;
     match Vec::from_iter(whole.get_ids().split(|&id| id == TEXT))[..] {
         [before, after] => Ok((before.to_vec(), after.to_vec())),
         _ => Err("its post-processor does not keep a text exactly once".into()),
     }
+}
+
+fn encoding_of(ids: &[u32], token_type: u32) -> Encoding {
+    let tokens = ids.iter().map(|&id| Token::new(id, String::new(), (0, 0)));
+    Encoding::from_tokens(tokens.collect(), token_type)
 }

@@ -281,6 +281,10 @@ impl Shard for FakeShard {
         panic!("a transfer to a shard without a prefix cache on disk")
     }
 
+    async fn encode(&self, _: Request<pb::EncodeRequest>) -> Result<Response<pb::EncodeResponse>> {
+        panic!("a batch of inputs for a shard that generates")
+    }
+
     async fn step(
         &self,
         request: Request<Streaming<pb::StepInput>>,

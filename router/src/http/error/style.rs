@@ -55,10 +55,15 @@ pub enum ErrorStyle {
 impl ErrorStyle {
     /// The path need not be that of a route.
     pub fn of(path: &str, dialect: ApiDialect) -> Self {
+        let path = if path == "/v2/rerank" {
+            "/v1/rerank"
+        } else {
+            path
+        };
         let api = (path.strip_prefix("/v1/")).and_then(|rest| rest.split('/').next());
         match (api, dialect) {
             (Some("messages"), _) => Self::Anthropic,
-            (Some("responses"), _) => Self::OpenAi(RESPONSES),
+            (Some("responses" | "embeddings" | "rerank"), _) => Self::OpenAi(RESPONSES),
             (None, _) | (_, ApiDialect::Tgi) => Self::Tgi,
             (Some("completions"), _) => Self::OpenAi(COMPLETIONS),
             (Some(_), _) => Self::OpenAi(CHAT),

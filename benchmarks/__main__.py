@@ -12,6 +12,7 @@ import typer
 from benchmarks import host, peer, report, targets
 from benchmarks.commands import progress, run_app, writable
 from benchmarks.compare import compare_servers
+from benchmarks.embeddings import measure_embeddings
 from benchmarks.features import measure_features
 from benchmarks.models import Format, Model, Peer
 from benchmarks.parts import Options, Part, measure_parts, plan_parts
@@ -26,7 +27,7 @@ from text_generation_server.distributed.numa import allowed_processors
 
 def parse_rounds(values: list[str]) -> dict[str, int]:
     """A count with the name of a workload or a part overrides one without."""
-    names = [*WorkloadName, *(part for part in Part if part is not Part.KV_KL)]
+    names = [*WorkloadName, "embeddings", *(part for part in Part if part is not Part.KV_KL)]
     for_all: dict[str, int] = {}
     named = {}
     for value in values:
@@ -54,6 +55,9 @@ def compare(
     features: Annotated[
         bool,
         typer.Option("--features", help="Time sampling, grammars, speculation and overtaking."),
+    ] = False,
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="Time embeddings beside sentence-transformers.")
     ] = False,
     shards: Annotated[
         list[ShardCheck] | None, typer.Option(help="Compare two shards with one. Repeatable.")
@@ -84,7 +88,7 @@ def compare(
     svg: Annotated[Path | None, typer.Option(callback=writable, help="Save a chart.")] = None,
 ) -> None:
     """Compare Shardline with its peers. With no selection, measure all that has a target."""
-    everything = not (workloads or speed or kl or features or shards or parts)
+    everything = not (workloads or speed or kl or features or embeddings or shards or parts)
     wants_speed = everything or speed or bool(workloads)
     has_small, has_large = (model in (models or Model) for model in (Model.SMALL, Model.LARGE))
     accuracy = plan_accuracy(models or [], formats or []) if kl or everything else []
@@ -99,8 +103,8 @@ def compare(
         raise typer.BadParameter("--text is for measuring accuracy; add --kl or --part kv-kl")
     if not wants_speed and (svg or peers or peer_flags):
         raise typer.BadParameter("--svg, --peer and --peer-flags are for speed; add --speed")
-    if rounds and not (wants_speed or parts):
-        raise typer.BadParameter("--rounds is for --speed and --part; add one")
+    if rounds and not (wants_speed or parts or embeddings):
+        raise typer.BadParameter("--rounds is for --speed, --part and --embeddings; add one")
     if context and not {Part.RESUME, Part.KV_SPEED, Part.KV_KL}.intersection(parts):
         raise typer.BadParameter("--context is for --part resume, kv-speed and kv-kl; add one")
     counts = parse_rounds(rounds or [])
@@ -117,6 +121,8 @@ def compare(
             _measure_accuracy(results, accuracy, text)
         if features or (everything and has_small):
             results.contrasts += measure_features(results.threads)
+        if embeddings or (everything and not (models or formats)):
+            results.embeddings = measure_embeddings(results.threads, counts.get("embeddings", 3))
         if everything and has_large:
             shards = [ShardCheck.LARGE, *([ShardCheck.SPEED] if results.threads > 1 else [])]
         if ShardCheck.LARGE in (shards or []):

@@ -175,6 +175,19 @@ class ShardingResult:
     shard_bytes: list[int]
 
 
+@dataclass(frozen=True)
+class EmbeddingSpeed:
+    """Texts a second in each round, of Shardline and of sentence-transformers."""
+
+    model: str
+    rates: list[float]
+    peer_rates: list[float]
+    peer_batch_size: int
+    """The one with which it was fastest."""
+    default_peer_rates: list[float]
+    least_cosine: float
+
+
 @dataclass
 class Results:
     cpu: str
@@ -190,6 +203,7 @@ class Results:
     contrasts: list[Contrast] = field(default_factory=list)
     shard_speeds: list[ShardSpeed] = field(default_factory=list)
     split: ShardingResult | None = None
+    embeddings: EmbeddingSpeed | None = None
     kl_divergences: list[Divergence] = field(default_factory=list)
     cache_divergences: list[CacheDivergence] = field(default_factory=list)
 

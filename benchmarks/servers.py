@@ -77,6 +77,13 @@ def shardline(
     return _serve(checkpoint.name, command, {**cache, **(variables or {})})
 
 
+def embedder(model_id: str, flags: Sequence[Argument]) -> AbstractContextManager[Server]:
+    """Shardline with a model that has no KV cache to size."""
+    launcher = program("text-generation-launcher")
+    command = [launcher, "--model-id", model_id, *flags, "--hostname", "127.0.0.1", "--port", "0"]
+    return _serve(model_id, command, {"WEIGHT_CACHE_SIZE": "0"})
+
+
 def shardline_kernels(server: Server) -> str:
     return server.logged(r"Device +(.+)")[1]
 

@@ -20,6 +20,7 @@ from benchmarks.results import (
     Comparison,
     Contrast,
     Divergence,
+    EmbeddingSpeed,
     Feature,
     Footprint,
     Results,
@@ -88,6 +89,8 @@ _READY_SECONDS = _at_most(15)
 _KL_DIVERGENCE = _at_most(0.004)
 _TWIN_DIVERGENCE = _at_most(0.005)
 _ADDED_DIVERGENCE = {"int8": _at_most(0.002), "int4": _at_most(0.03)}
+_EMBEDDING_SPEED = Target(1.5)
+_EMBEDDING_COSINE = Target(0.999, relation=">")
 _MIN_SHARDED_RATIO = 0.8
 _SHARDED_DIFFERENCE = _at_most(0.001)
 _MAX_SHARD_SHARE = 0.6
@@ -127,6 +130,7 @@ def check_targets(results: Results) -> list[Verdict]:
         *map(_feature, results.contrasts),
         *map(_shard_speed, results.shard_speeds),
         *(_split(results.split) if results.split else ()),
+        *(_embeddings(results.embeddings) if results.embeddings else ()),
     ]
     return [verdict for verdict in verdicts if verdict]
 
@@ -255,6 +259,18 @@ def _split(split: ShardingResult) -> Iterator[Verdict]:
         f"<= {_MAX_SHARD_SHARE:.0%}",
         largest <= _MAX_SHARD_SHARE * whole,
     )
+
+
+def _embeddings(speed: EmbeddingSpeed) -> Iterator[Verdict]:
+    ratio, against_default = (
+        median(round_ratios(speed.rates, rates))
+        for rates in (speed.peer_rates, speed.default_peer_rates)
+    )
+    subject = f"embeddings against sentence-transformers in batches of {speed.peer_batch_size}"
+    verdict = _EMBEDDING_SPEED.judge(subject, ratio)
+    more = f"{median(speed.rates):.0f} texts/s, {against_default:.2f}x its default"
+    yield replace(verdict, measured=f"{verdict.measured} ({more})")
+    yield _EMBEDDING_COSINE.judge("embeddings, least cosine", speed.least_cosine, "{:.6f}")
 
 
 def _feature(contrast: Contrast) -> Verdict | None:

@@ -20,7 +20,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const SCRIPT: &str = "text/javascript";
 
 /// The path below [`PATH`], the media type and the text.
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("", "text/html", include_str!("index.html")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/style.css", "text/css", include_str!("style.css")),
@@ -29,7 +29,10 @@ const FILES: [(&str, &str, &str); 10] = [
     ("/api.js", SCRIPT, include_str!("api.js")),
     ("/clipboard.js", SCRIPT, include_str!("clipboard.js")),
     ("/curl.js", SCRIPT, include_str!("curl.js")),
+    ("/pieces.js", SCRIPT, include_str!("pieces.js")),
+    ("/prose.js", SCRIPT, include_str!("prose.js")),
     ("/settings.js", SCRIPT, include_str!("settings.js")),
+    ("/thought.js", SCRIPT, include_str!("thought.js")),
     ("/tokens.js", SCRIPT, include_str!("tokens.js")),
 ];
 

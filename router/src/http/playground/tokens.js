@@ -9,14 +9,11 @@ const ODDS = [["likely", 0.6], ["fair", 0.25], ["unlikely", 0.05], ["rare", 0]];
 const tokensOfSpan = new WeakMap();
 let inspected = null;
 
-/**
- * The nodes for one chunk. They show its text, and not its tokens' names: a token may be part of a
- * character or of a stop string. Tokens that the text cannot be divided among share a span.
- */
-export function tokenNodes(text, tokens) {
-  if (tokens.length === 0) return [text];
-  const isDivisible = tokens.map(({ name }) => name).join("") === text;
-  return isDivisible ? tokens.map((token) => span(token.name, [token])) : [span(text, tokens)];
+/** Shows a piece at the end of `parent`. The halves of a piece that was cut share a span again. */
+export function appendPiece(parent, { text, tokens }) {
+  if (tokens.length === 0) parent.append(text);
+  else if (tokensOfSpan.get(parent.lastChild) === tokens) parent.lastChild.append(text);
+  else parent.append(span(text, tokens));
 }
 
 function span(text, tokens) {
@@ -34,15 +31,17 @@ export function makeInspectable(element) {
   element.addEventListener("pointerover", ({ target }) => inspect(target));
   element.addEventListener("click", ({ target }) => inspect(target));
   element.addEventListener("mouseleave", () => inspect(null));
-  element.addEventListener("blur", () => inspect(null));
+  element.addEventListener("focusout", () => inspect(null));
   element.addEventListener("keydown", (event) => {
     const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!step || event.altKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
     const spans = [...element.querySelectorAll("[data-odds]")];
+    // Without tokens to choose among, the keys are left to scroll a code block.
+    if (spans.length === 0) return;
+    event.preventDefault();
     const at = spans.indexOf(inspected);
     const next = spans.at((at < 0 ? Math.min(step, 0) : at + step) % spans.length);
-    next?.scrollIntoView({ block: "nearest" });
+    next.scrollIntoView({ block: "nearest" });
     inspect(next);
   });
 }

@@ -14,6 +14,13 @@ export async function get(route) {
   return (await call(new URL(route, ROOT))).json();
 }
 
+/** Without images the content is a plain string, which keeps a copied request short. */
+export function userMessage(text, images) {
+  if (images.length === 0) return { role: "user", content: text };
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: text ? [...parts, { type: "text", text }] : parts };
+}
+
 /** `settings.alternatives` is how many to report with each token, or null for no probabilities. */
 export function chatRequest(messages, settings) {
   const { system, alternatives } = settings;

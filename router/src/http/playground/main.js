@@ -2,12 +2,17 @@
 // Here and in the other files, whatever comes from the server enters the page only as text.
 
 import { Answer } from "./answer.js";
-import { chatRequest, completionRequest, generate, get } from "./api.js";
+import { chatRequest, completionRequest, generate, get, userMessage } from "./api.js";
+import { Attachments } from "./attachments.js";
 import { copyAsCurl } from "./curl.js";
 import { adaptSettings, askForKey, expand, readSettings } from "./settings.js";
 
 const $ = (id) => document.getElementById(id);
 const draft = $("draft");
+const attachments = new Attachments((refusals) => {
+  $("problem").textContent = refusals.join("\n");
+  refresh();
+});
 
 // What the chat's next request begins with.
 let messages = [];
@@ -17,17 +22,21 @@ let running = null;
 
 const isChat = () => $("modes").querySelector(":checked").value === "chat";
 const thread = () => $(isChat() ? "chat" : "completion");
+const hasDraft = () => draft.value !== "" || (isChat() && attachments.images.length > 0);
 
 function draftRequest() {
   const settings = readSettings();
   if (!settings) return null;
   return isChat()
-    ? chatRequest([...messages, { role: "user", content: draft.value }], settings)
+    ? chatRequest([...messages, userMessage(draft.value, attachments.images)], settings)
     : completionRequest(draft.value, settings);
 }
 
 async function send() {
-  if (!draft.value) return draft.focus();
+  // An image that was pasted just before Enter belongs to this message.
+  await attachments.ready;
+  if (running) return;
+  if (!hasDraft()) return draft.focus();
   const request = draftRequest();
   if (!request) return;
   lastRequest = request;
@@ -40,19 +49,22 @@ async function send() {
 }
 
 async function converse(request) {
-  const content = draft.value;
-  const question = thread().appendChild($("question").content.firstElementChild.cloneNode());
-  question.textContent = content;
+  const [text, images] = [draft.value, attachments.take()];
+  const question = thread().appendChild($("question").content.firstElementChild.cloneNode(true));
+  question.firstElementChild.append(...images.map(({ thumbnail }) => thumbnail));
+  question.append(text);
   draft.value = "";
 
   const answer = await stream(request, "");
   if (answer.hasBegun) {
     const thought = answer.thought ? { reasoning_content: answer.thought } : {};
-    messages.push({ role: "user", content }, { role: "assistant", content: answer.text, ...thought });
+    const reply = { role: "assistant", content: answer.text, ...thought };
+    messages.push(userMessage(text, images), reply);
   } else {
     // Templates want every question answered, so this one goes back to be sent again.
     question.remove();
-    draft.value = [content, draft.value].filter(Boolean).join("\n");
+    draft.value = [text, draft.value].filter(Boolean).join("\n");
+    attachments.restore(images);
   }
 }
 
@@ -86,9 +98,10 @@ function report(error) {
 function refresh() {
   $("send").textContent = running ? "Stop" : "Send";
   $("modes").disabled = $("clear").disabled = running !== null;
-  $("copy").disabled = !draft.value && !lastRequest;
+  $("copy").disabled = !hasDraft() && !lastRequest;
   $("chat").hidden = $("system-field").hidden = !isChat();
   $("completion").hidden = isChat();
+  attachments.showFor(isChat());
 }
 
 $("composer").addEventListener("submit", (event) => {
@@ -102,11 +115,14 @@ draft.addEventListener("keydown", (event) => {
   const addsLine = event.shiftKey || matchMedia("(pointer: coarse)").matches;
   if (event.key !== "Enter" || event.isComposing || addsLine) return;
   event.preventDefault();
-  if (!running) send();
+  send();
 });
 
 $("clear").addEventListener("click", () => {
-  if (isChat()) messages = [];
+  if (isChat()) {
+    messages = [];
+    attachments.forgetSent();
+  }
   lastRequest = null;
   thread().replaceChildren();
   $("problem").textContent = "";
@@ -114,7 +130,7 @@ $("clear").addEventListener("click", () => {
 });
 
 $("copy").addEventListener("click", () => {
-  const request = draft.value ? draftRequest() : lastRequest;
+  const request = hasDraft() ? draftRequest() : lastRequest;
   if (request) copyAsCurl(request);
 });
 
@@ -125,6 +141,8 @@ refresh();
 try {
   const [info, models] = await Promise.all([get("info"), get("v1/models")]);
   adaptSettings(info, models.data);
+  attachments.adapt(info);
+  refresh();
   $("served").textContent = $("served").title = info.model_id;
 } catch (error) {
   report(error);

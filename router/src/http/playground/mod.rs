@@ -20,15 +20,17 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const SCRIPT: &str = "text/javascript";
 
 /// The path below [`PATH`], the media type and the text.
-const FILES: [(&str, &str, &str); 13] = [
+const FILES: [(&str, &str, &str); 15] = [
     ("", "text/html", include_str!("index.html")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/style.css", "text/css", include_str!("style.css")),
     ("/main.js", SCRIPT, include_str!("main.js")),
     ("/answer.js", SCRIPT, include_str!("answer.js")),
     ("/api.js", SCRIPT, include_str!("api.js")),
+    ("/attachments.js", SCRIPT, include_str!("attachments.js")),
     ("/clipboard.js", SCRIPT, include_str!("clipboard.js")),
     ("/curl.js", SCRIPT, include_str!("curl.js")),
+    ("/image.js", SCRIPT, include_str!("image.js")),
     ("/pieces.js", SCRIPT, include_str!("pieces.js")),
     ("/prose.js", SCRIPT, include_str!("prose.js")),
     ("/settings.js", SCRIPT, include_str!("settings.js")),

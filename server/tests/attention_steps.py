@@ -1,17 +1,23 @@
 """Steps for the CUDA backend's attention kernels, with the reference backend's answers."""
 
 from itertools import accumulate
+from types import SimpleNamespace
 
 import torch
 
+from bidirectional_spans import cut_into_spans, masked_attention
 from text_generation_server.backends.cuda.attention.base import AttentionMetadata
 from text_generation_server.backends.cuda.kv_cache import KvCache
+from text_generation_server.backends.cuda.staging import stage
 from text_generation_server.backends.reference import attend
-from text_generation_server.backends.specs import AttentionSpec
+from text_generation_server.backends.specs import AttentionSpec, Batch
 
 # Spans as (cached positions, new tokens).
 DECODE = [(0, 1), (63, 1), (64, 1), (300, 1)]
 MIXED = [(70, 1), (0, 37), (0, 1), (250, 19), (5, 2), (129, 1)]
+# The first span starts inside an image. Two images touch, and one has a single token.
+IMAGES = [(10, 40), (45, 150), (150, 153), (160, 161)]
+IMAGE_CUTS = [32, 40, 45, 150, 153, 160, 161, 162]
 
 # The weights and the result are each rounded once, and the values reach about 4.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7}
@@ -76,4 +82,25 @@ def assert_matches_reference(
     assert actual.dtype == target.dtype
     tolerance = TOLERANCES[target.dtype]
     torch.testing.assert_close(actual.cpu().float(), torch.cat(expected), atol=tolerance, rtol=0)
+    return actual
+
+
+def assert_matches_mask(kernel, spec, cuts, images):
+    """Stages one sequence as a span between each two `cuts`, and returns the kernel's result."""
+    target, block_size, length = kernel.target, max(kernel.block_size, 16), cuts[-1]
+    heads = spec.query_heads + 2 * spec.kv_heads
+    qkv = torch.randn(length, heads, spec.head_size, generator=torch.Generator().manual_seed(0))
+    qkv = qkv.to(target.dtype)
+    queries, *kv = qkv.to(target.device).split([spec.query_heads, spec.kv_heads, spec.kv_heads], 1)
+    blocks = length // block_size + 1
+    cache = queries.new_full((2, blocks * block_size, spec.kv_heads, spec.head_size), torch.nan)
+    cache[:, :length] = torch.stack(kv)
+    cache = KvCache(*cache.unflatten(1, (blocks, block_size)).flip(1))
+
+    spans = cut_into_spans(cuts, images, list(reversed(range(blocks))))
+    device = SimpleNamespace(upload=lambda packed: packed.to(target.device))
+    staged = stage(Batch([0] * (length - cuts[0]), spans, []), block_size, device)
+    actual = kernel.attend(spec, queries[cuts[0] :], cache, staged.attention_for(spec)).cpu()
+    expected = masked_attention(spec, qkv, images)[cuts[0] :]
+    torch.testing.assert_close(actual.float(), expected, atol=TOLERANCES[target.dtype], rtol=0)
     return actual

@@ -40,7 +40,7 @@ pub struct StateNeeds {
     pub ring_size: usize,
 }
 
-/// Consecutive positions of one sequence.
+/// Consecutive positions of one sequence. The next span of a batch may continue it.
 #[derive(Default, Hash)]
 pub struct Span {
     pub positions: Range<usize>,
@@ -52,6 +52,8 @@ pub struct Span {
     /// the window are never read.
     pub window_table: Option<Vec<u32>>,
     pub state: StateUpdate,
+    /// Whether a token also sees the span's later tokens, in the layers that allow it.
+    pub is_bidirectional: bool,
 }
 
 impl Span {
@@ -65,6 +67,14 @@ impl Span {
     /// The entries of a block table that the span writes to.
     fn written_entries(&self) -> Range<usize> {
         self.positions.start / BLOCK_TOKENS..self.positions.end.div_ceil(BLOCK_TOKENS)
+    }
+
+    /// Whether the span starts at the slot after `previous`'s last, in the same block.
+    fn continues_block_of(&self, previous: &Self, pool: BlockPool) -> bool {
+        let (start, entry) = (self.positions.start, self.written_entries().start);
+        start == previous.positions.end
+            && !start.is_multiple_of(BLOCK_TOKENS)
+            && self.table(pool).get(entry) == previous.table(pool).get(entry)
     }
 
     fn has_ordered_update(&self) -> bool {
@@ -92,7 +102,7 @@ pub struct Token {
     pub id: usize,
     pub position: usize,
     /// The token's entry of the slot mapping in each [`BlockPool`]: `block * BLOCK_TOKENS + offset`
-    /// in the KV cache. No other span writes to that block.
+    /// in the KV cache. No other token has that slot.
     pub slots: [usize; 2],
     pub adapter: u16,
 }
@@ -105,6 +115,7 @@ pub struct Batch {
     logits_indices: Vec<usize>,
     first_rows: Vec<usize>,
     blocks_needed: [usize; 2],
+    has_bidirectional_spans: bool,
     /// Only a model with recurrent layers needs its spans to name valid states.
     state_needs: std::result::Result<StateNeeds, &'static str>,
 }
@@ -144,6 +155,7 @@ impl Batch {
         }
         Ok(Self {
             state_needs: state_needs(&spans),
+            has_bidirectional_spans: spans.iter().any(|span| span.is_bidirectional),
             tokens,
             spans,
             logits_indices,
@@ -176,6 +188,10 @@ impl Batch {
         self.spans.iter().any(|span| span.adapter != 0)
     }
 
+    pub fn has_bidirectional_spans(&self) -> bool {
+        self.has_bidirectional_spans
+    }
+
     pub fn logits_indices(&self) -> &[usize] {
         &self.logits_indices
     }
@@ -192,11 +208,15 @@ impl Batch {
 }
 
 /// Fails unless the spans' tables are long enough, and each block has one writer.
+///
+/// Spans that continue one another count as one writer, since their slots cannot overlap.
 fn blocks_needed(spans: &[Span], pool: BlockPool) -> Result<usize> {
     let mut written: Vec<u32> = Vec::new();
-    for span in spans {
+    for (index, span) in spans.iter().enumerate() {
         let blocks = span.table(pool).get(span.written_entries());
-        written.extend(blocks.ok_or(Error::Invalid("a block table is too short"))?);
+        let blocks = blocks.ok_or(Error::Invalid("a block table is too short"))?;
+        let is_first_counted = index > 0 && span.continues_block_of(&spans[index - 1], pool);
+        written.extend(&blocks[usize::from(is_first_counted)..]);
     }
     ensure(
         sort_distinct(&mut written),

@@ -10,12 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
+from bidirectional_spans import cut_into_spans, masked_attention
 from eager_cpu import EagerCpuBackend
 from packed_matrices import packed_matrices
 from paged_attention import paged_attention
 from text_generation_server import _kernels
 from text_generation_server.backends.base import Backend
+from text_generation_server.backends.cache import QUANTIZED_BITS
 from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.backends.reference_cache import round_trip
 from text_generation_server.backends.specs import (
     ActFn,
     Activation,
@@ -247,8 +250,9 @@ def test_rotary_and_paged_attention(isa, case, dtype, has_sinks):
 
 @pytest.mark.parametrize("heads", [(3, 3, 32), (4, 2, 24)], ids=str)
 def test_without_the_causal_mask_a_token_sees_its_whole_span(isa, heads):
-    spec, lengths = AttentionSpec(*heads, 0.2, is_causal=False), [1, 7, 300, 33]
-    spans = [Span(0, n, list(range(10 * at, 10 * at + 10))) for at, n in enumerate(lengths)]
+    spec, lengths = AttentionSpec(*heads, 0.2, allows_bidirectional=True), [1, 7, 300, 33]
+    tables = torch.arange(40).view(4, 10).tolist()
+    spans = [Span(0, n, tables[at], is_bidirectional=True) for at, n in enumerate(lengths)]
     qkv = torch.randn(sum(lengths), (heads[0] + 2 * heads[1]) * heads[2])
     unrotated = torch.tensor([1.0, 0.0]).expand(len(qkv), 2).contiguous()
     actual = paged_attention(cpu(isa), spec, 40)(qkv, unrotated, Batch([0] * len(qkv), spans, []))
@@ -256,6 +260,61 @@ def test_without_the_causal_mask_a_token_sees_its_whole_span(isa, heads):
         parts = own.unflatten(1, (-1, heads[2])).transpose(0, 1).split([*heads[:2], heads[1]])
         expected = scaled_dot_product_attention(*parts, scale=spec.scale, enable_gqa=True)
         assert_close(result, expected.transpose(0, 1).flatten(1))
+
+
+# Two images touch, one has a single token, and the last two cross the edges of segments.
+IMAGES = [(5, 45), (45, 70), (80, 81), (200, 300), (505, 516)]
+IMAGE_CUTS = [0, 5, 45, 70, 80, 81, 200, 300, 505, 516, 520]
+IMAGE_TABLE = list(reversed(range(17)))
+
+
+def attend_in_steps(backend, spec, qkv, steps):
+    """Each step is a list of cuts. The blocks start out as NaN."""
+    attend = paged_attention(backend, spec, len(IMAGE_TABLE))
+
+    def run(rows, spans):
+        unrotated = torch.tensor([1.0, 0.0]).repeat(len(rows), 1)
+        return attend(rows.flatten(1), unrotated, Batch([0] * len(rows), spans, []))
+
+    run(torch.full((544, *qkv.shape[1:]), torch.nan), [Span(0, 544, IMAGE_TABLE)])
+    return [run(qkv[it[0] : it[-1]], cut_into_spans(it, IMAGES, IMAGE_TABLE)) for it in steps]
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+@pytest.mark.parametrize("window", [None, 1, 8, 300])
+def test_an_image_sees_ahead_in_the_layers_that_allow_it(isa, window, is_allowed):
+    spec = AttentionSpec(4, 2, 24, 0.2, window, allows_bidirectional=is_allowed)
+    qkv = torch.randn(520, 8, 24, generator=torch.Generator().manual_seed(0))
+    expected = masked_attention(spec, qkv, IMAGES).flatten(1)
+    for backend in (cpu(isa), REFERENCE):
+        # The second step starts inside an image, as after a prefix hit.
+        whole, rest = attend_in_steps(backend, spec, qkv, [IMAGE_CUTS, [224, 300, 310]])
+        assert_close(whole, expected)
+        assert_close(rest, expected[224:310])
+
+
+@pytest.mark.parametrize("kv_cache_dtype", [None, "int8", "int4"])
+@pytest.mark.parametrize("window", [None, 3, 300])
+def test_split_kv_and_other_spans_change_no_bit_of_an_image(isa, window, kv_cache_dtype):
+    """Alone in a step, the last image has so few query tiles that its context is split."""
+    spec = AttentionSpec(2, 1, 32, 0.2, window, allows_bidirectional=True)
+    qkv = torch.randn(520, 4, 32, generator=torch.Generator().manual_seed(0))
+    one, three = (EagerCpuBackend("float32", n, isa, kv_cache_dtype=kv_cache_dtype) for n in (1, 3))
+    [whole] = attend_in_steps(one, spec, qkv, [IMAGE_CUTS])
+    assert torch.cat(attend_in_steps(three, spec, qkv, pairwise(IMAGE_CUTS))).equal(whole)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["int8", "int4"])
+def test_an_image_sees_ahead_in_a_quantized_cache(isa, kv_cache_dtype):
+    spec = AttentionSpec(2, 1, 64, 0.125, 45, allows_bidirectional=True)
+    qkv = torch.randn(520, 4, 64, generator=torch.Generator().manual_seed(0))
+    backend = EagerCpuBackend("float32", 2, isa, kv_cache_dtype=kv_cache_dtype)
+    [actual] = attend_in_steps(backend, spec, qkv, [IMAGE_CUTS])
+    for head, bits in zip((2, 3), QUANTIZED_BITS[kv_cache_dtype], strict=True):
+        qkv[:, head] = round_trip(qkv[:, head], bits)
+    expected = masked_attention(spec, qkv, IMAGES).flatten(1)
+    # The kernel also rounds the queries and the weights to 8 bits. Each adds about 0.6%.
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
 
 
 def test_a_sliding_window_needs_only_the_blocks_within_it(isa):

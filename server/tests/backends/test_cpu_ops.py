@@ -62,12 +62,29 @@ def test_attention_without_rope_is_plain_causal_attention():
     ops = [
         Op.embed(embedding_table(rows.numpy()), 1.0, qkv),
         Op.rotate_and_cache(cache, qkv, None, queries),
-        Op.attend(cache, (size**-0.5, True, None, None, None), None, queries, output),
+        Op.attend(cache, (size**-0.5, False, None, None, None), None, queries, output),
     ]
     ENGINE.run(Program(ops), range(tokens), [Span(0, tokens, [1, 0])], [])
     attention = torch.nn.functional.scaled_dot_product_attention
     expected = attention(*rows[None].split(size, dim=2), is_causal=True)[0]
     torch.testing.assert_close(torch.from_numpy(read(output, tokens, size)), expected)
+
+
+def test_spans_share_a_block_only_if_each_continues_the_one_before():
+    def run(*spans):
+        ENGINE.run(Program([]), [0] * sum(span.stop - span.start for span in spans), spans, [])
+
+    run(Span(0, 5, [1, 0]), Span(5, 8, [1, 0]), Span(8, 32, [1, 0]), Span(32, 40, [1, 0]))
+    for spans in (
+        [Span(0, 5, [0]), Span(4, 8, [0])],
+        [Span(0, 5, [0]), Span(5, 8, [0]), Span(5, 8, [0])],
+        [Span(0, 32, [0, 0]), Span(32, 33, [0, 0])],
+        [Span(0, 5, [0, 0]), Span(5, 33, [0, 0])],
+        [Span(5, 8, [0]), Span(0, 5, [1]), Span(5, 8, [0])],
+        [Span(5, 8, [0], 0, [0]), Span(0, 5, [1], 0, [1]), Span(5, 8, [1], 0, [0])],
+    ):
+        with pytest.raises(ValueError, match="one writer"):
+            run(*spans)
 
 
 def test_rows_are_copied_in_and_out_and_never_shared():

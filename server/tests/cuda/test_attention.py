@@ -5,7 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attention_steps import DECODE, MIXED, assert_matches_reference, spec_of
+from attention_steps import (
+    DECODE,
+    IMAGE_CUTS,
+    IMAGES,
+    MIXED,
+    assert_matches_mask,
+    assert_matches_reference,
+    spec_of,
+)
 from text_generation_server.backends.cuda.attention import (
     TorchAttention,
     TritonAttention,
@@ -71,9 +79,25 @@ def test_the_variants_in_prefill_and_in_split_decode(make_target, kernel, spec):
 
 
 @both
-def test_without_the_causal_mask_a_token_sees_its_whole_span(make_target, kernel):
-    spec = spec_of(2, 2, 32, is_causal=False)
-    assert_matches_reference(kernel(make_target()), spec, [(0, 150), (0, 1), (20, 3)])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spec_of(2, 2, 32, allows_bidirectional=True),
+        spec_of(3, 1, 32, window=1, allows_bidirectional=True),
+        spec_of(4, 2, 32, window=20, temperature=Temperature(0.3, 16), allows_bidirectional=True),
+        spec_of(2, 1, 32, window=20),
+    ],
+    ids=["full", "window-1", "window-temperature", "causal-layer"],
+)
+def test_an_image_sees_ahead_in_the_layers_that_allow_it(make_target, kernel, spec):
+    assert_matches_mask(kernel(make_target()), spec, IMAGE_CUTS, IMAGES)
+
+
+@both
+def test_an_image_changes_no_bit_of_the_other_spans(make_target, kernel):
+    kernel, spec = kernel(make_target()), spec_of(2, 1, 32, window=50, allows_bidirectional=True)
+    plain, mixed = (assert_matches_mask(kernel, spec, [0, 70, 90], it) for it in ([], [(70, 90)]))
+    assert mixed[:70].equal(plain[:70])
 
 
 def test_a_latent_head_with_several_tiles_of_query_heads(make_target):
@@ -247,6 +271,11 @@ class WithoutTemperature(TorchAttention):
         return super().attend(replace(spec, temperature=None), *tensors)
 
 
+class AlwaysCausal(TorchAttention):
+    def attend(self, spec, *tensors):
+        return super().attend(replace(spec, allows_bidirectional=False), *tensors)
+
+
 class ValuesFirst(TorchAttention):
     def attend(self, spec, queries, cache, *rest):
         values = cache.keys[..., : spec.latent_size]
@@ -266,8 +295,9 @@ class ReadsStaleBlocks(TorchAttention):
         (WithoutTemperature, spec_of(4, 1, 128, temperature=Temperature(0.1, 16384))),
         (ValuesFirst, spec_of(4, 1, 576, latent_size=512)),
         (ReadsStaleBlocks, spec_of(2, 1, 64, window=128)),
+        (AlwaysCausal, spec_of(2, 1, 64, window=128, allows_bidirectional=True)),
     ],
-    ids=["sinks", "temperature", "latent", "window"],
+    ids=["sinks", "temperature", "latent", "window", "bidirectional"],
 )
 def test_the_self_check_tells_a_sound_kernel_from_a_faulty_one(make_target, faulty, spec):
     target = make_target(torch.bfloat16)

@@ -91,6 +91,8 @@ def attend(kernel, spec, lengths, entries=1, misalignment=0):
     target, tokens, spans = kernel.target, sum(lengths), len(lengths)
     fields = [(spans + 1,), (spans,), (spans, entries)]
     batch = AttentionMetadata(*(integers(*shape) for shape in fields), max(lengths), 16 * entries)
+    if spec.allows_bidirectional:
+        batch = batch._replace(is_bidirectional=integers(spans), bidirectional_spans=1)
     queries = torch.empty(tokens, spec.query_heads, spec.head_size, dtype=target.dtype)
     sinks = torch.empty(spec.query_heads) if spec.has_sinks else None
     kernel.attend(spec, queries, KvCache.zeros(target, spec, 1, 16), batch, sinks)
@@ -181,6 +183,18 @@ def test_the_variants_fit_every_gpu_and_spill_nothing():
     assert len(launches) == len(KERNELS) * len(MORE_CASES)
     spills = {(str(MORE_CASES[it.phase]), it.name): machine_code(it) for it in launches}
     assert not {case: code.spilled_bytes for case, code in spills.items() if code.spilled_bytes}
+
+
+def attend_to_images(capability):
+    types = (FP32, FP32) if capability == T4 else (BF16, BF16)
+    kernel = TritonAttention(Case(capability, *types).target)
+    attend(kernel, spec_of(8, 4, 256, window=1024, allows_bidirectional=True), [2])
+
+
+def test_bidirectional_spans_spill_nothing():
+    launches = compile_launches(attend_to_images, capabilities=(T4, L4, H100))
+    prefills = [launch for launch in launches if launch.name == "prefill_attention"]
+    assert [machine_code(launch).spilled_bytes for launch in prefills] == [0, 0, 0]
 
 
 def write_wide_heads(capability):

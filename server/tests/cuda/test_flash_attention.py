@@ -10,7 +10,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attention_steps import DECODE, MIXED, assert_matches_reference, spec_of
+from attention_steps import (
+    DECODE,
+    IMAGE_CUTS,
+    IMAGES,
+    MIXED,
+    assert_matches_mask,
+    assert_matches_reference,
+    spec_of,
+)
 from text_generation_server.backends import BackendOptions
 from text_generation_server.backends.cuda.attention import FlashAttention
 from text_generation_server.backends.cuda.kernel import Target
@@ -60,6 +68,16 @@ def test_it_matches_the_reference(package, make_target, dtype, spec):
     assert_matches_reference(kernel, spec, MIXED, spoil_in_blocks=True)
     for bound in (None, 512):
         assert_matches_reference(kernel, spec, DECODE, None, bound, spoil_in_blocks=True)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_an_image_sees_ahead_among_text_and_alone(package, make_target, window):
+    kernel, spec = (
+        FlashAttention(make_target()),
+        spec_of(4, 2, 64, window, allows_bidirectional=True),
+    )
+    assert_matches_mask(kernel, spec, IMAGE_CUTS, IMAGES)
+    assert_matches_mask(kernel, spec, [0, 70], [(0, 70)])
 
 
 @pytest.mark.parametrize("spans", [DECODE, MIXED], ids=["decode", "mixed"])

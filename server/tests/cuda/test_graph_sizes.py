@@ -48,6 +48,11 @@ def test_short_mixed_steps_have_a_graph(lengths, outputs, rows):
     assert rows_for(graph_sizes(None, 128), lengths, outputs) == rows
 
 
+def test_no_graph_holds_a_bidirectional_span():
+    batch = Batch([0] * 8, [Span(0, 3, [0]), Span(3, 8, [0], is_bidirectional=True)], [7])
+    assert not any(size.holds(batch) for size in graph_sizes(None, 128))
+
+
 @pytest.mark.parametrize("num_slots", [1, 32, 128])
 def test_no_step_of_up_to_256_tokens_with_a_prompt_or_three_drafts_lacks_a_graph(num_slots):
     sizes = graph_sizes(None, num_slots)

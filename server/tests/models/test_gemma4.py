@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bidirectional_spans import cut_into_spans
 from checkpoint_files import edit_json, edit_tensors, read_tensors
 from gguf_files import changed_copy, floats, gguf_path
 from logged import logged_from
@@ -15,6 +16,7 @@ from random_models import CASES, SIZES, save_random_model
 from shard_threads import run_shards
 from text_generation_server.backends import BackendOptions, create_backend
 from text_generation_server.backends.reference import ReferenceBackend
+from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint, Config
 from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.checkpoint.tokenizer.settings import sampling_defaults
@@ -165,6 +167,28 @@ def test_each_release(tmp_path, size):
             for logits in run_shards(shards, run):
                 torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
         assert warnings == []
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("size", ["E2B", "12B", "26B-A4B"])
+def test_only_the_larger_releases_let_an_image_see_ahead(tmp_path, size):
+    """Text tokens that are marked as an image's get its mask, and need no vision tower."""
+    theirs, token_types = save_release(tmp_path, size), torch.zeros_like(TOKEN_IDS)
+    token_types[5:60] = 1
+    # These are the masks of `generate`. Left to itself, 12B's `forward` opens the full layers too.
+    embedded = theirs.get_input_embeddings()(TOKEN_IDS[None])
+    masks = theirs.create_masks_for_generate(
+        theirs.config, embedded, None, None, None, token_types[None]
+    )
+    expected = theirs(TOKEN_IDS[None], attention_mask=masks).logits[0]
+    assert expected.allclose(theirs(TOKEN_IDS[None]).logits[0]) == (size == "E2B")
+    spans = cut_into_spans([0, 5, 60, 75], [(5, 60)], list(range(5)))
+    batch = Batch(TOKEN_IDS.tolist(), spans, list(range(75)))
+    for backend in ("reference", "cpu"):
+        ours = load(tmp_path, create_backend(BackendOptions(backend, "float32", 1)))
+        ours.set_context_length(75)
+        logits = ours.compile(ours.caches.allocate(5), 75, 75)(batch)
+        torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
 
 
 def test_inspect_accounts_for_the_language_model(tmp_path):

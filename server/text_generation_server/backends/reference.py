@@ -172,7 +172,9 @@ class ReferenceBackend(HostBackend):
             first = max(span.start - spec.window + 1, 0) if spec.window else 0
             stored = cache[:, self._slots(spec, span, first)]
             values = stored[-1][..., -spec.value_size :]
-            outputs.append(attend(spec, own, stored[0], values, sinks, first))
+            outputs.append(
+                attend(spec, own, stored[0], values, sinks, first, span.is_bidirectional)
+            )
         return torch.cat(outputs).flatten(1)
 
     def causal_conv(
@@ -318,10 +320,11 @@ def attend(
     values: Tensor,
     sinks: Tensor | None = None,
     first_position: int = 0,
+    is_bidirectional: bool = False,
 ) -> Tensor:
     """One sequence's attention, all [positions, heads, size].
 
-    The keys start at `first_position`, and the queries are their last positions.
+    The keys start at `first_position`, and the queries are their last positions: one span.
     """
     positions = torch.arange(first_position, first_position + len(keys))
     own = positions[-len(queries) :, None]
@@ -331,7 +334,8 @@ def attend(
         scores = scores * (1 + spec.temperature.beta * (own // spec.temperature.period).log1p())
     scores = soft_cap(scores, spec.soft_cap)
     distances = own - positions
-    hidden = (distances < 0) & spec.is_causal | (distances >= (spec.window or len(keys)))
+    is_causal = not (is_bidirectional and spec.allows_bidirectional)
+    hidden = (distances < 0) & is_causal | (distances >= (spec.window or len(keys)))
     scores = scores.masked_fill(hidden, -math.inf)
     if sinks is not None:
         sinks = sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)

@@ -40,7 +40,11 @@ class StateUpdate(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Positions `start` to `stop` of one sequence. All earlier ones are in the KV cache."""
+    """Positions `start` to `stop` of one sequence.
+
+    All earlier ones are in the KV cache. In a model without recurrent states, they may also be in
+    the spans that come directly before this one in its batch, with the same tables.
+    """
 
     start: int
     stop: int
@@ -54,6 +58,11 @@ class Span(NamedTuple):
     that may hold anything.
     """
     state: StateUpdate = StateUpdate()
+    is_bidirectional: bool = False
+    """Whether a token also sees the span's later tokens, in the layers that allow it.
+
+    Such a span is an encoder's input, or an image up to its end.
+    """
 
     def table_for(self, spec: AttentionSpec) -> list[int]:
         return self.window_table if spec.window and self.window_table else self.block_table
@@ -93,7 +102,7 @@ class AttentionSpec:
     head_size: int
     scale: float
     window: int | None = None
-    """How many positions a token sees, itself included."""
+    """How many positions a token sees up to its own, itself included. It hides no later ones."""
     soft_cap: float | None = None
     rotary_dim: int = 0
     """How many elements of a head RoPE rotates, which is 0 without RoPE. Binding fills this in."""
@@ -105,8 +114,8 @@ class AttentionSpec:
     temperature: Temperature | None = None
     has_sinks: bool = False
     """Whether `attention` will be given sinks. Binding fills this in."""
-    is_causal: bool = True
-    """If not, a token sees to the end of its span, as in an encoder. There is then no window."""
+    allows_bidirectional: bool = False
+    """Whether the layer honours `Span.is_bidirectional`. If not, every span is causal in it."""
 
     @property
     def value_size(self) -> int:

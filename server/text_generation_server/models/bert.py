@@ -35,7 +35,8 @@ def _encoder(config: Config, head: tuple[str, str] | None, first_position: int) 
         raise config.invalid("rope_parameters", "absent: BERT has no RoPE for --rope-* to scale")
     if not 0 <= first_position < config.size("max_position_embeddings"):
         raise config.invalid("pad_token_id", "below `max_position_embeddings`")
-    spec = AttentionSpec(heads, heads, hidden // heads, (hidden // heads) ** -0.5, is_causal=False)
+    size = hidden // heads
+    spec = AttentionSpec(heads, heads, size, size**-0.5, allows_bidirectional=True)
 
     def norm(parent: str) -> Norm:
         epsilon = config.number("layer_norm_eps")

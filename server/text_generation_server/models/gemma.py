@@ -39,7 +39,10 @@ def gemma2(config: Config) -> Decoder:
 
 
 def gemma3(config: Config) -> Decoder:
-    """Replaces attention's soft cap with QK-norm. Most layers slide, and have their own RoPE."""
+    """Replaces attention's soft cap with QK-norm. Most layers slide, and have their own RoPE.
+
+    The tokens of an image see one another in every layer.
+    """
     full = settings.rotary(config)
     sliding = settings.rotary(config, "sliding_attention", theta_key="rope_local_base_freq")
 
@@ -47,6 +50,7 @@ def gemma3(config: Config) -> Decoder:
         by_pattern = (index + 1) % config.size("sliding_window_pattern", 6) > 0
         rope = sliding if settings.is_sliding(config, index, by_pattern) else full
         layer = llama.attention(config, index, rope, settings.window(config, index, by_pattern))
+        layer = replace(layer, spec=replace(layer.spec, allows_bidirectional=True))
         return layer.with_qk_norm(config.number("rms_norm_eps"), _NORM_OFFSET)
 
     return _with_post_norms(config, full, attention)

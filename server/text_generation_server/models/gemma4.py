@@ -2,7 +2,8 @@
 
 Its full-attention layers have wider heads, of which RoPE turns a quarter. E2B and E4B add per-layer
 embeddings, and share KV caches in their later layers. The larger models take the keys as values in
-full attention, and 26B-A4B has an MoE beside each MLP.
+full attention, and 26B-A4B has an MoE beside each MLP. They also let the tokens of an image see one
+another, but only in the sliding layers.
 """
 
 import math
@@ -37,6 +38,7 @@ def gemma4(config: Config) -> Decoder:
     hidden = config.size("hidden_size")
     has_ple = config.integer("hidden_size_per_layer_input", 0) != 0
     has_moe = config.flag("enable_moe_block", False)
+    has_bidirectional_images = config.values.get("use_bidirectional_attention") == "vision"
     types = gemma4_settings.layer_types(config)
     sources = gemma4_settings.kv_sources(config, types)
     shared = frozenset(index for index, source in enumerate(sources) if source != index)
@@ -47,7 +49,9 @@ def gemma4(config: Config) -> Decoder:
         kind, name = types[index], f"model.layers.{index}.self_attn"
         window = config.size("sliding_window") if kind == SLIDING else None
         plain = llama.attention(configs[kind], index, None, window)
-        spec, (q, k, v) = replace(plain.spec, scale=1.0), plain.in_proj
+        allows_bidirectional = has_bidirectional_images and kind == SLIDING
+        spec = replace(plain.spec, scale=1.0, allows_bidirectional=allows_bidirectional)
+        q, k, v = plain.in_proj
         q_norm, k_norm = (_norm(config, f"{name}.{each}_norm", spec.head_size) for each in "qk")
         if index in shared:
             return SharedKvAttention(

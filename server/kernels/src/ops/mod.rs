@@ -35,7 +35,8 @@ pub struct Step<'a> {
     pub isa: Isa,
     pub threads: usize,
     pub batch: &'a Batch,
-    /// One plan is correct for all causal layers and one for the others, so the first computes it.
+    /// One plan is correct for all layers that are causal in this step, and one for the others. The
+    /// first layer that needs a plan computes it.
     attention_plans: [OnceLock<attention::AttentionPlan>; 2],
     /// Computed by the first collective that needs it.
     batch_hash: OnceLock<u64>,

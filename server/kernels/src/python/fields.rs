@@ -10,10 +10,19 @@ use crate::ops::transform::{InputTransform, OutputPart, OutputTransform};
 use crate::{Error, Result};
 
 /// These are the fields of Python's `Span` and `StateUpdate`, in their order.
-pub type SpanFields = (usize, usize, Vec<u32>, u16, Option<Vec<u32>>, UpdateFields);
+pub type SpanFields = (
+    usize,
+    usize,
+    Vec<u32>,
+    u16,
+    Option<Vec<u32>>,
+    UpdateFields,
+    bool,
+);
 type UpdateFields = (usize, Option<usize>, usize, usize, Vec<(usize, usize)>);
 
-pub fn span((start, stop, block_table, adapter, window_table, update): SpanFields) -> Span {
+pub fn span(fields: SpanFields) -> Span {
+    let (start, stop, block_table, adapter, window_table, update, is_bidirectional) = fields;
     let (own, restored, replayed, tentative, saves) = update;
     Span {
         positions: start..stop,
@@ -27,6 +36,7 @@ pub fn span((start, stop, block_table, adapter, window_table, update): SpanField
             tentative,
             saves,
         },
+        is_bidirectional,
     }
 }
 

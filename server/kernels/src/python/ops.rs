@@ -51,7 +51,7 @@ impl Op {
 
 type Gemms<'py> = Vec<(PyRef<'py, Matrix>, Input<'py>)>;
 
-/// Attention's scale, whether it is causal, its window, soft cap and temperature.
+/// Attention's scale, whether it allows bidirectional spans, its window, soft cap and temperature.
 type ScoreFields = (
     f32,
     bool,
@@ -316,10 +316,10 @@ impl Op {
         queries: Buffer,
         output: Buffer,
     ) -> Result<Self> {
-        let (scale, is_causal, window, soft_cap, temperature) = fields;
+        let (scale, allows_bidirectional, window, soft_cap, temperature) = fields;
         let params = attention::AttentionParams {
             scale,
-            is_causal,
+            allows_bidirectional,
             window,
             soft_cap,
             temperature,

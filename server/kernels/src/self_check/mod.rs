@@ -3,6 +3,7 @@
 mod matrices;
 mod random;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use self::random::Random;
@@ -177,7 +178,7 @@ impl KernelRun {
         };
         let params = AttentionParams {
             scale: 0.25,
-            is_causal: true,
+            allows_bidirectional: true,
             window: None,
             soft_cap: Some(5.0),
             temperature: None,
@@ -194,7 +195,11 @@ impl KernelRun {
             queries.clone(),
         )?];
         ops.extend(attend(queries, cache, params, output.clone())?);
-        self.run(ops, &output)
+        // The last third of the sequence is bidirectional, so that both masks are checked.
+        let cut = self.tokens - self.tokens / 3;
+        let spans = [self.span(0..cut, false), self.span(cut..self.tokens, true)];
+        let spans = spans.into_iter().filter(|span| !span.positions.is_empty());
+        self.run_spans(ops, spans.collect(), &output)
     }
 
     fn convolution(&mut self, input: Buffer) -> Result<Vec<f32>> {
@@ -241,13 +246,21 @@ impl KernelRun {
         relative.chain([logits[token], logprob]).collect()
     }
 
-    fn run(&self, ops: Vec<Op>, output: &Buffer) -> Result<Vec<f32>> {
-        let span = Span {
-            positions: 0..self.tokens,
+    fn span(&self, positions: Range<usize>, is_bidirectional: bool) -> Span {
+        Span {
+            positions,
             block_table: (0..self.tokens as u32).collect(),
+            is_bidirectional,
             ..Span::default()
-        };
-        let batch = Batch::new(&vec![0; self.tokens], vec![span], Vec::new())?;
+        }
+    }
+
+    fn run(&self, ops: Vec<Op>, output: &Buffer) -> Result<Vec<f32>> {
+        self.run_spans(ops, vec![self.span(0..self.tokens, false)], output)
+    }
+
+    fn run_spans(&self, ops: Vec<Op>, spans: Vec<Span>, output: &Buffer) -> Result<Vec<f32>> {
+        let batch = Batch::new(&vec![0; self.tokens], spans, Vec::new())?;
         Program::new(ops).run(
             self.isa,
             &mut Pool::new(1).expect("it starts no thread"),

@@ -270,7 +270,7 @@ class CpuBackend(HostBackend):
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        scores = spec.scale, spec.is_causal, spec.window, spec.soft_cap, spec.temperature
+        scores = spec.scale, spec.allows_bidirectional, spec.window, spec.soft_cap, spec.temperature
         logits = None if sinks is None else self._constants[sinks]
         make_op = partial(Op.attend, cache, scores, logits)
         return self._map(make_op, queries, width=spec.query_heads * spec.value_size)

@@ -31,6 +31,8 @@ class GraphSize(NamedTuple):
         return 1 if self.is_decode else self.tokens
 
     def holds(self, batch: Batch) -> bool:
+        if any(span.is_bidirectional for span in batch.spans):
+            return False  # A graph has captured the causal attention kernels.
         tokens, spans = len(batch.token_ids), len(batch.spans)
         if self.is_decode:
             return tokens == spans <= self.spans and wants_all_rows(batch)

@@ -234,26 +234,38 @@ class SelfCheck:
         blocks = list(range(count - 1, 0, -2))  # They are out of order, with unused ones between.
         keys, values = (half.cpu().float()[blocks].flatten(0, 1) for half in cache)
 
-        for length in sorted({*kernel.warm_up_query_lengths, 1 if self._brief else 150}):
+        lengths = sorted({*kernel.warm_up_query_lengths, 1 if self._brief else 150})
+        cases = [(length, False) for length in lengths]
+        if spec.allows_bidirectional:
+            cases += [(length, True) for length in lengths if length > 1]
+        for length, is_bidirectional in cases:
             length = min(length, context)
             stale = max(context - length + 1 - (spec.window or context), 0) // block_size
             table = [_NAN_BLOCK] * stale + blocks[stale:]
-            spans = [Span(context - length, context, table), Span(6, 7, blocks)]
+            first = Span(context - length, context, table, is_bidirectional=is_bidirectional)
+            spans = [first, Span(6, 7, blocks)]
             batch = Batch([0] * (length + 1), spans, [])
             # The scores have a standard deviation of 3, so that a few keys decide each output.
             queries = self._random(length + 2, spec.query_heads, spec.head_size)
             queries = (queries * 3 / (spec.scale * spec.head_size**0.5)).to(self._target.dtype)
             parts = queries[:-1].float().tensor_split([length])
             expected = [
-                reference.attend(spec, part, keys[: span.stop], values[: span.stop], sinks)
+                reference.attend(
+                    spec,
+                    part,
+                    keys[: span.stop],
+                    values[: span.stop],
+                    sinks,
+                    0,
+                    span.is_bidirectional,
+                )
                 for part, span in zip(parts, spans, strict=True)
             ]
             # A graph knows only a loose bound on the context.
             for bound in (context,) if self._brief or length > 1 else (context, 2**17):
                 entries = table_entries(bound, block_size)
-                layout = BatchLayout(
-                    length + 2, 3, 1, entries, block_size
-                )  # With a row of padding.
+                sizes = length + 2, 3, 1, entries, block_size  # With a row of padding.
+                layout = BatchLayout(*sizes, bidirectional_spans=int(is_bidirectional))
                 staged = layout.view(self._put(layout.pack(batch)), length, bound, True)
                 on_device = self._put(queries), cache, staged.attention
                 actual = kernel.attend(spec, *on_device, self._target.floats(sinks))

@@ -68,6 +68,8 @@ class BatchLayout(NamedTuple):
     """Whether the spans' window tables follow their block tables."""
     writes: int = 0
     """How many writes of recurrent states there is room for. With 0, no update is staged."""
+    bidirectional_spans: int = 0
+    """How many of the batch's spans are bidirectional. With 0, no flags are staged."""
 
     @property
     def tables_offset(self) -> int:
@@ -81,6 +83,7 @@ class BatchLayout(NamedTuple):
         """
         packed = np.zeros(self.tables_offset + self._tables * self.entries, dtype=np.int32)
         *parts, tables = np.split(packed, self._offsets())
+        *parts, flags = parts
         ids, lora_ids, positions, slots, window_slots, starts, lengths, outputs, *states = parts
         tables = tables.reshape(-1, self.spans, self.entries)
         tokens, spans = len(batch.token_ids), len(batch.spans)
@@ -109,6 +112,8 @@ class BatchLayout(NamedTuple):
         for mapping, own_tables in zip((slots, window_slots), tables, strict=False):
             mapping[:] = -1
             mapping[:tokens] = own_tables[owners, entries] * self.block_size + offsets
+        if self.bidirectional_spans:
+            flags[:spans] = [span.is_bidirectional for span in batch.spans]
         if self.writes:
             updates = flatten_updates(batch.spans, counts.tolist())
             for part, values in zip(states, updates, strict=True):
@@ -120,11 +125,13 @@ class BatchLayout(NamedTuple):
     ) -> DeviceBatch:
         """The batch in `packed`, without a copy."""
         *parts, tables = packed.tensor_split(self._offsets())
-        ids, lora_ids, positions, slots, window_slots, starts, lengths, outputs, *states = (
+        ids, lora_ids, positions, slots, window_slots, starts, lengths, outputs, *states, flags = (
             part[:length] for part, length in zip(parts, self._lengths(), strict=True)
         )
         tables = tables.view(-1, self.spans, self.entries)
         attention = AttentionMetadata(starts, lengths, tables[0], max_query_length, max_context)
+        if count := self.bidirectional_spans:
+            attention = attention._replace(is_bidirectional=flags, bidirectional_spans=count)
         row_spans, updates, writes = states
         return DeviceBatch(
             ids,
@@ -157,6 +164,7 @@ class BatchLayout(NamedTuple):
             self.spans,
             self.outputs,
             *(states if self.writes else [0] * 3),
+            self.spans if self.bidirectional_spans else 0,
         )
 
     def _offsets(self) -> list[int]:
@@ -171,7 +179,8 @@ def stage(
     outputs, entries = max(len(batch.logits_indices), 1), table_entries(context, block_size)
     sizes = len(batch.token_ids), len(batch.spans), outputs, entries, block_size
     writes = count_writes(batch.spans) if kinds.has_states else 0
-    layout = BatchLayout(*sizes, kinds.has_windows, writes)
+    bidirectional_spans = sum(span.is_bidirectional for span in batch.spans)
+    layout = BatchLayout(*sizes, kinds.has_windows, writes, bidirectional_spans)
     longest = max(span.stop - span.start for span in batch.spans)
     return layout.view(device.upload(layout.pack(batch)), longest, context, wants_all_rows(batch))
 

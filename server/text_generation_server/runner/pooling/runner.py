@@ -29,7 +29,10 @@ class PoolingRunner:
         starts = list(accumulate(lengths, initial=0))
         blocks = accumulate(map(self._model.caches.blocks_for, lengths), initial=0)
         tables = (list(range(*bounds)) for bounds in pairwise(blocks))
-        spans = [Span(0, length, table) for length, table in zip(lengths, tables, strict=True)]
+        spans = [
+            Span(0, length, table, is_bidirectional=True)
+            for length, table in zip(lengths, tables, strict=True)
+        ]
         positions = np.arange(len(token_ids)) - np.repeat(starts[:-1], lengths)
         self._model.stage(np.array(token_ids), positions, np.array(request.token_types, np.int64))
 

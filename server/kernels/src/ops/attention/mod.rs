@@ -31,9 +31,9 @@ use crate::{Result, ensure};
 
 pub struct AttentionParams {
     pub scale: f32,
-    /// If not, a token sees all of its span and what lies before, as in an encoder.
-    pub is_causal: bool,
-    /// How many positions a token sees, itself included.
+    /// Whether the tokens of a bidirectional span see to its end. If not, every span is causal.
+    pub allows_bidirectional: bool,
+    /// How many positions a token sees up to its own, itself included. It hides no later ones.
     pub window: Option<usize>,
     pub soft_cap: Option<f32>,
     /// With `(beta, period)`, a query is multiplied by `1 + beta * ln(1 + position / period)`.
@@ -56,7 +56,7 @@ pub fn attend(
             && queries.width() == heads.query * heads.size
             && output.width() == heads.query * heads.value_size()
             && (params.sinks.as_ref()).is_none_or(|sinks| sinks.len() == heads.query)
-            && (params.window).is_none_or(|window| window > 0 && params.is_causal),
+            && params.window != Some(0),
         "the buffers, the window or the sinks do not fit the attention heads",
     )?;
     let partials = Buffer::zeroed(Shape {
@@ -137,19 +137,19 @@ impl TaskOp for MergePartials {
     unsafe fn run(&self, step: &Step, task: usize) {
         let (attention, heads) = (&self.0, self.0.cache.heads);
         let tokens = &attention.plan(step).split_tokens;
-        let (kv_head, (row, first_partial)) = (task / tokens.len(), tokens[task % tokens.len()]);
-        let seen = attention.seen_from(step.batch.tokens()[row].position);
+        let (kv_head, token) = (task / tokens.len(), &tokens[task % tokens.len()]);
+        let seen = attention.first_seen(step.batch.tokens()[token.row].position)..token.context;
         let (width, size) = (partial_width(heads), heads.value_size());
         with_scratch(width, |total| {
             with_simd!(step.isa, |s| {
                 for head in kv_head * heads.group()..(kv_head + 1) * heads.group() {
                     clear(total, attention.sink(head));
                     for segment in seen.start / SEGMENT..seen.end.div_ceil(SEGMENT) {
-                        let index = (first_partial + segment) * heads.query + head;
+                        let index = (token.first_partial + segment) * heads.query + head;
                         // SAFETY: this operation does not write partials.
                         merge(s, total, unsafe { attention.partials.row(index) });
                     }
-                    let start = (row * heads.query + head) * size;
+                    let start = (token.row * heads.query + head) * size;
                     // SAFETY: no other task has both this token and this head.
                     let output = unsafe { attention.output.values_mut(start..start + size) };
                     attention.finish(s, total, output);
@@ -161,7 +161,7 @@ impl TaskOp for MergePartials {
 
 impl Attention {
     fn plan<'a>(&self, step: &'a Step) -> &'a AttentionPlan {
-        let is_causal = self.params.is_causal;
+        let is_causal = !(self.params.allows_bidirectional && step.batch.has_bidirectional_spans());
         (step.attention_plans[usize::from(is_causal)])
             .get_or_init(|| AttentionPlan::new(step, self.cache.heads, is_causal))
     }
@@ -190,10 +190,10 @@ impl Attention {
         })
     }
 
-    /// The positions that the causal mask and the sliding window leave visible.
+    /// The first position that the sliding window leaves visible from `position`.
     #[inline(always)]
-    fn seen_from(&self, position: usize) -> Range<usize> {
+    fn first_seen(&self, position: usize) -> usize {
         let end = position + 1;
-        end.saturating_sub(self.params.window.unwrap_or(end))..end
+        end.saturating_sub(self.params.window.unwrap_or(end))
     }
 }

@@ -23,8 +23,16 @@ pub const MAX_SPLIT_SEGMENTS: usize = 1024;
 /// How a step's tokens are divided. A task is one query tile for one KV head.
 pub struct AttentionPlan {
     pub query_tiles: Vec<QueryTile>,
-    /// The row of each token that uses split-KV, and the index of its first segment's partial.
-    pub split_tokens: Vec<(usize, usize)>,
+    pub split_tokens: Vec<SplitToken>,
+}
+
+/// A token that uses split-KV.
+pub struct SplitToken {
+    pub row: usize,
+    /// The index of its first segment's partial.
+    pub first_partial: usize,
+    /// The end of the positions that it sees.
+    pub context: usize,
 }
 
 /// Consecutive tokens of one span, and the segments of its context that they attend to.
@@ -35,12 +43,24 @@ pub struct QueryTile {
     pub positions: Range<usize>,
     /// The end of the positions that any of the tokens sees.
     pub context: usize,
+    /// If not, every token sees up to `context`.
+    is_causal: bool,
     pub segments: Range<usize>,
     /// With split-KV, where the partials start. They are [tokens, all segments of the context].
     pub first_partial: Option<usize>,
 }
 
 impl QueryTile {
+    /// The end of the positions that the token at `position` sees.
+    #[inline(always)]
+    pub fn context_of(&self, position: usize) -> usize {
+        if self.is_causal {
+            position + 1
+        } else {
+            self.context
+        }
+    }
+
     #[inline(always)]
     pub fn first_partial_of(&self, token: usize) -> Option<usize> {
         Some(self.first_partial? + token * self.context.div_ceil(SEGMENT))
@@ -48,28 +68,29 @@ impl QueryTile {
 }
 
 impl AttentionPlan {
-    /// The plan suits `heads`, and is correct for any.
+    /// The plan suits `heads`, and is correct for any. With `is_causal`, no span is bidirectional.
     pub fn new(step: &Step, heads: Heads, is_causal: bool) -> Self {
         let tokens = (QUERY_TILE_QUERIES / heads.group()).max(MIN_QUERY_TILE_TOKENS);
         let (mut whole_tiles, mut first_row) = (Vec::new(), 0);
-        for (span, whole) in step.batch.spans().iter().map(|s| &s.positions).enumerate() {
+        for (index, span) in step.batch.spans().iter().enumerate() {
+            let (whole, is_causal) = (&span.positions, is_causal || !span.is_bidirectional);
             for start in whole.clone().step_by(tokens) {
                 let positions = start..whole.end.min(start + tokens);
                 let context = if is_causal { positions.end } else { whole.end };
                 whole_tiles.push(QueryTile {
-                    span,
+                    span: index,
                     first_row: first_row + start - whole.start,
                     segments: 0..context.div_ceil(SEGMENT),
                     positions,
                     context,
+                    is_causal,
                     first_partial: None,
                 });
             }
             first_row += whole.len();
         }
 
-        // Without the causal mask, a context of several segments has many query tiles too.
-        let few_tasks = is_causal && step.pieces_wanted(heads.key_value * whole_tiles.len()) > 1;
+        let few_tasks = step.pieces_wanted(heads.key_value * whole_tiles.len()) > 1;
         let (mut query_tiles, mut split_tokens, mut partials) = (Vec::new(), Vec::new(), 0);
         for mut tile in whole_tiles {
             let (tokens, segments) = (tile.positions.len(), tile.segments.len());
@@ -78,7 +99,11 @@ impl AttentionPlan {
                 continue;
             }
             tile.first_partial = Some(partials);
-            split_tokens.extend((0..tokens).map(|i| (tile.first_row + i, partials + i * segments)));
+            split_tokens.extend((0..tokens).map(|token| SplitToken {
+                row: tile.first_row + token,
+                first_partial: partials + token * segments,
+                context: tile.context_of(tile.positions.start + token),
+            }));
             query_tiles.extend((0..segments).map(|segment| QueryTile {
                 segments: segment..segment + 1,
                 ..tile.clone()

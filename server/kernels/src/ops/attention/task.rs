@@ -99,13 +99,8 @@ impl<'a> AttentionTask<'a> {
     /// The positions of `segment` that any of `tokens` sees.
     #[inline(always)]
     fn seen(&self, tokens: Range<usize>, segment: usize) -> Range<usize> {
-        let start = self.attention.seen_from(tokens.start).start;
-        let is_causal = self.attention.params.is_causal;
-        let end = if is_causal {
-            tokens.end
-        } else {
-            self.q_tile.context
-        };
+        let start = self.attention.first_seen(tokens.start);
+        let end = self.q_tile.context_of(tokens.end - 1);
         start.max(segment * SEGMENT)..end.min((segment + 1) * SEGMENT)
     }
 

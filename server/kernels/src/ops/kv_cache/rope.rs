@@ -66,7 +66,7 @@ impl Checked for RotateAndCache {
 impl RotateAndCache {
     fn row_chunks(&self, step: &Step) -> usize {
         let (rows, heads) = (step.batch.tokens().len(), self.cache.heads.key_value);
-        // Different spans share no page, so even single rows of theirs can be apart.
+        // Different sequences write to different pages, so even single rows of theirs can be apart.
         let by_spans = step.pieces_wanted(heads).min(step.batch.spans().len());
         (step.row_chunks(rows, MAX_ROWS_PER_TASK, heads)).max(by_spans)
     }

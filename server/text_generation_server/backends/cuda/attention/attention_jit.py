@@ -22,7 +22,7 @@ _DOT_ROWS = tl.constexpr(8)
 _VARYING = ["query_starts", "context_lengths", "block_tables", "table_stride", "window", "period"]
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "spans"])
+@triton.jit(do_not_specialize=[*_VARYING, "spans", "is_bidirectional"])
 def prefill_attention(
     queries,
     keys,
@@ -34,7 +34,7 @@ def prefill_attention(
     block_tables,
     table_stride,
     spans,
-    is_causal: tl.constexpr,
+    is_bidirectional,
     window,
     scale,
     beta,
@@ -52,6 +52,8 @@ def prefill_attention(
 
     Span `s` owns the tiles from `query_starts[s] * group // tile_rows + s` on. That gives each span
     enough of them, and at most one too many, without a table to compute first.
+
+    `is_bidirectional` has a flag for each span, or is None if all are causal.
     """
     # A prompt's last tiles see the most keys, so they start first.
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
@@ -76,8 +78,10 @@ def prefill_attention(
     heads = (rows // group - first_row // group) * (kv_heads * group) + rows % group
     cached = tl.load(context_lengths + span) - length
     positions, stop = cached + rows // group, cached + last_row // group + 1
-    if not is_causal:  # Every token sees what the span's last one does.
-        positions, stop = tl.zeros_like(rows) + cached + length - 1, cached + length
+    ahead = None
+    if is_bidirectional is not None:
+        sees_ahead = tl.load(is_bidirectional + span) != 0
+        ahead, stop = tl.where(sees_ahead, length, 0), tl.where(sees_ahead, cached + length, stop)
     result, _ = _attend(
         queries + tile_start * head_size + heads * head_size,
         positions,
@@ -89,6 +93,7 @@ def prefill_attention(
         tl.maximum(cached + first_row // group + 1 - window, 0),
         stop,
         window,
+        ahead,
         scale,
         beta,
         period,
@@ -163,6 +168,7 @@ def decode_attention(
         start,
         tl.minimum(start + share, context),
         window,
+        None,
         scale,
         beta,
         period,
@@ -251,6 +257,7 @@ def _attend(
     start,
     stop,
     window,
+    ahead,
     scale,
     beta,
     period,
@@ -266,6 +273,8 @@ def _attend(
     No other position is read, as a weight of zero would not cancel a stale NaN. `stop` is either a
     whole number of tiles from `start`, or after every query. So the causal mask hides the end of a
     partial tile, which repeats the last position, and the loads need no mask.
+
+    Unless `ahead` is None, a query also sees that many later positions, as far as `stop`.
     """
     # A latent head is multiplied in two parts, since a tile of 64 + 512 would be padded to 1,024.
     rope_size: tl.constexpr = head_size - value_size
@@ -311,9 +320,15 @@ def _attend(
             # tanh(x) is 1 - 2 / (1 + exp(2 x)), which stays right when the power overflows.
             power = tl.exp2(scores * (scale * (2 * _LOG2_E / soft_cap)))
             scores = (1 - 2 / (1 + power)) * (soft_cap * _LOG2_E)
+        reach = window
+        if ahead is not None:
+            # Moving the keys back lets the causal mask pass later ones. Those from `stop` on stay
+            # where they are, after every query.
+            positions = tl.where(positions < stop, positions - ahead, positions)
+            reach = window + ahead
         # As unsigned, the distance to a later position is huge, so one test masks those as well.
         distances = (query_positions[:, None] - positions[None, :]).to(tl.uint32, bitcast=True)
-        scores = tl.where(distances < window.to(tl.uint32), scores, float("-inf"))
+        scores = tl.where(distances < reach.to(tl.uint32), scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, axis=1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)

@@ -30,13 +30,24 @@ class AttentionMetadata(NamedTuple):
     """In a graph this is only an upper bound, unless it is 1."""
     max_context_length: int
     """This is only an upper bound. In a graph it is the model's limit."""
+    is_bidirectional: Tensor | None = None
+    """[spans]: 1 for a bidirectional span, or else 0. It is None without any, as in every graph."""
+    bidirectional_spans: int = 0
+    """How many there are, which the host can read without waiting for the device."""
+
+    def bidirectional_in(self, spec: AttentionSpec) -> Tensor | None:
+        """`is_bidirectional`, or None if every span is causal in this layer."""
+        return self.is_bidirectional if spec.allows_bidirectional else None
 
 
 class AttentionKernel(Kernel[AttentionSpec], ABC):
     block_size: ClassVar[int]
     """The cache's block size must be a multiple of this."""
     warm_up_query_lengths: ClassVar[Sequence[int]] = (1, 2)
-    """Batches with these `max_query_length`s compile all that the kernel will ever need."""
+    """Batches with these `max_query_length`s compile all that the kernel will ever need.
+
+    A layer that allows bidirectional spans needs those above 1 both with such a span and without.
+    """
 
     @abstractmethod
     def attend(
@@ -47,7 +58,7 @@ class AttentionKernel(Kernel[AttentionSpec], ABC):
         batch: AttentionMetadata,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over the cache, which already has the batch's own keys and values.
+        """Attention over the cache, which already has the batch's own keys and values.
 
         `queries` is [tokens, query heads, head size], and the result [tokens, query heads, value
         size], both in the target's dtype. `sinks` is float32 [query heads], if the spec has them.

@@ -12,8 +12,11 @@ cache, flash-attn 2.8 has three costs that Triton's kernel does not:
 
 It reads whole tiles of keys, from the one in which a window begins. A tile lies within one block,
 so it never follows a stale entry of the table.
+
+A call has one mask for all spans, so a batch with both causal and bidirectional spans takes two.
 """
 
+from functools import partial
 from importlib import import_module, metadata
 
 import torch
@@ -70,7 +73,9 @@ class FlashAttention(AttentionKernel):
         # flash-attn's window excludes the token itself. A window that hides nothing is left out,
         # because any window turns off its GQA packing and split-KV in decode steps.
         window = spec.window or batch.max_context_length
-        output: Tensor = import_module("flash_attn").flash_attn_varlen_func(
+        is_windowed = window < batch.max_context_length
+        attend: partial[Tensor] = partial(
+            import_module("flash_attn").flash_attn_varlen_func,
             queries,
             *cache,
             cu_seqlens_q=batch.query_starts,
@@ -78,9 +83,17 @@ class FlashAttention(AttentionKernel):
             max_seqlen_q=batch.max_query_length,
             max_seqlen_k=batch.max_context_length,
             softmax_scale=spec.scale,
-            causal=spec.is_causal,
-            window_size=(window - 1, 0) if window < batch.max_context_length else (-1, -1),
             softcap=spec.soft_cap or 0.0,
             block_table=batch.block_tables,
         )
-        return output
+        causal = partial(
+            attend, causal=True, window_size=(window - 1, 0) if is_windowed else (-1, -1)
+        )
+        flags = batch.bidirectional_in(spec)
+        if flags is None:
+            return causal()
+        output = attend(causal=False, window_size=(window - 1 if is_windowed else -1, -1))
+        if batch.bidirectional_spans == len(flags):
+            return output
+        by_row = flags.repeat_interleave(batch.query_starts.diff(), output_size=len(queries))
+        return torch.where(by_row.bool()[:, None, None], output, causal())

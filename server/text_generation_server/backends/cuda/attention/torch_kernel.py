@@ -30,8 +30,10 @@ class TorchAttention(AttentionKernel):
     ) -> Tensor:
         output = queries.new_empty(len(queries), spec.query_heads, spec.value_size)
         row_ranges = pairwise(batch.query_starts.tolist())
-        spans = zip(row_ranges, batch.context_lengths.tolist(), batch.block_tables, strict=True)
-        for (start, stop), context, table in spans:
+        contexts, flags = batch.context_lengths.tolist(), batch.bidirectional_in(spec)
+        bidirectional = [0] * len(contexts) if flags is None else flags.tolist()
+        spans = zip(row_ranges, contexts, batch.block_tables, bidirectional, strict=True)
+        for (start, stop), context, table, is_bidirectional in spans:
             window = spec.window or context
             first = max(0, context - (stop - start) - window + 1)
             positions = torch.arange(first, context, device=queries.device)
@@ -41,8 +43,9 @@ class TorchAttention(AttentionKernel):
                 rows = slice(row, min(row + step, stop))
                 own = positions[row - stop :][:step, None]
                 scores = _scores(spec, queries[rows], own, keys)
-                if spec.is_causal:
-                    scores.masked_fill_((own < positions) | (own - positions >= window), -math.inf)
+                last_seen = context - 1 if is_bidirectional else own
+                hidden = (positions > last_seen) | (own - positions >= window)
+                scores.masked_fill_(hidden, -math.inf)
                 output[rows] = _mix_values(scores, sinks, values)
         return output
 

@@ -4,6 +4,9 @@ Prefill is compute-bound, and gets tall tiles of queries. Decode is memory-bound
 tokens to fill the device, so each context is split among programs (split-KV), of which the last
 merges the results. A mixed step launches both kernels, and each skips the other's spans. The grids
 depend only on tensor shapes, as a CUDA graph requires.
+
+A batch with bidirectional spans has a prefill binary of its own, so that others pay nothing for
+them. Decode needs none, since a span of one token has no later ones.
 """
 
 from functools import cached_property
@@ -118,7 +121,7 @@ class TritonAttention(AttentionKernel):
         spans, tiling = len(batch.context_lengths), prefill_tiling(self.target, spec)
         rows = tokens * spec.query_heads // spec.kv_heads
         attention_jit.prefill_attention[rows // tiling.tile_rows + spans, spec.kv_heads](
-            spans=spans, is_causal=spec.is_causal, **shared, **tiling._asdict()
+            spans=spans, is_bidirectional=batch.bidirectional_in(spec), **shared, **tiling._asdict()
         )
 
     def _decode(

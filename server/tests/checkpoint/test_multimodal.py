@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from loguru import logger
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, Gemma3TextConfig
 
 from text_generation_server.checkpoint import Checkpoint, Config, multimodal
@@ -21,12 +20,9 @@ def test_only_the_language_model_is_seen(original_names, tmp_path):
     )
     model = Gemma3ForConditionalGeneration(config)
     model.save_pretrained(tmp_path, save_original_format=original_names)
-    lines = []
-    sink = logger.add(lines.append)
     checkpoint = Checkpoint.open(str(tmp_path))
-    logger.remove(sink)
 
-    assert ["vision weights are left out" in line for line in lines] == [True]
+    assert checkpoint.is_multimodal
     assert checkpoint.config.model_type == "gemma3_text"
     assert checkpoint.config.integer("vocab_size") == 50
     expected = model.model.language_model.state_dict(prefix="model.")

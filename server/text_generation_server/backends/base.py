@@ -65,6 +65,23 @@ GatedDelta = Callable[[Tensor, Tensor, Cache, Batch], Tensor]
 """From (qkv, gates, the layer's states, batch) to the value heads' outputs."""
 
 
+class StagedRows:
+    """Rows that the host sets before each pass. They replace an activation's, or add to them."""
+
+    def __init__(self, adds: bool = False) -> None:
+        self._adds = adds
+        self.set(np.zeros(0, np.int64), np.zeros((0, 0), np.float32))
+
+    def set(self, indices: NDArray[np.int64], values: HostRows) -> None:
+        self._indices, self._values = from_numpy(indices), from_numpy(values.copy())
+
+    def merge_into(self, x: Tensor, upload: Operation = Tensor.detach) -> Tensor:
+        if len(self._indices):
+            merge = x.index_add_ if self._adds else x.index_copy_
+            merge(0, upload(self._indices), upload(self._values).to(x.dtype))
+        return x
+
+
 class Backend(ABC):
     """Methods that take weights return an operation, which keeps them in its own layout."""
 
@@ -118,6 +135,13 @@ class Backend(ABC):
         A CUDA graph cannot hold it.
         """
         return from_numpy(rows[: len(batch.token_ids)].copy())
+
+    def merge_rows(self, x: Tensor, staged: StagedRows) -> Tensor:
+        """`x`, which it may overwrite, with the rows as they are staged when a pass runs.
+
+        A CUDA graph cannot hold it.
+        """
+        return staged.merge_into(x)
 
     @abstractmethod
     def linear(self, weights: LinearWeights) -> Operation: ...

@@ -61,6 +61,10 @@ class DeviceBackend(Backend):
         `latest_tokens` is int32 [slots] on the device. Each pass resolves its placeholders there.
         """
 
+    def eager_steps(self, forward: BatchOperation, latest_tokens: Tensor) -> BatchOperation:
+        """Like `compile_steps`, for a pass that no graph can hold. It leaves the cache alone."""
+        raise NotImplementedError
+
     @abstractmethod
     def sample_on_device(
         self, logits: Tensor, params: Sequence[SamplingParams]

@@ -28,6 +28,7 @@ _NULLABLE = (
     "num_key_value_heads",
     "q_lora_rank",
     "sliding_window",
+    "use_bidirectional_attention",
 )
 
 

@@ -18,6 +18,8 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 TOKENIZER = "tokenizer.json"
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+"""The settings of the image processor are the first, or a section of the second."""
 _TEXT_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
@@ -163,7 +165,7 @@ def _model_small_files(names: Collection[str]) -> set[str]:
     older = () if TOKENIZER in names else OLDER_TOKENIZER_FILES
     others = {CONFIG, ADAPTER_CONFIG, *SETTINGS_FILES, *unsupported.MARKER_FILES, *older}
     others.update(filter(None, [index_file(names)]))
-    others.update((MODULES, SENTENCE_CONFIG, PROMPTS_CONFIG))
+    others.update((MODULES, SENTENCE_CONFIG, PROMPTS_CONFIG, *PROCESSOR_CONFIGS))
     others.update(filter(re.compile(f"{POOLING_FOLDER.pattern}/{CONFIG}").fullmatch, names))
     return text_files(names) | others.intersection(names)
 

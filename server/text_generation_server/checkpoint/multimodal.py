@@ -19,7 +19,11 @@ class Wrapper(NamedTuple):
 
 _LLAVA = ("vision_tower", "multi_modal_projector")
 _GEMMA4 = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
+_IDEFICS3 = Wrapper("llama", "LlamaForCausalLM", ("vision_model", "connector"))
 WRAPPERS = {
+    "idefics3": _IDEFICS3,
+    "smolvlm": _IDEFICS3,
+    "qwen3_vl": Wrapper("qwen3", "Qwen3ForCausalLM", ("visual",)),
     "gemma3": Wrapper("gemma3_text", "Gemma3ForCausalLM", _LLAVA),
     "gemma3n": Wrapper("gemma3n_text", "Gemma3nForCausalLM", _GEMMA4),
     "gemma4": Wrapper("gemma4_text", "Gemma4ForCausalLM", _GEMMA4),
@@ -34,6 +38,8 @@ WRAPPERS = {
 
 # The language models that `text_config` may name in place of a wrapper's usual one.
 _OTHER_TEXT_CLASSES = {"ministral3": "Ministral3ForCausalLM"}
+# For text, M-RoPE is plain RoPE, and so these are the same models.
+_SAME_FOR_TEXT = {"qwen3_vl_text": "qwen3"}
 
 # These keys describe the whole repository, so the outer config's values take precedence.
 _OUTER_KEYS = (
@@ -51,7 +57,7 @@ _OUTER_KEYS = (
 _TOWERS = {tower for wrapper in WRAPPERS.values() for tower in wrapper.towers}
 # Some versions of transformers 5 save a fine-tuned Qwen3.5 with `language_model.` three times over,
 # and with its tower inside the first.
-_LANGUAGE = re.compile(r"(model\.)?(language_model\.)+(model\.)?")
+_LANGUAGE = re.compile(r"(model\.)?(language_model\.|text_model\.)+(model\.)?")
 
 
 def is_multimodal(config: Config) -> bool:
@@ -65,6 +71,8 @@ def text_config(config: Config) -> Config:
     inner = config.section("text_config")
     if inner is None:
         raise config.invalid("text_config", "the settings of the language model")
+    if same := _SAME_FOR_TEXT.get(inner.text("model_type", "")):
+        inner = inner.updated({"model_type": same})
     wrapper = WRAPPERS[config.model_type]
     defaults: dict[str, object] = {"model_type": wrapper.text_type}
     classes = _OTHER_TEXT_CLASSES | {wrapper.text_type: wrapper.text_class}

@@ -90,8 +90,7 @@ class Checkpoint:
         self._reader = found.format.open(self.tensors, found.settings) if found else None
         self.warnings = found.warnings if found else ()
         """One for each quantization setting that is ignored."""
-        if repository.is_multimodal:
-            logger.info("Only the language model is loaded: the vision weights are left out")
+        self.is_multimodal = repository.is_multimodal
 
     @classmethod
     def open(

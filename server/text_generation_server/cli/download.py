@@ -20,6 +20,7 @@ from text_generation_server.cli.options import (
     Quantize,
     Revision,
     TrustRemoteCode,
+    VisionModel,
     start_logging,
 )
 from text_generation_server.layers.shard_counts import ShardCounts
@@ -34,6 +35,7 @@ def download_weights(
     model_task: ModelTask = None,
     lora_adapters: LoraAdapters = None,
     draft_model: DraftModel = None,
+    vision_model: VisionModel = None,
     extension: Annotated[
         Literal[".safetensors", ".bin"],
         typer.Option(help="Accepted: safetensors are read if there are any, else .bin files."),
@@ -57,6 +59,7 @@ def download_weights(
     from text_generation_server.checkpoint.lora.adapter import Adapter
     from text_generation_server.checkpoint.repository import Repository
     from text_generation_server.cli.draft_model import open_draft, require_same_tokens
+    from text_generation_server.cli.vision_model import open_other
 
     traced: list[Config] = []
 
@@ -87,4 +90,6 @@ def download_weights(
     if draft_model and draft:
         require_same_tokens(draft_model, draft.directory, repository.directory)
         commits.record(draft_model, None, draft.sha)
+    if vision_model and (tower := open_other(vision_model, commits)):
+        commits.record(vision_model, None, tower.sha)
     commits.report()

@@ -47,6 +47,7 @@ ModelImpl = Annotated[str | None, shared_option("model-impl")]
 ModelTask = Annotated[str | None, shared_option("model-task")]
 LoraAdapters = Annotated[str | None, shared_option("lora-adapters")]
 DraftModel = Annotated[str | None, shared_option("draft-model")]
+VisionModel = Annotated[str | None, shared_option("vision-model")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Accepted, but repository code is never run.")
 ]

@@ -26,6 +26,7 @@ from text_generation_server.cli.options import (
     Quantize,
     Revision,
     TrustRemoteCode,
+    VisionModel,
     shared_option,
     start_logging,
 )
@@ -47,6 +48,8 @@ def serve(
     model_task: ModelTask = None,
     lora_adapters: LoraAdapters = None,
     draft_model: DraftModel = None,
+    vision_model: VisionModel = None,
+    mm_processor_kwargs: Annotated[str | None, shared_option("mm-processor-kwargs")] = None,
     dtype: Annotated[str | None, shared_option("dtype")] = None,
     rope_scaling: Annotated[str | None, shared_option("rope-scaling")] = None,
     rope_factor: Annotated[float | None, shared_option("rope-factor")] = None,
@@ -117,7 +120,9 @@ def serve(
     from text_generation_server.checkpoint.lora import sources
     from text_generation_server.checkpoint.lora.adapter import Adapter
     from text_generation_server.cli.draft_model import draft_checkpoint
+    from text_generation_server.cli.vision_model import NONE, find_tower
     from text_generation_server.service import server
+    from text_generation_server.service.images import VisionOptions
 
     gc.freeze()
     gc.enable()
@@ -128,6 +133,7 @@ def serve(
     ]
     revision = commits.pinned(model_id, revision)
     checkpoint = Checkpoint.open(model_id, revision, quantize, rope_scaling, rope_factor)
+    wants_images = bool(mm_processor_kwargs) or (vision_model or NONE) != NONE
     if (task := tasks.choose_task(checkpoint, model_task)) != "generate":
         tasks.describe(checkpoint.config, task)
         tasks.refuse_options(
@@ -137,6 +143,8 @@ def serve(
             lora_adapters=bool(adapters),
             draft_model=bool(draft_model),
             prefix_cache_dir=bool(prefix_cache_dir),
+            mm_processor_kwargs=bool(mm_processor_kwargs),
+            vision_model=wants_images,
         )
     elif generic.is_chosen(checkpoint.config, model_impl):
         scales_rope = rope_scaling is not None or rope_factor is not None
@@ -144,6 +152,7 @@ def serve(
     else:
         models.describe(checkpoint.config)
     draft = draft_checkpoint(draft_model, commits, checkpoint, info) if draft_model else None
+    tower = find_tower(vision_model, commits, checkpoint)
     server.serve(
         checkpoint,
         draft=draft,
@@ -156,4 +165,5 @@ def serve(
         cache_options=WeightCacheOptions(weight_cache_dir, weight_cache_size),
         model_impl=model_impl,
         task=task,
+        vision=VisionOptions(tower, mm_processor_kwargs, wants_images),
     )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from text_generation_server.backends.base import BatchOperation
-from text_generation_server.backends.cache import CacheSizes
+from text_generation_server.backends.cache import Cache, CacheSizes
 from text_generation_server.backends.specs import Batch
 from text_generation_server.pb.shard_pb2 import Masks, StepRequest, StepResponse, WarmupRequest
+from text_generation_server.runner.embedded import EmbeddedInputs
 from text_generation_server.runner.logit_processors import LogitProcessors
-from text_generation_server.runner.model import ServedModel
+from text_generation_server.runner.model import Model, ServedModel
 from text_generation_server.runner.proposers.drafter import Drafter
 from text_generation_server.runner.report import TokenResult, report_prompt, report_samples
 from text_generation_server.runner.slots import SamplingPosition, ScheduledRow, Slot, Slots
@@ -32,12 +34,14 @@ class ModelRunner(ABC, Generic[PassResult]):
     """How much of the caches the prefix cache may fill, where memory is taken only once written."""
     scoring_tokens: int
     """Prompt log-probabilities are computed this many tokens at a time, to bound the logits."""
+    caches: Mapping[str, Cache]
     _forward: BatchOperation
     _processors: LogitProcessors
     _drafter: Drafter | None = None
     """Only a runner whose results are ready at once can have one."""
 
     def __init__(self, model: ServedModel, limits: WarmupRequest, sizes: CacheSizes) -> None:
+        self._model = model
         self.vocabulary = Vocabulary(model.vocab_size, limits)
         self._num_loras = len(model.adapters)
         self.sizes = sizes
@@ -77,7 +81,7 @@ class ModelRunner(ABC, Generic[PassResult]):
             if row.start < row.stop:
                 positions += _add_row(batch, row)
                 batch_slots.append(row.slot)
-        logits = self._forward(batch) if batch.spans else None
+        logits = self._run(batch, batch_slots, request) if batch.spans else None
         masks: dict[int, Mask] = {}
         if request.awaits_masks:
             received = read_masks()
@@ -116,6 +120,21 @@ class ModelRunner(ABC, Generic[PassResult]):
     def dummy_run(self, step: StepRequest, read_masks: Callable[[], Masks] = Masks) -> None:
         for failure in self.step(Slots(), step, read_masks).failures:
             raise UserError(failure.message)
+
+    def _run(self, batch: Batch, slots: list[Slot], request: StepRequest) -> Tensor:
+        if any(slot.embedded_runs for slot in slots):
+            inputs, forward = self._embedded_pass
+            if staged := inputs.stage(batch, slots, request.embeddings):
+                return forward(staged)
+        return self._forward(batch)
+
+    @cached_property
+    def _embedded_pass(self) -> tuple[EmbeddedInputs, BatchOperation]:
+        """It is compiled at its first use, which on most servers never comes."""
+        if not isinstance(model := self._model, Model):
+            raise ValueError("the step has embeddings, but the model takes none")
+        inputs = model.embedded_inputs()
+        return inputs, self._compile(partial(model.forward_embedded, self.caches, inputs))
 
     def _rows(
         self, slots: Slots, request: StepRequest, response: StepResponse
@@ -162,6 +181,10 @@ class ModelRunner(ABC, Generic[PassResult]):
         proposed = [len(proposal.min_chance_to_draft) for proposal in request.proposals]
         if self.is_recurrent and max([0, *request.draft_counts, *proposed]) > self.sizes.ring_size:
             raise ValueError(f"a row has more than {self.sizes.ring_size} draft tokens")
+
+    @abstractmethod
+    def _compile(self, forward: BatchOperation) -> BatchOperation:
+        """Prepares a pass that reads from the host, and leaves the caches as they are."""
 
     @abstractmethod
     def _score(self, logits: Tensor, targets: list[int], top_n: int) -> PassResult:

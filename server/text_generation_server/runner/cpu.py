@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from text_generation_server.backends.base import HostBackend, Logits
+from text_generation_server.backends.base import BatchOperation, HostBackend, Logits
 from text_generation_server.backends.specs import SamplingParams
 from text_generation_server.pb.shard_pb2 import WarmupRequest
 from text_generation_server.runner.arrays import HostArrays
@@ -50,12 +50,16 @@ class CpuModelRunner(ModelRunner[list[TokenResult]]):
         self.caches = caches = model.caches.allocate(*self.sizes)
         max_tokens = limits.max_step_tokens + limits.max_step_draft_tokens
         max_outputs = max(limits.num_slots + limits.max_step_draft_tokens, self.scoring_tokens)
+        self._capacity = max_tokens, max_outputs
         self._forward = model.compile(caches, max_tokens, max_outputs)
         if proposer and limits.max_row_draft_tokens:
             compiled = proposer.compile(caches, self.sizes.num_blocks, max_tokens, max_outputs)
             self._drafter = Drafter(compiled, self._sample_drafts)
         self._view: tuple[Tensor | None, Logits] = None, np.empty(0, np.float32)
         self.dummy_run_one_token()
+
+    def _compile(self, forward: BatchOperation) -> BatchOperation:
+        return self._backend.compile(forward, *self._capacity)
 
     def _score(self, logits: Tensor, targets: list[int], top_n: int) -> list[TokenResult]:
         rows = self._vocabulary_logits(logits)

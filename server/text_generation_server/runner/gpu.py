@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from text_generation_server.backends.base import BatchOperation
 from text_generation_server.backends.cache import CacheSizes
 from text_generation_server.backends.device import DeviceBackend, token_placeholder
 from text_generation_server.pb.shard_pb2 import StepRequest, StepResponse, WarmupRequest
@@ -43,7 +44,8 @@ class GpuModelRunner(ModelRunner[_Columns]):
         self._latest_tokens = self._device.upload(torch.zeros(limits.num_slots, dtype=torch.int32))
         # This waits for a host copy of `_latest_tokens`, made after the last watermarked step.
         self._fetch_latest_tokens: Callable[[], list[Tensor]] = list
-        forward = model.bind_caches(model.caches.allocate(*sizes))
+        self.caches = model.caches.allocate(*sizes)
+        forward = model.bind_caches(self.caches)
         self._forward = backend.compile_steps(forward, self._latest_tokens, self.max_context)
 
     def stream(
@@ -58,6 +60,9 @@ class GpuModelRunner(ModelRunner[_Columns]):
             raise ValueError(f"block {max(request.new_blocks)} is not in the cache")
         if max(request.new_window_blocks, default=-1) >= self.sizes.num_window_blocks:
             raise ValueError(f"window block {max(request.new_window_blocks)} is not in the cache")
+
+    def _compile(self, forward: BatchOperation) -> BatchOperation:
+        return self._backend.eager_steps(forward, self._latest_tokens)
 
     def _score(self, logits: Tensor, targets: list[int], top_n: int) -> _Columns:
         logprobs, ids = (

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +11,13 @@ from loguru import logger
 from torch import Tensor
 
 from text_generation_server import generic, models
-from text_generation_server.backends.base import Backend, BatchOperation, HostBackend, HostRows
+from text_generation_server.backends.base import (
+    Backend,
+    BatchOperation,
+    HostBackend,
+    HostRows,
+    StagedRows,
+)
 from text_generation_server.backends.cache import Cache, CacheConfig, check_cache_dtype
 from text_generation_server.backends.specs import Batch
 from text_generation_server.checkpoint import Checkpoint
@@ -18,10 +25,13 @@ from text_generation_server.checkpoint.lora.adapter import Adapter
 from text_generation_server.layers import Step, rope_scaling
 from text_generation_server.layers.base import Forward
 from text_generation_server.layers.bind import Loader
+from text_generation_server.layers.rotary import Rope
 from text_generation_server.layers.shard_counts import ShardCounts
 from text_generation_server.runner import mtp
+from text_generation_server.runner.embedded import EmbeddedInputs
 from text_generation_server.utils.heap import release_free_memory
 from text_generation_server.utils.progress import track
+from text_generation_server.vision.source import ImageSpec
 
 
 class ServedModel(Protocol):
@@ -71,6 +81,7 @@ class Model:
     """A native model. Constructing one loads the weights."""
 
     weight_sizes: tuple[float, int] | None = None
+    image_spec = ImageSpec()
     hidden_states: HostRows
     """With an MTP head, a compiled pass leaves the normed hidden state of every row here."""
 
@@ -147,9 +158,23 @@ class Model:
                 f"{ropes[0].rope_type} RoPE is set for {length} tokens, in short requests too; "
                 f"--max-total-tokens {self.default_positions} gives those the original frequencies"
             )
-        self._cos_sin = {
-            rope: self.backend.cos_sin(*rope_scaling.frequencies(rope, length)) for rope in ropes
-        }
+        self._frequencies = {rope: rope_scaling.frequencies(rope, length) for rope in ropes}
+        self._cos_sin = {rope: self.backend.cos_sin(*it) for rope, it in self._frequencies.items()}
+
+    @property
+    def has_bidirectional_images(self) -> bool:
+        return any(spec.attention.allows_bidirectional for spec in self.caches.specs.values())
+
+    @property
+    def prompt_embedding_size(self) -> int:
+        """0 if an embedding cannot stand for a token, since the model needs the id or position."""
+        decoder = self.decoder
+        needs_ids = decoder.per_layer_embedding or not isinstance(decoder.positions, Rope)
+        return 0 if needs_ids else decoder.embedding.width
+
+    def embedded_inputs(self) -> EmbeddedInputs:
+        width, is_bidirectional = self.decoder.embedding.width, self.has_bidirectional_images
+        return EmbeddedInputs(self.image_spec, width, self._frequencies, is_bidirectional)
 
     def step(self, caches: Mapping[str, Cache], batch: Batch) -> Step:
         cos_sin = {rope: compute(batch) for rope, compute in self._cos_sin.items()}
@@ -158,11 +183,13 @@ class Model:
         lora_ids = self.backend.lora_ids(batch)
         return Step(batch, caches, cos_sin, lora_ids, self.backend.select_outputs(lora_ids, batch))
 
-    def hidden(self, x: Tensor, step: Step) -> Tensor:
+    def hidden(self, x: Tensor, step: Step, deepstack: Sequence[StagedRows] = ()) -> Tensor:
         """From every row's embedding to the normed hidden states of `logits_indices`."""
         step = self._add_per_layer_inputs(x, step)
-        for block in self._blocks:
+        for block, staged in zip_longest(self._blocks, deepstack):
             x = block(x, step)
+            if staged:
+                x = self.backend.merge_rows(x, staged)
         x = self._norm(x)
         if self.mtp is None:
             return x
@@ -174,6 +201,16 @@ class Model:
         """The logits of the batch's `logits_indices`."""
         step = self.step(caches, batch)
         return self.logits(self.hidden(self.embed(step), step), step)
+
+    def forward_embedded(
+        self, caches: Mapping[str, Cache], inputs: EmbeddedInputs, batch: Batch
+    ) -> Tensor:
+        """`forward` for a batch in which some positions have embeddings from the router."""
+        step, merge = self.step(caches, batch), self.backend.merge_rows
+        moved = {rope: merge(step.cos_sin[rope], rows) for rope, rows in inputs.cos_sin.items()}
+        step = replace(step, cos_sin={**step.cos_sin, **moved})
+        x = merge(self.embed(step), inputs.embeddings)
+        return self.logits(self.hidden(x, step, inputs.deepstack), step)
 
     def bind_caches(self, caches: Mapping[str, Cache]) -> BatchOperation:
         return partial(self.forward, caches)

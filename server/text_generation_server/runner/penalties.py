@@ -39,7 +39,7 @@ class HostPenalties:
         self._counted: dict[int, tuple[Counter[int], int]] = {}
 
     def admit(self, slot: Slot) -> None:
-        prompt = slot.token_ids[: slot.prompt_length] if slot.sampler.penalizes else []
+        prompt = slot.prompt_ids if slot.sampler.penalizes else []
         self._counted[slot.number] = Counter(dict.fromkeys(prompt, 0)), slot.prompt_length
 
     def apply(self, logits: Logits, positions: Sequence[SamplingPosition]) -> None:
@@ -64,7 +64,7 @@ class DevicePenalties:
 
     def admit(self, slot: Slot) -> None:
         if slot.sampler.penalizes:
-            prompt = self._upload(torch.tensor(slot.token_ids[: slot.prompt_length]).long())
+            prompt = self._upload(torch.tensor(slot.prompt_ids).long())
             self._counts[slot.number].fill_(_UNSEEN).index_fill_(0, prompt, 0)
             self._covered[slot.number] = slot.prompt_length
 

@@ -16,6 +16,7 @@ class Slot:
         self.lora_id = admission.adapter
         self.token_ids = list(admission.token_ids)
         self.prompt_length = admission.prompt_length
+        self.embedded_runs = list(admission.embedded_runs)
         self.block_table: list[int] = []
         self.window_table: list[int] = []
         self.state = RecurrentState(admission.slot) if is_recurrent else None
@@ -28,6 +29,12 @@ class Slot:
         """Whether the request failed at its admission, so that none of its rows may run."""
         self.failed = False
         self.sampler = Sampler(admission.sampling)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The prompt's tokens. Embeddings from a client stand for none."""
+        is_embedded = any(not run.is_image for run in self.embedded_runs)
+        return [] if is_embedded else self.token_ids[: self.prompt_length]
 
     def span(self, start: int, stop: int, tentative: int = 0) -> Span:
         """The slot's next span. Its last `tentative` tokens may be rejected or computed again."""

@@ -33,6 +33,7 @@ from text_generation_server.service import heartbeat
 from text_generation_server.service.disk_cache import create_disk_cache, open_folder
 from text_generation_server.service.endpoints import Endpoints, TcpEndpoint
 from text_generation_server.service.guards import ExitOnReconnect, RequireSecret, exit_now
+from text_generation_server.service.images import VisionOptions, load_images
 from text_generation_server.service.pooling_servicer import PoolingServicer
 from text_generation_server.service.servicer import (
     MIN_BYTES_TO_SERVE,
@@ -44,8 +45,8 @@ from text_generation_server.utils import status
 from text_generation_server.utils.errors import UserError
 
 # Two Step streams can overlap while one replaces the other, and health checks run beside them.
-# So do transfers of three kinds.
-_HANDLER_THREADS = 7
+# So do transfers of three kinds, and two calls for images, one of which may be ending.
+_HANDLER_THREADS = 10
 
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -68,6 +69,7 @@ def serve(
     draft: Checkpoint | None = None,
     with_mtp: bool = False,
     task: Task = "generate",
+    vision: VisionOptions,
 ) -> None:
     """Loads the model, then listens until SIGTERM or SIGINT."""
     started = time.monotonic()
@@ -92,7 +94,8 @@ def serve(
             model = load_model(checkpoint, backend, adapters, model_impl, with_mtp)
             proposer, loaded = load_proposer(model, draft), fingerprints.of_loaded()
             disk_cache = create_disk_cache(prefix_folder, model, loaded)
-            servicer = ShardServicer(model, tokenizer_path, loaded, proposer, disk_cache)
+            images = load_images(vision, model)
+            servicer = ShardServicer(model, tokenizer_path, loaded, proposer, disk_cache, images)
         else:
             model = load_pooling_model(checkpoint, backend, task)
             servicer = PoolingServicer(model, tokenizer_path, fingerprints.of_loaded())

@@ -2,7 +2,6 @@
 
 # ruff: noqa: N802 (gRPC names the methods after the RPCs)
 
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -19,11 +18,13 @@ from text_generation_server.pb import shard_pb2_grpc as pb_grpc
 from text_generation_server.runner import ModelRunner, create_runner
 from text_generation_server.runner.base import PendingStep
 from text_generation_server.runner.cache_budget import CacheBudget
-from text_generation_server.runner.model import ServedModel
+from text_generation_server.runner.model import Model, ServedModel
 from text_generation_server.runner.proposers import Proposer
 from text_generation_server.runner.slots import Slots
+from text_generation_server.service.compute_lock import ComputeLock
 from text_generation_server.service.disk_cache import DiskCache, StreamReplacedError
 from text_generation_server.service.guards import exit_now
+from text_generation_server.service.images import Images
 from text_generation_server.service.info import describe
 from text_generation_server.service.watchdog import Watchdog
 from text_generation_server.utils.errors import UserError
@@ -43,14 +44,17 @@ class ShardServicer(pb_grpc.ShardServicer):
         fingerprints: Mapping[str, str] | None,
         proposer: Proposer | None = None,
         disk_cache: DiskCache | None = None,
+        images: Images | str = "the model has no vision tower",
     ) -> None:
+        """`images` may be the reason why the model takes none."""
+        self._images = images
         self._disk_cache = disk_cache
         self._model, self._tokenizer_path, self._fingerprints = model, tokenizer_path, fingerprints
         self._proposer = proposer
         self._runner: ModelRunner[Any] | None = None
         self._newest_slots: Slots | None = None
         # The last step of an abandoned stream may still be running when the next stream begins.
-        self._computing = threading.Lock()
+        self._computing = ComputeLock()
         self._watchdog = Watchdog(model.backend.synchronize)
         self._watchdog.start()
 
@@ -60,6 +64,13 @@ class ShardServicer(pb_grpc.ShardServicer):
         info = describe(model, sizes, self._tokenizer_path, self._fingerprints)
         info.adapters.extend(adapter.name for adapter in model.adapters)
         info.has_disk_cache = self._disk_cache is not None
+        if isinstance(model, Model):
+            info.prompt_embedding_size = model.prompt_embedding_size
+        if isinstance(self._images, str):
+            info.no_vision_reason = self._images
+        else:
+            info.vision.CopyFrom(self._images.info)
+            info.fingerprints["vision tower"] = self._images.fingerprint
         if backend.group.size > 1:
             info.num_shards = backend.group.size
         if proposer := self._proposer:
@@ -130,6 +141,20 @@ class ShardServicer(pb_grpc.ShardServicer):
             return self._disk_cache.transfer(request)
         except StreamReplacedError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+    def DescribeImage(
+        self, request: pb.ImageRequest, context: grpc.ServicerContext
+    ) -> pb.ImageLayout:
+        if isinstance(self._images, str):
+            return pb.ImageLayout(refusal=self._images)
+        return self._images.describe(request)
+
+    def EncodeImage(
+        self, request: pb.ImageRequest, context: grpc.ServicerContext
+    ) -> pb.ImageEmbeddings:
+        if isinstance(self._images, str):
+            return pb.ImageEmbeddings(failure=self._images)
+        return self._images.encode(request, self._computing, context.is_active)
 
     def _launch(
         self,

@@ -26,6 +26,7 @@ from text_generation_server.backends.base import (
     LoraUpdate,
     Operation,
     Routing,
+    StagedRows,
     StepOperation,
 )
 from text_generation_server.backends.cache import Cache, CacheSpec
@@ -317,6 +318,10 @@ class CpuBackend(HostBackend):
     def from_host(self, rows: HostRows, batch: Batch) -> Tensor:
         x = self._recorder.allocate(self._recorder.batch_shape(rows.shape[1]))
         self._recorder.submit_to_host(lambda own: np.copyto(own.numpy(), rows[: len(own)]), x)
+        return x
+
+    def merge_rows(self, x: Tensor, staged: StagedRows) -> Tensor:
+        self._recorder.submit_to_host(staged.merge_into, x)
         return x
 
     def to_host(self, x: Tensor, rows: HostRows) -> None:

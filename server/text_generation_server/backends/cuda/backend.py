@@ -20,6 +20,7 @@ from text_generation_server.backends.base import (
     LoraUpdate,
     Operation,
     Routing,
+    StagedRows,
 )
 from text_generation_server.backends.cache import Cache, CacheSpec
 from text_generation_server.backends.cuda.attention.base import AttentionKernel
@@ -152,6 +153,9 @@ class CudaBackend(DeviceBackend):
             return table if mscale == 1 else table.mul_(mscale)
 
         return cos_sin
+
+    def merge_rows(self, x: Tensor, staged: StagedRows) -> Tensor:
+        return staged.merge_into(value(x), self.device.upload)
 
     def linear(self, weights: LinearWeights) -> Operation:
         return Linear(self._kernels, weights, torch.float32)
@@ -324,6 +328,11 @@ class CudaBackend(DeviceBackend):
             self._logged_graphs = described
             logger.info(f"Captured CUDA graphs for {described}")
         return runner
+
+    def eager_steps(self, forward: BatchOperation, latest_tokens: Tensor) -> BatchOperation:
+        return CudaGraphRunner(
+            forward, self.device, self.block_size, latest_tokens, self._cache_kinds
+        )
 
     def drop_graphs(self, reason: str) -> None:
         if self._graph_sizes != ():

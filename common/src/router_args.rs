@@ -1,18 +1,23 @@
 //! The flags that the launcher accepts on the router's behalf.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use clap::ArgAction;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
 use http::HeaderValue;
+use http::uri::Authority;
 
 const HTTP: &str = "HTTP";
 const LIMITS: &str = "Limits";
 const GENERATION: &str = "Generation";
+const IMAGES: &str = "Images and prompt embeddings";
 const POOLING: &str = "Embeddings and reranking";
 const TRACES: &str = "Traces";
+
+const TEXT_PAYLOAD_BYTES: usize = 2_000_000;
+const MEDIA_PAYLOAD_BYTES: usize = 20_000_000;
 
 /// Both programs flatten this struct, and the launcher forwards each flag that was given. It passes
 /// one with `hide_env_values` in the environment, since every user can read a command line.
@@ -78,10 +83,11 @@ pub struct RouterArgs {
     /// in the openai dialect, or 2048 inputs to embed or rerank]
     #[arg(long, env, help_heading = LIMITS, value_name = "N")]
     pub max_client_batch_size: Option<usize>,
-    /// The largest request body
-    #[arg(long, env, help_heading = LIMITS, value_name = "BYTES", default_value_t = 2_000_000)]
+    /// The largest request body [default: 2000000, or 20000000 if it may hold images or prompt
+    /// embeddings]
+    #[arg(long, env, help_heading = LIMITS, value_name = "BYTES")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..))]
-    pub payload_limit: usize,
+    payload_limit: Option<usize>,
     /// The most bytes of request bodies held at once; at least --payload-limit [default: 32 times
     /// --payload-limit]
     #[arg(long, env, help_heading = LIMITS, value_name = "BYTES")]
@@ -117,6 +123,24 @@ pub struct RouterArgs {
     #[arg(long, env, help_heading = GENERATION)]
     pub allow_special_tokens_in_chat: bool,
 
+    /// The hosts from which images may be downloaded, separated by commas. Write HOST:PORT for a
+    /// port other than the scheme's own [default: none]
+    #[arg(long, env, help_heading = IMAGES, value_name = "HOSTS", value_delimiter = ',')]
+    #[arg(value_parser = host)]
+    pub allowed_media_domains: Vec<String>,
+    /// The most images in a request
+    #[arg(long, env, help_heading = IMAGES, value_name = "N", default_value = "32")]
+    pub max_images: NonZeroUsize,
+    /// The largest image file
+    #[arg(long, env, help_heading = IMAGES, value_name = "BYTES", default_value = "10000000")]
+    pub max_image_bytes: NonZeroUsize,
+    /// The most pixels in an image, before it is scaled for the model
+    #[arg(long, env, help_heading = IMAGES, value_name = "N", default_value = "64000000")]
+    pub max_image_pixels: NonZeroU64,
+    /// Accept prompt_embeds on /v1/completions
+    #[arg(long, env, help_heading = IMAGES)]
+    pub enable_prompt_embeds: bool,
+
     /// Cut an over-long input to embed or rerank, unless its request sets truncate to false
     #[arg(long, env, help_heading = POOLING)]
     pub auto_truncate: bool,
@@ -138,10 +162,23 @@ pub enum ApiDialect {
     OpenAi,
 }
 
+fn host(entry: &str) -> Result<String, &'static str> {
+    let entry = entry.trim();
+    let is_host = entry.parse::<Authority>().is_ok() && !entry.contains(['@', '*']);
+    (is_host.then(|| entry.to_owned()))
+        .ok_or("write a host such as images.example.com, without a scheme, a path or a wildcard")
+}
+
 impl RouterArgs {
-    pub fn total_payload_limit(&self) -> usize {
-        let default = self.payload_limit.saturating_mul(32);
-        self.total_payload_limit.map_or(default, NonZeroUsize::get)
+    /// The limits on one request body and on all of them. `has_media` raises their defaults.
+    pub fn payload_limits(&self, has_media: bool) -> (usize, usize) {
+        let total = self.total_payload_limit.map(NonZeroUsize::get);
+        let default = match has_media {
+            true => (total.unwrap_or(usize::MAX)).clamp(TEXT_PAYLOAD_BYTES, MEDIA_PAYLOAD_BYTES),
+            false => TEXT_PAYLOAD_BYTES,
+        };
+        let one = self.payload_limit.unwrap_or(default);
+        (one, total.unwrap_or(one.saturating_mul(32)))
     }
 
     /// The address to listen on. Docker and Kubernetes set HOSTNAME to the container's name, so a

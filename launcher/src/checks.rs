@@ -97,7 +97,7 @@ fn check_paths(args: &Args) -> Result<()> {
 }
 
 fn check_payload_limits(router: &RouterArgs) -> Result<()> {
-    let (one, total) = (router.payload_limit, router.total_payload_limit());
+    let (one, total) = router.payload_limits(false);
     ensure!(
         total >= one,
         "--total-payload-limit {total} must be at least --payload-limit {one}, \

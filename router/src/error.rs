@@ -1,5 +1,7 @@
 //! Why a request gets no answer. Clients match on these messages, so they are part of the API.
 
+use std::sync::Arc;
+
 use crate::json::TooManyItems;
 
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +63,8 @@ pub enum ValidationError {
     Instances { max: usize, given: usize },
     #[error("`prompt`: expected a string, a list of token ids, or a list of either")]
     PromptType,
+    #[error("`prompt` is required")]
+    NoPrompt,
     #[error("`inputs` cannot be empty")]
     EmptyInput,
     #[error("`inputs` must have less than {max} tokens. Given: {given}")]
@@ -144,6 +148,34 @@ pub enum ValidationError {
     StreamedInputDetails,
     #[error("{0} is not supported; leave it out of the request")]
     Unsupported(&'static str),
+    #[error("an image for a text model is not supported: {0}")]
+    #[strum(serialize = "unsupported")]
+    NoVision(Arc<str>),
+    #[error("image {number} cannot be used: {cause}")]
+    Image { number: usize, cause: String },
+    #[error("the request has more than {0} images; send fewer, or raise --max-images")]
+    Images(usize),
+    #[error(
+        "the prompt has {placeholder} {found} times, for {images} images; leave that token out of \
+         the text, and use a chat template that writes it once for each image"
+    )]
+    Placeholders {
+        placeholder: String,
+        found: usize,
+        images: usize,
+    },
+    #[error(
+        "the prompt has {found} image tokens, but its images need {needed}; leave that token out of \
+         the text, and do not `truncate` an image away"
+    )]
+    ImageTokens { found: usize, needed: usize },
+    #[error("`prompt_embeds` is switched off; start the server with --enable-prompt-embeds")]
+    PromptEmbeddingsDisabled,
+    #[error(
+        "`prompt_embeds` {cause}; send the base64 of a safetensors file with one float32, float16 \
+         or bfloat16 tensor of the shape [tokens, {width}]"
+    )]
+    PromptEmbeddings { cause: String, width: usize },
     #[error(
         "`{0}` needs stored state, and this server stores none; \
          leave it out, and send the whole history in `input`"

@@ -13,6 +13,7 @@ mod error;
 mod generation;
 mod grammar;
 mod http;
+mod images;
 mod json;
 mod limits;
 pub mod logging;

@@ -133,6 +133,8 @@ pub struct CapacityPlan {
     allocated: pb::WarmupResponse,
     capacity: Capacity,
     limits: Limits,
+    /// A step may exceed its budget by this much, and a row its window, to keep an image whole.
+    image_tokens: usize,
     /// A limit is fixed once a flag sets it, or the first warm-up has promised it to clients.
     /// Until then it shrinks to fit the cache.
     fixed_total: Option<usize>,
@@ -174,6 +176,7 @@ impl CapacityPlan {
         let step_draft_tokens = (speculate.saturating_mul(num_slots))
             .min(MAX_STEP_DRAFT_TOKENS)
             .min(step_tokens - 1);
+        let image_tokens = (model.vision.as_ref()).map_or(0, |of| of.max_run_tokens as usize);
         let step_milliseconds = model.preferred_step_milliseconds;
         let promised = or(
             args.max_total_tokens,
@@ -182,7 +185,7 @@ impl CapacityPlan {
 
         let mut plan = Self {
             warmup: pb::WarmupRequest {
-                max_step_tokens: step_tokens.try_into().unwrap_or(u32::MAX),
+                max_step_tokens: (step_tokens + image_tokens).try_into().unwrap_or(u32::MAX),
                 num_slots: num_slots.try_into().unwrap_or(u32::MAX),
                 max_cache_tokens: cache_tokens as u64,
                 num_token_ids: tokenizer.num_ids(),
@@ -219,6 +222,7 @@ impl CapacityPlan {
                 }),
             },
             limits: Limits::new(args, total),
+            image_tokens,
             fixed_total: args.max_total_tokens.map(NonZeroUsize::get),
             fixed_input: args.max_input_tokens.map(NonZeroUsize::get),
         };
@@ -249,7 +253,8 @@ impl CapacityPlan {
         let tokens = cache.window as usize;
         let window = (cache.window_blocks).map(|pool| (Window { tokens, block_size }, size(pool)));
         // A pool that is smaller than one window limits a request's length.
-        let narrow = window.filter(|(window, pool)| pool.size < window.num_blocks());
+        let image_blocks = self.image_tokens.div_ceil(block_size);
+        let narrow = window.filter(|(window, pool)| pool.size < window.num_blocks() + image_blocks);
         let longest = narrow.map_or(usize::MAX, |(_, pool)| pool.size * block_size);
         self.fit_requests_in(cache_tokens.min(longest))?;
         self.fixed_total = Some(self.limits.max_total_tokens);

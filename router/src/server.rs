@@ -15,6 +15,7 @@ use crate::engine::{
     Engine, EngineTask, ModelChanged, Pipeline, PoolingShard, Recovery, StartError,
 };
 use crate::generation::Generator;
+use crate::images::Vision;
 use crate::limits::{CapacityPlan, LimitError, Limits};
 use crate::pooling::PoolingPlan;
 use crate::shards::{ShardError, Shards};
@@ -44,6 +45,11 @@ pub enum Error {
     PayloadLimits,
     #[error("--served-model-name `{0}` is also an adapter's name; change one of them")]
     NameOfAdapter(String),
+    #[error(
+        "--enable-prompt-embeds needs a model of a native family that generates, and that has \
+         neither learned positions nor per-layer embeddings; leave it out"
+    )]
+    NoPromptEmbeddings,
     #[error("Cannot go on: {0}")]
     ModelChanged(#[from] ModelChanged),
     #[error("The engine has failed: {0}; this is a bug, so please report it")]
@@ -90,7 +96,8 @@ async fn serve(args: &Args) -> Result<(), Error> {
 }
 
 async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, EngineTask), Error> {
-    if args.total_payload_limit() < args.payload_limit {
+    let (payload_limit, total_payload_limit) = args.payload_limits(false);
+    if total_payload_limit < payload_limit {
         return Err(Error::PayloadLimits);
     }
     // Bind now, so that a port in use is reported before a long warm-up. Listening starts after it.
@@ -110,6 +117,9 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, Engine
     if let Some(name) = (args.served_model_name.clone()).filter(|of| model.adapters.contains(of)) {
         return Err(Error::NameOfAdapter(name));
     }
+    if args.enable_prompt_embeds && model.prompt_embedding_size == 0 {
+        return Err(Error::NoPromptEmbeddings);
+    }
     let tokenizer = Tokenizer::load(
         model.tokenizer_path.as_ref(),
         args.tokenizer_config_path.as_deref(),
@@ -117,8 +127,8 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, Engine
     )?;
 
     let (limits, (engine, engine_task)) = match &model.pooling {
-        None => start_generating(args, shards, loaded, &tokenizer).await?,
-        Some(pooling) => start_pooling(args, shards, loaded, pooling).await?,
+        None => start_generating(args, shards.clone(), loaded, &tokenizer).await?,
+        Some(pooling) => start_pooling(args, shards.clone(), loaded, pooling).await?,
     };
     // The engine's task first runs after this, since there is one thread.
     telemetry::metrics::install(&limits);
@@ -127,7 +137,8 @@ async fn start(args: &Args) -> Result<(TcpListener, http::Server, Engine, Engine
     let adapters = model.adapters.clone();
     let generator = Generator::new(args, engine.clone(), tokenizer, limits, adapters);
     let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
-    let server = http::Server::new(args, model, generator);
+    let vision = (model.vision.clone()).map(|of| Vision::new(args, of, shards, engine.clone()));
+    let server = http::Server::new(args, model, generator, vision);
     Ok((listener, server, engine, engine_task))
 }
 
@@ -141,6 +152,7 @@ async fn start_generating(
     info!("Warming up");
     let pipeline = Pipeline::warm_up(&shards, &mut plan).await?;
     summary::log(&args.model_id, &loaded[0], &plan, &pipeline.capacity);
+    summary::log_images(args, &loaded[0]);
     summary::log_api(args, &tokenizer.sampling_defaults);
     let limits = plan.limits();
     let recovery = Recovery {

@@ -11,6 +11,18 @@ use crate::scheduler::Capacity;
 use crate::text::SamplingDefaults;
 use crate::{Args, pb};
 
+pub fn log_images(args: &Args, model: &pb::InfoResponse) {
+    let hosts = args.allowed_media_domains.join(", ");
+    match (&model.vision, hosts.as_str()) {
+        (Some(_), "") => info!("Images    from data: URLs"),
+        (Some(_), _) => info!("Images    from data: URLs, and from {hosts}"),
+        (None, "") => {}
+        (None, _) => {
+            tracing::warn!("--allowed-media-domains has no effect: the model takes no images")
+        }
+    }
+}
+
 pub fn log(model_id: &str, model: &pb::InfoResponse, plan: &CapacityPlan, capacity: &Capacity) {
     let (limits, cache) = (plan.limits(), plan.allocated());
     let summary = model.summary.clone().unwrap_or_default();

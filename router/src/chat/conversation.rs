@@ -6,10 +6,13 @@ use utoipa::ToSchema;
 
 use super::tools::ToolConfig;
 use crate::grammar::Grammar;
+use crate::images::LoadedImages;
 
 #[derive(Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// The images whose marks are in the messages' contents.
+    pub images: Option<LoadedImages>,
     pub tools: Option<ToolConfig>,
     /// The client's replacement for the default instruction on how to call a tool.
     pub tool_prompt: Option<String>,

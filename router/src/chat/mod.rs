@@ -128,7 +128,7 @@ impl ChatPipeline {
         let parser = (!is_inline || tools.is_some())
             .then(|| Parser::new(expectation, signatures, is_inline));
 
-        let prompt = Prompt::Text(prompt.input);
+        let prompt = Prompt::new(prompt.input, prompt.images);
         Ok(PreparedChat {
             budget: budget.transpose().map_err(ValidationError::from)?,
             prompt_characters: prompt.num_characters(),
@@ -183,8 +183,11 @@ impl ChatPipeline {
         renderer: &Renderer,
         max_new_tokens: Option<u32>,
     ) -> Result<ChatPrompt, RequestError> {
-        let render =
-            |messages: &[Message]| renderer.render(messages).map_err(RequestError::Template);
+        let render = |messages: &[Message]| {
+            let mut prompt = renderer.render(messages).map_err(RequestError::Template)?;
+            (prompt.images.iter()).try_for_each(|images| images.expand(&mut prompt.input))?;
+            Ok::<_, RequestError>(prompt)
+        };
         let Conversation {
             messages,
             truncates,

@@ -24,7 +24,7 @@ pub use masks::Constraint;
 pub use pipeline::{Pipeline, StartError};
 use pooling::PoolingLoop;
 pub use pooling::{BatchLimits, EncoderInput, PoolingShard, Vectors};
-pub use recovery::{ModelChanged, Recovery};
+pub use recovery::{MAX_OUTAGE, ModelChanged, RECONNECT_INTERVAL, Recovery};
 use task::EngineLoop;
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -77,6 +77,7 @@ pub struct Engine {
     commands: UnboundedSender<Command>,
     shards: Shards,
     is_serving: Arc<AtomicBool>,
+    has_given_up: Arc<AtomicBool>,
 }
 
 impl Engine {
@@ -100,6 +101,7 @@ impl Engine {
             commands,
             shards,
             is_serving: Arc::new(AtomicBool::new(true)),
+            has_given_up: Arc::default(),
         };
         (engine, inbox)
     }
@@ -144,6 +146,11 @@ impl Engine {
 
     /// From now on requests fail when the shards are lost, since nobody will restart them.
     pub fn stop_recovering(&self) {
+        self.has_given_up.store(true, Ordering::Relaxed);
         self.commands.send(Command::StopRecovering).ok();
+    }
+
+    pub fn may_recover(&self) -> bool {
+        !self.has_given_up.load(Ordering::Relaxed) && !self.commands.is_closed()
     }
 }

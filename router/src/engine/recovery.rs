@@ -138,6 +138,7 @@ fn changed_parts<'a>(
         ("dtype", old.dtype != new.dtype),
         ("list of adapters", old.adapters != new.adapters),
         ("draft model", old.proposer != new.proposer),
+        ("vision tower", old.vision != new.vision),
         ("pooling", old.pooling != new.pooling),
     ];
     let files = (old.fingerprints.keys().chain(new.fingerprints.keys())).map(|part| {

@@ -7,6 +7,7 @@ mod metrics;
 mod output;
 mod parameters;
 mod prepare;
+mod prompt_embeddings;
 mod running;
 
 use std::sync::Arc;
@@ -30,6 +31,7 @@ pub use output::{Output, PromptToken, Token};
 pub use parameters::{Decoding, Parameters, SamplingParams};
 use prepare::PreparedChoice;
 pub use prepare::{PreparedRequest, Prompt};
+pub use prompt_embeddings::parse_embeddings;
 pub use running::Generation;
 
 impl Constraint for GrammarState {
@@ -81,7 +83,7 @@ impl Generator {
         }
     }
 
-    /// Compiles the grammar once, and queues every choice.
+    /// Compiles the grammar and encodes the images once, and queues every choice.
     pub async fn start(
         &self,
         prepared: PreparedRequest,
@@ -93,7 +95,7 @@ impl Generator {
     /// Like [`Self::start`], but `wrap` turns each choice's grammar, if any, into its constraint.
     pub async fn start_with(
         &self,
-        prepared: PreparedRequest,
+        mut prepared: PreparedRequest,
         log: &Arc<RequestLog>,
         wrap: impl Fn(Option<Box<dyn Constraint>>) -> Option<Box<dyn Constraint>>,
     ) -> Result<Vec<Generation>, RequestError> {
@@ -101,6 +103,12 @@ impl Generator {
             Some(grammar) => Some(self.compile(grammar).await?),
             None => None,
         };
+        if let Some(images) = prepared.images {
+            let embedded = images.embed(&prepared.choices[0].request.prompt).await?;
+            for choice in &mut prepared.choices {
+                choice.request.embedded = Arc::clone(&embedded);
+            }
+        }
         let start = |choice: PreparedChoice| {
             let mut constraint = wrap(grammar.as_ref().map(|of| self.follow(of, &choice)));
             if choice.min_tokens > 0 && !choice.request.eos_ids.is_empty() {

@@ -10,7 +10,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{Generator, Parameters};
 use crate::error::{RequestError, ValidationError};
 use crate::grammar::Grammar;
-use crate::scheduler::Request;
+use crate::images::LoadedImages;
+use crate::scheduler::{EmbeddedRun, Request};
 use crate::text::{Input, Overflow};
 
 /// Each choice has its own copy of `logit_bias`. One choice may bias all of the largest vocabulary.
@@ -20,21 +21,33 @@ pub enum Prompt {
     Text(Input),
     /// These get no BOS, and are not truncated.
     TokenIds(Vec<u32>),
+    /// A text with these images' tokens in it. It is its request's only prompt.
+    WithImages(Input, LoadedImages),
+    Embeddings(EmbeddedRun),
 }
 
 impl Prompt {
+    pub fn new(input: Input, images: Option<LoadedImages>) -> Self {
+        match images.filter(|images| !images.is_empty()) {
+            Some(images) => Self::WithImages(input, images),
+            None => Self::Text(input),
+        }
+    }
+
     pub fn num_characters(&self) -> usize {
         match self {
-            Self::Text(input) => input.text.chars().count(),
-            Self::TokenIds(_) => 0,
+            Self::Text(input) | Self::WithImages(input, _) => input.text.chars().count(),
+            Self::TokenIds(_) | Self::Embeddings(_) => 0,
         }
     }
 }
 
-/// A valid request whose grammar is yet to be compiled. Its choices start together or not at all.
+/// A valid request whose grammar is yet to be compiled, and whose images are yet to be encoded. Its
+/// choices start together or not at all.
 pub struct PreparedRequest {
     pub(super) choices: Vec<PreparedChoice>,
     pub(super) grammar: Option<Grammar>,
+    pub(super) images: Option<LoadedImages>,
 }
 
 impl PreparedRequest {
@@ -110,10 +123,16 @@ impl Generator {
             .iter()
             .filter(|_| !parameters.ignore_eos);
         let eos_ids: Arc<[u32]> = eos_ids.chain(&*stop_token_ids).copied().collect();
-        let mut choices = Vec::with_capacity(count);
+        let (mut choices, mut images) = (Vec::with_capacity(count), None);
         for (prompt, (ids, output_length)) in prompts.iter().zip(tokenized) {
             let prompt_characters = prompt.num_characters();
             let control_positions = self.tokenizer.control_tokens.positions(&ids);
+            let mut embedded = Arc::default();
+            match prompt {
+                Prompt::WithImages(_, own) => images.insert(own.clone()).check_ids(&ids)?,
+                Prompt::Embeddings(run) => embedded = Arc::from([run.clone()]),
+                Prompt::Text(_) | Prompt::TokenIds(_) => {}
+            }
             for number in 0..choices_per_prompt {
                 let mut sampling = sampling.clone();
                 sampling.logit_bias.clone_from(logit_bias);
@@ -121,6 +140,7 @@ impl Generator {
                 let request = Request {
                     prompt: ids.clone(),
                     control_positions: Arc::clone(&control_positions),
+                    embedded: Arc::clone(&embedded),
                     adapter,
                     max_new_tokens: output_length.max(1),
                     eos_ids: Arc::clone(&eos_ids),
@@ -142,7 +162,11 @@ impl Generator {
             }
         }
         let grammar = parameters.grammar;
-        Ok(PreparedRequest { choices, grammar })
+        Ok(PreparedRequest {
+            choices,
+            grammar,
+            images,
+        })
     }
 
     /// Returns the prompt's ids, and how many tokens may follow them.
@@ -157,10 +181,19 @@ impl Generator {
                 let output_length = output_length(ids.len())?;
                 (ids.clone(), output_length)
             }
+            Prompt::WithImages(..) | Prompt::Embeddings(_) if parameters.prompt_logprobs => {
+                let what = "scoring a prompt that has images or embeddings";
+                return Err(ValidationError::Unsupported(what));
+            }
+            // The shards do not read these ids.
+            Prompt::Embeddings(run) => {
+                let length = run.positions.len();
+                return Ok((vec![0; length], output_length(length)?));
+            }
             Prompt::Text(input) if input.text.is_empty() => {
                 return Err(ValidationError::EmptyInput);
             }
-            Prompt::Text(input) => {
+            Prompt::Text(input) | Prompt::WithImages(input, _) => {
                 let refuse = Overflow::StopAfter(self.limits.max_input_tokens);
                 let overflow = parameters.truncate.map_or(refuse, Overflow::KeepLast);
                 let encoded = self.tokenizer.encode_prompt(input, overflow)?;

@@ -17,13 +17,14 @@ use super::connection_limit::ConnectionState;
 use super::error::{ApiError, Detail};
 use super::uploads::{Reservation, UnreadBody};
 use crate::error::{RequestError, ValidationError};
+use crate::images::RequestImages;
 use crate::json::{JsonShape, MAX_JSON_ITEMS, TooManyItems, replace_lone_surrogates};
 
 const MAX_DEPTH: usize = 100;
 
 pub struct Body {
     bytes: Vec<u8>,
-    reservation: Reservation,
+    _reservation: Reservation,
 }
 
 impl FromRequest<Arc<App>> for Body {
@@ -38,7 +39,7 @@ impl FromRequest<Arc<App>> for Body {
         let state = request.extensions().get::<Arc<ConnectionState>>();
         let _uploading = state.map(|state| state.wait_for_client());
         let has_unread_body = request.extensions().get::<UnreadBody>().cloned();
-        let (bytes, reservation) = tokio::select! {
+        let (bytes, _reservation) = tokio::select! {
             biased;
             received = app.uploads.receive(request.into_body()) => received?,
             () = app.client_timeout.clone().expired() => {
@@ -47,7 +48,10 @@ impl FromRequest<Arc<App>> for Body {
             }
         };
         has_unread_body.inspect(|unread| unread.clear());
-        Ok(Self { bytes, reservation })
+        Ok(Self {
+            bytes,
+            _reservation,
+        })
     }
 }
 
@@ -59,24 +63,46 @@ impl Body {
     pub async fn process<T: Send + 'static>(
         self,
         app: &Arc<App>,
-        job: impl FnOnce(&App, &RawValue) -> Result<T, ApiError> + Send + 'static,
+        job: impl Fn(&App, &RawValue) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        (self.process_with_images(app, move |app, json, _| job(app, json))).await
+    }
+
+    /// Like [`Self::process`]. If `job` needs images, they are loaded and it runs again.
+    pub async fn process_with_images<T: Send + 'static>(
+        mut self,
+        app: &Arc<App>,
+        mut job: impl Fn(&App, &RawValue, &RequestImages) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let _waiting = (app.waiting_bodies.try_acquire()).map_err(|_| RequestError::Overloaded)?;
-        let (pool, app) = (app.workers.for_size(self.bytes.len()), Arc::clone(app));
-        let processed = pool.run(move || {
-            let Self {
-                mut bytes,
-                reservation: _held,
-            } = self;
-            replace_lone_surrogates(&mut bytes);
-            let Json(json) = Json::<Box<RawValue>>::from_bytes(&bytes).map_err(|rejection| {
-                refusal(rejection.status(), rejection).caused_by("json_syntax")
-            })?;
-            drop(bytes);
-            check_shape(json.get())?;
-            job(&app, &json)
-        });
-        processed.await.map_err(RequestError::from)?
+        let pool = app.workers.for_size(self.bytes.len());
+        let mut images = RequestImages::new(app.vision.clone());
+        loop {
+            let app = Arc::clone(app);
+            let processed = pool.run(move || {
+                let outcome = (self.take_json()).and_then(|json| {
+                    let outcome = job(&app, &json, &images);
+                    self.bytes = Box::<str>::from(json).into_boxed_bytes().into();
+                    outcome
+                });
+                (self, job, images, outcome)
+            });
+            let outcome;
+            (self, job, images, outcome) = processed.await.map_err(RequestError::from)?;
+            if !images.load_awaited().await {
+                return outcome;
+            }
+        }
+    }
+
+    fn take_json(&mut self) -> Result<Box<RawValue>, ApiError> {
+        let mut bytes = std::mem::take(&mut self.bytes);
+        replace_lone_surrogates(&mut bytes);
+        let Json(json) = Json::<Box<RawValue>>::from_bytes(&bytes)
+            .map_err(|rejection| refusal(rejection.status(), rejection).caused_by("json_syntax"))?;
+        drop(bytes);
+        check_shape(json.get())?;
+        Ok(json)
     }
 }
 

@@ -38,6 +38,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::chat::ChatPipeline;
 use crate::generation::Generator;
+use crate::images::Vision;
 use crate::pb::pooling::Task;
 use crate::pooling::Pooler;
 use crate::telemetry::request_log::RequestLog;
@@ -56,6 +57,9 @@ struct App {
     chat: ChatPipeline,
     /// Only a model that embeds or reranks has one, and its generator starts nothing.
     pooler: Option<Pooler>,
+    /// Or the reason why the model takes no images.
+    vision: Result<Arc<Vision>, Arc<str>>,
+    takes_prompt_embeddings: bool,
     dialect: ApiDialect,
     /// The name that the routes under `/v1` give the model.
     model_name: String,
@@ -76,7 +80,12 @@ type State = axum::extract::State<Arc<App>>;
 type Routes = OpenApiRouter<Arc<App>>;
 
 impl Server {
-    pub fn new(args: &Args, model: pb::InfoResponse, generator: Generator) -> Self {
+    pub fn new(
+        args: &Args,
+        model: pb::InfoResponse,
+        generator: Generator,
+        vision: Option<Vision>,
+    ) -> Self {
         let max_requests = args.max_concurrent_requests.get();
         let num_shards = model.num_shards.unwrap_or(1) as usize;
         let client_timeout =
@@ -87,7 +96,11 @@ impl Server {
             let (engine, tokenizer) = (generator.engine.clone(), Arc::clone(&generator.tokenizer));
             Pooler::new(args, pooling, engine, tokenizer, generator.limits)
         });
+        let (payload_limit, total_limit) =
+            args.payload_limits(vision.is_some() || args.enable_prompt_embeds);
         let app = App {
+            vision: (vision.map(Arc::new)).ok_or_else(|| model.no_vision_reason.as_str().into()),
+            takes_prompt_embeddings: args.enable_prompt_embeds,
             pooler,
             chat: ChatPipeline::new(Arc::clone(&generator), args.allow_special_tokens_in_chat),
             generator,
@@ -95,7 +108,7 @@ impl Server {
             model_name: args.model_name().to_owned(),
             model,
             compute_type: args.compute_type.clone(),
-            uploads: Uploads::new(args.payload_limit, args.total_payload_limit()),
+            uploads: Uploads::new(payload_limit, total_limit),
             workers: Workers::new(args.validation_workers.get()),
             waiting_bodies: Semaphore::new(max_requests + SPARE_WAITING_BODIES),
             token_list_memory: TokenListMemory::new(),

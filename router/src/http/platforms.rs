@@ -17,6 +17,7 @@ use super::reply::Reply;
 use super::{App, Log, Routes, State, native};
 use crate::error::ValidationError;
 use crate::generation::Usage;
+use crate::images::RequestImages;
 
 pub(super) fn routes() -> Routes {
     Routes::default()
@@ -41,7 +42,7 @@ struct RouteKeys {
     responses((status = 200, description = "What that route returns")),
 )]
 async fn invocations(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    match body.process(&app, prepare_invocation).await? {
+    match body.process_with_images(&app, prepare_invocation).await? {
         Invocation::Native(pending) => native::respond(&app, &log, pending).await,
         Invocation::Chat(pending) => chat::respond(&app, &log, pending).await,
         Invocation::Completion(pending) => completions::respond(&app, &log, pending).await,
@@ -54,12 +55,16 @@ enum Invocation {
     Completion(completions::PendingCompletion),
 }
 
-fn prepare_invocation(app: &App, json: &RawValue) -> Result<Invocation, ApiError> {
+fn prepare_invocation(
+    app: &App,
+    json: &RawValue,
+    images: &RequestImages,
+) -> Result<Invocation, ApiError> {
     let keys: RouteKeys = parse(json)?;
     if keys.inputs.is_some() {
-        native::prepare(app, json).map(Invocation::Native)
+        native::prepare(app, json, images).map(Invocation::Native)
     } else if keys.messages.is_some() {
-        chat::prepare(app, json).map(Invocation::Chat)
+        chat::prepare(app, json, images).map(Invocation::Chat)
     } else if keys.prompt.is_some() {
         completions::prepare(app, json).map(Invocation::Completion)
     } else {
@@ -91,7 +96,10 @@ struct VertexResponse {
     responses((status = 200, description = "A text for each instance", body = VertexResponse)),
 )]
 async fn vertex(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    let instances = body.process(&app, prepare_instances).await?.into_iter();
+    let instances = body
+        .process_with_images(&app, prepare_instances)
+        .await?
+        .into_iter();
     let answers = try_join_all(instances.map(|instance| predict(&app, &log, instance))).await?;
     let (predictions, usages): (_, Vec<_>) = answers.into_iter().unzip();
     let characters = usages.iter().map(|usage| usage.prompt_characters).sum();
@@ -103,7 +111,11 @@ enum Instance {
     Chat(chat::PendingChat),
 }
 
-fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiError> {
+fn prepare_instances(
+    app: &App,
+    json: &RawValue,
+    images: &RequestImages,
+) -> Result<Vec<Instance>, ApiError> {
     let VertexRequest { instances } = parse(json)?;
     let (max, given) = (
         app.generator.limits.max_concurrent_requests,
@@ -123,10 +135,10 @@ fn prepare_instances(app: &App, json: &RawValue) -> Result<Vec<Instance>, ApiErr
 
     let prepare = |(native, json): (_, Box<RawValue>)| match native {
         Some(request) => Ok(Instance::Native(native::PendingGenerate::prepare(
-            app, request, false, false,
+            app, request, images, false, false,
         ))),
         // Only the first choice is returned.
-        None => chat::prepare_choices(app, &json, 1).map(Instance::Chat),
+        None => chat::prepare_choices(app, &json, images, 1).map(Instance::Chat),
     };
     natives.into_iter().zip(instances).map(prepare).collect()
 }

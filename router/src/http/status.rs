@@ -68,6 +68,9 @@ struct Info<'a> {
     model_device_type: &'a str,
     #[serde(flatten)]
     limits: &'a Limits,
+    /// It is 0 if the model takes no images, and so is the next.
+    max_images: usize,
+    max_image_bytes: usize,
     router: &'a str,
     version: &'a str,
     sha: Option<&'a str>,
@@ -87,6 +90,8 @@ async fn info(app: State) -> Response {
         model_dtype: &app.model.dtype,
         model_device_type: &app.model.device_type,
         limits: &app.generator.limits,
+        max_images: app.vision.as_ref().map_or(0, |of| of.max_images),
+        max_image_bytes: app.vision.as_ref().map_or(0, |of| of.max_bytes),
         router: env!("CARGO_PKG_NAME"),
         version: env!("CARGO_PKG_VERSION"),
         sha: option_env!("GIT_SHA"),

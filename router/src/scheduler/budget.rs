@@ -1,5 +1,6 @@
 //! How a step's token budget is divided among the running requests.
 
+use super::embedded::indivisible_at;
 use super::speculation::{Draft, DraftBudget, StepSize};
 use super::step::Step;
 use super::{LoadStage, Scheduler};
@@ -96,6 +97,7 @@ impl Scheduler {
             }
             let may_be_tiny = index == oldest || step.prompt_tokens == 0;
             let length = self.chunk_length(index, budget - reserved, may_be_tiny);
+            let length = self.keep_images_whole(index, length, index == oldest);
             if length > 0 && !self.awaits_shared_block(index) {
                 step.add_row(
                     &mut self.running[index],
@@ -103,7 +105,7 @@ impl Scheduler {
                     Draft::default(),
                     &mut self.cache,
                 );
-                budget -= length;
+                budget = budget.saturating_sub(length);
             }
         }
     }
@@ -120,6 +122,19 @@ impl Scheduler {
         match budget.saturating_sub(past_edge) {
             0 if may_be_tiny => budget,
             length => length,
+        }
+    }
+
+    /// Ends a chunk before an image that must be computed at once. If the chunk starts in that
+    /// image, the oldest prefill takes all of it, over the budget, and the others wait.
+    fn keep_images_whole(&self, index: usize, length: usize, is_oldest: bool) -> usize {
+        let running = &self.running[index];
+        let start = running.num_scheduled;
+        match indivisible_at(running.sequence.embedded(), start + length) {
+            Some(run) if run.start > start => run.start - start,
+            Some(run) if is_oldest && length > 0 => run.end - start,
+            Some(_) => 0,
+            None => length,
         }
     }
 

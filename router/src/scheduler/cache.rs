@@ -105,14 +105,14 @@ impl Cache {
 
     /// Looks up the `blocks` of tokens that follow `prefix`, which is `point` blocks long. The
     /// request must hold its window at that point.
-    pub fn find<'a>(
+    pub fn find(
         &self,
         mut prefix: PrefixId,
         point: usize,
-        blocks: impl Iterator<Item = &'a [u32]>,
+        blocks: impl Iterator<Item = impl AsRef<[u32]>>,
     ) -> Hit {
         let matched = blocks.map_while(|tokens| {
-            prefix = self.tree.get(prefix, tokens)?;
+            prefix = self.tree.get(prefix, tokens.as_ref())?;
             Some(prefix)
         });
         let mut prefixes: Vec<_> = matched.collect();

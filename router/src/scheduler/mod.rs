@@ -15,6 +15,7 @@ mod cache;
 mod checkpoints;
 mod chunk_size;
 mod disk;
+mod embedded;
 mod masking;
 mod pool;
 mod prefix;
@@ -36,6 +37,7 @@ use cache::Cache;
 use chunk_size::ChunkSizer;
 pub use disk::DiskPolicy;
 use disk::{LoadStage, Transfers};
+pub use embedded::{Digest, EmbeddedRun};
 pub use pool::{PoolSize, Usage};
 use row::{Row, RowOutput};
 use running::RunningRequest;
@@ -305,15 +307,15 @@ impl Scheduler {
             return false;
         };
         let block_size = self.capacity.block_size;
-        let reusable_tokens = oldest.reusable_tokens().chunks_exact(block_size);
-        let hit = self.cache.find(oldest.root(), 0, reusable_tokens);
+        let keys = oldest.block_keys(oldest.reusable_tokens().len(), block_size, 0);
+        let hit = self.cache.find(oldest.root(), 0, keys);
         let shared = (hit.prefixes.into_iter())
             .filter(|&prefix| self.cache.blocks.is_held(prefix))
             .count();
         let needed = oldest.tokens.len().div_ceil(block_size) - shared;
         // A spare block for each running request keeps the newcomer from being preempted at once.
         if self.blocks_needed() + self.running.len() + needed > self.cache.blocks.num_free()
-            || !self.has_window_for(oldest.tokens.len())
+            || !self.has_window_for(oldest)
         {
             return false;
         }

@@ -7,6 +7,7 @@ use super::branch_points::{BranchPoints, Worth};
 use super::cache::Cache;
 use super::checkpoints::{Checkpointer, RowCheckpoints};
 use super::disk::LoadStage;
+use super::embedded;
 use super::prefix::PrefixId;
 use super::row::{Row, RowOutput};
 use super::sequence::{Sample, Sequence};
@@ -92,6 +93,12 @@ impl RunningRequest {
         self.length().min(self.sequence.max_length - 1) - self.num_scheduled
     }
 
+    /// The fewest positions that its next row may have, if it has one.
+    pub fn least_row_length(&self) -> usize {
+        let run = embedded::indivisible_at(self.sequence.embedded(), self.num_scheduled + 1);
+        run.map_or(1, |run| run.end - self.num_scheduled)
+    }
+
     /// How many more blocks the request needs for `length` more positions.
     pub fn blocks_needed(&self, length: usize) -> usize {
         let needed = (self.num_scheduled + length).div_ceil(self.block_size);
@@ -123,8 +130,9 @@ impl RunningRequest {
         if self.ended || point < self.block_table.len() {
             return;
         }
-        let ahead = (self.sequence.reusable_tokens()).chunks_exact(self.block_size);
-        let hit = cache.find(self.prefix(), point, ahead.skip(point));
+        let end = self.sequence.reusable_tokens().len();
+        let ahead = self.sequence.block_keys(end, self.block_size, point);
+        let hit = cache.find(self.prefix(), point, ahead);
         if hit.num_matched > hit.prefixes.len() {
             self.branch_points.fork = Some(point + hit.num_matched);
         }
@@ -158,6 +166,7 @@ impl RunningRequest {
             && self.sequence.root() == leader.sequence.root()
             && (self.sequence.reusable_tokens().get(..end))
                 .is_some_and(|tokens| leader.sequence.tokens.starts_with(tokens))
+            && embedded::agree(self.sequence.embedded(), leader.sequence.embedded(), end)
     }
 
     /// Applies the shards' output for one of the request's rows, and returns the new tokens.
@@ -194,10 +203,10 @@ impl RunningRequest {
 
     /// Adds the blocks and checkpoints that `row` has completed to the prefix cache.
     pub fn cache_computed(&mut self, row: &Row, cache: &mut Cache) {
-        let computed = self.sequence.tokens[..self.num_computed].chunks_exact(self.block_size);
         let num_cached = self.prefixes.len();
-        for (tokens, &block) in computed.zip(&self.block_table).skip(num_cached) {
-            let prefix = cache.cache_block(self.prefix(), tokens, block);
+        let keys = (self.sequence).block_keys(self.num_computed, self.block_size, num_cached);
+        for (key, &block) in keys.zip(&self.block_table[num_cached..]) {
+            let prefix = cache.cache_block(self.prefix(), &key, block);
             self.prefixes.push(prefix);
             if let Some(table) = &self.window_table {
                 table.cache(&self.prefixes, &mut cache.window_blocks);

@@ -1,9 +1,11 @@
 //! The part of a request's state that survives preemption and a crash of the shards.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Capacity;
 use super::branch_points::BranchPoints;
+use super::embedded::{EmbeddedRun, block_key};
 use super::prefix::PrefixId;
 use super::speculation::Speculation;
 use crate::pb;
@@ -22,6 +24,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Where the prompt has control tokens, in order. A chat's messages end at these.
     pub control_positions: Arc<[usize]>,
+    pub embedded: Arc<[EmbeddedRun]>,
     /// Its LoRA adapter, from 1, or 0 for the base model.
     pub adapter: u32,
     pub max_new_tokens: usize,
@@ -99,6 +102,7 @@ impl Sequence {
             slot,
             adapter: self.request.adapter,
             masked: self.masked,
+            embedded_runs: self.embedded().iter().map(EmbeddedRun::message).collect(),
             token_ids: self.tokens.clone(),
             prompt_length: self.prompt_length as u32,
             sampling: Some(self.request.sampling.clone()),
@@ -114,6 +118,10 @@ impl Sequence {
 
     pub fn adapter(&self) -> u32 {
         self.request.adapter
+    }
+
+    pub fn embedded(&self) -> &[EmbeddedRun] {
+        &self.request.embedded
     }
 
     /// The root of the prefix cache's tree for this request's adapter.
@@ -151,6 +159,23 @@ impl Sequence {
             return &[];
         }
         &self.tokens[..self.tokens.len() - 1]
+    }
+
+    /// The prefix cache's keys for the whole blocks before position `end`, from block `first` on.
+    pub fn block_keys(
+        &self,
+        end: usize,
+        block_size: usize,
+        first: usize,
+    ) -> impl Iterator<Item = Cow<'_, [u32]>> {
+        let blocks = self.tokens[..end].chunks_exact(block_size).enumerate();
+        (blocks.skip(first))
+            .map(move |(index, tokens)| block_key(self.embedded(), index * block_size, tokens))
+    }
+
+    /// How many first blocks the prefix cache on disk may have. It knows them by token ids alone.
+    pub fn max_disk_blocks(&self, block_size: usize) -> usize {
+        (self.embedded().first()).map_or(usize::MAX, |run| run.positions.start / block_size)
     }
 
     /// Appends a generated token, and says whether it is the last.

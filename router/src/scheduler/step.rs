@@ -2,6 +2,7 @@
 
 use super::cache::Cache;
 use super::checkpoints::RowCheckpoints;
+use super::embedded;
 use super::row::Row;
 use super::running::RunningRequest;
 use super::sequence::RequestId;
@@ -54,6 +55,10 @@ impl Step {
         message.lengths.push(length as u32);
         message.new_block_counts.push(new_blocks.len() as u32);
         message.new_blocks.extend(new_blocks);
+        let values = embedded::values_of(running.sequence.embedded(), start..start + length);
+        if !values.is_empty() {
+            message.embeddings.push(pb::RowEmbeddings { slot, values });
+        }
         message.draft_counts.push(draft.tokens.len() as u32);
         message.draft_tokens.extend(&draft.tokens);
         let mut num_proposer_tokens = 0;

@@ -6,6 +6,7 @@ use super::Scheduler;
 use super::pool::Pool;
 use super::prefix::PrefixId;
 use super::running::RunningRequest;
+use super::sequence::Sequence;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
@@ -81,10 +82,14 @@ impl Scheduler {
         self.running.iter().map(window_blocks_needed).sum()
     }
 
-    /// Whether a request of `length` tokens can have its window, as in [`Self::admit_oldest`].
-    pub(super) fn has_window_for(&self, length: usize) -> bool {
+    /// Whether a request can have its window, as in [`Self::admit_oldest`]. A prefix hit may give it
+    /// a full one at once, and its first row may then be a whole image.
+    pub(super) fn has_window_for(&self, sequence: &Sequence) -> bool {
         self.cache.window.is_none_or(|window| {
-            let needed = length.div_ceil(window.block_size).min(window.num_blocks());
+            let whole = sequence.embedded().iter().filter(|run| run.is_indivisible);
+            let image = whole.map(|run| run.positions.len()).max().unwrap_or(0);
+            let most = window.num_blocks() + image.div_ceil(window.block_size);
+            let needed = sequence.tokens.len().div_ceil(window.block_size).min(most);
             self.window_blocks_needed() + self.running.len() + needed
                 <= self.cache.window_blocks.num_free()
         })
@@ -108,6 +113,10 @@ impl Scheduler {
 fn window_blocks_needed(running: &RunningRequest) -> usize {
     running.window_table.as_ref().map_or(0, |table| {
         let missing = table.window.num_blocks().saturating_sub(table.blocks.len());
-        missing.min(running.blocks_needed(running.num_pending()))
+        let for_next_row = match running.least_row_length() {
+            1 => 0,
+            length => running.blocks_needed(length),
+        };
+        (missing.max(for_next_row)).min(running.blocks_needed(running.num_pending()))
     })
 }

@@ -155,6 +155,28 @@ impl Shards {
         Ok(self.clients[0].clone().encode(batch).await?.into_inner())
     }
 
+    pub async fn describe_image(
+        &self,
+        image: pb::ImageRequest,
+    ) -> Result<pb::ImageLayout, ShardError> {
+        Ok(self.clients[0]
+            .clone()
+            .describe_image(image)
+            .await?
+            .into_inner())
+    }
+
+    pub async fn encode_image(
+        &self,
+        image: pb::ImageRequest,
+    ) -> Result<pb::ImageEmbeddings, ShardError> {
+        Ok(self.clients[0]
+            .clone()
+            .encode_image(image)
+            .await?
+            .into_inner())
+    }
+
     /// Work that reached only some of the shards would leave those waiting for the rest.
     async fn require_all(&self) -> Result<(), ShardError> {
         if self.clients.len() > 1 {

@@ -180,6 +180,8 @@ const METRICS: &[Metric] = &[
     COUNTER.named("shardline_disk_cache_hit_tokens", "Tokens loaded from the prefix cache on disk"),
     COUNTER.named("shardline_disk_cache_bytes", "Bytes moved from and to the prefix cache on disk")
         .by("direction", &["read", "written"]),
+    COUNTER.named("shardline_images", "Images in prompts, which the vision tower encoded or the cache had")
+        .by("outcome", &["encoded", "cached"]),
     COUNTER.named("shardline_preemptions", "Times that a request gave up its blocks, to resume later"),
     COUNTER.named("shardline_late_masks", "Times that a request sat out a step because its mask was late"),
     COUNTER.named("shardline_recoveries", "Times that lost shards came back"),

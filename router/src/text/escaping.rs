@@ -50,6 +50,26 @@ impl Input {
             escaped: Vec::new(),
         }
     }
+
+    /// Replaces the unescaped occurrences of a control token with `texts`, in order. If there are
+    /// more or fewer of them, nothing changes and the error is their number.
+    pub fn replace_token(&mut self, token: &str, texts: &[&str]) -> Result<(), usize> {
+        let escapes_before = |end| self.escaped.partition_point(|&offset| offset < end);
+        let is_token =
+            |&start: &usize| escapes_before(start) == escapes_before(start + token.len());
+        let starts = self.text.match_indices(token).map(|(start, _)| start);
+        let starts = Vec::from_iter(starts.filter(is_token));
+        if starts.len() != texts.len() {
+            return Err(starts.len());
+        }
+        for (&start, text) in starts.iter().zip(texts).rev() {
+            self.text.replace_range(start..start + token.len(), text);
+            for offset in self.escaped.iter_mut().filter(|offset| **offset > start) {
+                *offset = *offset + text.len() - token.len();
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The special tokens, and other added tokens that a chat template writes. DeepSeek's turn markers

@@ -281,6 +281,20 @@ impl Shard for FakeShard {
         panic!("a transfer to a shard without a prefix cache on disk")
     }
 
+    async fn describe_image(
+        &self,
+        _: Request<pb::ImageRequest>,
+    ) -> Result<Response<pb::ImageLayout>> {
+        panic!("an image for a shard without a vision tower")
+    }
+
+    async fn encode_image(
+        &self,
+        _: Request<pb::ImageRequest>,
+    ) -> Result<Response<pb::ImageEmbeddings>> {
+        panic!("an image for a shard without a vision tower")
+    }
+
     async fn encode(&self, _: Request<pb::EncodeRequest>) -> Result<Response<pb::EncodeResponse>> {
         panic!("a batch of inputs for a shard that generates")
     }

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 use super::syntax::{Marks, Pattern, Section, Vocabulary};
 use super::template::Capabilities;
 use super::{Conversation, Message};
+use crate::images::LoadedImages;
 use crate::text::{Escaper, Input, Template, Tokenizer};
 use adaptations::Adaptation;
 pub use truncation::truncate;
@@ -23,6 +24,8 @@ const TAIL_CHARACTERS: usize = 256;
 pub struct ChatPrompt {
     /// The rendered text. The template has written its special tokens, BOS included.
     pub input: Input,
+    /// The images for which the template has written placeholders, in order.
+    pub(super) images: Option<LoadedImages>,
     /// The part of its turn that the model is in when the prompt ends.
     pub(super) section: Section,
     pub(super) follows_mark: bool,
@@ -84,7 +87,10 @@ impl Renderer<'_> {
         history::adapt(&mut messages, &self.required_adaptations(), calls, render)
             .map_err(|error| error.message)?;
 
-        let input = escaper.render(with_messages(&messages), |variables| {
+        let mut variables = with_messages(&messages);
+        let images = (conversation.images.as_ref())
+            .map(|images| images.place_in_messages(&mut variables["messages"]));
+        let input = escaper.render(variables, |variables| {
             let mut text = self
                 .template
                 .render(variables)
@@ -95,7 +101,8 @@ impl Renderer<'_> {
             }
             Ok(text)
         })?;
-        Ok(self.locate(input, continued.as_deref()))
+        let prompt = self.locate(input, continued.as_deref());
+        Ok(ChatPrompt { images, ..prompt })
     }
 
     /// The client's variables override those that its reasoning effort implies.
@@ -154,6 +161,7 @@ impl Renderer<'_> {
         }
         ChatPrompt {
             input,
+            images: None,
             section,
             follows_mark,
         }

@@ -10,11 +10,14 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::chat::{Message, ToolCall};
+use crate::error::ValidationError;
+use crate::images::MARK_EDGE;
 use crate::telemetry::warn_once;
 
 const ASSISTANT: &str = "assistant";
 /// This goes between the texts of one message.
 const SEPARATOR: &str = "\n\n";
+pub const ASSISTANTS_IMAGE: &str = "an image in an assistant's message";
 const SEAL: &str = "shardline:";
 
 /// Consecutive thoughts, texts and calls of the assistant become one message.
@@ -78,6 +81,8 @@ impl History {
 fn append(whole: &mut Option<String>, text: String) {
     match whole {
         Some(_) if text.is_empty() => {}
+        // An image needs no separator, and has none in Chat Completions.
+        Some(whole) if whole.ends_with(MARK_EDGE) || text.starts_with(MARK_EDGE) => *whole += &text,
         Some(whole) if !whole.is_empty() => whole.extend([SEPARATOR, &text]),
         _ => *whole = Some(text),
     }
@@ -91,6 +96,29 @@ pub fn omitted(route: &str, kind: &str) -> String {
          because the model reads only text"
     ));
     format!("[The {kind} was omitted, because the model reads only text.]")
+}
+
+/// For an image in a tool's result, its mark or else a note, for the same reason.
+pub fn or_note(route: &str, mark: Result<String, ValidationError>) -> String {
+    mark.unwrap_or_else(|error| {
+        if matches!(error, ValidationError::NoVision(_)) {
+            return omitted(route, "image");
+        }
+        warn_once(format!(
+            "{route} replaces an image in a tool's result with a note if it cannot be used; \
+             the note has the cause"
+        ));
+        format!("[The image was omitted, because {error}.]")
+    })
+}
+
+/// The model's image processor alone decides how much of a picture the model sees.
+pub fn note_detail(route: &str, detail: Option<&str>) {
+    if detail.is_some_and(|detail| detail != "auto") {
+        warn_once(format!(
+            "{route} ignores an image's `detail`; --mm-processor-kwargs sets the resolution"
+        ));
+    }
 }
 
 /// Wraps a thought for a field that clients send back unread. The server keeps no state and the

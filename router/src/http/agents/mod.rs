@@ -12,7 +12,7 @@ use super::App;
 use super::openai::{CommonParameters, ResponseOptions};
 use crate::error::ValidationError;
 use crate::generation::Parameters;
-pub use history::{History, TextOr, omitted, seal, unseal};
+pub use history::{ASSISTANTS_IMAGE, History, TextOr, note_detail, omitted, or_note, seal, unseal};
 pub use respond::{Encoder, Pending};
 
 /// No client of these APIs expects TGI's defaults or limits, so OpenAI's apply in either dialect.

@@ -1,6 +1,5 @@
 //! The messages of a Messages request, and their content blocks.
 
-use std::convert::Infallible;
 use std::mem::take;
 
 use serde::Deserialize;
@@ -9,8 +8,9 @@ use utoipa::ToSchema;
 
 use super::document::{Document, SearchResult};
 use crate::error::ValidationError;
-use crate::http::agents::{History, TextOr, omitted, unseal};
+use crate::http::agents::{ASSISTANTS_IMAGE, History, TextOr, omitted, or_note, unseal};
 use crate::http::unknown_fields::log_once;
+use crate::images::RequestImages;
 use crate::telemetry::warn_once;
 
 /// Claude Code opens its system text with such a line. It differs from request to request, so no
@@ -67,8 +67,8 @@ pub enum InputBlock {
         alias = "web_search_tool_result"
     )]
     ServerToolUse {},
-    /// Refused: the models are text models.
-    Image {},
+    /// A text model refuses it.
+    Image(ImageBlock),
     /// Refused unless it is plain text.
     Document(Document),
     SearchResult(SearchResult),
@@ -84,23 +84,40 @@ pub enum ResultBlock {
     ToolReference {
         tool_name: String,
     },
-    /// The model reads a note that it was omitted, as it does for a document that is not text.
-    Image {},
+    /// A text model reads a note that it was omitted, as any does for a document that is not text.
+    Image(ImageBlock),
     Document(Document),
     SearchResult(SearchResult),
 }
 
-const NO_MEDIA: ValidationError =
-    ValidationError::Unsupported("an image or a PDF for a text model");
+#[derive(Deserialize, ToSchema)]
+pub struct ImageBlock {
+    /// An object of type `base64` with `data`, or of type `url` with `url`.
+    #[serde(default)]
+    source: Value,
+}
+
+impl ImageBlock {
+    fn mark(&self, images: &RequestImages) -> Result<String, ValidationError> {
+        let data = (self.source["data"].as_str()).map(|data| format!("data:;base64,{data}"));
+        images.mark(data.as_deref().or(self.source["url"].as_str()))
+    }
+}
+
+const NO_PDF: ValidationError = ValidationError::Unsupported("a PDF for a text model");
 
 impl Turn {
-    pub fn push_to(self, history: &mut History) -> Result<(), ValidationError> {
+    pub fn push_to(
+        self,
+        history: &mut History,
+        images: &RequestImages,
+    ) -> Result<(), ValidationError> {
         match (self.role, self.content) {
-            (Role::System, content) => push_system(content, history)?,
+            (Role::System, content) => push_system(content, history, images)?,
             (Role::User, TextOr::Text(text)) => history.push_text("user", text),
-            (Role::User, TextOr::List(blocks)) => push_user(blocks, history)?,
+            (Role::User, TextOr::List(blocks)) => push_user(blocks, history, images)?,
             (Role::Assistant, TextOr::Text(text)) => history.push_text("assistant", text),
-            (Role::Assistant, TextOr::List(blocks)) => push_assistant(blocks, history)?,
+            (Role::Assistant, TextOr::List(blocks)) => push_assistant(blocks, history, images)?,
         }
         Ok(())
     }
@@ -109,10 +126,11 @@ impl Turn {
 pub fn push_system(
     content: TextOr<InputBlock>,
     history: &mut History,
+    images: &RequestImages,
 ) -> Result<(), ValidationError> {
     let text = match content {
         TextOr::Text(text) => without_billing_line(text),
-        blocks => blocks.join(|block| block.into_text().map(without_billing_line))?,
+        blocks => blocks.join(|block| block.into_text(images).map(without_billing_line))?,
     };
     if !text.is_empty() {
         history.push_text("system", text);
@@ -129,9 +147,13 @@ fn without_billing_line(text: String) -> String {
 }
 
 /// Each result is a message, and so is each run of the other blocks.
-fn push_user(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), ValidationError> {
+fn push_user(
+    blocks: Vec<InputBlock>,
+    history: &mut History,
+    images: &RequestImages,
+) -> Result<(), ValidationError> {
     let push_run = |run, history: &mut History| {
-        let text = TextOr::List(run).join(InputBlock::into_text);
+        let text = TextOr::List(run).join(|block: InputBlock| block.into_text(images));
         text.map(|text| history.push_text("user", text))
     };
     let (mut run, is_empty) = (Vec::new(), blocks.is_empty());
@@ -148,7 +170,7 @@ fn push_user(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), Valid
         if !run.is_empty() {
             push_run(take(&mut run), history)?;
         }
-        let mut text = content.map(result_text).unwrap_or_default();
+        let mut text = content.map_or(Ok(String::new()), |of| result_text(of, images))?;
         // Templates have no field for this, so the model has to read it in the text.
         if is_error == Some(true) {
             text.insert_str(0, "Error: ");
@@ -161,7 +183,11 @@ fn push_user(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), Valid
     Ok(())
 }
 
-fn push_assistant(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), ValidationError> {
+fn push_assistant(
+    blocks: Vec<InputBlock>,
+    history: &mut History,
+    images: &RequestImages,
+) -> Result<(), ValidationError> {
     if blocks.is_empty() {
         history.push_text("assistant", String::new());
     }
@@ -183,19 +209,20 @@ fn push_assistant(blocks: Vec<InputBlock>, history: &mut History) -> Result<(), 
                 super::PATH
             )),
             InputBlock::ToolUse { id, name, input } => history.push_call(id, name, input),
-            block => history.push_text("assistant", block.into_text()?),
+            InputBlock::Image(_) => return Err(ValidationError::Unsupported(ASSISTANTS_IMAGE)),
+            block => history.push_text("assistant", block.into_text(images)?),
         }
     }
     Ok(())
 }
 
 impl InputBlock {
-    fn into_text(self) -> Result<String, ValidationError> {
+    fn into_text(self, images: &RequestImages) -> Result<String, ValidationError> {
         let misplaced = match self {
             Self::Text { text } => return Ok(text),
-            Self::Document(document) => return document.into_text().ok_or(NO_MEDIA),
-            Self::SearchResult(result) => return Ok(result.into_text()),
-            Self::Image {} => return Err(NO_MEDIA),
+            Self::Document(document) => return document.into_text(images)?.ok_or(NO_PDF),
+            Self::SearchResult(result) => return result.into_text(images),
+            Self::Image(image) => return image.mark(images),
             Self::ServerToolUse {} => "a server tool's block outside an assistant's message",
             Self::ToolResult { .. } => "a `tool_result` block outside a user's message",
             Self::ToolUse { .. } => "a `tool_use` block outside an assistant's message",
@@ -207,20 +234,16 @@ impl InputBlock {
     }
 }
 
-pub fn result_text(content: TextOr<ResultBlock>) -> String {
-    let Ok(text) = content.join(|block| Ok::<_, Infallible>(block.into_text()));
-    text
-}
-
-impl ResultBlock {
-    fn into_text(self) -> String {
-        match self {
-            Self::Text { text } | Self::ToolReference { tool_name: text } => text,
-            Self::Image {} => omitted(super::PATH, "image"),
-            Self::Document(document) => document
-                .into_text()
-                .unwrap_or_else(|| omitted(super::PATH, "document")),
-            Self::SearchResult(result) => result.into_text(),
+pub fn result_text(
+    content: TextOr<ResultBlock>,
+    images: &RequestImages,
+) -> Result<String, ValidationError> {
+    content.join(|block| match block {
+        ResultBlock::Text { text } | ResultBlock::ToolReference { tool_name: text } => Ok(text),
+        ResultBlock::Image(image) => Ok(or_note(super::PATH, image.mark(images))),
+        ResultBlock::Document(document) => {
+            Ok((document.into_text(images)?).unwrap_or_else(|| omitted(super::PATH, "document")))
         }
-    }
+        ResultBlock::SearchResult(result) => result.into_text(images),
+    })
 }

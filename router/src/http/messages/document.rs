@@ -4,7 +4,9 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::content::{ResultBlock, result_text};
+use crate::error::ValidationError;
 use crate::http::agents::TextOr;
+use crate::images::RequestImages;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Document {
@@ -38,19 +40,20 @@ pub struct SearchResult {
 
 impl Document {
     /// Returns `None` if the document is not plain text.
-    pub fn into_text(self) -> Option<String> {
+    pub fn into_text(self, images: &RequestImages) -> Result<Option<String>, ValidationError> {
         let text = match self.source {
             Source::Text { data } => data,
-            Source::Content { content } => result_text(content),
-            Source::Other => return None,
+            Source::Content { content } => result_text(content, images)?,
+            Source::Other => return Ok(None),
         };
-        Some(lines([self.title, self.context, Some(text)]))
+        Ok(Some(lines([self.title, self.context, Some(text)])))
     }
 }
 
 impl SearchResult {
-    pub fn into_text(self) -> String {
-        lines([self.title, self.source, Some(result_text(self.content))])
+    pub fn into_text(self, images: &RequestImages) -> Result<String, ValidationError> {
+        let text = result_text(self.content, images)?;
+        Ok(lines([self.title, self.source, Some(text)]))
     }
 }
 

@@ -21,6 +21,7 @@ use super::openai::parse_halves;
 use super::unknown_fields::fields_of;
 use super::{App, Log, Routes, State};
 use crate::error::ValidationError;
+use crate::images::RequestImages;
 use crate::text::Windows;
 use encoder::MessageEncoder;
 use request::{MessagesPrompt, MessagesRequest, NESTED_FIELDS, OutputLimits};
@@ -52,10 +53,17 @@ pub(super) fn routes() -> Routes {
     )),
 )]
 async fn create_message(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    body.process(&app, prepare).await?.respond(&app, &log).await
+    body.process_with_images(&app, prepare)
+        .await?
+        .respond(&app, &log)
+        .await
 }
 
-fn prepare(app: &App, json: &RawValue) -> Result<Pending<MessageEncoder>, ApiError> {
+fn prepare(
+    app: &App,
+    json: &RawValue,
+    images: &RequestImages,
+) -> Result<Pending<MessageEncoder>, ApiError> {
     let known = [fields_of::<OutputLimits>(), NESTED_FIELDS, HARMLESS_FIELDS].concat();
     let (prompt, common) = parse_halves::<MessagesPrompt>(PATH, json, &known)?;
     let limits: OutputLimits = parse(json)?;
@@ -65,7 +73,7 @@ fn prepare(app: &App, json: &RawValue) -> Result<Pending<MessageEncoder>, ApiErr
         .stop
         .extend(limits.stop_sequences.into_iter().flatten());
     let (hides_thoughts, format_field) = (prompt.hides_thoughts(), prompt.format_field());
-    let conversation = prompt.into_conversation()?;
+    let conversation = prompt.into_conversation(images)?;
     let grammar_fields = GrammarFields::new(&conversation, "tools", format_field);
     let chat = app.chat.prepare(conversation, parameters, 1);
     let chat = chat.map_err(|error| grammar_fields.blame(error))?;
@@ -83,8 +91,8 @@ fn prepare(app: &App, json: &RawValue) -> Result<Pending<MessageEncoder>, ApiErr
     responses((status = 200, description = "The count, even past the context", body = TokenCount)),
 )]
 async fn count_tokens(app: State, body: Body) -> Result<Json<TokenCount>, ApiError> {
-    let count = |app: &App, json: &RawValue| {
-        let conversation = parse::<MessagesPrompt>(json)?.into_conversation()?;
+    let count = |app: &App, json: &RawValue, images: &RequestImages| {
+        let conversation = parse::<MessagesPrompt>(json)?.into_conversation(images)?;
         let input = app.chat.render(conversation)?.input;
         // Only one window's tokens are held at a time.
         let (mut windows, mut input_tokens) = (Windows::default(), 0);
@@ -94,5 +102,5 @@ async fn count_tokens(app: State, body: Body) -> Result<Json<TokenCount>, ApiErr
         }
         Ok(Json(TokenCount { input_tokens }))
     };
-    body.process(&app, count).await
+    body.process_with_images(&app, count).await
 }

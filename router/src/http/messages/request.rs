@@ -11,6 +11,7 @@ use crate::grammar::Grammar;
 use crate::http::agents::{History, TextOr};
 use crate::http::openai::CommonParameters;
 use crate::http::unknown_fields::log_once;
+use crate::images::RequestImages;
 use crate::json::whole;
 
 pub const NESTED_FIELDS: &[&str] = &[
@@ -157,7 +158,7 @@ impl MessagesPrompt {
         }
     }
 
-    pub fn into_conversation(self) -> Result<Conversation, RequestError> {
+    pub fn into_conversation(self, images: &RequestImages) -> Result<Conversation, RequestError> {
         if self.thread.is_some() {
             return Err(ValidationError::StoredThread.into());
         }
@@ -166,10 +167,10 @@ impl MessagesPrompt {
         }
         let mut history = History::default();
         if let Some(system) = self.system {
-            push_system(system, &mut history)?;
+            push_system(system, &mut history, images)?;
         }
         for turn in self.messages {
-            turn.push_to(&mut history)?;
+            turn.push_to(&mut history, images)?;
         }
         let tools = (self.tools.into_iter().flatten()).filter_map(|of| of.convert().transpose());
         let choice = self.tool_choice.unwrap_or_default();
@@ -182,6 +183,7 @@ impl MessagesPrompt {
         let output = self.output_config.unwrap_or_default();
         Ok(Conversation {
             messages: history.into_messages(),
+            images: images.loaded()?,
             tools: ToolConfig::new(tools, choice.mode.into(), parallel)
                 .map_err(|cause| RequestError::Tool(cause.to_string()))?,
             response_format: (output.format.or(self.output_format))

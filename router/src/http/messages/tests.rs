@@ -4,10 +4,13 @@ use super::encoder::MessageEncoder;
 use super::request::MessagesPrompt;
 use crate::chat::{Conversation, Effort, Event, FinishReason};
 use crate::http::agents::testing::{arguments, call, encode, end, outline};
+use crate::images::RequestImages;
 
 fn conversation(body: Value) -> Conversation {
     let prompt: MessagesPrompt = serde_json::from_value(body).unwrap();
-    prompt.into_conversation().unwrap()
+    prompt
+        .into_conversation(&RequestImages::new(Err("".into())))
+        .unwrap()
 }
 
 fn encoder(hides_thoughts: bool) -> MessageEncoder {

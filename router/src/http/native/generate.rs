@@ -22,6 +22,7 @@ use crate::http::error::ApiError;
 use crate::http::grammar::Format;
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log};
+use crate::images::{LoadedImages, RequestImages};
 use crate::text::Input;
 
 pub struct PendingGenerate {
@@ -44,6 +45,7 @@ impl PendingGenerate {
     pub fn prepare(
         app: &App,
         request: GenerateRequest,
+        images: &RequestImages,
         full_text_by_default: bool,
         streams: bool,
     ) -> Self {
@@ -61,10 +63,18 @@ impl PendingGenerate {
             details: parameters.details == Some(true)
                 || parameters.decoder_input_details == Some(true),
         };
-        let prompt = Prompt::Text(Input::raw(request.inputs));
+        let reply = Reply::new(app, request.inputs.chars().count());
+        let prepared = raw_input(request.inputs, images).and_then(|(input, images)| {
+            prepare(
+                &app.generator,
+                Prompt::new(input, images),
+                parameters,
+                streams,
+            )
+        });
         Self {
-            reply: Reply::new(app, prompt.num_characters()),
-            prepared: prepare(&app.generator, prompt, parameters, streams),
+            reply,
+            prepared,
             encoder,
             streams,
         }
@@ -115,6 +125,17 @@ impl PendingGenerate {
         });
         reply.stream(items.map(event))
     }
+}
+
+/// `inputs`, with the tokens of each image in place of its Markdown.
+pub(super) fn raw_input(
+    inputs: String,
+    images: &RequestImages,
+) -> Result<(Input, Option<LoadedImages>), RequestError> {
+    let mut input = Input::raw(images.mark_markdown(inputs)?);
+    let placed = (images.loaded()?).map(|images| images.place_in_text(&mut input.text));
+    (placed.iter()).try_for_each(|images| images.expand(&mut input))?;
+    Ok((input, placed))
 }
 
 impl ResponseEncoder {

@@ -13,6 +13,7 @@ use super::body::{Body, parse};
 use super::error::ApiError;
 use super::unknown_fields::{fields_of, log_unknown_fields};
 use super::{App, Log, Routes, State};
+use crate::images::RequestImages;
 pub(super) use generate::PendingGenerate;
 pub(super) use tokenize::{InputToken, TokenList, TokenListMemory};
 pub(super) use wire::GenerateRequest;
@@ -32,10 +33,11 @@ pub(super) fn routes() -> Routes {
     responses((status = 200, description = "The whole answer", body = GenerateResponse)),
 )]
 async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    let pending = body.process(&app, |app, json| {
+    let pending = body.process_with_images(&app, |app, json, images| {
         Ok(PendingGenerate::prepare(
             app,
             parse_request(json)?,
+            images,
             false,
             false,
         ))
@@ -53,10 +55,11 @@ async fn generate(app: State, log: Log, body: Body) -> Result<Response, ApiError
     )),
 )]
 async fn generate_stream(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    let pending = body.process(&app, |app, json| {
+    let pending = body.process_with_images(&app, |app, json, images| {
         Ok(PendingGenerate::prepare(
             app,
             parse_request(json)?,
+            images,
             false,
             true,
         ))
@@ -75,7 +78,7 @@ async fn generate_stream(app: State, log: Log, body: Body) -> Result<Response, A
     )),
 )]
 async fn generate_either_way(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    respond(&app, &log, body.process(&app, prepare).await?).await
+    respond(&app, &log, body.process_with_images(&app, prepare).await?).await
 }
 
 /// Call this on a worker thread.
@@ -100,12 +103,18 @@ pub(super) fn parse_request(json: &RawValue) -> Result<GenerateRequest, ApiError
 }
 
 /// Reads the body of `POST /`. Call this on a worker thread.
-pub(super) fn prepare(app: &App, json: &RawValue) -> Result<PendingGenerate, ApiError> {
+pub(super) fn prepare(
+    app: &App,
+    json: &RawValue,
+    images: &RequestImages,
+) -> Result<PendingGenerate, ApiError> {
     let request = parse_request(json)?;
     let streams = request.stream == Some(true);
     let task = app.model.model_pipeline_tag.as_deref();
     let full_text = task.is_none_or(|task| task == "text-generation");
-    Ok(PendingGenerate::prepare(app, request, full_text, streams))
+    Ok(PendingGenerate::prepare(
+        app, request, images, full_text, streams,
+    ))
 }
 
 pub(super) async fn respond(

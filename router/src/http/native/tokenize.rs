@@ -12,12 +12,14 @@ use serde_json::value::RawValue;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use utoipa::ToSchema;
 
+use super::generate::raw_input;
 use super::wire::GenerateRequest;
 use crate::error::{RequestError, ValidationError};
 use crate::http::body::{Body, parse};
 use crate::http::error::ApiError;
 use crate::http::guarded_body::keep_until_sent;
 use crate::http::{App, State};
+use crate::images::RequestImages;
 use crate::text::{Input, TokenSpan, WINDOW_BYTES, Windows};
 
 /// The memory limit of all lists that clients are still reading. It is separate from the limit on
@@ -41,13 +43,9 @@ pub struct InputToken {
     responses((status = 200, description = "The tokens of `inputs`", body = Vec<InputToken>)),
 )]
 pub(super) async fn tokenize(app: State, body: Body) -> Result<Response, ApiError> {
-    let list = |_: &App, json: &RawValue| {
-        let request: GenerateRequest = parse(json)?;
-        Ok(TokenList::new(
-            "",
-            Input::raw(request.inputs),
-            String::new(),
-        ))
+    let list = |_: &App, json: &RawValue, images: &RequestImages| {
+        let (input, _) = raw_input(parse::<GenerateRequest>(json)?.inputs, images)?;
+        Ok(TokenList::new("", input, String::new()))
     };
     TokenList::respond(&app, body, list).await
 }
@@ -92,10 +90,10 @@ impl TokenList {
     pub async fn respond(
         app: &Arc<App>,
         body: Body,
-        of_body: fn(&App, &RawValue) -> Result<Self, ApiError>,
+        of_body: fn(&App, &RawValue, &RequestImages) -> Result<Self, ApiError>,
     ) -> Result<Response, ApiError> {
-        let begun = body.process(app, move |app, json| {
-            let list = of_body(app, json)?;
+        let begun = body.process_with_images(app, move |app, json, images| {
+            let list = of_body(app, json, images)?;
             let held = app.token_list_memory.reserve(&list)?;
             Ok((list.next_chunk(app)?, held))
         });

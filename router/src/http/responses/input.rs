@@ -8,7 +8,10 @@ use super::custom_input::ARGUMENT;
 use super::tools::flat_name;
 use crate::chat::Message;
 use crate::error::ValidationError;
-use crate::http::agents::{History, TextOr, omitted, unseal};
+use crate::http::agents::{
+    ASSISTANTS_IMAGE, History, TextOr, note_detail, omitted, or_note, unseal,
+};
+use crate::images::RequestImages;
 use crate::json::EmbeddedJson;
 use crate::telemetry::warn_once;
 
@@ -120,8 +123,12 @@ enum InputPart {
     Refusal {
         refusal: String,
     },
-    /// Refused, like the next two, except in a tool's result: the models are text models.
-    InputImage {},
+    /// A text model refuses it, except in a tool's result.
+    InputImage {
+        image_url: Option<String>,
+        detail: Option<String>,
+    },
+    /// Refused, like the next, except in a tool's result.
     InputFile {},
     InputAudio {},
 }
@@ -141,6 +148,7 @@ pub fn is_unfinished(input: &TextOr<AnyItem>) -> bool {
 pub fn into_messages(
     instructions: Option<String>,
     input: TextOr<AnyItem>,
+    images: &RequestImages,
 ) -> Result<Vec<Message>, ValidationError> {
     let (mut history, mut embedded) = (History::default(), EmbeddedJson::default());
     if let Some(text) = instructions.filter(|text| !text.is_empty()) {
@@ -150,7 +158,7 @@ pub fn into_messages(
         TextOr::Text(text) => history.push_text("user", text),
         TextOr::List(items) => {
             for AnyItem(item) in items {
-                item.push_to(&mut history, &mut embedded)?;
+                item.push_to(&mut history, &mut embedded, images)?;
             }
         }
     }
@@ -164,6 +172,7 @@ impl InputItem {
         self,
         history: &mut History,
         embedded: &mut EmbeddedJson,
+        images: &RequestImages,
     ) -> Result<(), ValidationError> {
         match self {
             Self::Message(InputMessage { role, content, .. }) => {
@@ -172,7 +181,11 @@ impl InputItem {
                     (None, Role::Assistant) => TextOr::Text(String::new()),
                     (None, _) => return Err(ValidationError::Missing("`content` in each message")),
                 };
-                history.push_text(role.into(), content.join(InputPart::into_text)?);
+                let text = match role {
+                    Role::Assistant => content.join(InputPart::into_text)?,
+                    _ => content.join(|part| part.into_input(images))?,
+                };
+                history.push_text(role.into(), text);
             }
             Self::Reasoning {
                 content,
@@ -209,7 +222,8 @@ impl InputItem {
                 history.push_call(call_id, name, json!({ARGUMENT: input}));
             }
             Self::FunctionCallOutput(result) | Self::CustomToolCallOutput(result) => {
-                history.push_result(result.call_id, result.output.join(InputPart::into_result)?);
+                let text = result.output.join(|part| part.into_result(images))?;
+                history.push_result(result.call_id, text);
             }
             Self::WebSearchCall {} => warn_once(format!(
                 "{} leaves the items of hosted tools, such as web_search_call, out of the prompt",
@@ -222,13 +236,21 @@ impl InputItem {
 }
 
 impl InputPart {
-    fn into_result(self) -> Result<String, ValidationError> {
+    fn into_result(self, images: &RequestImages) -> Result<String, ValidationError> {
         match self {
-            Self::InputImage {} => Ok(omitted(super::PATH, "image")),
+            Self::InputImage { .. } => Ok(or_note(super::PATH, self.into_input(images))),
             Self::InputFile {} => Ok(omitted(super::PATH, "file")),
             Self::InputAudio {} => Ok(omitted(super::PATH, "recording")),
             part => part.into_text(),
         }
+    }
+
+    fn into_input(self, images: &RequestImages) -> Result<String, ValidationError> {
+        let Self::InputImage { image_url, detail } = self else {
+            return self.into_text();
+        };
+        note_detail(super::PATH, detail.as_deref());
+        images.mark(image_url.as_deref())
     }
 
     fn into_text(self) -> Result<String, ValidationError> {
@@ -238,9 +260,10 @@ impl InputPart {
             | Self::ReasoningText { text }
             | Self::SummaryText { text }
             | Self::Refusal { refusal: text } => Ok(text),
-            Self::InputImage {} | Self::InputFile {} | Self::InputAudio {} => Err(
-                ValidationError::Unsupported("an image, a file or audio for a text model"),
-            ),
+            Self::InputImage { .. } => Err(ValidationError::Unsupported(ASSISTANTS_IMAGE)),
+            Self::InputFile {} | Self::InputAudio {} => Err(ValidationError::Unsupported(
+                "a file or audio for a text model",
+            )),
         }
     }
 }

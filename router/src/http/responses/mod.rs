@@ -22,6 +22,7 @@ use super::error::ApiError;
 use super::grammar::GrammarFields;
 use super::openai::parse_halves;
 use super::{App, Log, Routes, State};
+use crate::images::RequestImages;
 use encoder::ResponseEncoder;
 use events::NumberedEvent;
 use request::{NESTED_FIELDS, ResponsesFields, ResponsesRequest};
@@ -44,10 +45,17 @@ pub(super) fn routes() -> Routes {
     )),
 )]
 async fn create_response(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    body.process(&app, prepare).await?.respond(&app, &log).await
+    body.process_with_images(&app, prepare)
+        .await?
+        .respond(&app, &log)
+        .await
 }
 
-fn prepare(app: &App, json: &RawValue) -> Result<Pending<ResponseEncoder>, ApiError> {
+fn prepare(
+    app: &App,
+    json: &RawValue,
+    images: &RequestImages,
+) -> Result<Pending<ResponseEncoder>, ApiError> {
     let (fields, common) = parse_halves::<ResponsesFields>(PATH, json, NESTED_FIELDS)?;
     let (mut parameters, options) = split_common(app, common)?;
     if let Some(max) = fields.max_output_tokens {
@@ -56,7 +64,7 @@ fn prepare(app: &App, json: &RawValue) -> Result<Pending<ResponseEncoder>, ApiEr
     parameters.top_n_tokens = fields.top_logprobs.unwrap_or(0);
     // The response repeats the values that are used.
     (parameters.sampling).apply_defaults(&app.generator.tokenizer.sampling_defaults);
-    let (conversation, settings, output) = fields.split(&parameters.sampling)?;
+    let (conversation, settings, output) = fields.split(&parameters.sampling, images)?;
     let grammar_fields = GrammarFields::new(&conversation, "tools", "text.format");
     let chat = app.chat.prepare(conversation, parameters, 1);
     Ok(Pending {

@@ -19,6 +19,7 @@ use crate::generation::SamplingParams;
 use crate::grammar::Grammar;
 use crate::http::agents::TextOr;
 use crate::http::openai::CommonParameters;
+use crate::images::RequestImages;
 use crate::json::whole;
 
 /// These are read, but for `reasoning.summary`, which cannot change an answer.
@@ -129,6 +130,7 @@ impl ResponsesFields {
     pub fn split(
         self,
         sampling: &SamplingParams,
+        images: &RequestImages,
     ) -> Result<(Conversation, ResponseSettings, OutputOptions), RequestError> {
         self.refuse_stored_state()?;
         let has_logprobs =
@@ -156,7 +158,8 @@ impl ResponsesFields {
         let new_turn = ("add_generation_prompt".to_owned(), true.into());
         let conversation = Conversation {
             variables: Map::from_iter((!is_unfinished(&input)).then_some(new_turn)),
-            messages: into_messages(self.instructions, input)?,
+            messages: into_messages(self.instructions, input, images)?,
+            images: images.loaded()?,
             tools: ToolConfig::new(tools, choice.into(), settings.parallel_tool_calls)
                 .map_err(|cause| RequestError::Tool(cause.to_string()))?,
             response_format: format.into_grammar(),

@@ -7,10 +7,16 @@ use super::request::ResponsesFields;
 use crate::chat::{Conversation, Event, FinishReason};
 use crate::generation::{SamplingParams, Token};
 use crate::http::agents::testing::{arguments, call, encode, end, outline};
+use crate::images::RequestImages;
 
 fn split(body: Value) -> (Conversation, ResponseEncoder) {
     let fields: ResponsesFields = serde_json::from_value(body).unwrap();
-    let (conversation, settings, options) = fields.split(&SamplingParams::default()).unwrap();
+    let (conversation, settings, options) = fields
+        .split(
+            &SamplingParams::default(),
+            &RequestImages::new(Err("".into())),
+        )
+        .unwrap();
     let encoder = ResponseEncoder::new("m".to_owned(), settings, options);
     (conversation, encoder)
 }

@@ -65,7 +65,7 @@ impl Scheduler {
 
     /// The first stage of a request that has taken what the prefix cache has in memory.
     pub(in crate::scheduler) fn first_load_stage(&self, admitted: &RunningRequest) -> LoadStage {
-        let num_blocks = admitted.sequence.reusable_tokens().len() / self.capacity.block_size;
+        let num_blocks = loadable_blocks(admitted, self.capacity.block_size);
         let is_worth_a_look = self.capacity.disk.is_some_and(|policy| {
             num_blocks >= policy.min_blocks
                 && num_blocks >= admitted.prefixes.len() + policy.min_missing_blocks
@@ -84,12 +84,13 @@ impl Scheduler {
         let running = (self.running.iter_mut()).find(|of| of.load_stage == LoadStage::Wanted)?;
         running.load_stage = LoadStage::Finding;
         loads.finding = Some(running.sequence.id);
-        let (tokens, block_size) = (running.sequence.reusable_tokens(), self.capacity.block_size);
+        let block_size = self.capacity.block_size;
+        let num_blocks = loadable_blocks(running, block_size);
         Some(TransferRequest {
             kind: TransferKind::Find.into(),
             adapter: running.sequence.adapter(),
-            token_ids: tokens[..tokens.len() / block_size * block_size].to_vec(),
-            first_block: running.prefixes.len() as u32,
+            token_ids: running.sequence.tokens[..num_blocks * block_size].to_vec(),
+            first_block: running.prefixes.len().min(num_blocks) as u32,
             ..TransferRequest::default()
         })
     }
@@ -98,7 +99,7 @@ impl Scheduler {
         let id = self.transfers.loads.finding.take();
         let running = (id.and_then(|id| self.index_of(id))).map(|index| &mut self.running[index]);
         if let Some(running) = running.filter(|of| of.load_stage == LoadStage::Finding) {
-            let wanted = running.sequence.reusable_tokens().len() / self.capacity.block_size;
+            let wanted = loadable_blocks(running, self.capacity.block_size);
             let num_matched = wanted.min(found.num_blocks as usize);
             let point = match self.cache.resumes_at_any_block() {
                 true => num_matched,
@@ -233,6 +234,11 @@ impl Load {
             }
         }
     }
+}
+
+fn loadable_blocks(running: &RunningRequest, block_size: usize) -> usize {
+    let reusable = running.sequence.reusable_tokens().len() / block_size;
+    reusable.min(running.sequence.max_disk_blocks(block_size))
 }
 
 fn record_lookup(num_tokens: usize) {

@@ -54,7 +54,9 @@ impl Scheduler {
             return;
         };
         let running = &mut self.running[index];
-        let (num_queued, num_blocks) = (running.num_blocks_queued, running.prefixes.len());
+        let most = running.sequence.max_disk_blocks(self.capacity.block_size);
+        let (num_queued, num_blocks) =
+            (running.num_blocks_queued, running.prefixes.len().min(most));
         let prompt_end = running.branch_points.prompt_length / self.capacity.block_size;
         let is_due = is_leaving
             || num_blocks >= num_queued + policy.batch_blocks
@@ -87,7 +89,7 @@ impl Scheduler {
             request,
             adapter: running.sequence.adapter(),
             tokens: running.sequence.tokens[..num_blocks * self.capacity.block_size].to_vec(),
-            prefixes: running.prefixes.clone(),
+            prefixes: running.prefixes[..num_blocks].to_vec(),
             num_stored: num_stored.min(num_blocks),
             has_answer: false,
             points,

@@ -1,4 +1,5 @@
 mod disk;
+mod images;
 mod on_disk;
 mod properties;
 mod proposer;

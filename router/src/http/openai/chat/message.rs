@@ -6,7 +6,8 @@ use utoipa::ToSchema;
 
 use crate::chat;
 use crate::error::ValidationError;
-use crate::http::agents::omitted;
+use crate::http::agents::{ASSISTANTS_IMAGE, note_detail, omitted, or_note};
+use crate::images::RequestImages;
 use crate::json::EmbeddedJson;
 
 #[derive(Deserialize, ToSchema)]
@@ -52,8 +53,13 @@ enum ContentPart {
         #[schema(value_type = Value)]
         thinking: Content,
     },
-    /// Refused, like `file`, except in a tool's result: the models are text models.
-    ImageUrl {},
+    /// A text model refuses it, except in a tool's result.
+    ImageUrl {
+        /// An object with `url`, or the URL itself.
+        #[serde(default)]
+        image_url: Value,
+    },
+    /// Refused, except in a tool's result.
     File {},
 }
 
@@ -77,7 +83,10 @@ struct OlderCall {
     arguments: Option<Value>,
 }
 
-pub fn convert(messages: Vec<Message>) -> Result<Vec<chat::Message>, ValidationError> {
+pub fn convert(
+    messages: Vec<Message>,
+    images: &RequestImages,
+) -> Result<Vec<chat::Message>, ValidationError> {
     let mut embedded = EmbeddedJson::default();
     // The older form has no ids. One made from the position is the same in every later turn.
     let mut function_call_id = None;
@@ -97,17 +106,21 @@ pub fn convert(messages: Vec<Message>) -> Result<Vec<chat::Message>, ValidationE
             message.role = "tool".to_owned();
             message.tool_call_id = message.tool_call_id.or(function_call_id.take());
         }
-        message.convert(&mut embedded)
+        message.convert(&mut embedded, images)
     };
     messages.into_iter().enumerate().map(convert).collect()
 }
 
 impl Message {
-    fn convert(self, embedded: &mut EmbeddedJson) -> Result<chat::Message, ValidationError> {
+    fn convert(
+        self,
+        embedded: &mut EmbeddedJson,
+        images: &RequestImages,
+    ) -> Result<chat::Message, ValidationError> {
         let calls = self.tool_calls.unwrap_or_default();
         let mut thought = String::new();
         let content = match self.content.or(self.refusal.map(Content::Text)) {
-            Some(content) => Some(content.into_text(&self.role, &mut thought)?),
+            Some(content) => Some(content.into_text(&self.role, &mut thought, images)?),
             None if !calls.is_empty() => None,
             None if matches!(self.role.as_str(), "assistant" | "tool") => Some(String::new()),
             None => return Err(ValidationError::NoContent),
@@ -129,22 +142,35 @@ impl Message {
 
 impl Content {
     /// Adds the parts that are thoughts to `thought`, and joins the others.
-    fn into_text(self, role: &str, thought: &mut String) -> Result<String, ValidationError> {
+    fn into_text(
+        self,
+        role: &str,
+        thought: &mut String,
+        images: &RequestImages,
+    ) -> Result<String, ValidationError> {
         let text_of = |part| {
             let unsupported = match (part, role) {
                 (ContentPart::Text { text } | ContentPart::Refusal { refusal: text }, _) => {
                     return Ok(text);
                 }
                 (ContentPart::Thinking { thinking }, "assistant") => {
-                    *thought += &thinking.into_text("", &mut String::new())?;
+                    *thought += &thinking.into_text("", &mut String::new(), images)?;
                     return Ok(String::new());
                 }
-                (ContentPart::ImageUrl {}, "tool") => return Ok(omitted(super::PATH, "image")),
                 (ContentPart::File {}, "tool") => return Ok(omitted(super::PATH, "file")),
                 (ContentPart::Thinking { .. }, _) => {
                     "a `thinking` part outside an assistant's message"
                 }
-                (ContentPart::ImageUrl {}, _) => "an image for a text model",
+                (ContentPart::ImageUrl { .. }, "assistant" | "") => ASSISTANTS_IMAGE,
+                (ContentPart::ImageUrl { image_url }, _) => {
+                    note_detail(super::PATH, image_url["detail"].as_str());
+                    let mark = images.mark(image_url.as_str().or(image_url["url"].as_str()));
+                    return if role == "tool" {
+                        Ok(or_note(super::PATH, mark))
+                    } else {
+                        mark
+                    };
+                }
                 (ContentPart::File {}, _) => "a file for a text model",
             };
             Err(ValidationError::Unsupported(unsupported))

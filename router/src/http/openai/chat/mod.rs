@@ -23,6 +23,7 @@ use crate::http::grammar::GrammarFields;
 use crate::http::native::{InputToken, TokenList};
 use crate::http::reply::{Reply, event};
 use crate::http::{App, Log, State};
+use crate::images::RequestImages;
 pub use choice::ChosenLogprob;
 use choice::{ChatChoice, ChunkChoice};
 use encoder::{CallForm, ChatEncoder};
@@ -50,7 +51,7 @@ pub struct PendingChat {
     )),
 )]
 pub async fn chat_completions(app: State, log: Log, body: Body) -> Result<Response, ApiError> {
-    respond(&app, &log, body.process(&app, prepare).await?).await
+    respond(&app, &log, body.process_with_images(&app, prepare).await?).await
 }
 
 pub async fn respond(app: &App, log: &Log, pending: PendingChat) -> Result<Response, ApiError> {
@@ -95,31 +96,37 @@ pub async fn predict(
 }
 
 /// Call this on a worker thread.
-pub fn prepare(app: &App, json: &RawValue) -> Result<PendingChat, ApiError> {
-    prepare_choices(app, json, usize::MAX)
+pub fn prepare(
+    app: &App,
+    json: &RawValue,
+    images: &RequestImages,
+) -> Result<PendingChat, ApiError> {
+    prepare_choices(app, json, images, usize::MAX)
 }
 
 /// Like [`prepare`], but with no more than `max_choices`, whatever `n` says.
 pub fn prepare_choices(
     app: &App,
     json: &RawValue,
+    images: &RequestImages,
     max_choices: usize,
 ) -> Result<PendingChat, ApiError> {
     leniently(PATH, app.dialect, json, |json| {
-        prepare_strictly(app, json, max_choices)
+        prepare_strictly(app, json, images, max_choices)
     })
 }
 
 fn prepare_strictly(
     app: &App,
     json: &RawValue,
+    images: &RequestImages,
     max_choices: usize,
 ) -> Result<PendingChat, ApiError> {
     let (fields, common) = parse_halves::<Fields>(PATH, json, NESTED_FIELDS)?;
     let model = common.model().map(str::to_owned);
     let (mut parameters, options) = common.split(app, model, usize::MAX)?;
     let (top_logprobs, has_functions) = (fields.top_logprobs(), fields.has_functions());
-    let conversation = fields.into_conversation(app.dialect)?;
+    let conversation = fields.into_conversation(app.dialect, images)?;
     parameters.top_n_tokens = top_logprobs.unwrap_or(0);
 
     let count = options.choices_per_prompt.min(max_choices);
@@ -152,8 +159,8 @@ pub struct ChatTokens {
     responses((status = 200, description = "The prompt and its tokens", body = ChatTokens)),
 )]
 pub async fn chat_tokenize(app: State, body: Body) -> Result<Response, ApiError> {
-    let list = |app: &App, json: &RawValue| {
-        let read = |json: &RawValue| parse::<Fields>(json)?.into_conversation(app.dialect);
+    let list = |app: &App, json: &RawValue, images: &RequestImages| {
+        let read = |json: &RawValue| parse::<Fields>(json)?.into_conversation(app.dialect, images);
         let conversation = leniently("/chat_tokenize", app.dialect, json, read)?;
         let input = app.chat.render(conversation)?.input;
         let after = format!(

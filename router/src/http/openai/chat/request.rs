@@ -12,6 +12,7 @@ use crate::error::{RequestError, ValidationError};
 use crate::http::error::{ApiError, Detail};
 use crate::http::grammar::{Format, GrammarFields};
 use crate::http::openai::parameters::CommonParameters;
+use crate::images::RequestImages;
 use crate::json::whole;
 use crate::telemetry::warn_once;
 
@@ -111,7 +112,11 @@ impl Fields {
         self.tools.as_ref().is_some_and(|of| !of.is_empty())
     }
 
-    pub fn into_conversation(mut self, dialect: ApiDialect) -> Result<Conversation, ApiError> {
+    pub fn into_conversation(
+        mut self,
+        dialect: ApiDialect,
+        images: &RequestImages,
+    ) -> Result<Conversation, ApiError> {
         if self.messages.is_empty() {
             return Err(ValidationError::NoMessages.into());
         }
@@ -122,7 +127,8 @@ impl Fields {
             response_format,
             tools: self.take_tools()?,
             reasoning: self.take_reasoning(dialect),
-            messages: message::convert(self.messages)?,
+            messages: message::convert(self.messages, images)?,
+            images: images.loaded()?,
             tool_prompt: self.tool_prompt,
             variables: self.chat_template_kwargs.unwrap_or_default(),
             truncates: self.truncation == Some(Truncation::Auto),

@@ -94,7 +94,7 @@ impl PromptText {
     /// Call this on a worker thread.
     pub fn of(prompt: Prompt, tokenizer: &Tokenizer) -> Result<Self, ValidationError> {
         let (text, starts) = match prompt {
-            Prompt::Text(input) => {
+            Prompt::Text(input) | Prompt::WithImages(input, _) => {
                 let spans = tokenizer.spans(&input)?;
                 // Some tokenizers leave a token's leading space out of its span.
                 let previous_ends = once(0).chain(spans.iter().map(|span| span.stop));
@@ -103,6 +103,7 @@ impl PromptText {
                 (input.text, starts.collect())
             }
             Prompt::TokenIds(ids) => decode(&ids, tokenizer),
+            Prompt::Embeddings(_) => Default::default(),
         };
         let characters: Vec<_> = text.char_indices().map(|(at, _)| at).collect();
         let offsets = (starts.iter()).map(|start| characters.partition_point(|at| at < start));

@@ -15,7 +15,9 @@ use super::leniency::leniently;
 use super::parameters::{CommonParameters, ResponseOptions, parse_halves};
 use super::response::{Choices, Envelope, ResponseMetadata};
 use crate::error::ValidationError;
+use crate::generation::parse_embeddings;
 use crate::generation::{Generation, Parameters, PreparedRequest, Prompt};
+use crate::http::agents::TextOr;
 use crate::http::body::Body;
 use crate::http::error::ApiError;
 use crate::http::reply::Reply;
@@ -45,8 +47,12 @@ pub struct CompletionRequest {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = CompletionFields)]
 struct Fields {
-    #[schema(value_type = Prompts)]
-    prompt: Box<RawValue>,
+    /// It is required unless there are `prompt_embeds`.
+    #[schema(value_type = Option<Prompts>)]
+    prompt: Option<Box<RawValue>>,
+    /// The base64 of a safetensors file with one tensor, [tokens, hidden size], or a list of those.
+    #[schema(value_type = Option<serde_json::Value>)]
+    prompt_embeds: Option<TextOr<String>>,
     /// Puts the prompt before the text, and its tokens into `logprobs`. `max_tokens` may then be 0.
     echo: Option<bool>,
     /// Reports each token's log-probability, and this many of the likeliest tokens.
@@ -115,7 +121,7 @@ fn prepare_strictly(app: &App, json: &RawValue) -> Result<PendingCompletion, Api
         ..parameters
     };
     let limits = generator.limits.under(parameters.dialect);
-    let prompts = parse_prompts(&fields.prompt, limits.max_client_batch_size)?;
+    let prompts = fields.into_prompts(app, limits.max_client_batch_size)?;
     let reply = Reply::new(app, prompts.iter().map(Prompt::num_characters).sum());
     let prepared = generator.prepare(&prompts, per_prompt, parameters)?;
 
@@ -161,6 +167,32 @@ pub async fn respond(
 }
 
 impl Fields {
+    fn into_prompts(self, app: &App, max: usize) -> Result<Vec<Prompt>, ApiError> {
+        let files = match (self.prompt_embeds, &self.prompt) {
+            (None, Some(prompt)) => return parse_prompts(prompt, max),
+            (None, None) => return Err(ValidationError::NoPrompt.into()),
+            (Some(TextOr::Text(file)), _) => vec![file],
+            (Some(TextOr::List(files)), _) => files,
+        };
+        // OpenAI's SDK requires a `prompt`, so its users send an empty one.
+        let refusal = match self.prompt.filter(|prompt| prompt.get() != r#""""#) {
+            _ if !app.takes_prompt_embeddings => ValidationError::PromptEmbeddingsDisabled,
+            Some(_) => ValidationError::Unsupported("`prompt` beside `prompt_embeds`"),
+            _ if self.echo == Some(true) => ValidationError::Unsupported("`echo` of embeddings"),
+            _ if !(1..=max).contains(&files.len()) => ValidationError::Inputs {
+                field: "prompt_embeds",
+                max,
+                given: files.len(),
+            },
+            _ => {
+                let width = app.model.prompt_embedding_size as usize;
+                let parse = |file: &String| parse_embeddings(file, width).map(Prompt::Embeddings);
+                return Ok(files.iter().map(parse).collect::<Result<_, _>>()?);
+            }
+        };
+        Err(refusal.into())
+    }
+
     fn refuse_unsupported(&self, choices_per_prompt: usize) -> Result<(), ApiError> {
         if self.suffix.is_some() {
             let message = ValidationError::Unsupported("`suffix`").to_string();

@@ -2,14 +2,26 @@
 
 import os
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
 
 from text_generation_server.backends.cuda.kernel import Target
+from text_generation_server.generic import TRANSFORMERS_RELEASE
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read as each kernel is defined, so before any import.
+
+# The generic path runs with one release of transformers, which a GPU machine may not have.
+_HAS_GENERIC_PATH = version("transformers").startswith(f"{TRANSFORMERS_RELEASE}.")
+collect_ignore = [] if _HAS_GENERIC_PATH else ["test_generic_path.py"]
+
+
+def pytest_report_header():
+    return [
+        f"{it} is left out: it needs transformers {TRANSFORMERS_RELEASE}" for it in collect_ignore
+    ]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,8 +4,11 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from pooling_models import encode, load_runner, random_inputs, save_embedder, save_model, vectors_of
 from text_generation_server.backends import BackendOptions, create_backend
+
+pytest.importorskip("sentence_transformers")  # A GPU machine may lack it.
+
+from pooling_models import encode, load_runner, random_inputs, save_embedder, save_model, vectors_of
 
 INPUTS = random_inputs([1, 19, 6])
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs bfloat16")

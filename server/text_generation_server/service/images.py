@@ -15,7 +15,6 @@ from text_generation_server.pb import shard_pb2 as pb
 from text_generation_server.runner.model import Model, ServedModel
 from text_generation_server.service.compute_lock import ComputeLock
 from text_generation_server.utils.errors import UserError
-from text_generation_server.vision import pictures
 from text_generation_server.vision.source import VisionSource
 
 if TYPE_CHECKING:
@@ -58,8 +57,7 @@ class Images:
     def describe(self, request: pb.ImageRequest) -> pb.ImageLayout:
         family = self._tower.family
         try:
-            picture = pictures.decode(request.file, request.max_pixels)
-            text, grid_width = family.layout(self._tower.process(picture))
+            text, grid_width = family.layout(self._tower.process(request.file, request.max_pixels))
         except UserError as error:
             return pb.ImageLayout(refusal=str(error))
         count = text.count(family.image_token)
@@ -69,7 +67,7 @@ class Images:
         self, request: pb.ImageRequest, lock: ComputeLock, is_wanted: Callable[[], bool]
     ) -> pb.ImageEmbeddings:
         """The image has been described, and so is known to be valid."""
-        inputs = self._tower.process(pictures.decode(request.file, request.max_pixels))
+        inputs = self._tower.process(request.file, request.max_pixels)
         with self._encoding, lock.in_turns(self._threads) as give_way:
 
             def between_layers() -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import transformers
 from loguru import logger
-from PIL import Image
 from torch import Tensor, nn
 from xxhash import xxh3_64
 
 from text_generation_server.checkpoint import multimodal
 from text_generation_server.checkpoint.tensors import FLOATS, TensorFiles
 from text_generation_server.utils.errors import UserError
+from text_generation_server.vision import pictures
 from text_generation_server.vision.families import FAMILIES, Inputs, TokenText
 from text_generation_server.vision.source import VisionSource
 
@@ -52,8 +52,9 @@ class VisionTower:
         for layer in (layer for stack in stacks for layer in stack):
             layer.register_forward_pre_hook(lambda *_: self._between_layers())
 
-    def process(self, picture: Image.Image) -> Inputs:
-        """Resizes and tiles the picture."""
+    def process(self, file: bytes, max_pixels: int) -> Inputs:
+        """Decodes, resizes and tiles an image."""
+        picture = pictures.decode(file, max_pixels)
         try:
             inputs = self._processor([[picture]], return_tensors="pt", **self.family.options())
         except ValueError as error:  # Some refuse a picture that is too narrow.

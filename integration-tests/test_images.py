@@ -28,6 +28,9 @@ class Host(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
         _, kind, *rest = self.path.split("/", 2)
+        if kind == "silent":
+            self.rfile.read()  # This ends when the server hangs up.
+            return
         body = {"picture": file_of(PICTURE), "large": b"x" * (MAX_BYTES + 1), "page": b"<html>"}
         self.send_response(200 if kind in body else 404 if kind == "missing" else 302)
         self.send_header("Location", rest[0] if kind == "to" else "/loop")
@@ -167,6 +170,7 @@ def test_an_image_is_fetched_from_a_listed_host(client, hosts):
         ("{other}/picture", "may not fetch from 127.0.0.1:"),
         ("{allowed}/to/{other}/picture", "after a redirect, the server may not fetch from"),
         ("{allowed}/loop", "redirects more than 5 times"),
+        ("{allowed}/silent", "its download took more than 10s"),
         ("{allowed}/missing", "its host answered 404"),
         ("{allowed}/large", f"more than {MAX_BYTES} bytes"),
         ("{allowed}/page", "not a PNG, JPEG or WebP file"),

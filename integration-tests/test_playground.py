@@ -121,6 +121,7 @@ def stream_by_hand(page):
 
 def claim_images(page, **limits):
     """Has a text model's server report limits for images, for tests of the page alone."""
+    limits.setdefault("max_image_bytes", 10**7)
     page.route("**/info", lambda route: route.fulfill(json=route.fetch().json() | limits))
 
 

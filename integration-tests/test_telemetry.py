@@ -43,6 +43,7 @@ COUNTERS = {
     *(f"tgi_request_{name}" for name in ("count", "success", "failure")),
     *(f"tgi_batch_inference_{name}" for name in ("count", "success", "failure")),
     "tgi_batch_concat",
+    "shardline_images",
     *(f"shardline_prefix_cache_{name}_tokens" for name in ("queried", "hit")),
     *(f"shardline_{name}" for name in ("preemptions", "recoveries", "guessed_tokens")),
     *(f"shardline_disk_cache_{name}" for name in ("lookups", "hit_tokens", "bytes")),

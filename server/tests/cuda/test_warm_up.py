@@ -134,9 +134,13 @@ def test_weights_that_do_not_fit_are_no_kernels_fault(monkeypatch):
 
     monkeypatch.setattr(TorchGemm, "bind", bind)
     size = sum(tensor.nbytes for tensor in read_tensors(DIRECTORY).values())
-    options = BackendOptions("cuda", matrix_kernel="torch")
-    with pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"):
-        server._load(Checkpoint.open(str(DIRECTORY)), create_backend(options), (), None)
+    checkpoint = Checkpoint.open(str(DIRECTORY))
+    backend = create_backend(BackendOptions("cuda", matrix_kernel="torch"))
+    with (
+        pytest.raises(UserError, match=rf"need about {size} bytes.*but \d+ are free"),
+        server._explaining_shortage(checkpoint, backend),
+    ):
+        server.load_model(checkpoint, backend)
 
 
 def test_free_memory_is_the_lesser_of_the_cards_and_the_fractions(monkeypatch):

@@ -209,6 +209,7 @@ ARCHITECTURES = {
     "qwen35moe": _like_qwen35("qwen3_5_moe_text", "Qwen3_5Moe", _QWEN_MOE),
     "qwen3moe": _like_llama("qwen3_moe", "Qwen3Moe", _QK_NORMS, _ROUTER),
     "qwen3next": _like_qwen35("qwen3_next", "Qwen3Next", _QWEN_MOE),
+    "qwen3vl": _like_llama("qwen3", "Qwen3", _QK_NORMS),
     "smollm3": replace(_like_llama("smollm3", "SmolLM3"), pairs_rotated_rows=True),
 }
 """By `general.architecture`."""

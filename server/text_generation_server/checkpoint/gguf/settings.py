@@ -236,6 +236,13 @@ def _gemma_attention(keys: Keys, sizes: Sizes, window: int, period: int) -> Valu
     }
 
 
+def _qwen3_vl(keys: Keys, factors: Factors, shapes: Shapes) -> tuple[Sizes, Values]:
+    # These change nothing for text. For images they are read from the vision tower's repository.
+    keys.skip("rope.dimension_sections")
+    keys.skip("n_deepstack_layers")
+    return _common(keys, factors, shapes)
+
+
 # What takes the place of `_common`, by `general.architecture`.
 _OWN_SETTINGS: dict[str, Callable[[Keys, Factors, Shapes], tuple[Sizes, Values]]] = {
     "deepseek2": deepseek.deepseek2,
@@ -246,6 +253,7 @@ _OWN_SETTINGS: dict[str, Callable[[Keys, Factors, Shapes], tuple[Sizes, Values]]
     "qwen35": recurrent.qwen35,
     "qwen35moe": recurrent.qwen35,
     "qwen3next": recurrent.qwen3next,
+    "qwen3vl": _qwen3_vl,
 }
 
 # What a `model_type` adds to the config so far.

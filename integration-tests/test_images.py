@@ -219,6 +219,7 @@ def test_requests_with_images_outlive_a_crash(launch, client):
     assert client.metric("shardline_recoveries") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_copy_without_the_tower_says_so_and_takes_it_from_the_source(client, model, tmp_path):
     """As in many GGUF files, its tokenizer lacks the image token."""
     copy, source = (shutil.copytree(model, tmp_path / name) for name in ("copy", "source"))

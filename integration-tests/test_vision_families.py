@@ -34,7 +34,9 @@ def check_two_turns(client, oracle):
     assert client.metric("shardline_images", outcome="encoded") == 2
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(it, marks=[pytest.mark.exhaustive] * it.endswith("moe")) for it in CASES]
+)
 def test_two_turns_in_small_chunks_match_transformers(tmp_path, case):
     oracle = save_vision_model(tmp_path, case)
     flags = ["--dtype", "float32", "--max-batch-prefill-tokens", 24, "--speculate", 2]
@@ -42,6 +44,7 @@ def test_two_turns_in_small_chunks_match_transformers(tmp_path, case):
         check_two_turns(launch.client(), oracle)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("backend", "flags"), [("cpu", ["--num-shard", 2]), ("cuda", ["--max-total-tokens", 256])]
 )

@@ -60,12 +60,12 @@ class Fingerprints:
     def _of_reads(self) -> dict[str, str]:
         checkpoint = self._checkpoint
         found = {
-            "config": _of_json([checkpoint.config.values, checkpoint.quantization_settings]),
-            "weights": _of_tensors(checkpoint.recorded_files),
+            "config": of_json([checkpoint.config.values, checkpoint.quantization_settings]),
+            "weights": of_tensors(checkpoint.recorded_files),
         }
         for adapter in self._adapters:
-            tensors = _of_tensors(adapter.recorded_files)
-            found[f"adapter {adapter.name}"] = _of_json([adapter.scales, tensors])
+            tensors = of_tensors(adapter.recorded_files)
+            found[f"adapter {adapter.name}"] = of_json([adapter.scales, tensors])
         return found
 
 
@@ -75,11 +75,11 @@ def _read_all(recorded: Iterable[RecordedFile[WeightsFile]]) -> None:
             file.load(header.stored_name)
 
 
-def _of_json(values: object) -> str:
+def of_json(values: object) -> str:
     return xxh3_64(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def _of_tensors(recorded: Iterable[RecordedFile[WeightsFile]]) -> str:
+def of_tensors(recorded: Iterable[RecordedFile[WeightsFile]]) -> str:
     """The digest depends neither on the order of reads nor on which file holds a tensor."""
     digests = sorted({digest for file in recorded for digest in file.digests})
     return xxh3_64(b"".join(digests)).hexdigest()
@@ -93,4 +93,4 @@ def _of_tokenizer(directory: Path) -> str:
             contents[name] = (directory / name).read_bytes()
         except OSError as error:
             raise UserError(f"Cannot read {directory / name}: {error.strerror}") from error
-    return _of_json({name: xxh3_64(content).hexdigest() for name, content in contents.items()})
+    return of_json({name: xxh3_64(content).hexdigest() for name, content in contents.items()})

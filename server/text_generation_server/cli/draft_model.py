@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from text_generation_server import models
 from text_generation_server.checkpoint import Config, tokenizer
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.cli.commits import Commits
+from text_generation_server.cli.second_model import open_second
 from text_generation_server.distributed import DistributedInfo
 from text_generation_server.utils.errors import UserError
 
@@ -21,15 +21,7 @@ _ROUNDING = "int5"
 
 
 def open_draft(model_id: str, commits: Commits) -> Repository:
-    if os.environ.get("WEIGHTS_CACHE_OVERRIDE"):
-        raise UserError(
-            "WEIGHTS_CACHE_OVERRIDE holds the weights of one model, so it cannot be used with "
-            "--draft-model; unset it, and name a directory for each model"
-        )
-    try:
-        return Repository.open(model_id, commits.pinned(model_id, None), precheck=_check_layers)
-    except UserError as error:
-        raise UserError(f"--draft-model {model_id}: {error}") from error
+    return open_second("--draft-model", model_id, commits, _check_layers)
 
 
 def draft_checkpoint(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 from text_generation_server.checkpoint.repository import Repository
 from text_generation_server.cli.commits import Commits
+from text_generation_server.cli.second_model import open_second
 from text_generation_server.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,15 +20,7 @@ def open_other(flag: str | None, commits: Commits) -> Repository | None:
     """The repository that the flag names, if it names one."""
     if not flag or flag == NONE:
         return None
-    if os.environ.get("WEIGHTS_CACHE_OVERRIDE"):
-        raise UserError(
-            "WEIGHTS_CACHE_OVERRIDE holds the weights of one model, so it cannot be used with "
-            "--vision-model; unset it, and name a directory for each model"
-        )
-    try:
-        return Repository.open(flag, commits.pinned(flag, None))
-    except UserError as error:
-        raise UserError(f"--vision-model {flag}: {error}") from error
+    return open_second("--vision-model", flag, commits)
 
 
 def find_tower(flag: str | None, commits: Commits, checkpoint: Checkpoint) -> VisionSource | str:

@@ -1,6 +1,5 @@
 """transformers' image processor and vision tower, without the language model."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 import transformers
 from loguru import logger
 from torch import Tensor, nn
-from xxhash import xxh3_64
 
 from text_generation_server.checkpoint import multimodal
+from text_generation_server.checkpoint.fingerprint import of_json, of_tensors
 from text_generation_server.checkpoint.tensors import FLOATS, TensorFiles
 from text_generation_server.utils.errors import UserError
 from text_generation_server.vision import pictures
@@ -42,9 +41,8 @@ class VisionTower:
         tensors = TensorFiles(source.weights, _tower_name)
         self._model = _load_model(config, tensors, dtype).to(device)
         self._device, self._dtype = device, dtype
-        digests = sorted(digest for file in tensors.recorded_files for digest in file.digests)
-        settings = json.dumps([source.config.values, self._processor.to_json_string()])
-        self.fingerprint = xxh3_64(b"".join([*digests, settings.encode()])).hexdigest()
+        settings = source.config.values, self._processor.to_json_string()
+        self.fingerprint = of_json([*settings, of_tensors(tensors.recorded_files)])
         self.num_bytes = sum(each.nbytes for each in self._model.parameters())
 
         self._between_layers: Callable[[], None] = lambda: None

@@ -309,9 +309,7 @@ class CudaBackend(DeviceBackend):
     def compile_steps(
         self, forward: BatchOperation, latest_tokens: Tensor, max_context: int
     ) -> BatchOperation:
-        runner = CudaGraphRunner(
-            forward, self.device, self.block_size, latest_tokens, self._cache_kinds
-        )
+        runner = self.eager_steps(forward, latest_tokens)
         sizes = graph_sizes(self._graph_sizes, num_slots=len(latest_tokens))
         described = describe_sizes(sizes)
         # A graph pads its batch, so shards with different graphs would reduce different shapes.
@@ -329,7 +327,7 @@ class CudaBackend(DeviceBackend):
             logger.info(f"Captured CUDA graphs for {described}")
         return runner
 
-    def eager_steps(self, forward: BatchOperation, latest_tokens: Tensor) -> BatchOperation:
+    def eager_steps(self, forward: BatchOperation, latest_tokens: Tensor) -> CudaGraphRunner:
         return CudaGraphRunner(
             forward, self.device, self.block_size, latest_tokens, self._cache_kinds
         )
